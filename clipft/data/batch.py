@@ -1,0 +1,45 @@
+"""What the data stream hands to training and to evaluation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Position:
+    """The whole data state: `sample` samples of `epoch` are behind us, skipped ones included."""
+
+    epoch: int = 0
+    sample: int = 0
+
+
+@dataclass(frozen=True)
+class Skip:
+    key: str
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a global batch, which may be empty. Parts in rank order make the whole."""
+
+    images: np.ndarray  # uint8 [n, height, width, 3]
+    tokens: np.ndarray  # int64 [n, context length]
+    image_ids: np.ndarray  # int64 [n], equal where the image's bytes are
+    keys: list[str]
+    skipped: list[Skip]
+    epoch: int
+    following: Position
+
+
+@dataclass(frozen=True)
+class EvalBatch:
+    """Pictures under the model's exact transform, each with all its captions."""
+
+    images: np.ndarray  # uint8 [n, height, width, 3]
+    image_ids: np.ndarray
+    keys: list[str]
+    captions: list[list[str]]  # a label arrives already put through the template
+    labels: list[str | None]  # underscores as spaces
+    skipped: list[Skip]

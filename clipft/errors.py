@@ -1,0 +1,72 @@
+"""The failures that clipft explains itself. Each message names the cause and the fix."""
+
+import difflib
+import importlib
+import signal
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class ClipftError(Exception):
+    """A failure with a known cause; the command prints it without a traceback."""
+
+    exit_code = 1
+
+
+class ConfigError(ClipftError):
+    """The config, the model or the checkpoint was refused."""
+
+    exit_code = 2
+
+
+class DataError(ClipftError):
+    """The data was refused."""
+
+    exit_code = 2
+
+
+class DoesNotFitError(ClipftError):
+    """The run does not fit in memory."""
+
+    exit_code = 3
+
+
+class DivergedError(ClipftError):
+    """The loss or the gradient stayed non-finite."""
+
+    exit_code = 4
+
+
+class Interrupted(ClipftError):
+    """A signal stopped the run, after a checkpoint."""
+
+    def __init__(self, signal_number: int, detail: str = "") -> None:
+        super().__init__(signal_number, detail)
+        self.exit_code = 128 + signal_number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.args[0]).name}. {self.args[1]}".strip()
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    """A sentence naming the nearest valid word, with a leading space; empty if none is near."""
+    by_folded = {name.casefold(): name for name in valid}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
+    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or give the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{purpose} needs the package '{error.name or module}', which is not installed.\n"
+            f'Install it with: pip install "clipft[{extra}]"   (in a clone: pip install ".[{extra}]")'
+        ) from error

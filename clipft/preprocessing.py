@@ -1,0 +1,37 @@
+"""What a model needs done to its inputs: the one thing that `models` and `data` share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Tokenize = Callable[[Sequence[str]], np.ndarray]
+"""Captions to int64 token ids of shape [captions, context length], padded as the model expects."""
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    """A model's evaluation transform. Workers apply all of it but `mean` and `std`.
+
+    `shortest` resizes until the picture covers `resize_to` (default `size`) and crops the centre;
+    `longest` resizes until it fits and pads with `fill`; `squash` ignores the aspect ratio.
+    """
+
+    size: tuple[int, int]  # height, width
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize_mode: Literal["shortest", "longest", "squash"] = "shortest"
+    interpolation: Literal["bicubic", "bilinear", "lanczos", "nearest"] = "bicubic"
+    resize_to: int | None = None
+    fill: int = 0
+    # torchvision rounds an odd crop margin, and transformers floors it.
+    crop_offset: Literal["round", "floor"] = "round"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    image: ImageSpec
+    tokenize: Tokenize
+    count_tokens: Callable[[str], int]  # before truncation, special tokens included
+    context_length: int
