@@ -1,0 +1,101 @@
+"""Choose the command, import it lazily, and turn errors into exit codes."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING
+from types import ModuleType
+
+from clipft.commands.call import Call
+from clipft.errors import ClipftError, ConfigError, did_you_mean
+from clipft.reporting import console
+from clipft.schema.convert import walk
+from clipft.version import __version__
+
+COMMANDS = {
+    "train": "Fine-tune a model.",
+    "resume": "Continue a run from a checkpoint.",
+    "plan": "Forecast a run's memory; train nothing.",
+    "pack": "Write shards from a table or a folder.",
+    "inspect": "Report what the data holds and what is wrong with it.",
+    "eval": "Score a checkpoint or a base model.",
+    "export": "Write a model for other tools.",
+    "caption": "Caption images with a CoCa model.",
+    "embed": "Write image or text embeddings to a file.",
+    "doctor": "Check the environment.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if words[0] == "--version":
+        print(f"clipft {__version__}")
+        return 0
+    return exit_code_of(lambda: _run(words[0], words[1:]))
+
+
+def exit_code_of(work: Callable[[], object]) -> int:
+    try:
+        work()
+    except ClipftError as error:
+        console.fail(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        console.fail("Interrupted.")
+        return 130
+    return 0
+
+
+def _run(name: str, words: list[str]) -> None:
+    if name not in COMMANDS:
+        raise ConfigError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See clipft --help.")
+    command = importlib.import_module(f"clipft.commands.{name}")
+    options = _parser(name, command).parse_intermixed_args(words)
+    call = Call(options, getattr(command, "Arguments", None), sys.stdout)
+    # Libraries print too, and --json promises one value on standard output.
+    with contextlib.redirect_stdout(sys.stderr if call.json else sys.stdout):
+        command.run(call)
+
+
+def _parser(name: str, command: ModuleType) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"clipft {name}",
+        description=command.__doc__,
+        epilog=_argument_help(command).replace("%", "%%"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", metavar="key=value", help="arguments and config overrides")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder of your own config groups")
+    if getattr(command, "JSON", False):
+        parser.add_argument("--json", action="store_true", help="print one JSON value and nothing else")
+    if hasattr(command, "add_flags"):
+        command.add_flags(parser)
+    return parser
+
+
+def _argument_help(command: ModuleType) -> str:
+    lines = []
+    for name, field, _ in walk(command.Arguments) if hasattr(command, "Arguments") else ():
+        shown = field.default not in (MISSING, None, ())
+        default = f" (default: {field.default})" if shown else " (required)" * (field.default is MISSING)
+        text = f"  {name + '=':<20}  {field.metadata['doc']}{default}"
+        lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 24))
+    return "arguments:\n" + "\n".join(lines) if lines else ""
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: clipft COMMAND [key=value ...]\n\n"
+        "Fine-tune CLIP-family models on your own image-caption pairs.\n\n"
+        f"commands:\n{rows}\n\n"
+        "Try: clipft train model=tiny data=demo\n"
+        "Each command has --help."
+    )

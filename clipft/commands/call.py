@@ -1,0 +1,49 @@
+"""One command line, split into the command's own arguments and config overrides."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+
+from clipft.schema import Config
+from clipft.schema.convert import from_plain, unknown_key, walk
+
+if TYPE_CHECKING:
+    from clipft.config.compose import Overrides
+
+T = TypeVar("T")
+
+
+class Call:
+    """Hydra is imported on first use, so that `--help` and `doctor` work without it."""
+
+    def __init__(self, options: argparse.Namespace, arguments: type | None, stdout: TextIO) -> None:
+        self.options = options
+        self.json: bool = getattr(options, "json", False)
+        self._own_types = {name: hint for name, _, hint in walk(arguments)} if arguments else {}
+        self._stdout = stdout
+
+    def arguments(self, schema: type[T]) -> T:
+        from clipft.config.compose import GROUPS, KEY_TYPES
+        from clipft.config.overrides import parse_value, split_word
+
+        values = {}
+        for key, text in map(split_word, self.options.words):
+            if key in self._own_types:
+                values[key] = parse_value(text, self._own_types[key])
+            elif key not in KEY_TYPES and key not in GROUPS:
+                raise unknown_key(key, [*self._own_types, *KEY_TYPES, *GROUPS])
+        return from_plain(schema, values)
+
+    def overrides(self) -> "Overrides":
+        from clipft.config.compose import Overrides
+
+        words = [word for word in self.options.words if word.partition("=")[0] not in self._own_types]
+        return Overrides.parse(words, config_dir=self.options.config_dir)
+
+    def config(self) -> Config:
+        from clipft.config.checks import finalize
+
+        return finalize(self.overrides().compose())
+
+    def emit(self, value: Any) -> None:
+        print(json.dumps(value, indent=2, allow_nan=False), file=self._stdout, flush=True)

@@ -1,0 +1,109 @@
+"""Fill in the defaults that depend on other keys, and make every check across keys."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from clipft.data.locations import absolute_locations
+from clipft.errors import ConfigError, did_you_mean
+from clipft.schema import Config, ModelConfig
+from clipft.schema.convert import lookup, replaced
+
+LOCATION_KEYS = ("data.train", "data.val", "eval.general")
+METRICS = (
+    "mean_recall",
+    "zero_shot_top1",
+    "zero_shot_top5",
+    *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image") for k in (1, 5, 10)),
+)
+_LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
+_LAST_BLOCKS = 2
+
+
+def finalize(config: Config) -> Config:
+    problems = list(_problems(config))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    defaults: dict[str, Any] = {
+        "optim.lr": _LEARNING_RATES[config.tune.mode],
+        "data.augment": config.tune.mode not in ("head", "last"),
+    }
+    if config.tune.mode == "last":
+        defaults |= {"tune.image_blocks": _LAST_BLOCKS, "tune.text_blocks": _LAST_BLOCKS}
+    changes = {key: value for key, value in defaults.items() if lookup(config, key) is None}
+    if config.data.kind == "shards" and not config.data.train:
+        config = replaced(config, {"data.train": ("shards",)})
+    changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
+    return replaced(config, changes | _absolute_model_paths(config.model))
+
+
+def _absolute_model_paths(model: ModelConfig) -> dict[str, str]:
+    """A resume may run from another directory."""
+    name, changes = model.name or "", {}
+    if name.startswith("local-dir:"):
+        changes["model.name"] = "local-dir:" + _absolute(name.removeprefix("local-dir:"))
+    elif model.backend == "transformers" and os.path.isdir(os.path.expanduser(name)):
+        changes["model.name"] = _absolute(name)
+    elif model.backend == "custom" and name.rpartition(":")[0].endswith(".py"):
+        changes["model.name"] = _absolute(name)
+    if model.pretrained and os.path.isfile(os.path.expanduser(model.pretrained)):
+        changes["model.pretrained"] = _absolute(model.pretrained)
+    return changes
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _problems(config: Config) -> Iterator[str]:
+    data, tune, loss, scoring = config.data, config.tune, config.loss, config.eval
+    validated = bool(data.val or data.val_fraction or data.kind == "demo")
+    prompts = [data.template, *(prompt for prompt in scoring.templates if prompt != "imagenet")]
+    sharded = config.parallel.strategy == "fsdp"
+    rules = [
+        (not config.model.name, "This model needs a name: add model.name=…."),
+        (
+            not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", config.device),
+            f"device={config.device} is not a device. Use auto, cpu, mps, cuda or cuda:N.",
+        ),
+        (data.val and data.val_fraction, "Give data.val or data.val_fraction, not both."),
+        (
+            any("{}" not in prompt for prompt in prompts),
+            'data.template and eval.templates need {} where the label goes, like "a photo of a {}.".',
+        ),
+        (
+            tune.mode in ("full", "head") and (tune.image_blocks, tune.text_blocks) != (None, None),
+            f"tune={tune.mode} does not count blocks. Use tune=last or tune=lora with tune.image_blocks.",
+        ),
+        (
+            tune.image_blocks == tune.text_blocks == 0,
+            "Both towers are frozen. Raise tune.image_blocks or tune.text_blocks, or use tune=head.",
+        ),
+        (
+            loss.contrastive_weight == loss.caption_weight == 0,
+            "Both losses are off. Raise loss.contrastive_weight or loss.caption_weight.",
+        ),
+        (
+            config.optim.warmup > 1 and config.optim.warmup % 1,
+            "optim.warmup is a share below 1, or a whole number of steps.",
+        ),
+        (
+            scoring.metric not in (None, *METRICS),
+            f"eval.metric={scoring.metric} is not a score.{did_you_mean(scoring.metric or '', METRICS)}",
+        ),
+        (
+            scoring.every_steps and not validated,
+            "eval.every_steps needs validation data: add data.val=… or data.val_fraction=0.1.",
+        ),
+        (scoring.patience and not scoring.every_steps, "eval.patience needs eval.every_steps=…."),
+        (
+            sharded and config.optim.name == "adamw-8bit",
+            "8-bit state is quantised in blocks that FSDP would cut. Use optim=adamw, or parallel=ddp.",
+        ),
+        (
+            config.parallel.procs > 1 and config.device not in ("auto", "cpu", "cuda"),
+            f"Several processes cannot share device={config.device}. Use device=cuda or device=cpu.",
+        ),
+    ]
+    return (message for broken, message in rules if broken)

@@ -1,0 +1,91 @@
+"""Read `key=value` words as people type them. Hydra's grammar refuses most paths and prompts."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from clipft.errors import ConfigError
+from clipft.schema.convert import takes_list, takes_text
+
+_CLOSERS = {"[": "]", "{": "}", "(": ")"}
+
+
+def split_word(word: str) -> tuple[str, str]:
+    key, equals, text = word.partition("=")
+    if not equals or not key.lstrip("+"):
+        raise ConfigError(f"'{word}' is not an override. Write key=value, like train.batch_size=128.")
+    return key.lstrip("+"), text
+
+
+def parse_value(text: str, hint: Any) -> Any:
+    """Text stays as typed where the key takes text; anything else is read by Hydra's grammar."""
+    if text == "null":
+        return None
+    if takes_list(hint) and _is_list(text):
+        items = [item.strip() for item in _split_commas(text[1:-1]) if item.strip()]
+        return [_unquoted(item) if takes_text(hint) else _hydra_value(item) for item in items]
+    return _unquoted(text) if takes_text(hint) else _hydra_value(text)
+
+
+def hydra_literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(hydra_literal, value))}]"
+    if value is None or isinstance(value, bool | int | float):
+        return "null" if value is None else repr(value)
+    return QuotedString(text=str(value), quote=Quote.single).with_quotes()
+
+
+def sweep(words: Iterable[str]) -> list[list[str]]:
+    """Every combination of `key=a,b`, `key=range(…)` and `key=choice(…)`."""
+    axes = []
+    for key, text in map(split_word, words):
+        if text.startswith(("range(", "choice(")):
+            try:
+                values = list(OverridesParser.create().parse_override(f"x={text}").sweep_string_iterator())
+            except HydraException as error:
+                raise ConfigError(f"{key}={text} is not a sweep that Hydra reads: {error}") from None
+        else:
+            values = _split_commas(text)
+        axes.append([f"{key}={value}" for value in values])
+    return [list(combination) for combination in itertools.product(*axes)]
+
+
+def _is_list(text: str) -> bool:
+    return text.startswith("[") and text.endswith("]")
+
+
+def _hydra_value(text: str) -> Any:
+    try:
+        override = OverridesParser.create().parse_override(f"x={text}")
+    except HydraException:
+        return text
+    value = text if override.is_sweep_override() else override.value()
+    return text if isinstance(value, dict | list) else value
+
+
+def _unquoted(text: str) -> str:
+    quoted = len(text) >= 2 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if quoted else text
+
+
+def _split_commas(text: str) -> list[str]:
+    """Split at commas that stand outside brackets and quotes."""
+    parts = [""]
+    awaited: list[str] = []
+    for character in text:
+        in_quotes = bool(awaited) and awaited[-1] in "'\""
+        if awaited and character == awaited[-1]:
+            awaited.pop()
+        elif not in_quotes and character in _CLOSERS:
+            awaited.append(_CLOSERS[character])
+        elif not in_quotes and character in "'\"" and parts[-1].strip()[-1:] in ("", "[", ","):
+            awaited.append(character)
+        elif character == "," and not awaited:
+            parts.append("")
+            continue
+        parts[-1] += character
+    return parts

@@ -1,0 +1,80 @@
+"""Continue from a saved config: what may change, and what it may never switch on by itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clipft.config.checks import LOCATION_KEYS, finalize
+from clipft.config.compose import Overrides
+from clipft.data.locations import is_command
+from clipft.errors import ConfigError
+from clipft.schema import Config
+from clipft.schema.convert import lookup, replaced, walk
+
+RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
+
+
+def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
+    changes = overrides.touched()
+    if "train.epochs" in changes:
+        changes.setdefault("train.steps", None)
+    # A preset leaves these unset to mean "the default", which the run has already resolved.
+    changes = {key: value for key, value in changes.items() if value is not None or _may_be_unset(key)}
+    config = _apply(saved, changes)
+    refused = [
+        f"  {key}: {lookup(saved, key)!r} in the run, {lookup(config, key)!r} now"
+        for key in changes
+        if key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
+    ]
+    if refused:
+        raise ConfigError(
+            "A resume continues the same training, and these changes would make it another one:\n"
+            + "\n".join(refused)
+            + "\nLeave them out. To train differently from these weights, export them and start a new run."
+        )
+    _refuse_stored_locations(saved, withheld, changes, LOCATION_KEYS)
+    return config
+
+
+def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, reads_data: bool) -> Config:
+    """The model is the checkpoint's; the data, the device and the scoring may be anything."""
+    changes = overrides.touched()
+    fixed = [key for key in changes if key.startswith(("model.", "tune.")) and key not in RESUMABLE]
+    if any(changes[key] != lookup(saved, key) for key in fixed):
+        raise ConfigError("ckpt= already names the model. Leave out ckpt=, or the model and tune overrides.")
+    if changes.get("data.val"):
+        changes.setdefault("data.val_fraction", 0.0)
+    if changes.get("data.val_fraction"):
+        changes.setdefault("data.val", ())
+    config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
+    if reads_data:
+        used = LOCATION_KEYS if config.data.val_fraction else ("data.val", "eval.general")
+        _refuse_stored_locations(saved, withheld, changes, used)
+    return config
+
+
+def _may_be_unset(key: str) -> bool:
+    return key not in ("optim.lr", "data.augment")
+
+
+def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
+    runs_code = saved.model.trust_remote_code or saved.model.backend == "custom"
+    if runs_code and not changes.get("model.trust_remote_code"):
+        raise ConfigError(
+            f"This run's model, {saved.model.name}, runs its own code, and a saved config cannot allow that.\n"
+            "If you trust the run and that code, add model.trust_remote_code=true."
+        )
+    # How many processes there are is a fact about this launch, not about the run.
+    return finalize(replaced(saved, {"parallel.procs": 1, **changes}))
+
+
+def _refuse_stored_locations(
+    saved: Config, withheld: list[str], changes: Mapping[str, Any], keys: tuple[str, ...]
+) -> None:
+    for key in (key for key in keys if key not in changes):
+        if any(map(is_command, lookup(saved, key))):
+            raise ConfigError(
+                f"This run's {key} is a shell command, and a saved config cannot start one.\n"
+                f"If you trust it, type it again: {key}=…"
+            )
+        if key in withheld:
+            raise ConfigError(f"This run's {key} held credentials, which are never saved. Give {key}=… again.")

@@ -1,0 +1,111 @@
+"""Everything that people read in the terminal. Captions and file names pass through it inert."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+PLAIN_LINE_SECONDS = 10.0
+
+# Control characters, text-direction overrides, and the surrogates of undecodable file names.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_live: list[Console] = []
+
+
+def inert(text: object) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: str) -> None:
+    if _is_first_rank():
+        _print(text, "", stderr=False)
+
+
+def warn(text: str) -> None:
+    if _is_first_rank():
+        _print(f"Warning: {text}", "yellow", stderr=True)
+
+
+def fail(text: str) -> None:
+    _print(text, "red", stderr=True)
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(title=Text(inert(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    for name in header:
+        grid.add_column(Text(inert(name)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(inert(cell)) for cell in row))
+    if _is_first_rank():
+        _console(stderr=False).print(grid)
+
+
+@contextlib.contextmanager
+def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(n=1, detail="")`: a bar in a terminal, a line now and then anywhere else."""
+    if not _is_first_rank() or _live:
+        yield lambda n=1, detail="": None
+    elif sys.stdout.isatty():
+        with _bar(inert(description), total, done) as advance:
+            yield advance
+    else:
+        yield _PlainLines(description, total, done)
+
+
+@contextlib.contextmanager
+def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..., None]]:
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=None),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+    )
+    _live.append(_console(stderr=False))
+    try:
+        with bars.Progress(*columns, console=_live[0], refresh_per_second=2) as display:
+            task = display.add_task(description, total=total, completed=done, detail="")
+            yield lambda n=1, detail="": display.update(task, advance=n, detail=inert(detail))
+    finally:
+        _live.clear()
+
+
+class _PlainLines:
+    def __init__(self, description: str, total: int | None, done: int) -> None:
+        self.description, self.total, self.done = description, total, done
+        self.last_line: float | None = None
+
+    def __call__(self, n: int = 1, detail: str = "") -> None:
+        self.done += n
+        now = time.monotonic()
+        if self.last_line is None and not detail:
+            self.last_line = now  # short jobs with nothing to report stay silent
+        due = self.last_line is None or now - self.last_line >= PLAIN_LINE_SECONDS
+        if due or (detail and self.done == self.total):
+            self.last_line = now
+            count = f"{self.done}/{self.total}" if self.total else str(self.done)
+            say(f"{self.description} {count}  {detail}".rstrip())
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _console(stderr: bool) -> Console:
+    if _live:
+        return _live[0]
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(file=stream, highlight=False, force_jupyter=False, width=None if stream.isatty() else 120)
+
+
+def _print(text: str, style: str, stderr: bool) -> None:
+    console = _console(stderr)
+    printable = inert(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(Text(printable, style), soft_wrap=True)

@@ -1,0 +1,6 @@
+auto: false
+chunk_size: null
+recompute_image_blocks: null
+recompute_text_blocks: null
+offload: null
+background_save: null

@@ -1,0 +1,2 @@
+backend: custom
+name: null

@@ -1,0 +1,2 @@
+backend: open_clip
+name: null

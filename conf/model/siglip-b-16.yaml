@@ -1,0 +1,2 @@
+backend: transformers
+name: google/siglip-base-patch16-224

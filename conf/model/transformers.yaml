@@ -1,0 +1,2 @@
+backend: transformers
+name: null

@@ -1,0 +1,1 @@
+name: adamw-8bit
