@@ -1,0 +1,119 @@
+"""A pre-norm transformer block that computes only what can reach the embedding.
+
+Tokens travel as one [tokens, width] matrix, so padding costs nothing outside attention.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clipft.devices import to_device
+from clipft.models.lora import ALL_ROWS, linear
+
+Pool = Literal["first", "last"] | None
+Stage = Callable[[Tensor], Tensor]
+
+
+class Layout(NamedTuple):
+    """Where each sample's tokens lie among the rows."""
+
+    samples: int
+    longest: int
+    causal: bool
+    pooled_rows: Tensor | None
+    padded_rows: Tensor | None  # each token's row once samples are padded; None if none needs padding
+    is_token: Tensor | None  # [samples, 1, 1, longest]
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, causal: bool, pool: Pool, device: torch.device) -> "Layout":
+        """Works on the host, so the device is never asked for a length."""
+        ends = np.cumsum(lengths)
+        pooled = None if pool is None else to_device(ends - 1 if pool == "last" else ends - lengths, device)
+        is_token = np.arange(lengths.max()) < lengths[:, None]
+        if is_token.all():
+            return cls(len(lengths), int(lengths.max()), causal, pooled, None, None)
+        rows, mask = to_device(np.flatnonzero(is_token), device), to_device(is_token[:, None, None], device)
+        return cls(len(lengths), int(lengths.max()), causal, pooled, rows, mask)
+
+    def split_heads(self, rows: Tensor, heads: int) -> Tensor:
+        if self.padded_rows is not None:
+            rows = _Spread.apply(rows, self.padded_rows, self.samples * self.longest)
+        return rows.reshape(self.samples, self.longest, heads, -1).transpose(1, 2)
+
+    def join_heads(self, attended: Tensor) -> Tensor:
+        rows = attended.transpose(1, 2).reshape(self.samples * self.longest, -1)
+        return rows if self.padded_rows is None else rows.index_select(0, self.padded_rows)
+
+
+class _Spread(torch.autograd.Function):
+    """`index_copy` into zeros; the built-in keeps its source for a backward that never reads it."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, rows: Tensor, places: Tensor, total: int) -> Tensor:
+        ctx.save_for_backward(places)
+        return rows.new_zeros(total, rows.shape[1]).index_copy_(0, places, rows)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return grads[0].index_select(0, ctx.saved_tensors[0]), None, None  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Names its weight instead of holding it, because LoRA and FSDP replace parameters."""
+
+    module: nn.Module
+    weight: str = "weight"
+    bias: str = "bias"
+
+    def __call__(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor:
+        return linear(x, self.module, self.weight, getattr(self.module, self.bias), rows)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Stands in for a library block's `forward`, and works on that block's own submodules."""
+
+    heads: int
+    norm1: Stage
+    qkv: tuple[Projection, ...]  # one fused projection, or three
+    out: Projection
+    norm2: Stage
+    widen: Projection
+    activation: Stage
+    narrow: Projection
+
+    def __call__(self, x: Tensor, layout: Layout, pooled_only: bool) -> Tensor:
+        if pooled_only:
+            assert layout.pooled_rows is not None
+            x = x.index_select(0, layout.pooled_rows) + self._attend_pooled(self.norm1(x), layout)
+        else:
+            x = x + self._attend(self.norm1(x), layout)
+        return x + self.narrow(self.activation(self.widen(self.norm2(x))))
+
+    def _attend(self, x: Tensor, layout: Layout) -> Tensor:
+        parts = self.qkv[0](x).chunk(3, dim=-1) if len(self.qkv) == 1 else [part(x) for part in self.qkv]
+        q, k, v = (layout.split_heads(part, self.heads) for part in parts)
+        # Only causal towers are ever padded here, and padding lies after every token that could see it.
+        return self.out(layout.join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=layout.causal)))
+
+    def _attend_pooled(self, x: Tensor, layout: Layout) -> Tensor:
+        assert layout.pooled_rows is not None
+        pooled, width = x.index_select(0, layout.pooled_rows), x.shape[1]
+        if len(self.qkv) == 1:
+            q = self.qkv[0](pooled, slice(0, width))
+            k, v = self.qkv[0](x, slice(width, None)).chunk(2, dim=-1)
+        else:
+            q, k, v = self.qkv[0](pooled), self.qkv[1](x), self.qkv[2](x)
+        attended = F.scaled_dot_product_attention(
+            q.reshape(layout.samples, self.heads, 1, -1),
+            layout.split_heads(k, self.heads),
+            layout.split_heads(v, self.heads),
+            attn_mask=layout.is_token,
+        )
+        return self.out(attended.reshape(layout.samples, -1))

@@ -1,0 +1,114 @@
+"""The one interface between every back end and the rest of clipft."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clipft.devices import to_device
+from clipft.models.towers import Tower
+from clipft.models.weights import WeightTable
+from clipft.precision import Precision
+
+MAX_LOG_SCALE = math.log(100)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Inputs on the host; either side may be absent. `seeds` holds one for each sample's patch dropout."""
+
+    images: np.ndarray | None = None
+    tokens: np.ndarray | None = None
+    seeds: np.ndarray | None = None
+
+
+class Encoded(NamedTuple):
+    """Unit-length fp32 embeddings, and what else the loss needs, all from `forward` as DDP requires."""
+
+    image: Tensor | None
+    text: Tensor | None
+    scale: Tensor
+    bias: Tensor | None
+    caption_loss: Tensor | None = None  # summed over the chunk's tokens
+
+
+class Encoder(nn.Module):
+    workspace_bytes = 0  # what a forward needs that the forecast cannot see among saved tensors
+
+    def __init__(self, model: nn.Module, image: Tower, text: Tower) -> None:
+        super().__init__()
+        self.model = model
+        self.image, self.text = image, text
+        self.towers = {"image": image, "text": text}
+        self.weights = WeightTable(model)
+        self.device = torch.device("cpu")
+        self.precision = Precision()
+        self.freeze_batch_norm = True
+        self.frozen_digest = ""
+
+    def forward(self, chunk: Chunk) -> Encoded:
+        with self.precision.autocast(self.device):
+            image, text, caption_loss = self._encode(chunk)
+        bias = self.logit_bias
+        return Encoded(
+            None if image is None else F.normalize(image.float(), dim=-1),
+            None if text is None else F.normalize(text.float(), dim=-1),
+            self.logit_scale.exp().reshape(()),
+            None if bias is None else bias.clone().reshape(()),
+            caption_loss,
+        )
+
+    def _encode(self, chunk: Chunk) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        image = None if chunk.images is None else self.image(chunk.images, chunk.seeds)
+        return image, None if chunk.tokens is None else self._encode_each_caption_once(chunk.tokens), None
+
+    def _encode_each_caption_once(self, tokens: np.ndarray) -> Tensor:
+        distinct, copies = np.unique(tokens, axis=0, return_inverse=True)
+        if len(distinct) == len(tokens) or not self.text.is_deterministic:
+            return self.text(tokens)
+        return self.text(distinct).index_select(0, to_device(copies.reshape(-1), self.device))
+
+    @property
+    def logit_scale(self) -> Tensor:
+        return self.weights["logit_scale"]
+
+    @property
+    def logit_bias(self) -> Tensor | None:
+        return self.weights["logit_bias"] if "logit_bias" in self.weights.slots else None
+
+    def caption_targets(self, tokens: np.ndarray) -> int:
+        """How many tokens the caption loss predicts."""
+        return 0
+
+    def unused_parameters(self) -> list[str]:
+        return []
+
+    def batch_norms(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+    def train(self, mode: bool = True) -> "Encoder":
+        super().train(mode)
+        for tower in self.towers.values():
+            tower.set_training(mode)
+        for norm in self.batch_norms() if self.freeze_batch_norm else ():
+            norm.training = False
+        return self
+
+    def run_on(self, device: torch.device, precision: Precision) -> None:
+        """Say where inputs go. Whoever loads or shards the weights puts those there."""
+        self.device, self.precision = device, precision
+        for tower in self.towers.values():
+            tower.device = device
+
+    def recompute(self, image_blocks: int, text_blocks: int) -> None:
+        for name, tower in self.towers.items():
+            tower.recompute(image_blocks if name == "image" else text_blocks)
+
+    def close(self) -> None:
+        for tower in self.towers.values():
+            if tower.cache:
+                tower.cache.close()

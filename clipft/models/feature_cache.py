@@ -1,0 +1,91 @@
+"""The outputs of frozen layers, on disk, keyed by the weights and by the input's own bytes."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from clipft.devices import to_device
+from clipft.tensorfile import raw_bytes
+
+FORMAT = 1
+
+
+class FeatureCache:
+    """One SQLite file for each set of frozen layers. A cache that fails only costs time."""
+
+    def __init__(self, folder: Path, identity: str, limit: int) -> None:
+        self.path = folder / f"features-{xxhash.xxh3_128_hexdigest(f'{FORMAT}{identity}'.encode())}.sqlite"
+        self.limit = limit
+        self.has_room = True
+        self.database: sqlite3.Connection | None = None
+        with contextlib.suppress(OSError, sqlite3.Error):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.path.touch()  # marks it as recently used
+            database = sqlite3.connect(self.path, timeout=60)
+            database.executescript(
+                "PRAGMA page_size=32768; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
+                "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, rows INT, sum BLOB, data BLOB);"
+            )
+            self.database = database
+
+    def rows(
+        self, inputs: np.ndarray, compute: Callable[[np.ndarray], Sequence[Tensor]], device: torch.device
+    ) -> Tensor:
+        """Every sample's [rows, width] features, end to end, computing the ones not yet stored."""
+        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(sample).data) for sample in inputs]
+        places = {key: index for index, key in enumerate(keys)}
+        found = {key: stored for key in places if (stored := self._read(key)) is not None}
+        missing = [key for key in places if key not in found]
+        # A CPU's rounding depends on the batch's size. One at a time, a lost cache cannot change a resume.
+        groups = [[key] for key in missing] if device.type == "cpu" else [missing] if missing else []
+        for group in groups:
+            with torch.no_grad():
+                computed = compute(inputs[[places[key] for key in group]])
+            found |= {key: part.float().cpu() for key, part in zip(group, computed, strict=True)}
+        self._write({key: found[key] for key in missing})
+        return to_device(torch.cat([found[key] for key in keys]), device)
+
+    def close(self) -> None:
+        if self.database:
+            self.database.close()
+            self.database = None
+
+    def _read(self, key: bytes) -> Tensor | None:
+        with contextlib.suppress(sqlite3.Error):
+            query = "SELECT rows, sum, data FROM features WHERE key = ?"
+            row = self.database and self.database.execute(query, (key,)).fetchone()
+            if row and xxhash.xxh3_64_digest(row[2]) == row[1]:
+                return torch.frombuffer(bytearray(row[2]), dtype=torch.float32).view(row[0], -1)
+        return None
+
+    def _write(self, features: dict[bytes, Tensor]) -> None:
+        if not (features and self.database and self.has_room):
+            return
+        try:
+            # Epochs revisit everything in turn, so a full cache keeps what it has instead of cycling.
+            self.has_room = self._make_room(sum(tensor.nbytes for tensor in features.values()))
+            with self.database:
+                for key, tensor in features.items() if self.has_room else ():
+                    data = raw_bytes(tensor)
+                    row = (key, len(tensor), xxhash.xxh3_64_digest(data), data)
+                    self.database.execute("INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)", row)
+        except (OSError, sqlite3.Error):
+            self.has_room = False
+
+    def _make_room(self, wanted: int) -> bool:
+        """Drop the caches of other weights, the least recently used first."""
+        files = {path: path.stat() for path in self.path.parent.glob("features-*.sqlite*")}
+        used = sum(stat.st_size for stat in files.values())
+        for path in sorted(files, key=lambda path: files[path].st_mtime):
+            # A write-ahead log beside a file means that some run has it open.
+            idle = path.suffix == ".sqlite" and not path.with_suffix(".sqlite-wal").exists()
+            if used + wanted > self.limit and idle and path != self.path:
+                path.unlink(missing_ok=True)
+                used -= files[path].st_size
+        return used + wanted <= self.limit

@@ -1,0 +1,148 @@
+"""Towers whose structure is known, run as stem, blocks and head with every exact shortcut."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipft.devices import to_device
+from clipft.models.blocks import Block, Layout, Pool, Stage
+from clipft.models.layers import STEM, Layers
+from clipft.models.towers import Pixels, Tower
+
+# Of a block's 16 widths of activations a token, attention keeps 4, and only those are padded.
+_PADDED_SHARE = 0.25
+
+
+class StagedTower(Tower):
+    """`head` gets the pooled token, [n, width], or where `pool` is None every token, [n, tokens, width]."""
+
+    causal = False
+
+    def __init__(self, layers: Layers, blocks: Sequence[Block], pool: Pool, head: Stage) -> None:
+        super().__init__(layers, head)
+        self.pool, self.head = pool, head
+        self.forwards = [self._take_over(*pair) for pair in zip(layers.blocks, blocks, strict=True)]
+
+    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, inputs: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        lengths, blocks = self.lengths(inputs), len(self.layers.blocks)
+        if self._uses_cache():
+            assert self.cache is not None
+            x = self._through(self.cache.rows(inputs, self._frozen_part, self.device), lengths, self._frozen, blocks)
+        else:
+            x = self._through(self.embed(inputs, lengths, seeds), lengths, 0, blocks)
+        return self.head(x if self.pool else x.reshape(len(inputs), -1, x.shape[-1]))
+
+    @property
+    def _frozen(self) -> int:
+        return min(self.frozen_depth - 1, len(self.layers.blocks))
+
+    @property
+    def is_deterministic(self) -> bool:
+        return True
+
+    @property
+    def has_cacheable_part(self) -> bool:
+        return self.frozen_depth > STEM + 1
+
+    def _frozen_part(self, inputs: np.ndarray) -> Sequence[Tensor]:
+        lengths = self.lengths(inputs)
+        x = self._through(self.embed(inputs, lengths, None), lengths, 0, self._frozen)
+        return x.split(1 if len(x) == len(inputs) else lengths.tolist())
+
+    def _through(self, x: Tensor, lengths: np.ndarray, start: int, stop: int) -> Tensor:
+        layout = Layout.of(lengths, self.causal, self.pool, self.device)
+        for index in range(start, stop):
+            is_last = index == len(self.layers.blocks) - 1
+            x = self.layers.blocks[index](x, layout, is_last and self.pool is not None)
+        return x
+
+
+class VisionTower(StagedTower):
+    drops_patches = True
+
+    def __init__(
+        self,
+        layers: Layers,
+        blocks: Sequence[Block],
+        *,
+        pixels: Pixels,
+        stem: Stage,
+        patches: int,
+        class_token: bool,
+        pool: Pool,
+        head: Stage,
+        patch_dropout: float,
+    ) -> None:
+        super().__init__(layers, blocks, pool, head)
+        self.pixels, self.stem, self.patches, self.prefix = pixels, stem, patches, int(class_token)
+        self.patch_dropout = patch_dropout
+
+    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+        kept = max(1, int(self.patches * (1 - self.patch_dropout))) if self.training else self.patches
+        return np.full(len(inputs), self.prefix + kept)
+
+    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+        x = self.stem(self.pixels(inputs, self.device))
+        rows = x.reshape(-1, x.shape[-1])
+        if lengths[0] == x.shape[1]:
+            return rows
+        assert seeds is not None
+        kept = [sample * x.shape[1] + self.kept_tokens(seed, lengths[0]) for sample, seed in enumerate(seeds)]
+        return rows.index_select(0, to_device(np.concatenate(kept), self.device))
+
+    def kept_tokens(self, seed: int, count: int) -> np.ndarray:
+        """Each sample draws from its own seed, so chunks and ranks do not change what is dropped."""
+        draws = np.random.PCG64(int(seed)).random_raw(self.patches)
+        return np.concatenate([np.arange(self.prefix), self.prefix + draws.argsort()[: count - self.prefix]])
+
+
+class TextTower(StagedTower):
+    """`find_end` gives each caption's pooled token, for a causal tower; nothing after it is computed."""
+
+    def __init__(
+        self,
+        layers: Layers,
+        blocks: Sequence[Block],
+        *,
+        stem: Callable[[Tensor, Tensor], Tensor],
+        find_end: Callable[[np.ndarray], np.ndarray] | None,
+        head: Stage,
+    ) -> None:
+        super().__init__(layers, blocks, "last", head)
+        self.stem, self.find_end, self.causal = stem, find_end, find_end is not None
+
+    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+        return self.find_end(inputs) + 1 if self.find_end else np.full(len(inputs), inputs.shape[1])
+
+    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+        is_token = np.arange(inputs.shape[1]) < lengths[:, None]
+        positions = np.nonzero(is_token)[1]
+        return self.stem(to_device(inputs[is_token], self.device), to_device(positions, self.device))
+
+    def load(self, inputs: np.ndarray) -> float:
+        lengths = self.lengths(np.unique(inputs, axis=0))
+        tokens = (1 - _PADDED_SHARE) * lengths.sum() + _PADDED_SHARE * lengths.max() * len(lengths)
+        return float(tokens / inputs.shape[1])
+
+
+def highest_token(tokens: np.ndarray) -> np.ndarray:
+    """CLIP's end-of-text token has the highest id."""
+    return tokens.argmax(axis=1)
+
+
+def first_of(token: int) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda tokens: (tokens == token).argmax(axis=1)
+
+
+def project(x: Tensor, projection: torch.nn.Module | Tensor | None) -> Tensor:
+    if projection is None:
+        return x
+    return x @ projection if isinstance(projection, Tensor) else projection(x)

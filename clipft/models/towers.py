@@ -1,0 +1,109 @@
+"""A tower turns host arrays into embeddings. This base form calls the library's own forward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from clipft.devices import to_device
+from clipft.models.feature_cache import FeatureCache
+from clipft.models.layers import Layers
+from clipft.preprocessing import ImageSpec
+
+
+class Pixels:
+    """uint8 [n, height, width, 3] on the host to normalised [n, 3, height, width] on the device."""
+
+    def __init__(self, spec: ImageSpec) -> None:
+        std = np.array(spec.std, np.float32)
+        self.scale, self.shift = 1 / (255 * std), -np.array(spec.mean, np.float32) / std
+
+    def __call__(self, images: np.ndarray, device: torch.device) -> Tensor:
+        pixels = to_device(images, device).float()
+        pixels.mul_(to_device(self.scale, device)).add_(to_device(self.shift, device))
+        return pixels.permute(0, 3, 1, 2)
+
+
+class Recomputable:
+    """Replaces a block's `forward`, so that checkpointing needs no support from the library."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
+        self.recompute = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
+        return self.forward(*args, **kwargs)
+
+
+class Tower:
+    drops_patches = False
+
+    def __init__(
+        self,
+        layers: Layers,
+        encode: Callable[[Tensor], Tensor],
+        prepare: Callable[[np.ndarray, torch.device], Tensor] = to_device,
+    ) -> None:
+        self.layers, self.encode, self.prepare = layers, encode, prepare
+        self.device = torch.device("cpu")
+        self.training = False
+        self.frozen_depth = 0  # everything below this depth is frozen
+        self.cache: FeatureCache | None = None
+        self.cache_in_training = False
+        self.forwards = [self._take_over(block, block.forward) for block in layers.blocks]
+
+    @staticmethod
+    def _take_over(block: nn.Module, forward: Callable[..., Any]) -> Recomputable:
+        block.forward = wrapped = Recomputable(forward)  # type: ignore[method-assign]
+        return wrapped
+
+    def __call__(self, inputs: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        if self._uses_cache() and self.is_frozen:
+            assert self.cache is not None
+            return self.cache.rows(inputs, lambda missing: self._run(missing).split(1), self.device)
+        return self._run(inputs)
+
+    def _run(self, inputs: np.ndarray) -> Tensor:
+        return self.encode(self.prepare(inputs, self.device))
+
+    def _uses_cache(self) -> bool:
+        return self.cache is not None and (self.cache_in_training or not self.training)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen_depth > self.layers.head
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether equal inputs give equal embeddings. A library's forward may hide dropout anywhere."""
+        return not self.training
+
+    @property
+    def has_cacheable_part(self) -> bool:
+        return self.is_frozen
+
+    def load(self, inputs: np.ndarray) -> float:
+        """The activations that these inputs need, in full-length samples."""
+        return len(inputs)
+
+    def set_training(self, training: bool) -> None:
+        # A frozen tower is a fixed function: no dropout, so its outputs can be cached.
+        self.training = training and not self.is_frozen
+        for module in self.layers.modules:
+            module.training = self.training
+
+    def recompute(self, count: int) -> None:
+        """Checkpoint the lowest `count` blocks that keep activations."""
+        first = max(self.frozen_depth - 1, 0)
+        for index, forward in enumerate(self.forwards):
+            forward.recompute = first <= index < first + count
+
+    def compile(self) -> None:
+        # Lengths change with every batch; symbolic shapes keep that to one graph a kind of block.
+        for forward in self.forwards:
+            forward.forward = torch.compile(forward.forward, dynamic=True)

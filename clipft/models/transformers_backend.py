@@ -1,0 +1,184 @@
+"""transformers models, from the hub or a folder: CLIP, SigLIP, sentence-transformers' CLIP, remote code."""
+
+import importlib.util
+import json
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+from torch import nn
+
+from clipft.errors import ConfigError, first_line, require
+from clipft.models.encoder import Encoder
+from clipft.models.source import ModelSource
+from clipft.models.transformers_inputs import image_spec
+from clipft.models.transformers_towers import wrap_native, wrap_remote
+from clipft.preprocessing import Preprocessing
+from clipft.tensorfile import Tensors, open_tensors
+
+NATIVE_TYPES = ("clip", "siglip")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_OPTIONAL_KERNELS = {"use_text_flash_attn": "flash_attn", "use_vision_xformers": "xformers"}
+_REMOTE_CONTEXT_LENGTH = 77
+_ALTERNATIVES = (
+    "Check the name and the network, or use a folder (model.name=DIR), a weights file "
+    "(model.pretrained=FILE), another model (model=siglip-b-16), or random weights (model.pretrained=null)."
+)
+
+
+class TransformersSource(ModelSource):
+    @cached_property
+    def library(self) -> Any:
+        return require("transformers", "transformers", f"The model {self.config.name}")
+
+    @cached_property
+    def root(self) -> Path:
+        return self.saved or self._fetch(_SMALL_FILES)
+
+    @cached_property
+    def folder(self) -> Path:
+        return _module_folder(self.root)
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        name = self.config.name or ""
+        if Path(name).is_dir():
+            return Path(name)
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        except Exception as error:  # the hub client's errors share no base class across versions
+            raise ConfigError(
+                f"{name} is not a folder, and could not be downloaded: {first_line(error)}\n{_ALTERNATIVES}"
+            ) from None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        try:
+            settings = json.loads((self.folder / "config.json").read_text())
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{self.config.name} has no readable config.json: {first_line(error)}\n"
+                "For an open_clip folder, use model=open-clip model.name=local-dir:DIR."
+            ) from None
+        if settings.get("model_type") in NATIVE_TYPES:
+            return settings
+        if "auto_map" not in settings:
+            raise ConfigError(f"{self.config.name} is a '{settings.get('model_type')}' model, not CLIP or SigLIP.")
+        if not self.config.trust_remote_code:
+            raise ConfigError(
+                f"{self.config.name} runs its own code. If you trust it, add model.trust_remote_code=true."
+            )
+        return settings
+
+    @property
+    def is_remote(self) -> bool:
+        return self.settings.get("model_type") not in NATIVE_TYPES
+
+    def identity(self) -> str:
+        essence = {key: value for key, value in self.settings.items() if not key.endswith("dtype")}
+        return json.dumps(essence, sort_keys=True) + repr(self.preprocessing.image)
+
+    def build(self) -> nn.Module:
+        try:
+            settings = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.is_remote)
+            if not self.is_remote:
+                # Named here, because a config could otherwise ask for a kernel from the hub.
+                return self.library.AutoModel.from_config(settings, attn_implementation="sdpa", dtype="float32")
+            for flag, package in _OPTIONAL_KERNELS.items():
+                if hasattr(settings, flag) and not importlib.util.find_spec(package):
+                    setattr(settings, flag, False)
+            # Base weights that a model freezes behind adapters of its own are ours to tune.
+            return self.library.AutoModel.from_config(settings, trust_remote_code=True).requires_grad_()
+        except (OSError, ValueError, ImportError) as error:
+            raise ConfigError(f"transformers cannot build {self.config.name}: {first_line(error)}") from None
+
+    def wrap(self, model: nn.Module) -> Encoder:
+        spec = self.preprocessing.image
+        if self.is_remote:
+            encoder = wrap_remote(model, spec, self.tokenizer.pad_token_id)
+        else:
+            encoder = wrap_native(model, spec, self.config.patch_dropout)
+        if self.config.patch_dropout and not encoder.image.drops_patches:
+            raise ConfigError(f"{self.config.name} cannot drop patches. Use model.patch_dropout=0.")
+        return encoder
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return self.library.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.is_remote)
+        except (OSError, ValueError, ImportError, TypeError) as error:
+            raise ConfigError(
+                f"The tokenizer of {self.config.name} cannot be loaded: {first_line(error)}\n"
+                'If a package is missing: pip install "clipft[transformers]"'
+            ) from None
+
+    def describe_inputs(self) -> Preprocessing:
+        tokenizer, length = self.tokenizer, self._context_length()
+
+        def tokenize(captions: Sequence[str]) -> np.ndarray:
+            if not len(captions):
+                return np.zeros((0, length), np.int64)
+            # Always to full length: SigLIP reads its padding, so less of it gives another embedding.
+            batch = tokenizer(list(captions), padding="max_length", truncation=True, max_length=length)
+            return np.array(batch["input_ids"], np.int64)
+
+        def count(caption: str) -> int:
+            return len(tokenizer(caption, verbose=False)["input_ids"])
+
+        return Preprocessing(image_spec(self.folder, self.settings.get("model_type")), tokenize, count, length)
+
+    def _context_length(self) -> int:
+        if self.is_remote:
+            return min(self.tokenizer.model_max_length, _REMOTE_CONTEXT_LENGTH)
+        settings = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        return settings.text_config.max_position_embeddings
+
+    def pretrained_weights(self) -> Tensors:
+        wanted = self.config.pretrained or ""
+        if Path(wanted).is_file():
+            return open_tensors(Path(wanted))
+        if wanted != "default":
+            raise ConfigError(f"model.pretrained={wanted} is not a file. Use a file, default or null.")
+        for pattern in ("*model*.safetensors*", "*pytorch_model*.bin*"):
+            folder = _module_folder(self._fetch([pattern, "modules.json"]))
+            for name in _WEIGHT_FILES:
+                if (folder / name).exists():
+                    return open_tensors(folder / name)
+        raise ConfigError(f"{self.config.name} holds no weights.\n{_ALTERNATIVES}")
+
+    def write_config(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)):
+            if not path.name.endswith(".index.json") and (self.is_remote or path.suffix != ".py"):
+                shutil.copyfile(path, folder / path.name)
+        (folder / "config.json").write_text(json.dumps(_as_float32(self.settings), indent=2))
+        if self.folder != self.root:
+            # Flattened, so that both transformers and sentence-transformers load the folder.
+            module = json.loads((self.root / "modules.json").read_text())[0]
+            (folder / "modules.json").write_text(json.dumps([module | {"path": ""}], indent=2))
+
+
+def _module_folder(root: Path) -> Path:
+    """sentence-transformers keeps the transformers model in a folder that `modules.json` names."""
+    if not (root / "modules.json").exists():
+        return root
+    try:
+        return root / json.loads((root / "modules.json").read_text())[0]["path"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"{root / 'modules.json'} names no module: {first_line(error)}") from None
+
+
+def _as_float32(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    dtype_keys = ("dtype", "torch_dtype")
+    return {key: "float32" if key in dtype_keys and value else _as_float32(value) for key, value in settings.items()}

@@ -1,0 +1,100 @@
+"""transformers' towers: staged for CLIP and SigLIP, through `get_*_features` for anything else."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from clipft.errors import ConfigError
+from clipft.models.blocks import Block, Projection
+from clipft.models.encoder import Encoder
+from clipft.models.layers import Layers, find_layers, under
+from clipft.models.staged import TextTower, VisionTower, first_of, highest_token
+from clipft.models.towers import Pixels, Tower
+from clipft.preprocessing import ImageSpec
+
+_IMAGE = under("vision", "visual", "image")
+_LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
+
+
+def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
+    image_layers, text_layers = _layers(model)
+    if model.config.vision_config.attention_dropout or model.config.text_config.attention_dropout:
+        return _through_features(model, spec, pad_id=None)
+    vision, text = model.vision_model, model.text_model
+    is_clip = model.config.model_type == "clip"
+    eos = model.config.text_config.eos_token_id
+
+    def image_head(x: Tensor) -> Tensor:
+        return (model.visual_projection if is_clip else vision.head)(vision.post_layernorm(x))
+
+    def text_head(x: Tensor) -> Tensor:
+        return (model.text_projection if is_clip else text.head)(text.final_layer_norm(x))
+
+    def text_stem(ids: Tensor, positions: Tensor) -> Tensor:
+        return text.embeddings.token_embedding(ids) + text.embeddings.position_embedding(positions)
+
+    image_tower = VisionTower(
+        image_layers,
+        _blocks(image_layers),
+        pixels=Pixels(spec),
+        stem=(lambda x: vision.pre_layrnorm(vision.embeddings(x))) if is_clip else vision.embeddings,
+        patches=vision.embeddings.num_patches,
+        class_token=is_clip,
+        pool="first" if is_clip else None,
+        head=image_head,
+        patch_dropout=patch_dropout,
+    )
+    find_end = None if not is_clip else highest_token if eos == _LEGACY_EOS else first_of(eos)
+    text_tower = TextTower(text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head)
+    return Encoder(model, image_tower, text_tower)
+
+
+def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
+    for needed in ("get_image_features", "get_text_features", "logit_scale"):
+        if not hasattr(model, needed):
+            raise ConfigError(f"{type(model).__name__} has no {needed}. Wrap it in a factory: model=custom.")
+    for module in model.modules():
+        # jina's keeps the kept indices on a module that blocks share, which recomputation would misread.
+        if type(module).__name__ == "PatchDropout":
+            module.prob = 0.0
+    takes_mask = "attention_mask" in inspect.signature(model.get_text_features).parameters
+    return _through_features(model, spec, pad_id if takes_mask else None)
+
+
+def _through_features(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
+    def encode_image(pixels: Tensor) -> Tensor:
+        return _pooled(model.get_image_features(pixel_values=pixels))
+
+    def encode_text(ids: Tensor) -> Tensor:
+        mask = {} if pad_id is None else {"attention_mask": (ids != pad_id).long()}
+        return _pooled(model.get_text_features(input_ids=ids, **mask))
+
+    image_layers, text_layers = _layers(model)
+    return Encoder(model, Tower(image_layers, encode_image, Pixels(spec)), Tower(text_layers, encode_text))
+
+
+def _pooled(features: Any) -> Tensor:
+    return features if isinstance(features, Tensor) else features.pooler_output
+
+
+def _layers(model: Any) -> tuple[Layers, Layers]:
+    text = find_layers(model, lambda name: not _IMAGE(name) and not name.startswith("logit_"))
+    return find_layers(model, _IMAGE), text
+
+
+def _blocks(layers: Layers) -> list[Block]:
+    blocks: list[Any] = layers.blocks
+    return [
+        Block(
+            heads=block.self_attn.num_heads,
+            norm1=block.layer_norm1,
+            qkv=tuple(Projection(getattr(block.self_attn, f"{part}_proj")) for part in "qkv"),
+            out=Projection(block.self_attn.out_proj),
+            norm2=block.layer_norm2,
+            widen=Projection(block.mlp.fc1),
+            activation=block.mlp.activation_fn,
+            narrow=Projection(block.mlp.fc2),
+        )
+        for block in blocks
+    ]

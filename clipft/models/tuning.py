@@ -1,0 +1,75 @@
+"""Decide what trains: everything, the last blocks, the heads, or low-rank adapters."""
+
+import torch
+from torch import nn
+
+from clipft.errors import ConfigError
+from clipft.models import lora
+from clipft.models.encoder import Encoder
+from clipft.models.layers import STEM
+from clipft.models.towers import Tower
+from clipft.models.weights import overwrite
+from clipft.schema import TuneConfig
+
+
+def apply_tuning(encoder: Encoder, tune: TuneConfig, seed: int, unused: list[str]) -> None:
+    for name in unused:
+        encoder.weights[name].requires_grad_(False)
+    for side, tower in encoder.towers.items():
+        blocks = tune.image_blocks if side == "image" else tune.text_blocks
+        lowest = _lowest_trained_depth(tower, tune, blocks)
+        for name, depth in list(tower.layers.depths.items()):
+            trains = depth >= lowest and encoder.weights[name].requires_grad
+            if tune.mode == "lora" and depth < tower.layers.head:
+                if trains and depth < tower.layers.norm and lora.is_adaptable(encoder.weights, name):
+                    lora.add_adapter(encoder.weights, name, tune, seed)
+                    tower.layers.depths.update({name + lora.DOWN: depth, name + lora.UP: depth})
+                trains = False
+            encoder.weights[name].requires_grad_(trains)
+        trained = [depth for name, depth in tower.layers.depths.items() if encoder.weights[name].requires_grad]
+        tower.frozen_depth = min(trained, default=tower.layers.head + 1)
+    if all(tower.is_frozen for tower in encoder.towers.values()):
+        raise ConfigError(f"tune={tune.mode} finds nothing to train in this model. Use tune=full.")
+
+
+def freeze_everything(encoder: Encoder) -> None:
+    encoder.requires_grad_(False)
+    for tower in encoder.towers.values():
+        tower.frozen_depth = tower.layers.head + 1
+
+
+def narrow_frozen_matrices(encoder: Encoder) -> None:
+    """bf16 autocast rounds these on every use, so keeping them rounded changes no result."""
+    for tower in encoder.towers.values():
+        for name, depth in tower.layers.depths.items():
+            weight = encoder.weights[name]
+            in_block = STEM < depth < tower.layers.norm
+            if in_block and not weight.requires_grad and lora.is_adaptable(encoder.weights, name):
+                overwrite(weight, weight.detach().to(torch.bfloat16))
+
+
+def learning_rate_factors(encoder: Encoder, layer_decay: float) -> dict[str, float]:
+    factors = dict.fromkeys(encoder.weights.trainable(), 1.0)
+    for tower in encoder.towers.values():
+        for name, depth in tower.layers.depths.items():
+            if name in factors:
+                factors[name] = layer_decay ** max(tower.layers.norm - depth, 0)
+    return factors
+
+
+def decays(encoder: Encoder, name: str) -> bool:
+    """Matrices decay. Gains, biases, the temperature, and learnt tokens and positions do not."""
+    module, attribute = encoder.weights.slots[name]
+    is_matrix = attribute.endswith(("weight", "proj", "projection", "original", "down", "up"))
+    return is_matrix and encoder.weights[name].ndim >= 2 and not isinstance(module, nn.Embedding)
+
+
+def _lowest_trained_depth(tower: Tower, tune: TuneConfig, blocks: int | None) -> int:
+    layers = tower.layers
+    if tune.mode == "full":
+        return STEM
+    if tune.mode == "head":
+        return layers.head
+    if blocks == 0:
+        return layers.head + 1
+    return max(layers.norm - (blocks or len(layers.blocks)), STEM + 1)

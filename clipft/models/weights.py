@@ -1,0 +1,87 @@
+"""A model's tensors under the library's own names, however LoRA or FSDP has since rewired it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from clipft.errors import ConfigError
+from clipft.tensorfile import Tensors, raw_bytes
+
+
+@contextlib.contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Build a model with shapes for weights. Buffers stay real, since files do not hold them all."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Swap the contents and keep the object, so that tied weights stay tied."""
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, value)
+
+
+class WeightTable:
+    def __init__(self, model: nn.Module) -> None:
+        self.slots: dict[str, tuple[nn.Module, str]] = {}
+        self.aliases: dict[str, str] = {}  # the later names of a tied tensor
+        first_names: dict[int, str] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if (first := first_names.setdefault(id(tensor), name)) != name:
+                self.aliases[name] = first
+            else:
+                path, _, attribute = name.rpartition(".")
+                self.slots[name] = (model.get_submodule(path), attribute)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(*self.slots[name])
+
+    def items(self) -> list[tuple[str, Tensor]]:
+        return [(name, self[name]) for name in self.slots]
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.items() if tensor.requires_grad}
+
+    def frozen(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+
+    def mismatches(self, source: Tensors) -> list[str]:
+        """Why `source` cannot fill the model, a line a tensor."""
+        problems = []
+        for name, tensor in self.items():
+            stored = source.get(self.stored_name(name, source))
+            if stored is None and tensor.is_meta:
+                problems.append(f"{name} is missing")
+            elif stored and not _same_shape(stored.shape, tuple(tensor.shape)):
+                problems.append(f"{name} is {list(stored.shape)}, not {list(tensor.shape)}")
+        return problems
+
+    def stored_name(self, name: str, source: Tensors) -> str:
+        others = (alias for alias, first in self.aliases.items() if first == name and alias in source)
+        return name if name in source else next(others, name)
+
+    def load(self, source: Tensors, origin: str, place: Callable[[Tensor], Tensor]) -> str:
+        """Fill the model one tensor at a time; returns a digest of the frozen weights."""
+        if problems := self.mismatches(source):
+            listed = "; ".join(problems[:3]) + f"; and {len(problems) - 3} more" * (len(problems) > 3)
+            raise ConfigError(f"The weights in {origin} do not fit this model: {listed}.")
+        digest, frozen = xxhash.xxh3_128(), self.frozen()
+        for name, tensor in sorted(self.items()):
+            if stored := source.get(self.stored_name(name, source)):
+                value = stored.read().reshape(tensor.shape)
+                if name in frozen:
+                    digest.update(raw_bytes(value.float()))
+                overwrite(tensor, place(value.to(tensor.dtype)))
+        return digest.hexdigest()
+
+
+def _same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    return stored == wanted or {stored, wanted} == {(), (1,)}
