@@ -1,0 +1,139 @@
+"""From the `data` keys to datasets."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from clipft.data.dataset import Collection, Dataset
+from clipft.data.labels import Labeller, is_class_number
+from clipft.data.locations import DEMO, absolute_locations, local_path, redact
+from clipft.data.mixture import Mixture
+from clipft.data.part import Part
+from clipft.data.sources import detect
+from clipft.data.sources.demo import DemoPart
+from clipft.data.sources.folder import open_pictures
+from clipft.data.sources.found import Found
+from clipft.data.split import split_by_image
+from clipft.errors import DataError
+from clipft.schema.data import CacheConfig, DataConfig
+
+__all__ = [
+    "Dataset",
+    "Datasets",
+    "absolute_locations",
+    "open_dataset",
+    "open_datasets",
+    "open_images",
+    "open_validation",
+]
+
+DEFAULT_SHARDS = "shards"
+MAX_NOTES = 12
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: Dataset
+    val: Dataset | None
+
+
+def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
+    found = _open_training(data, cache)
+    sources = [source.parts for source in found]
+    val: Dataset | None
+    if _splits(data):
+        sources, held_out = split_by_image(sources, data.val_fraction, seed)
+        val = _collect([part for parts in held_out for part in parts], data)
+    else:
+        val = open_validation(data, cache, seed)
+    train: Dataset
+    if data.weights:
+        train = Mixture([_collect(parts, data) for parts in sources], data.weights)
+    else:
+        train = _collect([part for parts in sources for part in parts], data)
+    return Datasets(_with_findings(train, found), val)
+
+
+def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset | None:
+    if _splits(data):
+        return open_datasets(data, cache, seed).val
+    locations = data.val or ((DEMO,) if data.kind == "demo" else ())
+    return open_dataset(locations, data, cache) if locations else None
+
+
+def open_dataset(locations: tuple[str, ...], data: DataConfig, cache: CacheConfig) -> Dataset:
+    """One set, whose form is detected from each location."""
+    found = [detect.open_location(location, data, cache) for location in locations]
+    return _with_findings(_collect([part for source in found for part in source.parts], data), found)
+
+
+def open_images(location: str, cache: CacheConfig) -> Dataset:
+    """An image file, or the images under a folder. No captions are needed, and the keys are the paths."""
+    if not os.path.exists(local_path(location)):
+        raise DataError(f"{redact(location)} does not exist. Name an image file or a folder of images.")
+    return Collection([open_pictures(location, cache)], Labeller("{}"))
+
+
+def _splits(data: DataConfig) -> bool:
+    return data.val_fraction > 0 and not data.val
+
+
+def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
+    if data.kind == "demo":
+        if data.train:
+            kind = detect.form_of(data.train[0])
+            raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
+        return [Found([DemoPart(held_out=False)])]
+    locations = data.train or _default_locations(data)
+    if data.weights and len(data.weights) != len(locations):
+        raise DataError(
+            f"data.weights has {len(data.weights)} entries and data.train has {len(locations)}. "
+            "Give one weight for each."
+        )
+    forms = [detect.form_of(location) for location in locations]
+    if data.kind not in forms:
+        raise DataError(
+            f"{redact(locations[0])} is {detect.DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
+            f"read. Use data={forms[0]}."
+        )
+    return [detect.open_location(location, data, cache) for location in locations]
+
+
+def _default_locations(data: DataConfig) -> tuple[str, ...]:
+    if data.kind != "shards":
+        raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
+    if not os.path.isdir(DEFAULT_SHARDS):
+        raise DataError(
+            f"There is no ./{DEFAULT_SHARDS}/ folder here. Name the data with data.train=…, write shards "
+            f"with `clipft pack src=… out={DEFAULT_SHARDS}`, or try data=demo."
+        )
+    return absolute_locations([DEFAULT_SHARDS])
+
+
+def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:
+    collection = Collection(parts, Labeller.from_config(data), data.shuffle_shards)
+    if not collection.parts:
+        where = parts[0].source if parts else "the data"
+        raise DataError(
+            f"No samples are left in {where}. Check the path, and data.val_fraction if it is set."
+        )
+    return collection
+
+
+def _with_findings(dataset: Dataset, found: Sequence[Found]) -> Dataset:
+    parts = [part for source in found for part in source.parts]
+    notes = [note for source in found for note in source.notes] + [n for part in parts for n in part.notes]
+    if len(notes) > MAX_NOTES:
+        notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES:,} more notes like these."]
+    first = next((part.sample(0) for part in parts if part.count and not part.remote), None)
+    if (
+        first
+        and not first.captions
+        and is_class_number(first.label or "")
+        and not dataset.labeller.class_names
+    ):
+        caption = dataset.labeller.apply(first).captions[0]
+        notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
+    dataset.notes += notes
+    dataset.skipped += [skip for source in found for skip in source.skipped]
+    return dataset

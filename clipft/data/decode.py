@@ -1,0 +1,35 @@
+"""What a loader's worker does with a few pictures."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from clipft.data.images import opened
+from clipft.data.sample import BadSample, Picture
+from clipft.data.transforms import evaluation_view, training_view
+from clipft.preprocessing import ImageSpec
+
+
+class Decoded(NamedTuple):
+    pixels: bytes
+    image_id: int
+
+
+def image_id(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 1  # fits int64
+
+
+def decode_piece(pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec) -> list[Decoded | str]:
+    """Each picture comes with the seed of its crop, or none for the exact transform. A string is a skip."""
+    return [_decode(picture, seed, spec) for picture, seed in pictures]
+
+
+def _decode(picture: Picture, seed: int | None, spec: ImageSpec) -> Decoded | str:
+    try:
+        data = picture.read()
+        with opened(data) as image:
+            view = evaluation_view(image, spec) if seed is None else training_view(image, spec, seed)
+            return Decoded(view.tobytes(), image_id(data))
+    except BadSample as reason:
+        return str(reason)

@@ -1,0 +1,47 @@
+"""Class labels to captions."""
+
+import os
+from dataclasses import dataclass, replace
+
+from clipft.data.index import reading
+from clipft.data.locations import local_path
+from clipft.data.sample import Sample
+from clipft.data.text import decode_text
+from clipft.errors import DataError
+from clipft.schema.data import DataConfig
+
+
+@dataclass(frozen=True)
+class Labeller:
+    template: str
+    class_names: tuple[str, ...] = ()
+
+    @classmethod
+    def from_config(cls, data: DataConfig) -> "Labeller":
+        names = data.class_names
+        if len(names) == 1:
+            path = local_path(names[0])
+            if not os.path.isfile(path):
+                raise DataError(f"data.class_names: {path} is not a file. Give a file, or a list of names.")
+            with reading(path), open(path, "rb") as file:
+                names = tuple(map(str.strip, decode_text(file.read(), data.encoding).strip().splitlines()))
+        return cls(data.template, names)
+
+    def apply(self, sample: Sample) -> Sample:
+        """The sample with its label in words, and a caption made of that if it has no other."""
+        label = sample.label
+        if label is None:
+            return sample
+        if self.class_names and is_class_number(label):
+            if int(label) >= len(self.class_names):
+                problem = (
+                    f"class {label} has no name: data.class_names covers 0 to {len(self.class_names) - 1}"
+                )
+                return replace(sample, problem=problem)
+            label = self.class_names[int(label)]
+        label = " ".join(label.replace("_", " ").split())
+        return replace(sample, label=label, captions=sample.captions or (self.template.replace("{}", label),))
+
+
+def is_class_number(label: str) -> bool:
+    return label.isascii() and label.isdigit() and len(label) < 10

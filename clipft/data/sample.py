@@ -1,0 +1,103 @@
+"""One picture with its words, and how a worker gets at the picture's bytes."""
+
+import io
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Protocol, TypeVar
+
+import xxhash
+
+from clipft.data.limits import MAX_IMAGE_BYTES
+from clipft.errors import DataError
+from clipft.units import format_bytes
+
+READ_RETRY_SECONDS = (0.05, 0.25, 1.0)
+_PROBE_BYTES = 1024
+
+T = TypeVar("T")
+
+
+class BadSample(Exception):
+    """This sample can never be used; the message is the reason recorded for it."""
+
+
+class Picture(Protocol):
+    def read(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    key: str
+    source: str
+    picture: Picture
+    captions: tuple[str, ...] = ()
+    label: str | None = None
+    problem: str | None = None  # why it is skipped, where indexing already knew
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    path: str
+
+    def read(self) -> bytes:
+        return with_retries(self._read, self.path)
+
+    def _read(self) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
+            if problem := size_problem(os.fstat(file.fileno()).st_size):
+                raise BadSample(problem)
+            return file.readall()
+
+
+@dataclass(frozen=True, slots=True)
+class ShardMember:
+    path: str
+    offset: int
+    size: int
+    digest: int
+
+    def read(self) -> bytes:
+        return with_retries(self._read, self.path)
+
+    def _read(self) -> bytes:
+        if problem := size_problem(self.size):
+            raise BadSample(problem)
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            data = file.read(self.size)
+        if len(data) != self.size or probe_digest(io.BytesIO(data), 0, self.size) != self.digest:
+            raise OSError("it changed after it was indexed")
+        return data
+
+
+def size_problem(size: int) -> str | None:
+    if size > MAX_IMAGE_BYTES:
+        return f"the image file is {format_bytes(size)}, past the limit of {format_bytes(MAX_IMAGE_BYTES)}"
+    return None
+
+
+def probe_digest(file: IO[bytes], offset: int, size: int) -> int:
+    """Tell pictures apart by their size, start, middle and end, so that indexing need not read them."""
+    digest = xxhash.xxh3_64(seed=size)
+    length = size if size <= 4 * _PROBE_BYTES else _PROBE_BYTES
+    for start in (0,) if length == size else (0, size // 2, size - length):
+        file.seek(offset + start)
+        digest.update(file.read(length))
+    return digest.intdigest()
+
+
+def with_retries(read: Callable[[], T], path: str) -> T:
+    """An I/O error says nothing about the sample, so it is retried and then stops the run."""
+    pauses = iter(READ_RETRY_SECONDS)
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                raise DataError(
+                    f"Cannot read {path}: {error.strerror or error}.\n"
+                    "Put the file back as it was, or mend its permissions or its disk, and run again."
+                ) from error
+            time.sleep(pause)

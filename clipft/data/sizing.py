@@ -1,0 +1,56 @@
+"""How many workers and prefetched batches a machine has room for, and what they will take."""
+
+from clipft.host import usable_cores
+from clipft.preprocessing import ImageSpec
+from clipft.schema.data import DataConfig
+from clipft.units import MIB
+
+PIECE_BYTES = MIB  # one pipe buffer
+MAX_PIECE_SIZE = 32
+MAX_WORKERS = 16
+WORKER_BYTES = 42 * MIB
+DECODE_BYTES = 16 * MIB  # a photograph of about three megapixels, and its resized copies
+
+
+def piece_size(spec: ImageSpec) -> int:
+    """The pictures that a worker decodes for one reply."""
+    return max(1, min(MAX_PIECE_SIZE, PIECE_BYTES // _picture_bytes(spec)))
+
+
+def loader_bytes(spec: ImageSpec, *, batch_size: int, workers: int, prefetch: int) -> int:
+    """Resident bytes of the loader, beside the batch being trained on. Nothing goes through /dev/shm."""
+    if not workers:
+        return DECODE_BYTES
+    in_transit = 2 * piece_size(spec) * _picture_bytes(spec)
+    return workers * (WORKER_BYTES + DECODE_BYTES + in_transit) + prefetch * batch_size * _picture_bytes(spec)
+
+
+def choose_workers(
+    data: DataConfig,
+    spec: ImageSpec,
+    *,
+    batch_size: int,
+    room: int,
+    on_accelerator: bool,
+    local_ranks: int = 1,
+) -> tuple[int, int]:
+    """Workers and prefetched batches for one rank. Explicit values stand, whatever the room."""
+    cores = max(1, usable_cores() // local_ranks)
+    # On a CPU the model is far slower than decoding, and needs the cores itself.
+    wanted = max(1, cores - 1) if on_accelerator else (cores + 14) // 16
+    workers = min(wanted, MAX_WORKERS) if data.workers is None else data.workers
+    prefetch = (2 if on_accelerator else 1) if data.prefetch is None else data.prefetch
+    while loader_bytes(spec, batch_size=batch_size, workers=workers, prefetch=prefetch) > room:
+        if data.prefetch is None and prefetch > 1:
+            prefetch -= 1
+        elif data.workers is None and workers:
+            workers -= 1
+        elif data.prefetch is None and prefetch:
+            prefetch = 0
+        else:
+            break
+    return workers, prefetch if workers or data.prefetch is not None else 0
+
+
+def _picture_bytes(spec: ImageSpec) -> int:
+    return spec.size[0] * spec.size[1] * 3

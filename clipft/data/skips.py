@@ -1,0 +1,45 @@
+"""When too many samples have been left out."""
+
+import math
+from collections.abc import Sequence
+
+from clipft.data.batch import Skip
+from clipft.errors import DataError
+
+# Data whose true share is within the limit passes each check with odds of a million to one.
+_EVIDENCE = math.log(1e6)
+
+
+def check_skipped(
+    skipped: int, seen: int, size: int | None, max_skipped: float, latest: Sequence[Skip]
+) -> None:
+    """`seen` counts positions, the skipped ones included, and `size` those of one epoch."""
+    if not _exceeded(skipped, seen, size, max_skipped):
+        return
+    examples = "".join(f"\n  {skip.key} in {skip.source}: {skip.reason}" for skip in latest[-3:])
+    fix = "Mend the data" if skipped >= seen else "Mend the data, or raise data.max_skipped"
+    raise DataError(
+        f"{skipped:,} of the {seen:,} samples read so far were left out; data.max_skipped is {max_skipped:g}."
+        f"{examples}\n{fix}. `clipft inspect` lists the bad samples."
+    )
+
+
+def _exceeded(skipped: int, seen: int, size: int | None, limit: float) -> bool:
+    if size and skipped >= seen >= size:
+        return True  # nothing is left to train on
+    if not seen or skipped <= limit * seen:
+        return False
+    if limit == 0:
+        return True
+    if size:
+        # Whole epochs give the exact share; part of one can only exceed what its whole may hold.
+        return skipped > limit * size * math.ceil(seen / size) or _unlikely(skipped / seen, seen, limit)
+    return _unlikely(skipped / seen, seen, limit)
+
+
+def _unlikely(share: float, seen: int, limit: float) -> bool:
+    """Chernoff's bound on meeting this share in shuffled data that is just within the limit."""
+    divergence = share * math.log(share / limit)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - limit))
+    return seen * divergence > _EVIDENCE

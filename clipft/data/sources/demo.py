@@ -1,0 +1,27 @@
+"""Generated pictures with captions, for trying clipft with no download."""
+
+import numpy as np
+
+from clipft.data.drawing import SCENES, Drawing
+from clipft.data.order import digest_of, draw
+from clipft.data.part import Part
+from clipft.data.sample import Sample
+
+TRAINING_SAMPLES = 1920
+
+
+class DemoPart(Part):
+    """The held-out set has one new rendering of each scene."""
+
+    def __init__(self, held_out: bool) -> None:
+        self.name = "val" if held_out else "train"
+        self.source = "demo"
+        self.count = len(SCENES) if held_out else TRAINING_SAMPLES
+        self.identity = digest_of("demo", self.name, self.count, SCENES)
+
+    def sample(self, row: int) -> Sample:
+        drawing = Drawing(row % len(SCENES), draw("demo", self.name, row))
+        return Sample(f"{self.name}/{row:04d}", self.source, drawing, (drawing.caption,))
+
+    def picture_digests(self) -> np.ndarray:
+        return np.arange(self.count or 0, dtype=np.uint64)

@@ -1,0 +1,195 @@
+"""Images with `.txt` beside them, class folders, or Hugging Face's `metadata` layout."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from clipft.data.captions import make_record, texts_in
+from clipft.data.images import is_image_name
+from clipft.data.index import Facts, IndexCache, Record, file_stamp, reading
+from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.locations import local_path, natural_order
+from clipft.data.part import IndexedPart, Part
+from clipft.data.sources.image_paths import examine
+from clipft.data.sources.rows import is_table_name
+from clipft.data.sources.table import scan_table, table_choices
+from clipft.data.text import decode_text
+from clipft.errors import DataError
+from clipft.schema.data import CacheConfig, DataConfig
+
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_CAPTION_EXTENSIONS = (".txt", ".caption", ".TXT")
+_SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "dev"})
+_NOT_CLASSES = _SPLIT_NAMES | {"images", "image", "imgs", "img", "photos", "pictures", "data"}
+
+
+@dataclass(frozen=True)
+class _Listing:
+    path: str
+    steps: tuple[str, ...]  # the folders that lead here from the root
+    files: list[str]
+
+    def images(self) -> Iterator[tuple[str, str | None]]:
+        """Each image's name, and its caption file's."""
+        files = set(self.files)
+        for name in filter(is_image_name, self.files):
+            stems = (name, os.path.splitext(name)[0])
+            beside = (stem + end for stem in stems for end in _CAPTION_EXTENSIONS if stem + end in files)
+            yield name, next(beside, None)
+
+
+def open_folder(path: str, data: DataConfig, cache: CacheConfig) -> Part:
+    indexes, name = IndexCache(cache), ("folder", path, table_choices(data))
+    images = indexes.companion(name)
+    index = indexes.get(
+        name, lambda facts: _stamp(path, facts), lambda facts: _scan(path, data, facts, images)
+    )
+    return IndexedPart(index, path, str(images))
+
+
+def open_pictures(location: str, cache: CacheConfig) -> Part:
+    """One image file, or all those under a folder, with the path as typed for a key."""
+    path = local_path(location)
+
+    def scan(_: Facts) -> Iterator[Record]:
+        if not os.path.isdir(path):
+            digest, problem = examine(path)
+            yield Record(location, path, digest, [], None, problem)
+            return
+        for listing in _walk(path):
+            for name in filter(is_image_name, listing.files):
+                file = os.path.join(listing.path, name)
+                digest, problem = examine(file)
+                yield Record(os.path.join(location, *listing.steps, name), file, digest, [], None, problem)
+
+    index = IndexCache(cache).get(("pictures", location, path), lambda facts: _stamp(path, facts), scan)
+    if not index.size:
+        raise DataError(f"{path} holds no images. Name an image file or a folder of images.")
+    return IndexedPart(index, path)
+
+
+def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Iterator[Record]:
+    survey = _Survey(root)
+    survey.refuse_splits()
+    if not survey.metadata:
+        depth = survey.class_depth()
+        for listing in _walk(root):
+            label = listing.steps[depth] if depth is not None and len(listing.steps) > depth else None
+            yield from (_record(listing, name, beside, label, data) for name, beside in listing.images())
+        return
+    unlisted = survey.images
+    for steps, table in survey.metadata.items():
+        for record in scan_table(table, data, facts, stored_images):
+            unlisted -= 1
+            yield record._replace(key="/".join((*steps, _stem(record.key))))
+    if unlisted > 0:
+        facts.notes.append(f"{unlisted:,} images are not named in the metadata, and are not used.")
+
+
+class _Survey:
+    """A first pass, which tells the layouts apart."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.images = self.captioned = 0
+        self.homes: set[tuple[str, ...]] = set()
+        self.metadata: dict[tuple[str, ...], str] = {}
+        self.tables: list[str] = []
+        for listing in _walk(root):
+            for _, caption_file in listing.images():
+                self.images, self.captioned = self.images + 1, self.captioned + bool(caption_file)
+                self.homes.add(listing.steps)
+            for name in filter(is_table_name, listing.files):
+                if name in METADATA_NAMES:
+                    self.metadata.setdefault(listing.steps, os.path.join(listing.path, name))
+                elif not self.tables:
+                    self.tables.append(os.path.join(listing.path, name))
+        levels = zip(*self.homes, strict=False)
+        self.fork = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        self.branches = {steps[self.fork] for steps in self.homes if len(steps) > self.fork}
+
+    def refuse_splits(self) -> None:
+        splits = sorted(self.branches)
+        if len(splits) > 1 and {name.lower() for name in splits} <= _SPLIT_NAMES and () not in self.metadata:
+            example = os.path.join(self.root, *min(self.homes)[: self.fork], "train")
+            raise DataError(
+                f"{self.root} holds the splits {', '.join(splits)}. "
+                f"Name each one, as in data.train={example} data.val=…."
+            )
+
+    def class_depth(self) -> int | None:
+        """The level whose folders are classes; None where caption files speak for the images."""
+        if len(self.branches) > 1 and 2 * self.captioned <= self.images:
+            return self.fork
+        if self.captioned:
+            return None
+        only_folder = min(self.homes)[-1] if len(self.homes) == 1 and self.fork else None
+        if only_folder and only_folder.lower() not in _NOT_CLASSES and not self.tables:
+            return self.fork - 1
+        raise _no_captions(self.root, self.images, self.tables)
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0] if is_image_name(name) else name
+
+
+def _record(listing: _Listing, name: str, beside: str | None, label: str | None, data: DataConfig) -> Record:
+    path = os.path.join(listing.path, name)
+    digest, problem = examine(path)
+    captions = []
+    if beside and os.path.isfile(caption_path := os.path.join(listing.path, beside)):
+        with reading(caption_path), open(caption_path, "rb") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+        if len(text) > MAX_TEXT_BYTES:
+            problem = problem or f"its caption file is past the limit of {MAX_TEXT_BYTES:,} bytes"
+        else:
+            captions = texts_in(decode_text(text, data.encoding))
+    label = next(iter(texts_in(label)), None)
+    return make_record("/".join((*listing.steps, _stem(name))), path, digest, captions, label, problem)
+
+
+def _no_captions(root: str, images: int, tables: list[str]) -> DataError:
+    if tables:
+        advice = f"If {tables[0]} has the captions, name that file, with data=table."
+    else:
+        advice = (
+            "Put a .txt file beside each image, sort the images into class folders, or add a metadata.csv."
+        )
+    found = f"{images:,} images, but no captions" if images else "no images and no shards"
+    return DataError(f"{root} holds {found}.\n{advice}")
+
+
+def _stamp(root: str, facts: Facts) -> str:
+    """A caption can be edited in place, so every file counts."""
+    if not os.path.isdir(root):
+        return file_stamp([root])
+    read = (".txt", ".caption", ".csv", ".jsonl", ".parquet")
+    paths = (
+        os.path.join(listing.path, name)
+        for listing in _walk(root)
+        for name in listing.files
+        if is_image_name(name) or name.lower().endswith(read)
+    )
+    return file_stamp(paths) + file_stamp(facts.watched)
+
+
+def _walk(root: str) -> Iterator[_Listing]:
+    """In one order on every file system. Links are followed, except back to a folder above."""
+    pending = [(_Listing(root, (), []), frozenset[str]())]
+    while pending:
+        listing, above = pending.pop()
+        if (real := os.path.realpath(listing.path)) in above:
+            continue
+        files: list[str] = []
+        folders: list[str] = []
+        with reading(listing.path), os.scandir(listing.path) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
+                    (folders if entry.is_dir() else files).append(entry.name)
+        yield replace(listing, files=sorted(files))
+        for name in sorted(folders, key=natural_order, reverse=True):
+            pending.append(
+                (_Listing(os.path.join(listing.path, name), (*listing.steps, name), []), above | {real})
+            )

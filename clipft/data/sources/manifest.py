@@ -1,0 +1,86 @@
+"""The small files beside shards that say what the shards hold. Their entries are only ever file names."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from clipft.data.locations import natural_order
+from clipft.data.sources.tar import is_shard_name
+from clipft.errors import DataError
+
+MANIFEST, SIZES = "manifest.json", "sizes.json"
+MANIFEST_FORMAT, MANIFEST_VERSION = "clipft-shards", 1
+
+
+class Stated(NamedTuple):
+    samples: int | None = None
+    size: int | None = None
+    digest: str | None = None  # of the shard's index
+
+
+def manifest_files(shards: dict[str, Stated]) -> dict[str, object]:
+    """By name. open_clip's trainer reads `sizes.json`."""
+    entries = [
+        {"name": name, "samples": stated.samples, "bytes": stated.size, "digest": stated.digest}
+        for name, stated in shards.items()
+    ]
+    return {
+        SIZES: {name: stated.samples for name, stated in shards.items()},
+        MANIFEST: {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "shards": entries},
+    }
+
+
+def stated_shards(folder: str, read: Callable[[str], bytes | None]) -> dict[str, Stated]:
+    """From a manifest, else from `sizes.json`. `read` gives the file of that name, if there is one."""
+    if shards := read_manifest(folder, read(MANIFEST)):
+        return shards
+    sizes = _parsed(read(SIZES))
+    names = sorted((name for name in sizes if _is_plain_name(name)), key=natural_order)
+    return {name: Stated(_count(sizes[name])) for name in names}
+
+
+def read_manifest(folder: str, content: bytes | None) -> dict[str, Stated]:
+    """Empty for another tool's manifest."""
+    manifest = _parsed(content)
+    if manifest.get("format") != MANIFEST_FORMAT:
+        return {}
+    if manifest.get("version") != MANIFEST_VERSION:
+        raise DataError(f"The {MANIFEST} in {folder} has version {manifest.get('version')}. Upgrade clipft.")
+    entries = manifest.get("shards")
+    if not isinstance(entries, list) or not all(
+        isinstance(entry, dict) and _is_plain_name(entry.get("name")) for entry in entries
+    ):
+        raise DataError(
+            f"The {MANIFEST} in {folder} names something other than shard files beside it. "
+            "Delete it, or pack again."
+        )
+    return {
+        entry["name"]: Stated(_count(entry.get("samples")), _count(entry.get("bytes")), entry.get("digest"))
+        for entry in entries
+    }
+
+
+def stats_name(shard: str) -> str:
+    """img2dataset writes `00000_stats.json` beside `00000.tar`."""
+    return f"{shard.partition('.')[0]}_stats.json"
+
+
+def read_stats(content: bytes | None) -> Stated:
+    return Stated(_count(_parsed(content).get("successes")))
+
+
+def _parsed(content: bytes | None) -> dict[str, object]:
+    try:
+        value = json.loads(content or b"")
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _count(value: object) -> int | None:
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,15}", str(value)) else None
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and is_shard_name(name) and not re.search(r"[/\\:\x00-\x1f]", name)

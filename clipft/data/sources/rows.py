@@ -1,0 +1,154 @@
+"""The rows of a table, one at a time, whatever its format."""
+
+import codecs
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+import ijson
+
+from clipft.data.sources.columns import Row
+from clipft.data.sources.delimited import delimited_rows
+from clipft.data.text import text_lines, unicode_encoding
+from clipft.errors import DataError, first_line, require
+from clipft.schema.data import DataConfig
+
+TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
+_UNREAD_FORMATS = {
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file. Save the sheet as CSV, or unpack it",
+    (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
+}
+_PARQUET_BATCH_ROWS = 256  # a row may hold a photograph
+
+
+def is_table_name(name: str) -> bool:
+    return name.lower().endswith(TABLE_EXTENSIONS)
+
+
+def read_rows(path: str, data: DataConfig) -> Iterator[Row]:
+    """The content decides the format, since names lie."""
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    for marks, advice in _UNREAD_FORMATS.items():
+        if start.startswith(marks):
+            raise DataError(f"{path} {advice}.")
+    if start.startswith(b"PAR1"):
+        return _parquet_rows(path)
+    text = start.decode(unicode_encoding(start) or "utf-8-sig", "replace").lstrip()
+    if "\0" in text:
+        raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON and Parquet.")
+    extension = os.path.splitext(path)[1].lower()
+    if extension not in (".json", ".jsonl", ".ndjson") and not text.startswith(('{"', "[{")):
+        return delimited_rows(path, data)
+    if text.startswith("[") or (text.startswith("{") and not _is_json_lines(path, data)):
+        return _document_rows(path, is_list=text.startswith("["))
+    return _json_lines(path, data)
+
+
+def _is_json_lines(path: str, data: DataConfig) -> bool:
+    try:
+        first = next(line for line in text_lines(path, data.encoding) if line.strip())
+        return not isinstance(json.loads(first).get("images"), list)
+    except (DataError, ValueError, RecursionError):
+        return not path.lower().endswith(".json")
+
+
+def _json_lines(path: str, data: DataConfig) -> Iterator[Row]:
+    for number, line in enumerate(text_lines(path, data.encoding), 1):
+        if line.strip():
+            try:
+                value = json.loads(line.rstrip().removesuffix(","), strict=False)
+            except (ValueError, RecursionError):
+                value = None
+            yield _row(f"line {number}", value)
+
+
+def _row(place: str, value: object) -> Row:
+    return Row(place, value) if isinstance(value, dict) else Row(place, {}, "it is not a JSON object")
+
+
+def _document_rows(path: str, is_list: bool) -> Iterator[Row]:
+    """A list of objects, COCO's captions, or an object that maps each image to its captions."""
+    try:
+        if is_list:
+            values = _items(path, "item")
+        elif next(_items(path, "images.item"), None) is not None:
+            values = _coco_values(path)
+        else:
+            values = _mapping_values(path)
+        for number, value in enumerate(values, 1):
+            yield _row(f"entry {number}", value)
+    except (ijson.JSONError, UnicodeError) as error:
+        raise DataError(
+            f"{path} is not valid JSON: {first_line(error).rstrip('.')}. Mend it, and save it as UTF-8."
+        ) from error
+
+
+def _coco_values(path: str) -> Iterator[object]:
+    names, captioned = {}, set()
+    for image in _items(path, "images.item"):
+        if isinstance(image, dict) and "id" in image and "file_name" in image:
+            names[str(image["id"])] = image["file_name"]
+        else:  # Karpathy's splits keep the sentences with the image
+            yield image
+    for annotation in _items(path, "annotations.item") if names else ():
+        if not isinstance(annotation, dict) or "caption" not in annotation:
+            raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
+        image_id = str(annotation.get("image_id"))
+        captioned.add(image_id)
+        yield {"file_name": names.get(image_id, f"image_id {image_id}"), "caption": annotation["caption"]}
+    yield from ({"file_name": name, "caption": ""} for key, name in names.items() if key not in captioned)
+
+
+def _mapping_values(path: str) -> Iterator[object]:
+    with _as_utf8(path) as file:
+        for name, value in ijson.kvitems(file, "", use_float=True):
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                yield from value
+            else:
+                yield (
+                    {"image": name, **value} if isinstance(value, dict) else {"image": name, "caption": value}
+                )
+
+
+def _items(path: str, prefix: str) -> Iterator[Any]:
+    with _as_utf8(path) as file:
+        yield from ijson.items(file, prefix, use_float=True)
+
+
+@contextlib.contextmanager
+def _as_utf8(path: str) -> Iterator[IO[bytes] | codecs.StreamRecoder]:
+    with open(path, "rb") as file:
+        start = file.read(4096)
+        file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+        wide = unicode_encoding(start)
+        yield codecs.EncodedFile(file, "utf-8", wide) if wide else file
+
+
+def _parquet_rows(path: str) -> Iterator[Row]:
+    arrow = require("pyarrow", "parquet", "A Parquet table")
+    parquet = require("pyarrow.parquet", "parquet", "A Parquet table")
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            class_names = _class_names(file.schema_arrow.metadata or {})
+            batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+            for number, cells in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
+                for column, names in class_names.items():
+                    if isinstance(cells.get(column), int):
+                        cells[column] = names.get(cells[column])
+                yield Row(f"row {number}", cells)
+    except arrow.ArrowException as error:
+        raise DataError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
+    """Hugging Face stores a class as a number, and the names in the file's metadata."""
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: dict(enumerate(kind["names"])) for name, kind in features.items() if "names" in kind}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}

@@ -1,0 +1,5 @@
+# @package _global_
+data:
+  kind: demo
+train:
+  epochs: 10
