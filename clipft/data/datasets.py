@@ -81,7 +81,7 @@ def _splits(data: DataConfig) -> bool:
 def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
     if data.kind == "demo":
         if data.train:
-            kind = detect.form_of(data.train[0])
+            kind = detect.form_of(data.train[0], data.kind)
             raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
         return [Found([DemoPart(held_out=False)])]
     locations = data.train or _default_locations(data)
@@ -90,7 +90,7 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
             f"data.weights has {len(data.weights)} entries and data.train has {len(locations)}. "
             "Give one weight for each."
         )
-    forms = [detect.form_of(location) for location in locations]
+    forms = [detect.form_of(location, data.kind) for location in locations]
     if data.kind not in forms:
         raise DataError(
             f"{redact(locations[0])} is {detect.DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "

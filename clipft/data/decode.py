@@ -1,11 +1,11 @@
-"""What a loader's worker does with a few pictures."""
+"""What a worker does with a few pictures."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 
-from clipft.data.images import opened
+from clipft.data.images import as_viewed, opened, upright_size
 from clipft.data.sample import BadSample, Picture
 from clipft.data.transforms import evaluation_view, training_view
 from clipft.preprocessing import ImageSpec
@@ -16,6 +16,13 @@ class Decoded(NamedTuple):
     image_id: int
 
 
+class Described(NamedTuple):
+    image_id: int
+    width: int
+    height: int
+    format: str
+
+
 def image_id(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1  # fits int64
 
@@ -23,6 +30,15 @@ def image_id(data: bytes) -> int:
 def decode_piece(pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec) -> list[Decoded | str]:
     """Each picture comes with the seed of its crop, or none for the exact transform. A string is a skip."""
     return [_decode(picture, seed, spec) for picture, seed in pictures]
+
+
+def describe(data: bytes) -> Described:
+    """Decodes at the smallest scale, which meets the same damage as the largest."""
+    with opened(data) as image:
+        described = Described(image_id(data), *upright_size(image), image.format or "")
+        image.draft(None, (1, 1))
+        as_viewed(image)
+        return described
 
 
 def _decode(picture: Picture, seed: int | None, spec: ImageSpec) -> Decoded | str:

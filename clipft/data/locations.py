@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from clipft.errors import DataError
 
@@ -90,7 +90,7 @@ def _expand_braces(pattern: str) -> list[str]:
             raise _too_many(pattern)
     try:
         names = list(itertools.islice(braceexpand(pattern, escape=False), MAX_EXPANSION + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # the braces are not balanced
         return [pattern]
     if len(names) > MAX_EXPANSION:
         raise _too_many(pattern)

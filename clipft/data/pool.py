@@ -11,15 +11,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from clipft.errors import ClipftError
 from clipft.units import MIB
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -46,17 +44,6 @@ class WorkerPool:
         done: Future[R] = Future()
         done.set_result(function(*arguments))
         return done
-
-    def map(self, function: Callable[..., R], items: Iterable[T], *arguments: Any) -> Iterator[tuple[T, R]]:
-        """Each item with its result, in order, with a bounded number in flight."""
-        pending: deque[tuple[T, Future[R]]] = deque()
-        for item in items:
-            pending.append((item, self.submit(function, item, *arguments)))
-            if len(pending) > 2 * self.size:
-                item, future = pending.popleft()
-                yield item, future.result()
-        for item, future in pending:
-            yield item, future.result()
 
     def close(self) -> None:
         with self._lock:

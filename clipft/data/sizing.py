@@ -1,6 +1,6 @@
 """How many workers and prefetched batches a machine has room for, and what they will take."""
 
-from clipft.host import usable_cores
+from clipft.host import available_memory, usable_cores
 from clipft.preprocessing import ImageSpec
 from clipft.schema.data import DataConfig
 from clipft.units import MIB
@@ -10,6 +10,7 @@ MAX_PIECE_SIZE = 32
 MAX_WORKERS = 16
 WORKER_BYTES = 42 * MIB
 DECODE_BYTES = 16 * MIB  # a photograph of about three megapixels, and its resized copies
+SCAN_WORKER_BYTES = 512 * MIB
 
 
 def piece_size(spec: ImageSpec) -> int:
@@ -50,6 +51,14 @@ def choose_workers(
         else:
             break
     return workers, prefetch if workers or data.prefetch is not None else 0
+
+
+def scan_workers(data: DataConfig) -> int:
+    """Workers for a pass that has the machine to itself, and decodes photographs at full size."""
+    if data.workers is not None:
+        return data.workers
+    fitting = min(usable_cores(), MAX_WORKERS, available_memory() // SCAN_WORKER_BYTES)
+    return fitting if fitting > 1 else 0
 
 
 def _picture_bytes(spec: ImageSpec) -> int:

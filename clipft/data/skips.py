@@ -1,6 +1,8 @@
-"""When too many samples have been left out."""
+"""Counting the samples that are left out, and saying when they are too many."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 from clipft.data.batch import Skip
@@ -8,6 +10,25 @@ from clipft.errors import DataError
 
 # Data whose true share is within the limit passes each check with odds of a million to one.
 _EVIDENCE = math.log(1e6)
+
+
+class SkipTally:
+    """Skips by the kind of reason, with the first few of each kind."""
+
+    def __init__(self, examples: int = 3) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, list[Skip]] = {}
+        self._room = examples
+
+    def add(self, skip: Skip) -> None:
+        kind = re.sub(r"\d[\d,.]*", "N", re.split(r"[:;]| at ", skip.reason)[0])
+        self.counts[kind] += 1
+        if len(examples := self.examples.setdefault(kind, [])) < self._room:
+            examples.append(skip)
+
+    def describe(self) -> str:
+        firsts = ((count, self.examples[kind][0]) for kind, count in self.counts.most_common(10))
+        return "\n".join(f"  {count:,} like {skip.key}: {skip.reason}" for count, skip in firsts)
 
 
 def check_skipped(

@@ -19,6 +19,7 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
+            reply: tuple[object, Exception | None]
             try:
                 reply = function(*arguments), None
             except (ClipftError, MemoryError) as error:

@@ -91,7 +91,7 @@ class _Splitter:
 
     def _spanning(self, text: str, ahead: deque[_Line], remaining: Iterator[_Line]) -> list[str] | None:
         """A quoted cell with line breaks, unless the lines that it would take are rows themselves."""
-        rows = self._is_row(text)
+        rows = int(self._is_row(text))
         for taken in range(_MAX_CELL_LINES if text.count('"') % 2 else 0):
             if taken == len(ahead):
                 ahead.extend(itertools.islice(remaining, 1))

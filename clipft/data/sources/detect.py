@@ -6,7 +6,7 @@ from clipft.data.images import is_image_name
 from clipft.data.index import reading
 from clipft.data.locations import DEMO, expand, is_remote, redact
 from clipft.data.sources.demo import DemoPart
-from clipft.data.sources.folder import open_folder
+from clipft.data.sources.folder import holds_images, open_folder
 from clipft.data.sources.found import Found
 from clipft.data.sources.rows import is_table_name
 from clipft.data.sources.shards import open_shards, shards_in
@@ -23,7 +23,8 @@ DESCRIPTIONS = {
 }
 
 
-def form_of(location: str) -> str:
+def form_of(location: str, kind: str) -> str:
+    """`kind` decides only for a folder that holds both images and tar files."""
     if location == DEMO:
         return "demo"
     if is_remote(location):
@@ -35,11 +36,11 @@ def form_of(location: str) -> str:
     if path is None:
         raise _missing(paths[0])
     with reading(path):
-        return _form_of_path(path)
+        return _form_of_path(path, kind)
 
 
 def open_location(location: str, data: DataConfig, cache: CacheConfig) -> Found:
-    form = form_of(location)
+    form = form_of(location, data.kind)
     if form == "demo":
         return Found([DemoPart(held_out=True)])
     paths = expand(location)
@@ -53,9 +54,9 @@ def open_location(location: str, data: DataConfig, cache: CacheConfig) -> Found:
     return Found([open_one(path, data, cache) for path in paths])
 
 
-def _form_of_path(path: str) -> str:
+def _form_of_path(path: str, kind: str) -> str:
     if os.path.isdir(path):
-        return "shards" if shards_in(path) else "folder"
+        return "shards" if shards_in(path) and not (kind == "folder" and holds_images(path)) else "folder"
     if not os.path.isfile(path):
         raise DataError(f"{path} is not a regular file. Save its content to a file, and name that.")
     if is_image_name(path):

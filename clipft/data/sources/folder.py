@@ -70,6 +70,10 @@ def open_pictures(location: str, cache: CacheConfig) -> Part:
     return IndexedPart(index, path)
 
 
+def holds_images(path: str) -> bool:
+    return any(is_image_name(name) for listing in _walk(path) for name in listing.files)
+
+
 def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Iterator[Record]:
     survey = _Survey(root)
     survey.refuse_splits()

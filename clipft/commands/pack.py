@@ -1,0 +1,66 @@
+"""Write a table, a folder or other shards as shuffled webdataset shards.
+
+    clipft pack src=captions.csv out=shards max_side=512
+
+The `data` keys that say how a source is read apply here too, like data.caption_key and data.image_root.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from clipft.commands.call import Call
+from clipft.errors import ConfigError
+from clipft.reporting import console
+from clipft.schema.fields import REQUIRED, key
+from clipft.units import MIB, Bytes, format_bytes
+
+
+@dataclass(frozen=True)
+class Arguments:
+    src: tuple[str, ...] = key(REQUIRED, "A table, a folder of images or shards, or a list of them.")
+    out: str = key(REQUIRED, "The folder for the shards.")
+    max_side: int | None = key(None, "Shrink images whose longer side has more pixels.", at_least=1)
+    shard_size: int = key(1000, "Samples in a shard.", at_least=1)
+    shard_bytes: Bytes = key(512 * MIB, "End a shard early at this size.", above=0)  # noqa: RUF009
+    overwrite: bool = key(False, "Replace the shards of an earlier pack in `out`.")
+
+
+def run(call: Call) -> None:
+    from clipft.data.datasets import absolute_locations, open_dataset
+    from clipft.data.locations import local_path
+    from clipft.data.pack import SKIPPED, PackOptions, pack
+    from clipft.data.sizing import scan_workers
+
+    arguments, config = call.arguments(Arguments), call.config()
+    data, out = config.data, Path(local_path(arguments.out))
+    sources = absolute_locations(arguments.src)
+    if data.val or data.val_fraction or data.weights:
+        raise ConfigError(
+            "`clipft pack` writes all of src= once. Give data.val, data.val_fraction and data.weights to "
+            "`clipft train`."
+        )
+    if not sources or str(out) in sources:
+        raise ConfigError("Name the data with src=, and another folder with out=.")
+    dataset = open_dataset(sources, data, config.cache)
+    for note in dataset.notes:
+        console.say(note)
+    options = PackOptions(
+        arguments.shard_size,
+        arguments.shard_bytes,
+        arguments.max_side,
+        config.seed,
+        scan_workers(data),
+        arguments.overwrite,
+    )
+    packed = pack(dataset, out, options, config.cache)
+    size = format_bytes(sum(shard.size or 0 for shard in packed.shards.values()))
+    shards = f"{len(packed.shards):,} shard{'s' * (len(packed.shards) > 1)}"
+    console.say(f"Kept {packed.samples:,} samples, in {shards} of {size} in all, in {out}.")
+    if packed.shrunk or packed.converted:
+        console.say(
+            f"Shrank {packed.shrunk:,} images, and converted {packed.converted:,} more to upright RGB."
+        )
+    if left_out := packed.skipped.counts.total():
+        console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{packed.skipped.describe()}")
+    else:
+        console.say("Left out none.")
