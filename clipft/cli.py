@@ -11,6 +11,7 @@ from types import ModuleType
 
 from clipft.commands.call import Call
 from clipft.errors import ClipftError, ConfigError, did_you_mean
+from clipft.memory import allocator
 from clipft.reporting import console
 from clipft.schema.convert import walk
 from clipft.version import __version__
@@ -44,7 +45,8 @@ def exit_code_of(work: Callable[[], object]) -> int:
     try:
         work()
     except ClipftError as error:
-        console.fail(str(error))
+        if console.is_first_rank() or not error.on_every_rank:
+            console.fail(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         console.fail("Interrupted.")
@@ -55,6 +57,7 @@ def exit_code_of(work: Callable[[], object]) -> int:
 def _run(name: str, words: list[str]) -> None:
     if name not in COMMANDS:
         raise ConfigError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See clipft --help.")
+    allocator.configure()
     command = importlib.import_module(f"clipft.commands.{name}")
     options = _parser(name, command).parse_intermixed_args(words)
     call = Call(options, getattr(command, "Arguments", None), sys.stdout)

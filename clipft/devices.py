@@ -16,7 +16,8 @@ def choose_device(name: str, local_rank: int = 0, *, must_exist: bool = True) ->
     if must_exist and not is_present(device):
         raise ConfigError(
             f"device={device} is not available: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} CUDA device(s).\nUse device=cpu, or run `clipft doctor` to learn why."
+            f"{torch.cuda.device_count()} CUDA device(s).\nUse device=cpu, "
+            "or run `clipft doctor` to learn why."
         )
     return device
 
@@ -29,7 +30,9 @@ def is_present(device: torch.device) -> bool:
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """On CUDA the copy runs on a side stream from pinned memory, beside the kernels already queued."""
-    tensor = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements="CW"))
+    tensor = (
+        array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=("C", "W")))
+    )
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return tensor.to(device)
     side, main = _side_stream(device), torch.cuda.current_stream(device)

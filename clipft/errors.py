@@ -11,6 +11,7 @@ class ClipftError(Exception):
     """A failure with a known cause; the command prints it without a traceback."""
 
     exit_code = 1
+    on_every_rank = False  # whether all ranks are raising it together, and so can still save
 
 
 class ConfigError(ClipftError):

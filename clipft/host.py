@@ -49,17 +49,24 @@ def usable_cores() -> int:
     return max(1, min(cores))
 
 
-def tree_memory() -> tuple[int, int]:
-    """Resident bytes of this process, and of its descendants."""
+def tree_memory(from_parent: bool = False) -> tuple[int, int]:
+    """Resident bytes of this process, and of the rest of the tree that it or its parent heads."""
     me = psutil.Process()
-    own = me.memory_info().rss
-    descendants = 0
-    for child in me.children(recursive=True):
+    root = (me.parent() if from_parent else None) or me
+    others = 0
+    for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
+            memory, parent = process.memory_info(), process.parent()
             # Between vfork and exec a child reports its parent's memory as its own.
-            if child.cmdline() != me.cmdline():
-                descendants += child.memory_info().rss
-    return own, descendants
+            if process != me and not (parent and parent.memory_info().vms == memory.vms):
+                others += memory.rss
+    return me.memory_info().rss, others
+
+
+def memory_ceiling(from_parent: bool = False) -> int:
+    """The resident size that the tree could reach. Mapped libraries count as both resident and available."""
+    mapped = getattr(psutil.Process().memory_info(), "shared", 0)
+    return sum(tree_memory(from_parent)) - mapped + available_memory()
 
 
 def oom_kills() -> int | None:

@@ -46,9 +46,11 @@ def _fast_dtypes(device: torch.device) -> list[str]:
     """What the hardware runs at full speed, the best first."""
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0] if is_present(device) else 8
-        return ["bf16", "fp16", "fp32"] if generation >= 8 else ["fp16", "fp32"] if generation == 7 else ["fp32"]
+        return (
+            ["bf16", "fp16", "fp32"] if generation >= 8 else ["fp16", "fp32"] if generation == 7 else ["fp32"]
+        )
     if device.type == "mps":
         return ["fp32", "fp16", "bf16"]
-    # Without matrix units for it, a CPU runs bf16 many times slower than fp32.
-    has_tiles = getattr(torch.cpu, "_init_amx", lambda: False)()
-    return ["bf16", "fp32"] if has_tiles else ["fp32"]
+    # Without instructions for it, a CPU runs bf16 many times slower than fp32.
+    has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return ["bf16", "fp32"] if has_bf16 and torch.backends.mkldnn.is_available() else ["fp32"]

@@ -44,6 +44,9 @@ class LazyTensor:
     def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
+    def as_type(self, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(shape, dtype, lambda: self.read().reshape(shape).to(dtype))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

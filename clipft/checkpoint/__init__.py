@@ -1,0 +1,1 @@
+"""Run folders and checkpoints: plain JSON and safetensors, written atomically."""

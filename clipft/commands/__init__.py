@@ -1,0 +1,1 @@
+"""One file for each command. Its docstring is its help, and heavy imports wait until it runs."""

@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from clipft.schema import Config
-from clipft.schema.convert import from_plain, unknown_key, walk
+from clipft.schema.convert import walk
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
@@ -19,25 +19,18 @@ class Call:
     def __init__(self, options: argparse.Namespace, arguments: type | None, stdout: TextIO) -> None:
         self.options = options
         self.json: bool = getattr(options, "json", False)
-        self._own_types = {name: hint for name, _, hint in walk(arguments)} if arguments else {}
+        self._own = [name for name, _, _ in walk(arguments)] if arguments else []
         self._stdout = stdout
 
     def arguments(self, schema: type[T]) -> T:
-        from clipft.config.compose import GROUPS, KEY_TYPES
-        from clipft.config.overrides import parse_value, split_word
+        from clipft.config.compose import take_arguments
 
-        values = {}
-        for key, text in map(split_word, self.options.words):
-            if key in self._own_types:
-                values[key] = parse_value(text, self._own_types[key])
-            elif key not in KEY_TYPES and key not in GROUPS:
-                raise unknown_key(key, [*self._own_types, *KEY_TYPES, *GROUPS])
-        return from_plain(schema, values)
+        return take_arguments(schema, self.options.words)[0]
 
     def overrides(self) -> "Overrides":
         from clipft.config.compose import Overrides
 
-        words = [word for word in self.options.words if word.partition("=")[0] not in self._own_types]
+        words = [word for word in self.options.words if word.partition("=")[0] not in self._own]
         return Overrides.parse(words, config_dir=self.options.config_dir)
 
     def config(self) -> Config:

@@ -43,9 +43,9 @@ def _absolute_model_paths(model: ModelConfig) -> dict[str, str]:
     name, changes = model.name or "", {}
     if name.startswith("local-dir:"):
         changes["model.name"] = "local-dir:" + _absolute(name.removeprefix("local-dir:"))
-    elif model.backend == "transformers" and os.path.isdir(os.path.expanduser(name)):
-        changes["model.name"] = _absolute(name)
-    elif model.backend == "custom" and name.rpartition(":")[0].endswith(".py"):
+    elif (model.backend == "transformers" and os.path.isdir(os.path.expanduser(name))) or (
+        model.backend == "custom" and name.rpartition(":")[0].endswith(".py")
+    ):
         changes["model.name"] = _absolute(name)
     if model.pretrained and os.path.isfile(os.path.expanduser(model.pretrained)):
         changes["model.pretrained"] = _absolute(model.pretrained)

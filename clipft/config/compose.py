@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -24,6 +24,9 @@ from clipft.schema.convert import from_plain, lookup, to_plain, unknown_key, wal
 GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
 KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 
+Item = str | tuple[str, Any]
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Overrides:
@@ -34,21 +37,17 @@ class Overrides:
     config_dir: str | None = None
 
     @classmethod
-    def parse(
-        cls,
-        words: Sequence[str],
-        values: Mapping[str, Any] | None = None,
-        config_dir: str | os.PathLike[str] | None = None,
-    ) -> "Overrides":
+    def parse(cls, items: Sequence[Item], config_dir: str | os.PathLike[str] | None = None) -> "Overrides":
+        """Each item is a `key=value` word, or a key with a value that is already typed. Later ones win."""
         parsed = cls(config_dir=os.fspath(config_dir) if config_dir else None)
-        for key, text in map(split_word, words):
-            parsed._add(key, text if key not in KEY_TYPES else parse_value(text, KEY_TYPES[key]))
-        for key, value in (values or {}).items():
-            parsed._add(key, value)
+        for item in items:
+            key, value = split_word(item) if isinstance(item, str) else item
+            is_typed = not isinstance(item, str) or key not in KEY_TYPES
+            parsed._add(key, value if is_typed else parse_value(value, KEY_TYPES[key]))
         return parsed
 
     def _add(self, key: str, value: Any) -> None:
-        if key in GROUPS:
+        if key in GROUPS and not isinstance(value, Mapping):
             self.choices[key] = str(value)
         elif key in KEY_TYPES:
             self.values[key] = value
@@ -96,13 +95,28 @@ class Overrides:
         return folders
 
 
+def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item]]:
+    """A command's own arguments, and the overrides that remain."""
+    types = {name: hint for name, _, hint in walk(schema)}
+    values, rest = {}, []
+    for item in items:
+        key, value = split_word(item) if isinstance(item, str) else item
+        if key in types:
+            values[key] = parse_value(value, types[key]) if isinstance(item, str) else value
+        elif key in KEY_TYPES or key in GROUPS or isinstance(value, Mapping):
+            rest.append(item)
+        else:
+            raise unknown_key(key, [*types, *KEY_TYPES, *GROUPS])
+    return from_plain(schema, values), rest
+
+
 def _keys_set_by(group: str, choice: str, folders: list[Path]) -> set[str]:
     """A preset speaks for the keys that it names, and for those that it moves off their defaults."""
     with_choice = Overrides({group: choice}, config_dir=str(folders[-1])).compose()
     default = Overrides().compose()
     moved = {key for key in KEY_TYPES if lookup(with_choice, key) != lookup(default, key)}
     path = next(path for folder in folders if (path := folder / group / f"{choice}.yaml").exists())
-    return moved | {f"{group}.{name}" for name in OmegaConf.load(path)}
+    return moved | {f"{group}.{name!s}" for name in OmegaConf.load(path)}
 
 
 @contextlib.contextmanager

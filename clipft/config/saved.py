@@ -1,14 +1,15 @@
 """Continue from a saved config: what may change, and what it may never switch on by itself."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from clipft.config.checks import LOCATION_KEYS, finalize
 from clipft.config.compose import Overrides
-from clipft.data.locations import is_command
+from clipft.data.locations import is_command, redact
 from clipft.errors import ConfigError
 from clipft.schema import Config
-from clipft.schema.convert import lookup, replaced, walk
+from clipft.schema.convert import lookup, replaced, to_plain, walk
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
 
@@ -23,7 +24,7 @@ def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Conf
     refused = [
         f"  {key}: {lookup(saved, key)!r} in the run, {lookup(config, key)!r} now"
         for key in changes
-        if key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
+        if _alters_training(key, saved, config)
     ]
     if refused:
         raise ConfigError(
@@ -38,18 +39,34 @@ def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Conf
 def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, reads_data: bool) -> Config:
     """The model is the checkpoint's; the data, the device and the scoring may be anything."""
     changes = overrides.touched()
-    fixed = [key for key in changes if key.startswith(("model.", "tune.")) and key not in RESUMABLE]
-    if any(changes[key] != lookup(saved, key) for key in fixed):
-        raise ConfigError("ckpt= already names the model. Leave out ckpt=, or the model and tune overrides.")
     if changes.get("data.val"):
         changes.setdefault("data.val_fraction", 0.0)
     if changes.get("data.val_fraction"):
         changes.setdefault("data.val", ())
     config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
+    if any(_alters_training(key, saved, config) for key in changes if key.startswith(("model.", "tune."))):
+        raise ConfigError("ckpt= already names the model. Leave out ckpt=, or the model and tune overrides.")
     if reads_data:
         used = LOCATION_KEYS if config.data.val_fraction else ("data.val", "eval.general")
         _refuse_stored_locations(saved, withheld, changes, used)
     return config
+
+
+def is_same_training(saved: Config, config: Config) -> bool:
+    return not any(_alters_training(key, saved, config) for key, _, _ in walk(Config))
+
+
+def to_saved(config: Config) -> tuple[dict[str, Any], list[str]]:
+    """Plain values with no credentials, and the keys that had some."""
+    safe = {key: tuple(map(redact, lookup(config, key))) for key in LOCATION_KEYS}
+    return to_plain(replaced(config, safe)), [key for key in safe if safe[key] != lookup(config, key)]
+
+
+def _alters_training(key: str, saved: Config, config: Config) -> bool:
+    # The base weights may have moved. Their digest, not their path, says whether they are the same.
+    if key == "model.pretrained" and saved.model.pretrained and os.path.isfile(config.model.pretrained or ""):
+        return False
+    return key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
 
 
 def _may_be_unset(key: str) -> bool:
@@ -60,7 +77,8 @@ def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
     runs_code = saved.model.trust_remote_code or saved.model.backend == "custom"
     if runs_code and not changes.get("model.trust_remote_code"):
         raise ConfigError(
-            f"This run's model, {saved.model.name}, runs its own code, and a saved config cannot allow that.\n"
+            f"This run's model, {saved.model.name}, runs its own code, "
+            "and a saved config cannot allow that.\n"
             "If you trust the run and that code, add model.trust_remote_code=true."
         )
     # How many processes there are is a fact about this launch, not about the run.
@@ -77,4 +95,6 @@ def _refuse_stored_locations(
                 f"If you trust it, type it again: {key}=…"
             )
         if key in withheld:
-            raise ConfigError(f"This run's {key} held credentials, which are never saved. Give {key}=… again.")
+            raise ConfigError(
+                f"This run's {key} held credentials, which are never saved. Give {key}=… again."
+            )

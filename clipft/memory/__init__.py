@@ -1,0 +1,1 @@
+"""Measure, forecast, plan and watch memory."""

@@ -39,6 +39,9 @@ class CocaEncoder(Encoder):
         summed = out["caption_loss_ce"] * self.caption_targets(chunk.tokens)
         return out["image_features"], out["text_features"], summed
 
+    def trained_part(self, chunk: Chunk) -> Chunk:
+        return chunk if self.trains_captions else super().trained_part(chunk)
+
     def caption_targets(self, tokens: np.ndarray) -> int:
         return int((tokens[:, 1:] != self.model.pad_id).sum()) if self.trains_captions else 0
 

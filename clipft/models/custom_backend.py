@@ -37,13 +37,17 @@ class CustomSource(ModelSource):
         try:
             return getattr(_import(place), function)
         except (ImportError, OSError, AttributeError) as error:
-            raise ConfigError(f"The factory {self.config.name} cannot be imported: {first_line(error)}") from None
+            raise ConfigError(
+                f"The factory {self.config.name} cannot be imported: {first_line(error)}"
+            ) from None
 
     def _call_factory(self) -> Mapping[str, Any]:
         made = self.factory()
         missing = [name for name in _REQUIRED if not isinstance(made, Mapping) or name not in made]
         if missing:
-            raise ConfigError(f"The factory {self.config.name} must return a dict with: {', '.join(missing)}.")
+            raise ConfigError(
+                f"The factory {self.config.name} must return a dict with: {', '.join(missing)}."
+            )
         children = dict(made["model"].named_modules())
         for side in ("image_tower", "text_tower"):
             if not isinstance(made[side], str) or made[side] not in children:
@@ -101,12 +105,16 @@ class CustomSource(ModelSource):
         length = np.asarray(recipe["tokenize"]([""])).shape[-1]
 
         def tokenize(captions: Sequence[str]) -> np.ndarray:
-            tokens = np.asarray(recipe["tokenize"](list(captions)) if captions else np.zeros((0, length)), np.int64)
+            tokens = np.asarray(
+                recipe["tokenize"](list(captions)) if captions else np.zeros((0, length)), np.int64
+            )
             if tokens.shape != (len(captions), length):
                 raise ConfigError("The factory's tokenize must pad or cut every caption to one fixed length.")
             return tokens
 
-        return Preprocessing(image, tokenize, lambda caption: int(np.count_nonzero(tokenize([caption]))), length)
+        return Preprocessing(
+            image, tokenize, lambda caption: int(np.count_nonzero(tokenize([caption]))), length
+        )
 
     def pretrained_weights(self) -> Tensors:
         scale = LazyTensor.of(torch.tensor(_INITIAL_LOG_SCALE))
@@ -121,8 +129,12 @@ class CustomSource(ModelSource):
     def write_model(self, folder: Path, weights: Tensors) -> None:
         """A temperature that we added goes in the metadata, so the user's module loads strictly."""
         self.write_config(folder)
-        own = {name: lazy for name, lazy in weights.items() if self.recipe["has_scale"] or name != "logit_scale"}
-        write_tensors(folder / self.weights_file, own, {"logit_scale": str(weights["logit_scale"].read().item())})
+        own = {
+            name: lazy for name, lazy in weights.items() if self.recipe["has_scale"] or name != "logit_scale"
+        }
+        write_tensors(
+            folder / self.weights_file, own, {"logit_scale": str(weights["logit_scale"].read().item())}
+        )
 
 
 def _import(place: str) -> Any:

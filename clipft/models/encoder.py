@@ -1,7 +1,9 @@
 """The one interface between every back end and the rest of clipft."""
 
+import contextlib
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ from torch import Tensor, nn
 
 from clipft.devices import to_device
 from clipft.models.towers import Tower
-from clipft.models.weights import WeightTable
+from clipft.models.weights import WeightTable, overwrite
 from clipft.precision import Precision
+from clipft.tensorfile import Tensors
 
 MAX_LOG_SCALE = math.log(100)
 
@@ -48,7 +51,7 @@ class Encoder(nn.Module):
         self.device = torch.device("cpu")
         self.precision = Precision()
         self.freeze_batch_norm = True
-        self.frozen_digest = ""
+        self.initial_log_scale = 0.0  # SigLIP starts past CLIP's limit on the scale, and keeps its own
 
     def forward(self, chunk: Chunk) -> Encoded:
         with self.precision.autocast(self.device):
@@ -80,6 +83,14 @@ class Encoder(nn.Module):
     def logit_bias(self) -> Tensor | None:
         return self.weights["logit_bias"] if "logit_bias" in self.weights.slots else None
 
+    def trained_part(self, chunk: Chunk) -> Chunk:
+        """The chunk without the input of a frozen tower, which a backward pass has no use for."""
+        return replace(
+            chunk,
+            images=None if self.image.is_frozen else chunk.images,
+            tokens=None if self.text.is_frozen else chunk.tokens,
+        )
+
     def caption_targets(self, tokens: np.ndarray) -> int:
         """How many tokens the caption loss predicts."""
         return 0
@@ -99,14 +110,37 @@ class Encoder(nn.Module):
         return self
 
     def run_on(self, device: torch.device, precision: Precision) -> None:
-        """Say where inputs go. Whoever loads or shards the weights puts those there."""
+        """Say where inputs go; `load` puts the weights there."""
         self.device, self.precision = device, precision
         for tower in self.towers.values():
             tower.device = device
 
+    def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Fill the model one tensor at a time, from `weights.select`, and put the rest where it belongs."""
+        for name, tensor in self.weights.items():
+            if name in source:
+                overwrite(tensor, place(tensor, source[name].read().to(tensor.dtype)))
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.device.type != self.device.type:
+                overwrite(tensor, tensor.detach().to(self.device))
+
     def recompute(self, image_blocks: int, text_blocks: int) -> None:
         for name, tower in self.towers.items():
             tower.recompute(image_blocks if name == "image" else text_blocks)
+
+    @contextlib.contextmanager
+    def scoring(self, widen: bool = True) -> Iterator[None]:
+        """No dropout and no graph, and fp32 where the weights allow: the scores that other tools will see."""
+        before = self.training, self.precision
+        if widen and all(parameter.dtype == torch.float32 for parameter in self.parameters()):
+            self.precision = Precision()
+        try:
+            with torch.no_grad():
+                self.eval()
+                yield
+        finally:
+            self.train(before[0])
+            self.precision = before[1]
 
     def close(self) -> None:
         for tower in self.towers.values():

@@ -38,7 +38,8 @@ class FeatureCache:
         self, inputs: np.ndarray, compute: Callable[[np.ndarray], Sequence[Tensor]], device: torch.device
     ) -> Tensor:
         """Every sample's [rows, width] features, end to end, computing the ones not yet stored."""
-        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(sample).data) for sample in inputs]
+        is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
+        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(sample).data, is_mixed) for sample in inputs]
         places = {key: index for index, key in enumerate(keys)}
         found = {key: stored for key in places if (stored := self._read(key)) is not None}
         missing = [key for key in places if key not in found]

@@ -42,7 +42,9 @@ def is_adaptable(table: WeightTable, name: str) -> bool:
 
 def add_adapter(table: WeightTable, name: str, tune: TuneConfig, seed: int) -> None:
     module, attribute = table.slots[name]
-    adapter = LowRank(table[name], tune.rank, lora_scale(tune), xxhash.xxh32_intdigest(f"{seed}{name}".encode()))
+    adapter = LowRank(
+        table[name], tune.rank, lora_scale(tune), xxhash.xxh32_intdigest(f"{seed}{name}".encode())
+    )
     parametrize.register_parametrization(module, attribute, adapter, unsafe=True)
     table.slots[name] = (module.parametrizations[attribute], "original")  # type: ignore[index, assignment]
     table.slots[name + DOWN] = (adapter, "down")
@@ -50,7 +52,7 @@ def add_adapter(table: WeightTable, name: str, tune: TuneConfig, seed: int) -> N
 
 
 def linear(x: Tensor, module: nn.Module, weight: str, bias: Tensor | None, rows: slice = ALL_ROWS) -> Tensor:
-    """`F.linear` with some rows of a module's weight; an adapter runs beside it and is never multiplied out."""
+    """`F.linear` with some rows of a module's weight; an adapter runs beside it, never multiplied out."""
     adapters = getattr(module, "parametrizations", {})
     matrix = adapters[weight].original if weight in adapters else getattr(module, weight)
     if rows != ALL_ROWS:

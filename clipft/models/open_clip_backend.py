@@ -57,6 +57,10 @@ class OpenClipSource(ModelSource):
                 f"model.name={self.name} has no readable {CONFIG_FILE}: {first_line(error)}\n"
                 "Check the name and the network. For a transformers model, use model=transformers."
             ) from None
+        if _asks_for_code(model) and not self.config.trust_remote_code:
+            raise ConfigError(
+                f"{self.name} runs its own code. If you trust it, add model.trust_remote_code=true."
+            )
         traits = open_clip.traits_from_config(model)
         if traits.family.value not in ("clip", "coca") or traits.requires_naflex_data or traits.variable_text:
             raise ConfigError(f"{self.name} is not a two-tower model of fixed-size images and text.")
@@ -108,7 +112,9 @@ class OpenClipSource(ModelSource):
         if "hf_model_name" in text:
             require("transformers", "transformers", f"The text tower of {self.name}")
             text["hf_model_pretrained"] = False
-        custom = settings.pop("custom_text", False) or "hf_model_name" in text or text.get("text_arch") == "modern"
+        custom = (
+            settings.pop("custom_text", False) or "hf_model_name" in text or text.get("text_arch") == "modern"
+        )
         kind = open_clip.CustomTextCLIP if custom else open_clip.CLIP
         try:
             return (open_clip.CoCa if "multimodal_cfg" in settings else kind)(**settings)
@@ -125,7 +131,9 @@ class OpenClipSource(ModelSource):
         try:
             if self.saved or self.name != "tiny":
                 return open_clip.get_tokenizer(f"local-dir:{self.saved}" if self.saved else self.name)
-            return open_clip.SimpleTokenizer(context_length=self.settings["model_cfg"]["text_cfg"]["context_length"])
+            return open_clip.SimpleTokenizer(
+                context_length=self.settings["model_cfg"]["text_cfg"]["context_length"]
+            )
         except (OSError, ValueError) as error:
             raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
 
@@ -208,6 +216,13 @@ class _BoundedTokenizer:
         # open_clip remembers every word it has split, which grows without end on web captions.
         if len(getattr(self.tokenizer, "cache", ())) > _BPE_CACHE_WORDS:
             self.tokenizer.cache = dict(self.special_words)
+
+
+def _asks_for_code(settings: Any) -> bool:
+    """open_clip hands parts of a config to transformers unread."""
+    if not isinstance(settings, dict):
+        return False
+    return any(("trust_remote" in key and value) or _asks_for_code(value) for key, value in settings.items())
 
 
 def _own_name(name: str, table: WeightTable) -> str:

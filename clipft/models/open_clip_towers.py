@@ -73,7 +73,9 @@ def _staged_text(model: Any, layers: Layers) -> Tower | None:
     return TextTower(
         layers,
         blocks,
-        stem=lambda ids, positions: text.token_embedding(ids) + F.embedding(positions, text.positional_embedding),
+        stem=lambda ids, positions: (
+            text.token_embedding(ids) + F.embedding(positions, text.positional_embedding)
+        ),
         find_end=ends[pool],
         head=lambda pooled: project(text.ln_final(pooled), text.text_projection),
     )

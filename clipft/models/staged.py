@@ -35,7 +35,9 @@ class StagedTower(Tower):
         lengths, blocks = self.lengths(inputs), len(self.layers.blocks)
         if self._uses_cache():
             assert self.cache is not None
-            x = self._through(self.cache.rows(inputs, self._frozen_part, self.device), lengths, self._frozen, blocks)
+            x = self._through(
+                self.cache.rows(inputs, self._frozen_part, self.device), lengths, self._frozen, blocks
+            )
         else:
             x = self._through(self.embed(inputs, lengths, seeds), lengths, 0, blocks)
         return self.head(x if self.pool else x.reshape(len(inputs), -1, x.shape[-1]))

@@ -59,7 +59,7 @@ class Tower:
 
     @staticmethod
     def _take_over(block: nn.Module, forward: Callable[..., Any]) -> Recomputable:
-        block.forward = wrapped = Recomputable(forward)  # type: ignore[method-assign]
+        block.forward = wrapped = Recomputable(forward)
         return wrapped
 
     def __call__(self, inputs: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:

@@ -72,7 +72,9 @@ class TransformersSource(ModelSource):
         if settings.get("model_type") in NATIVE_TYPES:
             return settings
         if "auto_map" not in settings:
-            raise ConfigError(f"{self.config.name} is a '{settings.get('model_type')}' model, not CLIP or SigLIP.")
+            raise ConfigError(
+                f"{self.config.name} is a '{settings.get('model_type')}' model, not CLIP or SigLIP."
+            )
         if not self.config.trust_remote_code:
             raise ConfigError(
                 f"{self.config.name} runs its own code. If you trust it, add model.trust_remote_code=true."
@@ -92,7 +94,9 @@ class TransformersSource(ModelSource):
             settings = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.is_remote)
             if not self.is_remote:
                 # Named here, because a config could otherwise ask for a kernel from the hub.
-                return self.library.AutoModel.from_config(settings, attn_implementation="sdpa", dtype="float32")
+                return self.library.AutoModel.from_config(
+                    settings, attn_implementation="sdpa", dtype="float32"
+                )
             for flag, package in _OPTIONAL_KERNELS.items():
                 if hasattr(settings, flag) and not importlib.util.find_spec(package):
                     setattr(settings, flag, False)
@@ -134,7 +138,9 @@ class TransformersSource(ModelSource):
         def count(caption: str) -> int:
             return len(tokenizer(caption, verbose=False)["input_ids"])
 
-        return Preprocessing(image_spec(self.folder, self.settings.get("model_type")), tokenize, count, length)
+        return Preprocessing(
+            image_spec(self.folder, self.settings.get("model_type")), tokenize, count, length
+        )
 
     def _context_length(self) -> int:
         if self.is_remote:
@@ -181,4 +187,7 @@ def _as_float32(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
     dtype_keys = ("dtype", "torch_dtype")
-    return {key: "float32" if key in dtype_keys and value else _as_float32(value) for key, value in settings.items()}
+    return {
+        key: "float32" if key in dtype_keys and value else _as_float32(value)
+        for key, value in settings.items()
+    }

@@ -14,6 +14,8 @@ _PIL_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "b
 def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
     settings = _processor_settings(folder)
     is_siglip = model_type == "siglip"
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
     mean, std = ((0.5,) * 3, (0.5,) * 3) if is_siglip else (CLIP_MEAN, CLIP_STD)
     if settings.get("do_normalize", True):
         mean = tuple(settings.get("image_mean") or settings.get("mean") or mean)

@@ -46,7 +46,9 @@ def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
         patch_dropout=patch_dropout,
     )
     find_end = None if not is_clip else highest_token if eos == _LEGACY_EOS else first_of(eos)
-    text_tower = TextTower(text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head)
+    text_tower = TextTower(
+        text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head
+    )
     return Encoder(model, image_tower, text_tower)
 
 

@@ -26,7 +26,9 @@ def apply_tuning(encoder: Encoder, tune: TuneConfig, seed: int, unused: list[str
                     tower.layers.depths.update({name + lora.DOWN: depth, name + lora.UP: depth})
                 trains = False
             encoder.weights[name].requires_grad_(trains)
-        trained = [depth for name, depth in tower.layers.depths.items() if encoder.weights[name].requires_grad]
+        trained = [
+            depth for name, depth in tower.layers.depths.items() if encoder.weights[name].requires_grad
+        ]
         tower.frozen_depth = min(trained, default=tower.layers.head + 1)
     if all(tower.is_frozen for tower in encoder.towers.values()):
         raise ConfigError(f"tune={tune.mode} finds nothing to train in this model. Use tune=full.")
@@ -38,14 +40,21 @@ def freeze_everything(encoder: Encoder) -> None:
         tower.frozen_depth = tower.layers.head + 1
 
 
+def frozen_matrices(encoder: Encoder) -> list[str]:
+    return [
+        name
+        for tower in encoder.towers.values()
+        for name, depth in tower.layers.depths.items()
+        if STEM < depth < tower.layers.norm
+        and not encoder.weights[name].requires_grad
+        and lora.is_adaptable(encoder.weights, name)
+    ]
+
+
 def narrow_frozen_matrices(encoder: Encoder) -> None:
-    """bf16 autocast rounds these on every use, so keeping them rounded changes no result."""
-    for tower in encoder.towers.values():
-        for name, depth in tower.layers.depths.items():
-            weight = encoder.weights[name]
-            in_block = STEM < depth < tower.layers.norm
-            if in_block and not weight.requires_grad and lora.is_adaptable(encoder.weights, name):
-                overwrite(weight, weight.detach().to(torch.bfloat16))
+    """bf16 autocast rounds these on every use, so keeping them rounded changes no gradient."""
+    for name in frozen_matrices(encoder):
+        overwrite(encoder.weights[name], encoder.weights[name].detach().to(torch.bfloat16))
 
 
 def learning_rate_factors(encoder: Encoder, layer_decay: float) -> dict[str, float]:

@@ -1,21 +1,22 @@
 """A model's tensors under the library's own names, however LoRA or FSDP has since rewired it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from clipft.errors import ConfigError
-from clipft.tensorfile import Tensors, raw_bytes
+from clipft.tensorfile import LazyTensor, Tensors, raw_bytes
 
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
     """Build a model with shapes for weights. Buffers stay real, since files do not hold them all."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
@@ -68,19 +69,29 @@ class WeightTable:
         others = (alias for alias, first in self.aliases.items() if first == name and alias in source)
         return name if name in source else next(others, name)
 
-    def load(self, source: Tensors, origin: str, place: Callable[[Tensor], Tensor]) -> str:
-        """Fill the model one tensor at a time; returns a digest of the frozen weights."""
+    def select(self, source: Tensors, origin: str) -> dict[str, LazyTensor]:
+        """The tensors of `source` that this model has, under its names and in its shapes and dtypes."""
         if problems := self.mismatches(source):
             listed = "; ".join(problems[:3]) + f"; and {len(problems) - 3} more" * (len(problems) > 3)
             raise ConfigError(f"The weights in {origin} do not fit this model: {listed}.")
-        digest, frozen = xxhash.xxh3_128(), self.frozen()
-        for name, tensor in sorted(self.items()):
-            if stored := source.get(self.stored_name(name, source)):
-                value = stored.read().reshape(tensor.shape)
-                if name in frozen:
-                    digest.update(raw_bytes(value.float()))
-                overwrite(tensor, place(value.to(tensor.dtype)))
-        return digest.hexdigest()
+        return {
+            name: stored.as_type(tuple(tensor.shape), tensor.dtype)
+            for name, tensor in self.items()
+            if (stored := source.get(self.stored_name(name, source)))
+        }
+
+    def with_aliases(self, tensors: Tensors) -> dict[str, LazyTensor]:
+        return {
+            **tensors,
+            **{alias: tensors[name] for alias, name in self.aliases.items() if name in tensors},
+        }
+
+
+def digest_of_weights(tensors: Tensors, names: Iterable[str]) -> str:
+    digest = xxhash.xxh3_128()
+    for name in sorted(names):
+        digest.update(raw_bytes(tensors[name].read().float()))
+    return digest.hexdigest()
 
 
 def _same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

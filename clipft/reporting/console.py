@@ -25,12 +25,12 @@ def inert(text: object) -> str:
 
 
 def say(text: str) -> None:
-    if _is_first_rank():
+    if is_first_rank():
         _print(text, "", stderr=False)
 
 
 def warn(text: str) -> None:
-    if _is_first_rank():
+    if is_first_rank():
         _print(f"Warning: {text}", "yellow", stderr=True)
 
 
@@ -39,19 +39,21 @@ def fail(text: str) -> None:
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    grid = Table(title=Text(inert(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    grid = Table(
+        title=Text(inert(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
+    )
     for name in header:
         grid.add_column(Text(inert(name)), overflow="fold")
     for row in rows:
         grid.add_row(*(Text(inert(cell)) for cell in row))
-    if _is_first_rank():
+    if is_first_rank():
         _console(stderr=False).print(grid)
 
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(n=1, detail="")`: a bar in a terminal, a line now and then anywhere else."""
-    if not _is_first_rank() or _live:
+    if not is_first_rank() or _live:
         yield lambda n=1, detail="": None
     elif sys.stdout.isatty():
         with _bar(inert(description), total, done) as advance:
@@ -94,7 +96,7 @@ class _PlainLines:
             say(f"{self.description} {count}  {detail}".rstrip())
 
 
-def _is_first_rank() -> bool:
+def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 

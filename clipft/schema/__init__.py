@@ -52,6 +52,9 @@ class MemoryConfig:
         None, "Where optimizer state waits between updates.", resumable=True
     )
     offload_dir: str | None = key(None, "The folder for `disk`; else `cache.dir`.", resumable=True)
+    frozen_bf16: bool | None = key(
+        None, "Keep frozen weight matrices in bf16; only with `precision=bf16`.", resumable=True
+    )
     background_save: bool | None = key(
         None, "Write checkpoints from a copy in RAM while training goes on.", resumable=True
     )

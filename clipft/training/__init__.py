@@ -1,0 +1,1 @@
+"""The loop knows time and files; the step knows the mathematics."""

@@ -1,0 +1,75 @@
+"""The Python API. Each function takes what its command does: `key=value` strings, or dicts of the same."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from clipft.commands import eval as eval_command
+from clipft.commands import export as export_command
+from clipft.commands import resume as resume_command
+from clipft.config.checks import finalize
+from clipft.config.compose import Item, Overrides, take_arguments
+from clipft.launch import requests
+from clipft.memory import allocator
+from clipft.schema import Config
+from clipft.schema.convert import lookup, walk
+
+Override = str | Mapping[str, Any] | list[str] | tuple[str, ...] | Config
+Location = str | os.PathLike[str]
+
+
+def load_config(*overrides: Override, config_dir: Location | None = None) -> Config:
+    """The checked, frozen config that `train` would use."""
+    return finalize(Overrides.parse(_flatten(overrides), config_dir).compose())
+
+
+def train(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
+    """Fine-tune, and return what `summary.json` holds."""
+    allocator.configure()
+    return requests.train(load_config(*overrides, config_dir=config_dir))
+
+
+def resume(
+    *overrides: Override, ckpt: Location = "latest", config_dir: Location | None = None
+) -> dict[str, Any]:
+    """Continue a run, and return what `summary.json` holds."""
+    allocator.configure()
+    arguments, rest = take_arguments(resume_command.Arguments, _flatten(overrides, ckpt=ckpt))
+    return requests.resume(arguments.ckpt, Overrides.parse(rest, config_dir))
+
+
+def evaluate(
+    *overrides: Override, ckpt: Location | None = None, config_dir: Location | None = None
+) -> dict[str, Any]:
+    """Score a checkpoint or a base model, and return what `clipft eval --json` prints."""
+    allocator.configure()
+    arguments, rest = take_arguments(eval_command.Arguments, _flatten(overrides, ckpt=ckpt))
+    return eval_command.evaluate(arguments, Overrides.parse(rest, config_dir))
+
+
+def export(
+    *overrides: Override,
+    ckpt: Location | None = None,
+    format: str | None = None,
+    out: Location | None = None,
+    alpha: float | None = None,
+    config_dir: Location | None = None,
+) -> Path:
+    """Write a model for other tools, and return its folder."""
+    allocator.configure()
+    items = _flatten(overrides, ckpt=ckpt, format=format, out=out, alpha=alpha)
+    arguments, rest = take_arguments(export_command.Arguments, items)
+    return export_command.export(arguments, Overrides.parse(rest, config_dir))
+
+
+def _flatten(overrides: tuple[Override, ...], **keywords: Any) -> list[Item]:
+    items: list[Item] = [(name, value) for name, value in keywords.items() if value is not None]
+    for override in overrides:
+        if isinstance(override, Config):
+            items += [(name, lookup(override, name)) for name, _, _ in walk(Config)]
+        elif isinstance(override, Mapping):
+            items += override.items()
+        else:
+            items += [override] if isinstance(override, str) else override
+    return items

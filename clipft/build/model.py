@@ -1,0 +1,79 @@
+"""Models from a config: as stored, as a tuned skeleton, and with their feature caches."""
+
+import torch
+
+from clipft.checkpoint.format import WEIGHTS, Checkpoint
+from clipft.errors import ConfigError
+from clipft.host import cache_root
+from clipft.models.backends import open_source
+from clipft.models.coca import CocaEncoder
+from clipft.models.encoder import Encoder
+from clipft.models.feature_cache import FeatureCache
+from clipft.models.lora import lora_scale
+from clipft.models.source import ModelSource
+from clipft.models.stored import StoredModel
+from clipft.models.tuning import apply_tuning
+from clipft.preprocessing import Preprocessing
+from clipft.schema import Config
+
+
+def preprocessing(config: Config) -> Preprocessing:
+    return open_source(config.model, config.seed).preprocessing
+
+
+def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
+    if checkpoint is None:
+        return StoredModel(open_source(config.model, config.seed))
+    source = open_source(config.model, config.seed, checkpoint.base)
+    return StoredModel(
+        source, checkpoint.tensors(WEIGHTS), checkpoint.state.frozen_digest, lora_scale(config.tune)
+    )
+
+
+def skeleton(config: Config, source: ModelSource) -> Encoder:
+    encoder = source.wrap(source.skeleton())
+    encoder.freeze_batch_norm = config.model.freeze_batch_norm
+    if isinstance(encoder, CocaEncoder):
+        encoder.trains_captions = config.loss.caption_weight > 0
+    elif not config.loss.contrastive_weight:
+        raise ConfigError("loss.contrastive_weight=0 leaves only the caption loss, which needs a CoCa model.")
+    return encoder
+
+
+def tuned_skeleton(config: Config, source: ModelSource) -> Encoder:
+    encoder = skeleton(config, source)
+    unused = encoder.unused_parameters()
+    if encoder.logit_bias is not None and loss_kind(config, encoder) == "softmax":
+        unused.append("logit_bias")
+    apply_tuning(encoder, config.tune, config.seed, unused)
+    return encoder
+
+
+def loss_kind(config: Config, encoder: Encoder) -> str:
+    has_bias = encoder.logit_bias is not None
+    if config.loss.kind == "sigmoid" and not has_bias:
+        raise ConfigError(
+            f"loss.kind=sigmoid needs a logit bias, and {config.model.name} has none. Leave it out."
+        )
+    return config.loss.kind or ("sigmoid" if has_bias else "softmax")
+
+
+def can_chunk(config: Config, encoder: Encoder) -> bool:
+    return config.model.freeze_batch_norm or not encoder.batch_norms()
+
+
+def caches_pictures(config: Config) -> bool:
+    """Whether a picture gives the frozen layers the same input in every epoch."""
+    return bool(config.cache.features) and not config.data.augment and not config.model.patch_dropout
+
+
+def attach_feature_caches(config: Config, encoder: Encoder, source: ModelSource, frozen_digest: str) -> None:
+    arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
+    for side in ("image", "text"):
+        tower = encoder.towers[side]
+        if config.cache.features and tower.has_cacheable_part:
+            identity = repr((source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic))
+            tower.cache = FeatureCache(
+                cache_root(config.cache.dir) / "features", identity, config.cache.features
+            )
+            tower.cache_in_training = side == "text" or caches_pictures(config)

@@ -1,0 +1,94 @@
+"""What scoring and embedding need, from a config."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from clipft.build import model
+from clipft.checkpoint.format import Checkpoint
+from clipft.data.dataset import Dataset
+from clipft.data.datasets import open_dataset
+from clipft.data.pipeline import Loader
+from clipft.data.sizing import choose_workers
+from clipft.devices import choose_device
+from clipft.errors import DoesNotFitError
+from clipft.evaluation.evaluator import Evaluator
+from clipft.host import tree_memory
+from clipft.memory import allocator
+from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES
+from clipft.memory.limits import read_limits
+from clipft.memory.planner import HEADROOM
+from clipft.memory.profile import profile
+from clipft.models.encoder import Encoder
+from clipft.models.stored import StoredModel
+from clipft.precision import Precision, choose_precision
+from clipft.schema import Config
+from clipft.units import format_bytes
+
+
+def build_evaluator(config: Config, loader: Loader, batch_size: int) -> Evaluator:
+    templates = [prompt for entry in config.eval.templates for prompt in _prompts(entry)] or [
+        config.data.template
+    ]
+    return Evaluator(loader, batch_size, templates, config.loss.matryoshka, config.data.max_skipped)
+
+
+def open_general(config: Config) -> Dataset | None:
+    return open_dataset(config.eval.general, config.data, config.cache) if config.eval.general else None
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A stored model, with a batch size and a loader that keep it inside the budget."""
+
+    stored: StoredModel
+    device: torch.device
+    precision: Precision
+    batch_size: int
+    loader: Loader
+
+    def encoder(self, alpha: float = 1.0) -> Encoder:
+        allocator.give_back()  # an earlier blend
+        return self.stored.encoder(self.device, self.precision, alpha)
+
+
+@contextlib.contextmanager
+def open_inference(config: Config, checkpoint: Checkpoint | None) -> Iterator[Inference]:
+    device, stored = choose_device(config.device), model.stored_model(config, checkpoint)
+    inputs, skeleton = stored.source.preprocessing, model.skeleton(config, stored.source)
+    weights = sum(parameter.nbytes for parameter in skeleton.parameters())
+    each = max(
+        place.working for (side, _), place in profile(skeleton, inputs).places.items() if side != "decoder"
+    )
+    limits, on_gpu = read_limits(config.memory, device, shares_machine=False), device.type == "cuda"
+    host_room = HEADROOM * limits.host - sum(tree_memory()) - FIRST_STEP_BYTES
+    room = (HEADROOM * limits.device - CUDA_CONTEXT_BYTES if limits.device else host_room) - weights
+    if room < each:
+        raise DoesNotFitError(
+            f"This model's weights take {format_bytes(weights)}, "
+            f"which leaves {format_bytes(each - room)} too "
+            f"little to run it.\nRaise memory.{'budget, or use device=cpu' if on_gpu else 'host_budget'}."
+        )
+    size = config.memory.chunk_size or max(1, min(256 if on_gpu else 16, int(room / 2 / each)))
+    spare = int(host_room if on_gpu else room / 4)
+    workers, prefetch = choose_workers(
+        config.data, inputs.image, batch_size=size, room=spare, on_accelerator=on_gpu
+    )
+    precision = (
+        Precision() if config.precision.dtype == "auto" else choose_precision(config.precision, device)
+    )
+    try:
+        with Loader(inputs, workers, prefetch) as loader:
+            yield Inference(stored, device, precision, size, loader)
+    finally:
+        allocator.give_back()
+
+
+def _prompts(entry: str) -> list[str]:
+    if entry != "imagenet":
+        return [entry]
+    from open_clip import OPENAI_IMAGENET_TEMPLATES
+
+    return [template("{}") for template in OPENAI_IMAGENET_TEMPLATES]

@@ -1,0 +1,105 @@
+"""One checkpoint: a folder of safetensors and JSON, with a manifest of sizes and checksums."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from clipft.checkpoint.state import RunState
+from clipft.errors import ConfigError
+from clipft.files import read_json, replacing
+from clipft.version import __version__
+
+if TYPE_CHECKING:
+    from clipft.tensorfile import Tensors
+
+FORMAT = 1
+MANIFEST, STATE, BASE = "manifest.json", "state.json", "base"
+WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @cached_property
+    def state(self) -> RunState:
+        try:
+            return RunState(**read_json(self.path / STATE))
+        except TypeError:
+            raise ConfigError(f"{self.path / STATE} is not the state of a clipft run.") from None
+
+    @property
+    def base(self) -> Path:
+        """The base model's config, preprocessing and tokenizer."""
+        return self.path / BASE
+
+    def tensors(self, name: str) -> "Tensors":
+        from clipft.tensorfile import open_tensors  # the process that only starts ranks needs no torch
+
+        return open_tensors(self.path / name)
+
+    def damage(self, *, with_optimizer: bool = True) -> str | None:
+        """Why it cannot be used, if it cannot. A checkpoint from a newer clipft is refused outright."""
+        manifest = read_json(self.path / MANIFEST)
+        refuse_newer(self.path, manifest, FORMAT)
+        files = manifest.get("files")
+        if (
+            manifest.get("format") != FORMAT
+            or not isinstance(files, dict)
+            or not {STATE, WEIGHTS} <= set(files)
+        ):
+            return f"{MANIFEST} is missing or unreadable"
+        present = {path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()}
+        for name, described in files.items():
+            if name == OPTIMIZER and not with_optimizer:
+                continue
+            try:
+                if name not in present:
+                    return f"{name} is missing"
+                if _describe(self.path / name) != described:
+                    return f"{name} does not match its size and checksum"
+            except OSError as error:
+                return f"{name} cannot be read ({error.strerror})"
+        return None
+
+
+def write_checkpoint(
+    path: Path, state: RunState, files: Mapping[str, "Tensors"], write_base: Callable[[Path], None]
+) -> None:
+    from clipft.tensorfile import write_tensors
+
+    with replacing(path) as folder:
+        folder.mkdir()
+        for name, tensors in files.items():
+            write_tensors(folder / name, tensors)
+        (folder / STATE).write_text(json.dumps(dataclasses.asdict(state), indent=2))
+        write_base(folder / BASE)
+        written = sorted(file for file in folder.rglob("*") if file.is_file())
+        described = {file.relative_to(folder).as_posix(): _describe(file) for file in written}
+        manifest = {"format": FORMAT, "written_by": __version__, "files": described}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def refuse_newer(path: Path, header: Mapping[str, object], known: int) -> None:
+    version = header.get("format")
+    if isinstance(version, int) and version > known:
+        raise ConfigError(
+            f"{path} has format {version}, from a newer clipft; "
+            f"this one ({__version__}) reads up to {known}.\n"
+            "Upgrade clipft to open it."
+        )
+
+
+def _describe(path: Path) -> dict[str, object]:
+    with path.open("rb") as file:
+        return {
+            "bytes": path.stat().st_size,
+            "xxh3_128": hashlib.file_digest(file, xxhash.xxh3_128).hexdigest(),
+        }

@@ -1,0 +1,90 @@
+"""From `ckpt=` to a checkpoint that is whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clipft.checkpoint.format import MANIFEST, STATE, Checkpoint
+from clipft.checkpoint.run_folder import RUNS, RunFolder
+from clipft.errors import ConfigError
+from clipft.reporting import console
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A run that was killed before its first save has no checkpoint; a copied checkpoint has no run."""
+
+    run: RunFolder | None
+    checkpoint: Checkpoint | None
+
+    def saved_config(self) -> tuple[Any, list[str]]:
+        if self.checkpoint:
+            return self.checkpoint.state.config, self.checkpoint.state.withheld
+        assert self.run
+        return self.run.read_config()
+
+
+def locate(ckpt: str, run_dir: str | None, *, with_optimizer: bool) -> Origin:
+    if ckpt in ("latest", "best"):
+        run = _run_at(Path(run_dir)) if run_dir else _newest_run()
+        return _best(run, with_optimizer) if ckpt == "best" else _latest(run, with_optimizer)
+    path = Path(ckpt).expanduser().absolute()
+    if not ((path / MANIFEST).exists() or (path / STATE).exists()):
+        return _latest(_run_at(path), with_optimizer)
+    around = RunFolder(path.parent.parent)
+    is_in_a_run = path.parent.name == "checkpoints" and around.header
+    return Origin(around if is_in_a_run else None, _whole(Checkpoint(path), with_optimizer))
+
+
+def _run_at(path: Path) -> RunFolder:
+    run = RunFolder(path.expanduser().absolute())
+    if not run.is_run:
+        raise ConfigError(
+            f"{path} is neither a run folder nor a checkpoint.\n"
+            "ckpt= takes latest, best, a run folder or a checkpoint folder."
+        )
+    run.header  # noqa: B018 (refuses a newer format)
+    return run
+
+
+def _newest_run() -> RunFolder:
+    folders = (path for pattern in ("*", "*/*") for path in RUNS.absolute().glob(pattern))
+    runs = [run for run in map(RunFolder, folders) if run.is_run]
+    if not runs:
+        raise ConfigError(f"There is no run under ./{RUNS}. Name one with ckpt=FOLDER.")
+    # A start that failed before its first step must not hide the run before it.
+    trained = [run for run in runs if run.checkpoints() or not run.summary]
+    return max(trained or runs, key=lambda run: max(path.stat().st_mtime for path in run.path.iterdir()))
+
+
+def _latest(run: RunFolder, with_optimizer: bool) -> Origin:
+    damaged: list[str] = []
+    for checkpoint in reversed(run.checkpoints().values()):
+        if not (damage := checkpoint.damage(with_optimizer=with_optimizer)):
+            for problem in damaged:
+                console.warn(f"{problem}. Falling back to {checkpoint.path.name}.")
+            return Origin(run, checkpoint)
+        damaged.append(f"{checkpoint.path} is damaged: {damage}")
+    if damaged:
+        raise ConfigError(
+            "\n".join([*damaged, "No checkpoint of this run is whole. Copy it again from its source."])
+        )
+    return Origin(run, None)
+
+
+def _best(run: RunFolder, with_optimizer: bool) -> Origin:
+    checkpoint = run.checkpoints().get(run.header.get("best_step") or -1)
+    if not checkpoint:
+        raise ConfigError(
+            f"No checkpoint of {run.path} has been scored, so none is the best. Use ckpt=latest.\n"
+            "A run with data.val and eval.every_steps keeps its best one."
+        )
+    return Origin(run, _whole(checkpoint, with_optimizer))
+
+
+def _whole(checkpoint: Checkpoint, with_optimizer: bool) -> Checkpoint:
+    if damage := checkpoint.damage(with_optimizer=with_optimizer):
+        raise ConfigError(
+            f"{checkpoint.path} is damaged: {damage}.\nName its run folder to use an earlier one."
+        )
+    return checkpoint

@@ -1,0 +1,30 @@
+"""Everything about a run's progress that is not a tensor."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class RunState:
+    config: dict[str, Any]  # plain values, with credentials taken out
+    withheld: list[str]  # the keys that lost credentials
+    data_fingerprint: str
+    precision: str
+    warmup_steps: int
+    total_steps: int
+    step: int = 0
+    epoch: int = 0
+    sample: int = 0  # with `epoch`, the whole state of the data stream
+    updates: int = 0  # steps that were not skipped
+    seen: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    initial_log_scale: float = 0.0
+    frozen_digest: str = ""
+    leaves_out_frozen: bool = False  # they are then read from the base model, and checked against the digest
+    scaler: dict[str, float] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
+    planned_for: str = ""  # the device and the process count
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # as in `metrics.jsonl`
+    host_peak_bytes: int = 0
+    device_peak_bytes: int | None = None

@@ -1,0 +1,108 @@
+"""Forecast a run's memory, from the model's config alone. Takes the overrides of `clipft train`.
+
+  clipft plan model=vit-l-14 train.batch_size=256
+  clipft plan model=vit-l-14 train.batch_size=1024 device=cuda memory.budget=16GiB
+
+Exits with 3 where nothing fits.
+"""
+
+import dataclasses
+from typing import Any
+
+from clipft.commands.call import Call
+from clipft.errors import ClipftError, DataError
+from clipft.reporting import console
+from clipft.schema import Config
+from clipft.units import format_bytes
+
+JSON = True
+
+
+def run(call: Call) -> None:
+    result, refusal = _plan(call.config())
+    if call.json:
+        call.emit(result)
+    else:
+        _show(result)
+    if refusal:
+        raise refusal
+
+
+def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
+    from clipft.build import advice
+    from clipft.build.model import stored_model
+    from clipft.build.planning import Survey
+    from clipft.data.datasets import open_datasets
+    from clipft.devices import choose_device, is_present
+    from clipft.memory.forecast import checkpoint_parts, forecast
+    from clipft.parallel.job import Job
+
+    try:
+        datasets = open_datasets(config.data, config.cache, config.seed)
+    except DataError as error:
+        console.warn(f"{error}\nPlanning without the data, as if every caption were of full length.")
+        datasets = None
+    device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
+    survey = Survey.of(
+        config, stored_model(config, None).source, datasets, device, Job(world=procs, local_world=procs)
+    )
+    planner = survey.planner(config)
+    plan = planner.choose()
+    expected, stored = forecast(planner.work, plan), checkpoint_parts(planner.work)
+    fitting = [] if planner.fits(plan) else advice.overrides_that_fit(survey, config, planner, plan)
+    return {
+        "fits": not fitting,
+        "host_peak_bytes": expected.host_peak,
+        "device_peak_bytes": expected.device_peak,
+        "host_limit_bytes": planner.limits.host,
+        "device_limit_bytes": planner.limits.device,
+        "is_estimate": not is_present(device),
+        "device": device.type,
+        "precision": planner.work.precision,
+        "batch_size": planner.work.batch_size,
+        **dataclasses.asdict(plan),
+        "host_parts": expected.host,
+        "device_parts": expected.device,
+        "checkpoint_bytes": sum(stored.values()),
+        "checkpoint_parts": stored,
+        "savings": [dataclasses.asdict(saving) for saving in advice.savings(survey, config, planner, plan)],
+        "would_fit": fitting,
+    }, advice.does_not_fit(planner, plan, fitting) if fitting else None
+
+
+def _show(result: dict[str, Any]) -> None:
+    sides = {"host": "RAM"} | ({"device": "GPU"} if result["device_parts"] else {})
+    parts = dict.fromkeys(part for side in sides for part in result[f"{side}_parts"])
+    rows = [[part, *(format_bytes(result[f"{side}_parts"].get(part, 0)) for side in sides)] for part in parts]
+    rows += [
+        [total, *(format_bytes(result[f"{side}_{total}_bytes"]) for side in sides)]
+        for total in ("peak", "limit")
+    ]
+    title = f"Batch {result['batch_size']} in {result['precision']} on {result['device']}"
+    console.table(
+        title + " (an estimate: that device is not here)" * result["is_estimate"], ["", *sides.values()], rows
+    )
+    memory_keys = (
+        "chunk_size",
+        "recompute_image_blocks",
+        "recompute_text_blocks",
+        "loss_tile",
+        "offload",
+        "frozen_bf16",
+    )
+    settings = [f"memory.{name}={str(result[name]).lower()}" for name in (*memory_keys, "background_save")]
+    settings += [f"data.{name}={result[name]}" for name in ("workers", "prefetch")]
+    console.say(f"{'Chosen' if result['fits'] else 'Leanest'} settings:\n  " + "\n  ".join(settings))
+    held = ", ".join(
+        f"{part} {format_bytes(size)}" for part, size in result["checkpoint_parts"].items() if size
+    )
+    console.say(f"\nA checkpoint takes {format_bytes(result['checkpoint_bytes'])}: {held}.\n")
+    savings = (
+        [
+            s["override"],
+            *(format_bytes(s[f"{side}_bytes"]) for side in sides),
+            "changes" if s["changes_result"] else "the same",
+        ]
+        for s in result["savings"]
+    )
+    console.table("What each other setting would save", ["", *sides.values(), "the result"], savings)

@@ -1,0 +1,63 @@
+"""From ranks to the scores that users read, with their uncertainty."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Z_95 = 1.959964
+WAYS = ("image_to_text", "text_to_image")
+_CUTS = {**dict.fromkeys(WAYS, ("r", (1, 5, 10))), "zero_shot": ("top", (1, 5))}
+
+
+@dataclass
+class Scores:
+    ranks: dict[str, np.ndarray]  # one for each query, by task
+    by_size: dict[int, "Scores"] = field(default_factory=dict)
+    general: "Scores | None" = None
+    examples: list[tuple[str, list[tuple[str, int, bool]]]] = field(default_factory=list)  # key, id, is right
+
+    @property
+    def hits(self) -> dict[str, np.ndarray]:
+        return {
+            f"{task}_{_CUTS[task][0]}{cut}": ranks <= cut
+            for task, ranks in self.ranks.items()
+            for cut in _CUTS[task][1]
+        }
+
+    def plain(self) -> dict[str, Any]:
+        hits = self.hits
+        result: dict[str, Any] = {name: float(hit.mean()) for name, hit in hits.items()}
+        result["mean_recall"] = float(np.mean([result[name] for name in hits if name.startswith(WAYS)]))
+        result |= {f"{way}_median_rank": float(np.median(self.ranks[way])) for way in WAYS}
+        result |= {"images": len(self.ranks["image_to_text"]), "captions": len(self.ranks["text_to_image"])}
+        result["intervals"] = {name: wilson_interval(int(hit.sum()), len(hit)) for name, hit in hits.items()}
+        if self.by_size:
+            result["by_size"] = {str(size): scores.plain() for size, scores in self.by_size.items()}
+        if self.general:
+            result["general"] = self.general.plain()
+        return result
+
+    def change_from(self, base: "Scores") -> dict[str, dict[str, Any]]:
+        """Both saw the same queries, so each is compared with itself; that narrows the interval."""
+        changes = {}
+        for name, hit in self.hits.items():
+            gained = hit.astype(float) - base.hits[name]
+            # Half a query each way (Agresti and Min) keeps the interval open when nothing changed.
+            count, differing = len(gained) + 2, np.abs(gained).sum() + 1
+            centre = gained.sum() / count
+            margin = Z_95 * math.sqrt(differing - gained.sum() ** 2 / count) / count
+            interval = [max(-1.0, centre - margin), min(1.0, centre + margin)]
+            changes[name] = {"value": float(gained.mean()), "interval": interval}
+        return changes
+
+
+def wilson_interval(hits: int, count: int) -> list[float]:
+    centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
+    margin = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
+    return [max(0.0, centre - margin), min(1.0, centre + margin)]
+
+
+def default_metric(scores: dict[str, Any]) -> str:
+    return "zero_shot_top1" if "zero_shot_top1" in scores else "mean_recall"

@@ -1,0 +1,88 @@
+"""Writes that either happen whole or leave what was there."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from clipft.errors import ClipftError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextlib.contextmanager
+def writing(what: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ClipftError(
+            f"Cannot write {what}: {error.strerror or error}.\n"
+            "What was saved earlier is intact. Free some space or mend the permissions, then try again."
+        ) from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary name for a file or a folder, which takes the place of `path` once it is on disk."""
+    temporary = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _delete(temporary)
+        try:
+            yield temporary
+            for written in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
+                _sync(written)
+            if path.is_dir():
+                remove(path)
+            temporary.replace(path)
+            _sync(path.parent)
+        finally:
+            _delete(temporary)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where the file is missing or unreadable."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def remove(path: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under its real name."""
+    doomed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
+    _delete(doomed)
+    _delete(path.rename(doomed))
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some network file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,223 @@
+"""Peak memory by part, from a model's footprint. The peak is the worst moment of a step, or of scoring."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from clipft.data.sizing import loader_bytes
+from clipft.losses.contrastive import TILE_COPIES
+from clipft.memory.footprint import Stage
+from clipft.memory.workload import Limits, Plan, Workload
+from clipft.units import MIB
+
+PARTS = (
+    "runtime",
+    "weights",
+    "gradients",
+    "optimizer state",
+    "activations",
+    "loss",
+    "waiting batch",
+    "loader",
+)
+FIRST_STEP_BYTES = 64 * MIB  # library code and BLAS buffers that a first step brings in
+CUDA_HOST_BYTES = 1200 * MIB  # the driver, cuBLAS and cuDNN, in RAM
+CUDA_CONTEXT_BYTES = 600 * MIB
+RANKING_BYTES = 96 * MIB
+# Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
+MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
+_WINDOWS = {"cpu": 2**20, "cuda": 2**24, "mps": 2**22}
+
+Parts = Counter[str]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    host: dict[str, int]
+    device: dict[str, int] | None
+
+    @property
+    def host_peak(self) -> int:
+        return sum(self.host.values())
+
+    @property
+    def device_peak(self) -> int | None:
+        return sum(self.device.values()) if self.device else None
+
+    def share_of(self, limits: Limits) -> float:
+        return max(self.host_peak / limits.host, (self.device_peak or 0) / (limits.device or 1))
+
+
+def forecast(work: Workload, plan: Plan) -> Forecast:
+    compute = _resident(work, plan) + max(_moments(work, plan), key=Counter.total)
+    host = _host_side(work, plan)
+    if work.has_own_memory:
+        compute["runtime"] += CUDA_CONTEXT_BYTES
+        host["runtime"] += CUDA_HOST_BYTES
+        # Stored weights pass through the host one at a time; random ones are made there all at once.
+        host["weights"] += 4 * (work.model.largest_tensor if work.has_stored_base else work.model.weights)
+    else:
+        host += compute
+    host = Counter({part: size * work.local_world for part, size in host.items()})
+    host["runtime"] += work.launcher_bytes
+    return Forecast(_in_order(host), _in_order(compute) if work.has_own_memory else None)
+
+
+def checkpoint_parts(work: Workload) -> dict[str, int]:
+    trained = work.model.trained
+    frozen = 0 if work.has_stored_base else work.model.weights - sum(trained)
+    return {
+        "trained weights": 4 * sum(trained) + work.model.buffer_bytes,
+        "frozen weights": 4 * frozen,
+        "optimizer state": sum(map(work.state_bytes, trained)),
+    }
+
+
+def update_window(work: Workload, plan: Plan) -> int | None:
+    """The weights that one optimizer call covers; None where the state needs no room to pass through."""
+    return _WINDOWS[work.device] if plan.offload != "none" or work.update_temporaries else None
+
+
+def scoring_batch(work: Workload, plan: Plan) -> int:
+    """As many pictures as take no more room than a training step does."""
+    room = max(moment.total() for moment in _training_moments(work, plan))
+    return max(1, min(256 if work.has_own_memory else 16, room // _scoring_bytes_each(work)))
+
+
+def _resident(work: Workload, plan: Plan) -> Parts:
+    model = work.model
+    weights = 4 * model.weights - 2 * plan.frozen_bf16 * model.total(lambda stage: stage.frozen_matrices)
+    state = sum(map(work.state_bytes, model.trained)) * (plan.offload == "none")
+    parts = Parts(
+        {"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state // work.shards}
+    )
+    if work.world > 1 and not work.is_sharded:
+        parts["gradients"] = 4 * sum(model.trained)  # DDP's buckets
+    return parts
+
+
+def _host_side(work: Workload, plan: Plan) -> Parts:
+    spec = work.inputs.image
+    sample = 3 * spec.size[0] * spec.size[1] + 8 * work.inputs.context_length
+    parts = Parts(
+        {
+            "runtime": work.runtime_bytes + FIRST_STEP_BYTES,
+            "waiting batch": sample * (work.own_batch + min(plan.chunk_size, work.own_batch)),
+            "loader": loader_bytes(
+                spec, batch_size=work.own_batch, workers=plan.workers, prefetch=plan.prefetch
+            ),
+        }
+    )
+    if plan.offload == "host":
+        parts["optimizer state"] = sum(map(work.state_bytes, work.model.trained)) // work.shards
+    if plan.background_save:
+        parts["checkpoint copy"] = sum(checkpoint_parts(work).values())
+    if work.has_own_memory:
+        parts["scoring"] = _embedding_bytes(work)
+    return parts
+
+
+def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
+    yield from _training_moments(work, plan)
+    yield Parts({"weights": 4 * 2 * work.model.largest_tensor})  # loading, saving or merging one tensor
+    if work.validation_size:
+        forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
+        ranking = min(RANKING_BYTES, 6 * work.validation_size**2)
+        yield Parts({"scoring": _embedding_bytes(work) + max(forward, ranking)})
+
+
+def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
+    stages, all_gradients = work.model.stages, 4 * sum(work.model.trained) // work.shards
+    pictures = min(plan.chunk_size, work.own_batch)
+    counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
+    recomputed = _recomputed(stages, plan)
+    kept = [
+        _kept(work, plan, stage, counts[stage.side], again)
+        for stage, again in zip(stages, recomputed, strict=True)
+    ]
+    embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
+    tiles = 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
+    yield Parts({"activations": sum(kept), "loss": 4 * embeddings + tiles})
+
+    # From a step's second chunk on, every gradient exists, and each new one is made whole and then added.
+    adds = pictures < work.own_batch
+    in_buckets = work.world > 1 and not work.is_sharded and not adds
+    gradients = all_gradients if adds else 0
+    for index, stage in reversed(list(enumerate(stages))):
+        count = counts[stage.side]
+        forward = _forward_bytes(work, stage, count)
+        yield Parts(
+            {"activations": sum(kept[:index]) + forward, "gradients": all_gradients * adds}
+        ) + _unsharded(work, stage)
+        if stage.keeps_graph:
+            fresh = (
+                4
+                * max(stage.trained, default=0)
+                * (1.5 if work.precision != "fp32" and stage.is_block else 1)
+            )
+            passing = forward // 2 + (_kept(work, plan, stage, count, False) if recomputed[index] else 0)
+            passing += work.model.workspace_bytes * (stage is stages[-1])
+            yield _unsharded(work, stage) + Parts(
+                {
+                    "activations": sum(kept[: index + 1]) + passing,
+                    "gradients": gradients + int(fresh),
+                    "loss": 2 * embeddings,
+                }
+            )
+            gradients += 0 if adds or in_buckets else 4 * sum(stage.trained) // work.shards
+    window = min(update_window(work, plan) or 0, work.model.largest_tensor)
+    in_transit = work.state_bytes(window) + 4 * window * work.update_temporaries
+    yield Parts({"gradients": gradients, "optimizer state": in_transit})
+
+
+def _recomputed(stages: list[Stage], plan: Plan) -> list[bool]:
+    seen: Counter[str] = Counter()
+    flags = []
+    for stage in stages:
+        eligible = stage.is_block and stage.keeps_graph
+        seen[stage.side] += eligible
+        wanted = plan.recompute_image_blocks if stage.side == "image" else plan.recompute_text_blocks
+        flags.append(eligible and seen[stage.side] <= wanted)
+    return flags
+
+
+def _kept(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bool) -> int:
+    if not stage.keeps_graph:
+        return 0
+    if recomputed:
+        return int(stage.activations.entering * count)
+    if work.precision == "fp32" or not stage.is_block:
+        return int(stage.activations.saved * count) + 4 * stage.multiplied_out
+    # Autocast keeps a 16-bit copy of each matrix that it has had to cast.
+    casts = stage.weights - plan.frozen_bf16 * (stage.frozen_matrices - stage.multiplied_out)
+    return int(stage.activations.saved * count * MIXED_SHARE) + 2 * casts
+
+
+def _forward_bytes(work: Workload, stage: Stage, count: float) -> int:
+    if not stage.keeps_graph and work.caches_features and work.device == "cpu":
+        return int(stage.activations.working + 2 * count * stage.activations.entering)
+    share = MIXED_SHARE if work.precision != "fp32" and stage.is_block else 1
+    return int(stage.activations.working * count * share)
+
+
+def _unsharded(work: Workload, stage: Stage) -> Parts:
+    """FSDP holds the weights outside the blocks whole, with their gradients, and two blocks at a time."""
+    if not work.is_sharded:
+        return Parts()
+    outside = [other for other in work.model.stages if not other.is_block]
+    block = max((other.weights for other in work.model.stages if other.is_block), default=0)
+    whole = 4 * (sum(other.weights for other in outside) + 2 * block)
+    gradients = 4 * (sum(sum(other.trained) for other in outside) + 2 * block * bool(stage.trained))
+    return Parts({"weights": whole, "gradients": gradients})
+
+
+def _scoring_bytes_each(work: Workload) -> int:
+    return max(stage.activations.working for stage in work.model.stages if stage.side != "decoder")
+
+
+def _embedding_bytes(work: Workload) -> int:
+    return 4 * 3 * work.validation_size * work.model.embedding_size
+
+
+def _in_order(parts: Parts) -> dict[str, int]:
+    return {part: int(parts[part]) for part in dict.fromkeys((*PARTS, *+parts))}

@@ -1,0 +1,60 @@
+"""The memory that a run may use: the stated budgets, or what the machine really has."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from clipft import host
+from clipft.devices import is_present
+from clipft.errors import ConfigError
+from clipft.memory.forecast import CUDA_CONTEXT_BYTES
+from clipft.memory.workload import Limits
+from clipft.reporting import console
+from clipft.schema import MemoryConfig
+from clipft.units import format_bytes
+
+
+def read_limits(memory: MemoryConfig, device: torch.device, shares_machine: bool) -> Limits:
+    real = host.memory_ceiling(from_parent=shares_machine)
+    if device.type != "cuda":
+        # A CPU's or an Apple GPU's memory is the host's, so either budget bounds it.
+        return Limits(_stated_or_real("memory.host_budget", memory.host_budget or memory.budget, real))
+    host_limit = _stated_or_real("memory.host_budget", memory.host_budget, real)
+    if not is_present(device):
+        if not memory.budget:
+            raise ConfigError("To plan for a GPU that is not here, state its memory: memory.budget=16GiB.")
+        return Limits(host_limit, memory.budget)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    return Limits(host_limit, min(memory.budget or free, free))
+
+
+@contextlib.contextmanager
+def device_budget(budget: int | None, device: torch.device) -> Iterator[None]:
+    """Make CUDA's allocator fail at the budget, so that a step that passes it is retried smaller."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.reset_peak_memory_stats(device)
+    before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    if budget:
+        torch.cuda.set_per_process_memory_fraction(
+            min(before, max(0, budget - CUDA_CONTEXT_BYTES) / total), device
+        )
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "alloc_failed")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def _stated_or_real(key: str, stated: int | None, real: int) -> int:
+    if stated and stated > real:
+        console.warn(f"{key} is {format_bytes(stated)}, but this machine has {format_bytes(real)} to give.")
+    return stated or real

@@ -1,0 +1,145 @@
+"""Choose the fastest settings that fit. What would change the result is never chosen here."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from clipft.data.sizing import choose_workers
+from clipft.memory.forecast import forecast
+from clipft.memory.workload import Limits, Plan, Workload
+from clipft.schema import MemoryConfig
+from clipft.schema.data import DataConfig
+
+HEADROOM = 0.93  # of the limit; the rest is for what the forecast misses
+_TEXT_MARGIN = 1.25
+
+# Rough prices that rank plans: the token rows that a chunk's fixed costs are worth, and the
+# multiply-adds that the time to move one byte of optimizer state is worth.
+_CHUNK_ROWS = {"cpu": 100, "mps": 500, "cuda": 1000}
+_BYTE_PRICE = {("cpu", "disk"): 60, ("mps", "disk"): 1500, ("cuda", "host"): 2000, ("cuda", "disk"): 15000}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Planner:
+    work: Workload
+    memory: MemoryConfig
+    data: DataConfig
+    limits: Limits
+
+    def choose(self) -> Plan:
+        """The fastest plan that fits; if none does, the leanest."""
+        for loader in self._loaders():
+            widened = (self._widest(replace(plan, **loader)) for plan in self._candidates())
+            if fitting := [plan for plan in widened if plan]:
+                return self._with_extras(min(fitting, key=self.cost))
+        return self.leanest()
+
+    def leanest(self) -> Plan:
+        plans = (replace(plan, **self._loaders()[-1]) for plan in self._candidates())
+        return min(plans, key=lambda plan: (round(self.share(plan), 3), self.cost(plan)))
+
+    def fits(self, plan: Plan) -> bool:
+        return self.share(plan) <= (HEADROOM if self.memory.auto else 1)
+
+    def share(self, plan: Plan) -> float:
+        return forecast(self.work, plan).share_of(self.limits)
+
+    def loader_for(self, plan: Plan) -> dict[str, Any]:
+        """The largest loader that fits beside the rest of `plan`."""
+        loaders = self._loaders()
+        return next((loader for loader in loaders if self.fits(replace(plan, **loader))), loaders[-1])
+
+    def cost(self, plan: Plan) -> float:
+        """Multiply-adds a step, or their equal in time."""
+        work, batch = self.work, self.work.own_batch
+        chunk = min(plan.chunk_size, batch)
+        recomputed = {"image": plan.recompute_image_blocks, "text": plan.recompute_text_blocks}
+        text_share, total = work.text_load(chunk) / chunk, 0.0
+        for stage in (stage for stage in work.model.stages if stage.is_block):
+            side = "image" if stage.side == "image" else "text"
+            again = min(1, recomputed[side] / max(1, work.model.blocks_with_graph(stage.side)))
+            passes = 2 - chunk / batch + (2 + again) * stage.keeps_graph
+            rows = stage.activations.rows * (text_share if stage.side == "text" else 1)
+            total += stage.weights * passes * (batch * rows + -(-batch // chunk) * _CHUNK_ROWS[work.device])
+        state = 2 * sum(map(work.state_bytes, work.model.trained)) / work.shards
+        return total + state * _BYTE_PRICE.get((work.device, plan.offload), 0)
+
+    def _candidates(self) -> Iterator[Plan]:
+        """Every allowed combination, each with the smallest chunk that is allowed."""
+        work, memory = self.work, self.memory
+        image, text = (work.model.blocks_with_graph(side) for side in ("image", "text"))
+        text = max(text, work.model.blocks_with_graph("decoder"))
+        if not work.can_chunk:  # a second pass would count twice in BatchNorm's statistics
+            image = text = 0
+        offloads = ["none", "host", "disk"] if work.has_own_memory else ["none", "disk"]
+        chunk = memory.chunk_size or (1 if memory.auto and work.can_chunk else work.own_batch)
+        tile = memory.loss_tile or (
+            work.batch_size if not memory.auto else 2048 if work.has_own_memory else 1024
+        )
+        for images, texts, offload, narrow in itertools.product(
+            self._options(
+                _count(memory.recompute_image_blocks, image), [-(-image * n // 4) for n in range(5)]
+            ),
+            self._options(_count(memory.recompute_text_blocks, text), [0, text]),
+            self._options(memory.offload, offloads),
+            self._options(memory.frozen_bf16, [False, work.can_narrow]),
+        ):
+            offload = "none" if offload == "host" and not work.has_own_memory else offload
+            yield Plan(min(chunk, work.own_batch), images, texts, tile, offload, narrow and work.can_narrow)
+
+    def _options(self, stated: T | None, options: list[T]) -> list[T]:
+        return (
+            [stated]
+            if stated is not None
+            else list(dict.fromkeys(options if self.memory.auto else options[:1]))
+        )
+
+    def _loaders(self) -> list[dict[str, Any]]:
+        """The loader that the cores call for, and then ones for less and less room."""
+        work = self.work
+        choices = (
+            choose_workers(
+                self.data,
+                work.inputs.image,
+                batch_size=work.own_batch,
+                room=int(self.limits.host * share / work.local_world),
+                on_accelerator=work.device != "cpu",
+                local_ranks=work.local_world,
+            )
+            for share in (0.25, 0.1, 0)
+        )
+        return [{"workers": workers, "prefetch": prefetch} for workers, prefetch in dict.fromkeys(choices)]
+
+    def _widest(self, plan: Plan) -> Plan | None:
+        batch = self.work.own_batch
+        # One chunk is tried apart: with no gradients held from an earlier one, it can fit where two do not.
+        if not self.memory.chunk_size and self.fits(whole := replace(plan, chunk_size=batch)):
+            return whole
+        if not self.fits(plan):
+            return None
+        if self.memory.chunk_size:
+            return plan
+        sizes = range(1, batch)
+        widest = bisect.bisect_left(
+            sizes, True, key=lambda size: not self.fits(replace(plan, chunk_size=size))
+        )
+        return replace(plan, chunk_size=max(1, widest))
+
+    def _with_extras(self, plan: Plan) -> Plan:
+        work, stated = self.work, self.memory.background_save
+        # On a CPU the writer would only take the cores that training is using.
+        wanted = stated if stated is not None else self.memory.auto and work.has_own_memory
+        if wanted and not work.is_sharded and (stated or self.fits(replace(plan, background_save=True))):
+            plan = replace(plan, background_save=True)
+        longest = replace(self, work=replace(work, text_load=float))
+        if self.memory.auto and work.can_chunk and not longest.fits(plan):
+            plan = replace(plan, text_limit=_TEXT_MARGIN * work.text_load(plan.chunk_size))
+        return plan
+
+
+def _count(stated: int | str | None, blocks: int) -> int | None:
+    return None if stated is None else blocks if isinstance(stated, str) else min(stated, blocks)

@@ -1,0 +1,85 @@
+"""What one sample's forward pass keeps and needs, layer by layer, measured on the model with no weights."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from clipft.models.encoder import Chunk, Encoder
+from clipft.models.layers import STEM
+from clipft.models.weights import overwrite
+from clipft.preprocessing import Preprocessing
+
+Place = tuple[str, int]  # a tower, and a depth in it: the stem, a block, or everything after the blocks
+
+
+@dataclass
+class Activations:
+    """fp32 bytes for one picture, or for one caption of full length."""
+
+    saved: int = 0  # kept for the backward pass
+    working: int = 0  # alive at once during the forward pass, if nothing is kept
+    entering: int = 0  # a block's input, which is all that checkpointing keeps
+    rows: int = 0  # tokens or positions that pass through the block's weights
+
+
+@dataclass(frozen=True)
+class Profile:
+    places: dict[Place, Activations]  # in the order of the forward pass
+    embedding_size: int
+
+
+def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
+    """Uses the encoder up. All its weights become views of one block of zeros, which takes no RAM."""
+    zeros = torch.from_numpy(np.zeros(max(p.numel() for p in encoder.parameters()), np.float32))
+    for parameter in encoder.parameters():
+        overwrite(parameter.requires_grad_(), zeros[: parameter.numel()].view(parameter.shape))
+    recorder = _Recorder([zeros, *encoder.buffers()])
+    for side, tower in encoder.towers.items():
+        for depth, block in enumerate(tower.layers.blocks, 1):
+            block.register_forward_pre_hook(partial(recorder.enter, (side, depth)), with_kwargs=True)
+            block.register_forward_hook(partial(recorder.leave, (side, tower.layers.norm)))
+    picture = np.zeros((1, *inputs.image.size, 3), np.uint8)
+    chunk = Chunk(picture, inputs.tokenize(["word " * inputs.context_length]), np.zeros(1, np.uint64))
+    hooks = torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda nothing: nothing)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), hooks, recorder:
+        out = encoder.train()(chunk)
+    return Profile(dict(recorder.places), out.image.shape[-1])
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.places: dict[Place, Activations] = defaultdict(Activations)
+        self.current = self.places["image", STEM]
+        self.kept = weakref.WeakSet(tensor.untyped_storage() for tensor in weights)
+        self.weights = set(self.kept)
+        self.alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def enter(self, place: Place, _block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.current = self.places[place]
+        if (x := next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)) is not None:
+            self.current.entering = x.nbytes
+            self.current.rows = x.numel() // x.shape[1 if x.ndim == 4 else -1]
+
+    def leave(self, place: Place, *_: Any) -> None:
+        self.current = self.places[place] = self.places.pop(place, Activations())
+
+    def keep(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) not in self.kept:
+            self.kept.add(storage)
+            self.current.saved += storage.nbytes()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if isinstance(tensor, Tensor) and tensor.untyped_storage() not in self.weights:
+                self.alive.add(tensor.untyped_storage())
+                self.current.working = max(self.current.working, sum(held.nbytes() for held in self.alive))
+        return result

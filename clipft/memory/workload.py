@@ -1,0 +1,75 @@
+"""What the forecast is told: the work, the machine, and the settings that the planner may choose."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clipft.memory.footprint import Footprint
+from clipft.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Settings that change memory and speed, and never the mathematics."""
+
+    chunk_size: int
+    recompute_image_blocks: int = 0
+    recompute_text_blocks: int = 0
+    loss_tile: int = 1024
+    offload: str = "none"
+    frozen_bf16: bool = False
+    background_save: bool = False
+    workers: int = 0
+    prefetch: int = 0
+    text_limit: float | None = None  # full-length captions' worth of activations in one chunk
+
+    def describe(self, batch_size: int) -> str:
+        recomputed = self.recompute_image_blocks + self.recompute_text_blocks
+        choices = (
+            "one chunk" if self.chunk_size >= batch_size else f"chunks of {self.chunk_size}",
+            recomputed and f"{recomputed} blocks recomputed",
+            self.offload != "none" and f"optimizer state on {self.offload}",
+            self.frozen_bf16 and "frozen weights in bf16",
+            f"{self.workers} worker{'s' * (self.workers != 1)}",
+        )
+        return ", ".join(str(choice) for choice in choices if choice)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Footprint
+    inputs: Preprocessing
+    batch_size: int  # global
+    text_load: Callable[[int], float]  # of the heaviest chunk of so many captions in a sample of the data
+    state_bytes: Callable[[int], int]  # of a tensor with so many weights
+    update_temporaries: int
+    precision: str
+    can_narrow: bool
+    can_chunk: bool
+    caches_features: bool
+    has_stored_base: bool
+    validation_size: int
+    runtime_bytes: int  # this process as it stands, with every library imported
+    launcher_bytes: int = 0  # the process that started the ranks
+    device: str = "cpu"
+    world: int = 1
+    local_world: int = 1
+    is_sharded: bool = False
+
+    @property
+    def own_batch(self) -> int:
+        return -(-self.batch_size // self.world)
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the device's memory is apart from the host's."""
+        return self.device == "cuda"
+
+    @property
+    def shards(self) -> int:
+        return self.world if self.is_sharded else 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    host: int  # the whole process tree on this machine
+    device: int | None = None

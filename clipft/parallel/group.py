@@ -1,0 +1,112 @@
+"""The processes of one job, and the few things that they say to each other."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from clipft.errors import ClipftError, first_line
+from clipft.parallel.job import RENDEZVOUS_FILE, Job, first_slurm_node
+
+T = TypeVar("T")
+
+
+class Group:
+    """With one process, every method is the identity."""
+
+    def __init__(self, job: Job | None = None, side: Any = None) -> None:
+        self.job = job or Job()
+        self.rank, self.world = self.job.rank, self.job.world
+        self.is_first = self.rank == 0
+        self._side = side  # gloo, so that host values never wait for the device
+
+    def gather(self, value: T) -> list[T]:
+        if self.world == 1:
+            return [value]
+        values: list[Any] = [None] * self.world
+        dist.all_gather_object(values, value, group=self._side)
+        return values
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Run on every rank. If one rank is refused, all are."""
+        result, error = _attempt(work)
+        _raise_first(error, self.gather(error))
+        return result
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run on the first rank, and give all ranks its result or its refusal."""
+        result, error = _attempt(work) if self.is_first else (None, None)
+        shared: tuple[Any, ClipftError | None] = self.gather((result, error))[0]
+        _raise_first(error, [shared[1]])
+        return shared[0]
+
+    def all_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Every rank's rows in rank order; `counts` says how many each has."""
+        if self.world == 1:
+            return rows
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+
+@contextlib.contextmanager
+def joined(job: Job, device: torch.device, timeout: float) -> Iterator[Group]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if job.world == 1:
+        yield Group(job)
+        return
+    os.environ["RANK"] = str(job.rank)  # the console speaks for the first rank only
+    wait = timedelta(seconds=timeout)
+    try:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=_store(job, wait), rank=job.rank, world_size=job.world, timeout=wait
+        )
+        yield Group(job, dist.new_group(backend="gloo", timeout=wait))
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise ClipftError(
+            f"Rank {job.rank} lost touch with another rank, which has died or hangs: {first_line(error)}\n"
+            "`clipft resume` continues from the last checkpoint."
+        ) from None
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _store(job: Job, wait: timedelta) -> dist.Store:
+    if path := os.environ.get(RENDEZVOUS_FILE):
+        return dist.FileStore(path, job.world)
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = first_slurm_node()
+    os.environ.setdefault("MASTER_PORT", str(20000 + int(os.environ.get("SLURM_JOB_ID", 9500)) % 10000))
+    store, _, _ = next(dist.rendezvous("env://", job.rank, job.world, timeout=wait))
+    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+    return dist.PrefixStore(f"clipft/{job.restarts}", store)
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, ClipftError | None]:
+    try:
+        return work(), None
+    except ClipftError as error:
+        return None, error
+
+
+def _raise_first(own: ClipftError | None, errors: Sequence[ClipftError | None]) -> None:
+    if error := own or next(filter(None, errors), None):
+        error.on_every_rank = True
+        raise error

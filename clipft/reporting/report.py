@@ -1,0 +1,117 @@
+"""`report.html`: one self-contained page, made from the other files of a run folder."""
+
+import html
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from clipft.files import read_json, replacing
+from clipft.reporting.charts import line_chart
+from clipft.reporting.console import inert
+from clipft.reporting.journal import METRICS, SKIPPED, read_lines
+from clipft.reporting.score_table import score_name, score_rows
+from clipft.units import GIB, format_bytes, format_seconds
+
+EXAMPLES = "examples.json"
+_SKIPS_SHOWN = 200
+_CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
+
+
+def write_report(folder: Path, summary: Mapping[str, Any]) -> None:
+    facts = (
+        f"{summary['model']} · {summary['status'].replace('_', ' ')} at step {summary['steps']:,} of "
+        f"{summary['total_steps']:,} · {format_seconds(summary['seconds'])} · "
+        f"peak RAM {format_bytes(summary['host_peak_bytes'])}"
+    )
+    config = (folder / "config.yaml").read_text("utf-8")
+    page = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
+        """style-src 'unsafe-inline'">""",
+        f"<title>{_text(folder.name)} · clipft</title>",
+        f"<style>{resources.files('clipft.reporting').joinpath('report.css').read_text()}</style>",
+        f"<h1>{_text(folder.name)}</h1><p>{_text(facts)}</p>",
+        f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
+        _examples(read_json(folder / EXAMPLES)),
+        _scores(summary),
+        _skipped(folder),
+        f"<details><summary>Config</summary><pre>{_text(config)}</pre></details>",
+    ]
+    with replacing(folder / "report.html") as temporary:
+        temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
+
+
+def _text(value: object) -> str:
+    return html.escape(inert(value))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are markup already."""
+    head = "".join(f"<th>{name}</th>" for name in header)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>"
+
+
+def _charts(folder: Path, summary: Mapping[str, Any]) -> str:
+    curves: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for line in read_lines(folder / METRICS):
+        values = {name: line.get(name) for name in _CURVES} | {
+            "score": line.get("eval", {}).get(summary["metric"])
+        }
+        for name, value in values.items():
+            if isinstance(value, int | float):
+                curves[name].append((line["step"], value / GIB if name.endswith("bytes") else value))
+    charts = [
+        line_chart("Loss", curves["loss"]),
+        line_chart(f"Validation: {score_name(summary['metric'])}", curves["score"])
+        if curves["score"]
+        else "",
+        line_chart("Learning rate", curves["lr"]),
+        line_chart("Samples a second", curves["samples_per_second"]),
+    ]
+    for side, name in (("host", "RAM"), ("device", "GPU memory")):
+        if limit := summary[f"{side}_limit_bytes"]:
+            title = f"{name} in GiB, of {format_bytes(limit)}"
+            charts.append(line_chart(title, curves[f"{side}_bytes"], limit=limit / GIB, keep_peaks=True))
+    return "".join(charts)
+
+
+def _scores(summary: Mapping[str, Any]) -> str:
+    names = [name for name in ("before", "after") if summary[name]]
+    if not names:
+        return "<h2>Scores</h2><p>Nothing was scored. Give data.val or data.val_fraction.</p>"
+    rows = ([_text(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
+    return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + _table(["", *names], rows)
+
+
+def _examples(examples: Mapping[str, Any]) -> str:
+    names = [name for name in ("before", "after") if examples.get(name)]
+    by_query: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        for example in examples[name]:
+            by_query[example["query"]][name] = "".join(
+                f'<img class="{"right" if picture["is_right"] else ""}" alt="{_text(picture["key"])}" '
+                f'title="{_text(picture["key"])}" src="data:image/jpeg;base64,{_text(picture["jpeg"])}">'
+                for picture in example["pictures"]
+            )
+    rows = ([_text(query), *(found.get(name, "") for name in names)] for query, found in by_query.items())
+    note = (
+        "<h2>What captions retrieve</h2><p>The top pictures, best first. A green frame marks a right one.</p>"
+    )
+    return note + _table(["caption", *names], rows) if names else ""
+
+
+def _skipped(folder: Path) -> str:
+    lines = read_lines(folder / SKIPPED)
+    shown = [
+        [_text(line.get(name)) for name in ("key", "source", "reason")]
+        for line in itertools.islice(lines, _SKIPS_SHOWN)
+    ]
+    if not shown:
+        return "<h2>Skipped samples</h2><p>None.</p>"
+    note = f"<p>{len(shown) + sum(1 for _ in lines):,} in all; {SKIPPED} lists every one.</p>"
+    return "<h2>Skipped samples</h2>" + note + _table(["key", "source", "reason"], shown)

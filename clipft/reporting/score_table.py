@@ -1,0 +1,50 @@
+"""Scores as rows of text, for the terminal, the report and the model card."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_NAMES = {
+    "zero_shot_top1": "zero-shot top-1",
+    "zero_shot_top5": "zero-shot top-5",
+    **{
+        f"{way}_{score}": f"{way.replace('_', ' ')} {name}"
+        for way in ("image_to_text", "text_to_image")
+        for score, name in (("r1", "R@1"), ("r5", "R@5"), ("r10", "R@10"), ("median_rank", "median rank"))
+    },
+    "mean_recall": "mean recall",
+}
+_HEADLINES = ("zero_shot_top1", "image_to_text_r1", "text_to_image_r1")
+
+
+def score_rows(*columns: Mapping[str, Any]) -> list[list[str]]:
+    """A row for each score, with a cell for each of `columns`; brackets hold the 95% interval."""
+    rows = list(_rows("", tuple(_NAMES), columns))
+    for size in columns[0].get("by_size", {}):
+        sized = tuple(column.get("by_size", {}).get(size, {}) for column in columns)
+        rows += _rows(f"{size} dimensions: ", _HEADLINES, sized)
+    return rows + list(
+        _rows("general set: ", _HEADLINES, tuple(column.get("general", {}) for column in columns))
+    )
+
+
+def headline(scores: Mapping[str, Any]) -> str:
+    return ", ".join(f"{_NAMES[name]} {scores[name]:.3f}" for name in _HEADLINES if name in scores)
+
+
+def score_name(name: str) -> str:
+    return _NAMES[name]
+
+
+def _rows(prefix: str, names: tuple[str, ...], columns: tuple[Mapping[str, Any], ...]) -> Iterator[list[str]]:
+    for name in names:
+        if any(name in column for column in columns):
+            yield [prefix + _NAMES[name], *(_cell(name, column) for column in columns)]
+
+
+def _cell(name: str, scores: Mapping[str, Any]) -> str:
+    if name not in scores:
+        return ""
+    if name.endswith("rank"):
+        return f"{scores[name]:g}"
+    interval = scores.get("intervals", {}).get(name)
+    return f"{scores[name]:.3f}" + (f" [{interval[0]:.2f}, {interval[1]:.2f}]" if interval else "")

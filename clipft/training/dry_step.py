@@ -1,0 +1,57 @@
+"""Try a plan's chunk on made-up data before the run relies on it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from clipft.data.batch import Batch, Position
+from clipft.devices import release_cached_memory
+from clipft.errors import DoesNotFitError
+from clipft.memory.limits import is_out_of_memory
+from clipft.preprocessing import Preprocessing
+from clipft.reporting import console
+from clipft.training.feed import share
+from clipft.training.step import Step
+
+
+def confirm_chunk(
+    step: Step, inputs: Preprocessing, captions: Sequence[str], batch_size: int, had_room: Callable[[], bool]
+) -> None:
+    """Shrinks the step's chunk until it has run within the limits. Changes no weight."""
+    while True:
+        # Two chunks show the gradients of one lying beside the activations of the next.
+        count = min(batch_size, step.chunker.size + 1)
+        if _runs(step, _made_up(inputs, captions, count)) and had_room():
+            return
+        if min(step.chunker.size, count) == 1:
+            raise DoesNotFitError(
+                "A dry step took more memory than was forecast, even one pair at a time.\n"
+                "Try memory=low, optim=adamw-8bit or tune=lora, or raise the budget."
+            )
+        step.chunker.size = max(1, min(step.chunker.size, count) * 3 // 4)
+        console.warn(f"A dry step took more memory than was forecast; trying chunks of {step.chunker.size}.")
+
+
+def _runs(step: Step, batch: Batch) -> bool:
+    try:
+        step(share(batch, step.encoder, step.strategy.group), 0)
+        ran = True
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        ran = False
+    step.encoder.zero_grad()
+    release_cached_memory(step.strategy.device)
+    return ran
+
+
+def _made_up(inputs: Preprocessing, captions: Sequence[str], count: int) -> Batch:
+    return Batch(
+        images=np.full((count, *inputs.image.size, 3), 128, np.uint8),
+        tokens=inputs.tokenize([captions[number % len(captions)] for number in range(count)]),
+        image_ids=np.arange(count),
+        keys=[""] * count,
+        skipped=[],
+        epoch=0,
+        following=Position(),
+    )

@@ -1,0 +1,53 @@
+"""Notice a run that has diverged, collapsed or stalled."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+
+from clipft.errors import DivergedError
+from clipft.reporting import console
+
+BAD_STEPS_ALLOWED = 5
+_WINDOW = 30
+_COLLAPSED_COSINE = 0.9995
+_STALLED_WITHIN = 0.005
+
+
+class Health:
+    def __init__(self, lr: float, is_fp16: bool) -> None:
+        self.bad_streak = 0
+        self._fix = f"Start a run with a lower rate, such as optim.lr={lr / 10:.1g}" + (
+            ", or with precision=bf16 or fp32." if is_fp16 else "."
+        )
+        self._recent: deque[tuple[bool, bool]] = deque(maxlen=_WINDOW)
+        self._warned = False
+
+    def observe(self, step: int, pairs: int, metrics: Mapping[str, float]) -> None:
+        # While the loss scale can still fall, an overflowing gradient is fp16's normal search for it.
+        is_bad = not math.isfinite(metrics["loss"]) or (metrics["skipped"] and metrics["loss_scale"] <= 1)
+        self.bad_streak = self.bad_streak + 1 if is_bad else 0
+        if self.bad_streak == 1:
+            console.warn(f"Step {step} gave a loss or gradient that is not finite; its update was skipped.")
+        if self.bad_streak >= BAD_STEPS_ALLOWED:
+            raise self.diverged(
+                f"the loss or gradient was not finite for {self.bad_streak} steps, up to {step}"
+            )
+        if pairs > 2 and not is_bad:
+            at_chance = abs(metrics["loss"] / math.log(pairs) - 1) < _STALLED_WITHIN
+            self._recent.append((metrics["similarity"] > _COLLAPSED_COSINE, at_chance))
+            self._warn_once(step)
+
+    def diverged(self, symptom: str) -> DivergedError:
+        return DivergedError(f"Training diverged: {symptom}. No such weights were saved.\n{self._fix}")
+
+    def _warn_once(self, step: int) -> None:
+        collapsed, stalled = (sum(column) == _WINDOW for column in zip(*self._recent, strict=True))
+        if (collapsed or stalled) and not self._warned:
+            self._warned = True
+            symptom = (
+                "all pictures have nearly one embedding" if collapsed else "the loss is at chance, ln(batch)"
+            )
+            console.warn(
+                f"For the {_WINDOW} steps up to {step}, {symptom}. The likely cause is a learning rate that "
+                "is too high, or captions that do not tell the pictures apart: see `clipft inspect`."
+            )

@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+# Before torch and the trackers are imported: nothing here may reach past this machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
+_cache = tempfile.TemporaryDirectory(prefix="clipft-tests-")
+os.environ["CLIPFT_CACHE"] = _cache.name
+
+import pytest  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    """Commands write to ./runs."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,124 @@
+"""What many tests share: commands run in this process, run folders read back, and a step built by hand."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import clipft
+from clipft.build import model
+from clipft.build.learner import build_learner, join_ranks, load_encoder
+from clipft.build.planning import Survey
+from clipft.checkpoint.state import RunState
+from clipft.cli import main
+from clipft.data.batch import Batch, Position
+from clipft.parallel.group import Group
+from clipft.parallel.strategies import choose_strategy
+from clipft.training.feed import share
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+needs_shared_data = pytest.mark.skipif(
+    not SHARED_DATA.is_dir(), reason="the real data in ../shared is absent"
+)
+
+ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
+TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)
+CAPTIONS = (
+    "a dog",
+    "two cats asleep on a very old red sofa",
+    "a boat",
+    "snow on the hills at dawn",
+    "a plate of food",
+    "people wait for a train",
+    "fog",
+)
+
+
+def cli(*words):
+    """The command's exit code."""
+    return main([str(word) for word in words])
+
+
+def lines(run, name="metrics.jsonl"):
+    return [json.loads(line) for line in (Path(run) / name).read_text().splitlines()]
+
+
+def losses(run):
+    return [(line["step"], line["loss"]) for line in lines(run) if "loss" in line]
+
+
+def summary(run):
+    return json.loads((Path(run) / "summary.json").read_text())
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run).glob("checkpoints/step-*"))
+
+
+def final_weights(run):
+    (path,) = Path(run).glob("model/*.safetensors")
+    return load_file(path)
+
+
+def assert_same_run(one, other):
+    assert losses(one) == losses(other)
+    torch.testing.assert_close(final_weights(one), final_weights(other), rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def built_learner(*words, group=None):
+    """The learner that `clipft train` would build, with its model source."""
+    config, group = clipft.load_config(*words), group or Group()
+    device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
+    stored = model.stored_model(config, None)
+    encoder = model.tuned_skeleton(config, stored.source)
+    planner = Survey.of(config, stored.source, None, device, group.job).planner(config, encoder)
+    plan, strategy = planner.choose(), choose_strategy(config.parallel.strategy, group, device)
+    load_encoder(config, encoder, stored, plan, strategy, RunState({}, [], "", "", 0, 0))
+    with contextlib.ExitStack() as stack:
+        learner = build_learner(config, encoder, planner.work, plan, strategy, stack)
+        join_ranks(learner)
+        yield learner, stored.source
+
+
+def random_batch(source, captions=CAPTIONS, rows=slice(None)):
+    """Seeded noise with these captions; `rows` is one rank's part of it."""
+    inputs = source.preprocessing
+    images = np.random.default_rng(0).integers(0, 256, (len(captions), *inputs.image.size, 3), np.uint8)
+    ids = np.arange(len(captions))[rows]
+    return Batch(images[rows], inputs.tokenize(captions)[rows], ids, list(map(str, ids)), [], 0, Position())
+
+
+def normalised(source, batch):
+    """The batch's pictures as the model's own library takes them."""
+    spec = source.preprocessing.image
+    pixels = (torch.from_numpy(batch.images) / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)
+    return pixels.permute(0, 3, 1, 2).contiguous()
+
+
+def shared(learner, batch):
+    return share(batch, learner.step.encoder, learner.step.strategy.group)
+
+
+def step_gradients(learner, batch):
+    """The loss of one step, and the gradient of each weight that trains."""
+    loss = learner.step(shared(learner, batch), 1)["loss"]
+    strategy, gradients = learner.step.strategy, {}
+    for name, weight in learner.updater.weights.items():
+        if weight.grad is not None:
+            whole = strategy.whole(strategy.local(weight.grad), strategy.span(weight))
+            gradients[name] = whole.reshape(weight.shape).cpu() / learner.step.scaler.scale.item()
+    learner.step.encoder.zero_grad()
+    return loss.item(), gradients
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-4):
+    """Each tensor is held to its own size, with a floor for those whose true gradient is zero."""
+    assert set(ours) == set(theirs)
+    largest = max(gradient.norm() for gradient in theirs.values())
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= tolerance * max(gradient.norm(), 1e-2 * largest), name
