@@ -21,7 +21,7 @@ class Arguments:
     out: str = key(REQUIRED, "The folder for the shards.")
     max_side: int | None = key(None, "Shrink images whose longer side has more pixels.", at_least=1)
     shard_size: int = key(1000, "Samples in a shard.", at_least=1)
-    shard_bytes: Bytes = key(512 * MIB, "End a shard early at this size.", above=0)  # noqa: RUF009
+    shard_bytes: Bytes = key(512 * MIB, "End a shard early at this size.", above=0)
     overwrite: bool = key(False, "Replace the shards of an earlier pack in `out`.")
 
 

@@ -69,10 +69,18 @@ def orientation(image: Image.Image) -> int:
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
-    turn = _UPRIGHT.get(orientation(image))
+    turned = orientation(image)
+    return upright(as_stored(image), turned)
+
+
+def as_stored(image: Image.Image) -> Image.Image:
+    """In RGB, and not yet turned."""
     image.load()
-    image = _to_rgb(image)
-    return image if turn is None else image.transpose(turn)
+    return _to_rgb(image)
+
+
+def upright(image: Image.Image, turned: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[turned]) if turned in _UPRIGHT else image
 
 
 def _open(data: bytes) -> Image.Image:

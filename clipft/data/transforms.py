@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from clipft.data.images import as_viewed, orientation, upright_size
+from clipft.data.images import as_stored, as_viewed, orientation, upright
 
 if TYPE_CHECKING:
     from clipft.preprocessing import ImageSpec
@@ -34,20 +34,20 @@ def evaluation_view(image: Image.Image, spec: "ImageSpec") -> Image.Image:
 
 
 def training_view(image: Image.Image, spec: "ImageSpec", seed: int) -> Image.Image:
-    """open_clip's random resized crop. A JPEG is decoded at the smallest scale that still fills the input."""
-    height, width = spec.size
-    full_width, full_height = upright_size(image)
+    """open_clip's random resized crop. A JPEG is decoded at the smallest scale that still fills the input.
+
+    The crop's rule is the same whichever way up a picture lies, so only the small result is turned.
+    """
+    turned = orientation(image)
+    width, height = spec.size if turned >= 5 else spec.size[::-1]
+    full_width, full_height = image.size
     left, top, right, bottom = crop_box(full_width, full_height, random.Random(seed))
-    needed = (
-        math.ceil(full_width * width / (right - left)),
-        math.ceil(full_height * height / (bottom - top)),
-    )
-    stored_width = image.width
-    drafted = image.draft(None, needed[::-1] if orientation(image) >= 5 else needed)
-    scale = drafted[1][2] / stored_width if drafted else 1.0
-    image = as_viewed(image)
+    needed = math.ceil(full_width * width / (right - left)), math.ceil(full_height * height / (bottom - top))
+    drafted = image.draft(None, needed)
+    scale = drafted[1][2] / full_width if drafted else 1.0
+    image = as_stored(image)
     box = (left * scale, top * scale, min(right * scale, image.width), min(bottom * scale, image.height))
-    return image.resize((width, height), _filter(spec), box, reducing_gap=2.0)
+    return upright(image.resize((width, height), _filter(spec), box, reducing_gap=2.0), turned)
 
 
 def crop_box(width: int, height: int, rng: random.Random) -> Box:

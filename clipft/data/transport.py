@@ -134,7 +134,7 @@ def _explain(error: BaseException, url: str) -> tuple[str, bool]:
     shown = redact(url)
     for word in sorted(re.split(r"""[\s'"?&=:@]+""", url), key=len, reverse=True):
         if len(word) > 3 and word not in shown:
-            reason = reason.replace(word, "…").replace(unquote(word), "…")
+            reason = re.sub(rf"(?<!\w)({re.escape(word)}|{re.escape(unquote(word))})(?!\w)", "…", reason)
     return " ".join(reason.split())[:300].rstrip(".") or type(error).__name__, refused
 
 

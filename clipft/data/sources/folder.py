@@ -191,7 +191,8 @@ def _walk(root: str) -> Iterator[_Listing]:
         with reading(listing.path), os.scandir(listing.path) as entries:
             for entry in entries:
                 if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
-                    (folders if entry.is_dir() else files).append(entry.name)
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                    (folders if is_folder else files).append(entry.name)
         yield replace(listing, files=sorted(files))
         for name in sorted(folders, key=natural_order, reverse=True):
             pending.append(

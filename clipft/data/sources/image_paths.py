@@ -1,6 +1,7 @@
 """From a table's image cells to files."""
 
 import contextlib
+import errno
 import os
 import re
 import stat
@@ -69,7 +70,9 @@ def examine(path: str) -> tuple[int, str | None]:
     with reading(path):
         try:
             status = os.stat(path)
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
+                raise
             return draw(ascii(os.path.basename(path))), "the image is a link to a file that does not exist"
         if not stat.S_ISREG(status.st_mode):
             return 0, "the image is not a regular file"

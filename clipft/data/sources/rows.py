@@ -1,6 +1,5 @@
 """The rows of a table, one at a time, whatever its format."""
 
-import codecs
 import contextlib
 import itertools
 import json
@@ -120,13 +119,22 @@ def _items(path: str, prefix: str) -> Iterator[Any]:
         yield from ijson.items(file, prefix, use_float=True)
 
 
+class _Utf8:
+    """ijson reads only UTF-8 with no mark."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size // 4).encode()
+
+
 @contextlib.contextmanager
-def _as_utf8(path: str) -> Iterator[IO[bytes] | codecs.StreamRecoder]:
+def _as_utf8(path: str) -> Iterator[_Utf8]:
     with open(path, "rb") as file:
-        start = file.read(4096)
-        file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
-        wide = unicode_encoding(start)
-        yield codecs.EncodedFile(file, "utf-8", wide) if wide else file
+        encoding = unicode_encoding(file.read(4096)) or "utf-8-sig"
+    with open(path, encoding=encoding) as text:
+        yield _Utf8(text)
 
 
 def _parquet_rows(path: str) -> Iterator[Row]:
