@@ -1,0 +1,59 @@
+"""Write a model for other tools, and check that they compute the same embeddings from it.
+
+clipft export ckpt=best format=transformers out=my-clip
+clipft export ckpt=latest format=onnx alpha=0.5 out=blended
+clipft export model=siglip-b-16 format=open_clip out=siglip
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from clipft.commands.call import Call
+from clipft.errors import ConfigError
+from clipft.reporting import console
+from clipft.schema.fields import REQUIRED, key
+
+if TYPE_CHECKING:
+    from clipft.config.compose import Overrides
+
+
+@dataclass(frozen=True)
+class Arguments:
+    out: str = key(REQUIRED, "A new or empty folder.")
+    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    format: Literal["open_clip", "transformers", "sentence-transformers", "onnx", "peft"] | None = key(
+        None,
+        "open_clip, transformers, sentence-transformers, onnx, or peft for the adapter of a LoRA run; "
+        "else the base model's own format.",
+    )
+    alpha: float = key(
+        1.0, "Blend with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
+    )
+
+
+def run(call: Call) -> None:
+    export(call.arguments(Arguments), call.overrides())
+
+
+def export(arguments: Arguments, overrides: "Overrides") -> Path:
+    from clipft.launch.requests import for_inference
+
+    out = Path(arguments.out).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
+    config, origin = for_inference(arguments.ckpt, overrides, reads_data=False)
+    checkpoint = origin.checkpoint if origin else None
+    if arguments.alpha != 1 and not checkpoint:
+        raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
+
+    from clipft.build.model import stored_model
+    from clipft.exporting.export import write_export
+    from clipft.exporting.subject import Subject
+
+    subject = Subject(
+        stored_model(config, checkpoint), arguments.alpha, checkpoint.state if checkpoint else None
+    )
+    cosine = write_export(subject, arguments.format or config.model.backend, out)
+    console.say(f"Wrote {out}. Reloaded, its embeddings match at a cosine of {cosine:.6f} or more.")
+    return out
