@@ -22,6 +22,7 @@ from clipft.data.order import digest_of
 from clipft.data.sample import with_retries
 from clipft.errors import DataError
 from clipft.host import cache_root
+from clipft.reporting import console
 from clipft.schema.data import CacheConfig
 
 INDEX_VERSION = 1
@@ -176,6 +177,13 @@ def cache_error(folder: Path, error: OSError) -> DataError:
         f"Cannot write to the cache in {folder}: {error.strerror or error}.\n"
         "Set cache.dir to a writable folder with free space."
     )
+
+
+def with_progress(path: str, records: Iterable[Record]) -> Iterator[Record]:
+    with console.progress(f"Indexing {os.path.basename(path)}", None) as advance:
+        for record in records:
+            advance()
+            yield record
 
 
 @contextlib.contextmanager

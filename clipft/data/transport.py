@@ -53,9 +53,7 @@ def join_url(folder: str, name: str, query: str) -> str:
 
 def status_of(url: str) -> Status:
     def ask() -> Status:
-        system = _file_system(url)
-        system.invalidate_cache()
-        info = system.info(url)
+        info = _file_system(url).info(url)
         return Status(
             info.get("size"), " ".join(str(info.get(field)) for field in ("size", *_VERSION_FIELDS))
         )
@@ -124,7 +122,8 @@ def _explain(error: BaseException, url: str) -> tuple[str, bool]:
     refused = isinstance(error, FileNotFoundError | PermissionError)
     if is_http(url) and error.__cause__ and refused:  # fsspec calls every HTTP failure a missing file
         error, refused = error.__cause__, False
-    if isinstance(status := getattr(error, "status", None), int):
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
         return f"the server answered {status}", status in _REFUSALS
     if isinstance(error, FileNotFoundError):
         return "it does not exist", True

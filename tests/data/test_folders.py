@@ -1,7 +1,11 @@
 import os
 
 import pytest
-from data_kit import (
+
+from clipft.data.datasets import open_datasets, open_images
+from clipft.errors import DataError
+from clipft.schema.data import DataConfig
+from data.kit import (
     captions,
     evaluate,
     keys,
@@ -14,10 +18,6 @@ from data_kit import (
     write,
     write_files,
 )
-
-from clipft.data.datasets import open_datasets, open_images
-from clipft.errors import DataError
-from clipft.schema.data import DataConfig
 
 JPEG = picture()
 

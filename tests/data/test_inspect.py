@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from data_kit import picture, write_files
 
 from clipft import cli
+from data.kit import picture, write_files
 
 
 @pytest.fixture

@@ -2,7 +2,12 @@ import io
 import json
 
 import pytest
-from data_kit import (
+from PIL import Image
+
+from clipft import cli
+from clipft.data import pack as packing
+from clipft.errors import DataError
+from data.kit import (
     captions,
     encoded,
     keys,
@@ -14,11 +19,6 @@ from data_kit import (
     write,
     write_files,
 )
-from PIL import Image
-
-from clipft import cli
-from clipft.data import pack as packing
-from clipft.errors import DataError
 
 
 @pytest.fixture

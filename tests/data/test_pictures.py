@@ -5,13 +5,13 @@ import zlib
 
 import numpy as np
 import pytest
-from data_kit import encoded, noise
 from PIL import Image, ImageFilter
 
 from clipft.data.images import as_viewed, opened
 from clipft.data.sample import BadSample
 from clipft.data.transforms import crop_box, evaluation_view, training_view
 from clipft.preprocessing import ImageSpec
+from data.kit import encoded, noise
 
 HALF = (0.5,) * 3
 SIZES = [(64, 48), (47, 90), (33, 32), (20, 11), (32, 32), (101, 37)]

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import shlex
+import socket
 import threading
 import traceback
 import urllib.request
@@ -12,7 +13,6 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from data_kit import PREPROCESSING, contents, keys, pairs, tar_bytes, train, write, write_files, write_shards
 
 from clipft import cli
 from clipft.data import transport
@@ -24,6 +24,7 @@ from clipft.data.part import Demand
 from clipft.data.pipeline import Loader
 from clipft.errors import DataError
 from clipft.schema.data import DataConfig
+from data.kit import PREPROCESSING, contents, keys, pairs, tar_bytes, train, write, write_files, write_shards
 
 pytest.importorskip("aiohttp")
 
@@ -62,6 +63,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
+    def resolve(host, *arguments, **options):
+        assert host == "127.0.0.1", f"a test tried to reach {host}"
+        return getaddrinfo(host, *arguments, **options)
+
+    getaddrinfo = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
     for name in list(os.environ):
         if name.startswith("AWS_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -304,3 +311,29 @@ def test_s3_with_dropped_connections_and_5xx(server, load, monkeypatch):
             train(load("s3://bucket/set/009.tar"))
     finally:
         store.stop()
+
+
+def test_hugging_face_urls(server, load, monkeypatch):
+    from fsspec.config import conf
+    from huggingface_hub import close_session, constants
+
+    def hub(request, name):
+        if not request.path.startswith("/api/datasets/"):
+            return files(request, name)
+        sizes = {path.name: path.stat().st_size for path in server.folder.iterdir()}
+        listing = [{"type": "file", "path": name, "size": size, "oid": name} for name, size in sizes.items()]
+        return 200, {}, json.dumps(listing if "/tree/" in request.path else {"id": "me/set"}).encode()
+
+    files, server.answer = server.answer, hub
+    close_session()  # an earlier test's client may hold a proxy
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setitem(conf, "hf", {"endpoint": server.url, "token": False})
+    server.faults["002.tar"] = ["short"]
+    assert sorted(keys(train(load("hf://datasets/me/set/*.tar")))) == EVERY_KEY
+    assert not server.faults["002.tar"]

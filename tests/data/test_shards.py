@@ -7,7 +7,6 @@ import pickle
 import tarfile
 
 import pytest
-from data_kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +14,7 @@ from clipft.data.index import Facts
 from clipft.data.limits import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
 from clipft.data.sources.members import Choices, scan_shard
 from clipft.errors import DataError
+from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
 
 JPEG = picture()
 WHOLE = tar_bytes(pairs(range(3)))

@@ -6,7 +6,17 @@ from collections import Counter
 import numpy as np
 import psutil
 import pytest
-from data_kit import (
+
+from clipft.data import sizing
+from clipft.data.batch import Position, Skip
+from clipft.data.datasets import open_datasets
+from clipft.data.order import draw, permutation
+from clipft.data.pipeline import Loader
+from clipft.data.skips import check_skipped
+from clipft.errors import ClipftError, DataError
+from clipft.schema.data import DataConfig
+from clipft.units import GIB, MIB
+from data.kit import (
     PREPROCESSING,
     SPEC,
     contents,
@@ -21,16 +31,6 @@ from data_kit import (
     write_files,
     write_shards,
 )
-
-from clipft.data import sizing
-from clipft.data.batch import Position, Skip
-from clipft.data.datasets import open_datasets
-from clipft.data.order import draw, permutation
-from clipft.data.pipeline import Loader
-from clipft.data.skips import check_skipped
-from clipft.errors import ClipftError, DataError
-from clipft.schema.data import DataConfig
-from clipft.units import GIB, MIB
 
 
 @pytest.fixture(params=["plain", "windows", "compressed", "mixture", "split"])

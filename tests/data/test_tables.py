@@ -3,7 +3,6 @@ import io
 import json
 
 import pytest
-from data_kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +10,7 @@ from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.data.sources.rows import read_rows
 from clipft.errors import DataError
 from clipft.schema.data import DataConfig
+from data.kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files
 
 ROWS = [("img/a.jpg", "a café, at night"), ("img/b.jpg", 'a 12" pizza'), ("img/c.jpg", "None")]
 EXPECTED = {name: [caption] for name, caption in ROWS}
@@ -73,6 +73,11 @@ FORMS = {
     "line break in a cell": CLEAN.replace("café, at", "café,\nat"),
     "list in a cell": saved([(name, repr([caption])) for name, caption in ROWS]),
     "json lines": "\n".join(map(json.dumps, OBJECTS)),
+    "json lines with remarks": "\n".join(
+        [json.dumps(OBJECTS[0]), "// more", *map(json.dumps, OBJECTS[1:]), "```"]
+    ),
+    "stray zero byte": CLEAN.replace("at night", "at\0night"),
+    "json mapping on one line": json.dumps(dict(ROWS)),
     "json list": json.dumps(OBJECTS, indent=1).encode("utf-16"),
     "json mapping": json.dumps(dict(ROWS), indent=1),
     "coco": json.dumps(COCO).encode("utf-8-sig"),
@@ -116,6 +121,7 @@ def test_numbered_caption_columns_and_labels(table):
     [
         ("image,title,description\nimg/a.jpg,x,y\n", r"(?s)'title' or 'description'.*data\.caption_key"),
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
+        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "in 'Satz', or be made from the label"),
         ("caption,image\nx,img/a.jpg\nred, green,img/b.jpg\n", "line 3, has 3 cells"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
         ("url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),

@@ -94,6 +94,11 @@ def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
         only("caption", [reading[0] for reading in readings])
         captions = readings[0]
     if not captions and labels:
+        if not data.label_key and (prose := mostly(_is_prose, others)):
+            raise DataError(
+                f"In {path}, the captions could be in '{prose[0]}', or be made from the label '{labels[0]}'.\n"
+                "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
+            )
         return Columns(image, [], only("label", labels))
     captions = captions or [only("caption", mostly(_is_words, others))]
     return Columns(image, captions, labels[0] if len(labels) == 1 else None)
@@ -110,6 +115,10 @@ def _is_local_image(cell: object) -> bool:
 
 def _is_words(cell: object) -> bool:
     return any(re.search(r"[^\W\d_]", text) and not is_url(text) for text in texts_in(cell))
+
+
+def _is_prose(cell: object) -> bool:
+    return any(text.count(" ") >= 3 for text in texts_in(cell))
 
 
 def _columns_are(names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clipft.data.captions import make_record, texts_in
 from clipft.data.images import is_image_name
-from clipft.data.index import Facts, IndexCache, Record, file_stamp, reading
+from clipft.data.index import Facts, IndexCache, Record, file_stamp, reading, with_progress
 from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.data.locations import local_path, natural_order
 from clipft.data.part import IndexedPart, Part
@@ -44,7 +44,9 @@ def open_folder(path: str, data: DataConfig, cache: CacheConfig) -> Part:
     indexes, name = IndexCache(cache), ("folder", path, table_choices(data))
     images = indexes.companion(name)
     index = indexes.get(
-        name, lambda facts: _stamp(path, facts), lambda facts: _scan(path, data, facts, images)
+        name,
+        lambda facts: _stamp(path, facts),
+        lambda facts: with_progress(path, _scan(path, data, facts, images)),
     )
     return IndexedPart(index, path, str(images))
 

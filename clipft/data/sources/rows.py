@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import ijson
 
-from clipft.data.sources.columns import Row
+from clipft.data.sources.columns import Row, names_an_image
 from clipft.data.sources.delimited import delimited_rows
 from clipft.data.text import text_lines, unicode_encoding
 from clipft.errors import DataError, first_line, require
@@ -21,6 +21,7 @@ _UNREAD_FORMATS = {
     (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
 }
+_REMARKS = ("#", "//", "```")
 _PARQUET_BATCH_ROWS = 256  # a row may hold a photograph
 
 
@@ -38,27 +39,29 @@ def read_rows(path: str, data: DataConfig) -> Iterator[Row]:
     if start.startswith(b"PAR1"):
         return _parquet_rows(path)
     text = start.decode(unicode_encoding(start) or "utf-8-sig", "replace").lstrip()
-    if "\0" in text:
+    if text.count("\0") > 2 + len(text) // 500:  # a database may leave one in a caption
         raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON and Parquet.")
     extension = os.path.splitext(path)[1].lower()
     if extension not in (".json", ".jsonl", ".ndjson") and not text.startswith(('{"', "[{")):
         return delimited_rows(path, data)
-    if text.startswith("[") or (text.startswith("{") and not _is_json_lines(path, data)):
+    if text.startswith("[") or (text and not _is_json_lines(path, data)):
         return _document_rows(path, is_list=text.startswith("["))
     return _json_lines(path, data)
 
 
 def _is_json_lines(path: str, data: DataConfig) -> bool:
     try:
-        first = next(line for line in text_lines(path, data.encoding) if line.strip())
-        return not isinstance(json.loads(first).get("images"), list)
+        first = json.loads(next(filter(str.strip, text_lines(path, data.encoding)), ""))
+        if isinstance(first, dict) and not any(map(names_an_image, first)):
+            return not isinstance(first.get("images"), list)
+        return False
     except (DataError, ValueError, RecursionError):
         return not path.lower().endswith(".json")
 
 
 def _json_lines(path: str, data: DataConfig) -> Iterator[Row]:
     for number, line in enumerate(text_lines(path, data.encoding), 1):
-        if line.strip():
+        if line.strip(", \t\n") and not line.lstrip().startswith(_REMARKS):
             try:
                 value = json.loads(line.rstrip().removesuffix(","), strict=False)
             except (ValueError, RecursionError):
@@ -95,11 +98,11 @@ def _coco_values(path: str) -> Iterator[object]:
         else:  # Karpathy's splits keep the sentences with the image
             yield image
     for annotation in _items(path, "annotations.item") if names else ():
-        if not isinstance(annotation, dict) or "caption" not in annotation:
+        if not isinstance(annotation, dict) or ("category_id" in annotation and "caption" not in annotation):
             raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
         image_id = str(annotation.get("image_id"))
         captioned.add(image_id)
-        yield {"file_name": names.get(image_id, f"image_id {image_id}"), "caption": annotation["caption"]}
+        yield {"file_name": names.get(image_id, f"image_id {image_id}"), "caption": annotation.get("caption")}
     yield from ({"file_name": name, "caption": ""} for key, name in names.items() if key not in captioned)
 
 

@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 from clipft.data.captions import make_record, texts_in
-from clipft.data.index import Facts, IndexCache, Record, file_stamp, reading, written_atomically
+from clipft.data.index import (
+    Facts,
+    IndexCache,
+    Record,
+    file_stamp,
+    reading,
+    with_progress,
+    written_atomically,
+)
 from clipft.data.limits import MAX_CAPTION_CHARACTERS
 from clipft.data.order import draw
 from clipft.data.part import IndexedPart, Part
@@ -44,7 +52,7 @@ def open_table(path: str, data: DataConfig, cache: CacheConfig) -> Part:
     index = indexes.get(
         name,
         lambda facts: file_stamp([path, *facts.watched]),
-        lambda facts: scan_table(path, data, facts, images),
+        lambda facts: with_progress(path, scan_table(path, data, facts, images)),
     )
     return IndexedPart(index, path, str(images))
 
