@@ -121,7 +121,7 @@ def test_numbered_caption_columns_and_labels(table):
     [
         ("image,title,description\nimg/a.jpg,x,y\n", r"(?s)'title' or 'description'.*data\.caption_key"),
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
-        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "in 'Satz', or be made from the label"),
+        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "in 'Satz', or come from the label"),
         ("caption,image\nx,img/a.jpg\nred, green,img/b.jpg\n", "line 3, has 3 cells"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
         ("url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),

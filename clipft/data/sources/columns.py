@@ -96,7 +96,7 @@ def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
     if not captions and labels:
         if not data.label_key and (prose := mostly(_is_prose, others)):
             raise DataError(
-                f"In {path}, the captions could be in '{prose[0]}', or be made from the label '{labels[0]}'.\n"
+                f"In {path}, the captions could be in '{prose[0]}', or come from the label '{labels[0]}'.\n"
                 "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
             )
         return Columns(image, [], only("label", labels))
