@@ -59,14 +59,14 @@ def _run(name: str, words: list[str]) -> None:
         raise ConfigError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See clipft --help.")
     allocator.configure()
     command = importlib.import_module(f"clipft.commands.{name}")
-    options = _parser(name, command).parse_intermixed_args(words)
+    options = parser_of(name, command).parse_intermixed_args(words)
     call = Call(options, getattr(command, "Arguments", None), sys.stdout)
     # Libraries print too, and --json promises one value on standard output.
     with contextlib.redirect_stdout(sys.stderr if call.json else sys.stdout):
         command.run(call)
 
 
-def _parser(name: str, command: ModuleType) -> argparse.ArgumentParser:
+def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"clipft {name}",
         description=command.__doc__,

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -8,6 +9,10 @@ _cache = tempfile.TemporaryDirectory(prefix="clipft-tests-")
 os.environ["CLIPFT_CACHE"] = _cache.name
 
 import pytest  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which need not walk the libraries again
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,15 @@
 """What many tests share: commands run in this process, run folders read back, and a step built by hand."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from open_clip.loss import ClipLoss
+from PIL import Image
 from safetensors.torch import load_file
 
 import clipft
@@ -122,3 +125,27 @@ def assert_same_gradients(ours, theirs, tolerance=1e-4):
     largest = max(gradient.norm() for gradient in theirs.values())
     for name, gradient in theirs.items():
         assert (ours[name] - gradient).norm() <= tolerance * max(gradient.norm(), 1e-2 * largest), name
+
+
+@functools.cache
+def dense_gradients():
+    with built_learner(*TINY) as (_, source):
+        model, batch = source.build(), random_batch(source)
+        model.load_state_dict({name: lazy.read() for name, lazy in source.base_weights().items()})
+    image = model.encode_image(normalised(source, batch), normalize=True)
+    text = model.encode_text(torch.from_numpy(batch.tokens), normalize=True)
+    loss = ClipLoss()(image, text, model.logit_scale.exp())
+    loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
+
+
+COLOURS = {"deep_red": (200, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 200)}
+
+
+def class_folders(root, each):
+    noise = np.random.default_rng(each)
+    for name, colour in COLOURS.items():
+        Path(root, name).mkdir(parents=True)
+        for number in range(each):
+            pixels = np.array(colour) + noise.integers(-20, 20, (32, 32, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(f"{root}/{name}/{number}.png")

@@ -57,7 +57,7 @@ class Survey:
             )
         captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
         source.preprocessing.tokenize(captions)
-        allocator.give_back()
+        allocator.trim()
         limits = read_limits(config.memory, device, shares_machine=job.local_world > 1)
         return cls(
             source, datasets, device, job, measured, captions, psutil.Process().memory_info().rss, limits

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,9 +58,10 @@ class Overrides:
         else:
             raise unknown_key(key, [*KEY_TYPES, *GROUPS])
 
+    @cached_property
     def touched(self) -> dict[str, Any]:
         """The typed value of every key that these overrides set, directly or through a group."""
-        config = self.compose()
+        config = self.compose() if self.choices or self.values else Config()
         keys = set(self.values)
         for group, choice in self.choices.items():
             keys |= _keys_set_by(group, choice, self._folders())

@@ -15,7 +15,7 @@ RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata[
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
-    changes = overrides.touched()
+    changes = dict(overrides.touched)
     if "train.epochs" in changes:
         changes.setdefault("train.steps", None)
     # A preset leaves these unset to mean "the default", which the run has already resolved.
@@ -38,7 +38,7 @@ def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Conf
 
 def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, reads_data: bool) -> Config:
     """The model is the checkpoint's; the data, the device and the scoring may be anything."""
-    changes = overrides.touched()
+    changes = dict(overrides.touched)
     if changes.get("data.val"):
         changes.setdefault("data.val_fraction", 0.0)
     if changes.get("data.val_fraction"):

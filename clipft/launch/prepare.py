@@ -52,7 +52,7 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> tup
 
     strategy = choose_strategy(config.parallel.strategy, group, device)
     load_encoder(config, encoder, stored, plan, strategy, state)
-    allocator.give_back()
+    allocator.trim()
     learner = group.each(partial(build_learner, config, encoder, planner.work, plan, strategy, around.stack))
     if checkpoint:
         restore(learner, checkpoint)

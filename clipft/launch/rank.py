@@ -34,7 +34,6 @@ def launch(request: Request, job: Job) -> dict[str, Any]:
     device = choose_device(config.device, job.local_rank)
     budget = memory.host_budget or (memory.budget if device.type != "cuda" else None)
     with contextlib.ExitStack() as stack:
-        stack.callback(_give_back, device)
         group = stack.enter_context(joined(job, device, config.parallel.timeout))
         run = RunFolder(Path(group.first(partial(folder.claim, request, stack))))
         request = Request(replaced(config, {"run.dir": str(run.path)}), request.origin, request.started)
@@ -42,8 +41,11 @@ def launch(request: Request, job: Job) -> dict[str, Any]:
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
         stack.enter_context(torch.enable_grad())
         watchdog = stack.enter_context(Watchdog(budget, device, shares_machine=job.local_world > 1))
-        ending = _train(request, device, run, group, watchdog)
-        _give_back(device)
+        try:
+            ending = _train(request, device, run, group, watchdog)
+        finally:
+            allocator.give_back()
+            release_cached_memory(device)
         summary = conclude(request.config, run, ending, watchdog) if group.is_first else {}
     if ending.error and not isinstance(ending.error, OutOfTime):
         raise ending.error
@@ -105,8 +107,3 @@ def _leaving_readings(
         leave(watchdog.peak, ran_out=True)
     elif group.is_first:
         run.last_reading.unlink(missing_ok=True)
-
-
-def _give_back(device: torch.device) -> None:
-    allocator.give_back()
-    release_cached_memory(device)

@@ -37,7 +37,7 @@ def train(config: Config) -> dict[str, Any]:
 
 
 def resume(ckpt: str, overrides: Overrides) -> dict[str, Any]:
-    started, run_dir = time.time(), overrides.touched().get("run.dir")
+    started, run_dir = time.time(), overrides.touched.get("run.dir")
     origin = locate(ckpt, run_dir, with_optimizer=True)
     plain, withheld = origin.saved_config()
     before = from_plain(Config, plain)
@@ -63,7 +63,7 @@ def for_inference(
     ckpt: str | None, overrides: Overrides, *, reads_data: bool
 ) -> tuple[Config, Origin | None]:
     """The config of a checkpoint's model, or with no `ckpt` of the model that the overrides name."""
-    touched = overrides.touched()
+    touched = overrides.touched
     if ckpt is None and any(key in touched for key in ("model.name", "model.backend")):
         return finalize(overrides.compose()), None
     origin = locate(ckpt or "latest", touched.get("run.dir"), with_optimizer=False)

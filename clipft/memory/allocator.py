@@ -24,6 +24,11 @@ def configure() -> None:
 
 
 def give_back() -> None:
+    """After a model is dropped: its parts refer to each other."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

@@ -87,10 +87,10 @@ class Watchdog:
         excess = recent_peak + growth - ALARM * limit
         if excess <= 0:
             return None
-        allocator.give_back()
+        allocator.trim()
         while now.total - self.read().total < excess and (given_up := shed()):
             console.warn(f"RAM is near the limit of {format_bytes(limit)}; lowering {given_up}.")
-            allocator.give_back()
+            allocator.trim()
         self._previous = self.read()
         self.recent_peak()
         if now.total - self._previous.total >= excess:

@@ -25,7 +25,9 @@ class DataConfig:
         None, "The folder that a table's image paths start from; else found near the table.", resumable=True
     )
     separator: str | None = key(None, "A table's separator: one character, or `tab`; else detected.")
-    encoding: str | None = key(None, "The encoding of text that is not Unicode, like `cp1251`; else detected.")
+    encoding: str | None = key(
+        None, "The encoding of text that is not Unicode, like `cp1251`; else detected."
+    )
     partial_shards: bool = key(False, "Train on what is whole when local shards are cut short or missing.")
     shuffle_shards: int | None = key(
         None, "Shards shuffled together; else all, or 4 where they are remote or compressed.", at_least=1

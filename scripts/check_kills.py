@@ -1,0 +1,105 @@
+"""Kill a run at random moments, resume it each time, and compare it bit for bit with an unbroken run.
+
+Each trial is a new run that gets one SIGKILL. The last line counts the kills that fell in a save.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+RUN = [
+    "model=tiny",
+    "data=demo",
+    "device=cpu",
+    "precision=fp32",
+    "train.batch_size=8",
+    "train.steps=12",
+    "memory.chunk_size=3",
+    "model.patch_dropout=0.5",
+    "checkpoint.every_steps=2",
+    "eval.every_steps=6",
+    "data.workers=0",
+]
+
+
+def clipft(words: list[str], log: Path) -> None:
+    from clipft.cli import main
+
+    gc.freeze()  # or the first collection copies every page of the parent
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(main(words))
+
+
+def start(*words: str, log: Path) -> multiprocessing.Process:
+    # Forked from a process that has the libraries loaded, so that the kills fall in clipft's own work.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["clipft.launch.rank", "clipft.models.open_clip_backend", "webdataset"])
+    process = context.Process(target=clipft, args=(list(words), log))
+    process.start()
+    return process
+
+
+def start_run(run: Path) -> multiprocessing.Process:
+    """Returns once there is a run to resume."""
+    process = start("train", *RUN, f"run.dir={run}", log=run.with_suffix(".log"))
+    while not (run / "config.yaml").exists() and process.is_alive():
+        time.sleep(0.002)
+    return process
+
+
+def result(run: Path) -> tuple[bytes, list[object]]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    logged = [(line["step"], line.get("loss"), line.get("eval")) for line in lines]
+    return (run / "model" / "open_clip_model.safetensors").read_bytes(), logged
+
+
+def kill_and_resume(run: Path, delay: float, workers: int) -> str | None:
+    """Where the kill fell; None if the run was over by then."""
+    process = start_run(run)
+    process.join(delay)
+    process.kill()
+    process.join()
+    if process.exitcode != -signal.SIGKILL or (run / "summary.json").exists():
+        return None
+    moment = "in_a_save" if any(run.glob("checkpoints/.*")) or any(run.glob(".model*")) else "between_saves"
+    resumed = start("resume", f"ckpt={run}", f"data.workers={workers}", log=run.with_suffix(".log"))
+    resumed.join()
+    if resumed.exitcode:
+        sys.exit(f"The resume failed:\n{run.with_suffix('.log').read_text()}")
+    return moment
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    rng, counts = random.Random(options.seed), Counter(kills=0, identical=0)
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken, run = Path(folder, "unbroken"), Path(folder, "killed")
+        process, began = start_run(unbroken), time.time()
+        process.join()
+        duration, expected = (unbroken / "summary.json").stat().st_mtime - began, result(unbroken)
+        while counts["kills"] < options.kills:
+            if moment := kill_and_resume(run, rng.uniform(0, duration), workers=rng.randrange(3)):
+                counts.update({"kills": 1, moment: 1, "identical": result(run) == expected})
+            shutil.rmtree(run)
+    print(json.dumps(counts))
+    sys.exit(counts["identical"] != counts["kills"])
+
+
+if __name__ == "__main__":
+    main()

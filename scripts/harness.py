@@ -1,0 +1,187 @@
+"""What the benchmarks share: their data, the two trainers' command lines, and measurement from outside."""
+
+import argparse
+import contextlib
+import csv
+import itertools
+import json
+import os
+import platform
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86")
+MIB, GIB = 2**20, 2**30
+
+
+@dataclass(frozen=True)
+class Measured:
+    output: str
+    seconds: float
+    host_peak: int  # resident bytes, summed over the process tree
+    largest_process: int
+    device_peak: int | None
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--data", type=Path, default=SHARED_DATA / "coco/captions.csv", help="a table or a folder"
+    )
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
+    return parser
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Beside the project, since /tmp may be RAM. It holds the cache too, so every run starts cold."""
+    (ROOT / "runs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=ROOT / "runs") as folder:
+        os.environ["CLIPFT_CACHE"] = f"{folder}/cache"
+        yield Path(folder)
+
+
+def measure(command: Sequence[object], *, every: float = 0.02, watch_gpu: bool = False) -> Measured:
+    """Samples the tree's resident sizes, and also takes the kernel's own high-water mark."""
+    idle_gpu = _gpu_bytes() if watch_gpu else 0
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.monotonic()
+        process = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
+        peak = device_peak = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            peak = max(peak, _tree_bytes(process))
+            device_peak = max(device_peak, _gpu_bytes() - idle_gpu if watch_gpu else 0)
+            time.sleep(every)
+        seconds = time.monotonic() - started
+        log.seek(0)
+        output = log.read()
+    if ended[1]:
+        sys.exit(f"This failed: {' '.join(map(str, command))}\n{output[-3000:]}")
+    largest = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Measured(output, seconds, max(peak, largest), largest, device_peak if watch_gpu else None)
+
+
+def clipft(*words: object) -> list[object]:
+    return [sys.executable, "-m", "clipft", *words]
+
+
+def clipft_json(*words: object) -> Any:
+    command = [str(word) for word in clipft(*words, "--json")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(done.stdout or sys.exit(done.stderr))
+
+
+def make_shards(source: Path, samples: int, folder: Path) -> Path:
+    """One sample for each caption of each picture, repeated if there are too few."""
+    from clipft.data.datasets import open_dataset
+    from clipft.schema.data import CacheConfig, DataConfig
+
+    if not source.exists():
+        sys.exit(f"{source} is missing. Name captioned photographs with --data.")
+    dataset = open_dataset((str(source.absolute()),), DataConfig(), CacheConfig())
+    usable = (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
+    pairs = ((sample.picture, caption) for sample in usable for caption in sample.captions)
+    (folder / "pairs").mkdir()
+    with (folder / "pairs.csv").open("w", newline="", encoding="utf-8") as table:
+        rows = csv.writer(table)
+        rows.writerow(["image", "caption"])
+        for number, (picture, caption) in enumerate(itertools.islice(itertools.cycle(pairs), samples)):
+            (folder / f"pairs/{number}.jpg").write_bytes(picture.read())
+            rows.writerow([f"pairs/{number}.jpg", caption])
+    measure(clipft("pack", f"src={folder}/pairs.csv", f"out={folder}/shards"))
+    shutil.rmtree(folder / "pairs")
+    return folder / "shards"
+
+
+def peer_python(given: Path | None) -> Path:
+    """The peer needs an older webdataset. Its environment sees ours behind it, so both use one torch."""
+    folder = ROOT / ".venv-peer"
+    if not given and not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
+        subprocess.run(
+            [folder / "bin/pip", "install", "-q", "--no-warn-conflicts", *PEER_PACKAGES], check=True
+        )
+        (folder / "ready").touch()
+    return given or folder / "bin/python"
+
+
+def peer(
+    python: Path, shards: Path, device: str, batch: int, accumulate: int, steps: int, *more: object
+) -> list[object]:
+    """open_clip's trainer on ViT-B-32 from random weights."""
+    return [
+        *(python, "-m", "open_clip_train.main", "--model", "ViT-B-32", "--device", device, "--epochs", 1),
+        *("--dataset-type", "webdataset", "--train-data", "::".join(map(str, sorted(shards.glob("*.tar"))))),
+        *("--dataset-resampled", "--train-num-samples", batch * steps, "--lr", 1e-5, "--warmup", 1),
+        *("--batch-size", batch // accumulate, "--accum-freq", accumulate, "--grad-clip-norm", 1),
+        *("--logs", tempfile.mkdtemp(dir=shards.parent), "--save-frequency", 0, "--log-every-n-steps", 1),
+        *("--precision", "fp32" if device == "cpu" else "amp", *more),
+    ]
+
+
+def peer_rates(output: str) -> list[float]:
+    return [float(rate) for rate in re.findall(r"Batch \(t\): [\d.]+, ([\d.e+]+)/s", output)]
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f}"
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def describe_machine() -> None:
+    from importlib.metadata import version
+
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    ram = gib(psutil.virtual_memory().total)
+    print(
+        f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, {ram} GiB, "
+        f"torch {version('torch')}\n"
+    )
+
+
+def _tree_bytes(root: psutil.Process) -> int:
+    sizes = set()
+    with contextlib.suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            memory = process.memory_info()
+            # A child that has not yet left vfork reports its parent's very figures.
+            if process is root or memory.vms != process.parent().memory_info().vms:
+                sizes.add((process.pid, memory.rss))
+    return sum(rss for _, rss in sizes)
+
+
+def _gpu_bytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return (
+        sum(map(int, subprocess.run(query, capture_output=True, text=True, check=True).stdout.split())) * MIB
+    )

@@ -1,0 +1,80 @@
+"""Real clipft processes that start in a moment, because they fork from one that has imported torch."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import troubles
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["preloaded"])
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the server ignores our sys.path
+PATIENCE_SECONDS = 120
+
+
+class Process:
+    """Runs `work(*arguments)`, which must be importable. `prepare` runs in the child first."""
+
+    def __init__(self, work, *arguments, env=None, prepare=None):
+        self.log = Path(tempfile.mkstemp(suffix=".log", dir=".")[1])
+        self.process = CONTEXT.Process(target=_child, args=(work, arguments, env or {}, prepare, self.log))
+        self.process.start()
+        self.pid = self.process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def wait(self):
+        self.process.join(PATIENCE_SECONDS)
+        if self.process.is_alive():
+            self.process.kill()
+            raise AssertionError(f"It hangs:\n{self.output}")
+        return self.process.exitcode
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            assert self.process.is_alive() and time.monotonic() < deadline, self.output
+            time.sleep(0.005)
+
+    def wait_for_step(self, run, step):
+        log = Path(run) / "metrics.jsonl"
+        self.wait_until(lambda: log.exists() and f'{{"step": {step}, "epoch"' in log.read_text())
+
+
+def command(*words, **options):
+    from clipft.cli import main
+
+    return Process(main, [str(word) for word in words], **options)
+
+
+def rank_environments(world=2):
+    store = str(Path(tempfile.mkdtemp(dir=".")).absolute() / "store")
+    job = {"WORLD_SIZE": str(world), "CLIPFT_RENDEZVOUS": store}
+    return [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
+
+
+def ranks(*words, prepare=(None, None)):
+    return [
+        command(*words, env=env, prepare=own) for env, own in zip(rank_environments(), prepare, strict=True)
+    ]
+
+
+def _child(work, arguments, env, prepare, log):
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(env)
+    if prepare:
+        prepare()
+    sys.exit(work(*arguments))
+
+
+def stopped_at(step, number, *words):
+    """`clipft train`, which sends itself a signal in this step."""
+    return command("train", *words, prepare=partial(troubles.at_step, step, troubles.send_self, number))

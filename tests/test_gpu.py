@@ -1,0 +1,92 @@
+"""These need CUDA. `scripts/gpu_check` runs them."""
+
+import signal
+
+import pytest
+import torch
+
+from processes import stopped_at
+from support import (
+    TINY,
+    assert_same_gradients,
+    built_learner,
+    cli,
+    dense_gradients,
+    losses,
+    random_batch,
+    saved_steps,
+    shared,
+    step_gradients,
+    summary,
+)
+
+pytestmark = pytest.mark.gpu
+CUDA = (*TINY, "device=cuda", "precision.tf32=false")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp16", 0.1)])
+def test_chunks_give_the_dense_gradient(precision, tolerance):
+    if precision == "bf16" and not torch.cuda.is_bf16_supported():
+        pytest.skip("this GPU has no bf16")
+    with built_learner(*CUDA, f"precision={precision}", "memory=low") as (learner, source):
+        assert_same_gradients(
+            step_gradients(learner, random_batch(source))[1], dense_gradients()[1], tolerance
+        )
+
+
+def test_a_step_never_makes_the_host_wait():
+    with built_learner(*CUDA, "precision=fp16", "memory.chunk_size=4") as (learner, source):
+        batch = shared(learner, random_batch(source))
+        learner.learn(batch, 1, 1e-3).read()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            outcome = learner.learn(batch, 2, 1e-3)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert outcome.read()["loss"] > 0
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "precision=auto",
+        "precision=fp16",
+        "memory.offload=host",
+        "memory.offload=disk",
+        "optim=adamw-8bit",
+        "tune=lora",
+    ],
+)
+def test_a_stopped_run_resumes_on_the_gpu_and_then_on_the_cpu(word):
+    words = (*CUDA, word, "train.steps=6", "checkpoint.every_steps=2")
+    assert stopped_at(3, signal.SIGTERM, *words, "run.dir=stopped").wait() == 128 + signal.SIGTERM
+    assert cli("train", *words, "run.dir=unbroken") == 0
+    assert cli("resume", "ckpt=stopped") == 0
+    assert dict(losses("stopped")) == pytest.approx(dict(losses("unbroken")), abs=0.02)
+    assert cli("resume", "ckpt=stopped", "device=cpu", "precision=fp32", "train.steps=7") == 0
+    assert saved_steps("stopped")[-1] == 7
+
+
+def test_a_real_out_of_memory_error_is_retried_smaller():
+    words = (
+        *CUDA,
+        "train.batch_size=1920",
+        "train.steps=2",
+        "memory=none",
+        "memory.loss_tile=256",
+        "run.dir=run",
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(300 * 2**20 / torch.cuda.mem_get_info()[1])
+    try:
+        assert cli("train", *words) == 0
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert summary("run")["plan"]["chunk_size"] < 1920
+
+
+def test_training_gives_the_gpus_memory_back():
+    assert cli("train", *CUDA, "train.steps=2") == 0
+    held = torch.cuda.memory_allocated()
+    assert cli("train", *CUDA, "train.steps=2") == 0
+    assert torch.cuda.memory_allocated() == held

@@ -1,0 +1,71 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from open_clip.loss import ClipLoss, SigLipLoss
+
+from clipft.losses.contrastive import Pairs
+from clipft.losses.objective import Embeddings, Objective
+
+COUNT = 11
+
+
+@pytest.fixture
+def leaves():
+    generator = torch.Generator().manual_seed(0)
+    rows = [F.normalize(torch.randn(COUNT, 16, generator=generator, dtype=torch.float64)) for _ in range(2)]
+    scalars = [torch.tensor(value, dtype=torch.float64) for value in (12.0, -3.0)]
+    return [tensor.requires_grad_() for tensor in (*rows, *scalars)]
+
+
+def assert_matches(objective, leaves, pairs, expected):
+    loss, gradients = objective(Embeddings(*leaves), pairs)
+    torch.testing.assert_close(loss, expected, check_dtype=False)  # open_clip sums its sigmoid loss in fp32
+    torch.testing.assert_close(
+        list(gradients), list(torch.autograd.grad(expected, leaves, materialize_grads=True))
+    )
+
+
+@pytest.mark.parametrize("tile", [1, 4, COUNT])
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_tiles_match_open_clips_dense_loss(leaves, kind, tile):
+    image, text, scale, bias = leaves
+    expected = ClipLoss()(image, text, scale) if kind == "softmax" else SigLipLoss()(image, text, scale, bias)
+    assert_matches(Objective(kind, tile), leaves, Pairs(torch.arange(COUNT), torch.arange(COUNT)), expected)
+
+
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_shared_pictures_and_captions_are_positives(leaves, kind):
+    image, text, scale, bias = leaves
+    pictures, captions = torch.arange(COUNT) // 2, torch.arange(COUNT) % 4
+    positive = ((pictures[:, None] == pictures) | (captions[:, None] == captions)).double()
+    logits, target = scale * image @ text.T, positive / positive.sum(1, keepdim=True)
+    if kind == "softmax":
+        expected = (F.cross_entropy(logits, target) + F.cross_entropy(logits.T, target)) / 2
+    else:
+        expected = F.binary_cross_entropy_with_logits(logits + bias, positive, reduction="sum") / COUNT
+    assert_matches(Objective(kind, 3), leaves, Pairs(pictures, captions), expected)
+
+
+def test_matryoshka_is_the_mean_over_sizes(leaves):
+    image, text, scale, _ = leaves
+    short = ClipLoss()(F.normalize(image[:, :4]), F.normalize(text[:, :4]), scale)
+    pairs = Pairs(torch.arange(COUNT), torch.arange(COUNT))
+    assert_matches(
+        Objective("softmax", 5, short_sizes=(4,)), leaves, pairs, (ClipLoss()(image, text, scale) + short) / 2
+    )
+
+
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_no_tensor_grows_with_the_square_of_the_batch(kind):
+    class Largest(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    rows, ids = F.normalize(torch.randn(512, 8)), torch.arange(512)
+    with Largest() as largest:
+        Objective(kind, 64)(Embeddings(rows, rows, torch.tensor(10.0), torch.tensor(0.0)), Pairs(ids, ids))
+    assert largest.size == 64 * 64

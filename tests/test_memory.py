@@ -1,0 +1,230 @@
+import json
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import clipft
+import processes
+import troubles
+from clipft import host
+from clipft.build import model
+from clipft.build.planning import Survey
+from clipft.memory.forecast import PARTS, forecast
+from clipft.memory.planner import HEADROOM
+from clipft.memory.workload import Limits, Plan
+from clipft.models.encoder import Encoder
+from clipft.parallel.job import Job
+from clipft.units import GIB, MIB
+from support import TINY, built_learner, cli, final_weights, lines, random_batch, saved_steps, shared, summary
+
+CPU = torch.device("cpu")
+
+
+def planner_for(*words):
+    config = clipft.load_config(*words)
+    return Survey.of(config, model.stored_model(config, None).source, None, CPU, Job()).planner(config)
+
+
+def plan_json(capsys, *words):
+    code = cli("plan", "--json", *words)
+    return code, json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module")
+def vit():
+    planner = planner_for(
+        "model=vit-b-32", "device=cpu", "precision=fp32", "train.batch_size=128", "data.workers=0"
+    )
+    return replace(planner, work=replace(planner.work, runtime_bytes=800 * MIB))
+
+
+def test_the_profile_matches_what_autograd_keeps_for_a_real_batch():
+    with built_learner(*TINY) as (learner, source):
+        batch = random_batch(source, [f"{number} " * 40 for number in range(8)])
+        weights, kept = {weight.data_ptr() for weight in learner.step.encoder.parameters()}, {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            learner.step(shared(learner, batch), 1)
+    expected = 8 * planner_for(*TINY).work.model.total(lambda stage: stage.activations.saved)
+    assert sum(size for place, size in kept.items() if place not in weights) == pytest.approx(
+        expected, rel=0.03
+    )
+
+
+@pytest.mark.parametrize("gib", [2.5, 3, 4, 6, 20])
+def test_the_plan_fits_and_a_wider_chunk_would_not(vit, gib):
+    planner = replace(vit, limits=Limits(int(gib * GIB)))
+    plan = planner.choose()
+    assert forecast(planner.work, plan).host_peak <= HEADROOM * gib * GIB
+    assert plan.chunk_size == 128 or not planner.fits(replace(plan, chunk_size=plan.chunk_size + 1))
+    assert gib < 20 or plan == Plan(128)
+
+
+def test_stated_settings_stand(vit):
+    memory = replace(vit.memory, chunk_size=5, recompute_image_blocks=3, offload="disk")
+    plan = replace(vit, memory=memory, limits=Limits(20 * GIB)).choose()
+    assert (plan.chunk_size, plan.recompute_image_blocks, plan.offload) == (5, 3, "disk")
+
+
+@pytest.mark.parametrize(
+    "lever",
+    [{"chunk_size": 16}, {"recompute_image_blocks": 6}, {"recompute_text_blocks": 12}, {"offload": "disk"}],
+)
+def test_each_lever_lowers_the_forecast(vit, lever):
+    assert (
+        forecast(vit.work, replace(Plan(64), **lever)).host_peak
+        < forecast(vit.work, Plan(64)).host_peak - 200 * MIB
+    )
+
+
+def test_plan_needs_no_weights_and_estimates_for_an_absent_gpu(capsys):
+    code, result = plan_json(
+        capsys, "model=vit-b-32", "train.batch_size=4096", "device=cuda:63", "memory.budget=8GiB"
+    )
+    assert (code, result["fits"], result["is_estimate"]) == (0, True, True)
+    assert result["device_peak_bytes"] == sum(result["device_parts"].values()) <= 8 * GIB
+    assert set(PARTS) <= set(result["host_parts"]) and 1 <= result["chunk_size"] < 4096
+    assert result["checkpoint_bytes"] == pytest.approx(
+        3 * 4 * 151_277_313, rel=1e-4
+    )  # weights and two moments
+    assert {"optim=adamw-8bit", "tune=lora"} <= {saving["override"] for saving in result["savings"]}
+
+
+def test_where_nothing_fits_the_overrides_offered_do(capsys):
+    words = ("model=vit-b-32", "device=cuda:63", "memory.budget=1.7GiB")
+    code, result = plan_json(capsys, *words)
+    assert (code, result["fits"]) == (3, False)
+    assert "tune=lora" in result["would_fit"]
+    for override in (result["would_fit"][0], result["would_fit"][-1].partition(",")[0]):
+        assert plan_json(capsys, *words, *override.split())[1]["fits"]
+
+
+def test_a_run_that_cannot_fit_exits_3_before_any_work(capsys):
+    assert cli("train", *TINY, "memory.host_budget=100MiB", "run.dir=run") == 3
+    assert "memory.host_budget=" in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/job",
+            {
+                "pod/memory.max": 900,
+                "pod/memory.current": 500,
+                "pod/memory.stat": "inactive_file 100",
+                "pod/job/memory.max": "max",
+                "pod/job/memory.current": 400,
+                "pod/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/job\n3:cpu,cpuacct:/job",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "total_inactive_file 100",
+                "cpu/cpu.cfs_quota_us": 100000,
+                "cpu/cpu.cfs_period_us": 100000,
+            },
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_container_limits_are_read(tmp_path, monkeypatch, membership, files):
+    for name, content in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(content))
+    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    assert (host.available_memory(), host.usable_cores()) == (500, 1)
+
+
+def run_out_of_memory(monkeypatch, above, after_calls):
+    """In the backward pass, so that part of the gradient is already on the weights."""
+    forward, calls = Encoder.forward, []
+
+    def fail(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def limited(self, chunk):
+        out = forward(self, chunk)
+        if out.image is not None and out.image.requires_grad:
+            calls.append(len(chunk.images))
+            if len(calls) > after_calls and len(chunk.images) > above:
+                out.image.register_hook(fail)
+        return out
+
+    monkeypatch.setattr(Encoder, "forward", limited)
+
+
+def test_out_of_memory_repeats_the_step_smaller_and_loses_nothing(monkeypatch):
+    words = (*TINY, "memory=none", "optim=sgd", "train.steps=4", "log.keys=true")
+    assert cli("train", *words, "run.dir=roomy") == 0
+    run_out_of_memory(monkeypatch, above=4, after_calls=2)
+    assert cli("train", *words, "run.dir=tight") == 0
+    assert [line.get("keys") for line in lines("tight")] == [line.get("keys") for line in lines("roomy")]
+    assert [(line["step"], line["chunk_size"]) for line in lines("tight") if "chunk_size" in line] == [(2, 3)]
+    assert summary("tight")["plan"]["chunk_size"] == 3
+    torch.testing.assert_close(final_weights("tight"), final_weights("roomy"))
+
+
+def test_out_of_memory_at_one_pair_saves_and_exits_3(monkeypatch):
+    run_out_of_memory(monkeypatch, above=0, after_calls=3)
+    assert cli("train", *TINY, "memory=none", "run.dir=run") == 3
+    assert (saved_steps("run"), summary("run")["status"]) == ([2], "out_of_memory")
+
+
+def test_the_dry_step_shrinks_a_chunk_that_the_forecast_got_wrong(monkeypatch, capsys):
+    run_out_of_memory(monkeypatch, above=1, after_calls=1)
+    assert cli("train", *TINY, "train.steps=1", "run.dir=run") == 0
+    assert "A dry step" in capsys.readouterr().err
+    assert summary("run")["plan"]["chunk_size"] == 1 and "chunk_size" not in lines("run")[1]
+
+
+def train_with_room(room, *words):
+    return cli("train", *words, f"memory.host_budget={psutil.Process().memory_info().rss + room}")
+
+
+def test_a_leak_sheds_the_loader_then_saves_and_exits_3_inside_the_budget(capsys):
+    words = (*TINY, "data.workers=2", "data.prefetch=2", "train.steps=60", "run.dir=run")
+    process = processes.Process(
+        train_with_room, 700 * MIB, *words, prepare=partial(troubles.at_step, 2, troubles.leak, 25 * MIB)
+    )
+    assert process.wait() == 3, process.output
+    told = [
+        process.output.index(text)
+        for text in ("lowering data.prefetch", "lowering data.workers", "the trainer went from")
+    ]
+    assert told == sorted(told)
+    result = summary("run")
+    assert result["host_peak_bytes"] <= result["host_limit_bytes"]
+    assert saved_steps("run") == [result["steps"]]
+    assert cli("resume", "ckpt=run", "memory.host_budget=null", f"train.steps={result['steps'] + 1}") == 0
+    assert "ran out of memory" in capsys.readouterr().err
+
+
+def test_after_a_kill_for_memory_resume_plans_lower(capsys):
+    assert cli("train", *TINY, "train.batch_size=600", "train.steps=1", "run.dir=run") == 0
+    before = summary("run")["plan"]
+    reading = {
+        "host_bytes": 15 * GIB,
+        "ceiling_bytes": 16 * GIB,
+        "oom_kills": None,
+        "ran_out": False,
+        "plan": before,
+    }
+    Path("run/memory.json").write_text(json.dumps(reading))
+    assert cli("resume", "ckpt=run", "train.steps=2") == 0
+    assert "15.00 GiB of 16.00 GiB. Planning lower" in capsys.readouterr().err
+    planner = planner_for(*TINY, "train.batch_size=600")
+    assert planner.share(Plan(**summary("run")["plan"])) < planner.share(Plan(**before))

@@ -1,0 +1,119 @@
+"""Updates, against the libraries' own optimizers."""
+
+import math
+
+import pytest
+import torch
+
+from clipft.models.tuning import decays
+from clipft.schema import OptimConfig
+from clipft.training import scaler
+from clipft.training.schedule import Schedule, warmup_steps
+from support import TINY, built_learner, random_batch, shared
+
+LR = 1e-2
+
+
+def reference_optimizer(name, groups):
+    if name == "sgd":
+        return torch.optim.SGD(groups, LR, momentum=0.9)
+    if name == "adamw":
+        return torch.optim.AdamW(groups, LR, betas=(0.9, 0.98), eps=1e-6)
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(groups, LR, betas=(0.9, 0.98), eps=1e-6)
+
+
+def give_gradients(generator, *weight_sets):
+    for same in zip(*weight_sets, strict=True):
+        gradient = torch.randn(same[0].shape, generator=generator)
+        for weight in same:
+            weight.grad = gradient.clone()
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "adamw-8bit"])
+def test_updates_match_the_library_and_offloading_changes_no_bit(name):
+    # A gradient that differs in its last bit can round to another 8-bit code, so that case goes unclipped.
+    clip_norm, results = None if name == "adamw-8bit" else 1.0, []
+    for offload in ("none", "disk"):
+        words = (
+            f"optim={name}",
+            f"memory.offload={offload}",
+            "optim.weight_decay=0.1",
+            f"optim.clip_norm={clip_norm or 'null'}",
+        )
+        with built_learner(*TINY, *words) as (learner, _):
+            weights, generator = learner.updater.weights, torch.Generator().manual_seed(0)
+            copies = {key: torch.nn.Parameter(weight.detach().clone()) for key, weight in weights.items()}
+            groups = [
+                {"params": [copies[key]], "weight_decay": 0.1 * decays(learner.step.encoder, key)}
+                for key in copies
+            ]
+            theirs = reference_optimizer(name, groups)
+            for _ in range(3):
+                give_gradients(generator, weights.values(), copies.values())
+                if clip_norm:
+                    torch.nn.utils.clip_grad_norm_(copies.values(), clip_norm)
+                theirs.step()
+                learner.updater.apply(LR, torch.zeros(()))
+            torch.testing.assert_close(weights, copies, rtol=1e-4, atol=1e-5)
+            results.append(weights)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "adamw-8bit"])
+def test_a_gradient_that_is_not_finite_changes_nothing_and_halves_the_scale(name):
+    with built_learner(*TINY, f"optim={name}", "precision=fp16") as (learner, _):
+        updater = learner.updater
+        before = {key: weight.detach().clone() for key, weight in updater.weights.items()}
+        give_gradients(torch.Generator().manual_seed(0), updater.weights.values())
+        updater.weights["visual.proj"].grad[0, 0] = math.inf
+        assert updater.apply(LR, torch.zeros(()))["skipped"] == 1
+        torch.testing.assert_close(
+            {key: weight.detach() for key, weight in updater.weights.items()}, before, rtol=0, atol=0
+        )
+        assert not any(lazy.read().any() for lazy in updater.state().values())
+        assert (updater.updates, updater.scaler.scale) == (0, scaler.INITIAL_SCALE / 2)
+
+
+def test_the_loss_scale_follows_torchs_scaler(monkeypatch):
+    monkeypatch.setattr(scaler, "GROWTH_INTERVAL", 3)
+    ours = scaler.LossScaler(True, torch.device("cpu"))
+    theirs = torch.amp.GradScaler("cpu", init_scale=scaler.INITIAL_SCALE, growth_interval=3)
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for overflows in (0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0):
+        optimizer.zero_grad()
+        theirs.scale(weight.sum() * (math.inf if overflows else 1)).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(torch.tensor(bool(overflows)))
+        assert ours.scale.item() == theirs.get_scale()
+
+
+def test_the_loss_scale_is_taken_out_before_the_update():
+    norms = []
+    for precision in ("fp32", "fp16"):
+        with built_learner(*TINY, f"precision={precision}") as (learner, source):
+            norms.append(learner.learn(shared(learner, random_batch(source)), 1, LR).read()["grad_norm"])
+    assert norms[1] == pytest.approx(norms[0], rel=0.02)
+
+
+def test_the_temperature_is_clamped():
+    with built_learner(*TINY, "optim=sgd", "optim.clip_norm=null") as (learner, _):
+        log_scale = learner.step.encoder.logit_scale
+        log_scale.grad = torch.tensor(-50.0)
+        learner.updater.apply(1.0, torch.zeros(()))
+        assert log_scale.exp().item() == pytest.approx(100)
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    assert [warmup_steps(OptimConfig(warmup=warmup), 50) for warmup in (0, 0.1, 7)] == [0, 5, 7]
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 2.0)
+    cosine, expected = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8), [1.0, 2.0]
+    for _ in range(8):
+        expected += cosine.get_last_lr()
+        optimizer.step()
+        cosine.step()
+    assert [Schedule(2.0, 2, 10, decays=True)(step) for step in range(1, 11)] == pytest.approx(expected)
+    assert Schedule(2.0, 2, 10, decays=False)(10) == 2.0

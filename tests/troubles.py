@@ -1,0 +1,51 @@
+"""Faults to plant in a child process before it runs. Each takes effect at a step."""
+
+import os
+import resource
+import signal
+
+from clipft.errors import DataError
+from clipft.training.learner import Learner
+
+_leaked = []
+
+
+def at_step(step, trouble, *arguments):
+    learn = Learner.learn
+
+    def troubled(self, batch, number, lr):
+        if number >= step:
+            trouble(*arguments)
+        return learn(self, batch, number, lr)
+
+    Learner.learn = troubled
+
+
+def send_self(number):
+    os.kill(os.getpid(), number)
+
+
+def leak(size):
+    _leaked.append(b"x" * size)
+
+
+def cap_file_size(size):
+    """The kernel then refuses a longer file part-way through, as a full disk does."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def lose_data():
+    from clipft.data.drawing import Drawing
+
+    def read(self):
+        raise DataError("Cannot read the picture: its disk is gone.")
+
+    Drawing.read = read
+
+
+def poison_pixels():
+    from clipft.models.towers import Pixels
+
+    convert = Pixels.__call__
+    Pixels.__call__ = lambda *arguments: convert(*arguments) * float("nan")
