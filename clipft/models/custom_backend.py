@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 from clipft.errors import ConfigError, first_line
+from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.layers import find_layers, under
 from clipft.models.source import ModelSource
@@ -36,18 +38,28 @@ class CustomSource(ModelSource):
             raise ConfigError("model=custom needs model.name=module:function or model.name=file.py:function.")
         try:
             return getattr(_import(place), function)
-        except (ImportError, OSError, AttributeError) as error:
+        except Exception as error:  # the user's code can raise anything
             raise ConfigError(
                 f"The factory {self.config.name} cannot be imported: {first_line(error)}"
             ) from None
 
     def _call_factory(self) -> Mapping[str, Any]:
-        made = self.factory()
+        factory = self.factory
+        try:
+            made = factory()
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise ConfigError(
+                f"The factory {self.config.name} raised {type(error).__name__} "
+                f"at {place.filename}:{place.lineno}: {first_line(error)}"
+            ) from None
         missing = [name for name in _REQUIRED if not isinstance(made, Mapping) or name not in made]
         if missing:
             raise ConfigError(
                 f"The factory {self.config.name} must return a dict with: {', '.join(missing)}."
             )
+        if not isinstance(made["model"], nn.Module):
+            raise ConfigError("The factory's model must be a torch.nn.Module.")
         children = dict(made["model"].named_modules())
         for side in ("image_tower", "text_tower"):
             if not isinstance(made[side], str) or made[side] not in children:
@@ -94,6 +106,9 @@ class CustomSource(ModelSource):
             ),
             Tower(find_layers(model, under(f"{text}.")), model.get_submodule(text)),
         )
+
+    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+        return model.get_submodule(self.recipe["image_tower"]), model.get_submodule(self.recipe["text_tower"])
 
     def describe_inputs(self) -> Preprocessing:
         recipe, size = self.recipe, self.recipe["image_size"]

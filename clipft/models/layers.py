@@ -38,6 +38,13 @@ def find_layers(model: nn.Module, owns: Callable[[str], bool], *, interleaved: b
         inside = [depth for depth, (prefix, _) in enumerate(blocks, 1) if name.startswith(prefix + ".")]
         past_blocks = past_blocks or bool(inside)
         depths[name] = inside[0] if inside else _depth_outside_blocks(name, len(blocks), past_blocks)
+    if depths and max(depths.values()) <= len(blocks) + 1:
+        # No name says "head", as in a plain `nn.Sequential`: a final linear layer outside the blocks is one.
+        last = list(depths)[-1].rpartition(".")[0]
+        if isinstance(model.get_submodule(last), nn.Linear) and not last.startswith(
+            tuple(f"{n}." for n, _ in blocks)
+        ):
+            depths |= {name: len(blocks) + 2 for name in depths if name.startswith(f"{last}.")}
     modules = [module for name, module in model.named_modules() if name and owns(name + ".")]
     return Layers([block for _, block in blocks], depths, modules)
 

@@ -13,6 +13,7 @@ from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from torch import nn
 
 from clipft.errors import ConfigError, did_you_mean, first_line, require
+from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.open_clip_towers import wrap_open_clip
 from clipft.models.source import ModelSource
@@ -123,6 +124,9 @@ class OpenClipSource(ModelSource):
 
     def wrap(self, model: nn.Module) -> Encoder:
         return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout)
+
+    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+        return model.encode_image, model.encode_text
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -3,11 +3,12 @@
 import abc
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.weights import parameters_on_meta
 from clipft.preprocessing import Preprocessing
@@ -19,6 +20,7 @@ class ModelSource(abc.ABC):
     """`saved` is a folder from `write_config`; with it, only `base_weights` needs the original model."""
 
     weights_file: ClassVar[str] = "model.safetensors"
+    tokenizer: Any = None  # the library's own, where there is one
 
     def __init__(self, config: ModelConfig, seed: int, saved: Path | None = None) -> None:
         self.config, self.seed, self.saved = config, seed, saved
@@ -29,6 +31,10 @@ class ModelSource(abc.ABC):
 
     @abc.abstractmethod
     def wrap(self, model: nn.Module) -> Encoder: ...
+
+    @abc.abstractmethod
+    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+        """The library's own functions from pixels and from tokens to embeddings, with no shortcut."""
 
     @abc.abstractmethod
     def describe_inputs(self) -> Preprocessing: ...
@@ -48,6 +54,11 @@ class ModelSource(abc.ABC):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         return self.describe_inputs()
+
+    @property
+    def licence(self) -> str | None:
+        """Where it is known to restrict use."""
+        return None
 
     @property
     def has_stored_base(self) -> bool:

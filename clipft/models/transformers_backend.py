@@ -4,7 +4,7 @@ import importlib.util
 import json
 import shutil
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ import numpy as np
 from torch import nn
 
 from clipft.errors import ConfigError, first_line, require
+from clipft.files import read_json
+from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.source import ModelSource
 from clipft.models.transformers_inputs import image_spec
-from clipft.models.transformers_towers import wrap_native, wrap_remote
+from clipft.models.transformers_towers import feature_functions, wrap_native, wrap_remote
 from clipft.preprocessing import Preprocessing
+from clipft.reporting import console
 from clipft.tensorfile import Tensors, open_tensors
 
 NATIVE_TYPES = ("clip", "siglip")
@@ -29,6 +32,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _OPTIONAL_KERNELS = {"use_text_flash_attn": "flash_attn", "use_vision_xformers": "xformers"}
+_NON_COMMERCIAL = {"jina-clip-v2": "cc-by-nc-4.0"}
 _REMOTE_CONTEXT_LENGTH = 77
 _ALTERNATIVES = (
     "Check the name and the network, or use a folder (model.name=DIR), a weights file "
@@ -41,8 +45,14 @@ class TransformersSource(ModelSource):
     def library(self) -> Any:
         return require("transformers", "transformers", f"The model {self.config.name}")
 
+    @property
+    def licence(self) -> str | None:
+        return _NON_COMMERCIAL.get(Path(self.config.name or "").name)
+
     @cached_property
     def root(self) -> Path:
+        if self.licence:
+            _warn_of_licence(self.config.name, self.licence)
         return self.saved or self._fetch(_SMALL_FILES)
 
     @cached_property
@@ -97,11 +107,10 @@ class TransformersSource(ModelSource):
                 return self.library.AutoModel.from_config(
                     settings, attn_implementation="sdpa", dtype="float32"
                 )
-            for flag, package in _OPTIONAL_KERNELS.items():
-                if hasattr(settings, flag) and not importlib.util.find_spec(package):
-                    setattr(settings, flag, False)
+            settings.update(missing_kernels(settings))
+            model = self.library.AutoModel.from_config(settings, trust_remote_code=True, dtype="float32")
             # Base weights that a model freezes behind adapters of its own are ours to tune.
-            return self.library.AutoModel.from_config(settings, trust_remote_code=True).requires_grad_()
+            return model.requires_grad_()
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"transformers cannot build {self.config.name}: {first_line(error)}") from None
 
@@ -114,6 +123,9 @@ class TransformersSource(ModelSource):
         if self.config.patch_dropout and not encoder.image.drops_patches:
             raise ConfigError(f"{self.config.name} cannot drop patches. Use model.patch_dropout=0.")
         return encoder
+
+    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+        return feature_functions(model, self.tokenizer.pad_token_id if self.is_remote else None)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -167,10 +179,28 @@ class TransformersSource(ModelSource):
             if not path.name.endswith(".index.json") and (self.is_remote or path.suffix != ".py"):
                 shutil.copyfile(path, folder / path.name)
         (folder / "config.json").write_text(json.dumps(_as_float32(self.settings), indent=2))
+        if self.settings.get("model_type") == "siglip":
+            # It trained on its padding, so its tokenizer must not hand it a mask.
+            options = read_json(folder / "tokenizer_config.json") | {"model_input_names": ["input_ids"]}
+            (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
         if self.folder != self.root:
             # Flattened, so that both transformers and sentence-transformers load the folder.
             module = json.loads((self.root / "modules.json").read_text())[0]
             (folder / "modules.json").write_text(json.dumps([module | {"path": ""}], indent=2))
+
+
+def missing_kernels(settings: Any) -> dict[str, bool]:
+    """The changes to a config that switch off the kernels which are not installed."""
+    return {
+        flag: False
+        for flag, package in _OPTIONAL_KERNELS.items()
+        if hasattr(settings, flag) and not importlib.util.find_spec(package)
+    }
+
+
+@cache
+def _warn_of_licence(name: str, licence: str) -> None:
+    console.warn(f"{name} is under {licence.upper()}: no commercial use, of it or of its fine-tunes.")
 
 
 def _module_folder(root: Path) -> Path:

@@ -26,7 +26,7 @@ def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
     interpolation = settings.get("interpolation") or _PIL_FILTERS.get(settings.get("resample", 3), "bicubic")
     if "resize_mode" in settings:  # processors modelled on open_clip's, such as jina's
         return ImageSpec(_pair(size), mean, std, settings["resize_mode"], interpolation)
-    if is_siglip or (isinstance(size, dict) and size.get("height")):
+    if size.get("height") if isinstance(size, dict) else is_siglip:
         return ImageSpec(_pair(size), mean, std, "squash", interpolation)
     shortest = size["shortest_edge"] if isinstance(size, dict) else size
     crop = _pair(settings.get("crop_size") or shortest)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from clipft.errors import ConfigError
-from clipft.models.blocks import Block, Projection
+from clipft.models.blocks import Block, Projection, Stage
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.staged import TextTower, VisionTower, first_of, highest_token
@@ -14,13 +14,13 @@ from clipft.models.towers import Pixels, Tower
 from clipft.preprocessing import ImageSpec
 
 _IMAGE = under("vision", "visual", "image")
-_LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
+LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
 
 
 def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
     image_layers, text_layers = _layers(model)
     if model.config.vision_config.attention_dropout or model.config.text_config.attention_dropout:
-        return _through_features(model, spec, pad_id=None)
+        return _through_features(model, spec, None)
     vision, text = model.vision_model, model.text_model
     is_clip = model.config.model_type == "clip"
     eos = model.config.text_config.eos_token_id
@@ -45,7 +45,7 @@ def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
         head=image_head,
         patch_dropout=patch_dropout,
     )
-    find_end = None if not is_clip else highest_token if eos == _LEGACY_EOS else first_of(eos)
+    find_end = None if not is_clip else highest_token if eos == LEGACY_EOS else first_of(eos)
     text_tower = TextTower(
         text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head
     )
@@ -60,19 +60,30 @@ def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
         # jina's keeps the kept indices on a module that blocks share, which recomputation would misread.
         if type(module).__name__ == "PatchDropout":
             module.prob = 0.0
-    takes_mask = "attention_mask" in inspect.signature(model.get_text_features).parameters
-    return _through_features(model, spec, pad_id if takes_mask else None)
+    return _through_features(model, spec, pad_id)
 
 
-def _through_features(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
+def feature_functions(model: Any, pad_id: int | None) -> tuple[Stage, Stage]:
+    """With `pad_id`, a text tower that takes a mask gets one."""
+    is_masked = (
+        pad_id is not None and "attention_mask" in inspect.signature(model.get_text_features).parameters
+    )
+
     def encode_image(pixels: Tensor) -> Tensor:
         return _pooled(model.get_image_features(pixel_values=pixels))
 
     def encode_text(ids: Tensor) -> Tensor:
-        mask = {} if pad_id is None else {"attention_mask": (ids != pad_id).long()}
+        mask = {"attention_mask": (ids != pad_id).long()} if is_masked else {}
         return _pooled(model.get_text_features(input_ids=ids, **mask))
 
-    image_layers, text_layers = _layers(model)
+    return encode_image, encode_text
+
+
+def _through_features(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
+    (image_layers, text_layers), (encode_image, encode_text) = (
+        _layers(model),
+        feature_functions(model, pad_id),
+    )
     return Encoder(model, Tower(image_layers, encode_image, Pixels(spec)), Tower(text_layers, encode_text))
 
 

@@ -30,6 +30,10 @@ def apply_tuning(encoder: Encoder, tune: TuneConfig, seed: int, unused: list[str
             depth for name, depth in tower.layers.depths.items() if encoder.weights[name].requires_grad
         ]
         tower.frozen_depth = min(trained, default=tower.layers.head + 1)
+    if tune.mode == "lora" and not any(name.endswith(lora.UP) for name in encoder.weights.slots):
+        raise ConfigError(
+            "tune=lora finds no blocks with linear layers to adapt. Use tune=last or tune=full."
+        )
     if all(tower.is_frozen for tower in encoder.towers.values()):
         raise ConfigError(f"tune={tune.mode} finds nothing to train in this model. Use tune=full.")
 
