@@ -5,16 +5,18 @@ clipft export ckpt=latest format=onnx alpha=0.5 out=blended
 clipft export model=siglip-b-16 format=open_clip out=siglip
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from clipft.checkpoint.state import RunState
 from clipft.commands.call import Call
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.schema.fields import REQUIRED, key
 
 if TYPE_CHECKING:
+    from clipft.checkpoint.locate import Origin
     from clipft.config.compose import Overrides
 
 
@@ -39,9 +41,6 @@ def run(call: Call) -> None:
 def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.launch.requests import for_inference
 
-    out = Path(arguments.out).expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
     config, origin = for_inference(arguments.ckpt, overrides, reads_data=False)
     checkpoint = origin.checkpoint if origin else None
     if arguments.alpha != 1 and not checkpoint:
@@ -51,9 +50,18 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.exporting.export import write_export
     from clipft.exporting.subject import Subject
 
-    subject = Subject(
-        stored_model(config, checkpoint), arguments.alpha, checkpoint.state if checkpoint else None
-    )
+    out = Path(arguments.out).expanduser().resolve()
+    subject = Subject(stored_model(config, checkpoint), arguments.alpha, _scored_state(origin))
     cosine = write_export(subject, arguments.format or config.model.backend, out)
     console.say(f"Wrote {out}. Reloaded, its embeddings match at a cosine of {cosine:.6f} or more.")
     return out
+
+
+def _scored_state(origin: "Origin | None") -> RunState | None:
+    """A checkpoint is written before it is scored, so its own scores are in the run's log."""
+    from clipft.reporting.journal import METRICS, read_lines
+
+    if not (origin and origin.checkpoint):
+        return None
+    state, log = origin.checkpoint.state, read_lines(origin.run.path / METRICS) if origin.run else ()
+    return replace(state, evaluations=[*state.evaluations, *(line for line in log if "eval" in line)])

@@ -1,0 +1,58 @@
+"""Write a format, reload it in its own library, and keep it only if it computes the same."""
+
+import importlib
+import math
+from pathlib import Path
+
+import torch
+
+from clipft import files
+from clipft.errors import ClipftError, ConfigError
+from clipft.exporting import probe
+from clipft.exporting.card import model_card
+from clipft.exporting.subject import Subject
+from clipft.memory import allocator
+
+MIN_COSINE = 0.9999
+
+
+def write_export(subject: Subject, format: str, out: Path) -> float:
+    """Returns the lowest cosine. Each stage lets go of its copy of the weights before the next one starts."""
+    _refuse_to_overwrite(out)
+    writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
+    with files.replacing(out) as folder, torch.no_grad():
+        folder.mkdir()
+        writer.write(subject, folder)
+        allocator.give_back()
+        ours = probe.own_answers(subject)
+        allocator.give_back()
+        cosine = _compare(ours, writer.reload(subject, folder), format)
+        allocator.give_back()
+        (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
+        _refuse_to_overwrite(out)  # minutes may have passed
+    return cosine
+
+
+def _refuse_to_overwrite(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
+
+
+def _compare(ours: probe.Answers, theirs: probe.Answers, format: str) -> float:
+    cosines = {
+        side: probe.lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in ("image", "text")
+    }
+    faults = [
+        f"its {side} embeddings match at a cosine of {cosine:.6f}, below {MIN_COSINE}"
+        for side, cosine in cosines.items()
+        if not cosine >= MIN_COSINE
+    ]
+    pairs = zip(ours.scale_and_bias, theirs.scale_and_bias, strict=True)
+    if not all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs):
+        faults.append(f"its logit scale and bias are {theirs.scale_and_bias}, not {ours.scale_and_bias}")
+    if faults:
+        raise ClipftError(
+            f"Reloaded as {format}, this is another model: {'; '.join(faults)}.\n"
+            "Nothing was written. Try the base model's own format, by leaving out format=."
+        )
+    return min(cosines.values())

@@ -1,0 +1,124 @@
+"""One ONNX graph a tower, with the tokenizer and a plain description of the inputs."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clipft import files
+from clipft.errors import first_line, require
+from clipft.exporting import probe
+from clipft.exporting.renaming import Unconvertible
+from clipft.exporting.subject import Subject
+from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.memory import allocator
+from clipft.models.towers import Pixels
+from clipft.models.weights import WeightTable, overwrite
+from clipft.preprocessing import ImageSpec
+
+FORMAT = 1
+INPUTS_FILE = "inputs.json"
+USAGE = """
+import onnxruntime
+
+# inputs.json says how to resize and normalise the pictures, and how to pad the tokens.
+(images,) = onnxruntime.InferenceSession(f"{folder}/image.onnx").run(None, {"pixel_values": pixels})
+(texts,) = onnxruntime.InferenceSession(f"{folder}/text.onnx").run(None, {"input_ids": tokens})
+"""
+_INPUT_NAMES = {"image": "pixel_values", "text": "input_ids"}
+
+
+class _Tower(nn.Module):
+    def __init__(self, model: nn.Module, encode: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.encode = model, encode
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.normalize(self.encode(inputs), dim=-1)
+
+
+def write(subject: Subject, folder: Path) -> None:
+    for package in ("onnxscript", "onnxruntime"):
+        require(package, "onnx", "format=onnx")
+    source, inputs = subject.source, subject.source.preprocessing
+    try:
+        if source.tokenizer is not None:
+            write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
+    except Unconvertible as reason:
+        raise subject.refusal("onnx", str(reason)) from None
+    model, weights = source.skeleton().requires_grad_(False).eval(), subject.weights()
+    for name, tensor in WeightTable(model).items():
+        if name in weights:
+            overwrite(tensor, weights[name].read())
+    examples = _pixels(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
+    for side, encode, example in zip(_INPUT_NAMES, source.plain_towers(model), examples, strict=True):
+        try:
+            _export(_Tower(model, encode).eval(), example, side, folder)
+        except torch.onnx.OnnxExporterError as error:
+            cause = first_line(error.__cause__ or error)
+            raise subject.refusal("onnx", f"torch cannot export its {side} tower ({cause})") from None
+        allocator.give_back()
+    scale, bias = probe.scale_and_bias(model)
+    text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
+    described = {
+        "image": dataclasses.asdict(inputs.image),
+        "text": text,
+        "logit_scale": scale,
+        "logit_bias": bias,
+    }
+    files.write_json(folder / INPUTS_FILE, {"format": FORMAT, **described})
+    # The exporter's caches outlive this call, and they hold the model.
+    for parameter in model.parameters():
+        parameter.data = torch.empty(0)
+
+
+def reload(subject: Subject, folder: Path) -> probe.Answers:
+    described = files.read_json(folder / INPUTS_FILE)
+    image = _run(folder, "image", _pixels(ImageSpec(**described["image"])).numpy())
+    allocator.give_back()
+    text = _run(folder, "text", _tokens(subject, folder, **described["text"]))
+    return probe.Answers(image, text, (described["logit_scale"], described["logit_bias"]))
+
+
+def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
+    # A smaller batch than the one that checks it, so that a size fixed by accident shows.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            tower,
+            (example[:2],),
+            folder / f"{side}.onnx",
+            input_names=[_INPUT_NAMES[side]],
+            output_names=["embeddings"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            external_data=True,
+            verbose=False,
+        )
+
+
+def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:
+    runtime = require("onnxruntime", "onnx", "format=onnx")
+    options = runtime.SessionOptions()
+    options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of each matrix
+    session = runtime.InferenceSession(folder / f"{side}.onnx", options, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(None, {_INPUT_NAMES[side]: inputs})[0])
+
+
+def _pixels(spec: ImageSpec) -> Tensor:
+    return Pixels(spec)(probe.views(spec), torch.device("cpu")).contiguous()
+
+
+def _tokens(subject: Subject, folder: Path, context_length: int, pad_id: int) -> np.ndarray:
+    if subject.backend == "custom":  # its tokenizer is the factory's own code
+        return subject.source.preprocessing.tokenize(probe.CAPTIONS)
+    library: Any = require("transformers", "transformers", "format=onnx")
+    trust = subject.source.config.trust_remote_code
+    tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+    rows = tokenizer(probe.CAPTIONS, truncation=True)["input_ids"]
+    return np.array([row + [pad_id] * (context_length - len(row)) for row in rows], np.int64)

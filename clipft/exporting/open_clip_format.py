@@ -1,0 +1,144 @@
+"""A folder that open_clip loads as `local-dir:`."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+
+from clipft.exporting import probe
+from clipft.exporting.renaming import Unconvertible, links, renamed
+from clipft.exporting.subject import Subject
+from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.models.open_clip_backend import CONFIG_FILE, OpenClipSource
+from clipft.models.transformers_towers import LEGACY_EOS
+from clipft.models.weights import WeightTable
+from clipft.preprocessing import ImageSpec
+from clipft.schema import ModelConfig
+from clipft.tensorfile import open_tensors, write_tensors
+
+USAGE = """
+import open_clip
+
+model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{folder}")
+tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
+"""
+_TANH = "gelu_pytorch_tanh"
+
+
+def write(subject: Subject, folder: Path) -> None:
+    if subject.backend == "open_clip":
+        subject.source.write_model(folder, subject.weights())
+        return
+    try:
+        _convert(subject, folder)
+    except Unconvertible as reason:
+        raise subject.refusal("open_clip", str(reason)) from None
+
+
+def reload(subject: Subject, folder: Path) -> probe.Answers:
+    # open_clip's loader holds a whole file beside the model, so its model is filled a tensor at a time.
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # that no weights were loaded
+    try:
+        model, _, preprocess = open_clip.create_model_and_transforms(
+            f"local-dir:{folder}", load_weights=False, pretrained_text=False
+        )
+    finally:
+        logging.disable(silenced)
+    stored = open_tensors(folder / OpenClipSource.weights_file)
+    for name, tensor in model.eval().state_dict().items():
+        tensor.copy_(stored[name].read())
+    pixels = torch.stack([preprocess(picture) for picture in probe.pictures()])
+    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(probe.CAPTIONS)
+    return probe.Answers(model.encode_image(pixels), model.encode_text(tokens), probe.scale_and_bias(model))
+
+
+def _convert(subject: Subject, folder: Path) -> None:
+    source: Any = subject.source
+    if subject.backend != "transformers" or source.is_remote:
+        raise Unconvertible("only ViT CLIP and SigLIP have a counterpart there")
+    config, inputs = source.skeleton().config, source.preprocessing
+    kind, vision, text = config.model_type, config.vision_config, config.text_config
+    settings = _clip(vision, text, config.projection_dim) if kind == "clip" else _siglip(vision, text)
+    settings["text_cfg"] |= {
+        "context_length": inputs.context_length,
+        "vocab_size": text.vocab_size,
+        "heads": text.num_attention_heads,
+        "hf_tokenizer_name": source.config.name,  # a folder's own tokenizer files win over this
+    }
+    described = {"model_cfg": settings, "preprocess_cfg": _preprocessing(inputs.image)}
+    (folder / CONFIG_FILE).write_text(json.dumps(described, indent=2))
+    write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=kind == "clip")
+    target = OpenClipSource(ModelConfig(name=f"local-dir:{folder}"), source.seed)
+    found = links(kind, vision.num_hidden_layers, text.num_hidden_layers, "" if kind == "clip" else "text.")
+    weights = renamed(subject.weights(), found, WeightTable(target.skeleton()), "open_clip")
+    write_tensors(folder / target.weights_file, weights)
+
+
+def _clip(vision: Any, text: Any, size: int) -> dict[str, Any]:
+    quick_gelu = vision.hidden_act == text.hidden_act == "quick_gelu"
+    ends_highest = text.eos_token_id in (LEGACY_EOS, text.vocab_size - 1)
+    return {
+        "embed_dim": size,
+        "quick_gelu": quick_gelu,
+        "vision_cfg": {
+            **_transformer(vision, quick_gelu),
+            "image_size": vision.image_size,
+            "patch_size": vision.patch_size,
+            "head_width": vision.hidden_size // vision.num_attention_heads,
+        },
+        "text_cfg": _transformer(text, quick_gelu)
+        | ({} if ends_highest else {"pool_type": "eos", "eos_id": text.eos_token_id}),
+    }
+
+
+def _siglip(vision: Any, text: Any) -> dict[str, Any]:
+    sizes = _transformer(vision, quick_gelu=False)
+    if vision.layer_norm_eps != 1e-6:
+        raise Unconvertible(f"timm's SigLIP has no layer_norm_eps of {vision.layer_norm_eps}")
+    return {
+        "embed_dim": vision.hidden_size,
+        "init_logit_bias": -10,
+        "custom_text": True,
+        "vision_cfg": {
+            "image_size": vision.image_size,
+            "timm_model_name": "vit_base_patch16_siglip_224",  # every size in it is replaced below
+            "timm_model_pretrained": False,
+            "timm_pool": "map",
+            "timm_proj": "none",
+            "timm_model_kwargs": {
+                "img_size": vision.image_size,
+                "patch_size": vision.patch_size,
+                "embed_dim": sizes["width"],
+                "depth": sizes["layers"],
+                "num_heads": vision.num_attention_heads,
+                "mlp_ratio": sizes["mlp_ratio"],
+                "act_layer": "gelu_tanh" if vision.hidden_act == _TANH else "gelu",
+            },
+        },
+        "text_cfg": _transformer(text, quick_gelu=False)
+        | {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"},
+    }
+
+
+def _transformer(tower: Any, quick_gelu: bool) -> dict[str, Any]:
+    if not quick_gelu and tower.hidden_act not in ("gelu", _TANH):
+        raise Unconvertible(f"one tower's activation is {tower.hidden_act}")
+    width, wide = tower.hidden_size, tower.intermediate_size
+    return {
+        "width": width,
+        "layers": tower.num_hidden_layers,
+        # The libraries round width × ratio down.
+        "mlp_ratio": wide / width if int(wide / width * width) == wide else (wide + 0.5) / width,
+        "norm_kwargs": {"eps": tower.layer_norm_eps},
+        **({"act_kwargs": {"approximate": "tanh"}} if tower.hidden_act == _TANH else {}),
+    }
+
+
+def _preprocessing(spec: ImageSpec) -> dict[str, Any]:
+    if spec.resize_to not in (None, spec.size[0]) or spec.interpolation not in ("bicubic", "bilinear"):
+        raise Unconvertible("open_clip's transforms cannot resize as its processor does")
+    return {name: getattr(spec, name) for name in ("size", "mean", "std", "interpolation", "resize_mode")}

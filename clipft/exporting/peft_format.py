@@ -1,0 +1,69 @@
+"""A LoRA run's adapters and heads, for peft to put on the base model."""
+
+from pathlib import Path
+from typing import Any
+
+from clipft.errors import require
+from clipft.exporting import probe, transformers_format
+from clipft.exporting.subject import Subject
+from clipft.models.lora import DOWN, UP
+from clipft.models.transformers_backend import TransformersSource
+from clipft.tensorfile import write_tensors
+
+USAGE = """
+from peft import PeftModel
+from transformers import AutoModel, AutoProcessor
+
+model = PeftModel.from_pretrained(AutoModel.from_pretrained(base_model), folder)
+processor = AutoProcessor.from_pretrained(folder)
+"""
+_HEADS = {
+    "clip": ["visual_projection", "text_projection"],
+    "siglip": ["vision_model.head", "text_model.head"],
+}
+_PREFIX = "base_model.model."
+
+
+def write(subject: Subject, folder: Path) -> None:
+    source: Any = subject.source
+    tuned = subject.stored.tuned or {}
+    adapted = [name.removesuffix(f".weight{UP}") for name in tuned if name.endswith(UP)]
+    if not adapted:
+        raise subject.refusal("peft", "it has no adapters, which only tune=lora makes")
+    if subject.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
+        raise subject.refusal("peft", "the base must be a transformers CLIP or SigLIP with its own weights")
+    heads, rank = _HEADS[source.settings["model_type"]], tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
+    whole = (*heads, "logit_")
+    weights = {name: lazy for name, lazy in subject.weights().items() if name.startswith(whole)}
+    for module in adapted:
+        weights[f"{module}.lora_A.weight"] = tuned[f"{module}.weight{DOWN}"]
+        weights[f"{module}.lora_B.weight"] = tuned[f"{module}.weight{UP}"]
+    write_tensors(
+        folder / "adapter_model.safetensors", {_PREFIX + name: lazy for name, lazy in weights.items()}
+    )
+    _library().LoraConfig(
+        r=rank,
+        lora_alpha=subject.alpha * subject.stored.lora_scale * rank,
+        target_modules=adapted,
+        modules_to_save=heads,
+        base_model_name_or_path=source.config.name,
+        inference_mode=True,
+    ).save_pretrained(folder)
+    source.write_config(folder)
+    # Saved again, the processor names its own class, which `config.json` did for it.
+    source.library.AutoProcessor.from_pretrained(folder).save_pretrained(folder)
+    # With these, the libraries would take the folder for a whole model.
+    for name in ("config.json", "modules.json"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def reload(subject: Subject, folder: Path) -> probe.Answers:
+    base = TransformersSource(subject.source.config, subject.source.seed).folder
+    model = _library().PeftModel.from_pretrained(
+        transformers_format.load_model(subject, base), folder, torch_device="cpu"
+    )
+    return transformers_format.answers(subject, model.eval(), folder)
+
+
+def _library() -> Any:
+    return require("peft", "peft", "format=peft")

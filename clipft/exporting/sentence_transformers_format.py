@@ -1,0 +1,45 @@
+"""A folder for `SentenceTransformer`: transformers' files, and the list of modules."""
+
+from pathlib import Path
+from typing import Any
+
+from clipft import files
+from clipft.errors import require
+from clipft.exporting import probe, transformers_format
+from clipft.exporting.subject import Subject
+
+USAGE = """
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(folder)
+similarities = model.similarity(model.encode(images), model.encode(texts))
+"""
+_MODULE = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.CLIPModel"}
+
+
+def write(subject: Subject, folder: Path) -> None:
+    _library()
+    if getattr(subject.source, "is_remote", False):
+        raise subject.refusal(
+            "sentence-transformers", "it needs its own code, whose files transformers' format keeps"
+        )
+    transformers_format.write(subject, folder, "sentence-transformers")
+    files.write_json(folder / "modules.json", [_MODULE])
+    is_siglip = files.read_json(folder / "config.json")["model_type"] == "siglip"
+    # The library pads to the longest caption, and SigLIP reads its padding.
+    padding = {"padding": "max_length", "max_length": subject.source.preprocessing.context_length}
+    settings = {"processing_kwargs": {"text": padding}} if is_siglip else {}
+    files.write_json(folder / "sentence_bert_config.json", settings)
+
+
+def reload(subject: Subject, folder: Path) -> probe.Answers:
+    model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
+    image, text = (
+        model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
+        for inputs in (probe.pictures(), probe.CAPTIONS)
+    )
+    return probe.Answers(image, text, probe.scale_and_bias(model[0].model))
+
+
+def _library() -> Any:
+    return require("sentence_transformers", "sentence-transformers", "format=sentence-transformers")

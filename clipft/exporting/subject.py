@@ -1,0 +1,35 @@
+"""The model that is being exported."""
+
+from dataclasses import dataclass
+
+from clipft.checkpoint.state import RunState
+from clipft.errors import ConfigError
+from clipft.models.source import ModelSource
+from clipft.models.stored import StoredModel
+from clipft.tensorfile import Tensors
+
+
+@dataclass(frozen=True)
+class Subject:
+    stored: StoredModel
+    alpha: float
+    state: RunState | None  # None for a base model
+
+    @property
+    def source(self) -> ModelSource:
+        return self.stored.source
+
+    @property
+    def backend(self) -> str:
+        return self.source.config.backend
+
+    def weights(self) -> Tensors:
+        """Blended and merged, and read only as they are written."""
+        return self.stored.table.with_aliases(self.stored.weights(self.alpha))
+
+    def refusal(self, format: str, reason: str) -> ConfigError:
+        own = "Leave out format= for its own" if self.backend == "custom" else f"Use format={self.backend}"
+        return ConfigError(
+            f"{self.source.config.name} ({self.backend}) cannot be written as {format}: {reason}.\n"
+            f"{own}{', or format=onnx' * (format != 'onnx')}."
+        )
