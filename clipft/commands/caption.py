@@ -1,0 +1,74 @@
+"""Write several different captions for each image, with a CoCa model.
+
+clipft caption ckpt=latest images=photos/ num=3
+clipft caption model=coca-vit-l-14 images=cat.jpg method=beam --json
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from clipft.commands.call import Call
+from clipft.errors import ConfigError
+from clipft.reporting import console
+from clipft.schema.fields import REQUIRED, key
+
+if TYPE_CHECKING:
+    from clipft.config.compose import Overrides
+
+JSON = True
+
+
+@dataclass(frozen=True)
+class Arguments:
+    images: str = key(REQUIRED, "An image, or a folder of them.")
+    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    num: int = key(3, "Different captions for each image.", at_least=1, at_most=100)
+    method: Literal["top_p", "top_k", "beam"] = key(
+        "top_p", "top_p, top_k or beam. `seed=` seeds the first two."
+    )
+    top_p: float = key(0.9, "Sample from the likeliest tokens that make up this share.", above=0, at_most=1)
+    top_k: int = key(50, "Sample from this many of the likeliest tokens.", at_least=1)
+    temperature: float = key(0.7, "Lower gives likelier samples.", at_least=0.01)
+    beams: int = key(5, "The width of beam search, if that is more than `num`.", at_least=1, at_most=100)
+
+
+def run(call: Call) -> None:
+    captioned = _caption(call.arguments(Arguments), call.overrides())
+    if call.json:
+        call.emit([{"image": image, "captions": captions} for image, captions in captioned])
+        return
+    for image, captions in captioned:
+        console.say("\n  ".join([image, *captions]))
+
+
+def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str, list[str]]]:
+    from clipft.data.datasets import open_images
+    from clipft.launch.requests import for_inference
+
+    config, origin = for_inference(arguments.ckpt, overrides, reads_data=False)
+    pictures = open_images(arguments.images, config.cache)
+
+    from clipft.build.pictures import readable_batches
+    from clipft.build.scoring import open_inference
+    from clipft.models.captioning import Captioner, Search
+    from clipft.models.coca import CocaEncoder
+
+    names = ("method", "num", "top_p", "top_k", "beams", "temperature")
+    search = Search(**{name: getattr(arguments, name) for name in names}, seed=config.seed)
+    with open_inference(config, origin.checkpoint if origin else None) as inference:
+        if not any(name.startswith("text_decoder.") for name in inference.stored.table.slots):
+            raise ConfigError(
+                f"{config.model.name} has no caption decoder. Use a CoCa model, like model=coca-vit-b-32."
+            )
+        encoder = inference.encoder()
+        assert isinstance(encoder, CocaEncoder)
+        captioner = Captioner(encoder, inference.stored.source.tokenizer, search)
+        size = max(1, inference.batch_size // search.width)
+        for batch in readable_batches(inference.loader, pictures, size, "Captioning"):
+            for image, captions in zip(
+                batch.keys, captioner(batch.images, batch.image_ids.tolist()), strict=True
+            ):
+                if len(captions) < search.num:
+                    console.warn(f"The model found only {len(captions)} different captions for {image}.")
+                yield image, captions

@@ -1,0 +1,98 @@
+"""Write unit-length embeddings of images or of texts to a file that `numpy.load` reads.
+
+    clipft embed ckpt=best images=photos/ out=photos.npz
+    clipft embed model=siglip-b-16 texts=queries.txt out=queries.npz
+
+The file holds `embeddings`, and `keys`: each image's path, or each text's line number.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clipft.commands.call import Call
+from clipft.errors import ConfigError, DataError
+from clipft.reporting import console
+from clipft.schema.fields import REQUIRED, key
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from clipft.build.scoring import Inference
+    from clipft.data.dataset import Dataset
+
+    Batches = Iterator[tuple[list[str], np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    out: str = key(REQUIRED, "A new `.npz` file.")
+    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    images: str | None = key(None, "An image, or a folder of them.")
+    texts: str | None = key(None, "A file with one text on each line.")
+
+
+def run(call: Call) -> None:
+    from clipft.data.datasets import open_images
+    from clipft.launch.requests import for_inference
+
+    arguments = call.arguments(Arguments)
+    out, texts = Path(arguments.out).expanduser(), Path(arguments.texts or "").expanduser()
+    if bool(arguments.images) == bool(arguments.texts):
+        raise ConfigError("Give one of images=FILE_OR_FOLDER and texts=FILE.")
+    if out.exists():
+        raise ConfigError(f"{out} exists, and is not overwritten. Name another out=.")
+    if out.suffix == ".npy":
+        raise ConfigError(f"A .npy file has no room for the keys. Use out={out.with_suffix('.npz')}.")
+    config, origin = for_inference(arguments.ckpt, call.overrides(), reads_data=False)
+    pictures = open_images(arguments.images, config.cache) if arguments.images else None
+    lines = _lines(texts, config.data.encoding)
+    first = [] if pictures else list(itertools.islice(lines, 1))
+    if not (pictures or first):
+        raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
+
+    from clipft.build.scoring import open_inference
+    from clipft.evaluation.embedding_file import write_embeddings
+
+    with open_inference(config, origin.checkpoint if origin else None) as inference:
+        batches = (
+            _of_images(inference, pictures)
+            if pictures
+            else _of_texts(inference, itertools.chain(first, lines))
+        )
+        count, size = write_embeddings(out, batches)
+    console.say(f"Wrote {count:,} embeddings of {size} dimensions to {out}.")
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+    from clipft.data.text import text_lines
+
+    try:
+        for number, line in enumerate(text_lines(str(path), encoding), 1):
+            if line.strip():
+                yield str(number), line.strip()
+    except OSError as error:
+        raise DataError(
+            f"{path} cannot be read: {error.strerror}. texts= names a file with one text on each line."
+        ) from None
+
+
+def _of_images(inference: "Inference", pictures: "Dataset") -> "Batches":
+    from clipft.build.pictures import readable_batches
+    from clipft.models.encoder import Chunk
+
+    encoder = inference.encoder()
+    for batch in readable_batches(inference.loader, pictures, inference.batch_size, "Embedding"):
+        yield batch.keys, encoder(Chunk(images=batch.images)).image.cpu().numpy()
+
+
+def _of_texts(inference: "Inference", lines: Iterator[tuple[str, str]]) -> "Batches":
+    from clipft.models.encoder import Chunk
+
+    encoder, tokenize = inference.encoder(), inference.loader.preprocessing.tokenize
+    with console.progress("Embedding", None) as advance:
+        while batch := dict(itertools.islice(lines, inference.batch_size)):
+            yield list(batch), encoder(Chunk(tokens=tokenize(list(batch.values())))).text.cpu().numpy()
+            advance(len(batch))

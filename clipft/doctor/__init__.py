@@ -1,0 +1,1 @@
+"""Checks of the environment. Only `probe`, in a process of its own, imports torch."""

@@ -1,0 +1,80 @@
+"""Run as a program: try torch for real. Each trial is announced first, so that a crash can be placed."""
+
+import importlib
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+MARK = "clipft-probe "
+_TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "float16": 0.05}
+
+
+def main() -> None:
+    if not _attempt("import torch", _describe_torch):
+        return
+    _attempt("import torchvision", _use_torchvision)
+    _attempt("import open_clip", lambda: importlib.import_module("open_clip").__version__)
+    import torch
+
+    gpus = (
+        [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    )
+    for device in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()):
+        for dtype in _TOLERANCES:
+            _attempt(f"attention on {device} in {dtype}", partial(_attend, device, dtype))
+
+
+def _attempt(check: str, trial: Callable[[], Any]) -> bool:
+    print(MARK + json.dumps({"check": check}), flush=True)
+    try:
+        outcome = {"result": trial()}
+    except Exception as error:
+        outcome = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+    print(MARK + json.dumps({"check": check, **outcome}), flush=True)
+    return "result" in outcome
+
+
+def _describe_torch() -> dict[str, Any]:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_name(index) for index in range(count)]
+    return {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": gpus}
+
+
+def _use_torchvision() -> str:
+    """Its compiled operators are what a mismatch with torch breaks."""
+    import torch
+    import torchvision
+
+    torchvision.ops.nms(torch.tensor([[0.0, 0, 1, 1]]), torch.ones(1), 0.5)
+    return torchvision.__version__
+
+
+def _attend(device: str, dtype: str) -> str:
+    """A forward and a backward, held to the CPU's in float64."""
+    import torch
+
+    def gradient(device: str, weights: torch.dtype, arithmetic: torch.dtype | None) -> torch.Tensor:
+        torch.manual_seed(0)
+        layer, x = (
+            torch.nn.MultiheadAttention(32, 2).to(device, weights),
+            torch.randn(8, 2, 32).to(device, weights),
+        )
+        with torch.autocast(torch.device(device).type, arithmetic, enabled=arithmetic is not None):
+            out = layer(x, x, x, need_weights=False)[0]
+        out.to(weights).square().sum().backward()
+        assert layer.in_proj_weight.grad is not None
+        return layer.in_proj_weight.grad.cpu().double()
+
+    found = gradient(device, torch.float32, None if dtype == "float32" else getattr(torch, dtype))
+    expected = gradient("cpu", torch.float64, None)
+    error = ((found - expected).norm() / expected.norm()).item()
+    if not error < _TOLERANCES[dtype]:
+        raise ArithmeticError(f"the gradient is off by {error:.0%}")
+    return f"forward and backward; the gradient is within {error:.0e}"
+
+
+if __name__ == "__main__":
+    main()
