@@ -49,7 +49,7 @@ def load_model(subject: Subject, folder: Path) -> Any:
 
 def answers(subject: Subject, model: Any, folder: Path) -> probe.Answers:
     library, trust = _library(), _is_remote(subject)
-    processor = library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust)
+    processor = image_processor(folder, trust)
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     length = subject.source.preprocessing.context_length
     tokens = tokenizer(
@@ -60,6 +60,13 @@ def answers(subject: Subject, model: Any, folder: Path) -> probe.Answers:
     outputs = model.get_image_features(pixel_values=pixels), model.get_text_features(**tokens)
     image, text = (getattr(output, "pooler_output", output) for output in outputs)
     return probe.Answers(image, text, probe.scale_and_bias(model))
+
+
+def image_processor(folder: Path, trust: bool = False) -> Any:
+    """The Pillow one, as in training. The torchvision one is a few grey levels off, for any model."""
+    library = _library()
+    pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
+    return library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust, **pillow)
 
 
 def _is_remote(subject: Subject) -> bool:
@@ -75,7 +82,7 @@ def _convert(subject: Subject, folder: Path) -> None:
     library, model, inputs = _library(), source.skeleton(), source.preprocessing
     kind, text = _kind(subject, model), getattr(model, "text", model)
     tokenizer = write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=kind == "clip")
-    _image_processor(kind, inputs.image).save_pretrained(folder)
+    _processor_for(kind, inputs.image).save_pretrained(folder)
     vision_config, block = _vision_config(kind, model.visual), text.transformer.resblocks[0]
     text_config = _sizes(text.transformer.resblocks, block.ln_1, block.mlp.c_fc, block.mlp.gelu) | {
         "vocab_size": text.token_embedding.num_embeddings,
@@ -145,7 +152,7 @@ def _sizes(blocks: Any, norm: Any, widen: Any, activation: Any) -> dict[str, Any
     }
 
 
-def _image_processor(kind: str, spec: ImageSpec) -> Any:
+def _processor_for(kind: str, spec: ImageSpec) -> Any:
     side = spec.size[0]
     if spec.resize_mode == "longest" or spec.size != (side, side):
         raise Unconvertible("its pictures are padded, or are not square")

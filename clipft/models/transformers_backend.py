@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import shutil
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -25,12 +26,7 @@ from clipft.tensorfile import Tensors, open_tensors
 
 NATIVE_TYPES = ("clip", "siglip")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py")
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_WEIGHT_FILES = {"model.safetensors": "*model*.safetensors*", "pytorch_model.bin": "*pytorch_model*.bin*"}
 _OPTIONAL_KERNELS = {"use_text_flash_attn": "flash_attn", "use_vision_xformers": "xformers"}
 _NON_COMMERCIAL = {"jina-clip-v2": "cc-by-nc-4.0"}
 _REMOTE_CONTEXT_LENGTH = 77
@@ -43,7 +39,9 @@ _ALTERNATIVES = (
 class TransformersSource(ModelSource):
     @cached_property
     def library(self) -> Any:
-        return require("transformers", "transformers", f"The model {self.config.name}")
+        library = require("transformers", "transformers", f"The model {self.config.name}")
+        logging.getLogger("transformers.configuration_utils").addFilter(_is_not_about_unused_ids)
+        return library
 
     @property
     def licence(self) -> str | None:
@@ -64,7 +62,7 @@ class TransformersSource(ModelSource):
         if Path(name).is_dir():
             return Path(name)
         try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+            return _snapshot(name, tuple(patterns))
         except Exception as error:  # the hub client's errors share no base class across versions
             raise ConfigError(
                 f"{name} is not a folder, and could not be downloaded: {first_line(error)}\n{_ALTERNATIVES}"
@@ -166,11 +164,11 @@ class TransformersSource(ModelSource):
             return open_tensors(Path(wanted))
         if wanted != "default":
             raise ConfigError(f"model.pretrained={wanted} is not a file. Use a file, default or null.")
-        for pattern in ("*model*.safetensors*", "*pytorch_model*.bin*"):
+        for name, pattern in _WEIGHT_FILES.items():
             folder = _module_folder(self._fetch([pattern, "modules.json"]))
-            for name in _WEIGHT_FILES:
-                if (folder / name).exists():
-                    return open_tensors(folder / name)
+            for path in (folder / name, folder / f"{name}.index.json"):
+                if path.exists():
+                    return open_tensors(path)
         raise ConfigError(f"{self.config.name} holds no weights.\n{_ALTERNATIVES}")
 
     def write_config(self, folder: Path) -> None:
@@ -189,6 +187,12 @@ class TransformersSource(ModelSource):
             (folder / "modules.json").write_text(json.dumps([module | {"path": ""}], indent=2))
 
 
+@cache
+def _snapshot(name: str, patterns: tuple[str, ...]) -> Path:
+    """Asked once, so that a run keeps to one revision and does not wait for the hub at every save."""
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+
+
 def missing_kernels(settings: Any) -> dict[str, bool]:
     """The changes to a config that switch off the kernels which are not installed."""
     return {
@@ -196,6 +200,11 @@ def missing_kernels(settings: Any) -> dict[str, bool]:
         for flag, package in _OPTIONAL_KERNELS.items()
         if hasattr(settings, flag) and not importlib.util.find_spec(package)
     }
+
+
+def _is_not_about_unused_ids(record: logging.LogRecord) -> bool:
+    """SigLIP's configs inherit CLIP's special ids, which lie outside its vocabulary and are never read."""
+    return "an integer within the vocabulary" not in record.getMessage()
 
 
 @cache

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import clipft
 from clipft.build.model import stored_model
-from clipft.models.transformers_backend import _warn_of_licence
+from clipft.models.transformers_backend import _snapshot, _warn_of_licence
 from models import zoo
 from support import built_learner, cli
 
@@ -33,6 +33,7 @@ def no_network(monkeypatch):
     def fail(*_, **__):
         raise OSError("no route")
 
+    _snapshot.cache_clear()
     monkeypatch.setattr(open_clip, "download_pretrained", fail)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
 
@@ -97,6 +98,17 @@ def test_weights_that_cannot_be_had_are_refused_with_the_alternatives(words, tol
 def test_another_models_weights_are_refused(family, other, capsys):
     (file,) = zoo.folder(other).glob("*.safetensors")
     assert "do not fit" in refusal(capsys, *zoo.words(family), f"model.pretrained={file}")
+
+
+def test_weights_in_several_files_are_read():
+    folder = Path(
+        shutil.copytree(zoo.folder("clip"), "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    )
+    model = zoo.plain("clip")
+    model.save_pretrained(folder, max_shard_size="40KB")
+    loaded = stored("model=transformers", "model.name=sharded").weights()
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    torch.testing.assert_close({name: lazy.read() for name, lazy in loaded.items()}, model.state_dict())
 
 
 def test_remote_code_does_not_run_untrusted(capsys):

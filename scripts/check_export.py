@@ -1,0 +1,113 @@
+"""Export the real SigLIP B/16 in every format, and train the converted model through open_clip.
+
+    python scripts/check_export.py
+
+It downloads 0.8 GB once, and needs about 5 GB of RAM and 4 GB under the temporary folder.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+MODEL = "google/siglip-base-patch16-224"
+FORMATS = ("open_clip", "transformers", "sentence-transformers", "onnx")
+PAIRS = {
+    "red": "A red wall.",
+    "green": "a green field in spring",
+    "blue": "blue sky",
+    "white": "snow, at noon",
+}
+PLAIN_TRANSFORMERS = f"""
+import numpy, PIL.Image, torch, transformers
+model = transformers.AutoModel.from_pretrained("{MODEL}", use_kernels=False)
+images = [PIL.Image.open(key) for key in numpy.load("images.npz")["keys"]]
+processor = transformers.AutoProcessor.from_pretrained("{MODEL}")
+processor.image_processor = transformers.AutoImageProcessor.from_pretrained("{MODEL}", backend="pil")
+texts = open("texts.txt").read().splitlines()
+inputs = processor(images=images, text=texts, padding="max_length", return_tensors="pt")
+with torch.no_grad():
+    out = model(**inputs)
+numpy.savez("plain.npz", images=out.image_embeds, texts=out.text_embeds)
+"""
+
+
+def clipft(*words: str) -> tuple[str, str]:
+    """What the command printed, and its cost."""
+    started = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "clipft", *words], stdout=subprocess.PIPE, text=True)
+    assert process.stdout
+    printed = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"clipft {' '.join(words)} failed:\n{printed}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return printed, f"{time.monotonic() - started:.0f} s, peak {peak / 2**30:.2f} GiB"
+
+
+def write_pairs() -> None:
+    Path("pictures").mkdir()
+    for seed, colour in enumerate(PAIRS):
+        blots = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)).resize(
+            (320, 240)
+        )
+        Image.blend(Image.new("RGB", blots.size, colour), blots, 0.3).save(f"pictures/{colour}.png")
+        Path(f"pictures/{colour}.txt").write_text(PAIRS[colour])
+    Path("texts.txt").write_text("\n".join(PAIRS.values()))
+
+
+def check_embeddings() -> None:
+    for side, place in (("images", "pictures"), ("texts", "texts.txt")):
+        clipft("embed", "model=siglip-b-16", f"{side}={place}", f"out={side}.npz", "device=cpu")
+    subprocess.run([sys.executable, "-c", PLAIN_TRANSFORMERS], check=True)
+    for side in ("images", "texts"):
+        cosine = (np.load(f"{side}.npz")["embeddings"] * np.load("plain.npz")[side]).sum(1).min()
+        print(f"embed, {side}: cosine {cosine:.6f} to plain transformers", flush=True)
+        assert cosine >= 0.9999
+
+
+def check_training() -> None:
+    """The same two steps through both back ends must give the same losses."""
+    settings = (
+        "data=folder data.train=pictures data.augment=false train.batch_size=4 train.steps=2 optim.warmup=0"
+    )
+    losses = {}
+    for backend, model in (
+        ("transformers", "model=siglip-b-16"),
+        ("open_clip", "model=open-clip model.name=local-dir:open_clip"),
+    ):
+        _, cost = clipft("train", *f"{model} {settings} device=cpu precision=fp32 run.dir=run".split())
+        lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+        losses[backend] = [line["loss"] for line in lines if "loss" in line]
+        print(f"two steps through {backend}: losses {np.round(losses[backend], 5)}, {cost}", flush=True)
+        shutil.rmtree("run")
+    np.testing.assert_allclose(losses["open_clip"], losses["transformers"], rtol=1e-2)
+
+
+def main() -> None:
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    ).parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write_pairs()
+        for format in FORMATS:
+            printed, cost = clipft("export", "model=siglip-b-16", f"format={format}", f"out={format}")
+            print(f"{format}: {re.findall(r'cosine of [0-9.]+', printed)[0]}, {cost}", flush=True)
+            if format != "open_clip":
+                shutil.rmtree(format)
+        check_embeddings()
+        check_training()
+
+
+if __name__ == "__main__":
+    main()
