@@ -1,7 +1,10 @@
 """Write a format, reload it in its own library, and keep it only if it computes the same."""
 
+import contextlib
 import importlib
+import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,7 +13,7 @@ from clipft import files
 from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import probe
 from clipft.exporting.card import model_card
-from clipft.exporting.subject import Subject
+from clipft.exporting.subject import Subject, Unconvertible
 from clipft.memory import allocator
 
 MIN_COSINE = 0.9999
@@ -20,9 +23,12 @@ def write_export(subject: Subject, format: str, out: Path) -> float:
     """Returns the lowest cosine. Each stage lets go of its copy of the weights before the next one starts."""
     _refuse_to_overwrite(out)
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
-    with files.replacing(out) as folder, torch.no_grad():
+    with files.replacing(out) as folder, torch.no_grad(), _without_logged_warnings():
         folder.mkdir()
-        writer.write(subject, folder)
+        try:
+            writer.write(subject, folder)
+        except Unconvertible as reason:
+            raise _refusal(subject, format, reason) from None
         allocator.give_back()
         ours = probe.own_answers(subject)
         allocator.give_back()
@@ -31,6 +37,25 @@ def write_export(subject: Subject, format: str, out: Path) -> float:
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
         _refuse_to_overwrite(out)  # minutes may have passed
     return cosine
+
+
+@contextlib.contextmanager
+def _without_logged_warnings() -> Iterator[None]:
+    """The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _refusal(subject: Subject, format: str, reason: Unconvertible) -> ConfigError:
+    own = "Leave out format= for its own" if subject.backend == "custom" else f"Use format={subject.backend}"
+    return ConfigError(
+        f"{subject.source.config.name} ({subject.backend}) cannot be written as {format}: {reason}.\n"
+        f"{own}{', or format=onnx' * (format != 'onnx')}."
+    )
 
 
 def _refuse_to_overwrite(out: Path) -> None:

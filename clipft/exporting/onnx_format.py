@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from clipft import files
 from clipft.errors import first_line, require
 from clipft.exporting import probe
-from clipft.exporting.renaming import Unconvertible
-from clipft.exporting.subject import Subject
+from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.memory import allocator
 from clipft.models.towers import Pixels
@@ -47,11 +46,8 @@ def write(subject: Subject, folder: Path) -> None:
     for package in ("onnxscript", "onnxruntime"):
         require(package, "onnx", "format=onnx")
     source, inputs = subject.source, subject.source.preprocessing
-    try:
-        if source.tokenizer is not None:
-            write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
-    except Unconvertible as reason:
-        raise subject.refusal("onnx", str(reason)) from None
+    if source.tokenizer is not None:
+        write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
     model, weights = source.skeleton().requires_grad_(False).eval(), subject.weights()
     for name, tensor in WeightTable(model).items():
         if name in weights:
@@ -62,7 +58,7 @@ def write(subject: Subject, folder: Path) -> None:
             _export(_Tower(model, encode).eval(), example, side, folder)
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
-            raise subject.refusal("onnx", f"torch cannot export its {side} tower ({cause})") from None
+            raise Unconvertible(f"torch cannot export its {side} tower ({cause})") from None
         allocator.give_back()
     scale, bias = probe.scale_and_bias(model)
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}

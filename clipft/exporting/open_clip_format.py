@@ -1,7 +1,6 @@
 """A folder that open_clip loads as `local-dir:`."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ import open_clip
 import torch
 
 from clipft.exporting import probe
-from clipft.exporting.renaming import Unconvertible, links, renamed
-from clipft.exporting.subject import Subject
+from clipft.exporting.renaming import links, renamed
+from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.open_clip_backend import CONFIG_FILE, OpenClipSource
 from clipft.models.transformers_towers import LEGACY_EOS
@@ -31,23 +30,15 @@ _TANH = "gelu_pytorch_tanh"
 def write(subject: Subject, folder: Path) -> None:
     if subject.backend == "open_clip":
         subject.source.write_model(folder, subject.weights())
-        return
-    try:
+    else:
         _convert(subject, folder)
-    except Unconvertible as reason:
-        raise subject.refusal("open_clip", str(reason)) from None
 
 
 def reload(subject: Subject, folder: Path) -> probe.Answers:
     # open_clip's loader holds a whole file beside the model, so its model is filled a tensor at a time.
-    silenced = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # that no weights were loaded
-    try:
-        model, _, preprocess = open_clip.create_model_and_transforms(
-            f"local-dir:{folder}", load_weights=False, pretrained_text=False
-        )
-    finally:
-        logging.disable(silenced)
+    model, _, preprocess = open_clip.create_model_and_transforms(
+        f"local-dir:{folder}", load_weights=False, pretrained_text=False
+    )
     stored = open_tensors(folder / OpenClipSource.weights_file)
     for name, tensor in model.eval().state_dict().items():
         tensor.copy_(stored[name].read())

@@ -5,7 +5,7 @@ from typing import Any
 
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import Subject
+from clipft.exporting.subject import Subject, Unconvertible
 from clipft.models.lora import DOWN, UP
 from clipft.models.transformers_backend import TransformersSource
 from clipft.tensorfile import write_tensors
@@ -29,9 +29,9 @@ def write(subject: Subject, folder: Path) -> None:
     tuned = subject.stored.tuned or {}
     adapted = [name.removesuffix(f".weight{UP}") for name in tuned if name.endswith(UP)]
     if not adapted:
-        raise subject.refusal("peft", "it has no adapters, which only tune=lora makes")
+        raise Unconvertible("it has no adapters, which only tune=lora makes")
     if subject.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
-        raise subject.refusal("peft", "the base must be a transformers CLIP or SigLIP with its own weights")
+        raise Unconvertible("the base must be a transformers CLIP or SigLIP with its own weights")
     heads, rank = _HEADS[source.settings["model_type"]], tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
     whole = (*heads, "logit_")
     weights = {name: lazy for name, lazy in subject.weights().items() if name.startswith(whole)}

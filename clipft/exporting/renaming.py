@@ -8,12 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from clipft.exporting.subject import Unconvertible
 from clipft.models.weights import WeightTable
 from clipft.tensorfile import LazyTensor, Tensors
-
-
-class Unconvertible(Exception):
-    """Says what about the model the other library cannot express."""
 
 
 class Link(NamedTuple):

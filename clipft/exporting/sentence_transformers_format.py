@@ -6,7 +6,7 @@ from typing import Any
 from clipft import files
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import Subject
+from clipft.exporting.subject import Subject, Unconvertible
 
 USAGE = """
 from sentence_transformers import SentenceTransformer
@@ -20,10 +20,8 @@ _MODULE = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.mod
 def write(subject: Subject, folder: Path) -> None:
     _library()
     if getattr(subject.source, "is_remote", False):
-        raise subject.refusal(
-            "sentence-transformers", "it needs its own code, whose files transformers' format keeps"
-        )
-    transformers_format.write(subject, folder, "sentence-transformers")
+        raise Unconvertible("it needs its own code, whose files transformers' format keeps")
+    transformers_format.write(subject, folder)
     files.write_json(folder / "modules.json", [_MODULE])
     is_siglip = files.read_json(folder / "config.json")["model_type"] == "siglip"
     # The library pads to the longest caption, and SigLIP reads its padding.

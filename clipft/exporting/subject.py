@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from clipft.checkpoint.state import RunState
-from clipft.errors import ConfigError
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.tensorfile import Tensors
+
+
+class Unconvertible(Exception):
+    """Says what about the model a format cannot express."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,3 @@ class Subject:
     def weights(self) -> Tensors:
         """Blended and merged, and read only as they are written."""
         return self.stored.table.with_aliases(self.stored.weights(self.alpha))
-
-    def refusal(self, format: str, reason: str) -> ConfigError:
-        own = "Leave out format= for its own" if self.backend == "custom" else f"Use format={self.backend}"
-        return ConfigError(
-            f"{self.source.config.name} ({self.backend}) cannot be written as {format}: {reason}.\n"
-            f"{own}{', or format=onnx' * (format != 'onnx')}."
-        )

@@ -7,8 +7,8 @@ from PIL import Image
 
 from clipft.errors import require
 from clipft.exporting import probe
-from clipft.exporting.renaming import Unconvertible, links, renamed
-from clipft.exporting.subject import Subject
+from clipft.exporting.renaming import links, renamed
+from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.transformers_backend import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
@@ -25,14 +25,11 @@ logits = model(**inputs).logits_per_image
 _ACTIVATIONS = {"QuickGELU": "quick_gelu", "GELU": "gelu", "GELUTanh": "gelu_pytorch_tanh"}
 
 
-def write(subject: Subject, folder: Path, format: str = "transformers") -> None:
+def write(subject: Subject, folder: Path) -> None:
     if subject.backend == "transformers":
         subject.source.write_model(folder, subject.weights())
-        return
-    try:
+    else:
         _convert(subject, folder)
-    except Unconvertible as reason:
-        raise subject.refusal(format, str(reason)) from None
 
 
 def reload(subject: Subject, folder: Path) -> probe.Answers:

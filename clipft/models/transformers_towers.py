@@ -65,15 +65,13 @@ def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
 
 def feature_functions(model: Any, pad_id: int | None) -> tuple[Stage, Stage]:
     """With `pad_id`, a text tower that takes a mask gets one."""
-    is_masked = (
-        pad_id is not None and "attention_mask" in inspect.signature(model.get_text_features).parameters
-    )
+    takes_mask = "attention_mask" in inspect.signature(model.get_text_features).parameters
 
     def encode_image(pixels: Tensor) -> Tensor:
         return _pooled(model.get_image_features(pixel_values=pixels))
 
     def encode_text(ids: Tensor) -> Tensor:
-        mask = {"attention_mask": (ids != pad_id).long()} if is_masked else {}
+        mask = {"attention_mask": ids.ne(pad_id).long()} if pad_id is not None and takes_mask else {}
         return _pooled(model.get_text_features(input_ids=ids, **mask))
 
     return encode_image, encode_text
