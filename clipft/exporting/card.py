@@ -52,6 +52,8 @@ def _training(state: RunState, alpha: float) -> Iterator[str]:
         },
         "alpha": alpha,
     }
+    if config["tune"]["mode"] != "lora":
+        del settings["tune.rank"]
     rows = [(key, value) for key, value in settings.items() if value not in (None, [], ())]
     yield "## Settings\n\n" + _table(("setting", "value"), rows)
     scores = {line["step"]: line["eval"] for line in state.evaluations}

@@ -1,6 +1,7 @@
 """Write a format, reload it in its own library, and keep it only if it computes the same."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import math
@@ -14,7 +15,6 @@ from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import probe
 from clipft.exporting.card import model_card
 from clipft.exporting.subject import Subject, Unconvertible
-from clipft.memory import allocator
 
 MIN_COSINE = 0.9999
 
@@ -29,11 +29,11 @@ def write_export(subject: Subject, format: str, out: Path) -> float:
             writer.write(subject, folder)
         except Unconvertible as reason:
             raise _refusal(subject, format, reason) from None
-        allocator.give_back()
+        gc.collect()
         ours = probe.own_answers(subject)
-        allocator.give_back()
+        gc.collect()
         cosine = _compare(ours, writer.reload(subject, folder), format)
-        allocator.give_back()
+        gc.collect()
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
         _refuse_to_overwrite(out)  # minutes may have passed
     return cosine

@@ -1,6 +1,7 @@
 """One ONNX graph a tower, with the tokenizer and a plain description of the inputs."""
 
 import dataclasses
+import gc
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,6 @@ from clipft.errors import first_line, require
 from clipft.exporting import probe
 from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
-from clipft.memory import allocator
 from clipft.models.towers import Pixels
 from clipft.models.weights import WeightTable, overwrite
 from clipft.preprocessing import ImageSpec
@@ -59,7 +59,7 @@ def write(subject: Subject, folder: Path) -> None:
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise Unconvertible(f"torch cannot export its {side} tower ({cause})") from None
-        allocator.give_back()
+        gc.collect()
     scale, bias = probe.scale_and_bias(model)
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
     described = {
@@ -77,7 +77,7 @@ def write(subject: Subject, folder: Path) -> None:
 def reload(subject: Subject, folder: Path) -> probe.Answers:
     described = files.read_json(folder / INPUTS_FILE)
     image = _run(folder, "image", _pixels(ImageSpec(**described["image"])).numpy())
-    allocator.give_back()
+    gc.collect()
     text = _run(folder, "text", _tokens(subject, folder, **described["text"]))
     return probe.Answers(image, text, (described["logit_scale"], described["logit_bias"]))
 
