@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from clipft.models.products import product
 from clipft.models.weights import WeightTable
 from clipft.schema import TuneConfig
 from clipft.tensorfile import LazyTensor, Tensors
@@ -57,7 +58,7 @@ def linear(x: Tensor, module: nn.Module, weight: str, bias: Tensor | None, rows:
     matrix = adapters[weight].original if weight in adapters else getattr(module, weight)
     if rows != ALL_ROWS:
         matrix, bias = matrix[rows], None if bias is None else bias[rows]
-    out = F.linear(x, matrix, bias)
+    out = product(x, matrix, bias)
     if weight not in adapters:
         return out
     adapter = adapters[weight][0]
