@@ -1,12 +1,17 @@
 """Choose the device, and move host arrays to it."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clipft.errors import ConfigError
+from clipft.errors import ConfigError, DoesNotFitError
+
+T = TypeVar("T")
 
 
 def choose_device(name: str, local_rank: int = 0, *, must_exist: bool = True) -> torch.device:
@@ -56,6 +61,36 @@ def release_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "alloc_failed")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def unless_out_of_memory(work: Callable[[], T], device: torch.device) -> T | None:
+    try:
+        return work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    release_cached_memory(device)  # out here, the failed attempt's frames and their tensors are gone
+    return None
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(when: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(
+            f"Memory ran out {when}; something else may be using it.\n"
+            "State what is really free with memory.budget or memory.host_budget."
+        ) from None
 
 
 @functools.cache

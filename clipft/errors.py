@@ -41,12 +41,12 @@ class DivergedError(ClipftError):
 class Interrupted(ClipftError):
     """A signal stopped the run, after a checkpoint."""
 
-    def __init__(self, signal_number: int, detail: str = "") -> None:
-        super().__init__(signal_number, detail)
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
         self.exit_code = 128 + signal_number
 
     def __str__(self) -> str:
-        return f"Stopped by {signal.Signals(self.args[0]).name}. {self.args[1]}".strip()
+        return f"Stopped by {signal.Signals(self.args[0]).name}."
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:

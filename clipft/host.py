@@ -49,24 +49,39 @@ def usable_cores() -> int:
     return max(1, min(cores))
 
 
-def tree_memory(from_parent: bool = False) -> tuple[int, int]:
-    """Resident bytes of this process, and of the rest of the tree that it or its parent heads."""
-    me = psutil.Process()
-    root = (me.parent() if from_parent else None) or me
-    others = 0
-    for process in (root, *root.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            memory, parent = process.memory_info(), process.parent()
-            # Between vfork and exec a child reports its parent's memory as its own.
-            if process != me and not (parent and parent.memory_info().vms == memory.vms):
-                others += memory.rss
-    return me.memory_info().rss, others
+class ProcessTree:
+    """This process's descendants, or with `from_parent` its parent's."""
+
+    def __init__(self, from_parent: bool = False) -> None:
+        self.me = psutil.Process()
+        self.root = (self.me.parent() if from_parent else None) or self.me
+        self.others: list[psutil.Process] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Reads every process of the machine, which is too slow to do in each step."""
+        with contextlib.suppress(psutil.NoSuchProcess):  # the parent may have been killed
+            members = [self.root, *self.root.children(recursive=True)]
+            self.others = [process for process in members if process != self.me]
+
+    def memory(self) -> tuple[int, int]:
+        """Resident bytes of this process, and of the others."""
+        others = 0
+        for process in self.others:
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                # Between vfork and exec a child reports its parent's memory as its own.
+                if process is self.root or psutil.Process(process.ppid()).memory_info().vms != memory.vms:
+                    others += memory.rss
+        return self.me.memory_info().rss, others
+
+    def ceiling(self) -> int:
+        """The resident size that the tree could reach. Mapped libraries are both resident and available."""
+        return sum(self.memory()) - getattr(self.me.memory_info(), "shared", 0) + available_memory()
 
 
-def memory_ceiling(from_parent: bool = False) -> int:
-    """The resident size that the tree could reach. Mapped libraries count as both resident and available."""
-    mapped = getattr(psutil.Process().memory_info(), "shared", 0)
-    return sum(tree_memory(from_parent)) - mapped + available_memory()
+def tree_memory() -> tuple[int, int]:
+    return ProcessTree().memory()
 
 
 def oom_kills() -> int | None:

@@ -1,5 +1,7 @@
 """The dtype of the towers' arithmetic. Trainable weights and the loss are always fp32."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -34,12 +36,21 @@ class Precision:
 def choose_precision(config: PrecisionConfig, device: torch.device) -> Precision:
     fast = _fast_dtypes(device)
     name = fast[0] if config.dtype == "auto" else config.dtype
-    if device.type == "cuda" and is_present(device):
-        if name == "bf16" and not torch.cuda.is_bf16_supported():
-            raise ConfigError(f"{torch.cuda.get_device_name(device)} has no bf16. Use precision=fp16.")
-        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = config.tf32
+    if name == "bf16" and device.type == "cuda" and is_present(device) and not torch.cuda.is_bf16_supported():
+        raise ConfigError(f"{torch.cuda.get_device_name(device)} has no bf16. Use precision=fp16.")
     return Precision(name, name in fast)
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """The switches are global, and a notebook's own code must find them as it left them."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def _fast_dtypes(device: torch.device) -> list[str]:

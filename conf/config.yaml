@@ -9,4 +9,4 @@ defaults:
   - parallel: auto
   - data: shards
   - model: vit-b-32
-  - experiment: null
+  - experiment@_global_: null

@@ -37,6 +37,15 @@ CONTESTS = {
 }
 
 
+WITH_PEERS_BLAS = """
+from clipft.memory import allocator
+allocator.configure()
+import sys, clipft.cli, clipft.models.products
+clipft.models.products.USE_ONEDNN = False
+sys.exit(clipft.cli.main())
+"""
+
+
 def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[float, Measured]:
     more = ["--workers", options.workers, *["--grad-checkpointing"] * (contest.accumulate > 1)]
     python = harness.peer_python(options.peer_python)
@@ -56,7 +65,12 @@ def run_ours(
     words += [f"train.batch_size={contest.batch}", f"train.steps={contest.steps}", f"run.dir={run}"]
     if contest.accumulate > 1:
         words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={budget}")
-    measured = measure(clipft("train", *words), every=0.25, watch_gpu=on_gpu)
+    command = (
+        [sys.executable, "-c", WITH_PEERS_BLAS, "train", *words]
+        if options.same_blas
+        else clipft("train", *words)
+    )
+    measured = measure(command, every=0.25, watch_gpu=on_gpu)
     rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
     shutil.rmtree(run)
     return statistics.median(rates[1:]), measured
@@ -81,14 +95,16 @@ def useful_flops(shards: Path) -> float:
 
 
 def matrix_rate(device: str) -> float:
-    """FLOP a second of a large product, at its best."""
+    """FLOP a second of a large product, at its best, by the faster library."""
     import torch
+
+    from clipft.models.products import product
 
     side, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
     matrix, best = torch.randn(side, side, device=device, dtype=dtype), 0.0
-    for _ in range(8):
+    for linear in (torch.nn.functional.linear, product) * 5:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        linear(matrix, matrix, None)[0, 0].item()
         best = max(best, 2 * side**3 / (time.perf_counter() - started))
     return best
 
@@ -97,6 +113,7 @@ def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
+    parser.add_argument("--same-blas", action="store_true", help="keep clipft on MKL on an AMD processor too")
     options = parser.parse_args()
     harness.describe_machine()
     held, plain_rate = [], 0.0

@@ -40,9 +40,10 @@ def test_no_public_name_goes_and_none_comes_by_accident():
 def test_a_format_1_run_always_resumes():
     run = shutil.copytree(FIXTURES / "format-1/run", "run")
     expected = json.loads((FIXTURES / "format-1/unbroken.json").read_text())
-    assert cli("resume", "ckpt=run", "train.max_time=null") == 0
+    assert cli("resume", "ckpt=run", "checkpoint.every_steps=1", "checkpoint.keep=1") == 0
     assert [line["keys"] for line in lines(run) if "keys" in line] == expected["keys"]
     assert [loss for _, loss in losses(run)] == pytest.approx(expected["losses"], rel=1e-3)
     assert set(expected["summary_fields"]) <= set(summary(run))
     assert set(expected["score_fields"]) <= set(summary(run)["after"])
+    assert (Path(run) / "model/preprocessor_config.json").exists()  # though its first home was deleted
     assert cli("eval", "ckpt=run", "base=false") == 0

@@ -98,7 +98,7 @@ def test_defaults_follow_the_tuning(mode, lr, augment):
 def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
     (tmp_path / "experiment").mkdir()
     mine = tmp_path / "experiment" / "mine.yaml"
-    mine.write_text("# @package _global_\ndefaults:\n  - override /model: tiny\ntrain:\n  batch_size: 5\n")
+    mine.write_text("---\ndefaults:\n  - override /model: tiny\ntrain:\n  batch_size: 5\n")
     config = clipft.load_config("experiment=mine", config_dir=tmp_path)
     assert (config.model.name, config.train.batch_size) == ("tiny", 5)
     mine.write_text("# @package _global_\ntrain:\n  epoch: 5\n")

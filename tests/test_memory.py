@@ -220,7 +220,6 @@ def test_after_a_kill_for_memory_resume_plans_lower(capsys):
         "host_bytes": 15 * GIB,
         "ceiling_bytes": 16 * GIB,
         "oom_kills": None,
-        "ran_out": False,
         "plan": before,
     }
     Path("run/memory.json").write_text(json.dumps(reading))
@@ -228,3 +227,21 @@ def test_after_a_kill_for_memory_resume_plans_lower(capsys):
     assert "15.00 GiB of 16.00 GiB. Planning lower" in capsys.readouterr().err
     planner = planner_for(*TINY, "train.batch_size=600")
     assert planner.share(Plan(**summary("run")["plan"])) < planner.share(Plan(**before))
+
+
+def test_scoring_that_runs_out_of_memory_goes_on_in_smaller_parts(monkeypatch):
+    expected, forward = clipft.evaluate(*TINY), Encoder.forward
+
+    def limited(self, chunk):
+        if len(chunk.tokens if chunk.images is None else chunk.images) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(self, chunk)
+
+    monkeypatch.setattr(Encoder, "forward", limited)
+    assert clipft.evaluate(*TINY) == expected
+
+
+def test_a_budget_above_the_machines_ram_binds_a_plan_but_not_a_run(capsys):
+    assert plan_json(capsys, *TINY, "memory.host_budget=900TiB")[1]["host_limit_bytes"] == 900 * 2**40
+    result = clipft.train(*TINY, "train.steps=1", "memory.host_budget=900TiB")
+    assert result["host_limit_bytes"] <= 2 * psutil.virtual_memory().total

@@ -136,6 +136,14 @@ def test_one_ranks_trouble_stops_both(trouble, code, saved):
     assert saved_steps("run") == saved
 
 
+def test_one_rank_out_of_memory_ends_the_job_and_resume_plans_lower(capsys):
+    on_second = (None, partial(troubles.at_step, 2, troubles.exhaust_device))
+    ranks = processes.ranks("train", *RUN, "checkpoint.every_steps=1", "run.dir=run", prepare=on_second)
+    assert exit_codes(ranks) == [1, 3]
+    assert cli("resume", "ckpt=run", "train.steps=2") == 0
+    assert "ran out of memory" in capsys.readouterr().err
+
+
 def test_a_full_disk_under_fsdp_leaves_no_rank_waiting():
     on_first = (partial(troubles.at_step, 2, troubles.cap_file_size, 2**20), None)
     ranks = processes.ranks(

@@ -2,11 +2,13 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import processes
+import troubles
 from processes import stopped_at
 from support import ON_CPU, TINY, assert_same_run, class_folders, cli, lines, losses, saved_steps, summary
 
@@ -140,6 +142,7 @@ def test_going_back_to_an_earlier_checkpoint_destroys_no_later_one(killed):
     assert cli("resume", f"ckpt={killed}/checkpoints/step-00000002", "train.steps=3") == 0
     assert [step for step, _ in losses(killed)] == [1, 2, 3]
     assert (killed / "set-aside/1/step-00000004/manifest.json").exists()
+    assert [step for step, _ in losses(killed / "set-aside/1")] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("name", ["checkpoints/step-00000004/manifest.json", "run.json"])
@@ -186,3 +189,25 @@ def test_a_finished_run_says_so_and_can_be_extended(runs, capsys):
 def test_with_nothing_to_resume_it_says_where_it_looked(word, capsys):
     assert cli("resume", word) == 2
     assert "ckpt=" in capsys.readouterr().err
+
+
+def test_an_extension_that_is_killed_before_it_saves_is_remembered(runs):
+    shutil.copytree(runs / "unbroken", "run")
+    kill = partial(troubles.at_step, 9, troubles.send_self, signal.SIGKILL)
+    assert processes.command("resume", "ckpt=run", "train.steps=10", prepare=kill).wait() == -signal.SIGKILL
+    assert cli("resume", "ckpt=run") == 0
+    assert summary("run")["steps"] == 10
+
+
+def test_other_validation_data_is_refused(killed, capsys):
+    class_folders("val", 1)
+    assert cli("resume", "data.val=val") == 2
+    assert "not what this run was scored on" in capsys.readouterr().err
+
+
+def test_a_signal_still_saves_when_the_reader_of_the_output_has_gone():
+    process = processes.command(
+        "train", *RUN, "run.dir=run", prepare=partial(troubles.at_step, 3, troubles.interrupt_pipeline)
+    )
+    assert process.wait() == 128 + signal.SIGINT
+    assert saved_steps("run") == [2, 3]

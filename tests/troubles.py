@@ -49,3 +49,25 @@ def poison_pixels():
 
     convert = Pixels.__call__
     Pixels.__call__ = lambda *arguments: convert(*arguments) * float("nan")
+
+
+def interrupt_pipeline():
+    """Ctrl-C on `clipft train | tee`."""
+    from clipft.reporting import console
+
+    console.PLAIN_LINE_SECONDS = 0
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    send_self(signal.SIGINT)
+
+
+def exhaust_device():
+    import torch
+
+    from clipft.models.encoder import Encoder
+
+    def forward(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    Encoder.forward = forward

@@ -1,9 +1,12 @@
 """Put the loop together around a learner."""
 
 import contextlib
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from clipft.build.scoring import build_evaluator
@@ -16,7 +19,7 @@ from clipft.data.pipeline import Loader
 from clipft.data.skips import check_skipped
 from clipft.evaluation.examples import with_thumbnails
 from clipft.evaluation.scores import Scores
-from clipft.files import read_json, write_json
+from clipft.files import read_json, write_json, writing
 from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Plan, Workload
@@ -89,7 +92,7 @@ def build_loop(ready: Prepared, around: Surroundings, journal: Journal) -> Loop:
     log = StepLog(
         config.log, state.total_steps, journal, Health(lr, state.precision == "fp16"), encoder.device
     )
-    saver = Saver(around.run, config.checkpoint.keep, ready.source.write_config, group, ready.work.is_sharded)
+    saver = Saver(around.run, config.checkpoint.keep, _held_copy(ready.source), group, ready.work.is_sharded)
     around.stack.callback(saver.close)
 
     def record_chunk(size: int) -> None:
@@ -116,6 +119,22 @@ def bring_up_to_date(state: RunState, watchdog: Watchdog, clock_start: float) ->
     state.host_peak_bytes, state.device_peak_bytes = watchdog.peak, watchdog.device_peak
 
 
+def _held_copy(source: ModelSource) -> Callable[[Path], None]:
+    """The source's small files may lie in a checkpoint that retention will delete."""
+    with tempfile.TemporaryDirectory() as folder, writing(Path(folder)):
+        source.write_config(Path(folder))
+        held = {
+            path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+        }
+
+    def write(target: Path) -> None:
+        for name, content in held.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).write_bytes(content)
+
+    return write
+
+
 def _record_skips(ready: Prepared, journal: Journal, batch: SharedBatch) -> None:
     journal.skips(batch.skipped)
     skipped, seen = (
@@ -131,6 +150,7 @@ def _scoreboard(
     val, path = ready.datasets.val, around.run.path / EXAMPLES
     evaluator = build_evaluator(ready.config, loader, scoring_batch(ready.work, ready.plan))
     evaluator.group, evaluator.on_skips, evaluator.between_batches = around.group, journal.skips, stops.check
+    evaluator.is_sharded = ready.work.is_sharded
 
     def write_examples(name: str, scores: Scores) -> None:
         assert val

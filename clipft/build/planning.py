@@ -44,7 +44,13 @@ class Survey:
 
     @classmethod
     def of(
-        cls, config: Config, source: ModelSource, datasets: Datasets | None, device: torch.device, job: Job
+        cls,
+        config: Config,
+        source: ModelSource,
+        datasets: Datasets | None,
+        device: torch.device,
+        job: Job,
+        is_for_here: bool = True,
     ) -> "Survey":
         # What a run imports later is part of its runtime, so it is imported before that is measured.
         choose_rule(config.optim).load_library()
@@ -58,7 +64,7 @@ class Survey:
         captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
         source.preprocessing.tokenize(captions)
         allocator.trim()
-        limits = read_limits(config.memory, device, shares_machine=job.local_world > 1)
+        limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
         return cls(
             source, datasets, device, job, measured, captions, psutil.Process().memory_info().rss, limits
         )

@@ -12,7 +12,7 @@ from clipft.data.dataset import Dataset
 from clipft.data.datasets import open_dataset
 from clipft.data.pipeline import Loader
 from clipft.data.sizing import choose_workers
-from clipft.devices import choose_device
+from clipft.devices import choose_device, explaining_out_of_memory
 from clipft.errors import DoesNotFitError
 from clipft.evaluation.evaluator import Evaluator
 from clipft.host import tree_memory
@@ -23,20 +23,21 @@ from clipft.memory.planner import HEADROOM
 from clipft.memory.profile import profile
 from clipft.models.encoder import Encoder
 from clipft.models.stored import StoredModel
-from clipft.precision import Precision, choose_precision
+from clipft.precision import Precision, choose_precision, tf32
 from clipft.schema import Config
+from clipft.schema.data import DataConfig
 from clipft.units import format_bytes
 
 
 def build_evaluator(config: Config, loader: Loader, batch_size: int) -> Evaluator:
-    templates = [prompt for entry in config.eval.templates for prompt in _prompts(entry)] or [
-        config.data.template
-    ]
-    return Evaluator(loader, batch_size, templates, config.loss.matryoshka, config.data.max_skipped)
+    stated = [prompt for entry in config.eval.templates for prompt in _prompts(entry)]
+    own, general = stated or [config.data.template], stated or [DataConfig().template]
+    return Evaluator(loader, batch_size, own, general, config.loss.matryoshka, config.data.max_skipped)
 
 
 def open_general(config: Config) -> Dataset | None:
-    return open_dataset(config.eval.general, config.data, config.cache) if config.eval.general else None
+    """The `data` keys describe the user's own data, so all is detected here."""
+    return open_dataset(config.eval.general, DataConfig(), config.cache) if config.eval.general else None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,11 @@ def open_inference(config: Config, checkpoint: Checkpoint | None) -> Iterator[In
         Precision() if config.precision.dtype == "auto" else choose_precision(config.precision, device)
     )
     try:
-        with Loader(inputs, workers, prefetch) as loader:
+        with (
+            Loader(inputs, workers, prefetch) as loader,
+            tf32(False),
+            explaining_out_of_memory("in the model"),
+        ):
             yield Inference(stored, device, precision, size, loader)
     finally:
         allocator.give_back()

@@ -53,8 +53,8 @@ def _newest_run() -> RunFolder:
     if not runs:
         raise ConfigError(f"There is no run under ./{RUNS}. Name one with ckpt=FOLDER.")
     # A start that failed before its first step must not hide the run before it.
-    trained = [run for run in runs if run.checkpoints() or not run.summary]
-    return max(trained or runs, key=lambda run: max(path.stat().st_mtime for path in run.path.iterdir()))
+    trained = [run for run in runs if run.checkpoints() or run.summary.get("status") != "failed"]
+    return max(trained or runs, key=lambda run: max(path.stat().st_mtime for path in run.path.glob("[!.]*")))
 
 
 def _latest(run: RunFolder, with_optimizer: bool) -> Origin:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,11 +52,6 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         return files.read_json(self.path / "summary.json")
 
-    @property
-    def last_reading(self) -> Path:
-        """Exists while a launch runs, and after one that was killed or ran out of memory."""
-        return self.path / "memory.json"
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock however the process ends. A folder left empty is removed."""
@@ -91,7 +87,7 @@ class RunFolder:
             raise ConfigError(f"{self.path} holds a {taken[0]} that is not clipft's. Choose another run.dir.")
 
     def write_config(self, config: dict[str, Any], withheld: list[str]) -> None:
-        self.note(format=FORMAT, withheld=withheld)
+        self.note(withheld=withheld)
         with files.replacing(self.path / "config.yaml") as temporary:
             temporary.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
 
@@ -102,7 +98,7 @@ class RunFolder:
             raise ConfigError(f"{self.path} has no checkpoint and no readable config.yaml.") from None
 
     def note(self, **facts: Any) -> None:
-        files.write_json(self.path / "run.json", self.header | facts)
+        files.write_json(self.path / "run.json", {"format": FORMAT} | self.header | facts)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
@@ -132,9 +128,11 @@ class RunFolder:
             shelf.mkdir(parents=True)
             for path in (*(checkpoint.path for checkpoint in later), *self.path.glob("model")):
                 path.rename(shelf / path.name)
+            for path in (self.path / name for name in _OWN_NAMES if (self.path / name).exists()):
+                shutil.copyfile(path, shelf / path.name)
         if self.header.get("best_step", 0) > step:
             self.note(best_step=0)
-        console.warn(f"What the run held from after step {step} was moved to {shelf}.")
+        console.warn(f"What the run held from after step {step} is kept in {shelf}.")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,9 @@ from torch import Tensor
 from clipft.checkpoint.format import write_checkpoint
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
+from clipft.errors import ClipftError
 from clipft.parallel.group import Group
+from clipft.reporting import console
 from clipft.tensorfile import LazyTensor, Tensors, in_file_order
 
 Files = Mapping[str, Tensors]
@@ -29,7 +31,11 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def save(self, state: RunState, files: Files, best: int | None, *, background: bool = False) -> None:
-        self._wait()
+        try:
+            self._wait()
+        except ClipftError as error:  # the disk may be well again, and this save will tell
+            console.warn(str(error).splitlines()[0])
+            background = False
         if background:
             self.group.first(partial(self._start, copy.deepcopy(state), files, best))
         else:

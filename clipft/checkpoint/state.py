@@ -12,6 +12,7 @@ class RunState:
     precision: str
     warmup_steps: int
     total_steps: int
+    validation_fingerprint: str = ""
     step: int = 0
     epoch: int = 0
     sample: int = 0  # with `epoch`, the whole state of the data stream

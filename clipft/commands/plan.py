@@ -44,7 +44,12 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
         datasets = None
     device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
     survey = Survey.of(
-        config, stored_model(config, None).source, datasets, device, Job(world=procs, local_world=procs)
+        config,
+        stored_model(config, None).source,
+        datasets,
+        device,
+        Job(world=procs, local_world=procs),
+        is_for_here=False,
     )
     planner = survey.planner(config)
     plan = planner.choose()

@@ -96,6 +96,10 @@ def _problems(config: Config) -> Iterator[str]:
             scoring.every_steps and not validated,
             "eval.every_steps needs validation data: add data.val=… or data.val_fraction=0.1.",
         ),
+        (
+            scoring.general and not validated,
+            "eval.general is scored beside the validation data: add data.val=… or data.val_fraction=0.1.",
+        ),
         (scoring.patience and not scoring.every_steps, "eval.patience needs eval.every_steps=…."),
         (
             sharded and config.optim.name == "adamw-8bit",

@@ -23,6 +23,7 @@ from clipft.schema import Config
 from clipft.schema.convert import from_plain, lookup, to_plain, unknown_key, walk
 
 GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
+_PACKAGED = {"experiment": "experiment@_global_"}  # so that such a file needs no package header
 KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 
 Item = str | tuple[str, Any]
@@ -76,7 +77,9 @@ class Overrides:
                     f"{group}={choice} is not a choice.{did_you_mean(choice, options)}\n"
                     f"The choices are: {', '.join(options)}."
                 )
-        words = [f"{group}={hydra_literal(choice)}" for group, choice in self.choices.items()]
+        words = [
+            f"{_PACKAGED.get(group, group)}={hydra_literal(choice)}" for group, choice in self.choices.items()
+        ]
         words += [f"{key}={hydra_literal(value)}" for key, value in self.values.items()]
         words.append(f"hydra.searchpath={hydra_literal([f'file://{folder}' for folder in folders[1:]])}")
         ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from clipft.data.batch import Skip
 from clipft.data.dataset import Dataset
 from clipft.data.pipeline import Loader
 from clipft.data.skips import check_skipped
-from clipft.errors import DataError, DivergedError
+from clipft.devices import unless_out_of_memory
+from clipft.errors import DataError, DivergedError, DoesNotFitError
 from clipft.evaluation.ranking import ranks
 from clipft.evaluation.scores import Scores
 from clipft.models.encoder import Chunk, Encoder
 from clipft.parallel.group import Group
+from clipft.precision import tf32
 from clipft.reporting import console
 
 EXAMPLE_QUERIES, EXAMPLE_PICTURES = 6, 5
@@ -42,21 +44,30 @@ class Evaluator:
     loader: Loader
     batch_size: int  # for each rank
     templates: Sequence[str]
+    general_templates: Sequence[str]
     short_sizes: Sequence[int] = ()
     max_skipped: float = 1.0
     group: Group = field(default_factory=Group)
+    is_sharded: bool = False
     on_skips: Callable[[list[Skip]], None] = lambda skipped: None
     between_batches: Callable[[], None] = lambda: None  # may raise, on every rank together, to abandon it
 
     def score(self, encoder: Encoder, dataset: Dataset, general: Dataset | None = None) -> Scores:
-        with encoder.scoring():
-            gallery = self._embed_pictures(encoder, dataset)
-            images = torch.from_numpy(np.stack(gallery.embeddings)).to(encoder.device)
-            gallery.embeddings.clear()
-            texts, text_rows = self._embed_texts(encoder, [caption for _, caption in gallery.captions])
-            classes = sorted({label for _, label in gallery.labels})
-            prompts = [template.replace("{}", name) for name in classes for template in self.templates]
-            prompted, prompt_rows = self._embed_texts(encoder, prompts) if classes else (texts[:0], [])
+        with encoder.scoring(), tf32(False):
+            scores = self._score(encoder, dataset)
+            scores.general = (
+                replace(self, templates=self.general_templates)._score(encoder, general) if general else None
+            )
+        return scores
+
+    def _score(self, encoder: Encoder, dataset: Dataset) -> Scores:
+        gallery = self._embed_pictures(encoder, dataset)
+        images = torch.from_numpy(np.stack(gallery.embeddings)).to(encoder.device)
+        gallery.embeddings.clear()
+        texts, text_rows = self._embed_texts(encoder, [caption for _, caption in gallery.captions])
+        classes = sorted({label for _, label in gallery.labels})
+        prompts = [template.replace("{}", name) for name in classes for template in self.templates]
+        prompted, prompt_rows = self._embed_texts(encoder, prompts) if classes else (texts[:0], [])
         if not all(rows.isfinite().all() for rows in (images, texts, prompted)):
             raise DivergedError("The model's embeddings are not finite, so it has no score.")
         pairs = np.array([(row, text) for (row, _), text in zip(gallery.captions, text_rows, strict=True)])
@@ -79,7 +90,6 @@ class Evaluator:
         scores = at_size(None)
         scores.by_size = {size: at_size(size) for size in self.short_sizes}
         scores.examples = _examples(gallery, images, texts, pairs)
-        scores.general = self.score(encoder, general) if general else None
         return scores
 
     def _embed_pictures(self, encoder: Encoder, dataset: Dataset) -> _Gallery:
@@ -90,7 +100,7 @@ class Evaluator:
             while batch := self.group.each(lambda: next(batches, None)):
                 self.between_batches()
                 # Under FSDP a rank with nothing to encode must still take part.
-                rows = encoder(Chunk(images=batch.images if batch.keys else blank)).image.cpu().numpy()
+                rows = self._encode(encoder, "image", batch.images if batch.keys else blank)
                 own = list(
                     zip(
                         batch.image_ids.tolist(), batch.keys, rows, batch.captions, batch.labels, strict=False
@@ -124,8 +134,22 @@ class Evaluator:
             tokens = np.stack([np.frombuffer(row, np.int32) for row in own or everything[:1]]).astype(
                 np.int64
             )
-            parts += self.group.gather(encoder(Chunk(tokens=tokens)).text[: len(own)].cpu().numpy())
+            parts += self.group.gather(self._encode(encoder, "text", tokens)[: len(own)])
         return torch.from_numpy(np.concatenate(parts)).to(encoder.device), places
+
+    def _encode(self, encoder: Encoder, side: str, inputs: np.ndarray) -> np.ndarray:
+        def in_parts(inputs: np.ndarray) -> np.ndarray:
+            chunk = Chunk(images=inputs) if side == "image" else Chunk(tokens=inputs)
+            if (out := unless_out_of_memory(lambda: encoder(chunk), encoder.device)) is not None:
+                return getattr(out, side).cpu().numpy()
+            if len(inputs) == 1 or self.is_sharded:
+                raise DoesNotFitError(
+                    "Memory ran out while scoring. State what is really free with memory.budget."
+                )
+            return np.concatenate([in_parts(half) for half in np.array_split(inputs, 2)])
+
+        # Sharded ranks wait for each other inside the forward pass, so one cannot stop to tell the others.
+        return in_parts(inputs) if self.is_sharded else self.group.each(lambda: in_parts(inputs))
 
     def _ranks(self, queries: Tensor, candidates: Tensor, positives: np.ndarray) -> np.ndarray:
         start, stop = (

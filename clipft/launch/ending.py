@@ -1,5 +1,6 @@
 """What a launch leaves behind: `model/`, `summary.json` and `report.html`."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,7 @@ def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
         if not ending.error:
             raise
         console.warn(str(error).splitlines()[0])  # the run's own failure matters more
-    _announce(run, ending, summary)
+    _announce(config, run, ending, summary)
     return summary
 
 
@@ -83,7 +84,17 @@ def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
     }
 
 
-def _announce(run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
+def _resume_command(config: Config, run: RunFolder) -> str:
+    """With what a saved config is not trusted to remember."""
+    words = ["clipft", "resume", f"ckpt={run.path}"]
+    words += [f"parallel.procs={config.parallel.procs}"] * (config.parallel.procs > 1)
+    words += ["model.trust_remote_code=true"] * (
+        config.model.trust_remote_code or config.model.backend == "custom"
+    )
+    return shlex.join(words)
+
+
+def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
     if summary["skipped"]:
         console.warn(
             f"{summary['skipped']:,} samples were left out; {run.path / 'skipped.jsonl'} names them."
@@ -92,7 +103,9 @@ def _announce(run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
         if checkpoints := run.checkpoints():
             console.say(f"The last checkpoint is {checkpoints[max(checkpoints)].path}")
         if isinstance(ending.error, OutOfTime):
-            console.say(f"{ending.error} Continue with: clipft resume ckpt={run.path}")
+            console.say(str(ending.error))
+        if isinstance(ending.error, OutOfTime | Interrupted):
+            console.say(f"Continue with: {_resume_command(config, run)}")
         return
     if summary["before"] and summary["after"]:
         console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))

@@ -10,6 +10,7 @@ from typing import Any
 from clipft import files
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
+from clipft.launch import readings
 from clipft.launch.requests import Request
 from clipft.reporting import console
 from clipft.reporting.journal import METRICS, Journal, carry_over, read_lines
@@ -34,12 +35,13 @@ def claim(request: Request, stack: contextlib.ExitStack) -> str:
 def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, Any]]:
     """Returns the evaluations so far, with those made after the checkpoint was written."""
     earlier = request.origin.run if request.origin and request.origin.run else run
-    run.write_config(state.config, state.withheld)
-    run.note(id=earlier.header.get("id") or uuid.uuid4().hex[:12])
     if _is_in_place(request, run):
         run.set_aside_after(state.step)
     elif request.checkpoint:
         _bring_along(request.checkpoint.path, earlier, run, state.step)
+    run.write_config(state.config, state.withheld)
+    run.note(id=earlier.header.get("id") or uuid.uuid4().hex[:12])
+    readings.clear(run)
     has_history = request.checkpoint is not None and (earlier != run or _is_in_place(request, run))
     carry_over(earlier.path, run.path, state.step if has_history else None)
     for stale in ("summary.json", "report.html"):

@@ -40,6 +40,7 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> tup
     datasets = group.each(partial(open_datasets, config.data, config.cache, config.seed))
     general = group.each(partial(open_general, config))
     state = _state(request, datasets, device)
+    _tie_to_validation(state, datasets)
     _describe_data(config, datasets)
 
     stored = group.each(partial(model.stored_model, config, checkpoint))
@@ -101,6 +102,15 @@ def _state(request: Request, datasets: Datasets, device: torch.device) -> RunSta
         precision=precision.name,
         evaluations=[*state.evaluations],
     )
+
+
+def _tie_to_validation(state: RunState, datasets: Datasets) -> None:
+    if datasets.val and state.validation_fingerprint not in ("", datasets.val.fingerprint):
+        raise DataError(
+            "The validation data is not what this run was scored on, so its scores could not be compared.\n"
+            "Name the original with data.val=…, or none with data.val=[]. `clipft eval` scores on any data."
+        )
+    state.validation_fingerprint = datasets.val.fingerprint if datasets.val else state.validation_fingerprint
 
 
 def _agreed_plan(survey: Survey, config: Config, planner: Planner, group: Group) -> Plan:

@@ -1,5 +1,6 @@
 """From `train` or `resume` to a launch on every rank. The process that only starts ranks imports no torch."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -39,8 +40,7 @@ def train(config: Config) -> dict[str, Any]:
 def resume(ckpt: str, overrides: Overrides) -> dict[str, Any]:
     started, run_dir = time.time(), overrides.touched.get("run.dir")
     origin = locate(ckpt, run_dir, with_optimizer=True)
-    plain, withheld = origin.saved_config()
-    before = from_plain(Config, plain)
+    before, withheld = _last_launched(origin)
     config = saved.for_resume(before, withheld, overrides)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})
     if origin.run and _has_ended(origin, before, config):
@@ -78,6 +78,19 @@ def for_inference(
         from_plain(Config, plain), device=fresh.device, precision=fresh.precision, memory=fresh.memory
     )
     return saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin
+
+
+def _last_launched(origin: Origin) -> tuple[Config, list[str]]:
+    """A launch that was killed before it saved may have changed the run's length, or the data's place."""
+    plain, withheld = origin.saved_config()
+    in_checkpoint = from_plain(Config, plain)
+    if origin.run and origin.checkpoint:
+        with contextlib.suppress(ConfigError):
+            plain, also_withheld = origin.run.read_config()
+            if saved.is_same_training(in_checkpoint, latest := from_plain(Config, plain)):
+                return latest, also_withheld
+        console.warn(f"{origin.run.path / 'config.yaml'} describes another training; using the checkpoint's.")
+    return in_checkpoint, withheld
 
 
 def _has_ended(origin: Origin, before: Config, config: Config) -> bool:

@@ -119,7 +119,11 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
 
 def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     yield from _training_moments(work, plan)
-    yield Parts({"weights": 4 * 2 * work.model.largest_tensor})  # loading, saving or merging one tensor
+    # One tensor in transit: widened from 16 bits as it loads, or saved, gathered or restored.
+    largest = work.model.largest_tensor
+    yield Parts(
+        {"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * max(work.model.trained))}
+    )
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
         ranking = min(RANKING_BYTES, 6 * work.validation_size**2)

@@ -15,13 +15,16 @@ from clipft.schema import MemoryConfig
 from clipft.units import format_bytes
 
 
-def read_limits(memory: MemoryConfig, device: torch.device, shares_machine: bool) -> Limits:
-    real = host.memory_ceiling(from_parent=shares_machine)
+def read_limits(
+    memory: MemoryConfig, device: torch.device, shares_machine: bool, is_for_here: bool = True
+) -> Limits:
+    """A plan for another machine takes its budgets at their word."""
+    real = host.ProcessTree(from_parent=shares_machine).ceiling()
     if device.type != "cuda":
         # A CPU's or an Apple GPU's memory is the host's, so either budget bounds it.
-        return Limits(_stated_or_real("memory.host_budget", memory.host_budget or memory.budget, real))
-    host_limit = _stated_or_real("memory.host_budget", memory.host_budget, real)
-    if not is_present(device):
+        return Limits(_stated_or_real(memory.host_budget or memory.budget, real, is_for_here))
+    host_limit = _stated_or_real(memory.host_budget, real, is_for_here)
+    if not is_present(device) or (memory.budget and not is_for_here):
         if not memory.budget:
             raise ConfigError("To plan for a GPU that is not here, state its memory: memory.budget=16GiB.")
         return Limits(host_limit, memory.budget)
@@ -47,14 +50,9 @@ def device_budget(budget: int | None, device: torch.device) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(before, device)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "alloc_failed")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    )
-
-
-def _stated_or_real(key: str, stated: int | None, real: int) -> int:
+def _stated_or_real(stated: int | None, real: int, is_for_here: bool) -> int:
     if stated and stated > real:
-        console.warn(f"{key} is {format_bytes(stated)}, but this machine has {format_bytes(real)} to give.")
-    return stated or real
+        console.warn(
+            f"The RAM budget is {format_bytes(stated)}, but this machine has {format_bytes(real)} to give."
+        )
+    return min(stated or real, real) if is_for_here else stated or real

@@ -1,8 +1,11 @@
 """Follow the process tree's RAM from a thread, and act before the system has to."""
 
+import contextlib
+import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,9 +16,12 @@ from clipft.memory import allocator
 from clipft.reporting import console
 from clipft.units import format_bytes
 
-ALARM = 0.97  # of the limit
+ALARM = 0.97  # of the machine's limit, past which the system kills
+_BUDGET_ALARM = 0.99
 _SAMPLE_SECONDS = 0.25
 _SAMPLES_A_REPORT = 4
+
+Report = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,14 @@ class Reading:
 
 
 class Watchdog:
-    """`report` gets the highest recent reading about once a second, for a killed run to leave behind."""
-
     def __init__(self, budget: int | None, device: torch.device, shares_machine: bool) -> None:
-        self.budget, self.device, self.shares_machine = budget, device, shares_machine
-        self.report: Callable[[int], None] = lambda _: None
+        self.budget, self.device, self.tree = budget, device, host.ProcessTree(from_parent=shares_machine)
+        self._report: Report | None = None
         self.peak = 0
         self._recent = 0
         self._high_water = _high_water_mark()
-        self._first: Reading | None = None
-        self._previous: Reading | None = None
+        self._first = Reading(0, 0)
+        self._between_steps: deque[int] = deque(maxlen=3)
         self._lock, self._reporting, self._done = threading.Lock(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="clipft-watchdog", daemon=True)
 
@@ -54,16 +58,20 @@ class Watchdog:
     def device_peak(self) -> int | None:
         return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
 
-    def stop_reporting(self) -> None:
-        with self._reporting:
-            self.report = lambda _: None
-
-    def limit(self) -> int:
-        real = host.memory_ceiling(self.shares_machine)
-        return min(real, self.budget or real)
+    @contextlib.contextmanager
+    def reporting(self, report: Report | None) -> Iterator[None]:
+        """`report` gets the highest recent reading and the machine's ceiling, about once a second."""
+        self._report = report
+        self._tell(self.read().total)
+        try:
+            yield
+        finally:
+            self._tell(self.read().total)
+            with self._reporting:
+                self._report = None
 
     def read(self) -> Reading:
-        reading = Reading(*host.tree_memory(self.shares_machine))
+        reading = Reading(*self.tree.memory())
         with self._lock:
             # The kernel's own mark catches a peak that fell between two samples.
             mark = _high_water_mark()
@@ -81,19 +89,26 @@ class Watchdog:
 
     def check(self, recent_peak: int, shed: Callable[[], str | None]) -> str | None:
         """Between steps: give up what `shed` can while near the limit. Returns why the run must stop."""
-        now, limit = self.read(), self.limit()
-        growth = max(0, now.total - self._previous.total) if self._previous else 0
-        self._first, self._previous = self._first or now, now
-        excess = recent_peak + growth - ALARM * limit
+        if len(self._between_steps) < 2:  # the workers have just started
+            self.tree.refresh()
+        now, ceiling = self.read(), self.tree.ceiling()
+        limit = min(ceiling, self.budget or ceiling)
+        self._first = self._first if len(self._between_steps) > 1 else now
+        self._between_steps.append(now.total)
+        # A leak grows twice in a row; a first step, or workers that start, only once.
+        rises = [later - earlier for earlier, later in itertools.pairwise(self._between_steps)]
+        growth = max(0, min(rises)) if len(rises) == 2 else 0
+        excess = recent_peak + growth - min(ALARM * ceiling, _BUDGET_ALARM * limit)
         if excess <= 0:
             return None
         allocator.trim()
         while now.total - self.read().total < excess and (given_up := shed()):
             console.warn(f"RAM is near the limit of {format_bytes(limit)}; lowering {given_up}.")
             allocator.trim()
-        self._previous = self.read()
+        freed = now.total - self.read().total
+        self._between_steps = deque((total - freed for total in self._between_steps), maxlen=3)
         self.recent_peak()
-        if now.total - self._previous.total >= excess:
+        if freed >= excess:
             return None
         return (
             f"RAM reached {format_bytes(recent_peak)} of {format_bytes(limit)}. Since the first step, "
@@ -103,13 +118,18 @@ class Watchdog:
             f"other processes from {format_bytes(self._first.others)} to {format_bytes(now.others)}."
         )
 
+    def _tell(self, host_bytes: int) -> None:
+        with self._reporting:
+            if self._report:
+                self._report(host_bytes, self.tree.ceiling())
+
     def _follow(self) -> None:
         highest, samples = 0, 0
         while not self._done.wait(_SAMPLE_SECONDS):
             highest, samples = max(highest, self.read().total), samples + 1
             if samples % _SAMPLES_A_REPORT == 0:
-                with self._reporting:
-                    self.report(highest)
+                self.tree.refresh()
+                self._tell(highest)
                 highest = 0
 
 

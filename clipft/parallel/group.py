@@ -69,13 +69,17 @@ def joined(job: Job, device: torch.device, timeout: float) -> Iterator[Group]:
         yield Group(job)
         return
     os.environ["RANK"] = str(job.rank)  # the console speaks for the first rank only
-    wait = timedelta(seconds=timeout)
+    wait, is_together = timedelta(seconds=timeout), False
     try:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=_store(job, wait), rank=job.rank, world_size=job.world, timeout=wait
         )
         yield Group(job, dist.new_group(backend="gloo", timeout=wait))
+        is_together = True
+    except ClipftError as error:
+        is_together = error.on_every_rank
+        raise
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
@@ -84,7 +88,9 @@ def joined(job: Job, device: torch.device, timeout: float) -> Iterator[Group]:
             "`clipft resume` continues from the last checkpoint."
         ) from None
     finally:
-        if dist.is_initialized():
+        if dist.is_initialized() and device.type == "cuda" and not is_together:
+            dist.distributed_c10d._abort_process_group()  # a graceful end would wait for ranks that are stuck
+        elif dist.is_initialized():
             dist.destroy_process_group()
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clipft.errors import ClipftError
+from clipft.errors import ClipftError, Interrupted
 from clipft.host import usable_cores
 from clipft.parallel.job import RENDEZVOUS_FILE
 from clipft.signals import StopSignals
@@ -32,6 +32,8 @@ def run_ranks(procs: int, work: Callable[[], T]) -> T:
             for process in ranks:
                 process.kill()
                 process.communicate()
+        if signals.received and not Path(folder, "0").exists():
+            raise Interrupted(signals.received)  # before the run had begun
         return _outcome(ranks, Path(folder))
 
 
@@ -84,6 +86,7 @@ def _outcome(ranks: list[subprocess.Popen[bytes]], folder: Path) -> Any:
 
 
 def _serve(result_file: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # quietly, until the run has something to save
     work = pickle.load(sys.stdin.buffer)
 
     def end_with_parent() -> None:
@@ -95,6 +98,8 @@ def _serve(result_file: Path) -> None:
         outcome = work()
     except ClipftError as error:
         outcome = error
+    except KeyboardInterrupt:
+        outcome = Interrupted(signal.SIGINT)
     result_file.write_bytes(pickle.dumps(outcome))
     sys.exit(outcome.exit_code if isinstance(outcome, ClipftError) else 0)
 

@@ -79,6 +79,14 @@ def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..
         _live.clear()
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends `tee` at once, and the run has yet to save."""
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 class _PlainLines:
     def __init__(self, description: str, total: int | None, done: int) -> None:
         self.description, self.total, self.done = description, total, done
@@ -104,10 +112,11 @@ def _console(stderr: bool) -> Console:
     if _live:
         return _live[0]
     stream = sys.stderr if stderr else sys.stdout
-    return Console(file=stream, highlight=False, force_jupyter=False, width=None if stream.isatty() else 120)
+    return _Console(file=stream, highlight=False, force_jupyter=False, width=None if stream.isatty() else 120)
 
 
 def _print(text: str, style: str, stderr: bool) -> None:
     console = _console(stderr)
     printable = inert(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(printable, style), soft_wrap=True)
+    with contextlib.suppress(OSError):  # a closed terminal, or a log on a full disk
+        console.print(Text(printable, style), soft_wrap=True)

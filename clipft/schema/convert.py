@@ -132,6 +132,8 @@ def _number(value: Any) -> float:
 
 
 def _whole_number(value: Any) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 != 0:
         raise ValueError("a whole number")
     return int(value)

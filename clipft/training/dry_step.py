@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clipft.data.batch import Batch, Position
-from clipft.devices import release_cached_memory
+from clipft.devices import unless_out_of_memory
 from clipft.errors import DoesNotFitError
-from clipft.memory.limits import is_out_of_memory
 from clipft.preprocessing import Preprocessing
 from clipft.reporting import console
 from clipft.training.feed import share
@@ -21,7 +20,10 @@ def confirm_chunk(
     while True:
         # Two chunks show the gradients of one lying beside the activations of the next.
         count = min(batch_size, step.chunker.size + 1)
-        if _runs(step, _made_up(inputs, captions, count)) and had_room():
+        if (
+            _runs(step, _made_up(inputs, captions, count, is_new=step.strategy.device.type != "cpu"))
+            and had_room()
+        ):
             return
         if min(step.chunker.size, count) == 1:
             raise DoesNotFitError(
@@ -33,21 +35,18 @@ def confirm_chunk(
 
 
 def _runs(step: Step, batch: Batch) -> bool:
-    try:
-        step(share(batch, step.encoder, step.strategy.group), 0)
-        ran = True
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        ran = False
+    shared = share(batch, step.encoder, step.strategy.group)
+    metrics = unless_out_of_memory(lambda: step(shared, 0), step.strategy.device)
     step.encoder.zero_grad()
-    release_cached_memory(step.strategy.device)
-    return ran
+    return metrics is not None
 
 
-def _made_up(inputs: Preprocessing, captions: Sequence[str], count: int) -> Batch:
+def _made_up(inputs: Preprocessing, captions: Sequence[str], count: int, is_new: bool) -> Batch:
+    images = np.full((count, *inputs.image.size, 3), 128, np.uint8)
+    if is_new:  # a feature cache would answer for these without running the frozen layers
+        images[:, 0] = np.random.default_rng().integers(0, 256, images[:, 0].shape)
     return Batch(
-        images=np.full((count, *inputs.image.size, 3), 128, np.uint8),
+        images=images,
         tokens=inputs.tokenize([captions[number % len(captions)] for number in range(count)]),
         image_ids=np.arange(count),
         keys=[""] * count,

@@ -38,7 +38,9 @@ class Health:
             self._warn_once(step)
 
     def diverged(self, symptom: str) -> DivergedError:
-        return DivergedError(f"Training diverged: {symptom}. No such weights were saved.\n{self._fix}")
+        error = DivergedError(f"Training diverged: {symptom}. No such weights were saved.\n{self._fix}")
+        error.on_every_rank = True  # all see the same loss and gradient norm
+        return error
 
     def _warn_once(self, step: int) -> None:
         collapsed, stalled = (sum(column) == _WINDOW for column in zip(*self._recent, strict=True))

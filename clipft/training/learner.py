@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from clipft.devices import release_cached_memory
+from clipft.devices import unless_out_of_memory
 from clipft.errors import DoesNotFitError
-from clipft.memory.limits import is_out_of_memory
 from clipft.models.encoder import Chunk
 from clipft.reporting import console
 from clipft.training.feed import SharedBatch
@@ -46,11 +46,13 @@ class Learner:
     def learn(self, batch: SharedBatch, number: int, lr: float) -> Outcome:
         if batch.own.keys:
             self.probe = Chunk(batch.own.images[:1].copy(), batch.own.tokens[:1].copy())
-        while (metrics := self._unless_out_of_memory(lambda: self.step(batch, number))) is None:
+        device = self.step.strategy.device
+        while (metrics := unless_out_of_memory(partial(self.step, batch, number), device)) is None:
+            self.step.encoder.zero_grad()
             self._shrink(number, len(batch.order))
-        if (update := self._unless_out_of_memory(lambda: self.updater.apply(lr, metrics["loss"]))) is None:
+        if (update := unless_out_of_memory(partial(self.updater.apply, lr, metrics["loss"]), device)) is None:
             raise DoesNotFitError(f"Memory ran out in the update of step {number}.\n{_RESUME}")
-        return Outcome(metrics | update, self.step.strategy.device)
+        return Outcome(metrics | update, device)
 
     def has_sound_weights(self) -> bool:
         """Finite weights can still be so large that everything computed from them overflows."""
@@ -61,17 +63,6 @@ class Learner:
         lengths = torch.stack([out.image.norm(), out.text.norm()])
         is_sound = bool(torch.stack(sums).isfinite().all() and (lengths > 0.5).all())
         return all(strategy.group.gather(is_sound))
-
-    def _unless_out_of_memory(self, work: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor] | None:
-        try:
-            return work()
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        # Out here, the failed attempt's frames and their tensors are gone.
-        self.step.encoder.zero_grad()
-        release_cached_memory(self.step.strategy.device)
-        return None
 
     def _shrink(self, number: int, samples: int) -> None:
         size = min(self.step.chunker.size, samples)

@@ -16,6 +16,10 @@ class OutOfTime(ClipftError):
     """`train.max_time` is near. This is how the user asked for the launch to end, so it is no failure."""
 
 
+class NearRamLimit(DoesNotFitError):
+    pass
+
+
 @dataclass
 class Stops:
     signals: StopSignals
@@ -34,7 +38,7 @@ class Stops:
 
     def _check(self) -> None:
         if self.signals.received:
-            raise Interrupted(self.signals.received, "Continue with: clipft resume")
+            raise Interrupted(self.signals.received)
         # Every launch makes a step, or a short limit would never let the run end.
         if self.deadline and self.step_seconds is not None:
             saving = self.save_seconds or self.checkpoint_bytes / _SLOW_DISK_BYTES_A_SECOND
@@ -42,7 +46,7 @@ class Stops:
                 raise OutOfTime("train.max_time is reached.")
         peak, self.recent_peak = max(self.recent_peak, self.watchdog.recent_peak()), 0
         if reason := self.watchdog.check(peak, self.shed):
-            raise DoesNotFitError(
+            raise NearRamLimit(
                 f"{reason}\nThe run stopped before the system had to kill it. "
                 "`clipft resume` plans for less memory."
             )

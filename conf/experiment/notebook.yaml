@@ -1,4 +1,3 @@
-# @package _global_
 # For a 12-hour slot on a small disk.
 defaults:
   - override /tune: lora
