@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from clipft import allocator
 from clipft.commands import eval as eval_command
 from clipft.commands import export as export_command
 from clipft.commands import resume as resume_command
 from clipft.config.checks import finalize
 from clipft.config.compose import Item, Overrides, take_arguments
 from clipft.launch import requests
-from clipft.memory import allocator
 from clipft.schema import Config
 from clipft.schema.convert import lookup, walk
 

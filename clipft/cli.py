@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from types import ModuleType
 
+from clipft import allocator
 from clipft.commands.call import Call
 from clipft.errors import ClipftError, ConfigError, did_you_mean
-from clipft.memory import allocator
 from clipft.reporting import console
 from clipft.schema.convert import walk
 from clipft.version import __version__

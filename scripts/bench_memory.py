@@ -50,7 +50,7 @@ import json, resource, sys, torch, torch.nn.functional as F
 from open_clip.loss import ClipLoss
 from clipft.losses.contrastive import Pairs
 from clipft.losses.objective import Embeddings, Objective
-from clipft.memory import allocator
+from clipft import allocator
 import psutil
 allocator.configure()
 kind, device = sys.argv[1:]

@@ -38,7 +38,7 @@ CONTESTS = {
 
 
 WITH_PEERS_BLAS = """
-from clipft.memory import allocator
+from clipft import allocator
 allocator.configure()
 import sys, clipft.cli, clipft.models.products
 clipft.models.products.USE_ONEDNN = False

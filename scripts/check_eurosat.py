@@ -16,12 +16,15 @@ from harness import clipft, gib, measure, row
 TEMPLATE = "a satellite photo of {}."
 
 
-def plain_top1(folder: Path, val: Path) -> float:
+def plain_top1(folder: Path, val: Path, resizer: str) -> float:
     import torch
     from PIL import Image
     from transformers import AutoModel, AutoProcessor
 
-    model, processor = AutoModel.from_pretrained(folder).eval(), AutoProcessor.from_pretrained(folder)
+    model, processor = (
+        AutoModel.from_pretrained(folder).eval(),
+        AutoProcessor.from_pretrained(folder, backend=resizer),
+    )
     classes = sorted(path for path in val.iterdir() if path.is_dir())
     prompts = [TEMPLATE.format(path.name.replace("_", " ")) for path in classes]
     hits = []
@@ -68,11 +71,14 @@ def main() -> None:
                 round(training),
                 gib(measured.host_peak),
             )
-        plain = plain_top1(folder / "full/model", options.data / "val")
+        plain = {
+            name: plain_top1(folder / "full/model", options.data / "val", name)
+            for name in ("pil", "torchvision")
+        }
     ratios = [head / full for head, full in zip(results["head"][1:], results["full"][1:], strict=True)]
-    print(f"\nPlain transformers scores the full fine-tune {plain:.3f}.")
+    print(f"\nPlain transformers scores the full fine-tune {plain}, by its resizer.")
     print(f"head / full: {ratios[0]:.2f} of the whole command, {ratios[1]:.2f} of the training steps.")
-    held = results["full"][0] >= 0.82 and plain == results["full"][0] and results["head"][0] >= 0.92
+    held = results["full"][0] >= 0.82 and plain["pil"] == results["full"][0] and results["head"][0] >= 0.92
     sys.exit(0 if held and max(ratios) <= 0.6 else "A target is missed.")
 
 

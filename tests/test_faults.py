@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -29,10 +30,16 @@ def test_kills_at_random_moments_change_no_bit():
     assert json.loads(done.stdout.splitlines()[-1])["identical"] == 4
 
 
+def fill_disk_after_a_save():
+    while not saved_steps("run"):
+        time.sleep(0.01)
+    troubles.cap_file_size(15 * 2**20)
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_full_disk_loses_no_earlier_checkpoint(background):
     words = (*TINY, "train.steps=9", "checkpoint.every_steps=2", "checkpoint.keep=1")
-    trouble = partial(troubles.at_step, 4, troubles.cap_file_size, 15 * 2**20)
+    trouble = partial(troubles.at_step, 4, fill_disk_after_a_save)
     process = processes.command(
         "train", *words, f"memory.background_save={background}", "run.dir=run", prepare=trouble
     )

@@ -9,10 +9,10 @@ import numpy as np
 import psutil
 import torch
 
+from clipft import allocator
 from clipft.build import model
 from clipft.data.datasets import Datasets
 from clipft.errors import ConfigError
-from clipft.memory import allocator
 from clipft.memory.footprint import footprint
 from clipft.memory.limits import read_limits
 from clipft.memory.planner import Planner

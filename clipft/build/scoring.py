@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from clipft import allocator
 from clipft.build import model
 from clipft.checkpoint.format import Checkpoint
 from clipft.data.dataset import Dataset
@@ -16,7 +17,6 @@ from clipft.devices import choose_device, explaining_out_of_memory
 from clipft.errors import DoesNotFitError
 from clipft.evaluation.evaluator import Evaluator
 from clipft.host import tree_memory
-from clipft.memory import allocator
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES
 from clipft.memory.limits import read_limits
 from clipft.memory.planner import HEADROOM

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from clipft import allocator
 from clipft.build import advice, model
 from clipft.build.learner import build_learner, join_ranks, load_encoder, restore
 from clipft.build.loop import Prepared, Surroundings
@@ -17,7 +18,6 @@ from clipft.data.datasets import Datasets, open_datasets
 from clipft.errors import ConfigError, DataError
 from clipft.launch.replan import inherited_plan
 from clipft.launch.requests import Request
-from clipft.memory import allocator
 from clipft.memory.forecast import forecast
 from clipft.memory.planner import Planner
 from clipft.memory.watch import ALARM, Watchdog

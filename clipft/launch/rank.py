@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from clipft import allocator
 from clipft.build.loop import Surroundings, build_loop
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.devices import choose_device, explaining_out_of_memory, release_cached_memory
@@ -15,7 +16,6 @@ from clipft.launch import folder, readings
 from clipft.launch.ending import Ending, conclude
 from clipft.launch.prepare import prepare
 from clipft.launch.requests import Request
-from clipft.memory import allocator
 from clipft.memory.limits import device_budget
 from clipft.memory.watch import Watchdog
 from clipft.parallel.group import Group, joined

@@ -1,7 +1,6 @@
 """Follow the process tree's RAM from a thread, and act before the system has to."""
 
 import contextlib
-import itertools
 import sys
 import threading
 from collections import deque
@@ -12,12 +11,12 @@ from typing import Self
 import torch
 
 from clipft import host
-from clipft.memory import allocator
 from clipft.reporting import console
 from clipft.units import format_bytes
 
 ALARM = 0.97  # of the machine's limit, past which the system kills
 _BUDGET_ALARM = 0.99
+_STEPS_OF_WARNING = 2
 _SAMPLE_SECONDS = 0.25
 _SAMPLES_A_REPORT = 4
 
@@ -42,7 +41,8 @@ class Watchdog:
         self._recent = 0
         self._high_water = _high_water_mark()
         self._first = Reading(0, 0)
-        self._between_steps: deque[int] = deque(maxlen=3)
+        self._previous: Reading | None = None
+        self._rises: deque[int] = deque(maxlen=4)
         self._lock, self._reporting, self._done = threading.Lock(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="clipft-watchdog", daemon=True)
 
@@ -89,34 +89,22 @@ class Watchdog:
 
     def check(self, recent_peak: int, shed: Callable[[], str | None]) -> str | None:
         """Between steps: give up what `shed` can while near the limit. Returns why the run must stop."""
-        if len(self._between_steps) < 2:  # the workers have just started
-            self.tree.refresh()
+        if is_starting := len(self._rises) < 2:
+            self.tree.refresh()  # the workers are new
         now, ceiling = self.read(), self.tree.ceiling()
         limit = min(ceiling, self.budget or ceiling)
-        self._first = self._first if len(self._between_steps) > 1 else now
-        self._between_steps.append(now.total)
-        # A leak grows twice in a row; a first step, or workers that start, only once.
-        rises = [later - earlier for earlier, later in itertools.pairwise(self._between_steps)]
-        growth = max(0, min(rises)) if len(rises) == 2 else 0
-        excess = recent_peak + growth - min(ALARM * ceiling, _BUDGET_ALARM * limit)
+        self._rises.append(now.total - (self._previous or now).total)
+        self._first, self._previous = now if is_starting else self._first, now
+        # A leak rises again and again; a first step, or workers that start, only once.
+        growth = max(0, sorted([0, *self._rises])[-2])
+        excess = recent_peak + _STEPS_OF_WARNING * growth - min(ALARM * ceiling, _BUDGET_ALARM * limit)
         if excess <= 0:
             return None
-        allocator.trim()
-        while now.total - self.read().total < excess and (given_up := shed()):
+        while (freed := now.total - self._previous.total) < excess and (given_up := shed()):
             console.warn(f"RAM is near the limit of {format_bytes(limit)}; lowering {given_up}.")
-            allocator.trim()
-        freed = now.total - self.read().total
-        self._between_steps = deque((total - freed for total in self._between_steps), maxlen=3)
+            self._previous = self.read()
         self.recent_peak()
-        if freed >= excess:
-            return None
-        return (
-            f"RAM reached {format_bytes(recent_peak)} of {format_bytes(limit)}. Since the first step, "
-            "the trainer "
-            f"went from {format_bytes(self._first.trainer)} to {format_bytes(now.trainer)} between steps, "
-            "and the "
-            f"other processes from {format_bytes(self._first.others)} to {format_bytes(now.others)}."
-        )
+        return None if freed >= excess else _what_grew(recent_peak, limit, self._first, now)
 
     def _tell(self, host_bytes: int) -> None:
         with self._reporting:
@@ -131,6 +119,15 @@ class Watchdog:
                 self.tree.refresh()
                 self._tell(highest)
                 highest = 0
+
+
+def _what_grew(peak: int, limit: int, first: Reading, now: Reading) -> str:
+    trainer = f"{format_bytes(first.trainer)} to {format_bytes(now.trainer)}"
+    others = f"{format_bytes(first.others)} to {format_bytes(now.others)}"
+    return (
+        f"RAM reached {format_bytes(peak)} of {format_bytes(limit)}. Since the first step, "
+        f"the trainer went from {trainer} between steps, and the other processes from {others}."
+    )
 
 
 def _high_water_mark() -> int:
