@@ -21,12 +21,13 @@ class Setting:
     words: str
     budget_gib: float | None = None
     resumes: bool = False
+    exports: bool = False
 
 
 PARTS = {
     "budgets": [
         Setting("model=vit-b-32 train.batch_size=128 optim=adamw-8bit", 3, resumes=True),
-        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 2, resumes=True),
+        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 2, resumes=True, exports=True),
         Setting("model=vit-b-32 train.batch_size=128 memory.offload=disk", 3, resumes=True),
     ],
     "forecast": [
@@ -87,6 +88,8 @@ def run_setting(setting: Setting, shards: Path, device: str) -> bool:
     launches = [measure(clipft("train", *words), watch_gpu=on_gpu)]
     if setting.resumes:
         launches.append(measure(clipft("resume", f"ckpt={run}", "train.steps=3"), watch_gpu=on_gpu))
+    if setting.exports:
+        launches.append(measure(clipft("export", f"ckpt={run}", "format=transformers", f"out={run}/export")))
     used = json.loads((run / "summary.json").read_text())["plan"]
     shutil.rmtree(run)
     peaks = [launch.device_peak or launch.host_peak for launch in launches]
@@ -94,6 +97,7 @@ def run_setting(setting: Setting, shards: Path, device: str) -> bool:
     error = expected / peaks[0] - 1
     chosen = "{chunk_size}, {recompute_image_blocks} + {recompute_text_blocks}, {offload}".format(**used)
     resumed = f"{gib(peaks[1])} ({peaks[1] / peaks[0]:.3f} ×)" if setting.resumes else ""
+    resumed += f"; export {gib(peaks[2])}" if setting.exports else ""
     row(
         f"`{setting.words}`",
         setting.budget_gib or "",

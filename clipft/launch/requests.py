@@ -16,7 +16,7 @@ from clipft.errors import ConfigError
 from clipft.parallel.job import Job
 from clipft.parallel.local import run_ranks
 from clipft.reporting import console
-from clipft.schema import Config
+from clipft.schema import Config, MemoryConfig
 from clipft.schema.convert import from_plain, replaced
 
 ENDED = ("finished", "stopped_early")
@@ -72,11 +72,10 @@ def for_inference(
             f"{origin.run and origin.run.path} has no checkpoint yet. Continue it with `clipft resume`."
         )
     plain, withheld = origin.saved_config()
-    # How the run trained says nothing about this machine.
-    fresh = Config()
-    before = replace(
-        from_plain(Config, plain), device=fresh.device, precision=fresh.precision, memory=fresh.memory
-    )
+    # The run's budgets still hold; its device and its levers say nothing about this job.
+    fresh, trained = Config(), from_plain(Config, plain)
+    budgets = MemoryConfig(budget=trained.memory.budget, host_budget=trained.memory.host_budget)
+    before = replace(trained, device=fresh.device, precision=fresh.precision, memory=budgets)
     return saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin
 
 

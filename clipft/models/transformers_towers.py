@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from clipft.errors import ConfigError
@@ -26,7 +27,8 @@ def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
     eos = model.config.text_config.eos_token_id
 
     def image_head(x: Tensor) -> Tensor:
-        return (model.visual_projection if is_clip else vision.head)(vision.post_layernorm(x))
+        x = vision.post_layernorm(x)
+        return model.visual_projection(x) if is_clip else _probe_pooled(vision.head, x)
 
     def text_head(x: Tensor) -> Tensor:
         return (model.text_projection if is_clip else text.head)(text.final_layer_norm(x))
@@ -50,6 +52,18 @@ def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
         text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head
     )
     return Encoder(model, image_tower, text_tower)
+
+
+def _probe_pooled(head: Any, x: Tensor) -> Tensor:
+    """SigLIP's head has one fixed query, so the key and value weights need not meet every token."""
+    attention, width = head.attention, x.shape[-1]
+    to_query, to_key, to_value = attention.in_proj_weight.view(3, attention.num_heads, -1, width)
+    query_bias, _, value_bias = attention.in_proj_bias.view(3, attention.num_heads, -1)  # the keys' cancels
+    query = (to_query @ head.probe.view(-1) + query_bias) * attention.head_dim**-0.5
+    shares = (x @ torch.einsum("hd,hdw->wh", query, to_key)).softmax(dim=1)
+    values = torch.einsum("nhw,hdw->nhd", shares.transpose(1, 2) @ x, to_value) + value_bias
+    pooled = attention.out_proj(values.flatten(1))
+    return pooled + head.mlp(head.layernorm(pooled))
 
 
 def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
