@@ -113,14 +113,18 @@ def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
-    parser.add_argument("--same-blas", action="store_true", help="keep clipft on MKL on an AMD processor too")
+    parser.add_argument(
+        "--same-blas",
+        action="store_true",
+        help="the first measure only, with clipft on MKL on an AMD processor too",
+    )
     options = parser.parse_args()
     harness.describe_machine()
     held, plain_rate = [], 0.0
     with harness.scratch_folder() as folder:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 384, folder)
         row("measure", "clipft, samples/s", "peer", "ratio", "target", "clipft, GiB", "peer")
-        for contest in CONTESTS[options.device]:
+        for contest in CONTESTS[options.device][: 1 if options.same_blas else None]:
             rounds = []
             for _ in range(options.rounds):
                 their_rate, theirs = run_peer(contest, shards, options)

@@ -41,8 +41,12 @@ class Layout(NamedTuple):
         return cls(len(lengths), int(lengths.max()), causal, pooled, rows, mask)
 
     def split_heads(self, rows: Tensor, heads: int) -> Tensor:
-        if self.padded_rows is not None:
-            rows = _Spread.apply(rows, self.padded_rows, self.samples * self.longest)
+        total = self.samples * self.longest
+        if self.padded_rows is not None and torch.compiler.is_compiling():
+            # torch 2.11 traces `_Spread` into a wrong gradient, and a compiler has no need of it.
+            rows = rows.new_zeros(total, rows.shape[1]).index_copy(0, self.padded_rows, rows)
+        elif self.padded_rows is not None:
+            rows = _Spread.apply(rows, self.padded_rows, total)
         return rows.reshape(self.samples, self.longest, heads, -1).transpose(1, 2)
 
     def join_heads(self, attended: Tensor) -> Tensor:
