@@ -23,7 +23,7 @@ PARTS = (
 FIRST_STEP_BYTES = 64 * MIB  # library code and BLAS buffers that a first step brings in
 CUDA_HOST_BYTES = 1200 * MIB  # the driver, cuBLAS and cuDNN, in RAM
 CUDA_CONTEXT_BYTES = 600 * MIB
-RANKING_BYTES = 96 * MIB
+RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
 _WINDOWS = {"cpu": 2**20, "cuda": 2**24, "mps": 2**22}
