@@ -1,20 +1,17 @@
 """Write a format, reload it in its own library, and keep it only if it computes the same."""
 
-import contextlib
-import gc
 import importlib
-import logging
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from clipft import files
+from clipft import allocator, files
 from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import probe
 from clipft.exporting.card import model_card
 from clipft.exporting.subject import Subject, Unconvertible
+from clipft.reporting.console import without_logged_warnings
 
 MIN_COSINE = 0.9999
 
@@ -23,31 +20,21 @@ def write_export(subject: Subject, format: str, out: Path) -> float:
     """Returns the lowest cosine. Each stage lets go of its copy of the weights before the next one starts."""
     _refuse_to_overwrite(out)
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
-    with files.replacing(out) as folder, torch.no_grad(), _without_logged_warnings():
+    # The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge.
+    with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
         folder.mkdir()
         try:
             writer.write(subject, folder)
         except Unconvertible as reason:
             raise _refusal(subject, format, reason) from None
-        gc.collect()
+        allocator.give_back()
         ours = probe.own_answers(subject)
-        gc.collect()
+        allocator.give_back()
         cosine = _compare(ours, writer.reload(subject, folder), format)
-        gc.collect()
+        allocator.give_back()
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
         _refuse_to_overwrite(out)  # minutes may have passed
     return cosine
-
-
-@contextlib.contextmanager
-def _without_logged_warnings() -> Iterator[None]:
-    """The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _refusal(subject: Subject, format: str, reason: Unconvertible) -> ConfigError:

@@ -1,7 +1,6 @@
 """One ONNX graph a tower, with the tokenizer and a plain description of the inputs."""
 
 import dataclasses
-import gc
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft import files
+from clipft import allocator, files
 from clipft.errors import first_line, require
 from clipft.exporting import probe
 from clipft.exporting.subject import Subject, Unconvertible
@@ -59,7 +58,7 @@ def write(subject: Subject, folder: Path) -> None:
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise Unconvertible(f"torch cannot export its {side} tower ({cause})") from None
-        gc.collect()
+        allocator.give_back()
     scale, bias = probe.scale_and_bias(model)
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
     described = {
@@ -77,7 +76,7 @@ def write(subject: Subject, folder: Path) -> None:
 def reload(subject: Subject, folder: Path) -> probe.Answers:
     described = files.read_json(folder / INPUTS_FILE)
     image = _run(folder, "image", _pixels(ImageSpec(**described["image"])).numpy())
-    gc.collect()
+    allocator.give_back()
     text = _run(folder, "text", _tokens(subject, folder, **described["text"]))
     return probe.Answers(image, text, (described["logit_scale"], described["logit_bias"]))
 

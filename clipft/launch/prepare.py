@@ -151,7 +151,7 @@ def _describe_data(config: Config, datasets: Datasets) -> None:
     if size and size < config.train.batch_size:
         console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
     held_out = (
-        f"{val.size or 'some':} held out"
+        f"{val.size or 'some'} held out"
         if val
         else "none held out (data.val_fraction=0.1 would score the run)"
     )

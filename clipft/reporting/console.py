@@ -1,6 +1,7 @@
 """Everything that people read in the terminal. Captions and file names pass through it inert."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -36,6 +37,16 @@ def warn(text: str) -> None:
 
 def fail(text: str) -> None:
     _print(text, "red", stderr=True)
+
+
+@contextlib.contextmanager
+def without_logged_warnings() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

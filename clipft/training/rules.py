@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import logging
 import math
 import sys
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from clipft.errors import require
+from clipft.reporting.console import without_logged_warnings
 from clipft.schema import OptimConfig
 
 QUANTISED_BLOCK = 256
@@ -159,11 +159,10 @@ def choose_rule(config: OptimConfig) -> Rule:
 def _hidden(module: str) -> Iterator[None]:
     imported = sys.modules.pop(module, None)
     sys.modules[module] = None  # type: ignore[assignment]
-    logging.disable(logging.WARNING)
     try:
-        yield
+        with without_logged_warnings():
+            yield
     finally:
-        logging.disable(logging.NOTSET)
         del sys.modules[module]
         sys.modules.update({module: imported} if imported else {})
 
