@@ -25,22 +25,28 @@ def writing(what: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomically(path: Path) -> Iterator[Path]:
     """Yields a temporary name for a file or a folder, which takes the place of `path` once it is on disk."""
     temporary = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _delete(temporary)
+    try:
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
+            _sync(written)
+        if path.is_dir():
+            remove(path)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
         _delete(temporary)
-        try:
-            yield temporary
-            for written in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
-                _sync(written)
-            if path.is_dir():
-                remove(path)
-            temporary.replace(path)
-            _sync(path.parent)
-        finally:
-            _delete(temporary)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """`atomically`, with an I/O error explained."""
+    with writing(path), atomically(path) as temporary:
+        yield temporary
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -77,12 +83,11 @@ def _delete(path: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # some network file systems cannot sync a folder
-                raise
-        finally:
-            os.close(descriptor)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

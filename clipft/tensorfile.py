@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import pickle
 import struct
 import zipfile
@@ -81,8 +80,6 @@ def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str] | No
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for _, lazy in in_file_order(tensors):
             file.write(raw_bytes(lazy.read().to("cpu", lazy.dtype).reshape(lazy.shape)))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def in_file_order(tensors: Tensors) -> list[tuple[str, LazyTensor]]:

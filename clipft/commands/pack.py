@@ -26,8 +26,8 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.data.datasets import absolute_locations, open_dataset
-    from clipft.data.locations import local_path
+    from clipft.data.datasets import open_dataset
+    from clipft.data.locations import absolute_locations, local_path
     from clipft.data.pack import SKIPPED, PackOptions, pack
     from clipft.data.sizing import scan_workers
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from clipft.data.locations import absolute_locations
+from clipft.data.locations import DEFAULT_SHARDS, absolute_locations
 from clipft.errors import ConfigError, did_you_mean
 from clipft.schema import Config, ModelConfig
 from clipft.schema.convert import lookup, replaced
@@ -33,7 +33,7 @@ def finalize(config: Config) -> Config:
         defaults |= {"tune.image_blocks": _LAST_BLOCKS, "tune.text_blocks": _LAST_BLOCKS}
     changes = {key: value for key, value in defaults.items() if lookup(config, key) is None}
     if config.data.kind == "shards" and not config.data.train:
-        config = replaced(config, {"data.train": ("shards",)})
+        config = replaced(config, {"data.train": (DEFAULT_SHARDS,)})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
     return replaced(config, changes | _absolute_model_paths(config.model))
 

@@ -8,13 +8,13 @@ import contextlib
 import fcntl
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from filelock import FileLock
 
-from clipft.data.index import cache_error
+from clipft.data.io_errors import caching
 from clipft.data.order import digest_of
 from clipft.data.part import Demand
 from clipft.errors import DataError
@@ -120,12 +120,8 @@ class ShardCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / "room.lock")
 
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise cache_error(self.folder, error) from error
+    def guarded(self) -> contextlib.AbstractContextManager[None]:
+        return caching(self.folder)
 
     def make_room(self, size: int) -> bool:
         """Call it under `locked`."""

@@ -29,6 +29,9 @@ class Slot(NamedTuple):
     position: int
     ends_epoch: bool
 
+    def crop_seed(self, seed: int) -> int:
+        return draw(seed, "crop", self.epoch, self.position)
+
 
 Slots = Generator[Slot, None, None]
 

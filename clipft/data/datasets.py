@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from clipft.data.dataset import Collection, Dataset
 from clipft.data.labels import Labeller, is_class_number
-from clipft.data.locations import DEMO, absolute_locations, local_path, redact
+from clipft.data.locations import DEFAULT_SHARDS, DEMO, local_path, redact
 from clipft.data.mixture import Mixture
 from clipft.data.part import Part
 from clipft.data.sources import detect
@@ -17,17 +17,6 @@ from clipft.data.split import split_by_image
 from clipft.errors import DataError
 from clipft.schema.data import CacheConfig, DataConfig
 
-__all__ = [
-    "Dataset",
-    "Datasets",
-    "absolute_locations",
-    "open_dataset",
-    "open_datasets",
-    "open_images",
-    "open_validation",
-]
-
-DEFAULT_SHARDS = "shards"
 MAX_NOTES = 12
 
 
@@ -84,7 +73,13 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
             kind = detect.form_of(data.train[0], data.kind)
             raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
         return [Found([DemoPart(held_out=False)])]
-    locations = data.train or _default_locations(data)
+    if not (locations := data.train):
+        raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
+    if locations == (local_path(DEFAULT_SHARDS),) and not os.path.exists(locations[0]):
+        raise DataError(
+            f"There is no ./{DEFAULT_SHARDS}/ folder here. Name the data with data.train=…, write shards "
+            f"with `clipft pack src=… out={DEFAULT_SHARDS}`, or try data=demo."
+        )
     if data.weights and len(data.weights) != len(locations):
         raise DataError(
             f"data.weights has {len(data.weights)} entries and data.train has {len(locations)}. "
@@ -97,17 +92,6 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
             f"read. Use data={forms[0]}."
         )
     return [detect.open_location(location, data, cache) for location in locations]
-
-
-def _default_locations(data: DataConfig) -> tuple[str, ...]:
-    if data.kind != "shards":
-        raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
-    if not os.path.isdir(DEFAULT_SHARDS):
-        raise DataError(
-            f"There is no ./{DEFAULT_SHARDS}/ folder here. Name the data with data.train=…, write shards "
-            f"with `clipft pack src=… out={DEFAULT_SHARDS}`, or try data=demo."
-        )
-    return absolute_locations([DEFAULT_SHARDS])
 
 
 def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
-from clipft.data.index import reading
+from clipft.data.io_errors import reading
 from clipft.data.locations import local_path
 from clipft.data.sample import Sample
 from clipft.data.text import decode_text

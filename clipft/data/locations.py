@@ -12,6 +12,7 @@ from braceexpand import braceexpand
 from clipft.errors import DataError
 
 DEMO = "demo"
+DEFAULT_SHARDS = "shards"
 MAX_EXPANSION = 1_000_000
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+://)(?:[^/\s]*@)?(?P<rest>[^?\s]*)(?:\?\S*)?")

@@ -15,13 +15,15 @@ from filelock import FileLock, Timeout
 
 from clipft.data.batch import Position, Skip
 from clipft.data.dataset import Dataset
-from clipft.data.index import Facts, IndexCache, write_index
+from clipft.data.index import Facts, write_index
+from clipft.data.index_cache import IndexCache
 from clipft.data.recode import Recoded, recode
 from clipft.data.sample import Sample
 from clipft.data.scan import scan_pictures
 from clipft.data.skips import SkipTally
+from clipft.data.sources.contents import PACKED_FIELD, PACKED_VERSION, Choices
 from clipft.data.sources.manifest import MANIFEST, Stated, manifest_files, read_manifest
-from clipft.data.sources.members import PACKED_FIELD, PACKED_VERSION, Choices, scan_shard
+from clipft.data.sources.members import scan_shard
 from clipft.data.sources.shards import index_shard, shards_in
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console

@@ -128,10 +128,7 @@ class Loader:
                 each, extra = divmod(len(slots), self.world)
                 first = self.rank * each + min(self.rank, extra)
                 own = slots[first : first + each + (self.rank < extra)]
-                seeds = [
-                    None if crop_seed is None else draw(crop_seed, "crop", slot.epoch, slot.position)
-                    for slot in own
-                ]
+                seeds = [None if crop_seed is None else slot.crop_seed(crop_seed) for slot in own]
                 yield _Job(own, [dataset.sample(slot) for slot in own], seeds, slots[0].epoch, following)
         except ClipftError as error:
             yield _Job(error=error)  # raised in its turn, after the batches before it

@@ -5,6 +5,7 @@ pipe, which hangs when a worker is killed in mid-write, and need helper processe
 """
 
 import contextlib
+import fcntl
 import os
 import pickle
 import signal
@@ -81,8 +82,6 @@ class _Worker:
         assert self.process.stdin and self.process.stdout
         self._calls, self._replies = self.process.stdin, self.process.stdout
         if sys.platform == "linux":
-            import fcntl
-
             # A whole piece fits, so the worker does not wait on a trainer that holds the GIL.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, MIB)
@@ -114,8 +113,7 @@ class _Worker:
 
 def _block_stop_signals() -> None:
     """A worker inherits its thread's mask, which covers the moment before it can ignore these itself."""
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
 
 
 def _cause_of_death(status: int) -> str:

@@ -2,21 +2,16 @@
 
 import io
 import os
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Protocol, TypeVar
+from typing import IO, Protocol
 
 import xxhash
 
+from clipft.data.io_errors import with_retries
 from clipft.data.limits import MAX_IMAGE_BYTES
-from clipft.errors import DataError
 from clipft.units import format_bytes
 
-READ_RETRY_SECONDS = (0.05, 0.25, 1.0)
 _PROBE_BYTES = 1024
-
-T = TypeVar("T")
 
 
 class BadSample(Exception):
@@ -86,18 +81,3 @@ def probe_digest(file: IO[bytes], offset: int, size: int) -> int:
         file.seek(offset + start)
         digest.update(file.read(length))
     return digest.intdigest()
-
-
-def with_retries(read: Callable[[], T], path: str) -> T:
-    """An I/O error says nothing about the sample, so it is retried and then stops the run."""
-    pauses = iter(READ_RETRY_SECONDS)
-    while True:
-        try:
-            return read()
-        except OSError as error:
-            if (pause := next(pauses, None)) is None:
-                raise DataError(
-                    f"Cannot read {path}: {error.strerror or error}.\n"
-                    "Put the file back as it was, or mend its permissions or its disk, and run again."
-                ) from error
-            time.sleep(pause)

@@ -3,7 +3,6 @@
 import base64
 import bisect
 import contextlib
-import html
 import io
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,9 +12,8 @@ from PIL import Image
 from clipft.data.batch import Position
 from clipft.data.dataset import Dataset
 from clipft.data.decode import decode_piece
-from clipft.data.order import draw
 from clipft.preprocessing import Preprocessing
-from clipft.reporting.console import inert
+from clipft.reporting.console import inert_html
 
 SHEET_PAIRS = 48
 _STYLE = (
@@ -35,7 +33,7 @@ def contact_sheet(
     ]
     for title, (dataset, augment) in datasets.items():
         page += [
-            f"<h2>{_text(title)}</h2><section>",
+            f"<h2>{inert_html(title)}</h2><section>",
             *_figures(dataset, augment, preprocessing, seed),
             "</section>",
         ]
@@ -48,7 +46,7 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
     with contextlib.closing(dataset.shuffled(seed, Position())) as slots:
         for slot in itertools.islice(itertools.takewhile(lambda slot: slot.epoch == 0, slots), SHEET_PAIRS):
             sample = dataset.sample(slot)
-            crop_seed = draw(seed, "crop", slot.epoch, slot.position) if augment else None
+            crop_seed = slot.crop_seed(seed) if augment else None
             decoded = sample.problem or decode_piece([(sample.picture, crop_seed)], spec)[0]
             if isinstance(decoded, str):
                 continue
@@ -56,7 +54,8 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
             Image.frombytes("RGB", spec.size[::-1], decoded.pixels).save(file, "PNG")
             source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             captions = "".join(_caption(caption, preprocessing) for caption in sample.captions[:5])
-            yield f'<figure><img alt="" src="{source}"><small>{_text(sample.key)}</small>{captions}</figure>'
+            key = inert_html(sample.key)
+            yield f'<figure><img alt="" src="{source}"><small>{key}</small>{captions}</figure>'
 
 
 def _caption(caption: str, preprocessing: Preprocessing) -> str:
@@ -64,10 +63,6 @@ def _caption(caption: str, preprocessing: Preprocessing) -> str:
         return preprocessing.count_tokens(caption[:length]) > preprocessing.context_length
 
     if not is_cut(len(caption)):
-        return f"<p>{_text(caption)}</p>"
+        return f"<p>{inert_html(caption)}</p>"
     kept = bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
-    return f"<p>{_text(caption[:kept])}<del>{_text(caption[kept : kept + 200])}</del></p>"
-
-
-def _text(text: str) -> str:
-    return html.escape(inert(text))
+    return f"<p>{inert_html(caption[:kept])}<del>{inert_html(caption[kept : kept + 200])}</del></p>"

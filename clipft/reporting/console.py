@@ -1,6 +1,7 @@
 """Everything that people read in the terminal. Captions and file names pass through it inert."""
 
 import contextlib
+import html
 import logging
 import os
 import re
@@ -23,6 +24,10 @@ _live: list[Console] = []
 
 def inert(text: object) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def inert_html(text: object) -> str:
+    return html.escape(inert(text))
 
 
 def say(text: str) -> None:

@@ -1,6 +1,5 @@
 """`report.html`: one self-contained page, made from the other files of a run folder."""
 
-import html
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from clipft.files import read_json, replacing
 from clipft.reporting.charts import line_chart
-from clipft.reporting.console import inert
+from clipft.reporting.console import inert_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
 from clipft.reporting.score_table import score_name, score_rows
 from clipft.units import GIB, format_bytes, format_seconds
@@ -32,21 +31,17 @@ def write_report(folder: Path, summary: Mapping[str, Any]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
         """style-src 'unsafe-inline'">""",
-        f"<title>{_text(folder.name)} · clipft</title>",
+        f"<title>{inert_html(folder.name)} · clipft</title>",
         f"<style>{resources.files('clipft.reporting').joinpath('report.css').read_text()}</style>",
-        f"<h1>{_text(folder.name)}</h1><p>{_text(facts)}</p>",
+        f"<h1>{inert_html(folder.name)}</h1><p>{inert_html(facts)}</p>",
         f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
         _examples(read_json(folder / EXAMPLES)),
         _scores(summary),
         _skipped(folder),
-        f"<details><summary>Config</summary><pre>{_text(config)}</pre></details>",
+        f"<details><summary>Config</summary><pre>{inert_html(config)}</pre></details>",
     ]
     with replacing(folder / "report.html") as temporary:
         temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
-
-
-def _text(value: object) -> str:
-    return html.escape(inert(value))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -84,7 +79,7 @@ def _scores(summary: Mapping[str, Any]) -> str:
     names = [name for name in ("before", "after") if summary[name]]
     if not names:
         return "<h2>Scores</h2><p>Nothing was scored. Give data.val or data.val_fraction.</p>"
-    rows = ([_text(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
+    rows = ([inert_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
     return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + _table(["", *names], rows)
 
 
@@ -93,22 +88,26 @@ def _examples(examples: Mapping[str, Any]) -> str:
     by_query: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         for example in examples[name]:
-            by_query[example["query"]][name] = "".join(
-                f'<img class="{"right" if picture["is_right"] else ""}" alt="{_text(picture["key"])}" '
-                f'title="{_text(picture["key"])}" src="data:image/jpeg;base64,{_text(picture["jpeg"])}">'
-                for picture in example["pictures"]
-            )
-    rows = ([_text(query), *(found.get(name, "") for name in names)] for query, found in by_query.items())
+            by_query[example["query"]][name] = "".join(map(_picture, example["pictures"]))
+    rows = (
+        [inert_html(query), *(found.get(name, "") for name in names)] for query, found in by_query.items()
+    )
     note = (
         "<h2>What captions retrieve</h2><p>The top pictures, best first. A green frame marks a right one.</p>"
     )
     return note + _table(["caption", *names], rows) if names else ""
 
 
+def _picture(picture: Mapping[str, Any]) -> str:
+    key, kind = inert_html(picture["key"]), "right" if picture["is_right"] else ""
+    source = f"data:image/jpeg;base64,{inert_html(picture['jpeg'])}"
+    return f'<img class="{kind}" alt="{key}" title="{key}" src="{source}">'
+
+
 def _skipped(folder: Path) -> str:
     lines = read_lines(folder / SKIPPED)
     shown = [
-        [_text(line.get(name)) for name in ("key", "source", "reason")]
+        [inert_html(line.get(name)) for name in ("key", "source", "reason")]
         for line in itertools.islice(lines, _SKIPS_SHOWN)
     ]
     if not shown:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from clipft.data import sample
+from clipft.data import io_errors
 from clipft.data.datasets import open_dataset
 from clipft.schema.data import CacheConfig, DataConfig
 
@@ -29,4 +29,4 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def quick_read_retries(monkeypatch):
-    monkeypatch.setattr(sample, "READ_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (0, 0))

@@ -55,53 +55,62 @@ def is_known_column(name: str, data: DataConfig) -> bool:
 
 def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
     """`rows` are the first few."""
-    names = list(dict.fromkeys(name for row in rows for name in row.cells))
-
-    def mostly(test: Callable[[object], object], candidates: Sequence[str]) -> list[str]:
-        filled = {n: [c for row in rows if (c := row.cells.get(n)) not in (None, "")] for n in candidates}
-        return [name for name, cells in filled.items() if 2 * sum(bool(test(c)) for c in cells) > len(cells)]
-
-    def named(key: str, wanted: str) -> str:
-        alike = [name for name in names if plain_name(name) == plain_name(wanted)]
-        if wanted not in names and not alike:
-            hint = did_you_mean(wanted, names)
-            raise DataError(f"data.{key}={wanted} is not a column of {path}.{hint}\n{_columns_are(names)}")
-        return wanted if wanted in names else alike[0]
-
-    def only(purpose: str, readings: Sequence[str]) -> str:
-        if len(readings) == 1:
-            return readings[0]
-        options = " or ".join(f"'{name}'" for name in readings)
-        problem = f"the {purpose} column could be {options}" if readings else f"no {purpose} column is found"
-        raise DataError(
-            f"In {path}, {problem}. {_columns_are(names)}\nChoose with data.{purpose}_key=COLUMN."
-        )
-
-    if data.image_key:
-        image = named("image_key", data.image_key)
-    else:
-        by_content = mostly(_is_local_image, names)
-        by_name = [name for name in by_content or names if _is_image_column(name)]
-        addresses = mostly(lambda cell: is_url(str(cell)), names)[:1]
-        image = only(
-            "image", by_content or by_name or addresses or [n for n in names if plain_name(n) == "id"]
-        )
-    others = [name for name in names if name != image]
-    labels = [named("label_key", data.label_key)] if data.label_key else label_fields(others)
-    captions = [named("caption_key", wanted) for wanted in data.caption_key]
+    head = _Head(path, rows)
+    image = head.named("image_key", data.image_key) if data.image_key else head.image_column()
+    others = [name for name in head.names if name != image]
+    labels = [head.named("label_key", data.label_key)] if data.label_key else label_fields(others)
+    captions = [head.named("caption_key", wanted) for wanted in data.caption_key]
     others = [name for name in others if name not in labels]
     if not captions and (readings := caption_fields(others)):
-        only("caption", [reading[0] for reading in readings])
+        head.only("caption", [reading[0] for reading in readings])
         captions = readings[0]
     if not captions and labels:
-        if not data.label_key and (prose := mostly(_is_prose, others)):
+        if not data.label_key and (prose := head.mostly(_is_prose, others)):
             raise DataError(
                 f"In {path}, the captions could be in '{prose[0]}', or come from the label '{labels[0]}'.\n"
                 "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
             )
-        return Columns(image, [], only("label", labels))
-    captions = captions or [only("caption", mostly(_is_words, others))]
+        return Columns(image, [], head.only("label", labels))
+    captions = captions or [head.only("caption", head.mostly(_is_words, others))]
     return Columns(image, captions, labels[0] if len(labels) == 1 else None)
+
+
+class _Head:
+    """A table's first rows, from which its columns are told apart."""
+
+    def __init__(self, path: str, rows: Sequence[Row]) -> None:
+        self.path, self.rows = path, rows
+        self.names = list(dict.fromkeys(name for row in rows for name in row.cells))
+        self._listing = f"Its columns are: {', '.join(name[:40] for name in self.names[:30])}."
+
+    def image_column(self) -> str:
+        by_content = self.mostly(_is_local_image, self.names)
+        by_name = [name for name in self.names if _is_image_column(name)]
+        addresses = self.mostly(lambda cell: is_url(str(cell)), self.names)[:1]
+        ids = [name for name in self.names if plain_name(name) == "id"]
+        return self.only("image", by_content or by_name or addresses or ids)
+
+    def mostly(self, test: Callable[[object], bool], candidates: Sequence[str]) -> list[str]:
+        """The columns most of whose filled cells pass the test."""
+        filled = {
+            name: [cell for row in self.rows if (cell := row.cells.get(name)) not in (None, "")]
+            for name in candidates
+        }
+        return [name for name, cells in filled.items() if 2 * sum(map(test, cells)) > len(cells)]
+
+    def named(self, key: str, wanted: str) -> str:
+        alike = [name for name in self.names if plain_name(name) == plain_name(wanted)]
+        if not alike:
+            hint = did_you_mean(wanted, self.names)
+            raise DataError(f"data.{key}={wanted} is not a column of {self.path}.{hint}\n{self._listing}")
+        return wanted if wanted in alike else alike[0]
+
+    def only(self, purpose: str, readings: Sequence[str]) -> str:
+        if len(readings) == 1:
+            return readings[0]
+        options = " or ".join(f"'{name}'" for name in readings)
+        problem = f"the {purpose} column could be {options}" if readings else f"no {purpose} column is found"
+        raise DataError(f"In {self.path}, {problem}. {self._listing}\nChoose with data.{purpose}_key=COLUMN.")
 
 
 def _is_image_column(name: str) -> bool:
@@ -119,7 +128,3 @@ def _is_words(cell: object) -> bool:
 
 def _is_prose(cell: object) -> bool:
     return any(text.count(" ") >= 3 for text in texts_in(cell))
-
-
-def _columns_are(names: Sequence[str]) -> str:
-    return f"Its columns are: {', '.join(name[:40] for name in names[:30])}."

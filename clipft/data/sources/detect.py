@@ -3,7 +3,7 @@
 import os
 
 from clipft.data.images import is_image_name
-from clipft.data.index import reading
+from clipft.data.io_errors import reading
 from clipft.data.locations import DEMO, expand, is_remote, redact
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import holds_images, open_folder

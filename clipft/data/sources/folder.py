@@ -8,7 +8,9 @@ from pathlib import Path
 
 from clipft.data.captions import make_record, texts_in
 from clipft.data.images import is_image_name
-from clipft.data.index import Facts, IndexCache, Record, file_stamp, reading, with_progress
+from clipft.data.index import Facts, Record
+from clipft.data.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.io_errors import reading
 from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.data.locations import local_path, natural_order
 from clipft.data.part import IndexedPart, Part

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clipft.data.images import is_image_name
-from clipft.data.index import reading
+from clipft.data.io_errors import reading
 from clipft.data.locations import local_path, redact
 from clipft.data.order import draw
 from clipft.data.sample import probe_digest, size_problem

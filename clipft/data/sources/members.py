@@ -1,60 +1,23 @@
 """Pairs a shard's members into samples, by name."""
 
-import json
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO
 
-from clipft.data.captions import caption_fields, label_fields, make_record, plain_name, texts_in
-from clipft.data.images import IMAGE_EXTENSIONS
-from clipft.data.index import Facts, Record, reading
-from clipft.data.limits import MAX_TEXT_BYTES
-from clipft.data.sample import BadSample, probe_digest, size_problem
+from clipft.data.captions import make_record
+from clipft.data.index import Facts, Record
+from clipft.data.io_errors import reading
+from clipft.data.sample import BadSample
+from clipft.data.sources.contents import LABEL_EXTENSIONS, Choices, Content, has_role, is_read, read_member
 from clipft.data.sources.tar import DamagedTar, Member, members, open_tar
-from clipft.data.text import decode_text
 from clipft.errors import DataError
-from clipft.schema.data import DataConfig
 
-TEXT_EXTENSIONS = frozenset({"txt", "text", "caption"})
-LABEL_EXTENSIONS = frozenset({"cls", "class", "label"})
-PACKED_FIELD = "clipft"  # marks the JSON member that `clipft pack` writes, and holds its version
-PACKED_VERSION = 1
 _ROLE_WORD = re.compile(r"(.+)\.([A-Za-z_][A-Za-z0-9_]*)")
 
 
-class Choices(NamedTuple):
-    """The `data` keys that decide what an index holds."""
-
-    image: str | None = None
-    captions: tuple[str, ...] = ()
-    label: str | None = None
-    encoding: str | None = None
-
-    @classmethod
-    def from_config(cls, data: DataConfig) -> "Choices":
-        def role(name: str | None) -> str | None:
-            return name.lower().lstrip(".") if name else None
-
-        captions = tuple(role(name) or "" for name in data.caption_key)
-        return cls(role(data.image_key), captions, role(data.label_key), data.encoding)
-
-
-@dataclass(slots=True, frozen=True)
-class _Content:
-    """What is kept of a member: where an image lies, or the words of any other."""
-
-    image: tuple[int, int, int] | None = None  # offset, size, digest
-    captions: Sequence[str] = ()
-    label: str | None = None
-    problem: str | None = None
-    packed: bool = False
-    fields: Sequence[str] = ()  # of a JSON member that gave no words, for the message
-
-
-_Group = dict[str, _Content]  # by role: the lower-case name after the key, like `jpg` or `outputs.txt`
+_Group = dict[str, Content]  # by role: the lower-case name after the key, like `jpg` or `outputs.txt`
 _GroupId = tuple[str, int, int]  # the key, the archive, and how often the name came before
 
 
@@ -90,10 +53,10 @@ def _read_groups(
             if posixpath.basename(name).startswith("._") or "__MACOSX/" in name or name.endswith(".DS_Store"):
                 continue
             key, extension = _split(name)
-            if not _is_read(extension, choices):
+            if not is_read(extension, choices):
                 ignored[extension or "no extension"] += 1
                 continue
-            content = _read_member(file, member, extension, choices)
+            content = read_member(file, member, extension, choices)
             group = groups.setdefault((key, member.archive, 0), {})
             if extension in group:
                 repeats[key, extension, member.archive] += 1
@@ -106,7 +69,7 @@ def _read_groups(
             group[extension] = _follow(member, groups) or group[extension]
 
 
-def _follow(link: Member, groups: dict[_GroupId, _Group]) -> _Content | None:
+def _follow(link: Member, groups: dict[_GroupId, _Group]) -> Content | None:
     """`tar` stores the second name of a hard-linked file as a link to the first."""
     start = posixpath.dirname(link.name) if link.symbolic else ""
     key, extension = _split(posixpath.normpath(posixpath.join(start, link.link or "")))
@@ -116,75 +79,6 @@ def _follow(link: Member, groups: dict[_GroupId, _Group]) -> _Content | None:
 def _split(name: str) -> tuple[str, str]:
     key, extension = posixpath.splitext(name)
     return key, extension[1:].lower()
-
-
-def _is_read(extension: str, choices: Choices) -> bool:
-    known = (IMAGE_EXTENSIONS, TEXT_EXTENSIONS, LABEL_EXTENSIONS, ("json",))
-    return any(extension in kind for kind in known) or _named(
-        extension, (choices.image, choices.label, *choices.captions)
-    )
-
-
-def _named(extension: str, roles: Sequence[str | None]) -> bool:
-    return any(role and role.rpartition(".")[2] == extension for role in roles)
-
-
-def _read_member(file: IO[bytes], member: Member, extension: str, choices: Choices) -> _Content:
-    is_image = extension in IMAGE_EXTENSIONS or _named(extension, [choices.image])
-    if member.link is not None:
-        problem = f"{member.name} is a link to a file outside the shard; make the tar with `tar -h`"
-        return _Content(image=(0, 0, 0) if is_image else None, problem=problem)
-    if is_image:
-        digest = probe_digest(file, member.offset, member.size)
-        _check_whole(file, member)
-        return _Content(image=(member.offset, member.size, digest), problem=size_problem(member.size))
-    if member.size > MAX_TEXT_BYTES:
-        return _Content(problem=f"its .{extension} member is past the limit of {MAX_TEXT_BYTES:,} bytes")
-    data = file.read(member.size)
-    _check_whole(file, member)
-    text = decode_text(data, choices.encoding)
-    if extension == "json":
-        return _read_json(text, choices)
-    texts = texts_in(text)
-    return _Content(captions=texts, label=texts[0] if texts else None)
-
-
-def _check_whole(file: IO[bytes], member: Member) -> None:
-    if file.tell() < member.offset + member.size:
-        raise DamagedTar(f"it is cut short in {member.name}")
-
-
-def _read_json(text: str, choices: Choices) -> _Content:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return _Content(problem="its .json member is not valid JSON")
-    if not isinstance(value, dict):
-        return _Content(captions=texts_in(value) if isinstance(value, str | list) else ())
-    if (version := value.get(PACKED_FIELD)) is not None and version != PACKED_VERSION:
-        return _Content(problem=f"it is packed in format {version}, which needs a newer clipft", packed=True)
-    named = [role for role in choices.captions if not role.endswith("json")]
-    readings = caption_fields(value) if not named else []
-    captions = _values(value, named or (readings[0] if readings else []))
-    labels = _values(value, [choices.label] if choices.label else label_fields(list(value))[:1])
-    if len(readings) > 1:
-        names = " or ".join(f"'{reading[0]}'" for reading in readings)
-        return _Content(problem=f"the caption could be the JSON field {names}; choose with data.caption_key")
-    fields = () if captions or labels else list(value)[:20]
-    return _Content(None, captions, labels[0] if labels else None, None, version is not None, fields)
-
-
-def _values(document: dict[str, object], names: Iterable[str]) -> list[str]:
-    """A name may be spelt in any case, start with `json.`, and reach into objects with dots."""
-    texts = []
-    for name in names:
-        value: object = document
-        for step in [name] if name in document else name.removeprefix("json.").split("."):
-            fields = value if isinstance(value, dict) else {}
-            alike = (field for field in fields if plain_name(field) == plain_name(step))
-            value = fields.get(step if step in fields else next(alike, step))
-        texts += texts_in(value)
-    return texts
 
 
 def _merge_roles(groups: dict[_GroupId, _Group]) -> None:
@@ -219,7 +113,7 @@ def _record(key: str, group: _Group, choices: Choices, ignored: Counter[str]) ->
 
 def _words(group: _Group, choices: Choices) -> tuple[Sequence[str], str | None]:
     """Text members win over JSON, except that a packed sample's text is only a copy for other tools."""
-    documents = [role for role in group if _named("json", [role])]
+    documents = [role for role in group if has_role("json", [role])]
     if packed := [role for role in documents if group[role].packed]:
         group, documents = {role: group[role] for role in packed} if not choices.captions else group, packed
     others = [role for role in group if role not in documents]

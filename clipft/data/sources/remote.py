@@ -3,21 +3,23 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 from clipft.data import transport
 from clipft.data.cache import Lease, ShardCache
-from clipft.data.index import Index, IndexCache
+from clipft.data.index import Index
+from clipft.data.index_cache import IndexCache
 from clipft.data.locations import is_command, natural_order, redact
 from clipft.data.order import digest_of
 from clipft.data.part import Demand, Part
 from clipft.data.sample import Sample
+from clipft.data.sources.contents import Choices
 from clipft.data.sources.found import Found
 from clipft.data.sources.manifest import MANIFEST, SIZES, Stated, read_stats, stated_shards, stats_name
-from clipft.data.sources.members import Choices, scan_shard
+from clipft.data.sources.members import scan_shard
 from clipft.data.sources.staged import LeasedPart, unpack
 from clipft.data.sources.tar import is_compressed, is_shard_name
 from clipft.data.transport import Status, is_http, join_url, split_url
@@ -26,6 +28,8 @@ from clipft.reporting import console
 from clipft.schema.data import CacheConfig, DataConfig
 
 _PARALLEL_REQUESTS = 16
+
+_StatedIn = Callable[[str, str], dict[str, Stated]]
 
 
 class RemotePart(Part):
@@ -105,45 +109,48 @@ class RemotePart(Part):
 
 
 def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Found:
-    @functools.cache
-    def stated_in(folder: str, query: str) -> dict[str, Stated]:
-        return stated_shards(
-            redact(folder), lambda name: transport.read_if_present(join_url(folder, name, query))
-        )
-
-    def shards_at(location: str) -> list[str]:
-        folder, name, query = split_url(location)
-        if is_command(location):
-            return [location]
-        if not is_http(location) and re.search(r"[*?\[]", location):
-            return _shards_matching(location)
-        if is_shard_name(name):
-            return [location]
-        folder = join_url(folder, name, "").rstrip("/")
-        if listed := [join_url(folder, shard, query) for shard in stated_in(folder, query)]:
-            return listed
-        if not is_http(location):
-            return _shards_matching(f"{folder}/*")
-        if name:  # a download link need not end in .tar
-            return [location]
-        raise DataError(
-            f"{redact(location)} has no {MANIFEST} or {SIZES} that lists its shards. "
-            "Name them with a range, like {000..009}.tar."
-        )
-
-    urls = [url for location in locations for url in shards_at(location)]
-    stated = [Stated()] * len(urls)
-    if not is_command(urls[0]):
-        stated = [
-            stated_in(folder, query).get(name, Stated()) for folder, name, query in map(split_url, urls)
-        ]
-        if not any(entry.samples for entry in stated) and _from_stats(urls[0]).samples is not None:
-            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
-                stated = list(threads.map(_from_stats, urls))
+    stated_in = functools.cache(_stated_in)
+    urls = [url for location in locations for url in _shards_at(location, stated_in)]
+    stated = [Stated()] * len(urls) if is_command(urls[0]) else _stated_of(urls, stated_in)
     copies, indexes = ShardCache(cache), IndexCache(cache)
     return Found(
         [RemotePart(url, entry, data, copies, indexes) for url, entry in zip(urls, stated, strict=True)]
     )
+
+
+def _stated_in(folder: str, query: str) -> dict[str, Stated]:
+    return stated_shards(
+        redact(folder), lambda name: transport.read_if_present(join_url(folder, name, query))
+    )
+
+
+def _shards_at(location: str, stated_in: _StatedIn) -> list[str]:
+    folder, name, query = split_url(location)
+    if is_command(location):
+        return [location]
+    if not is_http(location) and re.search(r"[*?\[]", location):
+        return _shards_matching(location)
+    if is_shard_name(name):
+        return [location]
+    folder = join_url(folder, name, "").rstrip("/")
+    if listed := [join_url(folder, shard, query) for shard in stated_in(folder, query)]:
+        return listed
+    if not is_http(location):
+        return _shards_matching(f"{folder}/*")
+    if name:  # a download link need not end in .tar
+        return [location]
+    raise DataError(
+        f"{redact(location)} has no {MANIFEST} or {SIZES} that lists its shards. "
+        "Name them with a range, like {000..009}.tar."
+    )
+
+
+def _stated_of(urls: Sequence[str], stated_in: _StatedIn) -> list[Stated]:
+    stated = [stated_in(folder, query).get(name, Stated()) for folder, name, query in map(split_url, urls)]
+    if any(entry.samples for entry in stated) or _from_stats(urls[0]).samples is None:
+        return stated
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+        return list(threads.map(_from_stats, urls))
 
 
 def _shards_matching(pattern: str) -> list[str]:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from clipft.data.batch import Skip
 from clipft.data.cache import ShardCache
-from clipft.data.index import Index, IndexCache, file_stamp, reading
+from clipft.data.index import Index
+from clipft.data.index_cache import IndexCache, file_stamp
+from clipft.data.io_errors import reading
 from clipft.data.locations import is_remote, natural_order
 from clipft.data.part import IndexedPart
+from clipft.data.sources.contents import Choices
 from clipft.data.sources.found import Found
 from clipft.data.sources.manifest import MANIFEST, read_manifest
-from clipft.data.sources.members import Choices, scan_shard
+from clipft.data.sources.members import scan_shard
 from clipft.data.sources.staged import CompressedPart
 from clipft.data.sources.tar import is_compressed, is_shard_name
 from clipft.errors import DataError

@@ -3,7 +3,8 @@
 import contextlib
 
 from clipft.data.cache import Lease, ShardCache, Writer
-from clipft.data.index import Index, reading
+from clipft.data.index import Index
+from clipft.data.io_errors import reading
 from clipft.data.part import Demand, IndexedPart, Part
 from clipft.data.sources.tar import DamagedTar, open_tar
 from clipft.units import MIB

@@ -13,15 +13,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from clipft.data.captions import make_record, texts_in
-from clipft.data.index import (
-    Facts,
-    IndexCache,
-    Record,
-    file_stamp,
-    reading,
-    with_progress,
-    written_atomically,
-)
+from clipft.data.index import Facts, Record
+from clipft.data.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.io_errors import reading
 from clipft.data.limits import MAX_CAPTION_CHARACTERS
 from clipft.data.order import draw
 from clipft.data.part import IndexedPart, Part
@@ -31,6 +25,7 @@ from clipft.data.sources.grouping import grouped
 from clipft.data.sources.image_paths import ImageRoot, examine, find_root
 from clipft.data.sources.rows import read_rows
 from clipft.errors import DataError
+from clipft.files import atomically
 from clipft.schema.data import CacheConfig, DataConfig
 
 _HEAD_ROWS = 100
@@ -120,7 +115,7 @@ def _file_entries(
 
 
 def _stored_entries(rows: Iterable[Row], columns: Columns, images: Path) -> Iterator[tuple[str, _Entry]]:
-    with written_atomically(images) as file:
+    with atomically(images) as temporary, open(temporary, "wb") as file:
         for row in rows:
             cell = row.cells.get(columns.image)
             if not isinstance(image := image_in(cell), bytes):
