@@ -9,7 +9,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 from torch import nn
 
@@ -17,6 +16,7 @@ from clipft.errors import ConfigError, first_line, require
 from clipft.files import read_json
 from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
+from clipft.models.hub import snapshot
 from clipft.models.source import ModelSource
 from clipft.models.transformers_inputs import image_spec
 from clipft.models.transformers_towers import feature_functions, wrap_native, wrap_remote
@@ -62,7 +62,7 @@ class TransformersSource(ModelSource):
         if Path(name).is_dir():
             return Path(name)
         try:
-            return _snapshot(name, tuple(patterns))
+            return snapshot(name, tuple(patterns))
         except Exception as error:  # the hub client's errors share no base class across versions
             raise ConfigError(
                 f"{name} is not a folder, and could not be downloaded: {first_line(error)}\n{_ALTERNATIVES}"
@@ -185,12 +185,6 @@ class TransformersSource(ModelSource):
             # Flattened, so that both transformers and sentence-transformers load the folder.
             module = json.loads((self.root / "modules.json").read_text())[0]
             (folder / "modules.json").write_text(json.dumps([module | {"path": ""}], indent=2))
-
-
-@cache
-def _snapshot(name: str, patterns: tuple[str, ...]) -> Path:
-    """Asked once, so that a run keeps to one revision and does not wait for the hub at every save."""
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
 
 
 def missing_kernels(settings: Any) -> dict[str, bool]:

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import clipft
 from clipft.build.model import stored_model
-from clipft.models.transformers_backend import _snapshot, _warn_of_licence
+from clipft.models.hub import snapshot
+from clipft.models.transformers_backend import _warn_of_licence
 from models import zoo
 from support import built_learner, cli
 
@@ -33,7 +34,7 @@ def no_network(monkeypatch):
     def fail(*_, **__):
         raise OSError("no route")
 
-    _snapshot.cache_clear()
+    snapshot.cache_clear()
     monkeypatch.setattr(open_clip, "download_pretrained", fail)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
 
