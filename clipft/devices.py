@@ -21,8 +21,8 @@ def choose_device(name: str, local_rank: int = 0, *, must_exist: bool = True) ->
     if must_exist and not is_present(device):
         raise ConfigError(
             f"device={device} is not available: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} CUDA device(s).\nUse device=cpu, "
-            "or run `clipft doctor` to learn why."
+            f"{torch.cuda.device_count()} CUDA device(s).\n"
+            "Use device=cpu, or run `clipft doctor` to learn why."
         )
     return device
 

@@ -54,9 +54,8 @@ def overrides_that_fit(survey: Survey, config: Config, planner: Planner, plan: P
         return ["memory=auto, with no other memory key but the budgets"]
     prefix = "" if free.memory == config.memory else "memory=auto "
     fitting = [prefix + name for name, other in _variants(survey, free) if other.fits(other.leanest())]
-    for size in (
-        planner.work.batch_size >> shift for shift in range(1, planner.work.batch_size.bit_length() - 1)
-    ):
+    batch = planner.work.batch_size
+    for size in (batch >> shift for shift in range(1, batch.bit_length() - 1)):
         smaller = replace(automatic, work=replace(planner.work, batch_size=size))
         if smaller.fits(smaller.leanest()):
             fitting.append(f"{prefix}train.batch_size={size}")
@@ -81,12 +80,11 @@ def does_not_fit(planner: Planner, plan: Plan, fitting: list[str]) -> DoesNotFit
     largest = ", ".join(
         f"{part} {format_bytes(parts[part])}" for part in sorted(parts, key=parts.__getitem__)[:-4:-1]
     )
+    needed = f"{format_bytes(sum(parts.values()))} of {'GPU memory' if on_device else 'RAM'}"
     spare = f", of which {1 - HEADROOM:.0%} is kept spare" * planner.memory.auto
     return DoesNotFitError(
-        f"This run needs {format_bytes(sum(parts.values()))} of "
-        f"{'GPU memory' if on_device else 'RAM'} at the "
-        f"least ({largest}), and the limit is {format_bytes(limit)}{spare}.\nIt would fit with any one of:\n"
-        + "\n".join(f"  {override}" for override in fitting)
+        f"This run needs {needed} at the least ({largest}), and the limit is {format_bytes(limit)}{spare}.\n"
+        "It would fit with any one of:\n" + "\n".join(f"  {override}" for override in fitting)
     )
 
 

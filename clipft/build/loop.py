@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from clipft.evaluation.scores import Scores
 from clipft.files import read_json, write_json, writing
 from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.watch import Watchdog
-from clipft.memory.workload import Plan, Workload
+from clipft.memory.workload import Limits, Plan, Workload
 from clipft.models.source import ModelSource
 from clipft.parallel.group import Group
 from clipft.reporting.journal import Journal
@@ -51,6 +51,7 @@ class Prepared:
     general: Dataset | None
     work: Workload
     plan: Plan
+    limits: Limits
     learner: Learner
 
 
@@ -67,56 +68,63 @@ class Surroundings:
 
 
 def build_loop(ready: Prepared, around: Surroundings, journal: Journal) -> Loop:
-    config, state, plan, group, learner = ready.config, ready.state, ready.plan, around.group, ready.learner
-    encoder, lr = learner.step.encoder, config.optim.lr or 0.0
-    loader = around.stack.enter_context(
-        Loader(ready.work.inputs, plan.workers, plan.prefetch, group.rank, group.world)
-    )
-    batches = loader.batches(
-        ready.datasets.train,
-        batch_size=config.train.batch_size,
-        seed=config.seed,
-        start=Position(state.epoch, state.sample),
-        augment=bool(config.data.augment),
-    )
-    around.stack.callback(batches.close)
+    config, state, plan, group = ready.config, ready.state, ready.plan, around.group
+    loader = Loader(ready.work.inputs, plan.workers, plan.prefetch, group.rank, group.world)
+    around.stack.enter_context(loader)
     deadline = config.train.max_time and around.started + config.train.max_time
-    stops = Stops(
-        around.signals,
-        around.watchdog,
-        loader.shed,
-        group,
-        deadline,
-        sum(checkpoint_parts(ready.work).values()),
-    )
-    log = StepLog(
-        config.log, state.total_steps, journal, Health(lr, state.precision == "fp16"), encoder.device
-    )
-    saver = Saver(around.run, config.checkpoint.keep, _held_copy(ready.source), group, ready.work.is_sharded)
-    around.stack.callback(saver.close)
-
-    def record_chunk(size: int) -> None:
-        state.plan["chunk_size"] = log.notes["chunk_size"] = size
-
-    learner.on_smaller_chunk = record_chunk
-    up_to_date = partial(bring_up_to_date, state, around.watchdog, around.started - state.seconds)
-    around.stack.callback(up_to_date)
+    checkpoint_bytes = sum(checkpoint_parts(ready.work).values())
+    stops = Stops(around.signals, around.watchdog, loader.shed, group, deadline, checkpoint_bytes)
+    lr, decays = config.optim.lr or 0.0, config.optim.schedule == "cosine"
     return Loop(
         state=state,
-        batches=feed(batches, encoder, group, partial(_record_skips, ready, journal)),
-        schedule=Schedule(lr, state.warmup_steps, state.total_steps, config.optim.schedule == "cosine"),
-        learner=learner,
-        keeper=Keeper(config.checkpoint, state, learner, saver, plan.background_save, up_to_date),
+        batches=_batches(ready, around, journal, loader),
+        schedule=Schedule(lr, state.warmup_steps, state.total_steps, decays),
+        learner=ready.learner,
+        keeper=_keeper(ready, around),
         scoreboard=_scoreboard(ready, around, journal, loader, stops),
         stops=stops,
-        log=log,
+        log=_step_log(ready, journal),
         on_first_step=lambda: group.first(partial(around.run.note, has_trained=True)),
     )
 
 
-def bring_up_to_date(state: RunState, watchdog: Watchdog, clock_start: float) -> None:
-    state.seconds = time.time() - clock_start
-    state.host_peak_bytes, state.device_peak_bytes = watchdog.peak, watchdog.device_peak
+def _batches(
+    ready: Prepared, around: Surroundings, journal: Journal, loader: Loader
+) -> Iterator[SharedBatch]:
+    batches = loader.batches(
+        ready.datasets.train,
+        batch_size=ready.config.train.batch_size,
+        seed=ready.config.seed,
+        start=Position(ready.state.epoch, ready.state.sample),
+        augment=bool(ready.config.data.augment),
+    )
+    around.stack.callback(batches.close)
+    return feed(batches, ready.learner.step.encoder, around.group, partial(_record_skips, ready, journal))
+
+
+def _step_log(ready: Prepared, journal: Journal) -> StepLog:
+    config, state = ready.config, ready.state
+    health = Health(config.optim.lr or 0.0, state.precision == "fp16")
+    log = StepLog(config.log, state.total_steps, journal, health, ready.learner.step.encoder.device)
+
+    def record_chunk(size: int) -> None:
+        state.plan["chunk_size"] = log.notes["chunk_size"] = size
+
+    ready.learner.on_smaller_chunk = record_chunk
+    return log
+
+
+def _keeper(ready: Prepared, around: Surroundings) -> Keeper:
+    config, state, clock_start = ready.config.checkpoint, ready.state, around.started - ready.state.seconds
+
+    def bring_up_to_date() -> None:
+        state.seconds = time.time() - clock_start
+        state.host_peak_bytes, state.device_peak_bytes = around.watchdog.peak, around.watchdog.device_peak
+
+    saver = Saver(around.run, config.keep, _held_copy(ready.source), around.group, ready.work.is_sharded)
+    around.stack.callback(saver.close)
+    around.stack.callback(bring_up_to_date)
+    return Keeper(config, state, ready.learner, saver, ready.plan.background_save, bring_up_to_date)
 
 
 def _held_copy(source: ModelSource) -> Callable[[Path], None]:
@@ -137,10 +145,8 @@ def _held_copy(source: ModelSource) -> Callable[[Path], None]:
 
 def _record_skips(ready: Prepared, journal: Journal, batch: SharedBatch) -> None:
     journal.skips(batch.skipped)
-    skipped, seen = (
-        ready.state.skipped + len(batch.skipped),
-        ready.state.seen + len(batch.skipped) + batch.size,
-    )
+    skipped = ready.state.skipped + len(batch.skipped)
+    seen = ready.state.seen + len(batch.skipped) + batch.size
     check_skipped(skipped, seen, ready.datasets.train.size, ready.config.data.max_skipped, batch.skipped)
 
 
@@ -148,9 +154,15 @@ def _scoreboard(
     ready: Prepared, around: Surroundings, journal: Journal, loader: Loader, stops: Stops
 ) -> Scoreboard:
     val, path = ready.datasets.val, around.run.path / EXAMPLES
-    evaluator = build_evaluator(ready.config, loader, scoring_batch(ready.work, ready.plan))
-    evaluator.group, evaluator.on_skips, evaluator.between_batches = around.group, journal.skips, stops.check
-    evaluator.is_sharded = ready.work.is_sharded
+    evaluator = build_evaluator(
+        ready.config,
+        loader,
+        scoring_batch(ready.work, ready.plan),
+        group=around.group,
+        is_sharded=ready.work.is_sharded,
+        on_skips=journal.skips,
+        between_batches=stops.check,
+    )
 
     def write_examples(name: str, scores: Scores) -> None:
         assert val

@@ -13,12 +13,7 @@ from clipft.models.lora import lora_scale
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.tuning import apply_tuning
-from clipft.preprocessing import Preprocessing
 from clipft.schema import Config
-
-
-def preprocessing(config: Config) -> Preprocessing:
-    return open_source(config.model, config.seed).preprocessing
 
 
 def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:

@@ -11,6 +11,7 @@ import torch
 
 from clipft import allocator
 from clipft.build import model
+from clipft.build.scoring import scored_samples
 from clipft.data.datasets import Datasets
 from clipft.errors import ConfigError
 from clipft.memory.footprint import footprint
@@ -26,7 +27,6 @@ from clipft.schema import Config
 from clipft.training.rules import choose_rule
 
 _CAPTIONS_SAMPLED = 512
-_UNSTATED_VALIDATION_SIZE = 10_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Survey:
             and encoder.image.has_cacheable_part
             and not is_sharded,
             has_stored_base=self.source.has_stored_base,
-            validation_size=(val.size or _UNSTATED_VALIDATION_SIZE) if val else 0,
+            validation_size=scored_samples(val),
             runtime_bytes=self.runtime_bytes,
             launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
             device=self.device.type,

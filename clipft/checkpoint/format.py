@@ -91,9 +91,8 @@ def refuse_newer(path: Path, header: Mapping[str, object], known: int) -> None:
     version = header.get("format")
     if isinstance(version, int) and version > known:
         raise ConfigError(
-            f"{path} has format {version}, from a newer clipft; "
-            f"this one ({__version__}) reads up to {known}.\n"
-            "Upgrade clipft to open it."
+            f"{path} has format {version}, from a newer clipft; this one ({__version__}) reads up to "
+            f"{known}.\nUpgrade clipft to open it."
         )
 
 

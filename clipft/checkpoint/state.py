@@ -27,5 +27,5 @@ class RunState:
     plan: dict[str, Any] = field(default_factory=dict)
     planned_for: str = ""  # the device and the process count
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # as in `metrics.jsonl`
-    host_peak_bytes: int = 0
+    host_peak_bytes: int = 0  # of the launch that saved, which a kill leaves without a summary
     device_peak_bytes: int | None = None

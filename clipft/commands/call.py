@@ -10,6 +10,8 @@ from clipft.schema.convert import walk
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
 
+CKPT_HELP = "As for `resume`. Without it, the model of `model=…`, else the latest run."
+
 T = TypeVar("T")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from clipft.commands.call import Call
+from clipft.commands.call import CKPT_HELP, Call
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.schema.fields import REQUIRED, key
@@ -22,7 +22,7 @@ JSON = True
 @dataclass(frozen=True)
 class Arguments:
     images: str = key(REQUIRED, "An image, or a folder of them.")
-    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    ckpt: str | None = key(None, CKPT_HELP)
     num: int = key(3, "Different captions for each image.", at_least=1, at_most=100)
     method: Literal["top_p", "top_k", "beam"] = key(
         "top_p", "top_p, top_k or beam. `seed=` seeds the first two."
@@ -46,7 +46,8 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     from clipft.data.datasets import open_images
     from clipft.launch.requests import for_inference
 
-    config, origin = for_inference(arguments.ckpt, overrides, reads_data=False)
+    request = for_inference(arguments.ckpt, overrides, reads_data=False)
+    config = request.config
     pictures = open_images(arguments.images, config.cache)
 
     from clipft.build.pictures import readable_batches
@@ -56,7 +57,7 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
 
     names = ("method", "num", "top_p", "top_k", "beams", "temperature")
     search = Search(**{name: getattr(arguments, name) for name in names}, seed=config.seed)
-    with open_inference(config, origin.checkpoint if origin else None) as inference:
+    with open_inference(config, request.checkpoint) as inference:
         if not any(name.startswith("text_decoder.") for name in inference.stored.table.slots):
             raise ConfigError(
                 f"{config.model.name} has no caption decoder. Use a CoCa model, like model=coca-vit-b-32."
@@ -66,9 +67,8 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
         captioner = Captioner(encoder, inference.stored.source.tokenizer, search)
         size = max(1, inference.batch_size // search.width)
         for batch in readable_batches(inference.loader, pictures, size, "Captioning"):
-            for image, captions in zip(
-                batch.keys, captioner(batch.images, batch.image_ids.tolist()), strict=True
-            ):
+            found = captioner(batch.images, batch.image_ids.tolist())
+            for image, captions in zip(batch.keys, found, strict=True):
                 if len(captions) < search.num:
                     console.warn(f"The model found only {len(captions)} different captions for {image}.")
                 yield image, captions

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clipft.commands.call import Call
+from clipft.commands.call import CKPT_HELP, Call
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
 from clipft.schema.fields import REQUIRED, key
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Arguments:
     out: str = key(REQUIRED, "A new `.npz` file.")
-    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    ckpt: str | None = key(None, CKPT_HELP)
     images: str | None = key(None, "An image, or a folder of them.")
     texts: str | None = key(None, "A file with one text on each line.")
 
@@ -46,7 +46,8 @@ def run(call: Call) -> None:
         raise ConfigError(f"{out} exists, and is not overwritten. Name another out=.")
     if out.suffix == ".npy":
         raise ConfigError(f"A .npy file has no room for the keys. Use out={out.with_suffix('.npz')}.")
-    config, origin = for_inference(arguments.ckpt, call.overrides(), reads_data=False)
+    request = for_inference(arguments.ckpt, call.overrides(), reads_data=False)
+    config = request.config
     pictures = open_images(arguments.images, config.cache) if arguments.images else None
     lines = _lines(texts, config.data.encoding)
     first = [] if pictures else list(itertools.islice(lines, 1))
@@ -56,7 +57,7 @@ def run(call: Call) -> None:
     from clipft.build.scoring import open_inference
     from clipft.evaluation.embedding_file import write_embeddings
 
-    with open_inference(config, origin.checkpoint if origin else None) as inference:
+    with open_inference(config, request.checkpoint) as inference:
         batches = (
             _of_images(inference, pictures)
             if pictures

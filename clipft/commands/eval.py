@@ -8,7 +8,7 @@ clipft eval ckpt=latest eval.general=coco.csv alpha=[0.25,0.5,0.75]
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from clipft.commands.call import Call
+from clipft.commands.call import CKPT_HELP, Call
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.reporting.score_table import score_name, score_rows
@@ -16,13 +16,14 @@ from clipft.schema.fields import key
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
+    from clipft.data.batch import Skip
 
 JSON = True
 
 
 @dataclass(frozen=True)
 class Arguments:
-    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    ckpt: str | None = key(None, CKPT_HELP)
     base: bool = key(True, "Also score the checkpoint's base model.")
     alpha: tuple[float, ...] = key(
         (), "Also score these blends: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
@@ -50,25 +51,27 @@ def run(call: Call) -> None:
 def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
     from clipft.launch.requests import for_inference
 
-    config, origin = for_inference(arguments.ckpt, overrides, reads_data=True)
-    if arguments.alpha and not origin:
+    request = for_inference(arguments.ckpt, overrides, reads_data=True)
+    config, with_base = request.config, bool(request.checkpoint and arguments.base)
+    if arguments.alpha and not request.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
-    from clipft.build.scoring import build_evaluator, open_general, open_inference
+    from clipft.build.scoring import build_evaluator, open_general, open_inference, scored_samples
     from clipft.data.datasets import open_validation
 
     val, general = open_validation(config.data, config.cache, config.seed), open_general(config)
     if val is None:
         raise ConfigError("There is nothing to score on. Add data.val=….")
-    with open_inference(config, origin.checkpoint if origin else None) as inference:
-        evaluator, skipped = build_evaluator(config, inference.loader, inference.batch_size), {}
-        evaluator.on_skips = lambda skips: skipped.update(dict.fromkeys(skips))
-        wanted = dict.fromkeys([1.0, *([0.0] if origin and arguments.base else []), *arguments.alpha])
+    met: list[Skip] = []
+    with open_inference(config, request.checkpoint, scored_samples(val, general)) as inference:
+        evaluator = build_evaluator(config, inference.loader, inference.batch_size, on_skips=met.extend)
+        wanted = dict.fromkeys([1.0, *[0.0] * with_base, *arguments.alpha])
         scores = {alpha: evaluator.score(inference.encoder(alpha), val, general) for alpha in wanted}
-    for skip in list(skipped)[:5]:
+    skipped = list(dict.fromkeys(met))  # each blend meets the same ones
+    for skip in skipped[:5]:
         console.warn(f"Left out {skip.key} in {skip.source}: {skip.reason} ({len(skipped)} in all)")
     result = scores[1.0].plain()
-    if origin and arguments.base:
+    if with_base:
         result |= {"base": scores[0.0].plain(), "change": scores[1.0].change_from(scores[0.0])}
     if arguments.alpha:
         result["blends"] = [{"alpha": alpha, **scores[alpha].plain()} for alpha in arguments.alpha]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from clipft.checkpoint.state import RunState
-from clipft.commands.call import Call
+from clipft.commands.call import CKPT_HELP, Call
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.schema.fields import REQUIRED, key
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Arguments:
     out: str = key(REQUIRED, "A new or empty folder.")
-    ckpt: str | None = key(None, "As for `resume`. Without it, the model of `model=…`, else the latest run.")
+    ckpt: str | None = key(None, CKPT_HELP)
     format: Literal["open_clip", "transformers", "sentence-transformers", "onnx", "peft"] | None = key(
         None,
         "open_clip, transformers, sentence-transformers, onnx, or peft for the adapter of a LoRA run; "
@@ -41,8 +41,8 @@ def run(call: Call) -> None:
 def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.launch.requests import for_inference
 
-    config, origin = for_inference(arguments.ckpt, overrides, reads_data=False)
-    checkpoint = origin.checkpoint if origin else None
+    request = for_inference(arguments.ckpt, overrides, reads_data=False)
+    config, checkpoint = request.config, request.checkpoint
     if arguments.alpha != 1 and not checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
@@ -51,7 +51,7 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.exporting.subject import Subject
 
     out = Path(arguments.out).expanduser().resolve()
-    subject = Subject(stored_model(config, checkpoint), arguments.alpha, _scored_state(origin))
+    subject = Subject(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
     cosine = write_export(subject, arguments.format or config.model.backend, out)
     console.say(f"Wrote {out}. Reloaded, its embeddings match at a cosine of {cosine:.6f} or more.")
     return out

@@ -26,7 +26,7 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft import build
+    from clipft.build.model import stored_model
     from clipft.data.audit import Audit
     from clipft.data.datasets import open_datasets
     from clipft.data.sheet import contact_sheet
@@ -36,7 +36,7 @@ def run(call: Call) -> None:
     if arguments.sheet and not arguments.sheet.lower().endswith((".html", ".htm")):
         raise ConfigError(f"sheet={arguments.sheet} is not the name of a web page. End it in .html.")
     datasets = open_datasets(config.data, config.cache, config.seed)
-    preprocessing = build.preprocessing(config)
+    preprocessing = stored_model(config, None).source.preprocessing
     sets = {"train": datasets.train} | ({"val": datasets.val} if datasets.val else {})
     audits = {name: Audit(dataset, preprocessing) for name, dataset in sets.items()}
     for name, audit in audits.items():

@@ -7,15 +7,19 @@ Exits with 3 where nothing fits.
 """
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import Call
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
-from clipft.schema import Config
+from clipft.schema import Config, MemoryConfig
 from clipft.units import format_bytes
 
+if TYPE_CHECKING:
+    from clipft.build.planning import Survey
+
 JSON = True
+_MEMORY_KEYS = [field.name for field in dataclasses.fields(MemoryConfig)]
 
 
 def run(call: Call) -> None:
@@ -28,13 +32,11 @@ def run(call: Call) -> None:
         raise refusal
 
 
-def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
-    from clipft.build import advice
+def _survey(config: Config) -> "Survey":
     from clipft.build.model import stored_model
     from clipft.build.planning import Survey
     from clipft.data.datasets import open_datasets
-    from clipft.devices import choose_device, is_present
-    from clipft.memory.forecast import checkpoint_parts, forecast
+    from clipft.devices import choose_device
     from clipft.parallel.job import Job
 
     try:
@@ -43,15 +45,17 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
         console.warn(f"{error}\nPlanning without the data, as if every caption were of full length.")
         datasets = None
     device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
-    survey = Survey.of(
-        config,
-        stored_model(config, None).source,
-        datasets,
-        device,
-        Job(world=procs, local_world=procs),
-        is_for_here=False,
-    )
-    planner = survey.planner(config)
+    source, job = stored_model(config, None).source, Job(world=procs, local_world=procs)
+    return Survey.of(config, source, datasets, device, job, is_for_here=False)
+
+
+def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
+    from clipft.build import advice
+    from clipft.devices import is_present
+    from clipft.memory.forecast import checkpoint_parts, forecast
+
+    survey = _survey(config)
+    planner, device = survey.planner(config), survey.device
     plan = planner.choose()
     expected, stored = forecast(planner.work, plan), checkpoint_parts(planner.work)
     fitting = [] if planner.fits(plan) else advice.overrides_that_fit(survey, config, planner, plan)
@@ -87,15 +91,7 @@ def _show(result: dict[str, Any]) -> None:
     console.table(
         title + " (an estimate: that device is not here)" * result["is_estimate"], ["", *sides.values()], rows
     )
-    memory_keys = (
-        "chunk_size",
-        "recompute_image_blocks",
-        "recompute_text_blocks",
-        "loss_tile",
-        "offload",
-        "frozen_bf16",
-    )
-    settings = [f"memory.{name}={str(result[name]).lower()}" for name in (*memory_keys, "background_save")]
+    settings = [f"memory.{name}={str(result[name]).lower()}" for name in _MEMORY_KEYS if name in result]
     settings += [f"data.{name}={result[name]}" for name in ("workers", "prefetch")]
     console.say(f"{'Chosen' if result['fits'] else 'Leanest'} settings:\n  " + "\n  ".join(settings))
     held = ", ".join(

@@ -7,7 +7,6 @@ Groups: model, data, precision, memory, tune, optim, parallel, experiment. `--cf
 """
 
 import argparse
-import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,12 +35,8 @@ def run(call: Call) -> None:
     words = sweep(call.options.words) if call.options.multirun else [call.options.words]
     configs = [finalize(Overrides.parse(each, call.options.config_dir).compose()) for each in words]
     if call.options.cfg:
-        print(
-            yaml.safe_dump_all(
-                [to_saved(config)[0] for config in configs], sort_keys=False, allow_unicode=True
-            ),
-            end="",
-        )
+        plain = [to_saved(config)[0] for config in configs]
+        print(yaml.safe_dump_all(plain, sort_keys=False, allow_unicode=True), end="")
     elif call.options.multirun:
         _train_each(configs, words)
     else:
@@ -55,7 +50,7 @@ def _train_each(configs: list[Config], words: list[list[str]]) -> None:
 
     failures = []
     shared = set.intersection(*map(set, words))
-    for number, config, own in zip(itertools.count(), configs, words):
+    for number, (config, own) in enumerate(zip(configs, words, strict=True)):
         swept = (word.partition("=") for word in own if word not in shared)
         console.say(
             f"Run {number + 1} of {len(configs)}: "

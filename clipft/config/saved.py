@@ -74,8 +74,7 @@ def _may_be_unset(key: str) -> bool:
 
 
 def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
-    runs_code = saved.model.trust_remote_code or saved.model.backend == "custom"
-    if runs_code and not changes.get("model.trust_remote_code"):
+    if saved.model.runs_own_code and not changes.get("model.trust_remote_code"):
         raise ConfigError(
             f"This run's model, {saved.model.name}, runs its own code, "
             "and a saved config cannot allow that.\n"

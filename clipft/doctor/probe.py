@@ -58,10 +58,8 @@ def _attend(device: str, dtype: str) -> str:
 
     def gradient(device: str, weights: torch.dtype, arithmetic: torch.dtype | None) -> torch.Tensor:
         torch.manual_seed(0)
-        layer, x = (
-            torch.nn.MultiheadAttention(32, 2).to(device, weights),
-            torch.randn(8, 2, 32).to(device, weights),
-        )
+        layer = torch.nn.MultiheadAttention(32, 2).to(device, weights)
+        x = torch.randn(8, 2, 32).to(device, weights)
         with torch.autocast(torch.device(device).type, arithmetic, enabled=arithmetic is not None):
             out = layer(x, x, x, need_weights=False)[0]
         out.to(weights).square().sum().backward()

@@ -39,7 +39,7 @@ class _Gallery:
     seen: int = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evaluator:
     loader: Loader
     batch_size: int  # for each rank
@@ -55,9 +55,8 @@ class Evaluator:
     def score(self, encoder: Encoder, dataset: Dataset, general: Dataset | None = None) -> Scores:
         with encoder.scoring(), tf32(False):
             scores = self._score(encoder, dataset)
-            scores.general = (
-                replace(self, templates=self.general_templates)._score(encoder, general) if general else None
-            )
+            if general:
+                scores.general = replace(self, templates=self.general_templates)._score(encoder, general)
         return scores
 
     def _score(self, encoder: Encoder, dataset: Dataset) -> Scores:
@@ -101,11 +100,8 @@ class Evaluator:
                 self.between_batches()
                 # Under FSDP a rank with nothing to encode must still take part.
                 rows = self._encode(encoder, "image", batch.images if batch.keys else blank)
-                own = list(
-                    zip(
-                        batch.image_ids.tolist(), batch.keys, rows, batch.captions, batch.labels, strict=False
-                    )
-                )
+                columns = batch.image_ids.tolist(), batch.keys, rows, batch.captions, batch.labels
+                own = list(zip(*columns, strict=False))
                 for samples, skipped in self.group.gather((own, batch.skipped)):
                     for sample in samples:
                         _add(gallery, *sample)
@@ -131,9 +127,7 @@ class Evaluator:
             self.between_batches()
             first = start + self.group.rank * self.batch_size
             own = everything[first : first + self.batch_size]
-            tokens = np.stack([np.frombuffer(row, np.int32) for row in own or everything[:1]]).astype(
-                np.int64
-            )
+            tokens = np.array([np.frombuffer(row, np.int32) for row in own or everything[:1]], np.int64)
             parts += self.group.gather(self._encode(encoder, "text", tokens)[: len(own)])
         return torch.from_numpy(np.concatenate(parts)).to(encoder.device), places
 

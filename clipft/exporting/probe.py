@@ -39,10 +39,8 @@ def views(spec: ImageSpec) -> np.ndarray:
 
 def own_answers(subject: Subject) -> Answers:
     """From the code that trained and scored the model."""
-    inputs, encoder = (
-        subject.source.preprocessing,
-        subject.stored.encoder(torch.device("cpu"), None, subject.alpha),
-    )
+    inputs = subject.source.preprocessing
+    encoder = subject.stored.encoder(torch.device("cpu"), None, subject.alpha)
     out = encoder(Chunk(views(inputs.image), inputs.tokenize(CAPTIONS)))
     return Answers(out.image, out.text, scale_and_bias(encoder))
 
@@ -53,8 +51,6 @@ def scale_and_bias(model: Any) -> tuple[float, float]:
 
 
 def lowest_cosine(ours: Tensor, theirs: Tensor) -> float:
-    return (
-        F.cosine_similarity(ours.double(), theirs.double()).min().item()
-        if ours.shape == theirs.shape
-        else 0.0
-    )
+    if ours.shape != theirs.shape:
+        return 0.0
+    return F.cosine_similarity(ours.double(), theirs.double()).min().item()

@@ -88,9 +88,7 @@ def _resume_command(config: Config, run: RunFolder) -> str:
     """With what a saved config is not trusted to remember."""
     words = ["clipft", "resume", f"ckpt={run.path}"]
     words += [f"parallel.procs={config.parallel.procs}"] * (config.parallel.procs > 1)
-    words += ["model.trust_remote_code=true"] * (
-        config.model.trust_remote_code or config.model.backend == "custom"
-    )
+    words += ["model.trust_remote_code=true"] * config.model.runs_own_code
     return shlex.join(words)
 
 

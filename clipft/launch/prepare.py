@@ -21,7 +21,7 @@ from clipft.launch.requests import Request
 from clipft.memory.forecast import forecast
 from clipft.memory.planner import Planner
 from clipft.memory.watch import ALARM, Watchdog
-from clipft.memory.workload import Limits, Plan
+from clipft.memory.workload import Plan
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
 from clipft.precision import choose_precision
@@ -35,7 +35,7 @@ from clipft.units import format_bytes
 _ROOMY = 0.5  # of the limit: below this, no error of the forecast matters on a CPU
 
 
-def prepare(request: Request, device: torch.device, around: Surroundings) -> tuple[Prepared, Limits]:
+def prepare(request: Request, device: torch.device, around: Surroundings) -> Prepared:
     config, checkpoint, group = request.config, request.checkpoint, around.group
     datasets = group.each(partial(open_datasets, config.data, config.cache, config.seed))
     general = group.each(partial(open_general, config))
@@ -65,16 +65,14 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> tup
     state.plan, state.planned_for = dataclasses.asdict(plan), planned_for
     _describe_plan(config, state, planner, plan)
     return Prepared(
-        config, state, stored.source, datasets, general, planner.work, plan, learner
-    ), planner.limits
+        config, state, stored.source, datasets, general, planner.work, plan, planner.limits, learner
+    )
 
 
 def _state(request: Request, datasets: Datasets, device: torch.device) -> RunState:
     config, fingerprint = request.config, datasets.train.fingerprint
-    total, precision = (
-        schedule.total_steps(config.train, datasets.train.size),
-        choose_precision(config.precision, device),
-    )
+    total = schedule.total_steps(config.train, datasets.train.size)
+    precision = choose_precision(config.precision, device)
     plain, withheld = to_saved(config)
     if not request.checkpoint:
         return RunState(
@@ -83,9 +81,9 @@ def _state(request: Request, datasets: Datasets, device: torch.device) -> RunSta
     state = request.checkpoint.state
     if state.data_fingerprint != fingerprint:
         raise DataError(
-            "The training data is not what this run was trained on: samples, "
-            "captions or their order differ, so "
-            "the run cannot continue exactly.\nName the original data with data.train=…, or start a new run."
+            "The training data is not what this run was trained on: samples, captions or their order differ, "
+            "so the run cannot continue exactly.\n"
+            "Name the original data with data.train=…, or start a new run."
         )
     if total < state.step:
         raise ConfigError(
@@ -118,9 +116,8 @@ def _agreed_plan(survey: Survey, config: Config, planner: Planner, group: Group)
         plan = planner.choose()
         is_bound = config.memory.auto or config.memory.budget or config.memory.host_budget
         if not planner.fits(plan):
-            refusal = advice.does_not_fit(
-                planner, plan, advice.overrides_that_fit(survey, config, planner, plan)
-            )
+            fitting = advice.overrides_that_fit(survey, config, planner, plan)
+            refusal = advice.does_not_fit(planner, plan, fitting)
             if is_bound:
                 raise refusal
             console.warn(str(refusal))
@@ -134,14 +131,14 @@ def _dry_step(learner: Learner, survey: Survey, planner: Planner, plan: Plan, wa
     room = ALARM * planner.limits.host - forecast(planner.work, plan).host["loader"]
     is_roomy = not planner.work.has_own_memory and planner.share(plan) < _ROOMY
     pairs = min(planner.work.own_batch, 2) if is_roomy else planner.work.own_batch
-    watchdog.recent_peak()
-    confirm_chunk(
-        learner.step,
-        planner.work.inputs,
-        survey.captions or ["a"],
-        pairs,
-        lambda: watchdog.recent_peak() <= room,
-    )
+
+    def had_room() -> bool:
+        peak = watchdog.recent_peak()
+        watchdog.forget_peak()
+        return peak <= room
+
+    watchdog.forget_peak()
+    confirm_chunk(learner.step, planner.work.inputs, survey.captions or ["a"], pairs, had_room)
 
 
 def _describe_data(config: Config, datasets: Datasets) -> None:
@@ -160,11 +157,10 @@ def _describe_data(config: Config, datasets: Datasets) -> None:
 
 def _describe_plan(config: Config, state: RunState, planner: Planner, plan: Plan) -> None:
     work, expected, limits = planner.work, forecast(planner.work, plan), planner.limits
+    name = f"{config.model.name}{' with random weights' * (config.model.pretrained is None)}"
+    trained = f"{sum(work.model.trained) / 1e6:.1f}M of {work.model.weights / 1e6:.1f}M weights"
     console.say(
-        f"Model: {config.model.name}{' with random weights' * (config.model.pretrained is None)}, training "
-        f"{sum(work.model.trained) / 1e6:.1f}M of {work.model.weights / 1e6:.1f}M weights in "
-        f"{state.precision} "
-        f"on {state.planned_for.removeprefix('1 x ')}"
+        f"Model: {name}, training {trained} in {state.precision} on {state.planned_for.removeprefix('1 x ')}"
     )
     memory = f"{format_bytes(expected.host_peak)} of {format_bytes(limits.host)} RAM"
     if expected.device_peak and limits.device:

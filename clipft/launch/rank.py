@@ -62,9 +62,9 @@ def _train(
     with contextlib.ExitStack() as stack:
         around = Surroundings(run, group, watchdog, StopSignals(), request.started, stack)
         with explaining_out_of_memory("while the model was loading"):
-            ready, limits = prepare(request, device, around)
+            ready = prepare(request, device, around)
         stack.enter_context(around.signals)  # until here a signal had nothing to save
-        state, ending = ready.state, Ending(ready.state, limits)
+        state, ending = ready.state, Ending(ready.state, ready.limits)
         state.evaluations[:] = group.first(partial(folder.begin, request, run, state))
         journal = folder.open_journal(request.config, run, state, stack) if group.is_first else Journal(None)
         journal.skips(ready.datasets.train.skipped)

@@ -4,11 +4,11 @@ import contextlib
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.format import Checkpoint
 from clipft.checkpoint.locate import Origin, locate
+from clipft.checkpoint.run_folder import RunFolder
 from clipft.config import saved
 from clipft.config.checks import finalize
 from clipft.config.compose import Overrides
@@ -25,7 +25,7 @@ ENDED = ("finished", "stopped_early")
 @dataclass(frozen=True)
 class Request:
     config: Config
-    origin: Origin | None = None  # None starts a new run
+    origin: Origin | None = None  # None starts from the base model
     started: float = field(default_factory=time.time)
 
     @property
@@ -44,28 +44,16 @@ def resume(ckpt: str, overrides: Overrides) -> dict[str, Any]:
     config = saved.for_resume(before, withheld, overrides)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})
     if origin.run and _has_ended(origin, before, config):
-        summary = origin.run.summary
-        longer = (
-            "eval.patience=null"
-            if summary["status"] == "stopped_early"
-            else f"train.steps={2 * summary['steps']}"
-        )
-        console.say(
-            f"This run has already finished, at step {summary['steps']}; "
-            f"its model is in {origin.run.path / 'model'}.\n"
-            f"To extend it: clipft resume ckpt={origin.run.path} {longer}   (or a higher train.epochs)"
-        )
-        return summary
+        _say_how_to_extend(origin.run)
+        return origin.run.summary
     return _launch(Request(config, origin, started))
 
 
-def for_inference(
-    ckpt: str | None, overrides: Overrides, *, reads_data: bool
-) -> tuple[Config, Origin | None]:
-    """The config of a checkpoint's model, or with no `ckpt` of the model that the overrides name."""
+def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -> Request:
+    """A checkpoint's model, or with no `ckpt` the model that the overrides name."""
     touched = overrides.touched
     if ckpt is None and any(key in touched for key in ("model.name", "model.backend")):
-        return finalize(overrides.compose()), None
+        return Request(finalize(overrides.compose()))
     origin = locate(ckpt or "latest", touched.get("run.dir"), with_optimizer=False)
     if origin.checkpoint is None:
         raise ConfigError(
@@ -76,7 +64,7 @@ def for_inference(
     fresh, trained = Config(), from_plain(Config, plain)
     budgets = MemoryConfig(budget=trained.memory.budget, host_budget=trained.memory.host_budget)
     before = replace(trained, device=fresh.device, precision=fresh.precision, memory=budgets)
-    return saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin
+    return Request(saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin)
 
 
 def _last_launched(origin: Origin) -> tuple[Config, list[str]]:
@@ -105,6 +93,15 @@ def _has_ended(origin: Origin, before: Config, config: Config) -> bool:
     )
 
 
+def _say_how_to_extend(run: RunFolder) -> None:
+    steps, is_early = run.summary["steps"], run.summary["status"] == "stopped_early"
+    longer = "eval.patience=null" if is_early else f"train.steps={2 * steps}"
+    console.say(
+        f"This run has already finished, at step {steps}; its model is in {run.path / 'model'}.\n"
+        f"To extend it: clipft resume ckpt={run.path} {longer}   (or a higher train.epochs)"
+    )
+
+
 def _launch(request: Request) -> dict[str, Any]:
     procs = request.config.parallel.procs
     if procs > 1 and Job.from_environment().world == 1:
@@ -128,6 +125,4 @@ def _after_restart(request: Request) -> Request:
         return request
     if not (is_ours and origin.run):
         return request
-    return replace(
-        request, config=replaced(request.config, {"run.dir": str(Path(origin.run.path))}), origin=origin
-    )
+    return replace(request, config=replaced(request.config, {"run.dir": str(origin.run.path)}), origin=origin)

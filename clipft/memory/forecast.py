@@ -84,6 +84,11 @@ def scoring_batch(work: Workload, plan: Plan) -> int:
     return max(1, min(256 if work.has_own_memory else 16, room // _scoring_bytes_each(work)))
 
 
+def scoring_bytes(samples: int, embedding_size: int, forward: int) -> int:
+    """The embeddings, beside first a forward pass and then the ranking."""
+    return _embedding_bytes(samples, embedding_size) + max(forward, min(RANKING_BYTES, 6 * samples**2))
+
+
 def _resident(work: Workload, plan: Plan) -> Parts:
     model = work.model
     weights = 4 * model.weights - 2 * plan.frozen_bf16 * model.total(lambda stage: stage.frozen_matrices)
@@ -113,7 +118,7 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
     if plan.background_save:
         parts["checkpoint copy"] = sum(checkpoint_parts(work).values())
     if work.has_own_memory:
-        parts["scoring"] = _embedding_bytes(work)
+        parts["scoring"] = _embedding_bytes(work.validation_size, work.model.embedding_size)
     return parts
 
 
@@ -126,11 +131,11 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     )
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
-        ranking = min(RANKING_BYTES, 6 * work.validation_size**2)
-        yield Parts({"scoring": _embedding_bytes(work) + max(forward, ranking)})
+        yield Parts(scoring=scoring_bytes(work.validation_size, work.model.embedding_size, forward))
 
 
 def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
+    """The loss, each stage's forward and backward pass, and the update."""
     stages, all_gradients = work.model.stages, 4 * sum(work.model.trained) // work.shards
     pictures = min(plan.chunk_size, work.own_batch)
     counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
@@ -141,37 +146,32 @@ def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     ]
     embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
     tiles = 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
-    yield Parts({"activations": sum(kept), "loss": 4 * embeddings + tiles})
+    yield Parts(activations=sum(kept), loss=4 * embeddings + tiles)
 
     # From a step's second chunk on, every gradient exists, and each new one is made whole and then added.
     adds = pictures < work.own_batch
     in_buckets = work.world > 1 and not work.is_sharded and not adds
     gradients = all_gradients if adds else 0
     for index, stage in reversed(list(enumerate(stages))):
-        count = counts[stage.side]
+        count, gathered = counts[stage.side], _unsharded(work, stage)
         forward = _forward_bytes(work, stage, count)
-        yield Parts(
-            {"activations": sum(kept[:index]) + forward, "gradients": all_gradients * adds}
-        ) + _unsharded(work, stage)
+        yield gathered + Parts(activations=sum(kept[:index]) + forward, gradients=all_gradients * adds)
         if stage.keeps_graph:
-            fresh = (
-                4
-                * max(stage.trained, default=0)
-                * (1.5 if work.precision != "fp32" and stage.is_block else 1)
-            )
-            passing = forward // 2 + (_kept(work, plan, stage, count, False) if recomputed[index] else 0)
-            passing += work.model.workspace_bytes * (stage is stages[-1])
-            yield _unsharded(work, stage) + Parts(
-                {
-                    "activations": sum(kept[: index + 1]) + passing,
-                    "gradients": gradients + int(fresh),
-                    "loss": 2 * embeddings,
-                }
-            )
+            held = Parts(activations=sum(kept[: index + 1]), gradients=gradients, loss=2 * embeddings)
+            yield gathered + held + _passing_backward(work, plan, stage, count, recomputed[index])
             gradients += 0 if adds or in_buckets else 4 * sum(stage.trained) // work.shards
     window = min(update_window(work, plan) or 0, work.model.largest_tensor)
     in_transit = work.state_bytes(window) + 4 * window * work.update_temporaries
     yield Parts({"gradients": gradients, "optimizer state": in_transit})
+
+
+def _passing_backward(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bool) -> Parts:
+    """What exists only while the backward pass is in this stage."""
+    activations = _forward_bytes(work, stage, count) // 2
+    activations += _kept(work, plan, stage, count, False) if recomputed else 0
+    activations += work.model.workspace_bytes * (stage is work.model.stages[-1])
+    bytes_each = 6 if work.precision != "fp32" and stage.is_block else 4  # autocast's 16-bit gradient too
+    return Parts(activations=activations, gradients=bytes_each * max(stage.trained, default=0))
 
 
 def _recomputed(stages: list[Stage], plan: Plan) -> list[bool]:
@@ -219,8 +219,8 @@ def _scoring_bytes_each(work: Workload) -> int:
     return max(stage.activations.working for stage in work.model.stages if stage.side != "decoder")
 
 
-def _embedding_bytes(work: Workload) -> int:
-    return 4 * 3 * work.validation_size * work.model.embedding_size
+def _embedding_bytes(samples: int, embedding_size: int) -> int:
+    return 4 * 3 * samples * embedding_size
 
 
 def _in_order(parts: Parts) -> dict[str, int]:

@@ -34,6 +34,11 @@ class Profile:
     places: dict[Place, Activations]  # in the order of the forward pass
     embedding_size: int
 
+    @property
+    def forward_bytes(self) -> int:
+        """What embedding one sample needs at its worst moment."""
+        return max(place.working for (side, _), place in self.places.items() if side != "decoder")
+
 
 def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
     """Uses the encoder up. All its weights become views of one block of zeros, which takes no RAM."""

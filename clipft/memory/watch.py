@@ -1,6 +1,7 @@
 """Follow the process tree's RAM from a thread, and act before the system has to."""
 
 import contextlib
+import resource
 import sys
 import threading
 from collections import deque
@@ -81,17 +82,21 @@ class Watchdog:
         return reading
 
     def recent_peak(self) -> int:
-        """The highest reading since this was last called."""
+        """The highest reading since the last `check` or `forget_peak`."""
+        self.read()
+        return self._recent
+
+    def forget_peak(self) -> None:
         self.read()
         with self._lock:
-            recent, self._recent = self._recent, 0
-        return recent
+            self._recent = 0
 
-    def check(self, recent_peak: int, shed: Callable[[], str | None]) -> str | None:
+    def check(self, shed: Callable[[], str | None]) -> str | None:
         """Between steps: give up what `shed` can while near the limit. Returns why the run must stop."""
         if is_starting := len(self._rises) < 2:
             self.tree.refresh()  # the workers are new
-        now, ceiling = self.read(), self.tree.ceiling()
+        recent_peak, now, ceiling = self.recent_peak(), self.read(), self.tree.ceiling()
+        self.forget_peak()
         limit = min(ceiling, self.budget or ceiling)
         self._rises.append(now.total - (self._previous or now).total)
         self._first, self._previous = now if is_starting else self._first, now
@@ -103,7 +108,7 @@ class Watchdog:
         while (freed := now.total - self._previous.total) < excess and (given_up := shed()):
             console.warn(f"RAM is near the limit of {format_bytes(limit)}; lowering {given_up}.")
             self._previous = self.read()
-        self.recent_peak()
+        self.forget_peak()
         return None if freed >= excess else _what_grew(recent_peak, limit, self._first, now)
 
     def _tell(self, host_bytes: int) -> None:
@@ -131,8 +136,4 @@ def _what_grew(peak: int, limit: int, first: Reading, now: Reading) -> str:
 
 
 def _high_water_mark() -> int:
-    if sys.platform == "win32":
-        return 0
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -40,9 +40,9 @@ class StoredModel:
         base = self.base() if missing else {}
         if missing and digest_of_weights(base, missing) != self.frozen_digest:
             raise ConfigError(
-                "This checkpoint holds only what trained, "
-                f"and the weights of {self.source.config.name} are no "
-                "longer the ones that it was trained on.\nName the original file with model.pretrained=FILE."
+                f"This checkpoint holds only what trained, and the weights of {self.source.config.name} are "
+                "no longer the ones that it was trained on.\n"
+                "Name the original file with model.pretrained=FILE."
             )
         return base | dict(self.tuned)
 

@@ -92,10 +92,8 @@ def feature_functions(model: Any, pad_id: int | None) -> tuple[Stage, Stage]:
 
 
 def _through_features(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
-    (image_layers, text_layers), (encode_image, encode_text) = (
-        _layers(model),
-        feature_functions(model, pad_id),
-    )
+    image_layers, text_layers = _layers(model)
+    encode_image, encode_text = feature_functions(model, pad_id)
     return Encoder(model, Tower(image_layers, encode_image, Pixels(spec)), Tower(text_layers, encode_text))
 
 

@@ -26,6 +26,10 @@ class ModelConfig:
     trust_remote_code: bool = key(False, "Run the code that a model ships.", resumable=True)
     freeze_batch_norm: bool = key(True, "Keep BatchNorm statistics fixed, which chunks need to be exact.")
 
+    @property
+    def runs_own_code(self) -> bool:
+        return self.trust_remote_code or self.backend == "custom"
+
 
 @dataclass(frozen=True)
 class PrecisionConfig:

@@ -20,10 +20,8 @@ def confirm_chunk(
     while True:
         # Two chunks show the gradients of one lying beside the activations of the next.
         count = min(batch_size, step.chunker.size + 1)
-        if (
-            _runs(step, _made_up(inputs, captions, count, is_new=step.strategy.device.type != "cpu"))
-            and had_room()
-        ):
+        batch = _made_up(inputs, captions, count, is_new=step.strategy.device.type != "cpu")
+        if _runs(step, batch) and had_room():
             return
         if min(step.chunker.size, count) == 1:
             raise DoesNotFitError(

@@ -57,12 +57,9 @@ class Loop:
         state.skipped += len(batch.skipped)
         if self.stops.step_seconds is None:
             self.on_first_step()
-        self.stops.step_seconds, self.stops.recent_peak = (
-            time.monotonic() - started,
-            self.stops.watchdog.recent_peak(),
-        )
+        host_bytes = self.stops.after_step(time.monotonic() - started)
         if outcome:
-            self.log.add(number, self.schedule(number), batch, outcome, self.stops.recent_peak)
+            self.log.add(number, self.schedule(number), batch, outcome, host_bytes)
 
     def _score_if_due(self) -> None:
         is_last = self.state.step >= self.schedule.total

@@ -22,9 +22,8 @@ class LossScaler:
         if self.enabled:
             clean = torch.where(overflowed, 0, self.clean_steps + 1)
             grows = clean >= GROWTH_INTERVAL
-            self.scale = (self.scale * torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))).clamp(
-                min=1
-            )
+            factor = torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))
+            self.scale = (self.scale * factor).clamp(min=1)
             self.clean_steps = torch.where(grows, 0, clean)
 
     def state(self) -> dict[str, float]:

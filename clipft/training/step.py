@@ -63,28 +63,17 @@ class Step:
         if not self.objective.contrastive_weight:
             nothing = zero.expand(len(batch.order), 1)
             return zero, Embeddings(nothing, nothing, zero, zero), zero
-        image, text = (
-            group.all_rows(
-                torch.cat(
-                    [
-                        getattr(out, side).detach()[: piece.size]
-                        for out, piece in zip(outs, pieces, strict=True)
-                    ]
-                ),
-                batch.counts,
-            )
-            for side in ("image", "text")
-        )
+
+        def all_rows(side: str) -> Tensor:
+            own = [getattr(out, side).detach()[: piece.size] for out, piece in zip(outs, pieces, strict=True)]
+            return group.all_rows(torch.cat(own), batch.counts)
+
+        image, text, bias = all_rows("image"), all_rows("text"), zero if live.bias is None else live.bias
         pairs = Pairs(to_device(batch.image_ids, device), to_device(batch.caption_ids, device))
-        loss, grads = self.objective(
-            Embeddings(image, text, live.scale, zero if live.bias is None else live.bias), pairs
-        )
+        loss, grads = self.objective(Embeddings(image, text, live.scale, bias), pairs)
         own = slice(sum(batch.counts[: group.rank]), sum(batch.counts[: group.rank + 1]))
-        return (
-            loss,
-            grads._replace(image=grads.image[own], text=grads.text[own]),
-            image.mean(0).square().sum(),
-        )
+        own_grads = grads._replace(image=grads.image[own], text=grads.text[own])
+        return loss, own_grads, image.mean(0).square().sum()
 
     def _backward(self, out: Encoded, piece: Piece, grads: Embeddings, caption_weight: float) -> Tensor:
         """Back-propagate one chunk's share of the gradient; returns its summed caption loss."""

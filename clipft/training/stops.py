@@ -30,7 +30,11 @@ class Stops:
     checkpoint_bytes: int
     save_seconds: float | None = None
     step_seconds: float | None = None  # None until this launch has made a step
-    recent_peak: int = 0
+
+    def after_step(self, seconds: float) -> int:
+        """Returns the step's peak of RAM."""
+        self.step_seconds = seconds
+        return self.watchdog.recent_peak()
 
     def check(self) -> None:
         """If any rank must stop, raises on all."""
@@ -44,8 +48,7 @@ class Stops:
             saving = self.save_seconds or self.checkpoint_bytes / _SLOW_DISK_BYTES_A_SECOND
             if time.time() + 1.5 * (self.step_seconds + saving) > self.deadline:
                 raise OutOfTime("train.max_time is reached.")
-        peak, self.recent_peak = max(self.recent_peak, self.watchdog.recent_peak()), 0
-        if reason := self.watchdog.check(peak, self.shed):
+        if reason := self.watchdog.check(self.shed):
             raise NearRamLimit(
                 f"{reason}\nThe run stopped before the system had to kill it. "
                 "`clipft resume` plans for less memory."

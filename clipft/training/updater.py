@@ -67,10 +67,7 @@ class Updater:
                 runs = [self._fetch(cut, grads[cut.name]) for cut in cuts]
                 self.rule.update(runs, lr * factor, weight_decay, control)
                 for cut, run in zip(cuts, runs, strict=True):
-                    for kind, values in run.state.items():
-                        self.store.write(
-                            (cut.name, kind), self.slots[cut.name][kind].entries(cut.start), values
-                        )
+                    self._put_back(cut, run)
         self.updates += ~skip
         self.scaler.update(skip)
         self.encoder.logit_scale.clamp_(0, max(MAX_LOG_SCALE, self.encoder.initial_log_scale))
@@ -106,18 +103,20 @@ class Updater:
         return (squared(sharded=False) + shards).sqrt()
 
     def _windows(self, sizes: dict[str, int]) -> Iterator[list[_Cut]]:
-        for name, size in sizes.items() if self.window else ():
-            assert self.window
-            yield from ([_Cut(name, at, min(at + self.window, size))] for at in range(0, size, self.window))
-        if not self.window:
+        if not (window := self.window):
             yield [_Cut(name, 0, size) for name, size in sizes.items() if size]
+            return
+        for name, size in sizes.items():
+            yield from ([_Cut(name, at, min(at + window, size))] for at in range(0, size, window))
 
     def _fetch(self, cut: _Cut, grad: Tensor) -> Run:
-        state = {
-            kind: self.store.read((cut.name, kind), slot.entries(cut.start), slot.entries(cut.stop)).to(
-                grad.device
-            )
-            for kind, slot in self.slots[cut.name].items()
-        }
+        state = {}
+        for kind, slot in self.slots[cut.name].items():
+            start, stop = slot.entries(cut.start), slot.entries(cut.stop)
+            state[kind] = self.store.read((cut.name, kind), start, stop).to(grad.device)
         weight = self.strategy.local(self.weights[cut.name])
         return Run(weight[cut.start : cut.stop], grad[cut.start : cut.stop], state)
+
+    def _put_back(self, cut: _Cut, run: Run) -> None:
+        for kind, slot in self.slots[cut.name].items():
+            self.store.write((cut.name, kind), slot.entries(cut.start), run.state[kind])
