@@ -46,14 +46,17 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     if arguments.alpha != 1 and not checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
+    from clipft.build.export_room import has_room_to_check
     from clipft.build.model import stored_model
-    from clipft.exporting.export import write_export
+    from clipft.exporting.card import verdict
+    from clipft.exporting.export import refuse_to_overwrite, write_export
     from clipft.exporting.subject import Subject
 
-    out = Path(arguments.out).expanduser().resolve()
+    out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
+    refuse_to_overwrite(out)
     subject = Subject(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
-    cosine = write_export(subject, arguments.format or config.model.backend, out)
-    console.say(f"Wrote {out}. Reloaded, its embeddings match at a cosine of {cosine:.6f} or more.")
+    cosine = write_export(subject, format, out, check=has_room_to_check(config, subject, format))
+    console.say(f"Wrote {out}. {verdict(cosine)}")
     return out
 
 

@@ -11,7 +11,7 @@ from clipft.reporting.score_table import score_rows
 from clipft.version import __version__
 
 
-def model_card(subject: Subject, format: str, usage: str, cosine: float) -> str:
+def model_card(subject: Subject, format: str, usage: str, cosine: float | None) -> str:
     config, licence = subject.source.config, subject.source.licence
     name = (config.name or "").removeprefix("hf-hub:").removeprefix("local-dir:")
     base = PurePath(name).name if PurePath(name).is_absolute() else name
@@ -28,12 +28,17 @@ def model_card(subject: Subject, format: str, usage: str, cosine: float) -> str:
         f"# {base}{', fine-tuned' if subject.state else ''}",
         f"Base model: `{base}`, with {weights} weights. "
         f"Its licence{f', {licence},' if licence else ''} applies.",
-        f"Written by clipft {__version__} as {format}. Reloaded, its embeddings matched at a cosine of "
-        f"{cosine:.6f} or more.",
+        f"Written by clipft {__version__} as {format}. {verdict(cosine)}",
         f"## Use\n\n```python\n{usage.strip()}\n```",
         *(_training(subject.state, subject.alpha) if subject.state else ()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def verdict(cosine: float | None) -> str:
+    if cosine is None:
+        return "It was not reloaded to check it."
+    return f"Reloaded, its embeddings match at a cosine of {cosine:.6f} or more."
 
 
 def _training(state: RunState, alpha: float) -> Iterator[str]:

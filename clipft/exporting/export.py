@@ -16,24 +16,24 @@ from clipft.reporting.console import without_logged_warnings
 MIN_COSINE = 0.9999
 
 
-def write_export(subject: Subject, format: str, out: Path) -> float:
-    """Returns the lowest cosine. Each stage lets go of its copy of the weights before the next one starts."""
-    _refuse_to_overwrite(out)
+def write_export(subject: Subject, format: str, out: Path, *, check: bool) -> float | None:
+    """Returns the lowest cosine, if checked. Each stage lets go of its weights before the next one starts."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
     # The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge.
     with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
         folder.mkdir()
+        # First, because the ONNX exporter never lets go of all that it takes.
+        ours = probe.own_answers(subject) if check else None
+        allocator.give_back()
         try:
             writer.write(subject, folder)
         except Unconvertible as reason:
             raise _refusal(subject, format, reason) from None
         allocator.give_back()
-        ours = probe.own_answers(subject)
-        allocator.give_back()
-        cosine = _compare(ours, writer.reload(subject, folder), format)
+        cosine = _compare(ours, writer.reload(subject, folder), format) if ours else None
         allocator.give_back()
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
-        _refuse_to_overwrite(out)  # minutes may have passed
+        refuse_to_overwrite(out)  # minutes may have passed
     return cosine
 
 
@@ -45,7 +45,7 @@ def _refusal(subject: Subject, format: str, reason: Unconvertible) -> ConfigErro
     )
 
 
-def _refuse_to_overwrite(out: Path) -> None:
+def refuse_to_overwrite(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
 

@@ -31,7 +31,8 @@ def write(subject: Subject, folder: Path) -> None:
 
 
 def reload(subject: Subject, folder: Path) -> probe.Answers:
-    model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
+    with transformers_format.without_bars():
+        model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
     model[0].processor.image_processor = transformers_format.image_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)

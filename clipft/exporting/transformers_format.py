@@ -1,5 +1,7 @@
 """A folder for `from_pretrained`."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,20 @@ def load_model(subject: Subject, folder: Path) -> Any:
     config = library.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.update(missing_kernels(config))
     options = {"trust_remote_code": trust, "dtype": "float32", "use_kernels": False}
-    return library.AutoModel.from_pretrained(folder, config=config, **options).float().eval()
+    with without_bars():
+        return library.AutoModel.from_pretrained(folder, config=config, **options).float().eval()
+
+
+@contextlib.contextmanager
+def without_bars() -> Iterator[None]:
+    switches = _library().utils.logging
+    were_on = switches.is_progress_bar_enabled()
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_on:
+            switches.enable_progress_bar()
 
 
 def answers(subject: Subject, model: Any, folder: Path) -> probe.Answers:

@@ -1,6 +1,7 @@
 """What holds for every format: blends, the card, refusals, and the check before success."""
 
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -10,7 +11,10 @@ import yaml
 
 import clipft
 from clipft.exporting import probe, transformers_format
+from clipft.host import tree_memory
+from clipft.memory.profile import Profile
 from clipft.models.stored import StoredModel
+from clipft.units import GIB
 from models import zoo
 from support import cli, summary
 
@@ -104,6 +108,41 @@ def test_our_copy_of_the_weights_is_gone_before_the_library_loads_its_own(monkey
     assert cli("export", *zoo.words("clip"), "out=out") == 0
     assert loaded
     assert not alive
+
+
+def budget_with_room(room):
+    return f"memory.host_budget={sum(tree_memory()) + room}"
+
+
+@pytest.fixture
+def heavy_check(monkeypatch):
+    """A tiny model's check costs too little to tell from its writing."""
+    monkeypatch.setattr(Profile, "forward_bytes", GIB)
+
+
+def test_with_no_room_to_check_the_own_format_is_written_and_says_so(heavy_check, monkeypatch, capsys):
+    run = zoo.trained("clip")
+    monkeypatch.setattr(StoredModel, "encoder", None)
+    assert cli("export", f"ckpt={run}", budget_with_room(GIB), "out=out") == 0
+    assert "not reloaded" in capsys.readouterr().err
+    assert "not reloaded" in Path("out/README.md").read_text()
+    written, trained = (zoo.plain("clip", path).state_dict() for path in (Path("out"), run / "model"))
+    torch.testing.assert_close(written, trained, rtol=0, atol=0)
+
+
+def test_a_conversion_with_no_room_exits_3_and_names_a_budget_that_fits(heavy_check, capsys):
+    words = ("export", *zoo.words("clip"), "format=open_clip", "out=out")
+    assert cli(*words, budget_with_room(GIB)) == 3
+    assert not os.listdir()
+    (raised,) = re.findall(r"memory.host_budget=\S+", capsys.readouterr().err)
+    assert cli(*words, raised) == 0
+    assert "cosine" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", [("export", "out=out"), ("eval", "data=demo")])
+def test_a_budget_with_no_room_for_the_model_exits_3(words, capsys):
+    assert cli(*words, *zoo.words("clip"), "memory.host_budget=100MiB") == 3
+    assert "memory.host_budget" in capsys.readouterr().err
 
 
 def test_embeddings_of_another_shape_never_match():
