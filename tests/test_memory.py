@@ -1,4 +1,6 @@
 import json
+import platform
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +12,12 @@ import torch
 import clipft
 import processes
 import troubles
-from clipft import host
+from clipft import allocator, host
 from clipft.build import model
 from clipft.build.planning import Survey
 from clipft.memory.forecast import PARTS, forecast
 from clipft.memory.planner import HEADROOM
+from clipft.memory.trimmer import trimming_above
 from clipft.memory.workload import Limits, Plan
 from clipft.models.encoder import Encoder
 from clipft.parallel.job import Job
@@ -211,6 +214,26 @@ def test_a_leak_sheds_the_loader_then_saves_and_exits_3_inside_the_budget(capsys
     assert saved_steps("run") == [result["steps"]]
     assert cli("resume", "ckpt=run", "memory.host_budget=null", f"train.steps={result['steps'] + 1}") == 0
     assert "ran out of memory" in capsys.readouterr().err
+
+
+def free_blocks_between_live_ones(level_mib):
+    """Prints the MiB that stay resident, of which 280 are in use."""
+    process = psutil.Process()
+    before = process.memory_info().rss
+    with allocator.keeping_freed_blocks(), trimming_above(before + level_mib * MIB):
+        blocks = [torch.ones(4 * MIB, dtype=torch.uint8) for _ in range(60)]
+        del blocks[:40]
+        blocks.append(torch.ones(200 * MIB, dtype=torch.uint8))  # too large for the hole
+        time.sleep(0.5)
+        print((process.memory_info().rss - before) // MIB)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+@pytest.mark.parametrize(("level", "least", "most"), [(1000, 400, 480), (300, 260, 320)])
+def test_freed_blocks_are_kept_below_the_level_and_returned_above_it(level, least, most):
+    process = processes.Process(free_blocks_between_live_ones, level)
+    assert process.wait() == 0, process.output
+    assert least <= int(process.output) <= most
 
 
 def test_after_a_kill_for_memory_resume_plans_lower(capsys):

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from clipft import allocator
 from clipft.build.scoring import build_evaluator
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.saver import Saver
@@ -20,7 +21,8 @@ from clipft.data.skips import check_skipped
 from clipft.evaluation.examples import with_thumbnails
 from clipft.evaluation.scores import Scores
 from clipft.files import read_json, write_json, writing
-from clipft.memory.forecast import checkpoint_parts, scoring_batch
+from clipft.memory.forecast import checkpoint_parts, forecast, scoring_batch
+from clipft.memory.trimmer import trimming_above
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits, Plan, Workload
 from clipft.models.source import ModelSource
@@ -38,6 +40,9 @@ from clipft.training.schedule import Schedule
 from clipft.training.scoreboard import Scoreboard
 from clipft.training.step_log import StepLog
 from clipft.training.stops import Stops
+
+_ROOMY = 0.8  # of the limit
+_REUSE_ALLOWANCE = 1.03  # of the forecast
 
 
 @dataclass
@@ -74,6 +79,8 @@ def build_loop(ready: Prepared, around: Surroundings, journal: Journal) -> Loop:
     deadline = config.train.max_time and around.started + config.train.max_time
     checkpoint_bytes = sum(checkpoint_parts(ready.work).values())
     stops = Stops(around.signals, around.watchdog, loader.shed, group, deadline, checkpoint_bytes)
+    if ready.work.device == "cpu":
+        _hold_to_forecast(ready, around.stack)
     lr, decays = config.optim.lr or 0.0, config.optim.schedule == "cosine"
     return Loop(
         state=state,
@@ -86,6 +93,18 @@ def build_loop(ready: Prepared, around: Surroundings, journal: Journal) -> Loop:
         log=_step_log(ready, journal),
         on_first_step=lambda: group.first(partial(around.run.note, has_trained=True)),
     )
+
+
+def _hold_to_forecast(ready: Prepared, stack: contextlib.ExitStack) -> None:
+    expected = forecast(ready.work, ready.plan)
+    level = (
+        expected.host_peak - expected.host["loader"] - ready.work.launcher_bytes
+    ) // ready.work.local_world
+    # Kept blocks can carry the process past the level for a moment, which a tight plan has no room for.
+    if expected.share_of(ready.limits) <= _ROOMY:
+        stack.enter_context(allocator.keeping_freed_blocks())
+        level = int(_REUSE_ALLOWANCE * level)
+    stack.enter_context(trimming_above(level))
 
 
 def _batches(

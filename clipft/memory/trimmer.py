@@ -1,0 +1,40 @@
+"""Let the C allocator keep freed memory up to a level, and no further.
+
+A block that is mapped afresh costs a page fault for every page, and one that is kept costs none. But kept
+blocks fragment the heap, and left alone the process would grow with every step.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+from clipft import allocator
+from clipft.units import MIB
+
+_POLL_SECONDS = 0.01
+_GROWTH_BETWEEN_TRIMS = 16 * MIB  # a process that really holds more than the level has nothing to give
+
+
+@contextlib.contextmanager
+def trimming_above(resident_bytes: int) -> Iterator[None]:
+    done = threading.Event()
+    thread = threading.Thread(target=_follow, args=(resident_bytes, done), name="clipft-trim", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _follow(level: int, done: threading.Event) -> None:
+    process, lowest = psutil.Process(), -math.inf
+    while not done.wait(_POLL_SECONDS):
+        resident = process.memory_info().rss
+        if resident > max(level, lowest + _GROWTH_BETWEEN_TRIMS):
+            allocator.trim()
+            lowest = process.memory_info().rss
+        lowest = min(lowest, resident)
