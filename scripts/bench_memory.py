@@ -1,9 +1,10 @@
 """Peak memory, measured from outside the process, beside the forecast, the budget and open_clip's trainer.
 
-    python scripts/bench_memory.py                 everything; about half an hour on two cores
+    python scripts/bench_memory.py                 everything; about an hour on two cores
     python scripts/bench_memory.py budgets loss    some parts
 
-Models have random weights. Each run trains two steps and saves; some then resume for a third.
+Models have random weights. Each run trains two steps unless it says otherwise, and saves; some then
+resume for a third.
 """
 
 import json
@@ -39,11 +40,16 @@ PARTS = {
         Setting("model=vit-l-14 train.batch_size=4"),
         Setting("model=vit-l-14 train.batch_size=8 tune=last", 3),
     ],
+    "long": [
+        Setting("model=vit-b-32 train.batch_size=32 train.steps=40"),
+        Setting("model=vit-b-32 train.batch_size=32 tune=lora train.steps=40", 2),
+    ],
     "coca": [Setting("model=coca-vit-l-14 train.batch_size=6", 12, resumes=True)],
+    # About what cards sold as 8, 16 and 24 GB have free.
     "cards": [
-        Setting("model=vit-l-14 train.batch_size=256", 8, resumes=True),
-        Setting("model=vit-b-32 train.batch_size=1024", 16),
-        Setting("model=vit-l-14 train.batch_size=256 tune=lora", 24),
+        Setting("model=vit-l-14 train.batch_size=256", 7.4, resumes=True),
+        Setting("model=vit-b-32 train.batch_size=1024", 14.4),
+        Setting("model=vit-l-14 train.batch_size=256 tune=lora", 22),
     ],
 }
 LOSS = """
@@ -82,6 +88,9 @@ def run_setting(setting: Setting, shards: Path, device: str) -> bool:
         *setting.words.split(),
         "model.pretrained=null",
     ]
+    if on_gpu and (setting.budget_gib or 0) * GIB > harness.gpu_bytes("free"):
+        row(f"`{setting.words}`", setting.budget_gib, "skipped: this card has less free")
+        return True
     if setting.budget_gib:
         words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={setting.budget_gib}GiB")
     plan = harness.clipft_json("plan", *words)
@@ -90,12 +99,11 @@ def run_setting(setting: Setting, shards: Path, device: str) -> bool:
         launches.append(measure(clipft("resume", f"ckpt={run}", "train.steps=3"), watch_gpu=on_gpu))
     if setting.exports:
         launches.append(measure(clipft("export", f"ckpt={run}", "format=transformers", f"out={run}/export")))
-    used = json.loads((run / "summary.json").read_text())["plan"]
+    chosen = harness.plan_of(run)
     shutil.rmtree(run)
     peaks = [launch.device_peak or launch.host_peak for launch in launches]
     expected = plan["device_peak_bytes" if on_gpu else "host_peak_bytes"]
     error = expected / peaks[0] - 1
-    chosen = "{chunk_size}, {recompute_image_blocks} + {recompute_text_blocks}, {offload}".format(**used)
     resumed = f"{gib(peaks[1])} ({peaks[1] / peaks[0]:.3f} ×)" if setting.resumes else ""
     resumed += f"; export {gib(peaks[2])}" if setting.exports else ""
     row(
@@ -156,12 +164,12 @@ def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("parts", nargs="*", help=f"of: {', '.join(PARTS)}, loss, ranking, peer, ranks")
     options = parser.parse_args()
-    on_cpu = ["budgets", "forecast", "coca", "loss", "ranking", "peer", "ranks"]
+    on_cpu = ["budgets", "forecast", "long", "coca", "loss", "ranking", "peer", "ranks"]
     parts = options.parts or (on_cpu if options.device == "cpu" else ["cards", "loss"])
     harness.describe_machine()
     with harness.scratch_folder() as folder:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 415, folder)
-        row("setting", "budget", "chunk, recomputed, offload", "forecast", "measured", "error", "resumed")
+        row("setting", "budget", harness.PLAN_HEADING, "forecast", "measured", "error", "resumed")
         held = [
             run_setting(setting, shards, options.device) for part in parts for setting in PARTS.get(part, [])
         ]

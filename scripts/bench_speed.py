@@ -14,29 +14,46 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
-from harness import Measured, clipft, gib, measure, row, spread
+from harness import clipft, gib, measure, row, spread
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way of running clipft against the peer."""
+
+    name: str
+    target: float | None = None
+    words: tuple[str, ...] = ()
+    on_peers_blas: bool = False  # differs only where clipft prefers oneDNN to MKL
 
 
 @dataclass(frozen=True)
 class Contest:
-    name: str
     batch: int
     accumulate: int  # the peer's; above 1, clipft gets the peer's peak memory as its budget
     steps: int
-    target: float
+    entries: tuple[Entry, ...]
+
+
+class Launch(NamedTuple):
+    rate: float
+    peak: int
+    plan: str = ""
 
 
 CONTESTS = {
-    "cpu": [Contest("batch 32", 32, 1, 4, 1.5), Contest("batch 128 in the peer's memory", 128, 32, 2, 1.7)],
+    "cpu": [
+        Contest(32, 1, 5, (Entry("", 1.5), Entry(", both on MKL", on_peers_blas=True))),
+        Contest(128, 32, 2, (Entry(" in chunks", 1.7, ("memory.chunk_size=32",)), Entry(" as planned"))),
+    ],
     "cuda": [
-        Contest("batch 128", 128, 1, 16, 1.0),
-        Contest("batch 512 in the peer's memory", 512, 4, 6, 1.0),
+        Contest(128, 1, 16, (Entry("", 1.0),)),
+        Contest(512, 4, 6, (Entry(" in chunks", 1.0, ("memory.chunk_size=128",)),)),
     ],
 }
-
-
 WITH_PEERS_BLAS = """
 from clipft import allocator
 allocator.configure()
@@ -46,34 +63,54 @@ sys.exit(clipft.cli.main())
 """
 
 
-def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[float, Measured]:
+def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> Launch:
     more = ["--workers", options.workers, *["--grad-checkpointing"] * (contest.accumulate > 1)]
     python = harness.peer_python(options.peer_python)
     command = harness.peer(
         python, shards, options.device, contest.batch, contest.accumulate, contest.steps, *more
     )
     measured = measure(command, every=0.25, watch_gpu=options.device == "cuda")
-    return statistics.median(harness.peer_rates(measured.output)[1:]), measured
+    # Its forked workers share most of their pages, so only its largest process counts.
+    peak = measured.device_peak or measured.largest_process
+    return Launch(statistics.median(harness.peer_rates(measured.output)[1:]), peak)
 
 
 def run_ours(
-    contest: Contest, shards: Path, options: argparse.Namespace, budget: int
-) -> tuple[float, Measured]:
+    contest: Contest, entry: Entry, shards: Path, options: argparse.Namespace, budget: int
+) -> Launch:
     run, on_gpu = shards.parent / "run", options.device == "cuda"
     words = ["model=vit-b-32", "model.pretrained=null", f"precision={'fp16' if on_gpu else 'fp32'}"]
     words += [f"data.train={shards}", f"data.workers={options.workers}", f"device={options.device}"]
     words += [f"train.batch_size={contest.batch}", f"train.steps={contest.steps}", f"run.dir={run}"]
     if contest.accumulate > 1:
         words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={budget}")
-    command = (
-        [sys.executable, "-c", WITH_PEERS_BLAS, "train", *words]
-        if options.same_blas
-        else clipft("train", *words)
-    )
-    measured = measure(command, every=0.25, watch_gpu=on_gpu)
+    program = [sys.executable, "-c", WITH_PEERS_BLAS] if entry.on_peers_blas else clipft()
+    measured = measure([*program, "train", *words, *entry.words], every=0.25, watch_gpu=on_gpu)
     rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
+    plan = harness.plan_of(run)
     shutil.rmtree(run)
-    return statistics.median(rates[1:]), measured
+    return Launch(statistics.median(rates[1:]), measured.device_peak or measured.host_peak, plan)
+
+
+def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:
+    """Prints a row for each entry. Returns whether the targets hold, and the first entry's rate."""
+    from clipft.models.products import USE_ONEDNN
+
+    theirs: list[Launch] = []
+    ours: dict[Entry, list[Launch]] = {e: [] for e in contest.entries if USE_ONEDNN or not e.on_peers_blas}
+    for _ in range(options.rounds):
+        theirs.append(run_peer(contest, shards, options))
+        for entry, launches in ours.items():
+            launches.append(run_ours(contest, entry, shards, options, theirs[-1].peak))
+    held = True
+    for entry, launches in ours.items():
+        ratios = [one.rate / other.rate for one, other in zip(launches, theirs, strict=True)]
+        rates = (spread([launch.rate for launch in side]) for side in (launches, theirs))
+        peaks = (gib(max(launch.peak for launch in side)) for side in (launches, theirs))
+        plans = " or ".join(dict.fromkeys(launch.plan for launch in launches))
+        row(f"Batch {contest.batch}{entry.name}", plans, *rates, spread(ratios), entry.target or "", *peaks)
+        held = held and statistics.median(ratios) >= (entry.target or 0)
+    return held, statistics.median(launch.rate for launch in ours[contest.entries[0]])
 
 
 def useful_flops(shards: Path) -> float:
@@ -113,38 +150,24 @@ def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
-    parser.add_argument(
-        "--same-blas",
-        action="store_true",
-        help="the first measure only, with clipft on MKL on an AMD processor too",
-    )
     options = parser.parse_args()
     harness.describe_machine()
-    held, plain_rate = [], 0.0
     with harness.scratch_folder() as folder:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 384, folder)
-        row("measure", "clipft, samples/s", "peer", "ratio", "target", "clipft, GiB", "peer")
-        for contest in CONTESTS[options.device][: 1 if options.same_blas else None]:
-            rounds = []
-            for _ in range(options.rounds):
-                their_rate, theirs = run_peer(contest, shards, options)
-                # The peer's forked workers share most of their pages, so only its largest process counts.
-                their_peak = theirs.device_peak or theirs.largest_process
-                our_rate, ours = run_ours(contest, shards, options, their_peak)
-                rounds.append(
-                    (
-                        our_rate,
-                        their_rate,
-                        our_rate / their_rate,
-                        ours.device_peak or ours.host_peak,
-                        their_peak,
-                    )
-                )
-            *rates, our_peaks, their_peaks = zip(*rounds, strict=True)
-            row(contest.name, *map(spread, rates), contest.target, gib(max(our_peaks)), gib(max(their_peaks)))
-            held.append(statistics.median(rates[2]) >= contest.target)
-            plain_rate = plain_rate or statistics.median(rates[0])
-        done, possible = plain_rate * useful_flops(shards), matrix_rate(options.device)
+        row(
+            "measure",
+            harness.PLAN_HEADING,
+            "clipft, samples/s",
+            "peer",
+            "ratio",
+            "target",
+            "clipft, GiB",
+            "peer",
+        )
+        held, rates = zip(
+            *(run_contest(contest, shards, options) for contest in CONTESTS[options.device]), strict=True
+        )
+        done, possible = rates[0] * useful_flops(shards), matrix_rate(options.device)
     print(
         f"\nIn one chunk: {done / 1e9:.0f} GFLOP/s of useful products, "
         f"{done / possible:.0%} of {possible / 1e9:.0f}."

@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86")
 MIB, GIB = 2**20, 2**30
+PLAN_HEADING = "chunk, recomputed blocks, offload"
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,20 @@ def scratch_folder() -> Iterator[Path]:
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=ROOT / "runs") as folder:
         os.environ["CLIPFT_CACHE"] = f"{folder}/cache"
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # nvidia-smi's order
         yield Path(folder)
 
 
 def measure(command: Sequence[object], *, every: float = 0.02, watch_gpu: bool = False) -> Measured:
     """Samples the tree's resident sizes, and also takes the kernel's own high-water mark."""
-    idle_gpu = _gpu_bytes() if watch_gpu else 0
+    idle_gpu = gpu_bytes() if watch_gpu else 0
     with tempfile.TemporaryFile("w+") as log:
         started = time.monotonic()
         process = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
         peak = device_peak = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, _tree_bytes(process))
-            device_peak = max(device_peak, _gpu_bytes() - idle_gpu if watch_gpu else 0)
+            device_peak = max(device_peak, gpu_bytes() - idle_gpu if watch_gpu else 0)
             time.sleep(every)
         seconds = time.monotonic() - started
         log.seek(0)
@@ -145,6 +147,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def plan_of(run: Path) -> str:
+    plan = json.loads((run / "summary.json").read_text())["plan"]
+    return "{chunk_size}, {recompute_image_blocks} + {recompute_text_blocks}, {offload}".format(**plan)
+
+
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
 
@@ -180,8 +187,8 @@ def _tree_bytes(root: psutil.Process) -> int:
     return sum(rss for _, rss in sizes)
 
 
-def _gpu_bytes() -> int:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return (
-        sum(map(int, subprocess.run(query, capture_output=True, text=True, check=True).stdout.split())) * MIB
-    )
+def gpu_bytes(field: str = "used") -> int:
+    """Of the card that torch calls cuda:0."""
+    card = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0]
+    query = ["nvidia-smi", f"--id={card}", f"--query-gpu=memory.{field}", "--format=csv,noheader,nounits"]
+    return int(subprocess.run(query, capture_output=True, text=True, check=True).stdout) * MIB
