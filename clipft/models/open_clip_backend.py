@@ -2,7 +2,7 @@
 
 import copy
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -158,18 +158,23 @@ class OpenClipSource(ModelSource):
     def pretrained_weights(self) -> Tensors:
         path = self._weights_path()
         table = WeightTable(self.skeleton())
-        if path.suffix not in (".npz", ".npy"):
+        is_numpy = path.suffix in (".npz", ".npy")
+        if not is_numpy:
             tensors = {_own_name(name, table): lazy for name, lazy in open_tensors(path).items()}
             if not table.mismatches(tensors):
                 return tensors
-        # Foreign layouts and other resolutions need open_clip's converters, which work in RAM.
-        model = self.build()
+        # Foreign layouts and other resolutions need open_clip's converters, which work in RAM. Those for
+        # numpy files fill a model; the others read a whole file, whose tensors a skeleton can take over.
+        model: Any = self.build() if is_numpy else self.skeleton()
+        model.load_state_dict = partial(model.load_state_dict, assign=True)
         try:
             open_clip.load_checkpoint(model, str(path))
         except (RuntimeError, KeyError, AssertionError, ValueError) as error:
             detail = " ".join(str(error).split())[:300]
             raise ConfigError(f"The weights in {path} do not fit {self.name}: {detail}") from None
-        return {name: LazyTensor.of(tensor) for name, tensor in model.state_dict().items()}
+        finally:
+            del model.load_state_dict  # a cycle, which would keep the weights until the next collection
+        return {name: LazyTensor.of(tensor.contiguous()) for name, tensor in model.state_dict().items()}
 
     def _weights_path(self) -> Path:
         wanted = self.config.pretrained or ""

@@ -15,7 +15,7 @@ from clipft.build.model import stored_model
 from clipft.models.hub import snapshot
 from clipft.models.transformers_backend import _warn_of_licence
 from models import zoo
-from support import built_learner, cli
+from support import ON_CPU, built_learner, cli, random_batch, shared
 
 VIT_FILE = "open_clip_model.safetensors"
 
@@ -59,6 +59,24 @@ def test_a_checkpoint_of_open_clips_trainer_gives_the_starting_weights(prefix):
     )
     loaded = stored(*zoo.words("vit"), "model.pretrained=epoch_3.pt").weights()
     torch.testing.assert_close({name: lazy.read() for name, lazy in loaded.items()}, weights, rtol=0, atol=0)
+
+
+def test_weights_of_another_resolution_train_with_no_second_model_beside_them(monkeypatch):
+    zoo.write_open_clip(Path.cwd(), {"vision_cfg": zoo.VIT | {"image_size": 48}, "text_cfg": zoo.WORD_TEXT})
+    settings = json.loads(Path("open_clip_config.json").read_text())
+    settings["model_cfg"]["vision_cfg"]["image_size"] = 32
+    Path("open_clip_config.json").write_text(json.dumps(settings))
+    expected, was_empty = open_clip.create_model("local-dir:.").state_dict(), []
+
+    def load_checkpoint(model, path, original=open_clip.load_checkpoint):
+        was_empty.extend(weight.is_meta for weight in model.parameters())
+        original(model, path)
+
+    monkeypatch.setattr(open_clip, "load_checkpoint", load_checkpoint)
+    with built_learner("model=open-clip", "model.name=local-dir:.", *ON_CPU) as (learner, source):
+        torch.testing.assert_close(learner.step.encoder.weights.trainable(), dict(expected), rtol=0, atol=0)
+        assert learner.learn(shared(learner, random_batch(source)), 1, 1e-3).read()["grad_norm"] > 0
+    assert was_empty and all(was_empty)
 
 
 def test_a_pickle_of_more_than_weights_is_not_run(capsys):
