@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,13 @@ def writing(what: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yields a temporary name for a file or a folder, which takes the place of `path` once it is on disk."""
-    temporary = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+def atomically(path: Path, *, contested: bool = False) -> Iterator[Path]:
+    """Yields a temporary name for a file or a folder, which takes the place of `path` once it is on disk.
+
+    `contested` is for a cache that machines share, where a lock may hold on one of them only.
+    """
+    own = f".{uuid.uuid4().hex[:8]}" if contested else ""
+    temporary = path.with_name(f".{path.name}{own}{PARTIAL_SUFFIX}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _delete(temporary)
     try:

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from open_clip.loss import ClipLoss
 from PIL import Image
@@ -22,11 +21,6 @@ from clipft.data.batch import Batch, Position
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
 from clipft.training.feed import share
-
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-needs_shared_data = pytest.mark.skipif(
-    not SHARED_DATA.is_dir(), reason="the real data in ../shared is absent"
-)
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)

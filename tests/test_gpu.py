@@ -86,6 +86,15 @@ def test_a_real_out_of_memory_error_is_retried_smaller():
     assert summary("run")["plan"]["chunk_size"] < 1920
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_train_as_one_does(strategy):
+    words = (*CUDA, "train.steps=3")
+    assert cli("train", *words, "run.dir=one") == 0
+    assert cli("train", *words, f"parallel={strategy}", "parallel.procs=2", "run.dir=two") == 0
+    assert dict(losses("two")) == pytest.approx(dict(losses("one")), abs=1e-3)
+
+
 def test_training_gives_the_gpus_memory_back():
     assert cli("train", *CUDA, "train.steps=2") == 0
     held = torch.cuda.memory_allocated()

@@ -15,14 +15,27 @@ import troubles
 from clipft import allocator, host
 from clipft.build import model
 from clipft.build.planning import Survey
+from clipft.data.datasets import open_datasets
 from clipft.memory.forecast import PARTS, forecast
 from clipft.memory.planner import HEADROOM
 from clipft.memory.trimmer import trimming_above
+from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits, Plan
 from clipft.models.encoder import Encoder
 from clipft.parallel.job import Job
 from clipft.units import GIB, MIB
-from support import TINY, built_learner, cli, final_weights, lines, random_batch, saved_steps, shared, summary
+from support import (
+    TINY,
+    built_learner,
+    class_folders,
+    cli,
+    final_weights,
+    lines,
+    random_batch,
+    saved_steps,
+    shared,
+    summary,
+)
 
 CPU = torch.device("cpu")
 
@@ -110,10 +123,19 @@ def test_where_nothing_fits_the_overrides_offered_do(capsys):
         assert plan_json(capsys, *words, *override.split())[1]["fits"]
 
 
-def test_a_run_that_cannot_fit_exits_3_before_any_work(capsys):
-    assert cli("train", *TINY, "memory.host_budget=100MiB", "run.dir=run") == 3
-    assert "memory.host_budget=" in capsys.readouterr().err
-    assert not Path("run").exists()
+@pytest.mark.parametrize("words", [("train", "run.dir=out"), ("export", "out=out"), ("eval",)])
+def test_a_command_that_cannot_fit_exits_3_before_any_work(words, capsys):
+    assert cli(*words, *TINY, "memory.host_budget=100MiB") == 3
+    assert "memory.host_budget" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_the_forecast_counts_a_general_set_that_is_larger_than_the_validation_set():
+    class_folders("general", each=30)
+    config = clipft.load_config(*TINY, "eval.general=general")
+    datasets = open_datasets(config.data, config.cache, config.seed)
+    survey = Survey.of(config, model.stored_model(config, None).source, datasets, CPU, Job())
+    assert (datasets.val.size, survey.planner(config).work.validation_size) == (72, 90)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +236,22 @@ def test_a_leak_sheds_the_loader_then_saves_and_exits_3_inside_the_budget(capsys
     assert saved_steps("run") == [result["steps"]]
     assert cli("resume", "ckpt=run", "memory.host_budget=null", f"train.steps={result['steps'] + 1}") == 0
     assert "ran out of memory" in capsys.readouterr().err
+
+
+def test_kept_blocks_that_swing_under_a_steady_peak_are_no_leak(monkeypatch):
+    watchdog, resident = Watchdog(50 * GIB, CPU, shares_machine=False), [0]
+    monkeypatch.setattr(watchdog.tree, "memory", lambda: (resident[0] * GIB, 0))
+    monkeypatch.setattr(watchdog.tree, "ceiling", lambda: 100 * GIB)
+
+    def step(peak, after):
+        resident[0] = peak
+        watchdog.read()
+        resident[0] = after
+        return watchdog.check(shed=lambda: None)
+
+    assert [step(20, 20), step(40, 30), step(40, 36), step(40, 30), step(40, 39)] == [None] * 5
+    assert step(43, 42) is None
+    assert "RAM reached 46.00 GiB" in step(46, 45)
 
 
 def free_blocks_between_live_ones(level_mib):

@@ -20,10 +20,10 @@ from support import (
 )
 
 
-@pytest.mark.parametrize("offload", ["none", "disk"])
-def test_every_combination_of_levers_gives_the_dense_gradient(offload):
+def test_every_combination_of_levers_gives_the_dense_gradient():
+    """Offload acts only on the update, and `test_updater.py` holds it to the same bits."""
     expected_loss, expected = dense_gradients()
-    with built_learner(*TINY, f"memory.offload={offload}") as (learner, source):
+    with built_learner(*TINY) as (learner, source):
         step = learner.step
         for chunk, image_blocks, text_blocks, tile, text_limit in itertools.product(
             (7, 3, 1), (0, 1, 2), (0, 2), (2, 1024), (None, 0.6)

@@ -31,14 +31,14 @@ def has_room_to_check(config: Config, subject: Subject, format: str) -> bool:
     is_own = format == subject.backend
     needed = writing if is_own and writing > limit else checking
     shortage = f"needs {format_bytes(needed)} of RAM, and the limit is {format_bytes(limit)}"
-    raised = f"memory.host_budget={math.ceil(10 * needed / GIB + 0.2) / 10:g}GiB"
+    advice = f"Use memory.host_budget={math.ceil(10 * needed / GIB + 0.2) / 10:g}GiB on a machine that has it"
     if is_own and writing <= limit:
-        console.warn(f"The export is not reloaded to check it: that {shortage}. {raised} would allow it.")
+        console.warn(f"The export is not reloaded to check it: that {shortage}.\n{advice}.")
         return False
     unconverted = f", or leave out format= to write it as {subject.backend}" * (
         not is_own and writing <= limit
     )
-    raise DoesNotFitError(f"This export {shortage}.\nUse {raised} on a machine that has it{unconverted}.")
+    raise DoesNotFitError(f"This export {shortage}.\n{advice}{unconverted}.")
 
 
 def _needs(config: Config, subject: Subject, format: str) -> tuple[int, int]:

@@ -15,7 +15,8 @@ from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.saver import Saver
 from clipft.checkpoint.state import RunState
 from clipft.data.batch import Position
-from clipft.data.datasets import Dataset, Datasets
+from clipft.data.dataset import Dataset
+from clipft.data.datasets import Datasets
 from clipft.data.pipeline import Loader
 from clipft.data.skips import check_skipped
 from clipft.evaluation.examples import with_thumbnails

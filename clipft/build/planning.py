@@ -11,7 +11,8 @@ import torch
 
 from clipft import allocator
 from clipft.build import model
-from clipft.build.scoring import scored_samples
+from clipft.build.scoring import open_general, scored_samples
+from clipft.data.dataset import Dataset
 from clipft.data.datasets import Datasets
 from clipft.errors import ConfigError
 from clipft.memory.footprint import footprint
@@ -41,6 +42,7 @@ class Survey:
     captions: Sequence[str]
     runtime_bytes: int
     limits: Limits
+    general: Dataset | None
 
     @classmethod
     def of(
@@ -62,12 +64,12 @@ class Survey:
                 f"{measured.embedding_size}. The full size always trains too."
             )
         captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
+        general = open_general(config) if datasets else None
         source.preprocessing.tokenize(captions)
         allocator.trim()
         limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
-        return cls(
-            source, datasets, device, job, measured, captions, psutil.Process().memory_info().rss, limits
-        )
+        runtime_bytes = psutil.Process().memory_info().rss
+        return cls(source, datasets, device, job, measured, captions, runtime_bytes, limits, general)
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         encoder = encoder or model.tuned_skeleton(config, self.source)
@@ -89,7 +91,7 @@ class Survey:
             and encoder.image.has_cacheable_part
             and not is_sharded,
             has_stored_base=self.source.has_stored_base,
-            validation_size=scored_samples(val),
+            validation_size=scored_samples(val, self.general),
             runtime_bytes=self.runtime_bytes,
             launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
             device=self.device.type,

@@ -97,7 +97,7 @@ def read_index(path: Path) -> Index | None:
 def write_index(path: Path, records: Iterable[Record], facts: Facts) -> Index:
     """`facts` is stored after `records` is used up, so the code that yields them may add to it."""
     offsets, digests, content = array("Q", [_HEADER.size]), array("Q"), xxhash.xxh3_128()
-    with atomically(path) as temporary, open(temporary, "wb") as file:
+    with atomically(path, contested=True) as temporary, open(temporary, "wb") as file:
         file.seek(_HEADER.size)
         for record in records:
             offsets.append(offsets[-1] + file.write(json.dumps(record).encode() + b"\n"))

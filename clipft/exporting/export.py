@@ -19,22 +19,30 @@ MIN_COSINE = 0.9999
 def write_export(subject: Subject, format: str, out: Path, *, check: bool) -> float | None:
     """Returns the lowest cosine, if checked. Each stage lets go of its weights before the next one starts."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
+    cosine = None
     # The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge.
     with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
         folder.mkdir()
-        # First, because the ONNX exporter never lets go of all that it takes.
-        ours = probe.own_answers(subject) if check else None
-        allocator.give_back()
+        # Writing comes first where it can, since it is what refuses a model.
+        ours = _own_answers(subject) if getattr(writer, "KEEPS_WEIGHTS", False) else None
         try:
             writer.write(subject, folder)
         except Unconvertible as reason:
             raise _refusal(subject, format, reason) from None
         allocator.give_back()
-        cosine = _compare(ours, writer.reload(subject, folder), format) if ours else None
-        allocator.give_back()
+        if check:
+            ours = ours or _own_answers(subject)
+            cosine = _compare(ours, writer.reload(subject, folder), format)
+            allocator.give_back()
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
         refuse_to_overwrite(out)  # minutes may have passed
     return cosine
+
+
+def _own_answers(subject: Subject) -> probe.Answers:
+    answers = probe.own_answers(subject)
+    allocator.give_back()
+    return answers
 
 
 def _refusal(subject: Subject, format: str, reason: Unconvertible) -> ConfigError:

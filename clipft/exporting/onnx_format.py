@@ -20,7 +20,11 @@ from clipft.models.towers import Pixels
 from clipft.models.weights import WeightTable, overwrite
 from clipft.preprocessing import ImageSpec
 
+require("onnxscript", "onnx", "format=onnx")
+runtime = require("onnxruntime", "onnx", "format=onnx")
+
 FORMAT = 1
+KEEPS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
 USAGE = """
 import onnxruntime
@@ -42,8 +46,6 @@ class _Tower(nn.Module):
 
 
 def write(subject: Subject, folder: Path) -> None:
-    for package in ("onnxscript", "onnxruntime"):
-        require(package, "onnx", "format=onnx")
     source, inputs = subject.source, subject.source.preprocessing
     if source.tokenizer is not None:
         write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
@@ -98,7 +100,6 @@ def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
 
 
 def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:
-    runtime = require("onnxruntime", "onnx", "format=onnx")
     options = runtime.SessionOptions()
     options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of each matrix
     session = runtime.InferenceSession(folder / f"{side}.onnx", options, providers=["CPUExecutionProvider"])

@@ -11,7 +11,6 @@ from clipft.build import advice, model
 from clipft.build.learner import build_learner, join_ranks, load_encoder, restore
 from clipft.build.loop import Prepared, Surroundings
 from clipft.build.planning import Survey
-from clipft.build.scoring import open_general
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets, open_datasets
@@ -38,7 +37,6 @@ _ROOMY = 0.5  # of the limit: below this, no error of the forecast matters on a 
 def prepare(request: Request, device: torch.device, around: Surroundings) -> Prepared:
     config, checkpoint, group = request.config, request.checkpoint, around.group
     datasets = group.each(partial(open_datasets, config.data, config.cache, config.seed))
-    general = group.each(partial(open_general, config))
     state = _state(request, datasets, device)
     _tie_to_validation(state, datasets)
     _describe_data(config, datasets)
@@ -65,7 +63,7 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> Pre
     state.plan, state.planned_for = dataclasses.asdict(plan), planned_for
     _describe_plan(config, state, planner, plan)
     return Prepared(
-        config, state, stored.source, datasets, general, planner.work, plan, planner.limits, learner
+        config, state, stored.source, datasets, survey.general, planner.work, plan, planner.limits, learner
     )
 
 

@@ -43,6 +43,7 @@ class Watchdog:
         self._high_water = _high_water_mark()
         self._first = Reading(0, 0)
         self._previous: Reading | None = None
+        self._previous_peak = 0
         self._rises: deque[int] = deque(maxlen=4)
         self._lock, self._reporting, self._done = threading.Lock(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="clipft-watchdog", daemon=True)
@@ -98,7 +99,10 @@ class Watchdog:
         recent_peak, now, ceiling = self.recent_peak(), self.read(), self.tree.ceiling()
         self.forget_peak()
         limit = min(ceiling, self.budget or ceiling)
-        self._rises.append(now.total - (self._previous or now).total)
+        # Freed blocks that the allocator keeps move the reading but not the peak; scoring, the reverse.
+        rise = min(now.total - (self._previous or now).total, recent_peak - self._previous_peak)
+        self._rises.append(rise)
+        self._previous_peak = recent_peak
         self._first, self._previous = now if is_starting else self._first, now
         # A leak rises again and again; a first step, or workers that start, only once.
         growth = max(0, sorted([0, *self._rises])[-2])

@@ -157,6 +157,7 @@ def test_a_wrong_stated_count_is_refused(server, load):
     write(server.folder / "sizes.json", '{"000.tar": 4, "pipe:touch sprung #.tar": 1}')
     with pytest.raises(DataError, match="has 3 samples, and the file that describes it says 4"):
         train(load(f"{server.url}/"))
+    assert not Path("sprung").exists()
 
 
 def test_dropped_connections_stalls_and_5xx_are_retried(server, load, monkeypatch):

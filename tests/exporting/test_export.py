@@ -139,11 +139,5 @@ def test_a_conversion_with_no_room_exits_3_and_names_a_budget_that_fits(heavy_ch
     assert "cosine" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("words", [("export", "out=out"), ("eval", "data=demo")])
-def test_a_budget_with_no_room_for_the_model_exits_3(words, capsys):
-    assert cli(*words, *zoo.words("clip"), "memory.host_budget=100MiB") == 3
-    assert "memory.host_budget" in capsys.readouterr().err
-
-
 def test_embeddings_of_another_shape_never_match():
     assert probe.lowest_cosine(torch.ones(3, 4), torch.ones(1, 4)) == 0

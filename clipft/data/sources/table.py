@@ -115,7 +115,7 @@ def _file_entries(
 
 
 def _stored_entries(rows: Iterable[Row], columns: Columns, images: Path) -> Iterator[tuple[str, _Entry]]:
-    with atomically(images) as temporary, open(temporary, "wb") as file:
+    with atomically(images, contested=True) as temporary, open(temporary, "wb") as file:
         for row in rows:
             cell = row.cells.get(columns.image)
             if not isinstance(image := image_in(cell), bytes):
