@@ -1,8 +1,7 @@
 """The loader alone, per core, against the webdataset training pipeline of open_clip's trainer.
 
-    python scripts/bench_loader.py --peer-python PEER/bin/python
+    python scripts/bench_loader.py
 
-The peer needs an environment of its own, with `open_clip_torch[training]` and `webdataset==0.2.86`.
 Both sides read the same shards, written by `clipft pack`, in one process with no workers, and crop, resize,
 tokenize and batch for ViT-B-32. They take turns, and each is timed by its process's CPU time.
 """
@@ -22,7 +21,9 @@ from typing import Any
 
 from PIL import Image
 
-DEFAULT_SOURCE = Path(__file__).resolve().parents[2] / "shared" / "data" / "coco" / "captions.csv"
+import harness
+from harness import spread
+
 TARGETS = {(640, 480): 2.0, (2048, 1536): 6.0}
 MODEL, SIDE, BATCH_SIZE = "ViT-B-32", 224, 32
 PICTURES = 96
@@ -32,13 +33,7 @@ PEER_SHUFFLE = {"OPENCLIP_WDS_SAMPLE_SHUFFLE_SIZE": "64", "OPENCLIP_WDS_SAMPLE_S
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--peer-python", help="the Python of the peer's environment")
-    parser.add_argument(
-        "--data", default=str(DEFAULT_SOURCE), help="a table, a folder or shards of photographs"
-    )
+    parser = harness.parser_for(__doc__, devices=False)
     parser.add_argument("--quality", type=int, default=90, help="of the JPEG files made from them")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batches", type=int, default=3, help="in a round")
@@ -46,19 +41,18 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve(*options.serve, options.batches)
-    if not options.peer_python:
-        parser.error("--peer-python is required")
+    pythons = {"clipft": sys.executable, "peer": str(harness.peer_python(options.peer_python))}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"CLIPFT_CACHE": f"{scratch}/cache", "OMP_NUM_THREADS": "1"} | PEER_SHUFFLE
         for size, target in TARGETS.items():
             shard = make_shard(options.data, size, options.quality, Path(scratch, str(size[0])))
-            rates = take_turns({"clipft": sys.executable, "peer": options.peer_python}, shard, options)
+            rates = take_turns(pythons, shard, options)
             kilobytes = shard.stat().st_size / PICTURES / 1000
             print(f"\n{size[0]} x {size[1]}, JPEG quality {options.quality}, {kilobytes:.0f} kB a sample")
             for side, values in rates.items():
-                print(f"  {side:<7}{spread(values, '.1f')} samples a CPU second")
+                print(f"  {side:<7}{spread(values)} samples a CPU second")
             ratios = [ours / theirs for ours, theirs in zip(rates["clipft"], rates["peer"], strict=True)]
-            print(f"  ratio  {spread(ratios, '.2f')}; the target is {target:g}")
+            print(f"  ratio  {spread(ratios)}; the target is {target:g}")
             floor = least_decoding_seconds(shard.parent.parent / "source")
             best = 1 / floor / statistics.median(rates["peer"])
             print(
@@ -66,19 +60,14 @@ def main() -> None:
             )
 
 
-def spread(values: list[float], form: str) -> str:
-    return f"median {statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
-def make_shard(source: str, size: tuple[int, int], quality: int, folder: Path) -> Path:
+def make_shard(source: Path, size: tuple[int, int], quality: int, folder: Path) -> Path:
     from clipft.data.datasets import open_dataset
     from clipft.data.images import as_viewed, opened
     from clipft.data.pack import PackOptions, pack
     from clipft.schema.data import CacheConfig, DataConfig
 
     data, cache = DataConfig(), CacheConfig()
-    dataset = open_dataset((source,), data, cache)
-    usable = (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
+    usable = harness.usable_samples(source)
     (folder / "source").mkdir(parents=True)
     for number, sample in enumerate(itertools.islice(itertools.cycle(usable), PICTURES)):
         with opened(sample.picture.read()) as image:

@@ -48,7 +48,7 @@ PARTS = {
     # About what cards sold as 8, 16 and 24 GB have free.
     "cards": [
         Setting("model=vit-l-14 train.batch_size=256", 7.4, resumes=True),
-        Setting("model=vit-b-32 train.batch_size=1024", 14.4),
+        Setting("model=vit-b-32 train.batch_size=1024 optim=adamw-8bit", 14.4),
         Setting("model=vit-l-14 train.batch_size=256 tune=lora", 22),
     ],
 }
@@ -162,9 +162,11 @@ def run_ranks(shards: Path) -> None:
 
 def main() -> None:
     parser = harness.parser_for(__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(PARTS)}, loss, ranking, peer, ranks")
-    options = parser.parse_args()
     on_cpu = ["budgets", "forecast", "long", "coca", "loss", "ranking", "peer", "ranks"]
+    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(on_cpu)}, cards")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*on_cpu, "cards"}:
+        parser.error(f"there is no part {min(unknown)}")
     parts = options.parts or (on_cpu if options.device == "cpu" else ["cards", "loss"])
     harness.describe_machine()
     with harness.scratch_folder() as folder:

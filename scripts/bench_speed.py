@@ -50,8 +50,8 @@ CONTESTS = {
         Contest(128, 32, 2, (Entry(" in chunks", 1.7, ("memory.chunk_size=32",)), Entry(" as planned"))),
     ],
     "cuda": [
-        Contest(128, 1, 16, (Entry("", 1.0),)),
-        Contest(512, 4, 6, (Entry(" in chunks", 1.0, ("memory.chunk_size=128",)),)),
+        Contest(128, 1, 60, (Entry("", 1.0),)),
+        Contest(512, 4, 16, (Entry(" in chunks", 1.0, ("memory.chunk_size=128",)),)),
     ],
 }
 WITH_PEERS_BLAS = """
@@ -72,7 +72,7 @@ def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> Lau
     measured = measure(command, every=0.25, watch_gpu=options.device == "cuda")
     # Its forked workers share most of their pages, so only its largest process counts.
     peak = measured.device_peak or measured.largest_process
-    return Launch(statistics.median(harness.peer_rates(measured.output)[1:]), peak)
+    return Launch(statistics.harmonic_mean(harness.peer_rates(measured.output)[1:]), peak)
 
 
 def run_ours(
@@ -89,7 +89,8 @@ def run_ours(
     rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
     plan = harness.plan_of(run)
     shutil.rmtree(run)
-    return Launch(statistics.median(rates[1:]), measured.device_peak or measured.host_peak, plan)
+    timed = rates[1:-1] if on_gpu else rates[1:]  # a GPU's last two steps are read back together
+    return Launch(statistics.harmonic_mean(timed), measured.device_peak or measured.host_peak, plan)
 
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:

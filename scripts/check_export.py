@@ -8,17 +8,17 @@ It downloads 0.8 GB once, and needs about 5 GB of RAM and 4 GB under the tempora
 import argparse
 import contextlib
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+import harness
 
 MODEL = "google/siglip-base-patch16-224"
 FORMATS = ("open_clip", "transformers", "sentence-transformers", "onnx")
@@ -44,15 +44,8 @@ numpy.savez("plain.npz", images=out.image_embeds, texts=out.text_embeds)
 
 def clipft(*words: str) -> tuple[str, str]:
     """What the command printed, and its cost."""
-    started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "clipft", *words], stdout=subprocess.PIPE, text=True)
-    assert process.stdout
-    printed = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"clipft {' '.join(words)} failed:\n{printed}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return printed, f"{time.monotonic() - started:.0f} s, peak {peak / 2**30:.2f} GiB"
+    measured = harness.measure(harness.clipft(*words))
+    return measured.output, f"{measured.seconds:.0f} s, peak {harness.gib(measured.host_peak)} GiB"
 
 
 def write_pairs() -> None:

@@ -38,14 +38,15 @@ class Measured:
     device_peak: int | None
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, *, devices: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
         "--data", type=Path, default=SHARED_DATA / "coco/captions.csv", help="a table or a folder"
     )
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    if devices:
+        parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     return parser
 
@@ -90,23 +91,30 @@ def clipft_json(*words: object) -> Any:
     return json.loads(done.stdout or sys.exit(done.stderr))
 
 
-def make_shards(source: Path, samples: int, folder: Path) -> Path:
-    """One sample for each caption of each picture, repeated if there are too few."""
+def usable_samples(source: Path) -> Iterator[Any]:
     from clipft.data.datasets import open_dataset
     from clipft.schema.data import CacheConfig, DataConfig
 
     if not source.exists():
         sys.exit(f"{source} is missing. Name captioned photographs with --data.")
     dataset = open_dataset((str(source.absolute()),), DataConfig(), CacheConfig())
-    usable = (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
-    pairs = ((sample.picture, caption) for sample in usable for caption in sample.captions)
+    return (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
+
+
+def make_shards(source: Path, samples: int, folder: Path) -> Path:
+    """One sample for each caption of each picture, repeated if there are too few."""
+    every = ((sample.picture, caption) for sample in usable_samples(source) for caption in sample.captions)
+    pairs = list(itertools.islice(every, samples))
     (folder / "pairs").mkdir()
     with (folder / "pairs.csv").open("w", newline="", encoding="utf-8") as table:
         rows = csv.writer(table)
         rows.writerow(["image", "caption"])
-        for number, (picture, caption) in enumerate(itertools.islice(itertools.cycle(pairs), samples)):
+        for number in range(samples):
+            turn, place = divmod(number, len(pairs))
+            picture, caption = pairs[place]
             (folder / f"pairs/{number}.jpg").write_bytes(picture.read())
-            rows.writerow([f"pairs/{number}.jpg", caption])
+            # clipft encodes equal captions once, which must not count in its favour here.
+            rows.writerow([f"pairs/{number}.jpg", f"{caption} {turn}" if turn else caption])
     measure(clipft("pack", f"src={folder}/pairs.csv", f"out={folder}/shards"))
     shutil.rmtree(folder / "pairs")
     return folder / "shards"
@@ -191,4 +199,7 @@ def gpu_bytes(field: str = "used") -> int:
     """Of the card that torch calls cuda:0."""
     card = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0]
     query = ["nvidia-smi", f"--id={card}", f"--query-gpu=memory.{field}", "--format=csv,noheader,nounits"]
-    return int(subprocess.run(query, capture_output=True, text=True, check=True).stdout) * MIB
+    answer = subprocess.run(query, capture_output=True, text=True).stdout.strip()
+    if not answer.isdigit():
+        sys.exit(f"nvidia-smi gives no memory figure for GPU {card}: {answer}")
+    return int(answer) * MIB
