@@ -38,7 +38,7 @@ def model_card(subject: Subject, format: str, usage: str, cosine: float | None) 
 def verdict(cosine: float | None) -> str:
     if cosine is None:
         return "It was not reloaded to check it."
-    return f"Reloaded, its embeddings match at a cosine of {cosine:.6f} or more."
+    return f"Reloaded, its embeddings match, the worst at a cosine of {cosine:.6f}."
 
 
 def _training(state: RunState, alpha: float) -> Iterator[str]:
