@@ -95,7 +95,8 @@ def main() -> None:
         write_pairs()
         for format in FORMATS:
             printed, cost = clipft("export", "model=siglip-b-16", f"format={format}", f"out={format}")
-            print(f"{format}: {re.findall(r'cosine of [0-9.]{8}', printed)[0]}, {cost}", flush=True)
+            cosine = re.findall(r"cosine of \d\.\d+", printed)[0]
+            print(f"{format}: {cosine}, {cost}", flush=True)
             if format != "open_clip":
                 shutil.rmtree(format)
         check_embeddings()
