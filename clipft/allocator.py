@@ -24,6 +24,9 @@ def configure() -> None:
     # oneDNN keeps a kernel for each shape it has seen, and packed captions bring new ones with every batch.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
+    # Chunks and captions change shape, and CUDA's fixed segments would be left with holes that fit nothing.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     _set_thresholds(*_RETURNING)
 
 

@@ -66,14 +66,20 @@ class ProcessTree:
 
     def memory(self) -> tuple[int, int]:
         """Resident bytes of this process, and of the others."""
-        others = 0
+        return self.own_memory(), self.others_memory()
+
+    def own_memory(self) -> int:
+        return self.me.memory_info().rss
+
+    def others_memory(self) -> int:
+        total = 0
         for process in self.others:
             with contextlib.suppress(psutil.Error):
                 memory = process.memory_info()
                 # Between vfork and exec a child reports its parent's memory as its own.
                 if process is self.root or psutil.Process(process.ppid()).memory_info().vms != memory.vms:
-                    others += memory.rss
-        return self.me.memory_info().rss, others
+                    total += memory.rss
+        return total
 
     def ceiling(self) -> int:
         """The resident size that the tree could reach. Mapped libraries are both resident and available."""

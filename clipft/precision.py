@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from clipft.devices import is_present
-from clipft.errors import ConfigError
+from clipft.devices import is_gpu, is_present, runtime
 from clipft.schema import PrecisionConfig
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -34,29 +34,35 @@ class Precision:
 
 
 def choose_precision(config: PrecisionConfig, device: torch.device) -> Precision:
-    fast = _fast_dtypes(device)
+    fast = fast_dtypes(device)
     name = fast[0] if config.dtype == "auto" else config.dtype
-    if name == "bf16" and device.type == "cuda" and is_present(device) and not torch.cuda.is_bf16_supported():
-        raise ConfigError(f"{torch.cuda.get_device_name(device)} has no bf16. Use precision=fp16.")
     return Precision(name, name in fast)
 
 
 @contextlib.contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """The switches are global, and a notebook's own code must find them as it left them."""
+def cuda_arithmetic(*, tf32: bool) -> Iterator[None]:
+    """Sets TF32, and keeps the partial sums of 16-bit products in fp32.
+
+    The switches are global, so a notebook's own code gets them back as it left them. Only the
+    `fp32_precision` ones are used, because torch refuses to read `allow_tf32` once anyone has set those.
+    """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
-    try:
+    wanted: dict[tuple[Any, str], object] = {
+        (owner, "fp32_precision"): "tf32" if tf32 else "ieee"
+        for owner in (matmul, cudnn.conv, cudnn.rnn)  # type: ignore[attr-defined]
+    }
+    wanted |= {(matmul, f"allow_{name}_reduced_precision_reduction"): False for name in ("fp16", "bf16")}
+    with contextlib.ExitStack() as stack:
+        for (owner, switch), value in wanted.items():
+            stack.callback(setattr, owner, switch, getattr(owner, switch))
+            setattr(owner, switch, value)
         yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
-def _fast_dtypes(device: torch.device) -> list[str]:
+def fast_dtypes(device: torch.device) -> list[str]:
     """What the hardware runs at full speed, the best first."""
-    if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0] if is_present(device) else 8
+    if is_gpu(device):
+        generation = runtime(device).get_device_capability(device)[0] if is_present(device) else 8
         return (
             ["bf16", "fp16", "fp32"] if generation >= 8 else ["fp16", "fp32"] if generation == 7 else ["fp32"]
         )

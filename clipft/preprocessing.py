@@ -35,3 +35,22 @@ class Preprocessing:
     tokenize: Tokenize
     count_tokens: Callable[[str], int]  # before truncation, special tokens included
     context_length: int
+    tokenize_pickles: bool = False  # so that a worker process can run it
+
+
+@dataclass(frozen=True)
+class LazyImages:
+    """Pictures that a feature cache knows by id. Those that it holds are decoded only if it loses them."""
+
+    ids: np.ndarray
+    readers: Sequence[Callable[[], np.ndarray]]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray) -> "LazyImages":
+        chosen = np.arange(len(self))[rows]
+        return LazyImages(self.ids[chosen], [self.readers[row] for row in chosen])
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return np.stack([read() for read in self.readers])

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import clipft
+from clipft import devices
 from clipft.build import model
 from clipft.build.learner import build_learner, join_ranks, load_encoder
 from clipft.build.planning import Survey
@@ -20,7 +21,7 @@ from clipft.cli import main
 from clipft.data.batch import Batch, Position
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
-from clipft.training.feed import share
+from clipft.training.feed import arrange, share
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)
@@ -70,12 +71,12 @@ def assert_same_run(one, other):
 def built_learner(*words, group=None):
     """The learner that `clipft train` would build, with its model source."""
     config, group = clipft.load_config(*words), group or Group()
-    device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
+    device = devices.choose_device(config.device)
     stored = model.stored_model(config, None)
     encoder = model.tuned_skeleton(config, stored.source)
     planner = Survey.of(config, stored.source, None, device, group.job).planner(config, encoder)
     plan, strategy = planner.choose(), choose_strategy(config.parallel.strategy, group, device)
-    load_encoder(config, encoder, stored, plan, strategy, RunState({}, [], "", "", 0, 0))
+    load_encoder(config, encoder, stored, planner.work, plan, strategy, RunState({}, [], "", "", 0, 0))
     with contextlib.ExitStack() as stack:
         learner = build_learner(config, encoder, planner.work, plan, strategy, stack)
         join_ranks(learner)
@@ -98,7 +99,7 @@ def normalised(source, batch):
 
 
 def shared(learner, batch):
-    return share(batch, learner.step.encoder, learner.step.strategy.group)
+    return share(arrange(batch, learner.step.encoder), learner.step.strategy.group)
 
 
 def step_gradients(learner, batch):

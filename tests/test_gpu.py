@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from clipft.precision import tf32
+from clipft.precision import cuda_arithmetic
 from processes import stopped_at
 from support import (
     TINY,
@@ -29,7 +29,10 @@ CUDA = (*TINY, "device=cuda", "precision.tf32=false")
 def test_chunks_give_the_dense_gradient(precision, tolerance):
     if precision == "bf16" and not torch.cuda.is_bf16_supported():
         pytest.skip("this GPU has no bf16")
-    with tf32(False), built_learner(*CUDA, f"precision={precision}", "memory=low") as (learner, source):
+    with (
+        cuda_arithmetic(tf32=False),
+        built_learner(*CUDA, f"precision={precision}", "memory=low") as (learner, source),
+    ):
         assert_same_gradients(
             step_gradients(learner, random_batch(source))[1], dense_gradients()[1], tolerance
         )

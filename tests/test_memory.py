@@ -240,7 +240,8 @@ def test_a_leak_sheds_the_loader_then_saves_and_exits_3_inside_the_budget(capsys
 
 def test_kept_blocks_that_swing_under_a_steady_peak_are_no_leak(monkeypatch):
     watchdog, resident = Watchdog(50 * GIB, CPU, shares_machine=False), [0]
-    monkeypatch.setattr(watchdog.tree, "memory", lambda: (resident[0] * GIB, 0))
+    monkeypatch.setattr(watchdog.tree, "own_memory", lambda: resident[0] * GIB)
+    monkeypatch.setattr(watchdog.tree, "others_memory", lambda: 0)
     monkeypatch.setattr(watchdog.tree, "ceiling", lambda: 100 * GIB)
 
     def step(peak, after):

@@ -33,7 +33,7 @@ def savings(survey: Survey, config: Config, planner: Planner, plan: Plan) -> lis
         **({"memory.offload=host": {"offload": "host"}} if work.has_own_memory else {}),
         "memory.offload=disk": {"offload": "disk"},
         **({"memory.frozen_bf16=true": {"frozen_bf16": True}} if work.can_narrow else {}),
-        "data.workers=0": {"workers": 0, "prefetch": 0},
+        "data.workers=0": {"workers": 0, "prefetch": 0, "tokenizer_worker": False},
     }
     found = [
         _saving(name, now, forecast(work, replace(plan, **changes)), False)

@@ -1,6 +1,7 @@
 """Load the model under a plan, and put together the step and the updater."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from clipft.checkpoint.format import OPTIMIZER, Checkpoint
 from clipft.checkpoint.state import RunState
 from clipft.host import cache_root
 from clipft.losses.objective import Objective
-from clipft.memory.forecast import update_window
+from clipft.memory.forecast import update_sizes
 from clipft.memory.workload import Plan, Workload
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.stored import StoredModel
@@ -21,7 +22,7 @@ from clipft.models.tuning import narrow_frozen_matrices
 from clipft.models.weights import digest_of_weights
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import Strategy
-from clipft.precision import choose_precision
+from clipft.precision import choose_precision, fast_dtypes
 from clipft.reporting import console
 from clipft.schema import Config
 from clipft.training.chunks import Chunker
@@ -29,17 +30,26 @@ from clipft.training.learner import Learner
 from clipft.training.rules import choose_rule
 from clipft.training.scaler import LossScaler
 from clipft.training.step import Step
-from clipft.training.stores import DiskStore, Layout, MemoryStore, Store
+from clipft.training.stores import DeviceStore, DiskStore, HostStore, Store
 from clipft.training.updater import Updater
 
 
 def load_encoder(
-    config: Config, encoder: Encoder, stored: StoredModel, plan: Plan, strategy: Strategy, state: RunState
+    config: Config,
+    encoder: Encoder,
+    stored: StoredModel,
+    work: Workload,
+    plan: Plan,
+    strategy: Strategy,
+    state: RunState,
 ) -> None:
     """The model's transforms, in the one order that works."""
     precision = choose_precision(config.precision, strategy.device)
     if not precision.is_fast:
-        console.warn(f"This hardware runs {precision.name} slowly. precision=auto picks what it runs fast.")
+        fast = fast_dtypes(strategy.device)[0]
+        console.warn(
+            f"This hardware runs {precision.name} slowly. Use precision={fast}, as precision=auto does."
+        )
     weights = strategy.group.each(stored.unmerged)
     if stored.tuned is None:
         state.frozen_digest = digest_of_weights(weights, encoder.weights.frozen())
@@ -54,8 +64,7 @@ def load_encoder(
         tower.compile()
     strategy.shard(encoder, [block for tower in encoder.towers.values() for block in tower.layers.blocks])
     encoder.load(weights, strategy.place)
-    if not strategy.is_sharded:  # a rank that found its features cached would miss a collective
-        model.attach_feature_caches(config, encoder, stored.source, state.frozen_digest)
+    model.attach_feature_caches(config, encoder, stored.source, state.frozen_digest, work.cached_towers)
     encoder.train()
 
 
@@ -89,7 +98,7 @@ def build_learner(
     rule = choose_rule(config.optim)
     rule.load_library()
     open_store = partial(_open_store, config, plan, strategy.device)
-    updater = Updater(encoder, config.optim, rule, open_store, update_window(work, plan), scaler, strategy)
+    updater = Updater(encoder, config.optim, rule, open_store, *update_sizes(work, plan), scaler, strategy)
     stack.callback(updater.store.close)
     stack.callback(encoder.close)
     return Learner(step, updater, work.can_chunk)
@@ -106,7 +115,8 @@ def join_ranks(learner: Learner) -> None:
     learner.step = replace(step, forward=strategy.wrap(step.encoder), strategy=strategy)
 
 
-def _open_store(config: Config, plan: Plan, device: torch.device, layout: Layout) -> Store:
+def _open_store(config: Config, plan: Plan, device: torch.device, sizes: Sequence[int]) -> Store:
     if plan.offload == "disk":
-        return DiskStore(layout, Path(config.memory.offload_dir or cache_root(config.cache.dir)).expanduser())
-    return MemoryStore(layout, torch.device("cpu") if plan.offload == "host" else device)
+        folder = Path(config.memory.offload_dir or cache_root(config.cache.dir)).expanduser()
+        return DiskStore(sizes, device, folder)
+    return (HostStore if plan.offload == "host" else DeviceStore)(sizes, device)

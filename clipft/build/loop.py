@@ -75,7 +75,14 @@ class Surroundings:
 
 def build_loop(ready: Prepared, around: Surroundings, journal: Journal) -> Loop:
     config, state, plan, group = ready.config, ready.state, ready.plan, around.group
-    loader = Loader(ready.work.inputs, plan.workers, plan.prefetch, group.rank, group.world)
+    loader = Loader(
+        ready.work.inputs,
+        plan.workers,
+        plan.prefetch,
+        group.rank,
+        group.world,
+        tokenizer_worker=plan.tokenizer_worker,
+    )
     around.stack.enter_context(loader)
     deadline = config.train.max_time and around.started + config.train.max_time
     checkpoint_bytes = sum(checkpoint_parts(ready.work).values())
@@ -117,9 +124,13 @@ def _batches(
         seed=ready.config.seed,
         start=Position(ready.state.epoch, ready.state.sample),
         augment=bool(ready.config.data.augment),
+        cached=ready.learner.step.encoder.cached_images,
     )
-    around.stack.callback(batches.close)
-    return feed(batches, ready.learner.step.encoder, around.group, partial(_record_skips, ready, journal))
+    ahead = ready.work.has_own_memory and ready.plan.workers > 0
+    fed = feed(
+        batches, ready.learner.step.encoder, around.group, partial(_record_skips, ready, journal), ahead=ahead
+    )
+    return around.stack.enter_context(contextlib.closing(fed))
 
 
 def _step_log(ready: Prepared, journal: Journal) -> StepLog:

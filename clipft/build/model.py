@@ -1,8 +1,13 @@
 """Models from a config: as stored, as a tuned skeleton, and with their feature caches."""
 
+import math
+from collections.abc import Mapping
+
+import PIL
 import torch
 
 from clipft.checkpoint.format import WEIGHTS, Checkpoint
+from clipft.devices import is_gpu
 from clipft.errors import ConfigError
 from clipft.host import cache_root
 from clipft.models.backends import open_source
@@ -57,18 +62,28 @@ def can_chunk(config: Config, encoder: Encoder) -> bool:
     return config.model.freeze_batch_norm or not encoder.batch_norms()
 
 
-def caches_pictures(config: Config) -> bool:
-    """Whether a picture gives the frozen layers the same input in every epoch."""
-    return bool(config.cache.features) and not config.data.augment and not config.model.patch_dropout
+def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict[str, bool]:
+    """The towers whose frozen part is worth caching, each with whether that holds in training too."""
+    if not config.cache.features:
+        return {}
+    # With random crops or patch dropout, a picture never gives the frozen layers the same input twice.
+    is_fixed = not config.data.augment and not config.model.patch_dropout
+    if not is_gpu(encoder.device):
+        sides = {"image": is_fixed, "text": True}
+        return {side: fixed for side, fixed in sides.items() if encoder.towers[side].has_cacheable_part}
+    # A GPU computes a caption, or a picture's every token, about as fast as the host could read them back.
+    train = config.train
+    repeats = train.steps * train.batch_size > (samples or math.inf) if train.steps else train.epochs > 1
+    return {"image": True} if is_fixed and repeats and encoder.image.caches_one_row else {}
 
 
-def attach_feature_caches(config: Config, encoder: Encoder, source: ModelSource, frozen_digest: str) -> None:
+def attach_feature_caches(
+    config: Config, encoder: Encoder, source: ModelSource, frozen_digest: str, sides: Mapping[str, bool]
+) -> None:
     arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
-    for side in ("image", "text"):
+    folder = cache_root(config.cache.dir) / "features"
+    for side, in_training in sides.items():
         tower = encoder.towers[side]
-        if config.cache.features and tower.has_cacheable_part:
-            identity = repr((source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic))
-            tower.cache = FeatureCache(
-                cache_root(config.cache.dir) / "features", identity, config.cache.features
-            )
-            tower.cache_in_training = side == "text" or caches_pictures(config)
+        identity = (source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
+        tower.cache = FeatureCache(folder, repr(identity), config.cache.features)
+        tower.cache_in_training = in_training

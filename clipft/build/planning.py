@@ -14,6 +14,7 @@ from clipft.build import model
 from clipft.build.scoring import open_general, scored_samples
 from clipft.data.dataset import Dataset
 from clipft.data.datasets import Datasets
+from clipft.devices import is_gpu, kind_of
 from clipft.errors import ConfigError
 from clipft.memory.footprint import footprint
 from clipft.memory.limits import read_limits
@@ -74,6 +75,7 @@ class Survey:
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         encoder = encoder or model.tuned_skeleton(config, self.source)
         rule, precision = choose_rule(config.optim), choose_precision(config.precision, self.device)
+        encoder.run_on(self.device, precision)
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
         train, val = (self.datasets.train, self.datasets.val) if self.datasets else (None, None)
         parent = psutil.Process().parent()
@@ -83,18 +85,17 @@ class Survey:
             batch_size=min(config.train.batch_size, (train and train.size) or config.train.batch_size),
             text_load=self._text_load(encoder),
             state_bytes=functools.cache(rule.state_bytes),
-            update_temporaries=rule.temporaries * (self.device.type != "cuda"),
+            update_temporaries=rule.temporaries * (not is_gpu(self.device)),
             precision=precision.name,
             can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
             can_chunk=model.can_chunk(config, encoder),
-            caches_features=model.caches_pictures(config)
-            and encoder.image.has_cacheable_part
-            and not is_sharded,
+            # Under FSDP, a rank that found its features cached would miss a collective.
+            cached_towers={} if is_sharded else model.cached_towers(config, encoder, train and train.size),
             has_stored_base=self.source.has_stored_base,
             validation_size=scored_samples(val, self.general),
             runtime_bytes=self.runtime_bytes,
             launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
-            device=self.device.type,
+            device=kind_of(self.device),
             world=self.job.world,
             local_world=self.job.local_world,
             is_sharded=is_sharded,

@@ -14,7 +14,7 @@ from clipft.data.dataset import Dataset
 from clipft.data.datasets import open_dataset
 from clipft.data.pipeline import Loader
 from clipft.data.sizing import choose_workers
-from clipft.devices import choose_device, explaining_out_of_memory
+from clipft.devices import choose_device, explaining_out_of_memory, is_gpu
 from clipft.errors import DoesNotFitError
 from clipft.evaluation.evaluator import Evaluator
 from clipft.host import tree_memory
@@ -25,7 +25,7 @@ from clipft.memory.profile import profile
 from clipft.models.encoder import Encoder
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
-from clipft.precision import Precision, choose_precision, tf32
+from clipft.precision import Precision, choose_precision, cuda_arithmetic
 from clipft.schema import Config
 from clipft.schema.data import DataConfig
 from clipft.units import format_bytes
@@ -75,7 +75,7 @@ def open_inference(config: Config, checkpoint: Checkpoint | None, scored: int = 
         Precision() if config.precision.dtype == "auto" else choose_precision(config.precision, device)
     )
     try:
-        with loader, tf32(False), explaining_out_of_memory("in the model"):
+        with loader, cuda_arithmetic(tf32=False), explaining_out_of_memory("in the model"):
             yield Inference(stored, device, precision, size, loader)
     finally:
         allocator.give_back()
@@ -86,7 +86,7 @@ def _fitting(config: Config, source: ModelSource, device: torch.device, scored: 
     inputs, skeleton = source.preprocessing, model.skeleton(config, source)
     weights = sum(parameter.nbytes for parameter in skeleton.parameters())
     measured = profile(skeleton, inputs)
-    limits, on_gpu = read_limits(config.memory, device, shares_machine=False), device.type == "cuda"
+    limits, on_gpu = read_limits(config.memory, device, shares_machine=False), is_gpu(device)
     host_room = HEADROOM * limits.host - sum(tree_memory()) - FIRST_STEP_BYTES
     room = HEADROOM * limits.device - CUDA_CONTEXT_BYTES if limits.device else host_room
     room -= weights + scoring_bytes(scored, measured.embedding_size, measured.forward_bytes)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ class Saver:
     ) -> None:
         self.run, self.keep, self.write_base = run, keep, write_base
         self.group, self.is_sharded = group, is_sharded
+        self._writer = ThreadPoolExecutor(1, "clipft-save")
         self._pending: Future[None] | None = None
 
     def save(self, state: RunState, files: Files, best: int | None, *, background: bool = False) -> None:
@@ -41,15 +42,21 @@ class Saver:
         else:
             self.group.each(partial(self._write_together, state, files, best))
 
-    def settle(self, best: int | None) -> None:
-        """Finish a background save, and mark the best checkpoint."""
-        self._wait()
-        self.group.first(partial(self.run.retain, self.keep, best))
+    def settle(self, best: int | None, *, may_lag: bool = False) -> None:
+        """Mark the best checkpoint, once a background save has finished."""
+        if not may_lag:
+            self._wait()
+        self.group.first(partial(self._retain, best))
+
+    def _retain(self, best: int | None) -> None:
+        if saving := self._pending:
+            self._pending = self._writer.submit(lambda: saving.result() or self.run.retain(self.keep, best))
+        else:
+            self.run.retain(self.keep, best)
 
     def close(self) -> None:
         """The folder's lock must outlast the writer."""
-        if self._pending:
-            wait([self._pending])
+        self._writer.shutdown()
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -63,9 +70,7 @@ class Saver:
             }
             for file, tensors in files.items()
         }
-        writer = ThreadPoolExecutor(1, "clipft-save")
-        self._pending = writer.submit(self._write, state, copies, best)
-        writer.shutdown(wait=False)
+        self._pending = self._writer.submit(self._write, state, copies, best)
 
     def _write_together(self, state: RunState, files: Files, best: int | None) -> None:
         unread = {

@@ -64,7 +64,9 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
         raise ConfigError("There is nothing to score on. Add data.val=….")
     met: list[Skip] = []
     with open_inference(config, request.checkpoint, scored_samples(val, general)) as inference:
-        evaluator = build_evaluator(config, inference.loader, inference.batch_size, on_skips=met.extend)
+        evaluator = build_evaluator(
+            config, inference.loader, inference.batch_size, in_fp32=False, on_skips=met.extend
+        )
         wanted = dict.fromkeys([1.0, *[0.0] * with_base, *arguments.alpha])
         scores = {alpha: evaluator.score(inference.encoder(alpha), val, general) for alpha in wanted}
     skipped = list(dict.fromkeys(met))  # each blend meets the same ones

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +23,8 @@ from clipft.schema.convert import from_plain, lookup, to_plain, unknown_key, wal
 
 GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
 _PACKAGED = {"experiment": "experiment@_global_"}  # so that such a file needs no package header
+# Inside the package once it is installed, and beside it in a clone.
+_PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
 KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 
 Item = str | tuple[str, Any]
@@ -92,7 +93,7 @@ class Overrides:
         return from_plain(Config, plain)
 
     def _folders(self) -> list[Path]:
-        folders = [Path(str(resources.files("clipft.conf")))]
+        folders = [_PRESETS]
         if self.config_dir:
             folders.append(Path(self.config_dir).expanduser().absolute())
             if not folders[-1].is_dir():

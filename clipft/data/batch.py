@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clipft.preprocessing import LazyImages
+
 
 @dataclass(frozen=True)
 class Position:
@@ -24,7 +26,7 @@ class Skip:
 class Batch:
     """One rank's part of a global batch, which may be empty. Parts in rank order make the whole."""
 
-    images: np.ndarray  # uint8 [n, height, width, 3]
+    images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
     tokens: np.ndarray  # int64 [n, context length]
     image_ids: np.ndarray  # int64 [n], equal where the image's bytes are
     keys: list[str]

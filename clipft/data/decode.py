@@ -1,10 +1,12 @@
 """What a worker does with a few pictures."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import xxhash
 
+from clipft.cached_images import CachedImages
 from clipft.data.images import as_viewed, opened, upright_size
 from clipft.data.sample import BadSample, Picture
 from clipft.data.transforms import evaluation_view, training_view
@@ -12,7 +14,7 @@ from clipft.preprocessing import ImageSpec
 
 
 class Decoded(NamedTuple):
-    pixels: bytes
+    pixels: bytes  # empty where the feature cache holds the picture
     image_id: int
 
 
@@ -27,9 +29,12 @@ def image_id(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1  # fits int64
 
 
-def decode_piece(pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec) -> list[Decoded | str]:
+def decode_piece(
+    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec, cached: CachedImages | None = None
+) -> list[Decoded | str]:
     """Each picture comes with the seed of its crop, or none for the exact transform. A string is a skip."""
-    return [_decode(picture, seed, spec) for picture, seed in pictures]
+    with cached.lookup() if cached else contextlib.nullcontext(lambda _: False) as is_cached:
+        return [_decode(picture, seed, spec, is_cached) for picture, seed in pictures]
 
 
 def describe(data: bytes) -> Described:
@@ -41,11 +46,15 @@ def describe(data: bytes) -> Described:
         return described
 
 
-def _decode(picture: Picture, seed: int | None, spec: ImageSpec) -> Decoded | str:
+def _decode(
+    picture: Picture, seed: int | None, spec: ImageSpec, is_cached: Callable[[int], bool]
+) -> Decoded | str:
     try:
         data = picture.read()
+        if is_cached(identity := image_id(data)):
+            return Decoded(b"", identity)
         with opened(data) as image:
             view = evaluation_view(image, spec) if seed is None else training_view(image, spec, seed)
-            return Decoded(view.tobytes(), image_id(data))
+            return Decoded(view.tobytes(), identity)
     except BadSample as reason:
         return str(reason)

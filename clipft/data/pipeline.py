@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from clipft.cached_images import CachedImages
 from clipft.data.batch import Batch, EvalBatch, Position, Skip
 from clipft.data.dataset import Dataset, Slot, Slots
 from clipft.data.decode import Decoded, decode_piece
@@ -19,198 +21,228 @@ from clipft.data.order import draw
 from clipft.data.pool import WorkerPool
 from clipft.data.sample import Sample
 from clipft.data.sizing import piece_size
-from clipft.errors import ClipftError
-from clipft.preprocessing import Preprocessing
+from clipft.data.tokenizing import TokenizerWorker
+from clipft.errors import ClipftError, DataError
+from clipft.preprocessing import ImageSpec, LazyImages, Preprocessing
 
 
 @dataclass
 class _Job:
-    """One rank's part of a batch, from its plan to its pixels."""
+    """One rank's part of a batch, from its samples to its pixels and tokens."""
 
     slots: list[Slot] = field(default_factory=list)  # also keep their shards in the cache
     samples: list[Sample] = field(default_factory=list)
-    crop_seeds: list[int | None] = field(default_factory=list)
     epoch: int = 0
     following: Position = field(default_factory=Position)
     error: ClipftError | None = None
+    crop_seed: int | None = None  # None takes the model's evaluation transform
+    captions: list[str] = field(default_factory=list)  # one for each sample, in training
+    cached: CachedImages | None = None
     pieces: list[Future[list[Decoded | str]]] | None = None
+    tokens: Future[np.ndarray] | None = None
 
-    def drop_pixels(self) -> None:
+    def cancel(self) -> None:
         for piece in self.pieces or ():
             piece.cancel()
-        self.pieces = None
-
-
-@dataclass(frozen=True)
-class _Pictures:
-    images: np.ndarray
-    image_ids: np.ndarray
-    kept: list[tuple[int, Sample]]  # each with its position in the epoch
-    skipped: list[Skip]
-    epoch: int
-    following: Position
-
-    @property
-    def keys(self) -> list[str]:
-        return [sample.key for _, sample in self.kept]
+        self.pieces = self.tokens = None
 
 
 class Loader:
     """What it yields depends on the seed, the position and the rank, never on `workers` or `prefetch`."""
 
     def __init__(
-        self, preprocessing: Preprocessing, workers: int, prefetch: int, rank: int = 0, world: int = 1
+        self,
+        preprocessing: Preprocessing,
+        workers: int,
+        prefetch: int,
+        rank: int = 0,
+        world: int = 1,
+        *,
+        tokenizer_worker: bool = False,
     ) -> None:
         self.preprocessing = preprocessing
         self.workers, self.prefetch, self.rank, self.world = workers, prefetch, rank, world
-        self._pool: WorkerPool | None = None
+        self._pool = WorkerPool(workers)
+        self._tokenizer = TokenizerWorker(preprocessing.tokenize) if tokenizer_worker else None
         self._queues: dict[int, deque[_Job]] = {}
+        self._lock = (
+            threading.Lock()
+        )  # training batches may be drawn by another thread than the one that sheds
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._stop_workers()
 
     def batches(
-        self, dataset: Dataset, *, batch_size: int, seed: int, start: Position, augment: bool
+        self,
+        dataset: Dataset,
+        *,
+        batch_size: int,
+        seed: int,
+        start: Position,
+        augment: bool,
+        cached: CachedImages | None = None,
     ) -> Generator[Batch, None, None]:
-        finish = functools.partial(self._training_batch, seed)
+        """With `cached`, the pictures that it holds are not decoded."""
+
+        def for_training(job: _Job) -> _Job:
+            job.crop_seed, job.cached = seed if augment else None, cached
+            job.captions = [
+                _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
+            ]
+            return job
+
         return self._run(
-            dataset, dataset.shuffled(seed, start), batch_size, seed if augment else None, finish
+            dataset, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch
         )
 
     def eval_batches(self, dataset: Dataset, batch_size: int) -> Generator[EvalBatch, None, None]:
-        return self._run(dataset, dataset.in_order(), batch_size, None, _eval_batch)
+        return self._run(dataset, dataset.in_order(), batch_size, lambda job: job, self._eval_batch)
 
     def shed(self) -> str | None:
         """Give up some memory. Dropped pixels are decoded again when their turn comes."""
-        if self.prefetch:
-            before, self.prefetch = self.prefetch, self.prefetch // 2
-            self._drop_pixels(keep=self.prefetch)
-            return f"data.prefetch from {before} to {self.prefetch}"
-        if self.workers:
-            before, self.workers = self.workers, self.workers // 2
-            self.close()
-            return f"data.workers from {before} to {self.workers}"
+        with self._lock:
+            if self.prefetch:
+                before, self.prefetch = self.prefetch, self.prefetch // 2
+                self._cancel(keep=self.prefetch)
+                return f"data.prefetch from {before} to {self.prefetch}"
+            if self.workers:
+                before, self.workers = self.workers, self.workers // 2
+                self._cancel(keep=0)
+                self._stop_workers()
+                self._pool, self._tokenizer = WorkerPool(self.workers), None
+                return f"data.workers from {before} to {self.workers}"
         return None
 
-    def close(self) -> None:
-        self._drop_pixels(keep=0)
-        if self._pool:
-            self._pool.close()
-            self._pool = None
+    def _stop_workers(self) -> None:
+        self._pool.close()
+        if self._tokenizer:
+            self._tokenizer.close()
+
+    def _cancel(self, keep: int) -> None:
+        for queue in list(self._queues.values()):
+            for job in itertools.islice(queue, keep, None):
+                job.cancel()
 
     def _run(
         self,
         dataset: Dataset,
         slots: Slots,
         batch_size: int,
-        crop_seed: int | None,
-        finish: Callable[[_Pictures], Any],
+        prepare: Callable[[_Job], _Job],
+        finish: Callable[[_Job], Any],
     ) -> Generator[Any, None, None]:
         from webdataset import DataPipeline  # imports torch, which opening a dataset does not need
 
         stages = DataPipeline(
             lambda: slots,
             functools.partial(_global_batches, batch_size),
-            functools.partial(self._plan, dataset, crop_seed),
-            self._decode_ahead,
+            functools.partial(self._own_jobs, dataset),
+            functools.partial(map, prepare),
+            functools.partial(self._decode_ahead, finish),
         )
-        with contextlib.closing(slots), contextlib.closing(stages.iterator()) as decoded:
-            yield from map(finish, decoded)
+        with contextlib.closing(slots), contextlib.closing(stages.iterator()) as batches:
+            yield from batches
 
-    def _plan(
-        self, dataset: Dataset, crop_seed: int | None, batches: Iterable[tuple[list[Slot], Position]]
-    ) -> Iterator[_Job]:
+    def _own_jobs(self, dataset: Dataset, batches: Iterable[tuple[list[Slot], Position]]) -> Iterator[_Job]:
         try:
             for slots, following in batches:
                 each, extra = divmod(len(slots), self.world)
                 first = self.rank * each + min(self.rank, extra)
                 own = slots[first : first + each + (self.rank < extra)]
-                seeds = [None if crop_seed is None else slot.crop_seed(crop_seed) for slot in own]
-                yield _Job(own, [dataset.sample(slot) for slot in own], seeds, slots[0].epoch, following)
+                yield _Job(own, [dataset.sample(slot) for slot in own], slots[0].epoch, following)
         except ClipftError as error:
             yield _Job(error=error)  # raised in its turn, after the batches before it
 
-    def _decode_ahead(self, jobs: Iterator[_Job]) -> Iterator[_Pictures]:
+    def _decode_ahead(self, finish: Callable[[_Job], Any], jobs: Iterator[_Job]) -> Iterator[Any]:
         queue: deque[_Job] = deque()
         self._queues[id(queue)] = queue
-        try:
-            while True:
-                wanted = 1 + (self.prefetch if self.workers else 0)
-                while len(queue) < wanted and (job := next(jobs, None)):
-                    queue.append(job)
-                if not queue:
-                    return
+
+        def next_batch() -> Any:
+            wanted = 1 + (self.prefetch if self.workers else 0)
+            queue.extend(itertools.islice(jobs, max(0, wanted - len(queue))))
+            with self._lock:
                 for job in itertools.islice(queue, wanted):
                     self._start(job)
-                yield self._collect(queue)
+                return finish(queue.popleft()) if queue else None
+
+        try:
+            yield from iter(next_batch, None)
         finally:
             for job in self._queues.pop(id(queue)):
-                job.drop_pixels()
+                job.cancel()
 
     def _start(self, job: _Job) -> None:
         if job.pieces is not None:
             return
-        self._pool = self._pool or WorkerPool(self.workers)
         spec = self.preprocessing.image
-        pairs = zip(job.samples, job.crop_seeds, strict=True)
-        pictures = [(sample.picture, seed) for sample, seed in pairs if not sample.problem]
+        pictures = [
+            (sample.picture, None if job.crop_seed is None else slot.crop_seed(job.crop_seed))
+            for slot, sample in zip(job.slots, job.samples, strict=True)
+            if not sample.problem
+        ]
         size = max(1, min(piece_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
         job.pieces = [
-            self._pool.submit(decode_piece, pictures[first : first + size], spec)
+            self._pool.submit(decode_piece, pictures[first : first + size], spec, job.cached)
             for first in range(0, len(pictures), size)
         ]
+        job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
 
-    def _collect(self, queue: deque[_Job]) -> _Pictures:
-        job = queue[0]
-        if job.error:
-            raise job.error
-        images = np.empty((len(job.samples), *self.preprocessing.image.size, 3), np.uint8)
-        results, image_ids, skipped = _drain(job.pieces or []), [], []
-        kept: list[tuple[int, Sample]] = []
-        for slot, sample in zip(job.slots, job.samples, strict=True):
-            result = sample.problem or next(results)
-            if isinstance(result, str):
-                skipped.append(Skip(sample.key, sample.source, result))
-                continue
-            images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
-            image_ids.append(result.image_id)
-            kept.append((slot.position, sample))
-        queue.popleft()
-        ids = np.array(image_ids, np.int64)
-        return _Pictures(images[: len(kept)], ids, kept, skipped, job.epoch, job.following)
-
-    def _drop_pixels(self, keep: int) -> None:
-        for queue in list(self._queues.values()):
-            for job in itertools.islice(queue, keep, None):
-                job.drop_pixels()
-
-    def _training_batch(self, seed: int, pictures: _Pictures) -> Batch:
-        captions = [
-            sample.captions[draw(seed, "caption", pictures.epoch, position) % len(sample.captions)]
-            for position, sample in pictures.kept
-        ]
-        if captions:
-            tokens = self.preprocessing.tokenize(captions)
+    def _training_batch(self, job: _Job) -> Batch:
+        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        if job.tokens:
+            tokens = job.tokens.result()[kept]
+        elif kept:
+            tokens = self.preprocessing.tokenize([job.captions[row] for row in kept])
         else:
             tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
-        return Batch(
-            images=pictures.images,
-            tokens=tokens,
-            image_ids=pictures.image_ids,
-            keys=pictures.keys,
-            skipped=pictures.skipped,
-            epoch=pictures.epoch,
-            following=pictures.following,
-        )
+        keys = [job.samples[row].key for row in kept]
+        return Batch(images, tokens, image_ids, keys, skipped, job.epoch, job.following)
+
+    def _eval_batch(self, job: _Job) -> EvalBatch:
+        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        samples = [job.samples[row] for row in kept]
+        keys, captions = [sample.key for sample in samples], [list(sample.captions) for sample in samples]
+        return EvalBatch(images, image_ids, keys, captions, [sample.label for sample in samples], skipped)
 
 
-def _eval_batch(pictures: _Pictures) -> EvalBatch:
-    captions = [list(sample.captions) for _, sample in pictures.kept]
-    labels = [sample.label for _, sample in pictures.kept]
-    return EvalBatch(pictures.images, pictures.image_ids, pictures.keys, captions, labels, pictures.skipped)
+def _caption(sample: Sample, seed: int, slot: Slot) -> str:
+    if len(sample.captions) < 2:
+        return "".join(sample.captions)
+    return sample.captions[draw(seed, "caption", slot.epoch, slot.position) % len(sample.captions)]
+
+
+def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, list[int], list[Skip]]:
+    """The pictures that could be read, their ids, their rows in the job, and the other samples."""
+    if job.error:
+        raise job.error
+    images = np.empty((len(job.samples), *spec.size, 3), np.uint8)
+    results, image_ids, skipped = _drain(job.pieces or []), [], []
+    kept: list[int] = []
+    readers: list[Callable[[], np.ndarray]] = []
+    for row, sample in enumerate(job.samples):
+        result = sample.problem or next(results)
+        if isinstance(result, str):
+            skipped.append(Skip(sample.key, sample.source, result))
+            continue
+        if result.pixels:
+            images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
+            readers.append(functools.partial(images.__getitem__, len(kept)))
+        else:
+            readers.append(functools.partial(_decode_now, sample, spec))
+        image_ids.append(result.image_id)
+        kept.append(row)
+    ids = np.array(image_ids, np.int64)
+    return LazyImages(ids, readers) if job.cached else images[: len(kept)], ids, kept, skipped
+
+
+def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
+    (result,) = decode_piece([(sample.picture, None)], spec)
+    if isinstance(result, str):
+        raise DataError(f"{sample.key} in {sample.source} changed while it was being read: {result}.")
+    return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
 
 
 def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[list[Slot], Position]]:

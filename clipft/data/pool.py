@@ -69,7 +69,7 @@ class WorkerPool:
 class _Worker:
     def __init__(self) -> None:
         search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "clipft.data.worker"],

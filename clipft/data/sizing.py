@@ -10,6 +10,7 @@ MAX_PIECE_SIZE = 32
 MAX_WORKERS = 16
 WORKER_BYTES = 42 * MIB
 DECODE_BYTES = 16 * MIB  # a photograph of about three megapixels, and its resized copies
+TOKENIZER_WORKER_BYTES = 900 * MIB  # it imports the model's library, and with that torch
 SCAN_WORKER_BYTES = 512 * MIB
 
 
@@ -38,7 +39,8 @@ def choose_workers(
     """Workers and prefetched batches for one rank. Explicit values stand, whatever the room."""
     cores = max(1, usable_cores() // local_ranks)
     # On a CPU the model is far slower than decoding, and needs the cores itself.
-    wanted = max(1, cores - 1) if on_accelerator else (cores + 14) // 16
+    # Beside a GPU the trainer mostly waits, so on two cores both decode.
+    wanted = max(min(2, cores), cores - 1) if on_accelerator else (cores + 14) // 16
     workers = min(wanted, MAX_WORKERS) if data.workers is None else data.workers
     prefetch = (2 if on_accelerator else 1) if data.prefetch is None else data.prefetch
     while loader_bytes(spec, batch_size=batch_size, workers=workers, prefetch=prefetch) > room:

@@ -39,8 +39,12 @@ def _describe_torch() -> dict[str, Any]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    gpus = [torch.cuda.get_device_name(index) for index in range(count)]
-    return {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": gpus}
+    return {
+        "version": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "architectures": torch.cuda.get_arch_list(),
+        "gpus": [(torch.cuda.get_device_name(n), torch.cuda.get_device_capability(n)) for n in range(count)],
+    }
 
 
 def _use_torchvision() -> str:

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from clipft import nvidia
 from clipft.doctor import probe
 from clipft.doctor.finding import Finding
 from clipft.doctor.packages import REINSTALL_TORCH
 
-PROBE_SECONDS, DRIVER_SECONDS = 300, 30
+PROBE_SECONDS = 300
 
 
 def check_runtime() -> Iterator[Finding]:
@@ -20,34 +21,22 @@ def check_runtime() -> Iterator[Finding]:
             yield _failure(check, outcome["error"])
         elif check == "import torch":
             yield Finding(check, "ok", outcome["result"]["version"])
-            yield gpu_finding(outcome["result"], _driver_report())
+            yield gpu_finding(outcome["result"])
         else:
             yield Finding(check, "ok", outcome["result"])
 
 
-def gpu_finding(torch: Mapping[str, Any], driver: str | None) -> Finding:
-    """`driver` is what nvidia-smi prints; None where there is no such program."""
-    if torch["gpus"]:
-        return Finding("GPU", "ok", ", ".join(torch["gpus"]))
-    if driver is None:
+def gpu_finding(torch: Mapping[str, Any]) -> Finding:
+    gpus = [nvidia.Gpu(name, tuple(capability)) for name, capability in torch["gpus"]]
+    problems = [nvidia.unsupported_gpu(torch["version"], torch["architectures"], gpu) for gpu in gpus]
+    if problem := next(filter(None, problems or [nvidia.unseen_gpu(torch["version"], torch["cuda"])]), None):
+        return Finding("GPU", "problem", *problem)
+    if gpus:
+        return Finding("GPU", "ok", ", ".join(gpu.name for gpu in gpus))
+    if (driver := nvidia.ask_driver("-L")) is None:
         return Finding("GPU", "ok", "no NVIDIA driver is installed")
-    newest = re.search(r"CUDA(?: UMD)? Version: *(\d+)\.\d+", driver)
-    if not newest:
-        detail = f"nvidia-smi fails: {' '.join(driver.split())[:200]}"
-        return Finding(
-            "GPU", "warning", detail, "If this machine has a GPU, reboot, or reinstall its driver."
-        )
-    suited = (
-        f"reinstall torch and torchvision in a build for CUDA {newest[1]}, as pytorch.org/get-started shows."
-    )
-    if not torch["cuda"]:
-        detail = f"This machine has an NVIDIA GPU, but torch {torch['version']} is a CPU build."
-        return Finding("GPU", "problem", detail, f"To use it, {suited}")
-    if int(torch["cuda"].partition(".")[0]) > int(newest[1]):
-        detail = f"torch is built for CUDA {torch['cuda']}, and the driver runs only CUDA {newest[1]}."
-        return Finding("GPU", "problem", detail, f"Update the driver, or {suited}")
-    fix = "Check CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
-    return Finding("GPU", "problem", "The driver sees a GPU, and torch sees none.", fix)
+    detail = f"nvidia-smi fails: {' '.join(driver.split())[:200]}"
+    return Finding("GPU", "warning", detail, "If this machine has a GPU, reboot, or reinstall its driver.")
 
 
 def _failure(check: str, error: str) -> Finding:
@@ -73,15 +62,3 @@ def _run_probe() -> dict[str, dict[str, Any]]:
         outcome = json.loads(line)
         outcomes[outcome["check"]] = outcome if len(outcome) > 1 else {"error": ending}
     return outcomes
-
-
-def _driver_report() -> str | None:
-    try:
-        done = subprocess.run(
-            ["nvidia-smi"], capture_output=True, text=True, errors="replace", timeout=DRIVER_SECONDS
-        )
-    except OSError:
-        return None
-    except subprocess.TimeoutExpired:
-        return "it does not answer"
-    return done.stdout + done.stderr

@@ -19,7 +19,7 @@ from clipft.evaluation.ranking import ranks
 from clipft.evaluation.scores import Scores
 from clipft.models.encoder import Chunk, Encoder
 from clipft.parallel.group import Group
-from clipft.precision import tf32
+from clipft.precision import cuda_arithmetic
 from clipft.reporting import console
 
 EXAMPLE_QUERIES, EXAMPLE_PICTURES = 6, 5
@@ -49,11 +49,12 @@ class Evaluator:
     max_skipped: float = 1.0
     group: Group = field(default_factory=Group)
     is_sharded: bool = False
+    in_fp32: bool = True  # else in the encoder's own precision
     on_skips: Callable[[list[Skip]], None] = lambda skipped: None
     between_batches: Callable[[], None] = lambda: None  # may raise, on every rank together, to abandon it
 
     def score(self, encoder: Encoder, dataset: Dataset, general: Dataset | None = None) -> Scores:
-        with encoder.scoring(), tf32(False):
+        with encoder.scoring(widen=self.in_fp32), cuda_arithmetic(tf32=False):
             scores = self._score(encoder, dataset)
             if general:
                 scores.general = replace(self, templates=self.general_templates)._score(encoder, general)

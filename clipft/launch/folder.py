@@ -40,7 +40,8 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
     elif request.checkpoint:
         _bring_along(request.checkpoint.path, earlier, run, state.step)
     run.write_config(state.config, state.withheld)
-    run.note(id=earlier.header.get("id") or uuid.uuid4().hex[:12])
+    # Trackers know a run by its id. A new folder is a new run, which may branch off an earlier one.
+    run.note(id=(_is_in_place(request, run) and run.header.get("id")) or uuid.uuid4().hex[:12])
     readings.clear(run)
     has_history = request.checkpoint is not None and (earlier != run or _is_in_place(request, run))
     carry_over(earlier.path, run.path, state.step if has_history else None)
@@ -52,10 +53,12 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
     return [by_step[step] for step in sorted(by_step)]
 
 
-def open_journal(config: Config, run: RunFolder, state: RunState, stack: contextlib.ExitStack) -> Journal:
+def open_journal(
+    config: Config, run: RunFolder, state: RunState, on_gpu: bool, stack: contextlib.ExitStack
+) -> Journal:
     trackers = Trackers(config.log.trackers, run.path, run.header["id"], state.step, state.config)
     stack.callback(trackers.close)
-    return Journal(run.path, trackers)
+    return stack.enter_context(contextlib.closing(Journal(run.path, trackers, in_background=on_gpu)))
 
 
 def _is_in_place(request: Request, run: RunFolder) -> bool:

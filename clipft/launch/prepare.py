@@ -14,6 +14,7 @@ from clipft.build.planning import Survey
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets, open_datasets
+from clipft.devices import is_gpu, runtime
 from clipft.errors import ConfigError, DataError
 from clipft.launch.replan import inherited_plan
 from clipft.launch.requests import Request
@@ -50,7 +51,7 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> Pre
     plan = inherited or _agreed_plan(survey, config, planner, group)
 
     strategy = choose_strategy(config.parallel.strategy, group, device)
-    load_encoder(config, encoder, stored, plan, strategy, state)
+    load_encoder(config, encoder, stored, planner.work, plan, strategy, state)
     allocator.trim()
     learner = group.each(partial(build_learner, config, encoder, planner.work, plan, strategy, around.stack))
     if checkpoint:
@@ -62,6 +63,15 @@ def prepare(request: Request, device: torch.device, around: Surroundings) -> Pre
     plan = replace(plan, chunk_size=learner.step.chunker.size)
     state.plan, state.planned_for = dataclasses.asdict(plan), planned_for
     _describe_plan(config, state, planner, plan)
+    if (
+        is_gpu(device)
+        and group.world == 1
+        and config.device == "auto"
+        and (gpus := runtime(device).device_count()) > 1
+    ):
+        console.say(
+            f"This machine has {gpus} GPUs, and the run uses one. parallel.procs={gpus} uses them all."
+        )
     return Prepared(
         config, state, stored.source, datasets, survey.general, planner.work, plan, planner.limits, learner
     )
@@ -136,7 +146,7 @@ def _dry_step(learner: Learner, survey: Survey, planner: Planner, plan: Plan, wa
         return peak <= room
 
     watchdog.forget_peak()
-    confirm_chunk(learner.step, planner.work.inputs, survey.captions or ["a"], pairs, had_room)
+    confirm_chunk(learner.step, planner.work, plan, survey.captions or ["a"], pairs, had_room)
 
 
 def _describe_data(config: Config, datasets: Datasets) -> None:

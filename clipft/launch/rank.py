@@ -1,6 +1,7 @@
 """A launch as one rank lives it."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,17 @@ import torch
 from clipft import allocator
 from clipft.build.loop import Surroundings, build_loop
 from clipft.checkpoint.run_folder import RunFolder
-from clipft.devices import choose_device, explaining_out_of_memory, release_cached_memory
-from clipft.errors import ClipftError, DoesNotFitError
+from clipft.devices import choose_device, explaining_out_of_memory, is_gpu, release_cached_memory
+from clipft.errors import ClipftError, ConfigError, DoesNotFitError
 from clipft.launch import folder, readings
 from clipft.launch.ending import Ending, conclude
 from clipft.launch.prepare import prepare
-from clipft.launch.requests import Request
+from clipft.launch.requests import Request, after_restart
 from clipft.memory.limits import device_budget
 from clipft.memory.watch import Watchdog
 from clipft.parallel.group import Group, joined
 from clipft.parallel.job import Job
-from clipft.precision import tf32
+from clipft.precision import cuda_arithmetic
 from clipft.reporting.journal import Journal
 from clipft.schema.convert import replaced
 from clipft.signals import StopSignals
@@ -30,15 +31,22 @@ from clipft.training.stops import NearRamLimit, OutOfTime
 def launch(request: Request, job: Job) -> dict[str, Any]:
     config, memory = request.config, request.config.memory
     device = choose_device(config.device, job.local_rank)
-    budget = memory.host_budget or (memory.budget if device.type != "cuda" else None)
+    budget = memory.host_budget or (None if is_gpu(device) else memory.budget)
     with contextlib.ExitStack() as stack:
         group = stack.enter_context(joined(job, device, config.parallel.timeout))
+        request = _agreed(request, group)
         run = RunFolder(Path(group.first(partial(folder.claim, request, stack))))
-        request = Request(replaced(config, {"run.dir": str(run.path)}), request.origin, request.started)
+        request = Request(
+            replaced(request.config, {"run.dir": str(run.path)}), request.origin, request.started
+        )
         stack.enter_context(device_budget(memory.budget, device))
-        stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+        stack.enter_context(
+            torch.random.fork_rng([device], device_type=device.type)
+            if is_gpu(device)
+            else torch.random.fork_rng([])
+        )
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(tf32(config.precision.tf32))
+        stack.enter_context(cuda_arithmetic(tf32=config.precision.tf32))
         watchdog = stack.enter_context(Watchdog(budget, device, shares_machine=job.local_world > 1))
         try:
             ending = _train(request, device, run, group, watchdog)
@@ -55,6 +63,21 @@ def launch(request: Request, job: Job) -> dict[str, Any]:
         return summary
 
 
+def _agreed(request: Request, group: Group) -> Request:
+    """The first rank chooses the checkpoint. Machines differ in their restart counts, and in what they list."""
+    was_restarted = any(group.gather(group.job.restarts))
+    agreed = group.first(lambda: after_restart(request) if was_restarted else request)
+
+    def check_visible() -> None:
+        if agreed.checkpoint and not agreed.checkpoint.path.is_dir():
+            raise ConfigError(
+                f"Rank {group.rank} cannot see {agreed.checkpoint.path}. Put run.dir on a shared disk."
+            )
+
+    group.each(check_visible)
+    return replace(request, config=replace(request.config, run=agreed.config.run), origin=agreed.origin)
+
+
 def _train(
     request: Request, device: torch.device, run: RunFolder, group: Group, watchdog: Watchdog
 ) -> Ending:
@@ -66,7 +89,11 @@ def _train(
         stack.enter_context(around.signals)  # until here a signal had nothing to save
         state, ending = ready.state, Ending(ready.state, ready.limits)
         state.evaluations[:] = group.first(partial(folder.begin, request, run, state))
-        journal = folder.open_journal(request.config, run, state, stack) if group.is_first else Journal(None)
+        journal = (
+            folder.open_journal(request.config, run, state, is_gpu(device), stack)
+            if group.is_first
+            else Journal(None)
+        )
         journal.skips(ready.datasets.train.skipped)
         loop = build_loop(ready, around, journal)
         leave = partial(readings.leave_reading, run, state.plan) if group.is_first else None

@@ -112,11 +112,10 @@ def _launch(request: Request) -> dict[str, Any]:
 def _on_this_rank(request: Request) -> dict[str, Any]:
     from clipft.launch.rank import launch
 
-    job = Job.from_environment()
-    return launch(_after_restart(request) if job.restarts else request, job)
+    return launch(request, Job.from_environment())
 
 
-def _after_restart(request: Request) -> Request:
+def after_restart(request: Request) -> Request:
     """torchrun and Slurm repeat the command as it was typed, which must now mean: go on."""
     try:
         origin = locate("latest", request.config.run.dir, with_optimizer=True)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from clipft.data.sizing import loader_bytes
+from clipft.data.sizing import TOKENIZER_WORKER_BYTES, loader_bytes
+from clipft.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
 from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
 from clipft.memory.workload import Limits, Plan, Workload
@@ -26,7 +27,9 @@ CUDA_CONTEXT_BYTES = 600 * MIB
 RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
-_WINDOWS = {"cpu": 2**20, "cuda": 2**24, "mps": 2**22}
+# By device: the weights that one optimizer call covers, and the offloaded state that one copy moves.
+_SEGMENT_SIZES = {"cpu": 2**20, "mps": 2**22, "cuda": 2**22}
+_BLOCK_BYTES = {"cpu": 8 * MIB, "mps": 32 * MIB, "cuda": 128 * MIB}
 
 Parts = Counter[str]
 
@@ -73,9 +76,24 @@ def checkpoint_parts(work: Workload) -> dict[str, int]:
     }
 
 
-def update_window(work: Workload, plan: Plan) -> int | None:
-    """The weights that one optimizer call covers; None where the state needs no room to pass through."""
-    return _WINDOWS[work.device] if plan.offload != "none" or work.update_temporaries else None
+def update_sizes(work: Workload, plan: Plan) -> tuple[int | None, int | None]:
+    """The weights in one optimizer call, and the bytes of state in one copy. None is no limit."""
+    if plan.offload != "none":
+        return _SEGMENT_SIZES[work.device], _BLOCK_BYTES[work.device]
+    return _SEGMENT_SIZES[work.device] if work.update_temporaries else None, None
+
+
+def update_bytes(work: Workload, plan: Plan) -> int:
+    """What an update needs on the device, beside the weights, the gradients and any state that lives there."""
+    segment, block = update_sizes(work, plan)
+    temporaries = 4 * min(segment or 0, work.model.largest_tensor) * work.update_temporaries
+    return min(block or 0, _state_bytes(work)) + temporaries
+
+
+def loss_bytes(work: Workload, plan: Plan) -> int:
+    """Both sides' embeddings of the whole batch, their gradients and copies, and the tiles of logits."""
+    embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
+    return 4 * embeddings + 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
 
 
 def scoring_batch(work: Workload, plan: Plan) -> int:
@@ -89,13 +107,15 @@ def scoring_bytes(samples: int, embedding_size: int, forward: int) -> int:
     return _embedding_bytes(samples, embedding_size) + max(forward, min(RANKING_BYTES, 6 * samples**2))
 
 
+def _state_bytes(work: Workload) -> int:
+    return sum(map(work.state_bytes, work.model.trained)) // work.shards
+
+
 def _resident(work: Workload, plan: Plan) -> Parts:
     model = work.model
     weights = 4 * model.weights - 2 * plan.frozen_bf16 * model.total(lambda stage: stage.frozen_matrices)
-    state = sum(map(work.state_bytes, model.trained)) * (plan.offload == "none")
-    parts = Parts(
-        {"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state // work.shards}
-    )
+    state = _state_bytes(work) * (plan.offload == "none")
+    parts = Parts({"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state})
     if work.world > 1 and not work.is_sharded:
         parts["gradients"] = 4 * sum(model.trained)  # DDP's buckets
     return parts
@@ -113,8 +133,18 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
             ),
         }
     )
+    parts["loader"] += TOKENIZER_WORKER_BYTES * plan.tokenizer_worker
+    if work.has_own_memory:
+        batch, chunk = sample * work.own_batch, sample * min(plan.chunk_size, work.own_batch)
+        pinned = pinned_bytes(batch if batch <= MAX_PINNED_BATCH_BYTES else chunk)
+        # One pinned block is being copied, one is in use and one is being filled, from one more batch.
+        parts["waiting batch"] += 3 * pinned + batch * bool(plan.workers)
     if plan.offload == "host":
-        parts["optimizer state"] = sum(map(work.state_bytes, work.model.trained)) // work.shards
+        state = _state_bytes(work)
+        # A block is pinned at its full size, and is at least three quarters full.
+        parts["optimizer state"] = min(pinned_bytes(state), 4 * state // 3 + _BLOCK_BYTES[work.device])
+    elif plan.offload == "disk" and work.has_own_memory:
+        parts["optimizer state"] = 2 * update_bytes(work, plan)
     if plan.background_save:
         parts["checkpoint copy"] = sum(checkpoint_parts(work).values())
     if work.has_own_memory:
@@ -145,8 +175,7 @@ def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
         for stage, again in zip(stages, recomputed, strict=True)
     ]
     embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
-    tiles = 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
-    yield Parts(activations=sum(kept), loss=4 * embeddings + tiles)
+    yield Parts(activations=sum(kept), loss=loss_bytes(work, plan))
 
     # From a step's second chunk on, every gradient exists, and each new one is made whole and then added.
     adds = pictures < work.own_batch
@@ -160,9 +189,7 @@ def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
             held = Parts(activations=sum(kept[: index + 1]), gradients=gradients, loss=2 * embeddings)
             yield gathered + held + _passing_backward(work, plan, stage, count, recomputed[index])
             gradients += 0 if adds or in_buckets else 4 * sum(stage.trained) // work.shards
-    window = min(update_window(work, plan) or 0, work.model.largest_tensor)
-    in_transit = work.state_bytes(window) + 4 * window * work.update_temporaries
-    yield Parts({"gradients": gradients, "optimizer state": in_transit})
+    yield Parts({"gradients": gradients, "optimizer state": update_bytes(work, plan)})
 
 
 def _passing_backward(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bool) -> Parts:
@@ -198,7 +225,7 @@ def _kept(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bo
 
 
 def _forward_bytes(work: Workload, stage: Stage, count: float) -> int:
-    if not stage.keeps_graph and work.caches_features and work.device == "cpu":
+    if not stage.keeps_graph and work.cached_towers.get("image") and work.device == "cpu":
         return int(stage.activations.working + 2 * count * stage.activations.entering)
     share = MIXED_SHARE if work.precision != "fp32" and stage.is_block else 1
     return int(stage.activations.working * count * share)

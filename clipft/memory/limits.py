@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from clipft import host
-from clipft.devices import is_present
+from clipft.devices import is_gpu, is_present, runtime
 from clipft.errors import ConfigError
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES
 from clipft.memory.workload import Limits
@@ -20,7 +20,7 @@ def read_limits(
 ) -> Limits:
     """A plan for another machine takes its budgets at their word."""
     real = host.ProcessTree(from_parent=shares_machine).ceiling()
-    if device.type != "cuda":
+    if not is_gpu(device):
         # A CPU's or an Apple GPU's memory is the host's, so either budget bounds it.
         return Limits(_stated_or_real(memory.host_budget or memory.budget, real, is_for_here))
     host_limit = _stated_or_real(memory.host_budget, real, is_for_here)
@@ -28,26 +28,26 @@ def read_limits(
         if not memory.budget:
             raise ConfigError("To plan for a GPU that is not here, state its memory: memory.budget=16GiB.")
         return Limits(host_limit, memory.budget)
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    gpu = runtime(device)
+    free = gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) + CUDA_CONTEXT_BYTES
     return Limits(host_limit, min(memory.budget or free, free))
 
 
 @contextlib.contextmanager
 def device_budget(budget: int | None, device: torch.device) -> Iterator[None]:
     """Make CUDA's allocator fail at the budget, so that a step that passes it is retried smaller."""
-    if device.type != "cuda":
+    if not is_gpu(device):
         yield
         return
-    torch.cuda.reset_peak_memory_stats(device)
-    before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    gpu = runtime(device)
+    gpu.reset_peak_memory_stats(device)
+    before, total = gpu.get_per_process_memory_fraction(device), gpu.mem_get_info(device)[1]
     if budget:
-        torch.cuda.set_per_process_memory_fraction(
-            min(before, max(0, budget - CUDA_CONTEXT_BYTES) / total), device
-        )
+        gpu.set_per_process_memory_fraction(min(before, max(0, budget - CUDA_CONTEXT_BYTES) / total), device)
     try:
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+        gpu.set_per_process_memory_fraction(before, device)
 
 
 def _stated_or_real(stated: int | None, real: int, is_for_here: bool) -> int:

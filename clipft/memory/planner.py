@@ -51,7 +51,12 @@ class Planner:
     def loader_for(self, plan: Plan) -> dict[str, Any]:
         """The largest loader that fits beside the rest of `plan`."""
         loaders = self._loaders()
-        return next((loader for loader in loaders if self.fits(replace(plan, **loader))), loaders[-1])
+        loader = next((loader for loader in loaders if self.fits(replace(plan, **loader))), loaders[-1])
+        return loader | {"tokenizer_worker": self._wants_tokenizer_worker(replace(plan, **loader))}
+
+    def _wants_tokenizer_worker(self, plan: Plan) -> bool:
+        is_possible = self.work.has_own_memory and self.work.inputs.tokenize_pickles and plan.workers > 0
+        return is_possible and self.fits(replace(plan, tokenizer_worker=True))
 
     def cost(self, plan: Plan) -> float:
         """Multiply-adds a step, or their equal in time."""
@@ -112,7 +117,10 @@ class Planner:
             )
             for share in (0.25, 0.1, 0)
         )
-        return [{"workers": workers, "prefetch": prefetch} for workers, prefetch in dict.fromkeys(choices)]
+        return [
+            {"workers": workers, "prefetch": prefetch, "tokenizer_worker": False}
+            for workers, prefetch in dict.fromkeys(choices)
+        ]
 
     def _widest(self, plan: Plan) -> Plan | None:
         batch = self.work.own_batch
@@ -131,6 +139,7 @@ class Planner:
 
     def _with_extras(self, plan: Plan) -> Plan:
         work, stated = self.work, self.memory.background_save
+        plan = replace(plan, tokenizer_worker=self._wants_tokenizer_worker(plan))
         # On a CPU the writer would only take the cores that training is using.
         wanted = stated if stated is not None else self.memory.auto and work.has_own_memory
         if wanted and not work.is_sharded and (stated or self.fits(replace(plan, background_save=True))):

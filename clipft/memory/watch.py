@@ -12,6 +12,7 @@ from typing import Self
 import torch
 
 from clipft import host
+from clipft.devices import is_gpu, runtime
 from clipft.reporting import console
 from clipft.units import format_bytes
 
@@ -35,11 +36,13 @@ class Reading:
 
 
 class Watchdog:
+    """A step reads only its own process. The other processes and the machine are the thread's to read."""
+
     def __init__(self, budget: int | None, device: torch.device, shares_machine: bool) -> None:
         self.budget, self.device, self.tree = budget, device, host.ProcessTree(from_parent=shares_machine)
         self._report: Report | None = None
         self.peak = 0
-        self._recent = 0
+        self._recent = self._others = self._ceiling = 0
         self._high_water = _high_water_mark()
         self._first = Reading(0, 0)
         self._previous: Reading | None = None
@@ -58,7 +61,7 @@ class Watchdog:
 
     @property
     def device_peak(self) -> int | None:
-        return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
+        return runtime(self.device).max_memory_reserved(self.device) if is_gpu(self.device) else None
 
     @contextlib.contextmanager
     def reporting(self, report: Report | None) -> Iterator[None]:
@@ -73,7 +76,11 @@ class Watchdog:
                 self._report = None
 
     def read(self) -> Reading:
-        reading = Reading(*self.tree.memory())
+        self._others = self.tree.others_memory()
+        return self._read_own()
+
+    def _read_own(self) -> Reading:
+        reading = Reading(self.tree.own_memory(), self._others)
         with self._lock:
             # The kernel's own mark catches a peak that fell between two samples.
             mark = _high_water_mark()
@@ -84,11 +91,11 @@ class Watchdog:
 
     def recent_peak(self) -> int:
         """The highest reading since the last `check` or `forget_peak`."""
-        self.read()
+        self._read_own()
         return self._recent
 
     def forget_peak(self) -> None:
-        self.read()
+        self._read_own()
         with self._lock:
             self._recent = 0
 
@@ -96,7 +103,8 @@ class Watchdog:
         """Between steps: give up what `shed` can while near the limit. Returns why the run must stop."""
         if is_starting := len(self._rises) < 2:
             self.tree.refresh()  # the workers are new
-        recent_peak, now, ceiling = self.recent_peak(), self.read(), self.tree.ceiling()
+            self._others, self._ceiling = self.tree.others_memory(), self.tree.ceiling()
+        recent_peak, now, ceiling = self.recent_peak(), self._read_own(), self._ceiling
         self.forget_peak()
         limit = min(ceiling, self.budget or ceiling)
         # Freed blocks that the allocator keeps move the reading but not the peak; scoring, the reverse.
@@ -116,9 +124,10 @@ class Watchdog:
         return None if freed >= excess else _what_grew(recent_peak, limit, self._first, now)
 
     def _tell(self, host_bytes: int) -> None:
+        self._ceiling = self.tree.ceiling()
         with self._reporting:
             if self._report:
-                self._report(host_bytes, self.tree.ceiling())
+                self._report(host_bytes, self._ceiling)
 
     def _follow(self) -> None:
         highest, samples = 0, 0

@@ -1,6 +1,6 @@
 """What the forecast is told: the work, the machine, and the settings that the planner may choose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from clipft.memory.footprint import Footprint
@@ -21,6 +21,7 @@ class Plan:
     workers: int = 0
     prefetch: int = 0
     text_limit: float | None = None  # full-length captions' worth of activations in one chunk
+    tokenizer_worker: bool = False
 
     def describe(self, batch_size: int) -> str:
         recomputed = self.recompute_image_blocks + self.recompute_text_blocks
@@ -45,7 +46,7 @@ class Workload:
     precision: str
     can_narrow: bool
     can_chunk: bool
-    caches_features: bool
+    cached_towers: Mapping[str, bool]  # with a feature cache, and whether training uses it or only scoring
     has_stored_base: bool
     validation_size: int
     runtime_bytes: int  # this process as it stands, with every library imported

@@ -10,13 +10,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from clipft.devices import to_device
-from clipft.models.lora import ALL_ROWS, linear
+from clipft.devices import is_gpu, to_device
+from clipft.models.linear import Linear, Projection, cast_and_fuse
 
 Pool = Literal["first", "last"] | None
 Stage = Callable[[Tensor], Tensor]
+_LENGTH_MULTIPLE = 8
 
 
 class Layout(NamedTuple):
@@ -34,20 +35,26 @@ class Layout(NamedTuple):
         """Works on the host, so the device is never asked for a length."""
         ends = np.cumsum(lengths)
         pooled = None if pool is None else to_device(ends - 1 if pool == "last" else ends - lengths, device)
-        is_token = np.arange(lengths.max()) < lengths[:, None]
-        if is_token.all():
-            return cls(len(lengths), int(lengths.max()), causal, pooled, None, None)
+        longest = int(lengths.max())
+        if lengths.min() == longest:
+            return cls(len(lengths), longest, causal, pooled, None, None)
+        if is_gpu(device):  # cuDNN plans attention anew for each shape
+            longest += -longest % _LENGTH_MULTIPLE
+        is_token = np.arange(longest) < lengths[:, None]
         rows, mask = to_device(np.flatnonzero(is_token), device), to_device(is_token[:, None, None], device)
-        return cls(len(lengths), int(lengths.max()), causal, pooled, rows, mask)
+        return cls(len(lengths), longest, causal, pooled, rows, mask)
 
-    def split_heads(self, rows: Tensor, heads: int) -> Tensor:
+    def padded(self, rows: Tensor) -> Tensor:
+        if self.padded_rows is None:
+            return rows
         total = self.samples * self.longest
-        if self.padded_rows is not None and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             # torch 2.11 traces `_Spread` into a wrong gradient, and a compiler has no need of it.
-            rows = rows.new_zeros(total, rows.shape[1]).index_copy(0, self.padded_rows, rows)
-        elif self.padded_rows is not None:
-            rows = _Spread.apply(rows, self.padded_rows, total)
-        return rows.reshape(self.samples, self.longest, heads, -1).transpose(1, 2)
+            return rows.new_zeros(total, rows.shape[1]).index_copy(0, self.padded_rows, rows)
+        return _Spread.apply(rows, self.padded_rows, total)
+
+    def split_heads(self, padded: Tensor, heads: int) -> Tensor:
+        return padded.reshape(self.samples, self.longest, heads, -1).transpose(1, 2)
 
     def join_heads(self, attended: Tensor) -> Tensor:
         rows = attended.transpose(1, 2).reshape(self.samples * self.longest, -1)
@@ -68,18 +75,6 @@ class _Spread(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Projection:
-    """Names its weight instead of holding it, because LoRA and FSDP replace parameters."""
-
-    module: nn.Module
-    weight: str = "weight"
-    bias: str = "bias"
-
-    def __call__(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor:
-        return linear(x, self.module, self.weight, getattr(self.module, self.bias), rows)
-
-
-@dataclass(frozen=True)
 class Block:
     """Stands in for a library block's `forward`, and works on that block's own submodules."""
 
@@ -93,31 +88,42 @@ class Block:
     narrow: Projection
 
     def __call__(self, x: Tensor, layout: Layout, pooled_only: bool) -> Tensor:
+        *qkv, out, widen, narrow = self._linears(x.device)
         if pooled_only:
             assert layout.pooled_rows is not None
-            x = x.index_select(0, layout.pooled_rows) + self._attend_pooled(self.norm1(x), layout)
+            x = x.index_select(0, layout.pooled_rows) + out(self._attend_pooled(qkv, self.norm1(x), layout))
         else:
-            x = x + self._attend(self.norm1(x), layout)
-        return x + self.narrow(self.activation(self.widen(self.norm2(x))))
+            x = x + out(self._attend(qkv, self.norm1(x), layout))
+        return x + narrow(self.activation(widen(self.norm2(x))))
 
-    def _attend(self, x: Tensor, layout: Layout) -> Tensor:
-        parts = self.qkv[0](x).chunk(3, dim=-1) if len(self.qkv) == 1 else [part(x) for part in self.qkv]
+    def _linears(self, device: torch.device) -> list[Linear]:
+        qkv = [projection.linear() for projection in self.qkv]
+        others = [projection.linear() for projection in (self.out, self.widen, self.narrow)]
+        if not torch.is_autocast_enabled(device.type):
+            return [*qkv, *others]
+        return cast_and_fuse([qkv, *([linear] for linear in others)], torch.get_autocast_dtype(device.type))
+
+    def _attend(self, qkv: list[Linear], x: Tensor, layout: Layout) -> Tensor:
+        if len(qkv) == 1:
+            parts = layout.padded(qkv[0](x)).chunk(3, dim=-1)
+        else:
+            parts = tuple(layout.padded(linear(x)) for linear in qkv)
         q, k, v = (layout.split_heads(part, self.heads) for part in parts)
         # Only causal towers are ever padded here, and padding lies after every token that could see it.
-        return self.out(layout.join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=layout.causal)))
+        return layout.join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=layout.causal))
 
-    def _attend_pooled(self, x: Tensor, layout: Layout) -> Tensor:
+    def _attend_pooled(self, qkv: list[Linear], x: Tensor, layout: Layout) -> Tensor:
         assert layout.pooled_rows is not None
         pooled, width = x.index_select(0, layout.pooled_rows), x.shape[1]
-        if len(self.qkv) == 1:
-            q = self.qkv[0](pooled, slice(0, width))
-            k, v = self.qkv[0](x, slice(width, None)).chunk(2, dim=-1)
+        if len(qkv) == 1:
+            q = qkv[0](pooled, slice(0, width))
+            k, v = layout.padded(qkv[0](x, slice(width, None))).chunk(2, dim=-1)
         else:
-            q, k, v = self.qkv[0](pooled), self.qkv[1](x), self.qkv[2](x)
+            q, k, v = qkv[0](pooled), layout.padded(qkv[1](x)), layout.padded(qkv[2](x))
         attended = F.scaled_dot_product_attention(
             q.reshape(layout.samples, self.heads, 1, -1),
             layout.split_heads(k, self.heads),
             layout.split_heads(v, self.heads),
             attn_mask=layout.is_token,
         )
-        return self.out(attended.reshape(layout.samples, -1))
+        return attended.reshape(layout.samples, -1)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clipft.cached_images import CachedImages
 from clipft.devices import to_device
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.layers import find_layers, under
@@ -41,6 +42,10 @@ class CocaEncoder(Encoder):
 
     def trained_part(self, chunk: Chunk) -> Chunk:
         return chunk if self.trains_captions else super().trained_part(chunk)
+
+    @property
+    def cached_images(self) -> CachedImages | None:
+        return None if self.trains_captions else super().cached_images
 
     def caption_targets(self, tokens: np.ndarray) -> int:
         return int((tokens[:, 1:] != self.model.pad_id).sum()) if self.trains_captions else 0

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clipft.cached_images import CachedImages
 from clipft.devices import to_device
-from clipft.models.towers import Tower
+from clipft.models.towers import Images, Tower
 from clipft.models.weights import WeightTable, overwrite
 from clipft.precision import Precision
 from clipft.tensorfile import Tensors
@@ -24,7 +25,7 @@ MAX_LOG_SCALE = math.log(100)
 class Chunk:
     """Inputs on the host; either side may be absent. `seeds` holds one for each sample's patch dropout."""
 
-    images: np.ndarray | None = None
+    images: Images | None = None
     tokens: np.ndarray | None = None
     seeds: np.ndarray | None = None
 
@@ -70,10 +71,11 @@ class Encoder(nn.Module):
         return image, None if chunk.tokens is None else self._encode_each_caption_once(chunk.tokens), None
 
     def _encode_each_caption_once(self, tokens: np.ndarray) -> Tensor:
-        distinct, copies = np.unique(tokens, axis=0, return_inverse=True)
-        if len(distinct) == len(tokens) or not self.text.is_deterministic:
+        distinct, copies = self.text.distinct(tokens)
+        if copies is None:
             return self.text(tokens)
-        return self.text(distinct).index_select(0, to_device(copies.reshape(-1), self.device))
+        # In fp32 before the gather, since its backward pass adds up the gradients of all the copies.
+        return self.text(distinct).float().index_select(0, to_device(copies, self.device))
 
     @property
     def logit_scale(self) -> Tensor:
@@ -90,6 +92,13 @@ class Encoder(nn.Module):
             images=None if self.image.is_frozen else chunk.images,
             tokens=None if self.text.is_frozen else chunk.tokens,
         )
+
+    @property
+    def cached_images(self) -> CachedImages | None:
+        """What tells the loader which pictures training will find in the feature cache."""
+        if self.image.cache and self.image.cache_in_training:
+            return CachedImages(self.image.cache.path, self.precision.is_mixed)
+        return None
 
     def caption_targets(self, tokens: np.ndarray) -> int:
         """How many tokens the caption loss predicts."""

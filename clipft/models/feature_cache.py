@@ -1,19 +1,22 @@
-"""The outputs of frozen layers, on disk, keyed by the weights and by the input's own bytes."""
+"""The outputs of frozen layers, on disk, keyed by the weights and by the input's bytes or its file's."""
 
 import contextlib
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from clipft.cached_images import CachedImages
 from clipft.devices import to_device
+from clipft.preprocessing import LazyImages
 from clipft.tensorfile import raw_bytes
 
-FORMAT = 1
+FORMAT = 2
 
 
 class FeatureCache:
@@ -34,12 +37,13 @@ class FeatureCache:
             )
             self.database = database
 
-    def rows(
-        self, inputs: np.ndarray, compute: Callable[[np.ndarray], Sequence[Tensor]], device: torch.device
-    ) -> Tensor:
+    def rows(self, inputs: Any, compute: Callable[[Any], Sequence[Tensor]], device: torch.device) -> Tensor:
         """Every sample's [rows, width] features, end to end, computing the ones not yet stored."""
         is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
-        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(sample).data, is_mixed) for sample in inputs]
+        if isinstance(inputs, LazyImages):
+            keys = [CachedImages(self.path, is_mixed).key(image_id) for image_id in inputs.ids.tolist()]
+        else:
+            keys = [xxhash.xxh3_128_digest(row.data, is_mixed) for row in np.ascontiguousarray(inputs)]
         places = {key: index for index, key in enumerate(keys)}
         found = {key: stored for key in places if (stored := self._read(key)) is not None}
         missing = [key for key in places if key not in found]
@@ -48,7 +52,8 @@ class FeatureCache:
         for group in groups:
             with torch.no_grad():
                 computed = compute(inputs[[places[key] for key in group]])
-            found |= {key: part.float().cpu() for key, part in zip(group, computed, strict=True)}
+            on_host = torch.cat(list(computed)).float().cpu()  # one wait for the device, not one a sample
+            found |= zip(group, on_host.split([len(part) for part in computed]), strict=True)
         self._write({key: found[key] for key in missing})
         return to_device(torch.cat([found[key] for key in keys]), device)
 

@@ -4,18 +4,15 @@ import math
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from clipft.models.products import product
 from clipft.models.weights import WeightTable
 from clipft.schema import TuneConfig
 from clipft.tensorfile import LazyTensor, Tensors
 
 DOWN, UP = ".lora_down", ".lora_up"
-ALL_ROWS = slice(None)
 
 
 class LowRank(nn.Module):
@@ -50,19 +47,6 @@ def add_adapter(table: WeightTable, name: str, tune: TuneConfig, seed: int) -> N
     table.slots[name] = (module.parametrizations[attribute], "original")  # type: ignore[index, assignment]
     table.slots[name + DOWN] = (adapter, "down")
     table.slots[name + UP] = (adapter, "up")
-
-
-def linear(x: Tensor, module: nn.Module, weight: str, bias: Tensor | None, rows: slice = ALL_ROWS) -> Tensor:
-    """`F.linear` with some rows of a module's weight; an adapter runs beside it, never multiplied out."""
-    adapters = getattr(module, "parametrizations", {})
-    matrix = adapters[weight].original if weight in adapters else getattr(module, weight)
-    if rows != ALL_ROWS:
-        matrix, bias = matrix[rows], None if bias is None else bias[rows]
-    out = product(x, matrix, bias)
-    if weight not in adapters:
-        return out
-    adapter = adapters[weight][0]
-    return torch.addmm(out, F.linear(x, adapter.down), adapter.up[rows].T, alpha=adapter.scale)
 
 
 def merged(tensors: Tensors, scale: float) -> dict[str, LazyTensor]:

@@ -153,7 +153,7 @@ class OpenClipSource(ModelSource):
             fill=settings["fill_color"],
         )
         words = _BoundedTokenizer(self.tokenizer)
-        return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length)
+        return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length, True)
 
     def pretrained_weights(self) -> Tensors:
         path = self._weights_path()

@@ -9,10 +9,11 @@ from open_clip.transformer import ResidualAttentionBlock, TextTransformer, Visio
 from torch import Tensor, nn
 
 from clipft.errors import ConfigError
-from clipft.models.blocks import Block, Projection
+from clipft.models.blocks import Block
 from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
+from clipft.models.linear import Projection
 from clipft.models.staged import TextTower, VisionTower, first_of, highest_token, project
 from clipft.models.towers import Pixels, Tower
 from clipft.preprocessing import ImageSpec

@@ -1,6 +1,7 @@
 """Towers whose structure is known, run as stem, blocks and head with every exact shortcut."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,13 +26,13 @@ class StagedTower(Tower):
         self.pool, self.head = pool, head
         self.forwards = [self._take_over(*pair) for pair in zip(layers.blocks, blocks, strict=True)]
 
-    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+    def lengths(self, inputs: Any) -> np.ndarray:
         raise NotImplementedError
 
-    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         raise NotImplementedError
 
-    def __call__(self, inputs: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+    def __call__(self, inputs: Any, seeds: np.ndarray | None = None) -> Tensor:
         lengths, blocks = self.lengths(inputs), len(self.layers.blocks)
         if self._uses_cache():
             assert self.cache is not None
@@ -54,7 +55,11 @@ class StagedTower(Tower):
     def has_cacheable_part(self) -> bool:
         return self.frozen_depth > STEM + 1
 
-    def _frozen_part(self, inputs: np.ndarray) -> Sequence[Tensor]:
+    @property
+    def caches_one_row(self) -> bool:
+        return self._frozen == len(self.layers.blocks) and self.pool is not None
+
+    def _frozen_part(self, inputs: Any) -> Sequence[Tensor]:
         lengths = self.lengths(inputs)
         x = self._through(self.embed(inputs, lengths, None), lengths, 0, self._frozen)
         return x.split(1 if len(x) == len(inputs) else lengths.tolist())
@@ -87,11 +92,11 @@ class VisionTower(StagedTower):
         self.pixels, self.stem, self.patches, self.prefix = pixels, stem, patches, int(class_token)
         self.patch_dropout = patch_dropout
 
-    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+    def lengths(self, inputs: Any) -> np.ndarray:
         kept = max(1, int(self.patches * (1 - self.patch_dropout))) if self.training else self.patches
         return np.full(len(inputs), self.prefix + kept)
 
-    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         x = self.stem(self.pixels(inputs, self.device))
         rows = x.reshape(-1, x.shape[-1])
         if lengths[0] == x.shape[1]:
@@ -121,16 +126,16 @@ class TextTower(StagedTower):
         super().__init__(layers, blocks, "last", head)
         self.stem, self.find_end, self.causal = stem, find_end, find_end is not None
 
-    def lengths(self, inputs: np.ndarray) -> np.ndarray:
+    def lengths(self, inputs: Any) -> np.ndarray:
         return self.find_end(inputs) + 1 if self.find_end else np.full(len(inputs), inputs.shape[1])
 
-    def embed(self, inputs: np.ndarray, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         is_token = np.arange(inputs.shape[1]) < lengths[:, None]
         positions = np.nonzero(is_token)[1]
         return self.stem(to_device(inputs[is_token], self.device), to_device(positions, self.device))
 
     def load(self, inputs: np.ndarray) -> float:
-        lengths = self.lengths(np.unique(inputs, axis=0))
+        lengths = self.lengths(self.distinct(inputs)[0])
         tokens = (1 - _PADDED_SHARE) * lengths.sum() + _PADDED_SHARE * lengths.max() * len(lengths)
         return float(tokens / inputs.shape[1])
 

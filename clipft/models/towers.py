@@ -1,5 +1,6 @@
 """A tower turns host arrays into embeddings. This base form calls the library's own forward."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from clipft.devices import to_device
+from clipft.devices import is_gpu, to_device
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import Layers
-from clipft.preprocessing import ImageSpec
+from clipft.preprocessing import ImageSpec, LazyImages
+from clipft.reporting import console
+
+Images = np.ndarray | Tensor | LazyImages  # uint8 on the host; a tensor is in pinned memory
+
+# One function serves every block. Its graphs differ by tower, pooling, padding, gradients and sizes of one.
+_MAX_GRAPHS = 64
 
 
 class Pixels:
@@ -19,12 +26,12 @@ class Pixels:
 
     def __init__(self, spec: ImageSpec) -> None:
         std = np.array(spec.std, np.float32)
-        self.scale, self.shift = 1 / (255 * std), -np.array(spec.mean, np.float32) / std
+        constants = np.stack([1 / (255 * std), -np.array(spec.mean, np.float32) / std])
+        self._constants_on = functools.cache(lambda device: to_device(constants, device))
 
-    def __call__(self, images: np.ndarray, device: torch.device) -> Tensor:
-        pixels = to_device(images, device).float()
-        pixels.mul_(to_device(self.scale, device)).add_(to_device(self.shift, device))
-        return pixels.permute(0, 3, 1, 2)
+    def __call__(self, images: Images, device: torch.device) -> Tensor:
+        scale, shift = self._constants_on(device)
+        return to_device(images, device).float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
 
 
 class Recomputable:
@@ -47,7 +54,7 @@ class Tower:
         self,
         layers: Layers,
         encode: Callable[[Tensor], Tensor],
-        prepare: Callable[[np.ndarray, torch.device], Tensor] = to_device,
+        prepare: Callable[[Images, torch.device], Tensor] = to_device,
     ) -> None:
         self.layers, self.encode, self.prepare = layers, encode, prepare
         self.device = torch.device("cpu")
@@ -62,13 +69,13 @@ class Tower:
         block.forward = wrapped = Recomputable(forward)
         return wrapped
 
-    def __call__(self, inputs: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+    def __call__(self, inputs: Images, seeds: np.ndarray | None = None) -> Tensor:
         if self._uses_cache() and self.is_frozen:
             assert self.cache is not None
             return self.cache.rows(inputs, lambda missing: self._run(missing).split(1), self.device)
         return self._run(inputs)
 
-    def _run(self, inputs: np.ndarray) -> Tensor:
+    def _run(self, inputs: Images) -> Tensor:
         return self.encode(self.prepare(inputs, self.device))
 
     def _uses_cache(self) -> bool:
@@ -87,6 +94,21 @@ class Tower:
     def has_cacheable_part(self) -> bool:
         return self.is_frozen
 
+    @property
+    def caches_one_row(self) -> bool:
+        """Whether the frozen part's output is one embedding a sample, and not one for every token."""
+        return self.is_frozen
+
+    def distinct(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The captions that must be encoded, and each caption's row among them; None if that is all of them."""
+        distinct, rows = np.unique(tokens, axis=0, return_inverse=True)
+        count = len(distinct)
+        if is_gpu(self.device):  # four sizes in each doubling, so that attention plans are reused
+            count += -count % max(8, 1 << count.bit_length() >> 3)
+        if count >= len(tokens) or not self.is_deterministic:
+            return tokens, None
+        return np.resize(distinct, (count, tokens.shape[1])), rows.reshape(-1)
+
     def load(self, inputs: np.ndarray) -> float:
         """The activations that these inputs need, in full-length samples."""
         return len(inputs)
@@ -104,6 +126,25 @@ class Tower:
             forward.recompute = first <= index < first + count
 
     def compile(self) -> None:
-        # Lengths change with every batch; symbolic shapes keep that to one graph a kind of block.
         for forward in self.forwards:
-            forward.forward = torch.compile(forward.forward, dynamic=True)
+            forward.forward = self._compiled(forward.forward)
+
+    def _compiled(self, eager: Callable[..., Any]) -> Callable[..., Any]:
+        # Lengths change with every batch; symbolic shapes keep that to one graph a kind of block.
+        compiled = torch.compile(eager, dynamic=True)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal compiled
+            if not self.training:  # scoring has other dtypes and shapes, and is too rare to repay a compile
+                return eager(*args, **kwargs)
+            try:
+                with torch._dynamo.config.patch(
+                    recompile_limit=_MAX_GRAPHS, fail_on_recompile_limit_hit=True
+                ):
+                    return compiled(*args, **kwargs)
+            except torch._dynamo.exc.FailOnRecompileLimitHit:
+                console.warn(f"train.compile has made {_MAX_GRAPHS} graphs, so one block goes on uncompiled.")
+                compiled = eager
+                return eager(*args, **kwargs)
+
+        return forward

@@ -5,11 +5,10 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from clipft.errors import ConfigError, first_line, require
@@ -18,7 +17,7 @@ from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.hub import snapshot
 from clipft.models.source import ModelSource
-from clipft.models.transformers_inputs import image_spec
+from clipft.models.transformers_inputs import image_spec, tokenize
 from clipft.models.transformers_towers import feature_functions, wrap_native, wrap_remote
 from clipft.preprocessing import Preprocessing
 from clipft.reporting import console
@@ -32,7 +31,8 @@ _NON_COMMERCIAL = {"jina-clip-v2": "cc-by-nc-4.0"}
 _REMOTE_CONTEXT_LENGTH = 77
 _ALTERNATIVES = (
     "Check the name and the network, or use a folder (model.name=DIR), a weights file "
-    "(model.pretrained=FILE), another model (model=siglip-b-16), or random weights (model.pretrained=null)."
+    "(model.pretrained=FILE), another model (model=siglip-b-16), or random weights (model.pretrained=null).\n"
+    "On a cluster with no network, first run the command once on a machine that has one and shares HF_HOME."
 )
 
 
@@ -138,19 +138,11 @@ class TransformersSource(ModelSource):
     def describe_inputs(self) -> Preprocessing:
         tokenizer, length = self.tokenizer, self._context_length()
 
-        def tokenize(captions: Sequence[str]) -> np.ndarray:
-            if not len(captions):
-                return np.zeros((0, length), np.int64)
-            # Always to full length: SigLIP reads its padding, so less of it gives another embedding.
-            batch = tokenizer(list(captions), padding="max_length", truncation=True, max_length=length)
-            return np.array(batch["input_ids"], np.int64)
-
         def count(caption: str) -> int:
             return len(tokenizer(caption, verbose=False)["input_ids"])
 
-        return Preprocessing(
-            image_spec(self.folder, self.settings.get("model_type")), tokenize, count, length
-        )
+        image = image_spec(self.folder, self.settings.get("model_type"))
+        return Preprocessing(image, partial(tokenize, tokenizer, length), count, length, not self.is_remote)
 
     def _context_length(self) -> int:
         if self.is_remote:

@@ -1,14 +1,25 @@
-"""Read a transformers image processor's settings, without running the processor."""
+"""A transformers model's inputs: its image processor's settings, and captions through its tokenizer."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from clipft.errors import ConfigError
 from clipft.preprocessing import ImageSpec
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _PIL_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def tokenize(tokenizer: Any, length: int, captions: Sequence[str]) -> np.ndarray:
+    if not len(captions):
+        return np.zeros((0, length), np.int64)
+    # Always to full length: SigLIP reads its padding, so less of it gives another embedding.
+    batch = tokenizer(list(captions), padding="max_length", truncation=True, max_length=length)
+    return np.array(batch["input_ids"], np.int64)
 
 
 def image_spec(folder: Path, model_type: str | None) -> ImageSpec:

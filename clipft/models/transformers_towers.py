@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from clipft.errors import ConfigError
-from clipft.models.blocks import Block, Projection, Stage
+from clipft.models.blocks import Block, Stage
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
+from clipft.models.linear import Projection
 from clipft.models.staged import TextTower, VisionTower, first_of, highest_token
 from clipft.models.towers import Pixels, Tower
 from clipft.preprocessing import ImageSpec

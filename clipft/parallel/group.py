@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -102,7 +104,28 @@ def _store(job: Job, wait: timedelta) -> dist.Store:
     os.environ.setdefault("MASTER_PORT", str(20000 + int(os.environ.get("SLURM_JOB_ID", 9500)) % 10000))
     store, _, _ = next(dist.rendezvous("env://", job.rank, job.world, timeout=wait))
     # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-    return dist.PrefixStore(f"clipft/{job.restarts}", store)
+    return dist.PrefixStore(f"clipft/{launch_id(store, job, wait)}", store)
+
+
+def launch_id(store: dist.Store, job: Job, wait: timedelta) -> str:
+    """A name that all the ranks of this launch share, and no earlier launch had.
+
+    The restart count will not do, since only the machine whose worker failed raises it. Each rank posts a
+    random word, and the first rank answers whatever stands there until every rank has confirmed.
+    """
+    word, deadline = uuid.uuid4().hex, time.monotonic() + wait.total_seconds()
+    if job.rank:
+        store.set(f"clipft/hello/{job.rank}", word)
+        answer = store.get(f"clipft/answer/{word}").decode()
+        store.add(f"clipft/confirmed/{answer}", 1)
+        return answer
+    while store.add(f"clipft/confirmed/{word}", 0) < job.world - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"not every rank joined within parallel.timeout, {wait}")
+        for rank in range(1, job.world):
+            store.set(f"clipft/answer/{store.get(f'clipft/hello/{rank}').decode()}", word)
+        time.sleep(0.05)
+    return word
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, ClipftError | None]:

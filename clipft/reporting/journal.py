@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,12 @@ def carry_over(source: Path, target: Path, step: int | None) -> None:
 class Journal:
     """Writes nothing without a folder, as on every rank but the first."""
 
-    def __init__(self, folder: Path | None, trackers: Trackers | None = None) -> None:
+    def __init__(
+        self, folder: Path | None, trackers: Trackers | None = None, in_background: bool = False
+    ) -> None:
         self.folder, self.trackers = folder, trackers
+        # A mounted drive or a tracker can take longer over one line than a GPU takes over a step.
+        self._writer = ThreadPoolExecutor(1, "clipft-log") if in_background else None
         self._named = (
             {hash(tuple(line.values())) for line in read_lines(folder / SKIPPED)} if folder else set()
         )
@@ -45,9 +50,9 @@ class Journal:
 
     def metrics(self, line: Mapping[str, Any]) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-        self._append(METRICS, finite)
+        self._write(self._append, METRICS, finite)
         if self.trackers:
-            self.trackers.log(finite)
+            self._write(self.trackers.log, finite)
 
     def skips(self, skips: Iterable[Any]) -> None:
         """Each sample is named once, however many epochs meet it."""
@@ -55,7 +60,21 @@ class Journal:
             line = {"key": skip.key, "source": skip.source, "reason": skip.reason}
             if (identity := hash(tuple(line.values()))) not in self._named:
                 self._named.add(identity)
-                self._append(SKIPPED, line)
+                self._write(self._append, SKIPPED, line)
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.submit(int).result()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.shutdown()
+
+    def _write(self, write: Callable[..., None], *arguments: object) -> None:
+        if self._writer:
+            self._writer.submit(write, *arguments)
+        else:
+            write(*arguments)
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         if self.folder is None:

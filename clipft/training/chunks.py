@@ -34,10 +34,10 @@ class Chunker:
 
     def split(self, batch: SharedBatch, step: int, strategy: Strategy) -> list[Piece]:
         """Filled from the end, because the last chunk is the only one that is not encoded twice."""
-        own, spans, stop = batch.own, [], len(batch.order)
+        own, spans, stop = batch.own, [], len(batch.own)
         while stop:
             start = max(0, stop - self.size)
-            while stop - start > 1 and self._too_long(own.tokens[batch.order[start:stop]]):
+            while stop - start > 1 and self.is_too_long(own.tokens[start:stop]):
                 start += max(1, (stop - start) // 8)
             spans.append(slice(start, stop))
             stop = start
@@ -46,14 +46,13 @@ class Chunker:
         seeds = scramble(own.image_ids.astype(np.uint64), self.seed, "patches", step)
 
         def piece(number: int, span: slice) -> Piece:
-            rows = batch.order[span]
             return Piece(
-                lambda: Chunk(own.images[rows], own.tokens[rows], seeds[rows]) if len(rows) else self.filler,
+                lambda: own.chunk(span, seeds) if span.stop else self.filler,
                 span,
                 draw(self.seed, "dropout", step, strategy.group.rank, number),
             )
 
         return [piece(number, span) for number, span in enumerate(reversed(spans))]
 
-    def _too_long(self, tokens: np.ndarray) -> bool:
+    def is_too_long(self, tokens: np.ndarray) -> bool:
         return self.text_limit is not None and self.text_load(tokens) > self.text_limit

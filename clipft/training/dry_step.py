@@ -1,54 +1,81 @@
-"""Try a plan's chunk on made-up data before the run relies on it."""
+"""Try a plan's worst step on made-up data before the run relies on it."""
 
+import bisect
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from clipft.data.batch import Batch, Position
 from clipft.devices import unless_out_of_memory
 from clipft.errors import DoesNotFitError
-from clipft.preprocessing import Preprocessing
+from clipft.memory.forecast import loss_bytes, update_bytes
+from clipft.memory.workload import Plan, Workload
 from clipft.reporting import console
-from clipft.training.feed import share
+from clipft.training.feed import arrange, share
 from clipft.training.step import Step
 
 
 def confirm_chunk(
-    step: Step, inputs: Preprocessing, captions: Sequence[str], batch_size: int, had_room: Callable[[], bool]
+    step: Step, work: Workload, plan: Plan, captions: Sequence[str], pairs: int, had_room: Callable[[], bool]
 ) -> None:
-    """Shrinks the step's chunk until it has run within the limits. Changes no weight."""
+    """Shrinks the step's chunk until it has run within the limits, on `pairs` at most. Changes no weight."""
     while True:
-        # Two chunks show the gradients of one lying beside the activations of the next.
-        count = min(batch_size, step.chunker.size + 1)
-        batch = _made_up(inputs, captions, count, is_new=step.strategy.device.type != "cpu")
-        if _runs(step, batch) and had_room():
+        count = min(pairs, step.chunker.size)
+        ran = unless_out_of_memory(
+            lambda: _run(step, work, plan, _made_up(step, work, captions, count)), step.strategy.device
+        )
+        step.encoder.zero_grad()
+        if ran and had_room():
             return
-        if min(step.chunker.size, count) == 1:
+        if count == 1:
             raise DoesNotFitError(
                 "A dry step took more memory than was forecast, even one pair at a time.\n"
                 "Try memory=low, optim=adamw-8bit or tune=lora, or raise the budget."
             )
-        step.chunker.size = max(1, min(step.chunker.size, count) * 3 // 4)
+        step.chunker.size = max(1, count * 3 // 4)
         console.warn(f"A dry step took more memory than was forecast; trying chunks of {step.chunker.size}.")
 
 
-def _runs(step: Step, batch: Batch) -> bool:
-    shared = share(batch, step.encoder, step.strategy.group)
-    metrics = unless_out_of_memory(lambda: step(shared, 0), step.strategy.device)
-    step.encoder.zero_grad()
-    return metrics is not None
+def _run(step: Step, work: Workload, plan: Plan, batch: Batch) -> bool:
+    """One chunk, beside all that a real step holds at that moment. The optimizer's state is already there."""
+
+    def ballast(size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=step.strategy.device)
+
+    is_chunked, is_replicated = step.chunker.size < work.own_batch, work.world > 1
+    # Earlier chunks leave gradients. DDP's buckets stand in for them, or with chunks lie beside them.
+    for weight in step.encoder.weights.trainable().values() if is_chunked or is_replicated else ():
+        weight.grad = torch.zeros_like(weight)
+    buckets = ballast(4 * sum(work.model.trained) * (is_chunked and is_replicated))
+    rest_of_loss = ballast(loss_bytes(work, plan) * (is_chunked or is_replicated))
+    step(share(arrange(batch, step.encoder), step.strategy.group), 0)
+    del rest_of_loss
+    ballast(update_bytes(work, plan))
+    del buckets
+    return True
 
 
-def _made_up(inputs: Preprocessing, captions: Sequence[str], count: int, is_new: bool) -> Batch:
-    images = np.full((count, *inputs.image.size, 3), 128, np.uint8)
-    if is_new:  # a feature cache would answer for these without running the frozen layers
+def _made_up(step: Step, work: Workload, captions: Sequence[str], count: int) -> Batch:
+    images = np.full((count, *work.inputs.image.size, 3), 128, np.uint8)
+    tokens = work.inputs.tokenize([captions[number % len(captions)] for number in range(count)])
+    if work.device != "cpu":  # a feature cache would answer for equal pictures without running the layers
         images[:, 0] = np.random.default_rng().integers(0, 256, images[:, 0].shape)
-    return Batch(
-        images=images,
-        tokens=inputs.tokenize([captions[number % len(captions)] for number in range(count)]),
-        image_ids=np.arange(count),
-        keys=[""] * count,
-        skipped=[],
-        epoch=0,
-        following=Position(),
+    # On a CPU the longest captions would themselves take the run past the peak that it was forecast.
+    if work.has_own_memory:
+        tokens = _longest_allowed(step, work, tokens)
+    return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position())
+
+
+def _longest_allowed(step: Step, work: Workload, tokens: np.ndarray) -> np.ndarray:
+    """As many different captions of full length as the chunker would let into one chunk."""
+    filler = " word" * work.inputs.context_length
+    longest = work.inputs.tokenize([f"{number}{filler}" for number in range(len(tokens))])
+
+    def with_longest(count: int) -> np.ndarray:
+        return np.concatenate([longest[:count], tokens[count:]])
+
+    counts = range(1, len(tokens) + 1)
+    return with_longest(
+        bisect.bisect_left(counts, True, key=lambda n: step.chunker.is_too_long(with_longest(n)))
     )

@@ -1,26 +1,56 @@
-"""The next batch, with what every rank must know of the other ranks' parts."""
+"""From the loader's batches to the step's: in the order of encoding, pinned, and known to every rank."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
 from clipft.data.batch import Batch, Position, Skip
-from clipft.models.encoder import Encoder
+from clipft.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
+from clipft.models.encoder import Chunk, Encoder
+from clipft.models.towers import Images
 from clipft.parallel.group import Group
+
+_JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """One rank's pairs, sorted so that equal captions fall in one chunk and are encoded once."""
+
+    images: Images
+    image_rows: np.ndarray | None  # where `images` are still in the loader's order
+    tokens: np.ndarray
+    image_ids: np.ndarray
+    caption_ids: np.ndarray
+    caption_targets: int
+    keys: list[str]
+    skipped: list[Skip]
+    epoch: int
+    following: Position
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def chunk(self, rows: slice, seeds: np.ndarray | None = None) -> Chunk:
+        images = self.images[rows if self.image_rows is None else self.image_rows[rows]]
+        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows])
 
 
 @dataclass(frozen=True)
 class SharedBatch:
     """`own` is this rank's part; the other fields cover the global batch."""
 
-    own: Batch
-    order: np.ndarray  # the rows of `own` as they are encoded: equal captions together, to be encoded once
+    own: LocalBatch
     counts: list[int]
-    image_ids: np.ndarray  # in the order of encoding
+    image_ids: np.ndarray
     caption_ids: np.ndarray
     caption_targets: int
     keys: list[str]
@@ -30,42 +60,87 @@ class SharedBatch:
     def size(self) -> int:
         return sum(self.counts)
 
-    @property
-    def following(self) -> Position:
-        return self.own.following
 
-
-class _Part(NamedTuple):
-    image_ids: np.ndarray
-    caption_ids: np.ndarray
-    caption_targets: int
-    keys: list[str]
-    skipped: list[Skip]
-
-
-def share(batch: Batch, encoder: Encoder, group: Group) -> SharedBatch:
+def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
     captions = np.array([xxhash.xxh3_64_intdigest(row.tobytes()) >> 1 for row in batch.tokens], np.int64)
     order = np.argsort(captions, kind="stable")
-    targets = encoder.caption_targets(batch.tokens)
-    parts = group.gather(_Part(batch.image_ids[order], captions[order], targets, batch.keys, batch.skipped))
+    images: Images = batch.images
+    if is_gpu(encoder.device) and isinstance(images, np.ndarray) and images.nbytes <= MAX_PINNED_BATCH_BYTES:
+        # It stays a tensor: torch keeps a pinned block until its copy ends only if it can trace a slice to it.
+        pinned = torch.empty(images.shape, dtype=torch.uint8, pin_memory=True)
+        np.take(images, order, axis=0, out=pinned.numpy(), mode="clip")  # the default mode copies twice
+        images = pinned
+    return LocalBatch(
+        images=images,
+        image_rows=order if images is batch.images else None,
+        tokens=batch.tokens[order],
+        image_ids=batch.image_ids[order],
+        caption_ids=captions[order],
+        caption_targets=encoder.caption_targets(batch.tokens),
+        keys=batch.keys,
+        skipped=batch.skipped,
+        epoch=batch.epoch,
+        following=batch.following,
+    )
+
+
+def share(own: LocalBatch, group: Group) -> SharedBatch:
+    parts = group.gather((own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped))
+    image_ids, caption_ids, targets, keys, skipped = zip(*parts, strict=True)
     return SharedBatch(
-        own=batch,
-        order=order,
-        counts=[len(part.keys) for part in parts],
-        image_ids=np.concatenate([part.image_ids for part in parts]),
-        caption_ids=np.concatenate([part.caption_ids for part in parts]),
-        caption_targets=sum(part.caption_targets for part in parts),
-        keys=[key for part in parts for key in part.keys],
-        skipped=[skip for part in parts for skip in part.skipped],
+        own=own,
+        counts=[len(part) for part in keys],
+        image_ids=np.concatenate(image_ids),
+        caption_ids=np.concatenate(caption_ids),
+        caption_targets=sum(targets),
+        keys=[key for part in keys for key in part],
+        skipped=[skip for part in skipped for skip in part],
     )
 
 
 def feed(
-    batches: Iterator[Batch], encoder: Encoder, group: Group, on_skips: Callable[[SharedBatch], None]
-) -> Iterator[SharedBatch]:
-    """What one rank's loader or `on_skips` raises, all ranks raise."""
-    while True:
-        batch = share(group.each(lambda: next(batches)), encoder, group)
-        if batch.skipped:
-            group.each(partial(on_skips, batch))
-        yield batch
+    batches: Generator[Batch, None, None],
+    encoder: Encoder,
+    group: Group,
+    on_skips: Callable[[SharedBatch], None],
+    *,
+    ahead: bool,
+) -> Generator[SharedBatch, None, None]:
+    """With `ahead`, a thread has the next batch ready. What one rank's loader raises, all ranks raise."""
+
+    def arranged() -> Generator[LocalBatch, None, None]:
+        if is_gpu(encoder.device):  # or pinning from a new thread would open a context on the first GPU
+            runtime(encoder.device).set_device(encoder.device)
+        with contextlib.closing(batches):
+            yield from map(partial(arrange, encoder=encoder), batches)
+
+    with contextlib.closing(_one_ahead(arranged()) if ahead else arranged()) as local:
+        while True:
+            batch = share(group.each(lambda: next(local)), group)
+            if batch.skipped:
+                group.each(partial(on_skips, batch))
+            yield batch
+
+
+def _one_ahead(batches: Generator[LocalBatch, None, None]) -> Generator[LocalBatch, None, None]:
+    wanted, ready = queue.SimpleQueue[bool](), queue.SimpleQueue[Any]()
+
+    def serve() -> None:
+        with contextlib.closing(batches):
+            try:
+                ready.put(next(batches))
+                while wanted.get():
+                    ready.put(next(batches))
+            except BaseException as error:
+                ready.put(error)
+
+    thread = threading.Thread(target=serve, name="clipft-feed", daemon=True)
+    thread.start()
+    try:
+        while not isinstance(batch := ready.get(), BaseException):
+            wanted.put(True)
+            yield batch
+        raise batch
+    finally:
+        wanted.put(False)
+        thread.join(_JOIN_SECONDS)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from clipft.devices import unless_out_of_memory
+from clipft.devices import is_gpu, runtime, unless_out_of_memory
 from clipft.errors import DoesNotFitError
 from clipft.models.encoder import Chunk
 from clipft.reporting import console
@@ -22,8 +22,14 @@ class Outcome:
     def __init__(self, metrics: dict[str, Tensor], device: torch.device) -> None:
         self._names = list(metrics)
         values = torch.stack([value.float() for value in metrics.values()])
-        self._values = values.to("cpu", non_blocking=device.type == "cuda")
-        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._values = values.to("cpu", non_blocking=is_gpu(device))
+        self._copied = None
+        if is_gpu(
+            device
+        ):  # a blocking event sleeps, where a plain one would spin on a core that workers need
+            self._copied = (
+                runtime(device).current_stream(device).record_event(runtime(device).Event(blocking=True))
+            )
 
     @property
     def is_queued(self) -> bool:
@@ -45,11 +51,11 @@ class Learner:
 
     def learn(self, batch: SharedBatch, number: int, lr: float) -> Outcome:
         if batch.own.keys:
-            self.probe = Chunk(batch.own.images[:1].copy(), batch.own.tokens[:1].copy())
+            self.probe = batch.own.chunk(slice(0, 1))
         device = self.step.strategy.device
         while (metrics := unless_out_of_memory(partial(self.step, batch, number), device)) is None:
             self.step.encoder.zero_grad()
-            self._shrink(number, len(batch.order))
+            self._shrink(number, len(batch.own))
         if (update := unless_out_of_memory(partial(self.updater.apply, lr, metrics["loss"]), device)) is None:
             raise DoesNotFitError(f"Memory ran out in the update of step {number}.\n{_RESUME}")
         return Outcome(metrics | update, device)

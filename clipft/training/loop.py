@@ -52,7 +52,7 @@ class Loop:
         state, started = self.state, time.monotonic()
         batch, number = next(self.batches), state.step + 1
         outcome = self.learner.learn(batch, number, self.schedule(number)) if batch.size else None
-        state.step, state.epoch, state.sample = number, batch.following.epoch, batch.following.sample
+        state.step, state.epoch, state.sample = number, batch.own.following.epoch, batch.own.following.sample
         state.seen += batch.size + len(batch.skipped)
         state.skipped += len(batch.skipped)
         if self.stops.step_seconds is None:
@@ -70,14 +70,15 @@ class Loop:
         self.log.flush()
         self.scoreboard.score(self.state.step)
         if self.scoreboard.best_step == self.state.step:
-            self._save()
+            self._save(may_lag=not is_last)
         self.log.restart_clock()
 
     def _save(self, may_lag: bool = False) -> None:
         """Returns with this step on disk, unless `may_lag`. Step 0 needs no checkpoint to start again."""
         self.log.flush()
+        self.log.journal.flush()  # a resume takes the log's lines up to the checkpoint as given
         if self.keeper.saved_step == self.state.step:
-            self.keeper.saver.settle(self.scoreboard.best_step)
+            self.keeper.saver.settle(self.scoreboard.best_step, may_lag=may_lag)
             return
         if self.log.health.bad_streak >= self.state.step or not self.learner.has_sound_weights():
             raise self.log.health.diverged(f"the model's output is not finite after step {self.state.step}")

@@ -5,6 +5,8 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -29,6 +31,12 @@ class Slot(NamedTuple):
     def entries(self, weights: int) -> int:
         return math.ceil(weights / self.covers)
 
+    def within(self, weights: slice) -> slice:
+        return slice(self.entries(weights.start), self.entries(weights.stop))
+
+    def nbytes(self, weights: int) -> int:
+        return self.entries(weights) * self.dtype.itemsize
+
 
 class Run(NamedTuple):
     weight: Tensor
@@ -36,12 +44,18 @@ class Run(NamedTuple):
     state: dict[str, Tensor]
 
 
-class Control(NamedTuple):
+@dataclass
+class Control:
     """Scalars on the device: updates made so far, what to divide gradients by, and 1.0 to skip."""
 
     updates: Tensor
     divisor: Tensor
     skip: Tensor
+
+    @cached_property
+    def on_host(self) -> list[float]:
+        """`updates` and `skip`, for kernels that take host scalars. It costs one wait for the device a step."""
+        return torch.stack([self.updates, self.skip]).tolist()
 
 
 class Rule(abc.ABC):
@@ -60,7 +74,7 @@ class Rule(abc.ABC):
     def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None: ...
 
     def state_bytes(self, weights: int) -> int:
-        return sum(slot.entries(weights) * slot.dtype.itemsize for slot in self.slots(weights).values())
+        return sum(slot.nbytes(weights) for slot in self.slots(weights).values())
 
 
 class AdamW(Rule):
@@ -107,20 +121,22 @@ class AdamW8bit(AdamW):
 
     def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None:
         super().update([run for run in runs if "exp_avg" in run.state], lr, weight_decay, control)
-        if control.skip.item():  # the library's kernel takes host scalars
+        quantised = [run for run in runs if "state1" in run.state]
+        if not quantised or control.on_host[1]:
             return
         self.maps = [values.to(control.skip.device) for values in self.maps]
-        for run in (run for run in runs if "state1" in run.state):
+        torch._foreach_div_([run.grad for run in quantised], control.divisor)
+        for run in quantised:
             self.library.optimizer_update_8bit_blockwise(
                 optimizer_name="adam",
-                g=run.grad.div_(control.divisor),
+                g=run.grad,
                 p=run.weight,
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
                 beta3=0.0,
                 alpha=0.0,
                 eps=self.config.eps,
-                step=int(control.updates.item()) + 1,
+                step=int(control.on_host[0]) + 1,
                 lr=lr,
                 qmap1=self.maps[0],
                 qmap2=self.maps[1],
@@ -176,4 +192,4 @@ def _guards(runs: list[Run], control: Control) -> tuple[Tensor | None, Tensor | 
     # Apple's kernels take neither.
     for run in runs:
         run.grad.div_(control.divisor)
-    return None if control.skip.item() else (None, None)
+    return None if control.on_host[1] else (None, None)

@@ -61,7 +61,7 @@ class Step:
         assert live.image is not None
         zero = live.image.new_zeros(())
         if not self.objective.contrastive_weight:
-            nothing = zero.expand(len(batch.order), 1)
+            nothing = zero.expand(len(batch.own), 1)
             return zero, Embeddings(nothing, nothing, zero, zero), zero
 
         def all_rows(side: str) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from clipft.devices import is_gpu, runtime
 from clipft.reporting.journal import Journal
 from clipft.schema import LogConfig
 from clipft.training.feed import SharedBatch
@@ -47,8 +48,8 @@ class StepLog:
             "samples": batch.size,
             "host_bytes": host_bytes,
         }
-        if self.device.type == "cuda":
-            line["device_bytes"] = torch.cuda.memory_reserved(self.device)
+        if is_gpu(self.device):
+            line["device_bytes"] = runtime(self.device).memory_reserved(self.device)
         if self.config.keys:
             line["keys"] = batch.keys
         self._pending.append((line | {"notes": self.notes}, outcome))

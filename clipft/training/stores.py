@@ -1,52 +1,68 @@
-"""Where optimizer state waits between updates: on the device, in host memory, or in a file."""
+"""Where optimizer state waits between updates: on the device, in host memory, or in a file.
+
+The state is a few blocks of bytes. An update loads one block at a time, each in a single copy.
+"""
 
 import contextlib
+import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from clipft.devices import is_gpu, runtime
 from clipft.errors import ClipftError, ConfigError
 from clipft.tensorfile import raw_bytes
 from clipft.units import format_bytes
 
-Key = tuple[str, str]  # the weight's name, and the slot's
-Layout = Mapping[Key, tuple[int, torch.dtype]]
 
+class DeviceStore:
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        self.device = device
+        self.blocks = [self._zeros(size) for size in sizes]
 
-class MemoryStore:
-    """State in the memory of `home`, which is the training device itself unless it is offloaded."""
+    def _zeros(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=self.device)
 
-    def __init__(self, layout: Layout, home: torch.device) -> None:
-        self.tensors = {
-            key: torch.zeros(size, dtype=dtype, device=home) for key, (size, dtype) in layout.items()
-        }
+    @contextlib.contextmanager
+    def on_device(self, block: int) -> Iterator[Tensor]:
+        yield self.blocks[block]
 
-    def read(self, key: Key, start: int, stop: int) -> Tensor:
-        return self.tensors[key][start:stop]
+    def read(self, block: int, start: int, stop: int) -> Tensor:
+        return self.blocks[block][start:stop]
 
-    def write(self, key: Key, start: int, values: Tensor) -> None:
-        target = self.tensors[key][start : start + len(values)]
-        if target.device != values.device or target.data_ptr() != values.data_ptr():
-            target.copy_(values)
+    def write(self, block: int, start: int, data: Tensor) -> None:
+        self.read(block, start, start + len(data)).copy_(data)
 
     def close(self) -> None:
-        self.tensors.clear()
+        self.blocks.clear()
+
+
+class HostStore(DeviceStore):
+    """Pinned memory. The copies join the GPU's queue of kernels, so the host never waits for them."""
+
+    def _zeros(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).zero_()
+
+    @contextlib.contextmanager
+    def on_device(self, block: int) -> Iterator[Tensor]:
+        yield (state := self.blocks[block].to(self.device, non_blocking=True))
+        self.blocks[block].copy_(state, non_blocking=True)
+
+    def read(self, block: int, start: int, stop: int) -> Tensor:
+        runtime(self.device).synchronize(self.device)  # the last update may still be on its way back
+        return super().read(block, start, stop)
 
 
 class DiskStore:
-    """State in a file with no name, which the system removes however the run ends."""
+    """A file with no name, which the system removes however the run ends."""
 
-    def __init__(self, layout: Layout, folder: Path) -> None:
-        self.folder = folder
-        self.places: dict[Key, tuple[int, torch.dtype]] = {}
-        total = 0
-        for key, (size, dtype) in layout.items():
-            self.places[key] = total, dtype
-            total += size * dtype.itemsize
+    def __init__(self, sizes: Sequence[int], device: torch.device, folder: Path) -> None:
+        self.sizes, self.device, self.folder = sizes, device, folder
+        *self.offsets, total = itertools.accumulate(sizes, initial=0)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -59,24 +75,30 @@ class DiskStore:
                 "Set memory.offload_dir to a folder on a disk with room."
             ) from None
 
-    def read(self, key: Key, start: int, stop: int) -> Tensor:
-        values = torch.empty(stop - start, dtype=self.places[key][1])
-        with self._at(key, start):
-            self.file.readinto(raw_bytes(values))
-        return values
+    @contextlib.contextmanager
+    def on_device(self, block: int) -> Iterator[Tensor]:
+        on_gpu = is_gpu(self.device)
+        on_host = self.read(block, 0, self.sizes[block], pinned=on_gpu)
+        yield (state := on_host.to(self.device, non_blocking=on_gpu))
+        self.write(block, 0, on_host if state is on_host else on_host.copy_(state))
 
-    def write(self, key: Key, start: int, values: Tensor) -> None:
-        with self._at(key, start):
-            self.file.write(raw_bytes(values.cpu()))
+    def read(self, block: int, start: int, stop: int, pinned: bool = False) -> Tensor:
+        data = torch.empty(stop - start, dtype=torch.uint8, pin_memory=pinned)
+        with self._at(block, start):
+            self.file.readinto(raw_bytes(data))
+        return data
+
+    def write(self, block: int, start: int, data: Tensor) -> None:
+        with self._at(block, start):
+            self.file.write(raw_bytes(data))
 
     def close(self) -> None:
         self.file.close()
 
     @contextlib.contextmanager
-    def _at(self, key: Key, start: int) -> Iterator[None]:
-        offset, dtype = self.places[key]
+    def _at(self, block: int, start: int) -> Iterator[None]:
         try:
-            self.file.seek(offset + start * dtype.itemsize)
+            self.file.seek(self.offsets[block] + start)
             yield
         except OSError as error:
             raise ClipftError(
@@ -85,4 +107,4 @@ class DiskStore:
             ) from None
 
 
-Store = MemoryStore | DiskStore
+Store = DeviceStore | DiskStore

@@ -1,0 +1,123 @@
+"""The linear layers of a block: their weights in the dtype of the arithmetic, and LoRA beside them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clipft.models.products import product
+
+ALL_ROWS = slice(None)
+
+
+class Linear(NamedTuple):
+    """An adapter runs beside the weight. Added to it, a small update would be rounded away in 16 bits."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_down: Tensor | None = None
+    lora_up: Tensor | None = None
+    lora_scale: float = 1.0
+
+    def __call__(self, x: Tensor, rows: slice = ALL_ROWS) -> Tensor:
+        x, weight, bias = x.to(self.weight.dtype), self.weight, self.bias
+        if rows != ALL_ROWS:
+            weight, bias = weight[rows], None if bias is None else bias[rows]
+        out = product(x, weight, bias)
+        if self.lora_down is None or self.lora_up is None:
+            return out
+        return torch.addmm(out, F.linear(x, self.lora_down), self.lora_up[rows].T, alpha=self.lora_scale)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Names its weight instead of holding it, because LoRA and FSDP replace parameters."""
+
+    module: nn.Module
+    weight: str = "weight"
+    bias: str = "bias"
+
+    def linear(self) -> Linear:
+        adapters, bias = getattr(self.module, "parametrizations", {}), getattr(self.module, self.bias)
+        if self.weight not in adapters:
+            return Linear(getattr(self.module, self.weight), bias)
+        adapter = adapters[self.weight][0]
+        return Linear(adapters[self.weight].original, bias, adapter.down, adapter.up, adapter.scale)
+
+
+def cast_and_fuse(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> list[Linear]:
+    """One layer for each group, whose members share an input and have their outputs side by side.
+
+    Autocast would launch a kernel for each weight, each bias and each use of the input, and as many again
+    for their gradients. This takes one kernel each way for the whole block.
+    """
+    stacks = [[linear[field] for linear in group] for group in groups for field in range(4)]
+    cast = iter(_cast_stacks([stack for stack in stacks if stack[0] is not None], dtype))
+    tensors: list[Any] = [None if stack[0] is None else next(cast) for stack in stacks]
+    fused = []
+    for number, group in enumerate(groups):
+        weight, bias, down, up = tensors[4 * number : 4 * number + 4]
+        if up is not None and len(group) > 1:
+            up = _block_diagonal(up, len(group))
+        fused.append(Linear(weight, bias, down, up, group[0].lora_scale))
+    return fused
+
+
+def _block_diagonal(stacked: Tensor, count: int) -> Tensor:
+    """`torch.block_diag` of equal parts, without its kernel for each part."""
+    mask = torch.eye(count, dtype=stacked.dtype, device=stacked.device).view(count, 1, count, 1)
+    return (stacked.view(count, -1, 1, stacked.shape[1]) * mask).view(len(stacked), -1)
+
+
+def _cast_stacks(stacks: list[list[Any]], dtype: torch.dtype) -> list[Tensor]:
+    """Each stack's tensors joined by rows, in `dtype`. Those that are stored in it need no cast."""
+    if torch.compiler.is_compiling():  # the compiler fuses the casts itself
+        return [torch.cat(stack).to(dtype) for stack in stacks]
+    wide = [stack for stack in stacks if stack[0].dtype != dtype]
+    cast = iter(_CastTogether.apply(dtype, [len(stack) for stack in wide], *itertools.chain(*wide)))
+    return [
+        next(cast) if stack[0].dtype != dtype else stack[0] if len(stack) == 1 else torch.cat(stack)
+        for stack in stacks
+    ]
+
+
+class _CastTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, counts: list[int], *weights: Tensor) -> tuple[Tensor, ...]:
+        edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        stacks = [weights[start:stop] for start, stop in edges]
+        outs = [
+            stack[0].new_empty((len(stack) * len(stack[0]), *stack[0].shape[1:]), dtype=dtype)
+            for stack in stacks
+        ]
+        torch._foreach_copy_(_parts(outs, counts), weights)
+        ctx.mark_non_differentiable(
+            *(out for out, stack in zip(outs, stacks, strict=True) if not stack[0].requires_grad)
+        )
+        ctx.set_materialize_grads(False)
+        ctx.counts = counts
+        return tuple(outs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        parts = _parts(grads, ctx.counts)
+        narrow = [part for part in parts if part is not None]
+        wide = [part.new_empty(part.shape, dtype=torch.float32) for part in narrow]
+        torch._foreach_copy_(wide, narrow)
+        widened = iter(wide)
+        return None, None, *(None if part is None else next(widened) for part in parts)
+
+
+def _parts(stacked: Sequence[Tensor | None], counts: list[int]) -> list[Any]:
+    """Contiguous, because one strided tensor sends a whole foreach call down its slow path."""
+    parts: list[Tensor | None] = []
+    for tensor, count in zip(stacked, counts, strict=True):
+        if tensor is None:
+            parts += [None] * count
+        else:
+            parts += [tensor.contiguous()] if count == 1 else tensor.contiguous().chunk(count)
+    return parts

@@ -1,0 +1,338 @@
+"""Count what a training step would ask of a CUDA GPU, on a machine that has none.
+
+    python scripts/simulate_gpu.py model=vit-b-32 model.pretrained=null train.batch_size=256 memory.budget=15GiB
+
+    with simulated_gpu() as tally:  # as a library: `device=cuda` then means the simulated device
+        clipft.train("model=tiny", "data=demo", "device=cuda")
+
+Simulated: shapes, dtypes, autograd, CUDA autocast's casts, fused attention, how long each tensor lives, the
+memory limit, which host memory is pinned, and which stream a copy is on.
+Not simulated: values (the device answers 0, or True), timing, the allocator's rounding and fragmentation,
+cuDNN's and cuBLAS's workspaces, torch.compile, several GPUs, and code behind `is_cuda`.
+A "kernel" is an operator that is not a view: a foreach or fused one counts once, but CUDA launches several.
+A "sync" makes the host wait for everything that is queued. Waiting for an event is counted apart.
+It rests on private parts of torch (written for 2.14), and the device stays registered in the process.
+"""
+
+import contextlib
+import functools
+import importlib
+import json
+import re
+import sys
+import tempfile
+import traceback
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor as fake
+from torch.utils import _foreach_utils, backend_registration
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+GPU = "gpu:0"  # not a fake `cuda`, whose backward pass needs a driver
+aten = torch.ops.aten
+_FREE = re.compile(r"(new_)?empty.*|_unsafe_view|(t|transpose|(un)?squeeze|detach)_")  # they launch nothing
+_cast_weights: dict[Tensor, Tensor] = {}
+_clear_casts = torch.clear_autocast_cache
+
+
+_empty = torch.empty
+_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+class Transfer(NamedTuple):
+    to_device: bool
+    nbytes: int
+    on_side_stream: bool
+
+
+class Tally(TorchDispatchMode):
+    """Runs the host's operators for real and the device's on shapes alone, and counts the latter."""
+
+    def __init__(self, total_bytes: int, capability: tuple[int, int]) -> None:
+        super().__init__()
+        self._fake = fake.FakeTensorMode(allow_fallback_kernels=False)
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.total_bytes, self.capability, self.memory_fraction = total_bytes, capability, 1.0
+        self.live_bytes, self.on_side_stream = 0, False
+        self.observe: Callable[[Any, Any, Any], None] = lambda operator, arguments, out: None
+        self.reset()
+
+    def reset(self) -> None:
+        self.kernels = self.casts = self.syncs = self.event_waits = 0
+        self.copies: list[Transfer] = []
+        self.operators, self.sync_sites, self.peak_bytes = Counter[str](), Counter[str](), self.live_bytes
+
+    @property
+    def transfers(self) -> int:
+        return len(self.copies)
+
+    @property
+    def transfer_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
+            return func(*args, **kwargs)
+        try:
+            with self._fake:
+                out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)
+        except (fake.DataDependentOutputException, fake.DynamicOutputShapeException):
+            self.sync()  # `item`, `nonzero`, a mask as an index: the host needs values
+            out = func(*tree_map_only(Tensor, _made_up, args), **kwargs)
+            with self._fake:
+                out = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=GPU), out)
+        self._fake.fake_tensor_converter.tensor_memo.clear()  # `swap_tensors` refuses what has a weakref
+        for storage in {x.untyped_storage() for x in tree_leaves(out) if _is_on_gpu(x)}:
+            if storage not in self._storages:
+                self._storages.add(storage)
+                weakref.finalize(storage, self._grow, -storage.nbytes())
+                self._grow(storage.nbytes())
+        self.observe(func, args, out)
+        source = args[func._opname == "copy_"] if func._opname in ("_to_copy", "copy_") else None
+        if source is not None and _is_on_gpu(source) != _is_on_gpu(out):
+            self.copies.append(Transfer(_is_on_gpu(out), out.nbytes, self.on_side_stream))
+            # torch pins the result of a `to("cpu")` that is not blocking. Any other pageable copy blocks.
+            host = source if _is_on_gpu(out) else args[0] if func._opname == "copy_" else None
+            if not kwargs.get("non_blocking", any(args[2:])) or not (host is None or is_pinned(host)):
+                self.sync()
+            return args[0] if func._opname == "copy_" else out if _is_on_gpu(out) else _made_up(out)
+        if not (func.is_view or _FREE.fullmatch(func._opname) or isinstance(out, int | float)):
+            self.kernels += 1
+            self.casts += (
+                source is not None and source.dtype != out.dtype
+            ) or func._opname == "_foreach_copy_"
+            self.operators[func._opname] += 1
+        return out
+
+    def sync(self) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next(f for f in frames if not re.match(rf"(torch|{__name__})\b", f.f_globals["__name__"]))
+        self.syncs += 1
+        self.sync_sites[f"{caller.f_globals['__name__']}.{caller.f_code.co_name}"] += 1
+
+    def _grow(self, size: int) -> None:
+        self.live_bytes += size
+        if size > 0 and self.live_bytes > self.memory_fraction * self.total_bytes:
+            raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+
+class _Runtime(backend_registration._DummyBackendModule):
+    """What `torch.get_device_module` gives for the device: the part of `torch.cuda` that a trainer uses."""
+
+    tally: Tally
+
+    class Stream:
+        def __init__(self, *_: Any) -> None: ...
+
+        def wait_stream(self, other: Any) -> None: ...
+
+        def record_event(self, event: Any) -> Any:
+            return event
+
+    class Event:
+        def __init__(self, blocking: bool = False) -> None: ...
+
+        def synchronize(self) -> None:
+            _Runtime.tally.event_waits += 1
+
+    def current_stream(self, device: Any) -> Stream:
+        return self.Stream()
+
+    def stream(self, stream: Stream) -> Any:
+        return mock.patch.object(self.tally, "on_side_stream", True)
+
+    def synchronize(self, device: Any = None) -> None:
+        self.tally.sync()
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    def get_device_capability(self, device: Any) -> tuple[int, int]:
+        return self.tally.capability
+
+    def mem_get_info(self, device: Any) -> tuple[int, int]:
+        return self.tally.total_bytes - self.tally.live_bytes, self.tally.total_bytes
+
+    def memory_reserved(self, device: Any) -> int:
+        return self.tally.live_bytes
+
+    def max_memory_reserved(self, device: Any) -> int:
+        return self.tally.peak_bytes
+
+    def get_per_process_memory_fraction(self, device: Any) -> float:
+        return self.tally.memory_fraction
+
+    def set_per_process_memory_fraction(self, fraction: float, device: Any) -> None:
+        self.tally.memory_fraction = fraction
+
+    def get_rng_state(self, *_: Any) -> Tensor:
+        return torch.zeros(1, dtype=torch.uint8)
+
+    def device(self, device: Any) -> Any:
+        return contextlib.nullcontext()
+
+    def _ignore(self, *_: Any) -> None: ...
+
+    manual_seed = set_rng_state = set_device = empty_cache = reset_peak_memory_stats = _ignore
+
+
+@contextlib.contextmanager
+def simulated_gpu(total_bytes: int = 2**50, capability: tuple[int, int] = (8, 0)) -> Iterator[Tally]:
+    """Inside it, clipft takes the simulated device for any `device` but `cpu`."""
+    _register_device()
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in (
+            (torch, "clear_autocast_cache", lambda: (_clear_casts(), _cast_weights.clear())),
+            (fake.FakeTensor, "tolist", lambda x: x.cpu().tolist()),  # one sync, not one a value
+            (fake.FakeTensor, "record_stream", lambda x, stream: None),
+            # Without this, a gradient norm takes one kernel for each tensor, as it does not on CUDA.
+            (_foreach_utils, "_foreach_supported_types", [Tensor, fake.FakeTensor]),
+            (torch, "empty", _empty_maybe_pinned),
+            (Tensor, "pin_memory", lambda x: x if is_pinned(x) else _pin(x.clone())),
+            *((module, "choose_device", _choose_device) for module in _modules_that_choose_a_device()),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")
+        _Runtime.tally = stack.enter_context(Tally(total_bytes, capability))
+        yield _Runtime.tally
+
+
+def is_pinned(x: Tensor) -> bool:
+    return x.untyped_storage() in _pinned
+
+
+def _pin(x: Tensor) -> Tensor:
+    _pinned.add(x.untyped_storage())
+    return x
+
+
+def _empty_maybe_pinned(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+    return _pin(_empty(*args, **kwargs)) if pin_memory else _empty(*args, **kwargs)
+
+
+def _choose_device(name: str, *_: Any, **__: Any) -> torch.device:
+    return torch.device("cpu" if name == "cpu" else GPU)
+
+
+def _modules_that_choose_a_device() -> list[Any]:
+    return [importlib.import_module(f"clipft.{name}") for name in ("devices", "launch.rank", "build.scoring")]
+
+
+def _is_on_gpu(x: Any) -> bool:
+    device = x.fake_device if isinstance(x, fake.FakeTensor) else x
+    return isinstance(device, torch.device) and device.type == "gpu"
+
+
+def _shape_of(x: Tensor) -> Tensor:
+    return x if _is_on_gpu(x) else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+
+
+def _made_up(x: Tensor) -> Tensor:
+    return torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype) if isinstance(x, fake.FakeTensor) else x
+
+
+@functools.cache  # which also keeps the libraries, and so their kernels, alive
+def _register_device() -> list[torch.library.Library]:
+    backend_registration._setup_privateuseone_for_python_backend(rename="gpu", backend_module=_Runtime())
+    torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor(..., device=GPU)` is a visible copy
+    others, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    ops.impl("scaled_dot_product_attention", _fused_attention, "AutogradPrivateUse1")
+    # CUDA's own lists, from the installed torch. As kernels they also apply where a checkpoint recomputes.
+    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", "")
+    for policy in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
+        (listed,) = re.findall(rf"#define AT_FORALL_{policy}\(_\)(.*)", header)
+        for name, overload in re.findall(r"_\((\w+)(?:, (\w+))?\)", listed):
+            op = getattr(getattr(aten, name), overload or "default")
+            ops.impl(op, functools.partial(_autocast, policy, op), "AutocastPrivateUse1")
+    return [others, ops]
+
+
+def _autocast(policy: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    leaves, low = tree_leaves((args, kwargs)), torch.get_autocast_dtype("gpu")
+    is_wide = policy == "PROMOTE" and any(getattr(x, "dtype", None) == torch.float32 for x in leaves)
+    dtype = torch.float32 if policy == "FP32" or is_wide else low
+
+    def cast(x: Tensor) -> Tensor:
+        if not (_is_on_gpu(x) and x.is_floating_point()) or x.dtype in (dtype, torch.float64):
+            return x
+        if not (torch.is_autocast_cache_enabled() and dtype == low and x.requires_grad and x.is_leaf):
+            return x.to(dtype)
+        return _cast_weights[x] if x in _cast_weights else _cast_weights.setdefault(x, x.to(dtype))
+
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+        if policy != "FP32_SET_OPT_DTYPE":
+            args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+        elif args[0].is_floating_point() and not any(isinstance(x, torch.dtype) for x in leaves):
+            kwargs["dtype"] = torch.promote_types(args[0].dtype, torch.float32)
+        return op(*args, **kwargs)
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **kwargs: Any) -> Tensor:
+    """An unknown device would get the plain formula, which keeps the attention matrix; CUDA does not."""
+    if mask is not None:
+        mask = torch.where(mask, q.new_zeros(()), -torch.inf) if mask.dtype == torch.bool else mask
+        mask = mask.expand(*q.shape[:-1], k.shape[-2])
+    has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    return aten._scaled_dot_product_efficient_attention(q, k, v, mask, has_backward, *rest, **kwargs)[0]
+
+
+def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
+    """Plans for CUDA, and counts the second step. Captions are of full length, as `clipft plan` assumes."""
+    from clipft.build import learner, model, planning
+    from clipft.config.compose import Overrides
+    from clipft.data.batch import Batch, Position
+    from clipft.memory.forecast import forecast
+    from clipft.parallel import group, job, strategies
+    from clipft.tensorfile import LazyTensor
+    from clipft.training.feed import arrange, share
+
+    with contextlib.ExitStack() as stack:
+        cache = ("cache.dir", stack.enter_context(tempfile.TemporaryDirectory()))  # its features are zeros
+        config = Overrides.parse(["memory.budget=80GiB", *overrides, cache]).compose()
+        stored, device = model.stored_model(config, None), torch.device("cuda:99")  # a GPU that is not here
+        encoder = model.tuned_skeleton(config, stored.source)
+        survey = planning.Survey.of(config, stored.source, None, device, job.Job(), is_for_here=False)
+        planner = survey.planner(config, encoder)
+        plan, work, inputs, size = planner.choose(), planner.work, planner.work.inputs, planner.work.own_batch
+        # The device keeps no values, so the weights need neither a download nor an initialisation.
+        blank = {
+            name: LazyTensor(tuple(t.shape), t.dtype, functools.partial(torch.zeros, t.shape))
+            for name, t in stored.table.items()
+        }
+        stack.enter_context(mock.patch.object(stored.source, "base_weights", return_value=blank))
+        tally = stack.enter_context(simulated_gpu())
+        strategy = strategies.Strategy(group.Group(), torch.device(GPU))
+        learner.load_encoder(config, encoder, stored, work, plan, strategy, state=mock.Mock())
+        built = learner.build_learner(config, encoder, work, plan, strategy, stack)
+        for step in range(2):
+            images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
+            tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])
+            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position())
+            tally.reset()
+            built.learn(share(arrange(batch, encoder), strategy.group), step, lr=1e-5)
+    counts = ("kernels", "casts", "syncs", "sync_sites", "transfers", "transfer_bytes", "peak_bytes")
+    parts = forecast(work, plan).device  # its "runtime" is CUDA's context, which `peak_bytes` leaves out
+    return {name: getattr(tally, name) for name in counts} | {
+        "forecast_bytes": sum(parts.values()),
+        "forecast_tensor_bytes": sum(parts.values()) - parts["runtime"],
+        "plan": f"{work.precision}, {plan.describe(size)}" + ", does not fit" * (not planner.fits(plan)),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(probe_clipft(sys.argv[1:])))
