@@ -64,7 +64,7 @@ def launch(request: Request, job: Job) -> dict[str, Any]:
 
 
 def _agreed(request: Request, group: Group) -> Request:
-    """The first rank chooses the checkpoint. Machines differ in their restart counts, and in what they list."""
+    """The first rank chooses the checkpoint, since machines differ in their restart counts and listings."""
     was_restarted = any(group.gather(group.job.restarts))
     agreed = group.first(lambda: after_restart(request) if was_restarted else request)
 

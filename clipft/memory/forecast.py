@@ -84,7 +84,7 @@ def update_sizes(work: Workload, plan: Plan) -> tuple[int | None, int | None]:
 
 
 def update_bytes(work: Workload, plan: Plan) -> int:
-    """What an update needs on the device, beside the weights, the gradients and any state that lives there."""
+    """What an update needs on the device, beside the weights, the gradients and the resident state."""
     segment, block = update_sizes(work, plan)
     temporaries = 4 * min(segment or 0, work.model.largest_tensor) * work.update_temporaries
     return min(block or 0, _state_bytes(work)) + temporaries
@@ -94,6 +94,16 @@ def loss_bytes(work: Workload, plan: Plan) -> int:
     """Both sides' embeddings of the whole batch, their gradients and copies, and the tiles of logits."""
     embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
     return 4 * embeddings + 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
+
+
+def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
+    """The chunks that can set a step's peak: each one's size, and whether the gradients exist before it.
+
+    The first chunk to run backward is full, and makes the gradients. The later ones add to them.
+    """
+    first = min(chunk_size, work.own_batch)
+    later = min(first, work.own_batch - first)
+    return [(first, False)] * (first > later) + [(later, True)] * (later > 0)
 
 
 def scoring_batch(work: Workload, plan: Plan) -> int:
@@ -165,9 +175,20 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
 
 
 def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
-    """The loss, each stage's forward and backward pass, and the update."""
-    stages, all_gradients = work.model.stages, 4 * sum(work.model.trained) // work.shards
-    pictures = min(plan.chunk_size, work.own_batch)
+    for pictures, holds_gradients in largest_chunks(work, plan.chunk_size):
+        yield from _chunk_moments(work, plan, pictures, holds_gradients)
+    gradients = 4 * sum(work.model.trained) // work.shards * (not _is_in_buckets(work, plan))
+    yield Parts({"gradients": gradients, "optimizer state": update_bytes(work, plan)})
+
+
+def _is_in_buckets(work: Workload, plan: Plan) -> bool:
+    """With one chunk, DDP writes each gradient straight into its bucket."""
+    return work.world > 1 and not work.is_sharded and plan.chunk_size >= work.own_batch
+
+
+def _chunk_moments(work: Workload, plan: Plan, pictures: int, holds_gradients: bool) -> Iterator[Parts]:
+    """The loss, and each stage's forward and backward pass."""
+    stages = work.model.stages
     counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
     recomputed = _recomputed(stages, plan)
     kept = [
@@ -177,19 +198,16 @@ def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
     yield Parts(activations=sum(kept), loss=loss_bytes(work, plan))
 
-    # From a step's second chunk on, every gradient exists, and each new one is made whole and then added.
-    adds = pictures < work.own_batch
-    in_buckets = work.world > 1 and not work.is_sharded and not adds
-    gradients = all_gradients if adds else 0
+    earlier = gradients = 4 * sum(work.model.trained) // work.shards * holds_gradients
     for index, stage in reversed(list(enumerate(stages))):
         count, gathered = counts[stage.side], _unsharded(work, stage)
         forward = _forward_bytes(work, stage, count)
-        yield gathered + Parts(activations=sum(kept[:index]) + forward, gradients=all_gradients * adds)
+        yield gathered + Parts(activations=sum(kept[:index]) + forward, gradients=earlier)
         if stage.keeps_graph:
             held = Parts(activations=sum(kept[: index + 1]), gradients=gradients, loss=2 * embeddings)
             yield gathered + held + _passing_backward(work, plan, stage, count, recomputed[index])
-            gradients += 0 if adds or in_buckets else 4 * sum(stage.trained) // work.shards
-    yield Parts({"gradients": gradients, "optimizer state": update_bytes(work, plan)})
+            if not (holds_gradients or _is_in_buckets(work, plan)):
+                gradients += 4 * sum(stage.trained) // work.shards
 
 
 def _passing_backward(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bool) -> Parts:

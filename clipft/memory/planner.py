@@ -131,11 +131,15 @@ class Planner:
             return None
         if self.memory.chunk_size:
             return plan
-        sizes = range(1, batch)
-        widest = bisect.bisect_left(
-            sizes, True, key=lambda size: not self.fits(replace(plan, chunk_size=size))
-        )
-        return replace(plan, chunk_size=max(1, widest))
+
+        def is_too_large(size: int) -> bool:
+            return not self.fits(replace(plan, chunk_size=size))
+
+        # Past half the batch the second chunk shrinks, so a larger size can fit where a smaller does not.
+        past_half = range(batch - 1, batch // 2, -max(1, batch // 32))
+        fitting = next(itertools.filterfalse(is_too_large, past_half), 1)
+        more = bisect.bisect_left(range(fitting + 1, batch), True, key=is_too_large)
+        return replace(plan, chunk_size=fitting + more)
 
     def _with_extras(self, plan: Plan) -> Plan:
         work, stated = self.work, self.memory.background_save

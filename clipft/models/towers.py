@@ -100,7 +100,7 @@ class Tower:
         return self.is_frozen
 
     def distinct(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The captions that must be encoded, and each caption's row among them; None if that is all of them."""
+        """The captions to encode, and each caption's row among them. None means that all are encoded."""
         distinct, rows = np.unique(tokens, axis=0, return_inverse=True)
         count = len(distinct)
         if is_gpu(self.device):  # four sizes in each doubling, so that attention plans are reused

@@ -1,7 +1,9 @@
 """Try a plan's worst step on made-up data before the run relies on it."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ import torch
 from clipft.data.batch import Batch, Position
 from clipft.devices import unless_out_of_memory
 from clipft.errors import DoesNotFitError
-from clipft.memory.forecast import loss_bytes, update_bytes
+from clipft.memory.forecast import largest_chunks, loss_bytes, update_bytes
 from clipft.memory.workload import Plan, Workload
 from clipft.reporting import console
 from clipft.training.feed import arrange, share
@@ -20,14 +22,16 @@ def confirm_chunk(
     step: Step, work: Workload, plan: Plan, captions: Sequence[str], pairs: int, had_room: Callable[[], bool]
 ) -> None:
     """Shrinks the step's chunk until it has run within the limits, on `pairs` at most. Changes no weight."""
-    while True:
-        count = min(pairs, step.chunker.size)
-        ran = unless_out_of_memory(
-            lambda: _run(step, work, plan, _made_up(step, work, captions, count)), step.strategy.device
-        )
+
+    def fits(size: int, holds_gradients: bool) -> bool:
+        batch = _made_up(step, work, captions, min(pairs, size))
+        trial = partial(_run, step, work, plan, batch, holds_gradients)
+        ran = unless_out_of_memory(trial, step.strategy.device)
         step.encoder.zero_grad()
-        if ran and had_room():
-            return
+        return bool(ran) and had_room()
+
+    while not all(itertools.starmap(fits, largest_chunks(work, step.chunker.size))):
+        count = min(pairs, step.chunker.size)
         if count == 1:
             raise DoesNotFitError(
                 "A dry step took more memory than was forecast, even one pair at a time.\n"
@@ -37,15 +41,16 @@ def confirm_chunk(
         console.warn(f"A dry step took more memory than was forecast; trying chunks of {step.chunker.size}.")
 
 
-def _run(step: Step, work: Workload, plan: Plan, batch: Batch) -> bool:
+def _run(step: Step, work: Workload, plan: Plan, batch: Batch, holds_gradients: bool) -> bool:
     """One chunk, beside all that a real step holds at that moment. The optimizer's state is already there."""
 
     def ballast(size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=step.strategy.device)
 
     is_chunked, is_replicated = step.chunker.size < work.own_batch, work.world > 1
-    # Earlier chunks leave gradients. DDP's buckets stand in for them, or with chunks lie beside them.
-    for weight in step.encoder.weights.trainable().values() if is_chunked or is_replicated else ():
+    # DDP's buckets hold the gradients of a single chunk, and lie beside those of several.
+    is_in_buckets = is_replicated and not is_chunked
+    for weight in step.encoder.weights.trainable().values() if holds_gradients or is_in_buckets else ():
         weight.grad = torch.zeros_like(weight)
     buckets = ballast(4 * sum(work.model.trained) * (is_chunked and is_replicated))
     rest_of_loss = ballast(loss_bytes(work, plan) * (is_chunked or is_replicated))

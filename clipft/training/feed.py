@@ -66,7 +66,7 @@ def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
     order = np.argsort(captions, kind="stable")
     images: Images = batch.images
     if is_gpu(encoder.device) and isinstance(images, np.ndarray) and images.nbytes <= MAX_PINNED_BATCH_BYTES:
-        # It stays a tensor: torch keeps a pinned block until its copy ends only if it can trace a slice to it.
+        # It stays a tensor, so that torch knows to keep the pinned block until its copies have ended.
         pinned = torch.empty(images.shape, dtype=torch.uint8, pin_memory=True)
         np.take(images, order, axis=0, out=pinned.numpy(), mode="clip")  # the default mode copies twice
         images = pinned

@@ -54,7 +54,7 @@ class Control:
 
     @cached_property
     def on_host(self) -> list[float]:
-        """`updates` and `skip`, for kernels that take host scalars. It costs one wait for the device a step."""
+        """`updates` and `skip`, for kernels that take host scalars. This costs one sync a step."""
         return torch.stack([self.updates, self.skip]).tolist()
 
 
