@@ -70,8 +70,11 @@ def run(call: Call) -> None:
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
     from clipft.data.text import text_lines
 
+    notes: list[str] = []
     try:
-        for number, line in enumerate(text_lines(str(path), encoding), 1):
+        for number, line in enumerate(text_lines(str(path), encoding, notes), 1):
+            if notes:
+                console.warn(f"{path}: {notes.pop()}")
             if line.strip():
                 yield str(number), line.strip()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Class labels to captions."""
+"""Turns class labels into captions."""
 
 import os
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from clipft.data.locations import local_path
 from clipft.data.sample import Sample
 from clipft.data.text import decode_text
 from clipft.errors import DataError
+from clipft.reporting import console
 from clipft.schema.data import DataConfig
 
 
@@ -23,12 +24,16 @@ class Labeller:
             path = local_path(names[0])
             if not os.path.isfile(path):
                 raise DataError(f"data.class_names: {path} is not a file. Give a file, or a list of names.")
+            notes: list[str] = []
             with reading(path), open(path, "rb") as file:
-                names = tuple(map(str.strip, decode_text(file.read(), data.encoding).strip().splitlines()))
+                text = decode_text(file.read(), data.encoding, notes)
+            for note in notes:
+                console.warn(f"{path}: {note}")
+            names = tuple(map(str.strip, text.strip().splitlines()))
         return cls(data.template, names)
 
     def apply(self, sample: Sample) -> Sample:
-        """The sample with its label in words, and a caption made of that if it has no other."""
+        """Replace a class number with its name. A sample with no caption gets one from the template."""
         label = sample.label
         if label is None:
             return sample

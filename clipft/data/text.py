@@ -1,65 +1,48 @@
-"""Bytes to text, in whatever encoding it was saved."""
+"""Turns bytes into text. Unicode is read as it is, and chardet names any other encoding."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 
 from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.errors import DataError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# With its rarer encodings in the running, chardet misreads more short captions.
+_CANDIDATES = (
+    *("utf-8", "utf-16-le", "utf-16-be", "mac_roman", "cp850", "cp866", "cp874", "koi8-r", "iso8859-5"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
-# What Windows, old Macs and DOS save Western text in. They differ only outside ASCII.
-_WESTERN = ("cp1252", "mac_roman", "cp850")
-_USUAL_LETTERS = "àáâãäåæçèéêëìíîïñòóôõöøùúûüßœ"
-_USUAL = re.compile(
-    rf"[{_USUAL_LETTERS}]|(?<![a-z])[{_USUAL_LETTERS[:-2].upper()}]|\u2019"
-    r"|(?<![^\W\d])[\u2018“„«¿¡£€©]|[”»…°®™²³½×€](?![^\W\d])|[–—\xa0]"
-)
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of such bytes
 _SAMPLE_BYTES = 200_000
+_ZERO_BYTES = "some text holds zero bytes. If it is UTF-16, save it as UTF-8 or with a byte order mark."
 
 
-def decode_text(data: bytes, legacy: str | None = None) -> str:
-    encoding = unicode_encoding(data)
-    if encoding:
-        return data.decode(encoding, "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode(legacy_encoding(data, legacy), "replace")
+def decode_text(data: bytes, legacy: str | None, notes: list[str]) -> str:
+    """`legacy` is `data.encoding`. Without it, the guess is added to `notes`."""
+    text = data.decode(encoding := unicode_encoding(data), _errors(encoding))
+    if _NOT_UTF8.search(text):
+        return data.decode(legacy_encoding(data, legacy, notes), "replace")
+    if "\0" in text and _ZERO_BYTES not in notes:
+        notes.append(_ZERO_BYTES)
+    return text
 
 
-def text_lines(path: str, legacy: str | None) -> Iterator[str]:
-    """A file's lines, with their ends. A file may mix UTF-8 lines with those of one older encoding."""
-    with open(path, "rb") as file:
-        wide = unicode_encoding(file.read(4096))
-    encoding = None
-    for line in _lines(path, wide):
-        if not line.isascii() and _UNDECODED.search(line):
-            encoding = encoding or legacy_encoding(_undecoded_sample(path), legacy)
-            line = line.encode("utf-8", "surrogateescape").decode(encoding, "replace")
-        yield line.lstrip("\ufeff")
+def text_lines(path: str, legacy: str | None, notes: list[str]) -> Iterator[str]:
+    """A file's lines, with their ends. A line that is valid UTF-8 stays so, whatever the others are."""
+    for line in _lines(path):
+        if not line.isascii() and _NOT_UTF8.search(line):
+            legacy = legacy_encoding(b"" if legacy else _sample(path), legacy, notes)
+            line = line.encode("utf-8", "surrogateescape").decode(legacy, "replace")
+        yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte order marks
 
 
-def unicode_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, known by a byte order mark or by the zero bytes in Latin text."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0:4096:2], start[1:4096:2]
-    if odd.count(0) > len(odd) / 3 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 3 > odd.count(0):
-        return "utf-16-be"
-    return None
+def unicode_encoding(start: bytes) -> str:
+    """UTF-16 or UTF-32 where the first bytes show it, else UTF-8."""
+    return json.detect_encoding(start)
 
 
-def legacy_encoding(data: bytes, chosen: str | None) -> str:
+def legacy_encoding(data: bytes, chosen: str | None, notes: list[str]) -> str:
     """The encoding of text that is not Unicode."""
     if chosen:
         try:
@@ -67,21 +50,28 @@ def legacy_encoding(data: bytes, chosen: str | None) -> str:
         except LookupError:
             raise DataError(f"data.encoding={chosen} is not an encoding. Try cp1252 or shift_jis.") from None
         return chosen
-    # Statistical detectors misread short Western text, which has only a few scattered bytes outside ASCII.
-    high = sum(map(len, re.findall(rb"[\x80-\xff]+", data)))
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", data)))
-    usual = {name: len(_USUAL.findall(data.decode(name, "replace"))) for name in _WESTERN}
-    western = max(usual, key=lambda name: usual[name])
-    if in_runs <= high / 4 and (usual[western] >= 0.8 * high or high < 16):
-        return western
-    from charset_normalizer import from_bytes
+    import chardet  # its models take 30 MiB, which Unicode text never needs
 
-    best = from_bytes(data).best()
-    return best.encoding if best else western
+    guess = chardet.detect(data, include_encodings=_CANDIDATES, compat_names=False)["encoding"] or "cp1252"
+    note = f"text that is not UTF-8 is read as {guess}, which is a guess"
+    if not any(known.startswith(note) for known in notes):
+        example = "".join(re.findall(r".{0,30}[^\0-\x7f].{0,30}", data.decode(guess, "replace"))[:1])
+        notes.append(f"{note}: {example!r}. If that is wrong, set data.encoding.")
+    return guess
 
 
-def _lines(path: str, wide: str | None) -> Iterator[str]:
-    with open(path, encoding=wide or "utf-8-sig", errors="replace" if wide else "surrogateescape") as file:
+def is_about_encoding(note: str) -> bool:
+    return note == _ZERO_BYTES or "data.encoding" in note
+
+
+def _errors(encoding: str) -> str:
+    return "surrogateescape" if encoding.startswith("utf-8") else "replace"
+
+
+def _lines(path: str) -> Iterator[str]:
+    with open(path, "rb") as start:
+        encoding = unicode_encoding(start.read(4))
+    with open(path, encoding=encoding, errors=_errors(encoding)) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
             if len(line) > MAX_TEXT_BYTES:
                 raise DataError(
@@ -90,9 +80,10 @@ def _lines(path: str, wide: str | None) -> Iterator[str]:
             yield line
 
 
-def _undecoded_sample(path: str) -> bytes:
+def _sample(path: str) -> bytes:
+    """The lines that are not UTF-8. They may be few and far down, and the rest would drown them out."""
     sample = bytearray()
-    for line in filter(_UNDECODED.search, _lines(path, None)):
+    for line in filter(_NOT_UTF8.search, _lines(path)):
         sample += line.encode("utf-8", "surrogateescape")
         if len(sample) > _SAMPLE_BYTES:
             break

@@ -26,7 +26,7 @@ class DataConfig:
     )
     separator: str | None = key(None, "A table's separator: one character, or `tab`; else detected.")
     encoding: str | None = key(
-        None, "The encoding of text that is not Unicode, like `cp1251`; else detected."
+        None, "The encoding of text that is not Unicode, like `cp1251`; else guessed.", resumable=True
     )
     partial_shards: bool = key(False, "Train on what is whole when local shards are cut short or missing.")
     shuffle_shards: int | None = key(

@@ -38,14 +38,14 @@ class Choices(NamedTuple):
 
 @dataclass(slots=True, frozen=True)
 class Content:
-    """What is kept of a member: where an image lies, or the words of any other."""
+    """What the index keeps of a member: an image's position, or captions and a label."""
 
     image: tuple[int, int, int] | None = None  # offset, size, digest
     captions: Sequence[str] = ()
     label: str | None = None
     problem: str | None = None
     packed: bool = False
-    fields: Sequence[str] = ()  # of a JSON member that gave no words, for the message
+    fields: Sequence[str] = ()  # listed in the error when a JSON member has no caption or label
 
 
 def is_read(extension: str, choices: Choices) -> bool:
@@ -59,7 +59,9 @@ def has_role(extension: str, roles: Sequence[str | None]) -> bool:
     return any(role and role.rpartition(".")[2] == extension for role in roles)
 
 
-def read_member(file: IO[bytes], member: Member, extension: str, choices: Choices) -> Content:
+def read_member(
+    file: IO[bytes], member: Member, extension: str, choices: Choices, notes: list[str]
+) -> Content:
     is_image = extension in IMAGE_EXTENSIONS or has_role(extension, [choices.image])
     if member.link is not None:
         problem = f"{member.name} is a link to a file outside the shard; make the tar with `tar -h`"
@@ -72,7 +74,7 @@ def read_member(file: IO[bytes], member: Member, extension: str, choices: Choice
         return Content(problem=f"its .{extension} member is past the limit of {MAX_TEXT_BYTES:,} bytes")
     data = file.read(member.size)
     _check_whole(file, member)
-    text = decode_text(data, choices.encoding)
+    text = decode_text(data, choices.encoding, notes)
     if extension == "json":
         return _read_json(text, choices)
     texts = texts_in(text)

@@ -21,9 +21,9 @@ _Line = tuple[int, str]
 _Cells = tuple[int, list[str]]
 
 
-def delimited_rows(path: str, data: DataConfig) -> Iterator[Row]:
+def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_BYTES))
-    lines = enumerate(text_lines(path, data.encoding), 1)
+    lines = enumerate(text_lines(path, data.encoding, notes), 1)
     head = list(itertools.islice(lines, _HEAD_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE) if head else None
     head = head[1:] if declared else head

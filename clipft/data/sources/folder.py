@@ -85,7 +85,8 @@ def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Ite
         depth = survey.class_depth()
         for listing in _walk(root):
             label = listing.steps[depth] if depth is not None and len(listing.steps) > depth else None
-            yield from (_record(listing, name, beside, label, data) for name, beside in listing.images())
+            for name, beside in listing.images():
+                yield _record(listing, name, beside, label, data, facts.notes)
         return
     unlisted = survey.images
     for steps, table in survey.metadata.items():
@@ -97,7 +98,7 @@ def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Ite
 
 
 class _Survey:
-    """A first pass, which tells the layouts apart."""
+    """A first pass over the folder, to find out which layout it has."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -128,7 +129,7 @@ class _Survey:
             )
 
     def class_depth(self) -> int | None:
-        """The level whose folders are classes; None where caption files speak for the images."""
+        """The depth of the class folders, or None where the images have caption files instead."""
         if len(self.branches) > 1 and 2 * self.captioned <= self.images:
             return self.fork
         if self.captioned:
@@ -143,7 +144,9 @@ def _stem(name: str) -> str:
     return os.path.splitext(name)[0] if is_image_name(name) else name
 
 
-def _record(listing: _Listing, name: str, beside: str | None, label: str | None, data: DataConfig) -> Record:
+def _record(
+    listing: _Listing, name: str, beside: str | None, label: str | None, data: DataConfig, notes: list[str]
+) -> Record:
     path = os.path.join(listing.path, name)
     digest, problem = examine(path)
     captions = []
@@ -153,7 +156,7 @@ def _record(listing: _Listing, name: str, beside: str | None, label: str | None,
         if len(text) > MAX_TEXT_BYTES:
             problem = problem or f"its caption file is past the limit of {MAX_TEXT_BYTES:,} bytes"
         else:
-            captions = texts_in(decode_text(text, data.encoding))
+            captions = texts_in(decode_text(text, data.encoding, notes))
     label = next(iter(texts_in(label)), None)
     return make_record("/".join((*listing.steps, _stem(name))), path, digest, captions, label, problem)
 
@@ -170,7 +173,7 @@ def _no_captions(root: str, images: int, tables: list[str]) -> DataError:
 
 
 def _stamp(root: str, facts: Facts) -> str:
-    """A caption can be edited in place, so every file counts."""
+    """Covers every file, because editing a caption does not change its folder's time stamp."""
     if not os.path.isdir(root):
         return file_stamp([root])
     read = (".txt", ".caption", ".csv", ".jsonl", ".parquet")
@@ -184,7 +187,7 @@ def _stamp(root: str, facts: Facts) -> str:
 
 
 def _walk(root: str) -> Iterator[_Listing]:
-    """In one order on every file system. Links are followed, except back to a folder above."""
+    """Lists folders in the same order on every file system. Links are followed, except back to a folder above."""
     pending = [(_Listing(root, (), []), frozenset[str]())]
     while pending:
         listing, above = pending.pop()

@@ -26,7 +26,7 @@ def scan_shard(path: str, source: str, choices: Choices, facts: Facts) -> Iterat
     ignored: Counter[str] = Counter()
     try:
         with reading(path), open_tar(path) as file:
-            _read_groups(file, choices, groups, ignored)
+            _read_groups(file, choices, groups, ignored, facts.notes)
     except DamagedTar as damage:
         facts.damage = str(damage)
     _merge_roles(groups)
@@ -43,7 +43,7 @@ def scan_shard(path: str, source: str, choices: Choices, facts: Facts) -> Iterat
 
 
 def _read_groups(
-    file: IO[bytes], choices: Choices, groups: dict[_GroupId, _Group], ignored: Counter[str]
+    file: IO[bytes], choices: Choices, groups: dict[_GroupId, _Group], ignored: Counter[str], notes: list[str]
 ) -> None:
     repeats: Counter[tuple[str, str, int]] = Counter()
     links = []
@@ -56,7 +56,7 @@ def _read_groups(
             if not is_read(extension, choices):
                 ignored[extension or "no extension"] += 1
                 continue
-            content = read_member(file, member, extension, choices)
+            content = read_member(file, member, extension, choices, notes)
             group = groups.setdefault((key, member.archive, 0), {})
             if extension in group:
                 repeats[key, extension, member.archive] += 1
@@ -105,13 +105,15 @@ def _record(key: str, group: _Group, choices: Choices, ignored: Counter[str]) ->
             raise BadSample(f"there is no image, only {', '.join(group)}")
         ignored.update(other for other in images if other != role)
         offset, size, digest = group[role].image or (0, 0, 0)
-        captions, label = _words({role: group[role] for role in group if role not in images}, choices)
+        captions, label = _captions_and_label(
+            {role: group[role] for role in group if role not in images}, choices
+        )
         return make_record(key, [offset, size], digest, captions, label, group[role].problem)
     except BadSample as reason:
         return Record(key, [offset, size], digest, [], None, str(reason))
 
 
-def _words(group: _Group, choices: Choices) -> tuple[Sequence[str], str | None]:
+def _captions_and_label(group: _Group, choices: Choices) -> tuple[Sequence[str], str | None]:
     """Text members win over JSON, except that a packed sample's text is only a copy for other tools."""
     documents = [role for role in group if has_role("json", [role])]
     if packed := [role for role in documents if group[role].packed]:

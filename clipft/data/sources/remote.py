@@ -22,6 +22,7 @@ from clipft.data.sources.manifest import MANIFEST, SIZES, Stated, read_stats, st
 from clipft.data.sources.members import scan_shard
 from clipft.data.sources.staged import LeasedPart, unpack
 from clipft.data.sources.tar import is_compressed, is_shard_name
+from clipft.data.text import is_about_encoding
 from clipft.data.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
 from clipft.reporting import console
@@ -97,9 +98,12 @@ class RemotePart(Part):
             raise self._not_as_stated(f"{index.size:,} samples", f"{self.count:,}")
         if self._digest and index.digest != self._digest:
             raise self._not_as_stated("one set of samples", "another")
-        if index.facts.damage and not self._reported:
+        if not self._reported:  # the dataset's notes were printed before this shard was fetched
             self._reported = True
-            console.warn(f"{self.source}: {index.facts.damage}; only what is whole is used.")
+            if index.facts.damage:
+                console.warn(f"{self.source}: {index.facts.damage}; only what is whole is used.")
+            for note in filter(is_about_encoding, index.facts.notes):
+                console.warn(f"{self.source}: {note}")
 
     def _not_as_stated(self, found: str, stated: str) -> DataError:
         return DataError(

@@ -22,15 +22,15 @@ _UNREAD_FORMATS = {
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
 }
 _REMARKS = ("#", "//", "```")
-_PARQUET_BATCH_ROWS = 256  # a row may hold a photograph
+_PARQUET_BATCH_ROWS = 256  # few, because a row may hold a whole image
 
 
 def is_table_name(name: str) -> bool:
     return name.lower().endswith(TABLE_EXTENSIONS)
 
 
-def read_rows(path: str, data: DataConfig) -> Iterator[Row]:
-    """The content decides the format, since names lie."""
+def read_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+    """The content decides the format, because extensions are often wrong. Guesses go to `notes`."""
     with open(path, "rb") as file:
         start = file.read(4096)
     for marks, advice in _UNREAD_FORMATS.items():
@@ -38,20 +38,20 @@ def read_rows(path: str, data: DataConfig) -> Iterator[Row]:
             raise DataError(f"{path} {advice}.")
     if start.startswith(b"PAR1"):
         return _parquet_rows(path)
-    text = start.decode(unicode_encoding(start) or "utf-8-sig", "replace").lstrip()
-    if text.count("\0") > 2 + len(text) // 500:  # a database may leave one in a caption
+    text = start.decode(unicode_encoding(start), "replace").lstrip()
+    if text.count("\0") > 2 + len(text) // 500:  # a database may leave a stray zero byte in a caption
         raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON and Parquet.")
     extension = os.path.splitext(path)[1].lower()
     if extension not in (".json", ".jsonl", ".ndjson") and not text.startswith(('{"', "[{")):
-        return delimited_rows(path, data)
+        return delimited_rows(path, data, notes)
     if text.startswith("[") or (text and not _is_json_lines(path, data)):
         return _document_rows(path, is_list=text.startswith("["))
-    return _json_lines(path, data)
+    return _json_lines(path, data, notes)
 
 
 def _is_json_lines(path: str, data: DataConfig) -> bool:
     try:
-        first = json.loads(next(filter(str.strip, text_lines(path, data.encoding)), ""))
+        first = json.loads(next(filter(str.strip, text_lines(path, data.encoding, [])), ""))
         if isinstance(first, dict) and not any(map(names_an_image, first)):
             return not isinstance(first.get("images"), list)
         return False
@@ -59,8 +59,8 @@ def _is_json_lines(path: str, data: DataConfig) -> bool:
         return not path.lower().endswith(".json")
 
 
-def _json_lines(path: str, data: DataConfig) -> Iterator[Row]:
-    for number, line in enumerate(text_lines(path, data.encoding), 1):
+def _json_lines(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+    for number, line in enumerate(text_lines(path, data.encoding, notes), 1):
         if line.strip(", \t\n") and not line.lstrip().startswith(_REMARKS):
             try:
                 value = json.loads(line.rstrip().removesuffix(","), strict=False)
@@ -123,7 +123,7 @@ def _items(path: str, prefix: str) -> Iterator[Any]:
 
 
 class _Utf8:
-    """ijson reads only UTF-8 with no mark."""
+    """ijson reads only UTF-8 with no byte order mark."""
 
     def __init__(self, file: IO[str]) -> None:
         self._file = file
@@ -135,7 +135,7 @@ class _Utf8:
 @contextlib.contextmanager
 def _as_utf8(path: str) -> Iterator[_Utf8]:
     with open(path, "rb") as file:
-        encoding = unicode_encoding(file.read(4096)) or "utf-8-sig"
+        encoding = unicode_encoding(file.read(4))
     with open(path, encoding=encoding) as text:
         yield _Utf8(text)
 

@@ -60,7 +60,7 @@ def table_choices(data: DataConfig) -> tuple[object, ...]:
 
 def scan_table(path: str, data: DataConfig, facts: Facts, images: Path) -> Iterator[Record]:
     """Images that the table itself holds are copied to the file `images`, where workers can seek."""
-    rows = _rows(path, data)
+    rows = _rows(path, data, facts.notes)
     head = list(itertools.islice(rows, _HEAD_ROWS))
     if not any(row.cells for row in head):
         raise DataError(f"{path} has no rows that name an image and its caption.")
@@ -93,9 +93,9 @@ def scan_table(path: str, data: DataConfig, facts: Facts, images: Path) -> Itera
         facts.notes.append(f"{several_labels:,} images have several labels; the first of each is used.")
 
 
-def _rows(path: str, data: DataConfig) -> Iterator[Row]:
+def _rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
     with reading(path):
-        yield from read_rows(path, data)
+        yield from read_rows(path, data, notes)
 
 
 def _file_entries(
@@ -103,7 +103,10 @@ def _file_entries(
 ) -> Iterator[tuple[str, _Entry]]:
     remarks, example = 0, ""
     for row in rows:
-        cell, (captions, label) = str(image_in(row.cells.get(columns.image))), _words(row, columns)
+        cell, (captions, label) = (
+            str(image_in(row.cells.get(columns.image))),
+            _captions_and_label(row, columns),
+        )
         if not row.problem and not (captions or label or names_an_image(cell) or root.find(cell)):
             remarks, example = remarks + 1, example or row.place  # a footer or a comment
         elif cell:
@@ -123,7 +126,10 @@ def _stored_entries(rows: Iterable[Row], columns: Columns, images: Path) -> Iter
                 continue
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
             where, digest = [file.tell(), file.write(image)], probe_digest(io.BytesIO(image), 0, len(image))
-            yield xxhash.xxh3_128_hexdigest(image), _Entry(key, where, digest, *_words(row, columns), None)
+            yield (
+                xxhash.xxh3_128_hexdigest(image),
+                _Entry(key, where, digest, *_captions_and_label(row, columns), None),
+            )
 
 
 def _without_image(row: Row) -> _Entry:
@@ -136,7 +142,7 @@ def _locate(cell: str, root: ImageRoot) -> tuple[str, int, str | None]:
     return root.path(cell), draw(ascii(cell)), f"the image is not found at {root.path(cell)}"
 
 
-def _words(row: Row, columns: Columns) -> tuple[list[str], str | None]:
+def _captions_and_label(row: Row, columns: Columns) -> tuple[list[str], str | None]:
     captions = [text for name in columns.captions for text in texts_in(_unlisted(row.cells.get(name)))]
     label = row.cells.get(columns.label) if columns.label else None
     labels = texts_in(int(label) if isinstance(label, float) and label.is_integer() else label)
