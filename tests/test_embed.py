@@ -69,3 +69,9 @@ def test_bad_requests_are_refused_and_leave_nothing(words, told, capsys):
     assert cli("embed", *zoo.words("clip"), *words.split()) == 2
     assert told in capsys.readouterr().err
     assert sorted(os.listdir()) == ["blank.txt", "broken.png"]
+
+
+def test_a_guessed_encoding_of_the_texts_is_printed_once(capsys):
+    Path("texts.txt").write_bytes("café crème\ncrème brûlée\n".encode("cp1252"))
+    assert cli("embed", *zoo.words("clip"), "texts=texts.txt", "out=out.npz") == 0
+    assert capsys.readouterr().err.count("data.encoding") == 1

@@ -153,6 +153,12 @@ def test_a_packed_folder_is_read_by_its_manifest_and_checked_against_it(server, 
         train(load(f"{server.url}/set/"))
 
 
+def test_a_guessed_encoding_in_a_remote_shard_is_printed_once(server, load, capsys):
+    write(server.folder / "000.tar", tar_bytes([*pairs([0])[:1], ("0.txt", "café crème".encode("cp1252"))]))
+    train(load(f"{server.url}/000.tar"), epochs=2)
+    assert capsys.readouterr().err.count("data.encoding") == 1
+
+
 def test_a_wrong_stated_count_is_refused(server, load):
     write(server.folder / "sizes.json", '{"000.tar": 4, "pipe:touch sprung #.tar": 1}')
     with pytest.raises(DataError, match="has 3 samples, and the file that describes it says 4"):

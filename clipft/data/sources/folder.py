@@ -187,7 +187,7 @@ def _stamp(root: str, facts: Facts) -> str:
 
 
 def _walk(root: str) -> Iterator[_Listing]:
-    """Lists folders in the same order on every file system. Links are followed, except back to a folder above."""
+    """The order is the same on every file system. Links are followed, except back to a folder above."""
     pending = [(_Listing(root, (), []), frozenset[str]())]
     while pending:
         listing, above = pending.pop()
