@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -37,7 +38,7 @@ def table(tmp_path, load):
 def cells_of(tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "t.csv"
     return lambda content: [
-        list(row.cells.values()) for row in read_rows(str(write(path, content)), DataConfig())
+        list(row.cells.values()) for row in read_rows(str(write(path, content)), DataConfig(), [])
     ]
 
 
@@ -53,10 +54,14 @@ FORMS = {
     "bars": saved(ROWS, delimiter="|"),
     "sep line": "sep=;\r\n" + saved(ROWS, delimiter=";"),
     "all quoted": saved(ROWS, quoting=csv.QUOTE_ALL),
-    "old mac": saved(ROWS, lineterminator="\r").encode("mac_roman"),
+    "old mac line ends": saved(ROWS, lineterminator="\r"),
+    "backslash before a quote": saved(ROWS, quoting=csv.QUOTE_ALL).replace('""', '\\"'),
+    "space after the last quote": CLEAN.replace("\r\n", " \r\n"),
     "windows": CLEAN.encode("cp1252"),
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": saved(ROWS, delimiter="\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "title": "My photos, summer\r\n,\r\n" + CLEAN,
     "blank rows": CLEAN.replace("\r\n", "\r\n\r\n,\r\n"),
     "empty columns": saved([("", *row, "", "") for row in ROWS], ("", "image", "caption", "", "")),
@@ -88,7 +93,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_batches_of_a_clean_table(table, form):
     name = "other.json" if form in ("json list", "json mapping", "coco", "karpathy") else "other.csv"
-    other, clean = train(table(FORMS[form], name)), train(table(CLEAN))
+    dataset = table(FORMS[form], name)
+    assert {key.replace("\\", "/"): texts for key, texts in captions(dataset).items()} == EXPECTED
+    other, clean = train(dataset), train(table(CLEAN))
     assert [batch[1:] for batch in contents(other)] == [batch[1:] for batch in contents(clean)]
     assert [key.replace("\\", "/") for key in keys(other)] == keys(clean)
 
@@ -103,6 +110,12 @@ def test_captions_stay_as_typed(table):
 def test_a_stray_quote_swallows_no_row(table, separator, texts):
     rows = [(name, text) for (name, _), text in zip(ROWS, texts, strict=True)]
     assert captions(table(typed(separator, rows))) == {name: [text] for name, text in rows}
+
+
+def test_rows_after_a_cell_with_line_breaks_keep_their_line_numbers(table):
+    dataset = table('image,caption\nimg/a.jpg,"one,\n\n""two"""\nimg/b.jpg,"open\n,orphan\nimg/c.jpg,x\n')
+    assert captions(dataset) == {"img/a.jpg": ['one, "two"'], "img/b.jpg": ['"open'], "img/c.jpg": ["x"]}
+    assert list(skips(dataset)) == ["line 6"]
 
 
 def test_rows_of_one_image_are_one_sample_with_all_its_captions(table):
@@ -123,6 +136,7 @@ def test_numbered_caption_columns_and_labels(table):
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
         ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "in 'Satz', or come from the label"),
         ("caption,image\nx,img/a.jpg\nred, green,img/b.jpg\n", "line 3, has 3 cells"),
+        ('image,caption\nimg/a.jpg,x\n"img/b.jpg","a 12" pizza"\n', "line 3, has quotes"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
         ("url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),
         ("image,caption\n", "no rows"),
@@ -225,7 +239,11 @@ def test_whatever_a_csv_writer_saves_is_read_back(cells_of, texts, separator, qu
 @given(st.lists(st.text('ab ,"', min_size=1, max_size=10), min_size=1, max_size=8), st.sampled_from(",\t"))
 def test_no_quoting_typed_by_hand_loses_a_row(cells_of, texts, separator):
     rows = [(f"{number}.jpg", text) for number, text in enumerate(texts)]
-    assert [row[0] for row in cells_of(typed(separator, rows))] == [name for name, _ in rows]
+    try:
+        assert [row[0] for row in cells_of(typed(separator, rows))] == [name for name, _ in rows]
+    except DataError as error:
+        line = int(re.search(r"line (\d+), has quotes", str(error))[1])
+        assert texts[line - 2].count('"') >= 2
 
 
 @quick
@@ -237,4 +255,4 @@ def test_a_damaged_table_is_read_or_refused(cells_of, form, at, garbage):
     except DataError as error:
         assert "t.csv" in str(error)
     else:
-        assert len(rows) <= len(ROWS) + len(garbage) + 10
+        assert 0 < len(rows) <= len(ROWS) + len(garbage) + 10

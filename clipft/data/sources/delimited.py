@@ -1,9 +1,10 @@
 """CSV and TSV as spreadsheets and people save them."""
 
+import contextlib
 import csv
 import itertools
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipft.data.captions import caption_fields, plain_name
@@ -13,7 +14,7 @@ from clipft.data.text import text_lines
 from clipft.errors import DataError
 from clipft.schema.data import DataConfig
 
-SEPARATORS = "\t;|,"  # the rarer in prose, the earlier
+SEPARATORS = "\t;|,"  # on a tie the earlier wins, because it is rarer in captions
 _HEAD_LINES = 200
 _MAX_CELL_LINES = 1000
 
@@ -28,7 +29,7 @@ def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Ro
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE) if head else None
     head = head[1:] if declared else head
     separator = _chosen_separator(data) or (declared[1] if declared else _detect_separator(head, data))
-    first_rows = list(_Splitter(separator, head).records(head))
+    first_rows = list(_records(head, separator, head))
     if not first_rows:
         return
     header_line, names = _header(first_rows, data)
@@ -37,18 +38,16 @@ def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Ro
             f"{path} has one column, and a table needs an image and a caption. "
             "If it has more, name what stands between them with data.separator."
         )
-    # Someone who types a last column of prose does not quote its commas.
-    ends_in_prose = bool(caption_fields(names[-1:])) or (
+    # People who type captions into the last column do not quote their commas.
+    ends_in_caption = bool(caption_fields(names[-1:])) or (
         len(names) == 2 and any(names_an_image(cells[0]) for _, cells in first_rows)
     )
-    splitter = _Splitter(separator, head, len(names))
-    for number, cells in splitter.records(
-        line for line in itertools.chain(head, lines) if line[0] >= header_line
-    ):
+    body = (line for line in itertools.chain(head, lines) if line[0] >= header_line)
+    for number, cells in _records(body, separator, head, len(names), path):
         if number == header_line or [cell.strip() for cell in cells] == names:  # joined files repeat it
             continue
         if len(cells) > len(names):
-            if not ends_in_prose:
+            if not ends_in_caption:
                 raise DataError(
                     f"{path}, line {number:,}, has {len(cells)} cells for {len(names)} columns.\n"
                     f"Put the cell that holds {separator!r} in double quotes."
@@ -57,78 +56,64 @@ def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Ro
         yield Row(f"line {number}", dict(itertools.zip_longest(names, cells, fillvalue="")))
 
 
-class _Splitter:
-    """`csv` alone lets one stray quote swallow every row up to the next."""
+def _records(
+    lines: Iterable[_Line], separator: str, head: Sequence[_Line], width: int = 0, path: str = ""
+) -> Iterator[_Cells]:
+    """Rows that are not blank, without their empty last cells. With a `path`, unclear quotes are refused."""
+    has_images = any(_has_image(text, separator) for _, text in head)
 
-    def __init__(self, separator: str, head: Sequence[_Line], width: int | None = None) -> None:
-        self.separator, self.width = separator, width
-        self.has_image_names = any(self._names_an_image(text) for _, text in head)
-        gap = re.escape(separator)
-        end = rf" *+(?={gap}|\Z)"
-        with_bare_quotes = rf'(?:[^"{gap}]|"(?!{end})|{gap}(?! *")){{0,2000}}+'
-        self._cell = re.compile(rf' *+(?:"((?:[^"]|"")*+)"|"({with_bare_quotes})"){end}')
+    def one_row(lines: Iterator[_Line]) -> Iterator[str]:
+        """Ends before a second row begins, so that a stray quote cannot swallow it."""
+        rows = 0
+        for _, text in itertools.islice(lines, _MAX_CELL_LINES + 1):
+            rows += _has_image(text, separator) if has_images else text.count(separator) + 1 >= (width or 2)
+            if rows > 1:
+                return
+            yield text
 
-    def records(self, lines: Iterable[_Line]) -> Iterator[_Cells]:
-        """Rows that are not blank, without their empty last cells."""
-        remaining, ahead = iter(lines), deque[_Line]()
-        while line := (ahead.popleft() if ahead else next(remaining, None)):
-            number, text = line
-            if '"' not in text:
-                cells = text.rstrip("\n").split(self.separator)
-            else:
-                cells = self._strict(text) or self._spanning(text, ahead, remaining) or self._lenient(text)
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                yield number, cells
+    lines = iter(lines)
+    while line := next(lines, None):
+        number, text = line
+        cells = None
+        if '"' in text and not (cells := _quoted([text], separator, width)[0]):
+            lines, ahead = itertools.tee(lines)
+            cells, used = _quoted(one_row(itertools.chain([line], ahead)), separator, width)
+            del ahead  # or `tee` would keep every later line for it
+            for _ in range(used - 1):
+                next(lines)
+            cells = cells or _quoted([text.rstrip().replace('\\"', '""')], separator, width)[0]
+            if not cells and path and _has_quoted_cell(text, separator):
+                raise DataError(
+                    f"{path}, line {number:,}, has quotes that can be read in more than one way.\n"
+                    'Put each cell that holds a quote or a separator in quotes, and write " inside it as "".'
+                )
+        cells = cells or next(csv.reader([text], delimiter=separator, quoting=csv.QUOTE_NONE))
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells:
+            yield number, cells
 
-    def _strict(self, text: str) -> list[str] | None:
-        try:
-            (cells,) = csv.reader([text], delimiter=self.separator, strict=True, skipinitialspace=True)
-        except (csv.Error, ValueError):
-            return None
-        return None if self.width and any(cell.strip() for cell in cells[self.width :]) else cells
 
-    def _spanning(self, text: str, ahead: deque[_Line], remaining: Iterator[_Line]) -> list[str] | None:
-        """A quoted cell with line breaks, unless the lines that it would take are rows themselves."""
-        rows = int(self._is_row(text))
-        for taken in range(_MAX_CELL_LINES if text.count('"') % 2 else 0):
-            if taken == len(ahead):
-                ahead.extend(itertools.islice(remaining, 1))
-            if taken == len(ahead):
-                break
-            following = ahead[taken][1]
-            text, rows = text + following, rows + self._is_row(following)
-            if rows > 1 or len(text) > MAX_TEXT_BYTES:
-                break
-            if '"' in following and (cells := self._strict(text)):
-                for _ in range(taken + 1):
-                    ahead.popleft()
-                return cells
-        return None
+def _quoted(lines: Iterable[str], separator: str, width: int) -> tuple[list[str], int]:
+    """The first row and how many lines it takes. No cells, if it is not valid CSV or is too wide."""
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):
+        cells = next(reader)
+        if not (width and any(cell.strip() for cell in cells[width:])):
+            return cells, reader.line_num
+    return [], 0
 
-    def _lenient(self, text: str) -> list[str]:
-        """A quote that does not enclose a whole cell is a character like any other."""
-        text, cells, start = text.rstrip("\n"), [], 0
-        while start <= len(text):
-            if quoted := self._cell.match(text, start):
-                cells.append((quoted[1] or quoted[2] or "").replace('""', '"').replace('\\"', '"'))
-                start = quoted.end() + 1
-            else:
-                end = text.find(self.separator, start)
-                cells.append(text[start:] if end < 0 else text[start:end])
-                start += len(cells[-1]) + 1
-        return cells
 
-    def _is_row(self, text: str) -> bool:
-        if self.has_image_names:
-            return self._names_an_image(text)
-        return text.count(self.separator) + 1 >= (self.width or 2)
+def _has_quoted_cell(text: str, separator: str) -> bool:
+    """Whether a cell starts with a quote, and it or a later cell ends with another."""
+    gap = re.escape(separator)
+    opening = re.search(rf'(^|{gap}) *+"', text)
+    return bool(opening and re.search(rf'" *+({gap}|$)', text[opening.end() :]))
 
-    def _names_an_image(self, text: str) -> bool:
-        return self.separator in text and any(
-            names_an_image(cell.strip().strip('"')) for cell in text.split(self.separator)
-        )
+
+def _has_image(text: str, separator: str) -> bool:
+    cells = text.split(separator)
+    return len(cells) > 1 and any(names_an_image(cell.strip().strip('"')) for cell in cells)
 
 
 def _chosen_separator(data: DataConfig) -> str | None:
@@ -139,8 +124,10 @@ def _chosen_separator(data: DataConfig) -> str | None:
 
 
 def _detect_separator(head: Sequence[_Line], data: DataConfig) -> str:
+    """Prefers known column names, then image names in cells of their own, then rows of equal width."""
+
     def fit(separator: str) -> tuple[int, int, int]:
-        rows = [cells for _, cells in _Splitter(separator, head).records(head) if len(cells) > 1]
+        rows = [cells for _, cells in _records(head, separator, head) if len(cells) > 1]
         known = max((sum(is_known_column(cell, data) for cell in cells) for cells in rows), default=0)
         commonest_width = max(Counter(map(len, rows)).values(), default=0)
         return min(known, 2) // 2, sum(any(map(names_an_image, cells)) for cells in rows), commonest_width
