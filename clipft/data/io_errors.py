@@ -1,8 +1,7 @@
-"""I/O errors on the user's data and on the cache, as refusals that name the file and the fix."""
+"""Retries failed reads, and turns I/O errors into messages that name the file and the fix."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,15 +32,25 @@ def caching(folder: Path) -> Iterator[None]:
 
 
 def with_retries(read: Callable[[], T], path: str) -> T:
-    """An I/O error says nothing about the sample, so it is retried and then stops the run."""
-    pauses = iter(READ_RETRY_SECONDS)
-    while True:
-        try:
-            return read()
-        except OSError as error:
-            if (pause := next(pauses, None)) is None:
-                raise DataError(
-                    f"Cannot read {path}: {error.strerror or error}.\n"
-                    "Put the file back as it was, or mend its permissions or its disk, and run again."
-                ) from error
-            time.sleep(pause)
+    """An I/O error does not mean that the sample is bad, so it is retried and then stops the run."""
+    with contextlib.suppress(OSError):  # nearly every read succeeds, and need not pay for tenacity
+        return read()
+    try:
+        return retry(read, READ_RETRY_SECONDS, lambda error: isinstance(error, OSError))
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {path}: {error.strerror or error}.\n"
+            "Put the file back as it was, or mend its permissions or its disk, and run again."
+        ) from error
+
+
+def retry(attempt: Callable[[], T], pauses: Sequence[float], may_pass: Callable[[BaseException], bool]) -> T:
+    """Try again after each pause while the error is one that may pass, and then raise the last error."""
+    import tenacity  # here, so that data workers start without it
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, pauses)),
+        stop=tenacity.stop_after_attempt(len(pauses) + 1),
+        reraise=True,
+    )(attempt)

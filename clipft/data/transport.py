@@ -8,20 +8,21 @@ import select
 import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from clipft.data.cache import Cancelled, NoRoom, Writer
+from clipft.data.io_errors import retry
 from clipft.data.locations import is_command, redact, redact_text
 from clipft.errors import ClipftError, DataError, first_line, require
 from clipft.units import MIB
 
 RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
-TIMEOUT_SECONDS = 60.0  # without a byte
+TIMEOUT_SECONDS = 60.0  # the longest wait for the next byte
 MAX_SMALL_FILE_BYTES = 64 * MIB
 _REFUSALS = (400, 401, 403, 404, 405, 410)
+_OUR_ERRORS = (ClipftError, Cancelled, NoRoom, MemoryError)
 _VERSION_FIELDS = ("ETag", "Last-Modified", "LastModified", "blob_id", "mtime", "updated")
 
 T = TypeVar("T")
@@ -97,24 +98,24 @@ def matching(pattern: str) -> list[str]:
 
 
 def _retried(attempt: Callable[[], T], url: str) -> T:
-    pauses = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return attempt()
-        except (ClipftError, Cancelled, NoRoom, MemoryError):
-            raise
-        except Exception as error:  # each store has errors of its own
-            reason, final = _explain(error, url)
-        if final:
-            raise Unavailable(
-                f"Cannot fetch {redact(url)}: {reason}.\nCheck the address and your credentials."
-            )
-        if (pause := next(pauses, None)) is None:
-            raise DataError(
-                f"Cannot fetch {redact(url)}: {reason}, after {len(RETRY_SECONDS) + 1} tries.\n"
-                "Check the server and the network, and run again."
-            )
-        time.sleep(pause)
+    def may_pass(error: BaseException) -> bool:
+        return isinstance(error, Exception) and not (
+            isinstance(error, _OUR_ERRORS) or _explain(error, url)[1]
+        )
+
+    try:
+        return retry(attempt, RETRY_SECONDS, may_pass)
+    except _OUR_ERRORS:
+        raise
+    except Exception as error:  # each store has errors of its own
+        reason, final = _explain(error, url)
+    # Raised outside `except`, because the store's error may hold credentials.
+    if final:
+        raise Unavailable(f"Cannot fetch {redact(url)}: {reason}.\nCheck the address and your credentials.")
+    raise DataError(
+        f"Cannot fetch {redact(url)}: {reason}, after {len(RETRY_SECONDS) + 1} tries.\n"
+        "Check the server and the network, and run again."
+    )
 
 
 def _explain(error: BaseException, url: str) -> tuple[str, bool]:
@@ -203,7 +204,7 @@ def _file_system(url: str) -> Any:
 
 @functools.cache
 def _s3_file_system(settings: tuple[tuple[str, str], ...], timeout: float) -> Any:
-    """One for each state of the environment. Without credentials, public buckets are still read."""
+    """Cached by the `AWS_*` settings. Without credentials, public buckets are still read."""
     import botocore.session
     import s3fs
 
@@ -214,5 +215,5 @@ def _s3_file_system(settings: tuple[tuple[str, str], ...], timeout: float) -> An
         use_listings_cache=False,
         skip_instance_cache=True,
     )
-    system.retries = 1  # `_retried` is the one loop
+    system.retries = 1  # `_retried` does the retrying
     return system
