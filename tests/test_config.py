@@ -9,25 +9,35 @@ import yaml
 import clipft
 from clipft.cli import COMMANDS
 from clipft.config.overrides import sweep
+from clipft.schema import Config
+from clipft.schema.convert import from_plain, lookup
 from clipft.units import GIB
 from support import TINY, cli
 
 CONF = Path(__file__).parents[1] / "conf"
 
 
-@pytest.mark.parametrize("command", [None, *COMMANDS])
-def test_help_answers_without_torch(command):
-    words = [command, "--help"] if command else ["--help"]
+def with_value(key, value):
+    group, name = key.split(".")
+    return from_plain(Config, {group: {name: value}})
+
+
+def test_every_help_answers_without_heavy_libraries():
     script = f"""
 import sys
 from clipft.cli import main
-try:
-    main({words})
-finally:
-    assert "torch" not in sys.modules
+for words in {[["--help"], *([command, "--help"] for command in COMMANDS)]}:
+    try:
+        assert not main(words), words
+    except SystemExit as stop:
+        assert not stop.code, words
+    assert not {{"torch", "pydantic", "chardet", "tenacity"}} & set(sys.modules), words
+    print("<end>")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0 and "usage: clipft" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    answers = done.stdout.split("<end>")[:-1]
+    assert len(answers) == 1 + len(COMMANDS) and all("usage: clipft" in answer for answer in answers)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +103,53 @@ def test_values_arrive_as_people_mean_them():
 def test_defaults_follow_the_tuning(mode, lr, augment):
     config = clipft.load_config(f"tune={mode}")
     assert (config.optim.lr, config.data.augment) == (lr, augment)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("train.batch_size", "8", 8),
+        ("train.batch_size", 8.0, 8),
+        ("train.batch_size", "\uff18", 8),
+        ("optim.lr", 1, 1.0),
+        ("optim.lr", "1e-5", 1e-5),
+        ("memory.chunk_size", "auto", None),
+        ("memory.recompute_text_blocks", "all", "all"),
+        ("model.name", "auto", "auto"),
+        ("model.name", 7, "7"),
+        ("data.train", Path("a"), ("a",)),
+        ("data.train", None, ()),
+        ("data.weights", [3, 1], (3.0, 1.0)),
+        ("cache.features", "1MiB", 2**20),
+    ],
+)
+def test_plain_values_get_the_type_of_their_key(key, value, expected):
+    assert repr(lookup(with_value(key, value), key)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("train.batch_size", True, "expected a whole number."),
+        ("train.batch_size", 1.5, "expected a whole number."),
+        ("train.batch_size", None, "expected a whole number."),
+        ("optim.lr", True, "expected a number."),
+        ("train.compile", 1, "expected true or false."),
+        ("model.name", False, "expected text."),
+        ("data.weights", [1, 0], "it must be above 0."),
+        ("data.val_fraction", 1, "it must be below 1."),
+        ("data.max_skipped", 2, "it must be at most 1."),
+        ("memory.budget", "0GiB", "it must be above 0."),
+        ("memory.recompute_text_blocks", -1, "it must be at least 0."),
+        ("memory.recompute_text_blocks", "al", "expected a whole number, or one of all. Did you mean 'all'?"),
+        ("log.trackers", ["wand"], "expected one of tensorboard, wandb. Did you mean 'wandb'?"),
+        ("train.max_time", "soon", "expected a duration, like 90s, 45m, 11h30m or 11:30:00."),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_key_and_what_was_expected(key, value, message):
+    with pytest.raises(clipft.ConfigError) as caught:
+        with_value(key, value)
+    assert str(caught.value) == f"{key}={value!r} is not valid: {message}"
 
 
 def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):

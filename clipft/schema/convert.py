@@ -1,20 +1,22 @@
-"""Between plain YAML or JSON values and the typed dataclasses, with errors that name the key."""
+"""Converts plain YAML or JSON values to the typed dataclasses and back. pydantic checks each value."""
 
 import dataclasses
-import math
+import functools
 import operator
 import os
 import types
 import typing
+import unicodedata
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from clipft.errors import ConfigError, did_you_mean
+from clipft.schema.fields import Bounds
 from clipft.units import Bytes, Seconds, parse_bytes, parse_seconds
 
 T = TypeVar("T")
 
-_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+_LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 def from_plain(schema: type[T], values: Any, prefix: str = "") -> T:
@@ -29,7 +31,7 @@ def from_plain(schema: type[T], values: Any, prefix: str = "") -> T:
         if dataclasses.is_dataclass(hints[name]):
             typed[name] = from_plain(hints[name], value, f"{prefix}{name}.")
         else:
-            typed[name] = _checked(prefix + name, value, hints[name], fields[name].metadata.get("bounds", {}))
+            typed[name] = _checked(prefix + name, value, hints[name], fields[name].metadata.get("bounds", ()))
     for name, field in fields.items():
         if name not in typed and field.default is field.default_factory is dataclasses.MISSING:
             raise ConfigError(f"'{prefix}{name}=' is required. {field.metadata.get('doc', '')}")
@@ -80,82 +82,73 @@ def unknown_key(name: str, valid: list[str]) -> ConfigError:
     return ConfigError(f"Unknown key '{name}'.{hint or did_you_mean(name, valid)}")
 
 
-def _checked(name: str, value: Any, hint: Any, bounds: Mapping[str, float]) -> Any:
-    try:
-        typed = _convert(value, hint)
-    except ValueError as expected:
-        end = "" if str(expected).endswith((".", "?")) else "."
-        raise ConfigError(f"{name}={value!r} is not valid: expected {expected}{end}") from None
-    for item in typed if isinstance(typed, tuple) else (typed,):
-        for words, bound in bounds.items():
-            if isinstance(item, int | float) and not _BOUNDS[words](item, bound):
-                raise ConfigError(f"{name}={value!r} is not valid: it must be {words} {bound}.")
-    return typed
+def _checked(name: str, value: Any, hint: Any, bounds: Bounds) -> Any:
+    from pydantic import ValidationError  # here, so that `--help` and `doctor` start without it
 
-
-def _convert(value: Any, hint: Any) -> Any:
-    """Raises ValueError with a description of what was expected."""
-    origin, options = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return _first_that_fits(value, options)
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(_convert(item, options[0]) for item in items)
-    if origin is Literal:
-        if value in options:
-            return value
-        raise ValueError(f"one of {', '.join(options)}.{did_you_mean(str(value), options)}")
-    return _SCALARS[hint](value)
-
-
-def _first_that_fits(value: Any, options: tuple[Any, ...]) -> Any:
-    if types.NoneType in options and (value is None or (value == "auto" and str not in options)):
+    options = typing.get_args(hint)
+    if types.NoneType in options and str not in options and value == "auto":
         return None
-    expectations = []
-    for option in options:
-        if option is not types.NoneType:
-            try:
-                return _convert(value, option)
-            except ValueError as expected:
-                expectations.append(str(expected))
-    raise ValueError(", or ".join(expectations))
-
-
-def _number(value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError("a number")
-    return number
+        return _adapter(hint, bounds).validate_python(value)
+    except ValidationError as error:
+        problems = error.errors()
+    for limit, bound in bounds:
+        if any(limit in problem.get("ctx", ()) for problem in problems):
+            raise ConfigError(f"{name}={value!r} is not valid: it must be {_LIMITS[limit]} {bound}.")
+    units = problems[0].get("ctx", {}).get("error")  # the parsers of sizes and durations give examples
+    expected = f"{units}." if units else _expected(hint, problems[0]["input"])
+    raise ConfigError(f"{name}={value!r} is not valid: expected {expected}")
 
 
-def _whole_number(value: Any) -> int:
-    if isinstance(value, str) and value.strip().isdecimal():
-        return int(value)
-    if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 != 0:
-        raise ValueError("a whole number")
-    return int(value)
+def _expected(hint: Any, value: Any) -> str:
+    options = typing.get_args(hint)
+    if typing.get_origin(hint) is Literal:
+        return f"one of {', '.join(options)}.{did_you_mean(str(value), options)}"
+    if options:
+        kinds = [_expected(option, value) for option in options if option not in (types.NoneType, ...)]
+        return ", or ".join([kind.rstrip(".") for kind in kinds[:-1]] + kinds[-1:])
+    return {bool: "true or false.", int: "a whole number.", float: "a number.", str: "text."}[hint]
 
 
-def _flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false")
-    return value
+@functools.cache
+def _adapter(hint: Any, bounds: Bounds) -> Any:
+    from pydantic import BeforeValidator, Field, StrictBool, StrictStr, TypeAdapter
+
+    in_range = Field(**dict(bounds))  # type: ignore[call-overload]
+    scalars = {
+        bool: StrictBool,
+        int: Annotated[int, in_range, BeforeValidator(_as_number)],
+        float: Annotated[float, in_range, Field(allow_inf_nan=False), BeforeValidator(_as_number)],
+        str: Annotated[StrictStr, BeforeValidator(_as_text)],
+        Bytes: Annotated[int, in_range, BeforeValidator(parse_bytes)],
+        Seconds: Annotated[float, in_range, BeforeValidator(parse_seconds)],
+    }
+
+    def annotated(hint: Any) -> Any:
+        origin, options = typing.get_origin(hint), typing.get_args(hint)
+        if origin is tuple:
+            return Annotated[
+                types.GenericAlias(tuple, (annotated(options[0]), ...)), BeforeValidator(_as_list)
+            ]
+        if origin in (typing.Union, types.UnionType):
+            return functools.reduce(operator.or_, map(annotated, options))
+        return scalars.get(hint, hint)
+
+    return TypeAdapter(annotated(hint))
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
-        raise ValueError("text")
-    return str(value)
+def _as_number(value: Any) -> Any:
+    """pydantic would take `true` for 1, and would refuse the full-width digits of East Asian keyboards."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFKC", value)
+    return None if isinstance(value, bool) else value
 
 
-_SCALARS: dict[Any, Any] = {
-    bool: _flag,
-    int: _whole_number,
-    float: _number,
-    str: _text,
-    Bytes: parse_bytes,
-    Seconds: parse_seconds,
-}
+def _as_text(value: Any) -> Any:
+    return (
+        str(value) if isinstance(value, int | float | os.PathLike) and not isinstance(value, bool) else value
+    )
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]

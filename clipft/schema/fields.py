@@ -5,6 +5,8 @@ from typing import Any
 
 REQUIRED: Any = MISSING
 
+Bounds = tuple[tuple[str, float], ...]  # under pydantic's names, like ("ge", 1)
+
 
 def key(
     default: Any,
@@ -16,12 +18,6 @@ def key(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    return field(
-        default=default,
-        metadata={
-            "doc": doc,
-            "resumable": resumable,
-            "bounds": {name: bound for name, bound in bounds.items() if bound is not None},
-        },
-    )
+    limits = {"ge": at_least, "gt": above, "le": at_most, "lt": below}
+    bounds = tuple((name, bound) for name, bound in limits.items() if bound is not None)
+    return field(default=default, metadata={"doc": doc, "resumable": resumable, "bounds": bounds})
