@@ -1,7 +1,12 @@
+import functools
+import json
+import os
 from pathlib import Path
 
 import pytest
 
+from clipft import cli
+from clipft.config.compose import Overrides
 from clipft.data import io_errors
 from clipft.data.datasets import open_dataset
 from clipft.schema.data import CacheConfig, DataConfig
@@ -30,3 +35,24 @@ def real_data():
 @pytest.fixture(autouse=True)
 def quick_read_retries(monkeypatch):
     monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (0, 0))
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test here cuts the power, and syncing and then deleting each index is slow."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@functools.cache
+def _composed(choices, values, compose=Overrides.compose):
+    return compose(Overrides(dict(choices), json.loads(values)))
+
+
+@pytest.fixture
+def command(cache, monkeypatch):
+    """Runs a command on the test's cache. Hydra is slow, so it composes each set of overrides once."""
+    monkeypatch.setenv("CLIPFT_CACHE", cache.dir)
+    monkeypatch.setattr(
+        Overrides, "compose", lambda self: _composed(tuple(self.choices.items()), json.dumps(self.values))
+    )
+    return lambda *words: cli.main(list(words))

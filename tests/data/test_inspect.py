@@ -2,15 +2,14 @@ import json
 
 import pytest
 
-from clipft import cli
 from data.kit import picture, write_files
 
 
 @pytest.fixture
-def inspect(tmp_path, cache, capsys, monkeypatch):
+def inspect(tmp_path, command, capsys, monkeypatch):
     def inspect(*words):
         common = ["model=tiny", "data=table", "data.train=t.csv", "data.val=v.csv", "data.workers=0"]
-        assert cli.main(["inspect", *common, f"cache.dir={cache.dir}", *words]) == 0
+        assert command("inspect", *common, *words) == 0
         return capsys.readouterr()
 
     training = (

@@ -4,7 +4,6 @@ import json
 import pytest
 from PIL import Image
 
-from clipft import cli
 from clipft.data import pack as packing
 from clipft.errors import DataError
 from data.kit import (
@@ -27,10 +26,8 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def pack(out, cache):
-    return lambda source, *words: cli.main(
-        ["pack", f"src={source}", f"out={out}", f"cache.dir={cache.dir}", "data.workers=0", *words]
-    )
+def pack(out, command):
+    return lambda source, *words: command("pack", f"src={source}", f"out={out}", "data.workers=0", *words)
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from urllib.parse import unquote
 
 import pytest
 
-from clipft import cli
 from clipft.data import transport
 from clipft.data.batch import Position
 from clipft.data.cache import ShardCache
@@ -141,9 +140,9 @@ def test_a_resume_on_a_fresh_machine(server, load, cache, tmp_path, form):
     assert contents(train(again, 2, 4, start=whole[4].following)) == contents(whole[5:])
 
 
-def test_a_packed_folder_is_read_by_its_manifest_and_checked_against_it(server, load, cache, tmp_path):
-    words = [f"src={server.folder}", f"out={tmp_path / 'packed'}", "shard_size=13", f"cache.dir={cache.dir}"]
-    cli.main(["pack", *words, "data.workers=0"])
+def test_a_packed_folder_is_read_by_its_manifest_and_checked_against_it(server, load, command, tmp_path):
+    words = [f"src={server.folder}", f"out={tmp_path / 'packed'}", "shard_size=13"]
+    command("pack", *words, "data.workers=0")
     server.folder = tmp_path / "packed"
     remote, local = load(f"{server.url}/set/"), load(server.folder)
     assert remote.fingerprint == local.fingerprint
