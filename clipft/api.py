@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clipft import allocator
 from clipft.commands import eval as eval_command
 from clipft.commands import export as export_command
 from clipft.commands import resume as resume_command
 from clipft.config.checks import finalize
 from clipft.config.compose import Item, Overrides, take_arguments
-from clipft.launch import requests
-from clipft.schema import Config
-from clipft.schema.convert import lookup, walk
+from clipft.config.convert import lookup, walk
+from clipft.config.schema import Config
+from clipft.run import request as requests
+from clipft.util import allocator
 
 Override = str | Mapping[str, Any] | list[str] | tuple[str, ...] | Config
 Location = str | os.PathLike[str]

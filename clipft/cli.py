@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from types import ModuleType
 
-from clipft import allocator
 from clipft.commands.call import Call
+from clipft.config.convert import walk
 from clipft.errors import ClipftError, ConfigError, did_you_mean
 from clipft.reporting import console
-from clipft.schema.convert import walk
+from clipft.util import allocator
 from clipft.version import __version__
 
 COMMANDS = {

@@ -26,12 +26,12 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
-from clipft.data.pipeline import Loader
-from clipft.host import tree_memory
-from clipft.preprocessing import ImageSpec, Preprocessing
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.data.loading.loader import Loader
+from clipft.util.host import tree_memory
+from clipft.util.preprocessing import ImageSpec, Preprocessing
 
 BATCH_SIZE, WORKERS, PREFETCH = 32, 2, 2
 MB = 10**6

@@ -61,10 +61,10 @@ def main() -> None:
 
 
 def make_shard(source: Path, size: tuple[int, int], quality: int, folder: Path) -> Path:
+    from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.datasets import open_dataset
     from clipft.data.images import as_viewed, opened
-    from clipft.data.pack import PackOptions, pack
-    from clipft.schema.data import CacheConfig, DataConfig
+    from clipft.data.tools.pack import PackOptions, pack
 
     data, cache = DataConfig(), CacheConfig()
     usable = harness.usable_samples(source)
@@ -130,11 +130,11 @@ def serve(side: str, shard: str, batches: int) -> None:
 def our_batches(shard: str) -> Iterator[Any]:
     import open_clip
 
+    from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.batch import Position
     from clipft.data.datasets import open_dataset
-    from clipft.data.pipeline import Loader
-    from clipft.preprocessing import ImageSpec, Preprocessing
-    from clipft.schema.data import CacheConfig, DataConfig
+    from clipft.data.loading.loader import Loader
+    from clipft.util.preprocessing import ImageSpec, Preprocessing
 
     tokenizer = open_clip.get_tokenizer(MODEL)
     spec = ImageSpec((SIDE, SIDE), open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)

@@ -57,7 +57,7 @@ import json, resource, sys, torch, torch.nn.functional as F
 from open_clip.loss import ClipLoss
 from clipft.losses.contrastive import Pairs
 from clipft.losses.objective import Embeddings, Objective
-from clipft import allocator
+from clipft.util import allocator
 import psutil
 allocator.configure()
 kind, device = sys.argv[1:]
@@ -72,7 +72,7 @@ print(json.dumps(torch.cuda.max_memory_allocated() - before if device == "cuda" 
 """
 RANKING = """
 import json, numpy as np, psutil, torch
-from clipft.evaluation.ranking import ranks
+from clipft.inference.ranking import ranks
 images, texts = torch.randn(100_000, 512), torch.randn(100_000, 512)
 before = psutil.Process().memory_info().rss
 ranks(images, texts, np.arange(100_000).repeat(2).reshape(-1, 2))

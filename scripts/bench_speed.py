@@ -55,7 +55,7 @@ CONTESTS = {
     ],
 }
 WITH_PEERS_BLAS = """
-from clipft import allocator
+from clipft.util import allocator
 allocator.configure()
 import sys, clipft.cli, clipft.models.products
 clipft.models.products.USE_ONEDNN = False
@@ -118,8 +118,8 @@ def useful_flops(shards: Path) -> float:
     """Of one sample's forward and backward pass, without padding and without a second forward."""
     import open_clip
 
+    from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.datasets import open_dataset
-    from clipft.schema.data import CacheConfig, DataConfig
 
     captions = open_dataset((str(shards),), DataConfig(), CacheConfig()).sample_captions(400)
     tokens = (open_clip.tokenize(captions) > 0).sum(1).float().mean().item()

@@ -45,7 +45,9 @@ def clipft(words: list[str], log: Path) -> None:
 def start(*words: str, log: Path) -> multiprocessing.Process:
     # Forked from a process that has the libraries loaded, so that the kills fall in clipft's own work.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["clipft.launch.rank", "clipft.models.open_clip_backend", "webdataset"])
+    context.set_forkserver_preload(
+        ["clipft.run.launch", "clipft.models.backends.open_clip.source", "webdataset"]
+    )
     process = context.Process(target=clipft, args=(list(words), log))
     process.start()
     return process

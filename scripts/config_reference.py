@@ -4,9 +4,9 @@ import itertools
 import typing
 from pathlib import Path
 
-from clipft.schema import Config
-from clipft.schema.convert import walk
-from clipft.units import GIB, Bytes
+from clipft.config.convert import walk
+from clipft.config.schema import Config
+from clipft.util.units import GIB, Bytes
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 HEADING = "## Keys\n"

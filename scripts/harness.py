@@ -92,8 +92,8 @@ def clipft_json(*words: object) -> Any:
 
 
 def usable_samples(source: Path) -> Iterator[Any]:
+    from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.datasets import open_dataset
-    from clipft.schema.data import CacheConfig, DataConfig
 
     if not source.exists():
         sys.exit(f"{source} is missing. Name captioned photographs with --data.")

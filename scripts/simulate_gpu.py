@@ -229,7 +229,10 @@ def _choose_device(name: str, *_: Any, **__: Any) -> torch.device:
 
 
 def _modules_that_choose_a_device() -> list[Any]:
-    return [importlib.import_module(f"clipft.{name}") for name in ("devices", "launch.rank", "build.scoring")]
+    return [
+        importlib.import_module(f"clipft.{name}")
+        for name in ("util.devices", "run.launch", "inference.session")
+    ]
 
 
 def _is_on_gpu(x: Any) -> bool:
@@ -293,13 +296,15 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: A
 
 def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
     """Plans for CUDA, and counts the second step. Captions are of full length, as `clipft plan` assumes."""
-    from clipft.build import learner, model, planning
     from clipft.config.compose import Overrides
     from clipft.data.batch import Batch, Position
+    from clipft.memory import planning
     from clipft.memory.forecast import forecast
+    from clipft.models import build as model
     from clipft.parallel import group, job, strategies
-    from clipft.tensorfile import LazyTensor
+    from clipft.run import build_learner as learner
     from clipft.training.feed import arrange, share
+    from clipft.util.tensorfile import LazyTensor
 
     with contextlib.ExitStack() as stack:
         cache = ("cache.dir", stack.enter_context(tempfile.TemporaryDirectory()))  # its features are zeros
@@ -322,7 +327,7 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         for step in range(2):
             images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
             tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])
-            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position())
+            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position(), [{}] * size)
             tally.reset()
             built.learn(share(arrange(batch, encoder), strategy.group), step, lr=1e-5)
     counts = ("kernels", "casts", "syncs", "sync_sites", "transfers", "transfer_bytes", "peak_bytes")

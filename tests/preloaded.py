@@ -5,8 +5,6 @@ import gc
 import torch.distributed.fsdp  # noqa: F401
 import webdataset  # noqa: F401
 
-import clipft.launch.rank
-import clipft.models.open_clip_backend  # noqa: F401
 import support  # noqa: F401
 
 gc.freeze()  # or each child's first collection copies every page

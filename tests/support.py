@@ -12,16 +12,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import clipft
-from clipft import devices
-from clipft.build import model
-from clipft.build.learner import build_learner, join_ranks, load_encoder
-from clipft.build.planning import Survey
 from clipft.checkpoint.state import RunState
 from clipft.cli import main
 from clipft.data.batch import Batch, Position
+from clipft.memory.planning import Survey
+from clipft.models import build as model
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
+from clipft.run.build_learner import build_learner, join_ranks, load_encoder
 from clipft.training.feed import arrange, share
+from clipft.util import devices
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)
@@ -88,7 +88,16 @@ def random_batch(source, captions=CAPTIONS, rows=slice(None)):
     inputs = source.preprocessing
     images = np.random.default_rng(0).integers(0, 256, (len(captions), *inputs.image.size, 3), np.uint8)
     ids = np.arange(len(captions))[rows]
-    return Batch(images[rows], inputs.tokenize(captions)[rows], ids, list(map(str, ids)), [], 0, Position())
+    return Batch(
+        images[rows],
+        inputs.tokenize(captions)[rows],
+        ids,
+        list(map(str, ids)),
+        [],
+        0,
+        Position(),
+        [{}] * len(ids),
+    )
 
 
 def normalised(source, batch):

@@ -9,8 +9,8 @@ import torch
 from open_clip.transformer import VisionTransformer
 from PIL import Image
 
-from clipft.data.drawing import Drawing
-from clipft.models.captioning import Search, _Beams
+from clipft.data.sources.drawing import Drawing
+from clipft.inference.captioning import Search, _Beams
 from models import zoo
 from support import ON_CPU, cli
 

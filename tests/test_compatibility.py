@@ -10,8 +10,8 @@ import pytest
 
 import clipft
 from clipft.cli import COMMANDS, parser_of
-from clipft.schema import Config
-from clipft.schema.convert import walk
+from clipft.config.convert import walk
+from clipft.config.schema import Config
 from support import cli, lines, losses, summary
 
 ROOT, FIXTURES = Path(__file__).parents[1], Path(__file__).parent / "fixtures"

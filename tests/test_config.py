@@ -8,10 +8,10 @@ import yaml
 
 import clipft
 from clipft.cli import COMMANDS
+from clipft.config.convert import from_plain, lookup
 from clipft.config.overrides import sweep
-from clipft.schema import Config
-from clipft.schema.convert import from_plain, lookup
-from clipft.units import GIB
+from clipft.config.schema import Config
+from clipft.util.units import GIB
 from support import TINY, cli
 
 CONF = Path(__file__).parents[1] / "conf"

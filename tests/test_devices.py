@@ -7,16 +7,16 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import clipft
-from clipft.build import model
-from clipft.build.learner import build_learner, load_encoder
-from clipft.build.planning import Survey
 from clipft.checkpoint.state import RunState
+from clipft.config.schema import PrecisionConfig
+from clipft.memory.planning import Survey
+from clipft.models import build as model
 from clipft.models.encoder import Chunk
+from clipft.models.precision import Precision, choose_precision
 from clipft.parallel.group import Group
 from clipft.parallel.job import Job
 from clipft.parallel.strategies import Strategy
-from clipft.precision import Precision, choose_precision
-from clipft.schema import PrecisionConfig
+from clipft.run.build_learner import build_learner, load_encoder
 from support import TINY, cli, random_batch, shared
 
 META, CPU = torch.device("meta"), torch.device("cpu")

@@ -99,7 +99,7 @@ def test_a_gpu_that_torch_cannot_use_is_explained(cuda, gpus, driver, told):
 def test_little_ram_and_an_unwritable_cache_are_warned_of(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("CLIPFT_CACHE", "file/cache")
-    monkeypatch.setattr("clipft.host.available_memory", lambda: 2**30)
+    monkeypatch.setattr("clipft.util.host.available_memory", lambda: 2**30)
     found = faults(check_machine())
     assert "1.00 GiB available" in found
     assert "cannot be written" in found

@@ -12,8 +12,8 @@ from scipy.stats import binomtest, rankdata
 from sklearn.metrics import top_k_accuracy_score
 
 import clipft
-from clipft.evaluation import ranking
-from clipft.evaluation.scores import Scores, wilson_interval
+from clipft.inference import ranking
+from clipft.inference.scores import Scores, wilson_interval
 from support import ON_CPU, TINY, cli, summary
 
 FIVE_EACH = np.array([(text // 5, text) for text in range(100)])

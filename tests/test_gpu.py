@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from clipft.precision import cuda_arithmetic
+from clipft.models.precision import cuda_arithmetic
 from processes import stopped_at
 from support import (
     TINY,

@@ -12,18 +12,18 @@ import torch
 import clipft
 import processes
 import troubles
-from clipft import allocator, host
-from clipft.build import model
-from clipft.build.planning import Survey
 from clipft.data.datasets import open_datasets
 from clipft.memory.forecast import PARTS, forecast
 from clipft.memory.planner import HEADROOM
+from clipft.memory.planning import Survey
 from clipft.memory.trimmer import trimming_above
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits, Plan
+from clipft.models import build as model
 from clipft.models.encoder import Encoder
 from clipft.parallel.job import Job
-from clipft.units import GIB, MIB
+from clipft.util import allocator, host
+from clipft.util.units import GIB, MIB
 from support import (
     TINY,
     built_learner,

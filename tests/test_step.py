@@ -7,7 +7,7 @@ import pytest
 import torch
 from open_clip.loss import ClipLoss
 
-from clipft.devices import seed_generators
+from clipft.util.devices import seed_generators
 from support import (
     CAPTIONS,
     TINY,
@@ -82,7 +82,7 @@ def test_chunks_cover_the_batch_and_the_last_is_full():
 
 
 def test_frozen_weights_in_bf16_change_no_gradient(monkeypatch):
-    monkeypatch.setattr("clipft.precision.fast_dtypes", lambda device: ["bf16"])
+    monkeypatch.setattr("clipft.models.precision.fast_dtypes", lambda device: ["bf16"])
     results = []
     for narrow in (False, True):
         with built_learner(*TINY, "tune=lora", "precision=bf16", f"memory.frozen_bf16={narrow}") as (

@@ -97,9 +97,7 @@ def test_a_refused_start_leaves_no_folder():
 
 
 def test_divergence_exits_4_with_the_last_good_checkpoint_intact(monkeypatch, capsys):
-    monkeypatch.setattr(
-        "clipft.training.schedule.Schedule.__call__", lambda _, step: 1e-3 if step < 3 else 1e30
-    )
+    monkeypatch.setattr("clipft.optim.schedule.Schedule.__call__", lambda _, step: 1e-3 if step < 3 else 1e30)
     assert (
         cli("train", *TINY, "train.steps=20", "checkpoint.every_steps=1", "checkpoint.keep=1", "run.dir=run")
         == 4

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
+from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
-from clipft.schema import OptimConfig
-from clipft.training import scaler
-from clipft.training.schedule import Schedule, warmup_steps
+from clipft.optim import scaler
+from clipft.optim.schedule import Schedule, warmup_steps
 from support import TINY, built_learner, random_batch, shared
 
 LR = 1e-2

@@ -36,7 +36,7 @@ def cap_file_size(size):
 
 
 def lose_data():
-    from clipft.data.drawing import Drawing
+    from clipft.data.sources.drawing import Drawing
 
     def read(self):
         raise DataError("Cannot read the picture: its disk is gone.")

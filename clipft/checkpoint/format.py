@@ -13,11 +13,11 @@ import xxhash
 
 from clipft.checkpoint.state import RunState
 from clipft.errors import ConfigError
-from clipft.files import read_json, replacing
+from clipft.util.files import read_json, replacing
 from clipft.version import __version__
 
 if TYPE_CHECKING:
-    from clipft.tensorfile import Tensors
+    from clipft.util.tensorfile import Tensors
 
 FORMAT = 1
 MANIFEST, STATE, BASE = "manifest.json", "state.json", "base"
@@ -41,7 +41,7 @@ class Checkpoint:
         return self.path / BASE
 
     def tensors(self, name: str) -> "Tensors":
-        from clipft.tensorfile import open_tensors  # the process that only starts ranks needs no torch
+        from clipft.util.tensorfile import open_tensors  # the process that only starts ranks needs no torch
 
         return open_tensors(self.path / name)
 
@@ -73,7 +73,7 @@ class Checkpoint:
 def write_checkpoint(
     path: Path, state: RunState, files: Mapping[str, "Tensors"], write_base: Callable[[Path], None]
 ) -> None:
-    from clipft.tensorfile import write_tensors
+    from clipft.util.tensorfile import write_tensors
 
     with replacing(path) as folder:
         folder.mkdir()

@@ -13,10 +13,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from clipft import files
 from clipft.checkpoint.format import Checkpoint, refuse_newer
 from clipft.errors import ConfigError
 from clipft.reporting import console
+from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")

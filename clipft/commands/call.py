@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from clipft.schema import Config
-from clipft.schema.convert import walk
+from clipft.config.convert import walk
+from clipft.config.schema import Config
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
-from clipft.schema.fields import REQUIRED, key
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
@@ -44,15 +44,15 @@ def run(call: Call) -> None:
 
 def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str, list[str]]]:
     from clipft.data.datasets import open_images
-    from clipft.launch.requests import for_inference
+    from clipft.run.request import for_inference
 
     request = for_inference(arguments.ckpt, overrides, reads_data=False)
     config = request.config
     pictures = open_images(arguments.images, config.cache)
 
-    from clipft.build.pictures import readable_batches
-    from clipft.build.scoring import open_inference
-    from clipft.models.captioning import Captioner, Search
+    from clipft.inference.captioning import Captioner, Search
+    from clipft.inference.pictures import readable_batches
+    from clipft.inference.session import open_inference
     from clipft.models.coca import CocaEncoder
 
     names = ("method", "num", "top_p", "top_k", "beams", "temperature")

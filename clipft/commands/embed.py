@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
-from clipft.schema.fields import REQUIRED, key
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from clipft.build.scoring import Inference
-    from clipft.data.dataset import Dataset
+    from clipft.data.order.dataset import Dataset
+    from clipft.inference.session import Inference
 
     Batches = Iterator[tuple[list[str], np.ndarray]]
 
@@ -36,7 +36,7 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_images
-    from clipft.launch.requests import for_inference
+    from clipft.run.request import for_inference
 
     arguments = call.arguments(Arguments)
     out, texts = Path(arguments.out).expanduser(), Path(arguments.texts or "").expanduser()
@@ -54,8 +54,8 @@ def run(call: Call) -> None:
     if not (pictures or first):
         raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
 
-    from clipft.build.scoring import open_inference
-    from clipft.evaluation.embedding_file import write_embeddings
+    from clipft.inference.embedding_file import write_embeddings
+    from clipft.inference.session import open_inference
 
     with open_inference(config, request.checkpoint) as inference:
         batches = (
@@ -68,7 +68,7 @@ def run(call: Call) -> None:
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
-    from clipft.data.text import text_lines
+    from clipft.data.sources.text import text_lines
 
     notes: list[str] = []
     try:
@@ -84,7 +84,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
 
 
 def _of_images(inference: "Inference", pictures: "Dataset") -> "Batches":
-    from clipft.build.pictures import readable_batches
+    from clipft.inference.pictures import readable_batches
     from clipft.models.encoder import Chunk
 
     encoder = inference.encoder()

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import key
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.reporting.score_table import score_name, score_rows
-from clipft.schema.fields import key
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
@@ -49,15 +49,15 @@ def run(call: Call) -> None:
 
 
 def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
-    from clipft.launch.requests import for_inference
+    from clipft.run.request import for_inference
 
     request = for_inference(arguments.ckpt, overrides, reads_data=True)
     config, with_base = request.config, bool(request.checkpoint and arguments.base)
     if arguments.alpha and not request.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
-    from clipft.build.scoring import build_evaluator, open_general, open_inference, scored_samples
     from clipft.data.datasets import open_validation
+    from clipft.inference.session import build_evaluator, open_general, open_inference, scored_samples
 
     val, general = open_validation(config.data, config.cache, config.seed), open_general(config)
     if val is None:

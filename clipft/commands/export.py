@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Literal
 
 from clipft.checkpoint.state import RunState
 from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
-from clipft.schema.fields import REQUIRED, key
 
 if TYPE_CHECKING:
     from clipft.checkpoint.locate import Origin
@@ -39,18 +39,18 @@ def run(call: Call) -> None:
 
 
 def export(arguments: Arguments, overrides: "Overrides") -> Path:
-    from clipft.launch.requests import for_inference
+    from clipft.run.request import for_inference
 
     request = for_inference(arguments.ckpt, overrides, reads_data=False)
     config, checkpoint = request.config, request.checkpoint
     if arguments.alpha != 1 and not checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
-    from clipft.build.export_room import has_room_to_check
-    from clipft.build.model import stored_model
     from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export
     from clipft.exporting.subject import Subject
+    from clipft.memory.export import has_room_to_check
+    from clipft.models.build import stored_model
 
     out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
     refuse_to_overwrite(out)

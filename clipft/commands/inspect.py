@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from clipft.commands.call import Call
+from clipft.config.schema import key
 from clipft.errors import ConfigError
 from clipft.reporting import console
-from clipft.schema.fields import key
 
 JSON = True
 _SHOWN_SKIPS = 20
@@ -26,11 +26,11 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.build.model import stored_model
-    from clipft.data.audit import Audit
     from clipft.data.datasets import open_datasets
-    from clipft.data.sheet import contact_sheet
-    from clipft.data.sizing import scan_workers
+    from clipft.data.tools.audit import Audit
+    from clipft.data.tools.scan import scan_workers
+    from clipft.data.tools.sheet import contact_sheet
+    from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()
     if arguments.sheet and not arguments.sheet.lower().endswith((".html", ".htm")):

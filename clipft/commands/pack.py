@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clipft.commands.call import Call
+from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
-from clipft.schema.fields import REQUIRED, key
-from clipft.units import MIB, Bytes, format_bytes
+from clipft.util.units import MIB, Bytes, format_bytes
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_dataset
-    from clipft.data.locations import absolute_locations, local_path
-    from clipft.data.pack import SKIPPED, PackOptions, pack
-    from clipft.data.sizing import scan_workers
+    from clipft.data.tools.pack import SKIPPED, PackOptions, pack
+    from clipft.data.tools.scan import scan_workers
+    from clipft.util.locations import absolute_locations, local_path
 
     arguments, config = call.arguments(Arguments), call.config()
     data, out = config.data, Path(local_path(arguments.out))

@@ -10,13 +10,13 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import Call
+from clipft.config.schema import Config, MemoryConfig
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
-from clipft.schema import Config, MemoryConfig
-from clipft.units import format_bytes
+from clipft.util.units import format_bytes
 
 if TYPE_CHECKING:
-    from clipft.build.planning import Survey
+    from clipft.memory.planning import Survey
 
 JSON = True
 _MEMORY_KEYS = [field.name for field in dataclasses.fields(MemoryConfig)]
@@ -33,11 +33,11 @@ def run(call: Call) -> None:
 
 
 def _survey(config: Config) -> "Survey":
-    from clipft.build.model import stored_model
-    from clipft.build.planning import Survey
     from clipft.data.datasets import open_datasets
-    from clipft.devices import choose_device
+    from clipft.memory.planning import Survey
+    from clipft.models.build import stored_model
     from clipft.parallel.job import Job
+    from clipft.util.devices import choose_device
 
     try:
         datasets = open_datasets(config.data, config.cache, config.seed)
@@ -50,9 +50,9 @@ def _survey(config: Config) -> "Survey":
 
 
 def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
-    from clipft.build import advice
-    from clipft.devices import is_present
+    from clipft.memory import advice
     from clipft.memory.forecast import checkpoint_parts, forecast
+    from clipft.util.devices import is_present
 
     survey = _survey(config)
     planner, device = survey.planner(config), survey.device

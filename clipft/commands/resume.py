@@ -9,7 +9,7 @@ Workers, memory settings, the device, the data's location and the run's length m
 from dataclasses import dataclass
 
 from clipft.commands.call import Call
-from clipft.schema.fields import key
+from clipft.config.schema import key
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,6 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.launch.requests import resume
+    from clipft.run.request import resume
 
     resume(call.arguments(Arguments).ckpt, call.overrides())

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from clipft.commands.call import Call
+from clipft.config.schema import Config, RunConfig
 from clipft.errors import ClipftError, Interrupted
 from clipft.reporting import console
-from clipft.schema import Config, RunConfig
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(call: Call) -> None:
     from clipft.config.compose import Overrides
     from clipft.config.overrides import sweep
     from clipft.config.saved import to_saved
-    from clipft.launch.requests import train
+    from clipft.run.request import train
 
     words = sweep(call.options.words) if call.options.multirun else [call.options.words]
     configs = [finalize(Overrides.parse(each, call.options.config_dir).compose()) for each in words]
@@ -45,8 +45,8 @@ def run(call: Call) -> None:
 
 def _train_each(configs: list[Config], words: list[list[str]]) -> None:
     """A run that fails does not stop the others; its error ends the command."""
-    from clipft.data.locations import redact
-    from clipft.launch.requests import train
+    from clipft.run.request import train
+    from clipft.util.locations import redact
 
     failures = []
     shared = set.intersection(*map(set, words))

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from clipft.data.locations import DEFAULT_SHARDS, absolute_locations
+from clipft.config.convert import lookup, replaced
+from clipft.config.schema import Config, ModelConfig
 from clipft.errors import ConfigError, did_you_mean
-from clipft.schema import Config, ModelConfig
-from clipft.schema.convert import lookup, replaced
+from clipft.util.locations import DEFAULT_SHARDS, absolute_locations
 
 LOCATION_KEYS = ("data.train", "data.val", "eval.general")
 METRICS = (

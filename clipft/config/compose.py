@@ -16,10 +16,10 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from clipft.config.convert import from_plain, lookup, to_plain, unknown_key, walk
 from clipft.config.overrides import hydra_literal, parse_value, split_word
+from clipft.config.schema import Config
 from clipft.errors import ConfigError, did_you_mean
-from clipft.schema import Config
-from clipft.schema.convert import from_plain, lookup, to_plain, unknown_key, walk
 
 GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
 _PACKAGED = {"experiment": "experiment@_global_"}  # so that such a file needs no package header

@@ -8,8 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from clipft.config.convert import takes_list, takes_text
 from clipft.errors import ConfigError
-from clipft.schema.convert import takes_list, takes_text
 
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from clipft.config.checks import LOCATION_KEYS, finalize
 from clipft.config.compose import Overrides
-from clipft.data.locations import is_command, redact
+from clipft.config.convert import lookup, replaced, to_plain, walk
+from clipft.config.schema import Config
 from clipft.errors import ConfigError
-from clipft.schema import Config
-from clipft.schema.convert import lookup, replaced, to_plain, walk
+from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
 

@@ -1,10 +1,12 @@
 """What the data stream hands to training and to evaluation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from clipft.preprocessing import LazyImages
+from clipft.util.preprocessing import LazyImages
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Batch:
     skipped: list[Skip]
     epoch: int
     following: Position
+    extras: list[Mapping[str, Any]]  # each sample's, as its source gave them
 
 
 @dataclass(frozen=True)

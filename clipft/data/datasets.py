@@ -4,18 +4,18 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clipft.data.dataset import Collection, Dataset
-from clipft.data.labels import Labeller, is_class_number
-from clipft.data.locations import DEFAULT_SHARDS, DEMO, local_path, redact
-from clipft.data.mixture import Mixture
-from clipft.data.part import Part
+from clipft.config.schema import CacheConfig, DataConfig
+from clipft.data.order.dataset import Collection, Dataset
+from clipft.data.order.mixture import Mixture
+from clipft.data.order.split import split_by_image
 from clipft.data.sources import detect
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import open_pictures
 from clipft.data.sources.found import Found
-from clipft.data.split import split_by_image
+from clipft.data.sources.labels import Labeller, is_class_number
+from clipft.data.storage.part import Part
 from clipft.errors import DataError
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.locations import DEFAULT_SHARDS, DEMO, local_path, redact
 
 MAX_NOTES = 12
 

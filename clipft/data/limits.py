@@ -1,6 +1,6 @@
 """The largest inputs that are read. Past them a sample is skipped, by name."""
 
-from clipft.units import MIB
+from clipft.util.units import MIB
 
 MAX_PIXELS = 200_000_000
 MAX_IMAGE_BYTES = 256 * MIB

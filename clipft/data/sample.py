@@ -2,14 +2,15 @@
 
 import io
 import os
-from dataclasses import dataclass
-from typing import IO, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, Protocol
 
 import xxhash
 
 from clipft.data.io_errors import with_retries
 from clipft.data.limits import MAX_IMAGE_BYTES
-from clipft.units import format_bytes
+from clipft.util.units import format_bytes
 
 _PROBE_BYTES = 1024
 
@@ -30,6 +31,7 @@ class Sample:
     captions: tuple[str, ...] = ()
     label: str | None = None
     problem: str | None = None  # why it is skipped, where indexing already knew
+    extras: Mapping[str, Any] = field(default_factory=dict)  # reach the encoder untouched, in its chunk
 
 
 @dataclass(frozen=True, slots=True)

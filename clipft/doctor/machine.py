@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from clipft import host
 from clipft.doctor.finding import Finding
-from clipft.units import GIB, MIB, format_bytes
+from clipft.util import host
+from clipft.util.units import GIB, MIB, format_bytes
 
 LITTLE_RAM, LITTLE_SHARED_MEMORY, LITTLE_DISK = 4 * GIB, 512 * MIB, 10 * GIB
 

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from clipft.doctor.finding import Finding
-from clipft.files import read_json
+from clipft.util.files import read_json
 from clipft.version import __version__
 
 _CORE = (

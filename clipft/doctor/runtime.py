@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from clipft import nvidia
 from clipft.doctor import probe
 from clipft.doctor.finding import Finding
 from clipft.doctor.packages import REINSTALL_TORCH
+from clipft.util import nvidia
 
 PROBE_SECONDS = 300
 

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from clipft.exporting import probe
 from clipft.exporting.subject import Subject
 from clipft.models.towers import Pixels
-from clipft.tensorfile import open_tensors
+from clipft.util.tensorfile import open_tensors
 
 USAGE = """
 from safetensors.torch import load_file

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from clipft import allocator, files
 from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import probe
 from clipft.exporting.card import model_card
 from clipft.exporting.subject import Subject, Unconvertible
 from clipft.reporting.console import without_logged_warnings
+from clipft.util import allocator, files
 
 MIN_COSINE = 0.9999
 

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft import allocator, files
 from clipft.errors import first_line, require
 from clipft.exporting import probe
 from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.towers import Pixels
 from clipft.models.weights import WeightTable, overwrite
-from clipft.preprocessing import ImageSpec
+from clipft.util import allocator, files
+from clipft.util.preprocessing import ImageSpec
 
 require("onnxscript", "onnx", "format=onnx")
 runtime = require("onnxruntime", "onnx", "format=onnx")

@@ -7,16 +7,16 @@ from typing import Any
 import open_clip
 import torch
 
+from clipft.config.schema import ModelConfig
 from clipft.exporting import probe
 from clipft.exporting.renaming import links, renamed
 from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
-from clipft.models.open_clip_backend import CONFIG_FILE, OpenClipSource
-from clipft.models.transformers_towers import LEGACY_EOS
+from clipft.models.backends.open_clip.source import CONFIG_FILE, OpenClipSource
+from clipft.models.backends.transformers.towers import LEGACY_EOS
 from clipft.models.weights import WeightTable
-from clipft.preprocessing import ImageSpec
-from clipft.schema import ModelConfig
-from clipft.tensorfile import open_tensors, write_tensors
+from clipft.util.preprocessing import ImageSpec
+from clipft.util.tensorfile import open_tensors, write_tensors
 
 USAGE = """
 import open_clip

@@ -6,9 +6,9 @@ from typing import Any
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
 from clipft.exporting.subject import Subject, Unconvertible
+from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.lora import DOWN, UP
-from clipft.models.transformers_backend import TransformersSource
-from clipft.tensorfile import write_tensors
+from clipft.util.tensorfile import write_tensors
 
 USAGE = """
 from peft import PeftModel

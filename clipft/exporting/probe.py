@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from clipft.data.transforms import evaluation_view
+from clipft.data.loading.transforms import evaluation_view
 from clipft.exporting.subject import Subject
 from clipft.models.encoder import Chunk
-from clipft.preprocessing import ImageSpec
+from clipft.util.preprocessing import ImageSpec
 
 # Case, punctuation, accents, digits, padding and truncation: where tokenizers differ.
 CAPTIONS = ["a dog", "A red square, on white!", "Café no. 42 isn't open", "snow on the hills at dawn " * 100]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from clipft.exporting.subject import Unconvertible
 from clipft.models.weights import WeightTable
-from clipft.tensorfile import LazyTensor, Tensors
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 
 class Link(NamedTuple):

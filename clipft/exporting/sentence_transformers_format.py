@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from clipft import files
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
 from clipft.exporting.subject import Subject, Unconvertible
+from clipft.util import files
 
 USAGE = """
 from sentence_transformers import SentenceTransformer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from clipft.checkpoint.state import RunState
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
-from clipft.tensorfile import Tensors
+from clipft.util.tensorfile import Tensors
 
 
 class Unconvertible(Exception):

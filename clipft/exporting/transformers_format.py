@@ -12,10 +12,10 @@ from clipft.exporting import probe
 from clipft.exporting.renaming import links, renamed
 from clipft.exporting.subject import Subject, Unconvertible
 from clipft.exporting.tokenizer_files import write_tokenizer
-from clipft.models.transformers_backend import missing_kernels
+from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
-from clipft.preprocessing import ImageSpec
-from clipft.tensorfile import write_tensors
+from clipft.util.preprocessing import ImageSpec
+from clipft.util.tensorfile import write_tensors
 
 USAGE = """
 from transformers import AutoModel, AutoProcessor

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from clipft.data.sizing import TOKENIZER_WORKER_BYTES, loader_bytes
-from clipft.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
 from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
+from clipft.memory.workers import TOKENIZER_WORKER_BYTES, loader_bytes
 from clipft.memory.workload import Limits, Plan, Workload
-from clipft.units import MIB
+from clipft.util.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
+from clipft.util.units import MIB
 
 PARTS = (
     "runtime",

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from clipft import host
-from clipft.devices import is_gpu, is_present, runtime
+from clipft.config.schema import MemoryConfig
 from clipft.errors import ConfigError
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES
 from clipft.memory.workload import Limits
 from clipft.reporting import console
-from clipft.schema import MemoryConfig
-from clipft.units import format_bytes
+from clipft.util import host
+from clipft.util.devices import is_gpu, is_present, runtime
+from clipft.util.units import format_bytes
 
 
 def read_limits(

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from clipft.data.sizing import choose_workers
+from clipft.config.schema import DataConfig, MemoryConfig
 from clipft.memory.forecast import forecast
+from clipft.memory.workers import choose_workers
 from clipft.memory.workload import Limits, Plan, Workload
-from clipft.schema import MemoryConfig
-from clipft.schema.data import DataConfig
 
 HEADROOM = 0.93  # of the limit; the rest is for what the forecast misses
 _TEXT_MARGIN = 1.25

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.layers import STEM
 from clipft.models.weights import overwrite
-from clipft.preprocessing import Preprocessing
+from clipft.util.preprocessing import Preprocessing
 
 Place = tuple[str, int]  # a tower, and a depth in it: the stem, a block, or everything after the blocks
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from clipft import allocator
-from clipft.units import MIB
+from clipft.util import allocator
+from clipft.util.units import MIB
 
 _POLL_SECONDS = 0.01
 _GROWTH_BETWEEN_TRIMS = 16 * MIB  # a process that really holds more than the level has nothing to give

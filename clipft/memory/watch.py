@@ -11,10 +11,10 @@ from typing import Self
 
 import torch
 
-from clipft import host
-from clipft.devices import is_gpu, runtime
 from clipft.reporting import console
-from clipft.units import format_bytes
+from clipft.util import host
+from clipft.util.devices import is_gpu, runtime
+from clipft.util.units import format_bytes
 
 ALARM = 0.97  # of the machine's limit, past which the system kills
 _BUDGET_ALARM = 0.99

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from clipft.memory.footprint import Footprint
-from clipft.preprocessing import Preprocessing
+from clipft.util.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

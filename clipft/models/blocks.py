@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clipft.devices import is_gpu, to_device
 from clipft.models.linear import Linear, Projection, cast_and_fuse
+from clipft.util.devices import is_gpu, to_device
 
 Pool = Literal["first", "last"] | None
 Stage = Callable[[Tensor], Tensor]

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipft.cached_images import CachedImages
-from clipft.devices import to_device
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.layers import find_layers, under
 from clipft.models.towers import Tower
+from clipft.util.cached_images import CachedImages
+from clipft.util.devices import to_device
 
 IGNORED = -100
 LOGIT_ROWS = 128  # tokens whose vocabulary logits exist at once

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft.cached_images import CachedImages
-from clipft.devices import to_device
+from clipft.models.precision import Precision
 from clipft.models.towers import Images, Tower
 from clipft.models.weights import WeightTable, overwrite
-from clipft.precision import Precision
-from clipft.tensorfile import Tensors
+from clipft.util.cached_images import CachedImages
+from clipft.util.devices import to_device
+from clipft.util.tensorfile import Tensors
 
 MAX_LOG_SCALE = math.log(100)
 

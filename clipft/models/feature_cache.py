@@ -11,10 +11,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from clipft.cached_images import CachedImages
-from clipft.devices import to_device
-from clipft.preprocessing import LazyImages
-from clipft.tensorfile import raw_bytes
+from clipft.util.cached_images import CachedImages
+from clipft.util.devices import to_device
+from clipft.util.preprocessing import LazyImages
+from clipft.util.tensorfile import raw_bytes
 
 FORMAT = 2
 

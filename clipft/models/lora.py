@@ -8,9 +8,9 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from clipft.config.schema import TuneConfig
 from clipft.models.weights import WeightTable
-from clipft.schema import TuneConfig
-from clipft.tensorfile import LazyTensor, Tensors
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 DOWN, UP = ".lora_down", ".lora_up"
 

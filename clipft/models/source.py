@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from clipft.config.schema import ModelConfig
 from clipft.models.blocks import Stage
 from clipft.models.encoder import Encoder
 from clipft.models.weights import parameters_on_meta
-from clipft.preprocessing import Preprocessing
-from clipft.schema import ModelConfig
-from clipft.tensorfile import LazyTensor, Tensors, write_tensors
+from clipft.util.preprocessing import Preprocessing
+from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
 
 
 class ModelSource(abc.ABC):

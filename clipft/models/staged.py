@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipft.devices import to_device
 from clipft.models.blocks import Block, Layout, Pool, Stage
 from clipft.models.layers import STEM, Layers
 from clipft.models.towers import Pixels, Tower
+from clipft.util.devices import to_device
 
 # Of a block's 16 widths of activations a token, attention keeps 4, and only those are padded.
 _PADDED_SHARE = 0.25

@@ -9,11 +9,11 @@ from torch import Tensor
 from clipft.errors import ConfigError
 from clipft.models import lora
 from clipft.models.encoder import Encoder
+from clipft.models.precision import Precision
 from clipft.models.source import ModelSource
 from clipft.models.tuning import freeze_everything
 from clipft.models.weights import WeightTable, digest_of_weights
-from clipft.precision import Precision
-from clipft.tensorfile import LazyTensor, Tensors
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 
 @dataclass

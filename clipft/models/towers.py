@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from clipft.devices import is_gpu, to_device
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import Layers
-from clipft.preprocessing import ImageSpec, LazyImages
 from clipft.reporting import console
+from clipft.util.devices import is_gpu, to_device
+from clipft.util.preprocessing import ImageSpec, LazyImages
 
 Images = np.ndarray | Tensor | LazyImages  # uint8 on the host; a tensor is in pinned memory
 

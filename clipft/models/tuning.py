@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
+from clipft.config.schema import TuneConfig
 from clipft.errors import ConfigError
 from clipft.models import lora
 from clipft.models.encoder import Encoder
 from clipft.models.layers import STEM
 from clipft.models.towers import Tower
 from clipft.models.weights import overwrite
-from clipft.schema import TuneConfig
 
 
 def apply_tuning(encoder: Encoder, tune: TuneConfig, seed: int, unused: list[str]) -> None:

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor, nn
 
 from clipft.errors import ConfigError
-from clipft.tensorfile import LazyTensor, Tensors, raw_bytes
+from clipft.util.tensorfile import LazyTensor, Tensors, raw_bytes
 
 
 @contextlib.contextmanager

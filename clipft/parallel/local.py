@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clipft.errors import ClipftError, Interrupted
-from clipft.host import usable_cores
 from clipft.parallel.job import RENDEZVOUS_FILE
-from clipft.signals import StopSignals
+from clipft.util.host import usable_cores
+from clipft.util.signals import StopSignals
 
 GRACE_SECONDS = 30.0  # for the other ranks to notice a dead one and say so
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from clipft.files import replacing
 from clipft.reporting import console
 from clipft.reporting.trackers import Trackers
+from clipft.util.files import replacing
 
 METRICS, SKIPPED = "metrics.jsonl", "skipped.jsonl"
 

@@ -7,12 +7,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from clipft.files import read_json, replacing
 from clipft.reporting.charts import line_chart
 from clipft.reporting.console import inert_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
 from clipft.reporting.score_table import score_name, score_rows
-from clipft.units import GIB, format_bytes, format_seconds
+from clipft.util.files import read_json, replacing
+from clipft.util.units import GIB, format_bytes, format_seconds
 
 EXAMPLES = "examples.json"
 _SKIPS_SHOWN = 200

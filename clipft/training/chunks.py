@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.data.order import draw, scramble
 from clipft.models.encoder import Chunk
 from clipft.parallel.strategies import Strategy
 from clipft.training.feed import SharedBatch
+from clipft.util.hashing import draw, scramble
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import torch
 import xxhash
 
 from clipft.data.batch import Batch, Position, Skip
-from clipft.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.towers import Images
 from clipft.parallel.group import Group
+from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
 
 _JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from clipft.checkpoint.format import OPTIMIZER, WEIGHTS
-from clipft.checkpoint.saver import Saver
+from clipft.checkpoint.manager import Saver
 from clipft.checkpoint.state import RunState
-from clipft.schema import CheckpointConfig
-from clipft.tensorfile import LazyTensor
+from clipft.config.schema import CheckpointConfig
 from clipft.training.learner import Learner
+from clipft.util.tensorfile import LazyTensor
 
 
 @dataclass

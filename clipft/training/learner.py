@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from clipft.devices import is_gpu, runtime, unless_out_of_memory
 from clipft.errors import DoesNotFitError
 from clipft.models.encoder import Chunk
+from clipft.optim.optimizer import Updater
 from clipft.reporting import console
 from clipft.training.feed import SharedBatch
 from clipft.training.step import Step
-from clipft.training.updater import Updater
+from clipft.util.devices import is_gpu, runtime, unless_out_of_memory
 
 
 class Outcome:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from clipft.checkpoint.state import RunState
 from clipft.errors import ClipftError, DivergedError
+from clipft.optim.schedule import Schedule
 from clipft.reporting import console
 from clipft.training.feed import SharedBatch
 from clipft.training.keeper import Keeper
 from clipft.training.learner import Learner
-from clipft.training.schedule import Schedule
-from clipft.training.scoreboard import Scoreboard
 from clipft.training.step_log import StepLog
 from clipft.training.stops import Stops
+from clipft.training.validator import Scoreboard
 
 
 @dataclass

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from clipft.devices import seed_generators, to_device
 from clipft.losses.contrastive import Pairs
 from clipft.losses.objective import Embeddings, Objective
 from clipft.models.encoder import Chunk, Encoded, Encoder
+from clipft.optim.scaler import LossScaler
 from clipft.parallel.strategies import Strategy
 from clipft.training.chunks import Chunker, Piece
 from clipft.training.feed import SharedBatch
-from clipft.training.scaler import LossScaler
+from clipft.util.devices import seed_generators, to_device
 
 
 @dataclass

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from clipft.devices import is_gpu, runtime
+from clipft.config.schema import LogConfig
 from clipft.reporting.journal import Journal
-from clipft.schema import LogConfig
 from clipft.training.feed import SharedBatch
 from clipft.training.health import Health
 from clipft.training.learner import Outcome
-from clipft.units import format_bytes, format_seconds
+from clipft.util.devices import is_gpu, runtime
+from clipft.util.units import format_bytes, format_seconds
 
 _STEPS_AVERAGED = 20
 

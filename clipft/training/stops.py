@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.memory.watch import Watchdog
 from clipft.parallel.group import Group
-from clipft.signals import StopSignals
+from clipft.util.signals import StopSignals
 
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 

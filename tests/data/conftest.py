@@ -7,9 +7,9 @@ import pytest
 
 from clipft import cli
 from clipft.config.compose import Overrides
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data import io_errors
 from clipft.data.datasets import open_dataset
-from clipft.schema.data import CacheConfig, DataConfig
 
 REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 

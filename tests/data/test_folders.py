@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_datasets, open_images
 from clipft.errors import DataError
-from clipft.schema.data import DataConfig
 from data.kit import (
     captions,
     evaluate,

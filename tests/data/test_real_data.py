@@ -5,9 +5,9 @@ import pytest
 
 from clipft.data.datasets import open_images
 from clipft.data.images import opened
-from clipft.data.transforms import evaluation_view, training_view
+from clipft.data.loading.transforms import evaluation_view, training_view
 from clipft.errors import DataError
-from clipft.preprocessing import ImageSpec
+from clipft.util.preprocessing import ImageSpec
 from data.kit import evaluate, keys, train
 
 SPEC = ImageSpec((32, 32), (0.5,) * 3, (0.5,) * 3)

@@ -14,15 +14,15 @@ from urllib.parse import unquote
 
 import pytest
 
-from clipft.data import transport
+from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
-from clipft.data.cache import ShardCache
 from clipft.data.datasets import open_dataset
-from clipft.data.locations import redact
-from clipft.data.part import Demand
-from clipft.data.pipeline import Loader
+from clipft.data.loading.loader import Loader
+from clipft.data.storage import transport
+from clipft.data.storage.part import Demand
+from clipft.data.storage.shard_cache import ShardCache
 from clipft.errors import DataError
-from clipft.schema.data import DataConfig
+from clipft.util.locations import redact
 from data.kit import PREPROCESSING, contents, keys, pairs, tar_bytes, train, write, write_files, write_shards
 
 pytest.importorskip("aiohttp")

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clipft.data.index import Facts
 from clipft.data.limits import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
 from clipft.data.sources.contents import Choices
 from clipft.data.sources.members import scan_shard
+from clipft.data.storage.index import Facts
 from clipft.errors import DataError
 from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
 

@@ -7,15 +7,15 @@ import numpy as np
 import psutil
 import pytest
 
-from clipft.data import sizing
+from clipft.config.schema import DataConfig
 from clipft.data.batch import Position, Skip
 from clipft.data.datasets import open_datasets
-from clipft.data.order import draw, permutation
-from clipft.data.pipeline import Loader
+from clipft.data.loading.loader import Loader
 from clipft.data.skips import check_skipped
 from clipft.errors import ClipftError, DataError
-from clipft.schema.data import DataConfig
-from clipft.units import GIB, MIB
+from clipft.memory import workers as sizing
+from clipft.util.hashing import draw, permutation
+from clipft.util.units import GIB, MIB
 from data.kit import (
     PREPROCESSING,
     SPEC,

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clipft.config.schema import DataConfig
 from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.data.sources.rows import read_rows
 from clipft.errors import DataError
-from clipft.schema.data import DataConfig
 from data.kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files
 
 ROWS = [("img/a.jpg", "a café, at night"), ("img/b.jpg", 'a 12" pizza'), ("img/c.jpg", "None")]

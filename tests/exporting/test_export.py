@@ -11,10 +11,10 @@ import yaml
 
 import clipft
 from clipft.exporting import probe, transformers_format
-from clipft.host import tree_memory
 from clipft.memory.profile import Profile
 from clipft.models.stored import StoredModel
-from clipft.units import GIB
+from clipft.util.host import tree_memory
+from clipft.util.units import GIB
 from models import zoo
 from support import cli, summary
 

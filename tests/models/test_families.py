@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from clipft.models import lora
 from clipft.models.encoder import Chunk
-from clipft.tensorfile import LazyTensor
+from clipft.util.tensorfile import LazyTensor
 from models import zoo
 from support import (
     CAPTIONS,

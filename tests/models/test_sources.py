@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
-from clipft.build.model import stored_model
-from clipft.models.hub import snapshot
-from clipft.models.transformers_backend import _warn_of_licence
+from clipft.models.backends.transformers.hub import snapshot
+from clipft.models.backends.transformers.source import _warn_of_licence
+from clipft.models.build import stored_model
 from models import zoo
 from support import ON_CPU, built_learner, cli, random_batch, shared
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
-from clipft.build import model
+from clipft.models import build as model
 from clipft.models.tuning import decays, learning_rate_factors
 from models import zoo
 from support import cli, final_weights

@@ -20,7 +20,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from clipft.data.drawing import SCENES, Drawing
+from clipft.data.sources.drawing import SCENES, Drawing
 from support import CAPTIONS, ON_CPU, cli
 
 _home = tempfile.TemporaryDirectory(prefix="clipft-zoo-")

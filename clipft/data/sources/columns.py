@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from clipft.data.captions import caption_fields, label_fields, plain_name, texts_in
+from clipft.config.schema import DataConfig
 from clipft.data.images import is_image_name
+from clipft.data.sources.captions import caption_fields, label_fields, plain_name, texts_in
 from clipft.errors import DataError, did_you_mean
-from clipft.schema.data import DataConfig
 
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png")
 

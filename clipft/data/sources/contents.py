@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
-from clipft.data.captions import caption_fields, label_fields, plain_name, texts_in
+from clipft.config.schema import DataConfig
 from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.limits import MAX_TEXT_BYTES
 from clipft.data.sample import probe_digest, size_problem
+from clipft.data.sources.captions import caption_fields, label_fields, plain_name, texts_in
 from clipft.data.sources.tar import DamagedTar, Member
-from clipft.data.text import decode_text
-from clipft.schema.data import DataConfig
+from clipft.data.sources.text import decode_text
 
 TEXT_EXTENSIONS = frozenset({"txt", "text", "caption"})
 LABEL_EXTENSIONS = frozenset({"cls", "class", "label"})

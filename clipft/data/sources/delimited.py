@@ -7,12 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from clipft.data.captions import caption_fields, plain_name
+from clipft.config.schema import DataConfig
 from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.sources.captions import caption_fields, plain_name
 from clipft.data.sources.columns import Row, is_known_column, names_an_image
-from clipft.data.text import text_lines
+from clipft.data.sources.text import text_lines
 from clipft.errors import DataError
-from clipft.schema.data import DataConfig
 
 SEPARATORS = "\t;|,"  # on a tie the earlier wins, because it is rarer in captions
 _HEAD_LINES = 200

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from clipft.data.drawing import SCENES, Drawing
-from clipft.data.order import digest_of, draw
-from clipft.data.part import Part
 from clipft.data.sample import Sample
+from clipft.data.sources.drawing import SCENES, Drawing
+from clipft.data.storage.part import Part
+from clipft.util.hashing import digest_of, draw
 
 TRAINING_SAMPLES = 1920
 

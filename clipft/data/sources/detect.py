@@ -2,9 +2,9 @@
 
 import os
 
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
-from clipft.data.locations import DEMO, expand, is_remote, redact
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import holds_images, open_folder
 from clipft.data.sources.found import Found
@@ -13,7 +13,7 @@ from clipft.data.sources.shards import open_shards, shards_in
 from clipft.data.sources.table import open_table
 from clipft.data.sources.tar import is_shard_name, looks_like_shard
 from clipft.errors import DataError, did_you_mean
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.locations import DEMO, expand, is_remote, redact
 
 DESCRIPTIONS = {
     "shards": "a set of tar shards",

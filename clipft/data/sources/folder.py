@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clipft.data.captions import make_record, texts_in
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import is_image_name
-from clipft.data.index import Facts, Record
-from clipft.data.index_cache import IndexCache, file_stamp, with_progress
 from clipft.data.io_errors import reading
 from clipft.data.limits import MAX_TEXT_BYTES
-from clipft.data.locations import local_path, natural_order
-from clipft.data.part import IndexedPart, Part
+from clipft.data.sources.captions import make_record, texts_in
 from clipft.data.sources.image_paths import examine
 from clipft.data.sources.rows import is_table_name
 from clipft.data.sources.table import scan_table, table_choices
-from clipft.data.text import decode_text
+from clipft.data.sources.text import decode_text
+from clipft.data.storage.index import Facts, Record
+from clipft.data.storage.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.storage.part import IndexedPart, Part
 from clipft.errors import DataError
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.locations import local_path, natural_order
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _CAPTION_EXTENSIONS = (".txt", ".caption", ".TXT")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from clipft.data.batch import Skip
-from clipft.data.part import Part
+from clipft.data.storage.part import Part
 
 
 @dataclass

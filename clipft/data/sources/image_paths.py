@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
-from clipft.data.locations import local_path, redact
-from clipft.data.order import draw
 from clipft.data.sample import probe_digest, size_problem
 from clipft.data.sources.columns import is_url, without_caption_number
 from clipft.errors import DataError
+from clipft.util.hashing import draw
+from clipft.util.locations import local_path, redact
 
 _OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG")
 _MAX_SUBFOLDERS = 100

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from clipft.data.locations import natural_order
 from clipft.data.sources.tar import is_shard_name
 from clipft.errors import DataError
+from clipft.util.locations import natural_order
 
 MANIFEST, SIZES = "manifest.json", "sizes.json"
 MANIFEST_FORMAT, MANIFEST_VERSION = "clipft-shards", 1

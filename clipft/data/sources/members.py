@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from clipft.data.captions import make_record
-from clipft.data.index import Facts, Record
 from clipft.data.io_errors import reading
 from clipft.data.sample import BadSample
+from clipft.data.sources.captions import make_record
 from clipft.data.sources.contents import LABEL_EXTENSIONS, Choices, Content, has_role, is_read, read_member
 from clipft.data.sources.tar import DamagedTar, Member, members, open_tar
+from clipft.data.storage.index import Facts, Record
 from clipft.errors import DataError
 
 _ROLE_WORD = re.compile(r"(.+)\.([A-Za-z_][A-Za-z0-9_]*)")

@@ -8,13 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from clipft.data import transport
-from clipft.data.cache import Lease, ShardCache
-from clipft.data.index import Index
-from clipft.data.index_cache import IndexCache
-from clipft.data.locations import is_command, natural_order, redact
-from clipft.data.order import digest_of
-from clipft.data.part import Demand, Part
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import Sample
 from clipft.data.sources.contents import Choices
 from clipft.data.sources.found import Found
@@ -22,11 +16,17 @@ from clipft.data.sources.manifest import MANIFEST, SIZES, Stated, read_stats, st
 from clipft.data.sources.members import scan_shard
 from clipft.data.sources.staged import LeasedPart, unpack
 from clipft.data.sources.tar import is_compressed, is_shard_name
-from clipft.data.text import is_about_encoding
-from clipft.data.transport import Status, is_http, join_url, split_url
+from clipft.data.sources.text import is_about_encoding
+from clipft.data.storage import transport
+from clipft.data.storage.index import Index
+from clipft.data.storage.index_cache import IndexCache
+from clipft.data.storage.part import Demand, Part
+from clipft.data.storage.shard_cache import Lease, ShardCache
+from clipft.data.storage.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
 from clipft.reporting import console
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.hashing import digest_of
+from clipft.util.locations import is_command, natural_order, redact
 
 _PARALLEL_REQUESTS = 16
 

@@ -9,11 +9,11 @@ from typing import IO, Any
 
 import ijson
 
+from clipft.config.schema import DataConfig
 from clipft.data.sources.columns import Row, names_an_image
 from clipft.data.sources.delimited import delimited_rows
-from clipft.data.text import text_lines, unicode_encoding
+from clipft.data.sources.text import text_lines, unicode_encoding
 from clipft.errors import DataError, first_line, require
-from clipft.schema.data import DataConfig
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
 _UNREAD_FORMATS = {

@@ -4,22 +4,22 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Skip
-from clipft.data.cache import ShardCache
-from clipft.data.index import Index
-from clipft.data.index_cache import IndexCache, file_stamp
 from clipft.data.io_errors import reading
-from clipft.data.locations import is_remote, natural_order
-from clipft.data.part import IndexedPart
 from clipft.data.sources.contents import Choices
 from clipft.data.sources.found import Found
 from clipft.data.sources.manifest import MANIFEST, read_manifest
 from clipft.data.sources.members import scan_shard
 from clipft.data.sources.staged import CompressedPart
 from clipft.data.sources.tar import is_compressed, is_shard_name
+from clipft.data.storage.index import Index
+from clipft.data.storage.index_cache import IndexCache, file_stamp
+from clipft.data.storage.part import IndexedPart
+from clipft.data.storage.shard_cache import ShardCache
 from clipft.errors import DataError
 from clipft.reporting import console
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.locations import is_remote, natural_order
 
 _MAX_NAMED = 5
 

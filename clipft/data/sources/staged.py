@@ -2,12 +2,12 @@
 
 import contextlib
 
-from clipft.data.cache import Lease, ShardCache, Writer
-from clipft.data.index import Index
 from clipft.data.io_errors import reading
-from clipft.data.part import Demand, IndexedPart, Part
 from clipft.data.sources.tar import DamagedTar, open_tar
-from clipft.units import MIB
+from clipft.data.storage.index import Index
+from clipft.data.storage.part import Demand, IndexedPart, Part
+from clipft.data.storage.shard_cache import Lease, ShardCache, Writer
+from clipft.util.units import MIB
 
 
 class LeasedPart(IndexedPart):

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from clipft.data.captions import make_record, texts_in
-from clipft.data.index import Facts, Record
-from clipft.data.index_cache import IndexCache, file_stamp, with_progress
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.io_errors import reading
 from clipft.data.limits import MAX_CAPTION_CHARACTERS
-from clipft.data.order import draw
-from clipft.data.part import IndexedPart, Part
 from clipft.data.sample import probe_digest
+from clipft.data.sources.captions import make_record, texts_in
 from clipft.data.sources.columns import Columns, Row, choose_columns, image_in, names_an_image
 from clipft.data.sources.grouping import grouped
 from clipft.data.sources.image_paths import ImageRoot, examine, find_root
 from clipft.data.sources.rows import read_rows
+from clipft.data.storage.index import Facts, Record
+from clipft.data.storage.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.storage.part import IndexedPart, Part
 from clipft.errors import DataError
-from clipft.files import atomically
-from clipft.schema.data import CacheConfig, DataConfig
+from clipft.util.files import atomically
+from clipft.util.hashing import draw
 
 _HEAD_ROWS = 100
 MAX_WATCHED = 20_000  # image files, and as many folders, that are checked for changes at each start

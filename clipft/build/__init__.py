@@ -1,1 +1,0 @@
-"""The only place that turns a whole config into objects."""

@@ -1,0 +1,1 @@
+"""From samples to batches: the loader, its worker processes, and decoding."""

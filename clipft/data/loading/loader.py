@@ -1,0 +1,263 @@
+"""The loader: cuts the sample order into batches, and has workers decode them ahead of their turn."""
+
+import contextlib
+import functools
+import itertools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from clipft.data.batch import Batch, EvalBatch, Position, Skip
+from clipft.data.loading.decode import Decoded, decode_piece, task_size
+from clipft.data.loading.pool import WorkerPool
+from clipft.data.loading.tokenizing import TokenizerWorker
+from clipft.data.order.dataset import Dataset, Slot, Slots
+from clipft.data.sample import Sample
+from clipft.errors import ClipftError, DataError
+from clipft.util.cached_images import CachedImages
+from clipft.util.hashing import draw
+from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
+
+
+@dataclass
+class _Job:
+    """One rank's part of a batch, from its samples to its pixels and tokens."""
+
+    slots: list[Slot] = field(default_factory=list)  # also keep their shards in the cache
+    samples: list[Sample] = field(default_factory=list)
+    epoch: int = 0
+    following: Position = field(default_factory=Position)
+    error: ClipftError | None = None
+    crop_seed: int | None = None  # None takes the model's evaluation transform
+    captions: list[str] = field(default_factory=list)  # one for each sample, in training
+    cached: CachedImages | None = None
+    pieces: list[Future[list[Decoded | str]]] | None = None
+    tokens: Future[np.ndarray] | None = None
+
+    def cancel(self) -> None:
+        for piece in self.pieces or ():
+            piece.cancel()
+        self.pieces = self.tokens = None
+
+
+class Loader:
+    """What it yields depends on the seed, the position and the rank, never on `workers` or `prefetch`."""
+
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        workers: int,
+        prefetch: int,
+        rank: int = 0,
+        world: int = 1,
+        *,
+        tokenizer_worker: bool = False,
+    ) -> None:
+        self.preprocessing = preprocessing
+        self.workers, self.prefetch, self.rank, self.world = workers, prefetch, rank, world
+        self._pool = WorkerPool(workers)
+        self._tokenizer = TokenizerWorker(preprocessing.tokenize) if tokenizer_worker else None
+        self._queues: dict[int, deque[_Job]] = {}
+        self._lock = (
+            threading.Lock()
+        )  # training batches may be drawn by another thread than the one that sheds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_workers()
+
+    def batches(
+        self,
+        dataset: Dataset,
+        *,
+        batch_size: int,
+        seed: int,
+        start: Position,
+        augment: bool,
+        cached: CachedImages | None = None,
+    ) -> Generator[Batch, None, None]:
+        """With `cached`, the pictures that it holds are not decoded."""
+
+        def for_training(job: _Job) -> _Job:
+            job.crop_seed, job.cached = seed if augment else None, cached
+            job.captions = [
+                _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
+            ]
+            return job
+
+        return self._run(
+            dataset, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch
+        )
+
+    def eval_batches(self, dataset: Dataset, batch_size: int) -> Generator[EvalBatch, None, None]:
+        return self._run(dataset, dataset.in_order(), batch_size, lambda job: job, self._eval_batch)
+
+    def shed(self) -> str | None:
+        """Give up some memory. Dropped pixels are decoded again when their turn comes."""
+        with self._lock:
+            if self.prefetch:
+                before, self.prefetch = self.prefetch, self.prefetch // 2
+                self._cancel(keep=self.prefetch)
+                return f"data.prefetch from {before} to {self.prefetch}"
+            if self.workers:
+                before, self.workers = self.workers, self.workers // 2
+                self._cancel(keep=0)
+                self._stop_workers()
+                self._pool, self._tokenizer = WorkerPool(self.workers), None
+                return f"data.workers from {before} to {self.workers}"
+        return None
+
+    def _stop_workers(self) -> None:
+        self._pool.close()
+        if self._tokenizer:
+            self._tokenizer.close()
+
+    def _cancel(self, keep: int) -> None:
+        for queue in list(self._queues.values()):
+            for job in itertools.islice(queue, keep, None):
+                job.cancel()
+
+    def _run(
+        self,
+        dataset: Dataset,
+        slots: Slots,
+        batch_size: int,
+        prepare: Callable[[_Job], _Job],
+        finish: Callable[[_Job], Any],
+    ) -> Generator[Any, None, None]:
+        from webdataset import DataPipeline  # imports torch, which opening a dataset does not need
+
+        stages = DataPipeline(
+            lambda: slots,
+            functools.partial(_global_batches, batch_size),
+            functools.partial(self._own_jobs, dataset),
+            functools.partial(map, prepare),
+            functools.partial(self._decode_ahead, finish),
+        )
+        with contextlib.closing(slots), contextlib.closing(stages.iterator()) as batches:
+            yield from batches
+
+    def _own_jobs(self, dataset: Dataset, batches: Iterable[tuple[list[Slot], Position]]) -> Iterator[_Job]:
+        try:
+            for slots, following in batches:
+                each, extra = divmod(len(slots), self.world)
+                first = self.rank * each + min(self.rank, extra)
+                own = slots[first : first + each + (self.rank < extra)]
+                yield _Job(own, [dataset.sample(slot) for slot in own], slots[0].epoch, following)
+        except ClipftError as error:
+            yield _Job(error=error)  # raised in its turn, after the batches before it
+
+    def _decode_ahead(self, finish: Callable[[_Job], Any], jobs: Iterator[_Job]) -> Iterator[Any]:
+        queue: deque[_Job] = deque()
+        self._queues[id(queue)] = queue
+
+        def next_batch() -> Any:
+            wanted = 1 + (self.prefetch if self.workers else 0)
+            queue.extend(itertools.islice(jobs, max(0, wanted - len(queue))))
+            with self._lock:
+                for job in itertools.islice(queue, wanted):
+                    self._start(job)
+                return finish(queue.popleft()) if queue else None
+
+        try:
+            yield from iter(next_batch, None)
+        finally:
+            for job in self._queues.pop(id(queue)):
+                job.cancel()
+
+    def _start(self, job: _Job) -> None:
+        if job.pieces is not None:
+            return
+        spec = self.preprocessing.image
+        pictures = [
+            (sample.picture, None if job.crop_seed is None else slot.crop_seed(job.crop_seed))
+            for slot, sample in zip(job.slots, job.samples, strict=True)
+            if not sample.problem
+        ]
+        size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
+        job.pieces = [
+            self._pool.submit(decode_piece, pictures[first : first + size], spec, job.cached)
+            for first in range(0, len(pictures), size)
+        ]
+        job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
+
+    def _training_batch(self, job: _Job) -> Batch:
+        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        if job.tokens:
+            tokens = job.tokens.result()[kept]
+        elif kept:
+            tokens = self.preprocessing.tokenize([job.captions[row] for row in kept])
+        else:
+            tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
+        keys, extras = [job.samples[row].key for row in kept], [job.samples[row].extras for row in kept]
+        return Batch(images, tokens, image_ids, keys, skipped, job.epoch, job.following, extras)
+
+    def _eval_batch(self, job: _Job) -> EvalBatch:
+        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        samples = [job.samples[row] for row in kept]
+        keys, captions = [sample.key for sample in samples], [list(sample.captions) for sample in samples]
+        return EvalBatch(images, image_ids, keys, captions, [sample.label for sample in samples], skipped)
+
+
+def _caption(sample: Sample, seed: int, slot: Slot) -> str:
+    if len(sample.captions) < 2:
+        return "".join(sample.captions)
+    return sample.captions[draw(seed, "caption", slot.epoch, slot.position) % len(sample.captions)]
+
+
+def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, list[int], list[Skip]]:
+    """The pictures that could be read, their ids, their rows in the job, and the other samples."""
+    if job.error:
+        raise job.error
+    images = np.empty((len(job.samples), *spec.size, 3), np.uint8)
+    results, image_ids, skipped = _drain(job.pieces or []), [], []
+    kept: list[int] = []
+    readers: list[Callable[[], np.ndarray]] = []
+    for row, sample in enumerate(job.samples):
+        result = sample.problem or next(results)
+        if isinstance(result, str):
+            skipped.append(Skip(sample.key, sample.source, result))
+            continue
+        if result.pixels:
+            images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
+            readers.append(functools.partial(images.__getitem__, len(kept)))
+        else:
+            readers.append(functools.partial(_decode_now, sample, spec))
+        image_ids.append(result.image_id)
+        kept.append(row)
+    ids = np.array(image_ids, np.int64)
+    return LazyImages(ids, readers) if job.cached else images[: len(kept)], ids, kept, skipped
+
+
+def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
+    (result,) = decode_piece([(sample.picture, None)], spec)
+    if isinstance(result, str):
+        raise DataError(f"{sample.key} in {sample.source} changed while it was being read: {result}.")
+    return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
+
+
+def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[list[Slot], Position]]:
+    """Each with the position that follows it. No batch spans two epochs."""
+    for epoch, of_epoch in itertools.groupby(slots, key=lambda slot: slot.epoch):
+        batch: list[Slot] = []
+        for slot in of_epoch:
+            batch.append(slot)
+            if slot.ends_epoch or len(batch) == batch_size:
+                yield batch, Position(epoch + 1, 0) if slot.ends_epoch else Position(epoch, slot.position + 1)
+                batch = []
+        if batch:  # the epoch's last remote shards turned out to be empty
+            yield batch, Position(epoch + 1, 0)
+
+
+def _drain(pieces: list[Future[list[Decoded | str]]]) -> Iterator[Decoded | str]:
+    """Lets go of each piece as it is used, so that a batch is never held twice."""
+    while pieces:
+        yield from pieces.pop(0).result()

@@ -1,0 +1,136 @@
+"""Worker processes that share nothing with the trainer.
+
+Each is a fresh interpreter on a pair of pipes of its own. The standard pools and loky share one result
+pipe, which hangs when a worker is killed in mid-write, and need helper processes and /dev/shm.
+"""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from clipft.errors import ClipftError
+from clipft.util.units import MIB
+
+MAX_WORKERS = 16
+
+R = TypeVar("R")
+
+
+class WorkerPool:
+    """Runs module-level functions in `size` processes, started when first needed; with 0, in place."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._threads = ThreadPoolExecutor(max(1, size), "clipft-data", _block_stop_signals)
+        self._own = threading.local()
+        self._workers: list[_Worker] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
+        if self.size:
+            return self._threads.submit(self._call, function, arguments)
+        done: Future[R] = Future()
+        done.set_result(function(*arguments))
+        return done
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.process.kill()
+        self._threads.shutdown()
+        while self._workers:
+            self._workers.pop().release()
+
+    def _call(self, function: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+        with self._lock:
+            if self._closed:
+                raise ClipftError("The data workers were closed.")
+            if not hasattr(self._own, "worker"):
+                self._own.worker = _Worker()
+                self._workers.append(self._own.worker)
+        return self._own.worker.call(function, arguments)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "clipft.data.loading.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | single_threaded | {"PYTHONPATH": search_path},
+            )
+        except OSError as error:
+            raise ClipftError(f"Cannot start a data worker: {error}. Lower data.workers.") from error
+        assert self.process.stdin and self.process.stdout
+        self._calls, self._replies = self.process.stdin, self.process.stdout
+        if sys.platform == "linux":
+            # A whole piece fits, so the worker does not wait on a trainer that holds the GIL.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, MIB)
+
+    def call(self, function: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+        try:
+            pickle.dump((function, arguments), self._calls, pickle.HIGHEST_PROTOCOL)
+            self._calls.flush()
+            result, error = pickle.load(self._replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise ClipftError(_cause_of_death(self._exit_status())) from None
+        if error is not None:
+            raise error
+        return result
+
+    def release(self) -> None:
+        self.process.wait()
+        for pipe in (self._calls, self._replies):
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+    def _exit_status(self) -> int:
+        try:
+            return self.process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            return 1
+
+
+def _block_stop_signals() -> None:
+    """A worker inherits its thread's mask, which covers the moment before it can ignore these itself."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+
+
+def _cause_of_death(status: int) -> str:
+    if status >= 0:
+        return (
+            f"A data worker exited with code {status}; its own message, if any, is above.\n"
+            "data.workers=0 decodes without workers."
+        )
+    name = signal.Signals(-status).name
+    if name == "SIGKILL":
+        return (
+            "A data worker was killed (SIGKILL), most likely by the system for lack of memory.\n"
+            "Lower data.workers or data.prefetch, or shrink large images with `clipft pack max_side=…`."
+        )
+    return (
+        f"A data worker crashed ({name}), most likely in an image decoder on a damaged file.\n"
+        "Upgrade Pillow, or look for damaged files with `clipft inspect`."
+    )

@@ -1,0 +1,1 @@
+"""The order of samples, which depends only on the seed and the position."""

@@ -1,0 +1,74 @@
+"""Which fields hold captions and labels, and what counts as a usable one."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from clipft.data.limits import MAX_CAPTION_CHARACTERS
+from clipft.data.storage.index import Record
+
+CAPTION_NAMES = frozenset(
+    {"caption", "captions", "text", "texts", "txt", "sentence", "sentences", "description", "descriptions"}
+    | {"alt", "alttext", "prompt", "title"}
+)
+# Earlier groups win over later ones.
+LABEL_NAMES = (
+    {"classname", "labelname", "categoryname"},
+    {"label", "class", "cls", "category"},
+    {"classid", "labelid", "categoryid", "classindex", "target"},
+)
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def plain_name(name: str) -> str:
+    """A field's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def caption_fields(names: Iterable[str]) -> list[list[str]]:
+    """The readings that the names allow. `caption_1` and `caption_2` are one reading with two captions."""
+    readings: dict[str, list[str]] = {}
+    for name in names:
+        stem = plain_name(name).removeprefix("image").rstrip("0123456789")
+        if stem in CAPTION_NAMES:
+            readings.setdefault(stem, []).append(name)
+    outright = [fields for stem, fields in readings.items() if stem.startswith("caption")]
+    return outright or list(readings.values())
+
+
+def label_fields(names: Sequence[str]) -> list[str]:
+    for group in LABEL_NAMES:
+        if found := [name for name in names if plain_name(name) in group]:
+            return found
+    return []
+
+
+def texts_in(value: object) -> list[str]:
+    """The non-empty strings of a cell or a JSON value, with white space made plain."""
+    texts = (" ".join(_SURROGATES.sub("\ufffd", text).replace("\0", " ").split()) for text in _strings(value))
+    return [text for text in texts if text]
+
+
+def make_record(
+    key: str, where: object, digest: int, captions: Sequence[str], label: str | None, problem: str | None
+) -> Record:
+    """A record that has either usable words or a problem."""
+    longest = max(map(len, [*captions, label or ""]))
+    if longest > MAX_CAPTION_CHARACTERS:
+        too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
+        return Record(key, where, digest, [], None, problem or too_long)
+    if not captions and not label:
+        problem = problem or "the caption is missing or empty"
+    return Record(key, where, digest, list(captions), label, problem)
+
+
+def _strings(value: object, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, int | float) and value == value:  # pandas writes NaN for an empty cell
+        yield str(value)
+    elif isinstance(value, list) and depth < 3:
+        for item in value:
+            yield from _strings(item, depth + 1)
+    elif isinstance(value, dict) and depth < 3:
+        field = next((name for name in ("caption", "raw", "text") if name in value), None)
+        yield from _strings(value.get(field), depth + 1)

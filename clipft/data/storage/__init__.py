@@ -1,0 +1,1 @@
+"""Indexes of samples, and local copies of remote shards."""

@@ -1,0 +1,1 @@
+"""The work of `clipft pack` and `clipft inspect`."""

@@ -1,0 +1,114 @@
+"""What a dataset holds and what is wrong with it, from one pass that decodes every picture."""
+
+import contextlib
+import itertools
+from array import array
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from clipft.data.batch import Skip
+from clipft.data.loading.decode import Described, describe
+from clipft.data.order.dataset import Dataset
+from clipft.data.sample import Sample
+from clipft.data.skips import SkipTally
+from clipft.data.tools.scan import scan_pictures
+from clipft.reporting import console
+from clipft.util.preprocessing import Preprocessing
+
+MAX_EXAMPLES = 10
+MAX_LISTED_SKIPS = 1000  # of each kind
+
+
+class Audit:
+    """Keeps about 30 bytes a sample, and no pixels or text."""
+
+    def __init__(self, dataset: Dataset, preprocessing: Preprocessing) -> None:
+        self.dataset, self._preprocessing = dataset, preprocessing
+        self._seen = 0
+        self._skipped = SkipTally(MAX_LISTED_SKIPS)
+        self._image_ids, self._caption_ids, self._positions = array("q"), array("Q"), array("q")
+        self._widths, self._heights, self._tokens = Counter[int](), Counter[int](), Counter[int]()
+        self._formats, self._labels = Counter[str](), Counter[str]()
+        self._small = 0
+        self._cut_examples: list[str] = []
+
+    def read(self, title: str, workers: int, limit: int | None) -> None:
+        total = min(filter(None, (self.dataset.size, limit)), default=None)
+        with contextlib.closing(self.dataset.in_order()) as slots, console.progress(title, total) as advance:
+            for _, sample, image in scan_pictures(
+                self.dataset, itertools.islice(slots, limit), workers, describe
+            ):
+                if isinstance(image, str):
+                    self._skipped.add(Skip(sample.key, sample.source, image))
+                else:
+                    self._add(sample, image)
+                self._seen += 1
+                advance()
+
+    def report(self) -> dict[str, Any]:
+        context = self._preprocessing.context_length
+        _, firsts = np.unique(self._image_ids, return_index=True)
+        repeats = np.setdiff1d(np.arange(len(self._image_ids)), firsts, assume_unique=True)
+        listed = itertools.chain(self.dataset.skipped, *self._skipped.examples.values())
+        return {
+            "samples": self._seen,
+            "usable": len(self._image_ids),
+            "images": {
+                "formats": dict(self._formats.most_common()),
+                "width": _spread(self._widths),
+                "height": _spread(self._heights),
+                "smaller_than_input": self._small,
+            },
+            "captions": {
+                "count": len(self._caption_ids),
+                "distinct": len(np.unique(self._caption_ids)),
+                "tokens": _spread(self._tokens),
+                "context_length": context,
+                "cut": sum(count for tokens, count in self._tokens.items() if tokens > context),
+                "cut_examples": self._cut_examples,
+            },
+            "labels": dict(self._labels.most_common()),
+            "duplicates": self._finding(repeats),
+            "bad": {"count": self._skipped.counts.total(), "samples": [asdict(skip) for skip in listed]},
+            "notes": self.dataset.notes,
+        }
+
+    def overlap_with(self, other: "Audit") -> dict[str, Any]:
+        """The samples here whose image file is also in `other`."""
+        return self._finding(np.flatnonzero(np.isin(self._image_ids, other._image_ids)))
+
+    def _add(self, sample: Sample, image: Described) -> None:
+        self._image_ids.append(image.image_id)
+        self._positions.append(self._seen)
+        self._widths[image.width] += 1
+        self._heights[image.height] += 1
+        self._formats[image.format] += 1
+        height, width = self._preprocessing.image.size
+        self._small += image.width < width or image.height < height
+        if sample.label:
+            self._labels[sample.label] += 1
+        lengths = [self._preprocessing.count_tokens(caption) for caption in sample.captions]
+        self._tokens.update(lengths)
+        self._caption_ids.extend(xxhash.xxh3_64_intdigest(caption.encode()) for caption in sample.captions)
+        if max(lengths) > self._preprocessing.context_length and len(self._cut_examples) < MAX_EXAMPLES:
+            self._cut_examples.append(sample.key)
+
+    def _finding(self, usable_rows: np.ndarray) -> dict[str, Any]:
+        """Keys are not kept, so the first few are looked up again."""
+        wanted = {self._positions[row] for row in usable_rows[:MAX_EXAMPLES]}
+        with contextlib.closing(self.dataset.in_order()) as slots:
+            early = enumerate(itertools.islice(slots, max(wanted, default=-1) + 1))
+            keys = [self.dataset.sample(slot).key for position, slot in early if position in wanted]
+        return {"count": len(usable_rows), "examples": keys}
+
+
+def _spread(counts: Counter[int]) -> dict[str, int] | None:
+    if not counts:
+        return None
+    values = sorted(counts)
+    middle = np.searchsorted(np.cumsum([counts[value] for value in values]), counts.total() / 2)
+    return {"min": values[0], "median": values[middle], "max": values[-1]}

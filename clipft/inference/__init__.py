@@ -1,0 +1,1 @@
+"""What a loaded model is used for: embedding, scoring and captioning."""

@@ -1,0 +1,63 @@
+"""The memory reading that a launch leaves in its run folder, for a resume to learn how it ended."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from clipft.checkpoint.run_folder import RunFolder
+from clipft.errors import ClipftError
+from clipft.reporting import console
+from clipft.util import host
+from clipft.util.files import read_json, write_json
+from clipft.util.units import format_bytes
+
+_READING = "memory.json"
+_RAN_OUT = "memory.ran-out"  # apart, since any rank may write it while the first rewrites the reading
+_NEAR_CEILING = 0.85
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    plan: dict[str, Any]
+    short_of: str | None  # `host` or `device`; None where nothing says that memory was the cause
+
+
+def leave_reading(run: RunFolder, plan: dict[str, Any], host_bytes: int, ceiling: int) -> None:
+    reading = {
+        "host_bytes": host_bytes,
+        "ceiling_bytes": ceiling,
+        "oom_kills": host.oom_kills(),
+        "plan": plan,
+    }
+    with contextlib.suppress(ClipftError):  # a full disk is the checkpoint's to report
+        write_json(run.path / _READING, reading)
+
+
+def note_ran_out(run: RunFolder, side: str) -> None:
+    with contextlib.suppress(OSError):
+        (run.path / _RAN_OUT).write_text(side)
+
+
+def clear(run: RunFolder) -> None:
+    for name in (_READING, _RAN_OUT):
+        (run.path / name).unlink(missing_ok=True)
+
+
+def report_last_launch(run: RunFolder) -> Aftermath | None:
+    """None if it ended in order."""
+    if not (reading := read_json(run.path / _READING)):
+        return None
+    used, ceiling = reading["host_bytes"], reading["ceiling_bytes"]
+    kernel_killed = (host.oom_kills() or 0) > (reading["oom_kills"] or 0) and used > ceiling / 2
+    if (run.path / _RAN_OUT).exists():
+        cause, short_of = "ran out of memory", (run.path / _RAN_OUT).read_text()
+    elif kernel_killed or used > _NEAR_CEILING * ceiling:
+        cause, short_of = "was killed, most likely for memory", "host"
+    else:
+        cause, short_of = "was killed", None
+    lowered = "Planning lower." if short_of else "Keeping prefetch low; if it recurs, set memory.host_budget."
+    console.warn(
+        f"The last launch {cause}. Its last memory reading was {format_bytes(used)} of "
+        f"{format_bytes(ceiling)}. {lowered}"
+    )
+    return Aftermath(reading["plan"], short_of)

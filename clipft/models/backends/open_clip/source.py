@@ -1,0 +1,241 @@
+"""open_clip models, by registry name, `hf-hub:` or `local-dir:`."""
+
+import copy
+import json
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+from open_clip import pretrained as hub
+from open_clip.transform import PreprocessCfg, merge_preprocess_dict
+from torch import nn
+
+from clipft.errors import ConfigError, did_you_mean, first_line, require
+from clipft.models.backends.open_clip.towers import wrap_open_clip
+from clipft.models.blocks import Stage
+from clipft.models.encoder import Encoder
+from clipft.models.source import ModelSource
+from clipft.models.weights import WeightTable
+from clipft.util.preprocessing import ImageSpec, Preprocessing
+from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors
+
+CONFIG_FILE = "open_clip_config.json"
+TINY = {
+    "embed_dim": 64,
+    "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 96, "head_width": 24, "layers": 2},
+    "text_cfg": {"context_length": 24, "vocab_size": 49408, "width": 48, "heads": 2, "layers": 2},
+}
+_WEIGHT_FILES = ("open_clip_model.safetensors", "*.safetensors", "open_clip_*.bin", "*.bin", "*.pth", "*.pt")
+_TEXT_NAMES = ("text_projection", "positional_embedding", "token_embedding", "transformer", "ln_final")
+_BPE_CACHE_WORDS = 50_000
+
+
+class OpenClipSource(ModelSource):
+    weights_file = "open_clip_model.safetensors"
+
+    @property
+    def name(self) -> str:
+        name = self.config.name or ""
+        return name if ":" in name else name.replace("/", "-")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The contents of an `open_clip_config.json`."""
+        folder = self.saved or self._local_folder()
+        try:
+            if folder:
+                found = json.loads((folder / CONFIG_FILE).read_text())
+            elif self.name.startswith("hf-hub:"):
+                found = json.loads(Path(hub.download_pretrained_from_hf(self._repo, CONFIG_FILE)).read_text())
+            else:
+                found = self._registry_settings()
+            preprocess = merge_preprocess_dict(PreprocessCfg(), found.get("preprocess_cfg", {}))
+            model = found["model_cfg"]
+        except (OSError, ValueError, KeyError) as error:
+            raise ConfigError(
+                f"model.name={self.name} has no readable {CONFIG_FILE}: {first_line(error)}\n"
+                "Check the name and the network. For a transformers model, use model=transformers."
+            ) from None
+        if _asks_for_code(model) and not self.config.trust_remote_code:
+            raise ConfigError(
+                f"{self.name} runs its own code. If you trust it, add model.trust_remote_code=true."
+            )
+        traits = open_clip.traits_from_config(model)
+        if traits.family.value not in ("clip", "coca") or traits.requires_naflex_data or traits.variable_text:
+            raise ConfigError(f"{self.name} is not a two-tower model of fixed-size images and text.")
+        preprocess["size"] = model["vision_cfg"].get("image_size", 224)
+        return {"model_cfg": model, "preprocess_cfg": preprocess}
+
+    def _registry_settings(self) -> dict[str, Any]:
+        model = copy.deepcopy(TINY) if self.name == "tiny" else open_clip.get_model_config(self.name)
+        if model is None:
+            hint = did_you_mean(self.name, open_clip.list_models())
+            raise ConfigError(f"open_clip has no model '{self.name}'.{hint}")
+        tag = self._tag() or {}
+        if tag.get("quick_gelu"):
+            model["quick_gelu"] = True
+        return {"model_cfg": model, "preprocess_cfg": tag}
+
+    def _tag(self) -> dict[str, Any] | None:
+        wanted = self.config.pretrained
+        if wanted is None or Path(wanted).is_file():
+            return None
+        if tag := open_clip.get_pretrained_cfg(self.name, wanted):
+            return tag
+        tags = open_clip.list_pretrained_tags_by_model(self.name)
+        problem = f"model.pretrained={wanted} is neither a file nor a tag of {self.name}."
+        problem = f"{self.name} needs model.pretrained=…." if wanted == "default" else problem
+        raise ConfigError(f"{problem}{did_you_mean(wanted, tags)}\n{self._alternatives()}")
+
+    def _alternatives(self) -> str:
+        tags = ", ".join(open_clip.list_pretrained_tags_by_model(self.name))
+        return (
+            f"You can use {f'a tag ({tags}), ' if tags else ''}a weights file (model.pretrained=FILE), "
+            "another model (model=siglip-b-16), or random weights (model.pretrained=null)."
+        )
+
+    def _local_folder(self) -> Path | None:
+        return Path(self.name.removeprefix("local-dir:")) if self.name.startswith("local-dir:") else None
+
+    @property
+    def _repo(self) -> str:
+        return self.name.removeprefix("hf-hub:")
+
+    def identity(self) -> str:
+        return json.dumps(self.settings, sort_keys=True)
+
+    def build(self) -> nn.Module:
+        settings = copy.deepcopy(self.settings["model_cfg"])
+        vision, text = settings["vision_cfg"], settings["text_cfg"]
+        vision |= {"patch_dropout": self.config.patch_dropout, "timm_model_pretrained": False}
+        if "hf_model_name" in text:
+            require("transformers", "transformers", f"The text tower of {self.name}")
+            text["hf_model_pretrained"] = False
+        custom = (
+            settings.pop("custom_text", False) or "hf_model_name" in text or text.get("text_arch") == "modern"
+        )
+        kind = open_clip.CustomTextCLIP if custom else open_clip.CLIP
+        try:
+            return (open_clip.CoCa if "multimodal_cfg" in settings else kind)(**settings)
+        except (OSError, TypeError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"open_clip cannot build {self.name}: {first_line(error)}") from None
+
+    def wrap(self, model: nn.Module) -> Encoder:
+        return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout)
+
+    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+        return model.encode_image, model.encode_text
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.settings["model_cfg"]["text_cfg"].get("hf_tokenizer_name"):
+            require("transformers", "transformers", f"The tokenizer of {self.name}")
+        try:
+            if self.saved or self.name != "tiny":
+                return open_clip.get_tokenizer(f"local-dir:{self.saved}" if self.saved else self.name)
+            return open_clip.SimpleTokenizer(
+                context_length=self.settings["model_cfg"]["text_cfg"]["context_length"]
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
+
+    def describe_inputs(self) -> Preprocessing:
+        settings = self.settings["preprocess_cfg"]
+        size = settings["size"]
+        image = ImageSpec(
+            size=(size, size) if isinstance(size, int) else (size[0], size[1]),
+            mean=tuple(np.broadcast_to(settings["mean"], 3).tolist()),
+            std=tuple(np.broadcast_to(settings["std"], 3).tolist()),
+            resize_mode=settings["resize_mode"],
+            interpolation="bilinear" if settings["interpolation"] == "bilinear" else "bicubic",
+            fill=settings["fill_color"],
+        )
+        words = _BoundedTokenizer(self.tokenizer)
+        return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length, True)
+
+    def pretrained_weights(self) -> Tensors:
+        path = self._weights_path()
+        table = WeightTable(self.skeleton())
+        is_numpy = path.suffix in (".npz", ".npy")
+        if not is_numpy:
+            tensors = {_own_name(name, table): lazy for name, lazy in open_tensors(path).items()}
+            if not table.mismatches(tensors):
+                return tensors
+        # Foreign layouts and other resolutions need open_clip's converters, which work in RAM. Those for
+        # numpy files fill a model; the others read a whole file, whose tensors a skeleton can take over.
+        model: Any = self.build() if is_numpy else self.skeleton()
+        model.load_state_dict = partial(model.load_state_dict, assign=True)
+        try:
+            open_clip.load_checkpoint(model, str(path))
+        except (RuntimeError, KeyError, AssertionError, ValueError) as error:
+            detail = " ".join(str(error).split())[:300]
+            raise ConfigError(f"The weights in {path} do not fit {self.name}: {detail}") from None
+        finally:
+            del model.load_state_dict  # a cycle, which would keep the weights until the next collection
+        return {name: LazyTensor.of(tensor.contiguous()) for name, tensor in model.state_dict().items()}
+
+    def _weights_path(self) -> Path:
+        wanted = self.config.pretrained or ""
+        if Path(wanted).is_file():
+            return Path(wanted)
+        if ":" in self.name and wanted != "default":
+            raise ConfigError(
+                f"model.pretrained={wanted} is not a file, and {self.name} brings its own weights.\n"
+                "Use model=open-clip with that name, or add model.pretrained=default."
+            )
+        if folder := self._local_folder():
+            for pattern in _WEIGHT_FILES:
+                if found := sorted(folder.glob(pattern)):
+                    return found[0]
+            raise ConfigError(f"{folder} holds no weights.\n{self._alternatives()}")
+        tag = {"hf_hub": self._repo + "/"} if self.name.startswith("hf-hub:") else self._tag()
+        try:
+            return Path(open_clip.download_pretrained(tag))
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(
+                f"The weights of {self.name} ({wanted}) could not be downloaded: {first_line(error)}\n"
+                + self._alternatives()
+            ) from None
+
+    def write_config(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CONFIG_FILE).write_text(json.dumps(self.settings, indent=2))
+        if hasattr(self.tokenizer, "save_pretrained"):
+            self.tokenizer.save_pretrained(folder)
+
+
+class _BoundedTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.special_words = dict(getattr(tokenizer, "cache", {}))
+
+    def tokenize(self, captions: Any) -> np.ndarray:
+        if not len(captions):
+            return np.zeros((0, self.tokenizer.context_length), np.int64)
+        self._forget_words()
+        return self.tokenizer(list(captions)).numpy()
+
+    def count(self, caption: str) -> int:
+        self._forget_words()
+        return len(self.tokenizer.encode(caption, add_special_tokens=True))
+
+    def _forget_words(self) -> None:
+        # open_clip remembers every word it has split, which grows without end on web captions.
+        if len(getattr(self.tokenizer, "cache", ())) > _BPE_CACHE_WORDS:
+            self.tokenizer.cache = dict(self.special_words)
+
+
+def _asks_for_code(settings: Any) -> bool:
+    """open_clip hands parts of a config to transformers unread."""
+    if not isinstance(settings, dict):
+        return False
+    return any(("trust_remote" in key and value) or _asks_for_code(value) for key, value in settings.items())
+
+
+def _own_name(name: str, table: WeightTable) -> str:
+    """Undo the prefixes of DDP and `torch.compile`, and follow the move of text weights under `text.`."""
+    name = name.removeprefix("module.").replace("_orig_mod.", "")
+    moved = name.startswith(_TEXT_NAMES) and f"text.{name}" in table.slots
+    return f"text.{name}" if moved else name

@@ -1,0 +1,101 @@
+"""open_clip's towers: staged where they are plain transformers, else through open_clip's own forward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from open_clip import CLIP, CoCa
+from open_clip.transformer import ResidualAttentionBlock, TextTransformer, VisionTransformer
+from torch import Tensor, nn
+
+from clipft.errors import ConfigError
+from clipft.models.blocks import Block
+from clipft.models.coca import CocaEncoder
+from clipft.models.encoder import Encoder
+from clipft.models.layers import Layers, find_layers, under
+from clipft.models.linear import Projection
+from clipft.models.staged import TextTower, VisionTower, first_of, highest_token, project
+from clipft.models.towers import Pixels, Tower
+from clipft.util.preprocessing import ImageSpec
+
+_IMAGE = under("visual.", "pool_norm.", "attn_pool")
+_NOT_TEXT = under("visual.", "pool_norm.", "attn_pool", "logit_", "text_decoder.")
+
+
+def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
+    if patch_dropout and not any("PatchDropout" in type(module).__name__ for module in model.modules()):
+        raise ConfigError("This image tower has no patches to drop. Use model.patch_dropout=0.")
+    image_layers = find_layers(model, _IMAGE)
+    text_layers = find_layers(model, lambda name: not _NOT_TEXT(name))
+    is_coca = isinstance(model, CoCa)
+    image = None if is_coca else _staged_image(model.visual, image_layers, Pixels(spec), patch_dropout)
+    text = None if is_coca else _staged_text(model, text_layers)
+    return (CocaEncoder if is_coca else Encoder)(
+        model,
+        image or Tower(image_layers, model.encode_image, Pixels(spec)),
+        text or Tower(text_layers, model.encode_text),
+    )
+
+
+def _staged_image(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:
+    if type(visual) is not VisionTransformer or not (blocks := _plain_blocks(layers)):
+        return None
+    if visual.attn_pool is not None or visual.pool_type != "tok":
+        return None
+
+    def stem(images: Tensor) -> Tensor:
+        patches = visual.conv1(images).flatten(2).transpose(1, 2)
+        tokens = torch.cat([visual.class_embedding.expand(len(patches), 1, -1), patches], dim=1)
+        return visual.ln_pre(tokens + visual.positional_embedding)
+
+    return VisionTower(
+        layers,
+        blocks,
+        pixels=pixels,
+        stem=stem,
+        patches=visual.grid_size[0] * visual.grid_size[1],
+        class_token=True,
+        pool="first",
+        head=lambda pooled: project(visual.ln_post(pooled), visual.proj),
+        patch_dropout=patch_dropout,
+    )
+
+
+def _staged_text(model: Any, layers: Layers) -> Tower | None:
+    if type(model) is CLIP:
+        text, pool, eos = model, model.text_pool_type, model.text_eos_id
+    elif type(model.text) is TextTransformer and model.text.cls_emb is None and not model.text.use_pad_mask:
+        text, pool, eos = model.text, model.text.pool_type, model.text.eos_id
+    else:
+        return None
+    ends = {"argmax": highest_token, "eos": first_of(eos)} if text.attn_mask is not None else {"last": None}
+    if pool not in ends or not (blocks := _plain_blocks(layers)):
+        return None
+    return TextTower(
+        layers,
+        blocks,
+        stem=lambda ids, positions: (
+            text.token_embedding(ids) + F.embedding(positions, text.positional_embedding)
+        ),
+        find_end=ends[pool],
+        head=lambda pooled: project(text.ln_final(pooled), text.text_projection),
+    )
+
+
+def _plain_blocks(layers: Layers) -> list[Block]:
+    blocks: list[Any] = layers.blocks
+    if not all(type(block) is ResidualAttentionBlock and type(block.ls_1) is nn.Identity for block in blocks):
+        return []
+    return [
+        Block(
+            heads=block.attn.num_heads,
+            norm1=block.ln_1,
+            qkv=(Projection(block.attn, "in_proj_weight", "in_proj_bias"),),
+            out=Projection(block.attn.out_proj),
+            norm2=block.ln_2,
+            widen=Projection(block.mlp.c_fc),
+            activation=block.mlp.gelu,
+            narrow=Projection(block.mlp.c_proj),
+        )
+        for block in blocks
+    ]

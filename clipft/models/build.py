@@ -1,0 +1,89 @@
+"""Models from a config: as stored, as a tuned skeleton, and with their feature caches."""
+
+import math
+from collections.abc import Mapping
+
+import PIL
+import torch
+
+from clipft.checkpoint.format import WEIGHTS, Checkpoint
+from clipft.config.schema import Config
+from clipft.errors import ConfigError
+from clipft.models.backends import open_source
+from clipft.models.coca import CocaEncoder
+from clipft.models.encoder import Encoder
+from clipft.models.feature_cache import FeatureCache
+from clipft.models.lora import lora_scale
+from clipft.models.source import ModelSource
+from clipft.models.stored import StoredModel
+from clipft.models.tuning import apply_tuning
+from clipft.util.devices import is_gpu
+from clipft.util.host import cache_root
+
+
+def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
+    if checkpoint is None:
+        return StoredModel(open_source(config.model, config.seed))
+    source = open_source(config.model, config.seed, checkpoint.base)
+    return StoredModel(
+        source, checkpoint.tensors(WEIGHTS), checkpoint.state.frozen_digest, lora_scale(config.tune)
+    )
+
+
+def skeleton(config: Config, source: ModelSource) -> Encoder:
+    encoder = source.wrap(source.skeleton())
+    encoder.freeze_batch_norm = config.model.freeze_batch_norm
+    if isinstance(encoder, CocaEncoder):
+        encoder.trains_captions = config.loss.caption_weight > 0
+    elif not config.loss.contrastive_weight:
+        raise ConfigError("loss.contrastive_weight=0 leaves only the caption loss, which needs a CoCa model.")
+    return encoder
+
+
+def tuned_skeleton(config: Config, source: ModelSource) -> Encoder:
+    encoder = skeleton(config, source)
+    unused = encoder.unused_parameters()
+    if encoder.logit_bias is not None and loss_kind(config, encoder) == "softmax":
+        unused.append("logit_bias")
+    apply_tuning(encoder, config.tune, config.seed, unused)
+    return encoder
+
+
+def loss_kind(config: Config, encoder: Encoder) -> str:
+    has_bias = encoder.logit_bias is not None
+    if config.loss.kind == "sigmoid" and not has_bias:
+        raise ConfigError(
+            f"loss.kind=sigmoid needs a logit bias, and {config.model.name} has none. Leave it out."
+        )
+    return config.loss.kind or ("sigmoid" if has_bias else "softmax")
+
+
+def can_chunk(config: Config, encoder: Encoder) -> bool:
+    return config.model.freeze_batch_norm or not encoder.batch_norms()
+
+
+def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict[str, bool]:
+    """The towers whose frozen part is worth caching, each with whether that holds in training too."""
+    if not config.cache.features:
+        return {}
+    # With random crops or patch dropout, a picture never gives the frozen layers the same input twice.
+    is_fixed = not config.data.augment and not config.model.patch_dropout
+    if not is_gpu(encoder.device):
+        sides = {"image": is_fixed, "text": True}
+        return {side: fixed for side, fixed in sides.items() if encoder.towers[side].has_cacheable_part}
+    # A GPU computes a caption, or a picture's every token, about as fast as the host could read them back.
+    train = config.train
+    repeats = train.steps * train.batch_size > (samples or math.inf) if train.steps else train.epochs > 1
+    return {"image": True} if is_fixed and repeats and encoder.image.caches_one_row else {}
+
+
+def attach_feature_caches(
+    config: Config, encoder: Encoder, source: ModelSource, frozen_digest: str, sides: Mapping[str, bool]
+) -> None:
+    arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
+    folder = cache_root(config.cache.dir) / "features"
+    for side, in_training in sides.items():
+        tower = encoder.towers[side]
+        identity = (source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
+        tower.cache = FeatureCache(folder, repr(identity), config.cache.features)
+        tower.cache_in_training = in_training

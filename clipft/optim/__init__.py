@@ -1,0 +1,1 @@
+"""The optimizers, where their state is kept, the learning rate schedule and the loss scaler."""

@@ -1,0 +1,37 @@
+"""The length of a run, and the learning rate at each of its steps."""
+
+import math
+from dataclasses import dataclass
+
+from clipft.config.schema import OptimConfig, TrainConfig
+from clipft.errors import ConfigError
+
+
+def total_steps(train: TrainConfig, samples: int | None) -> int:
+    if train.steps:
+        return train.steps
+    if samples is None:
+        raise ConfigError(
+            "These shards do not state how many samples they hold, so an epoch has no known length.\n"
+            "Give train.steps=…, or put a sizes.json beside the shards."
+        )
+    return train.epochs * math.ceil(samples / train.batch_size)
+
+
+def warmup_steps(optim: OptimConfig, total: int) -> int:
+    return int(optim.warmup) if optim.warmup >= 1 else math.ceil(optim.warmup * total)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    peak: float
+    warmup: int
+    total: int
+    decays: bool
+
+    def __call__(self, step: int) -> float:
+        """Steps count from 1, and none of them has a rate of zero."""
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        done = (step - self.warmup - 1) / max(1, self.total - self.warmup)
+        return self.peak * (1 + math.cos(math.pi * done)) / 2 if self.decays else self.peak

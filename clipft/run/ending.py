@@ -1,0 +1,115 @@
+"""What a launch leaves behind: `model/`, `summary.json` and `report.html`."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from clipft.checkpoint.run_folder import RunFolder
+from clipft.checkpoint.state import RunState
+from clipft.config.schema import Config
+from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
+from clipft.memory.watch import Watchdog
+from clipft.memory.workload import Limits
+from clipft.models.build import stored_model
+from clipft.reporting import console
+from clipft.reporting.report import write_report
+from clipft.reporting.score_table import score_rows
+from clipft.training.stops import OutOfTime
+from clipft.util import files
+
+_STATUSES = {
+    Interrupted: "interrupted",
+    OutOfTime: "out_of_time",
+    DivergedError: "diverged",
+    DoesNotFitError: "out_of_memory",
+}
+
+
+@dataclass
+class Ending:
+    state: RunState
+    limits: Limits
+    error: ClipftError | None = None
+    metric: str | None = None
+    best_step: int | None = None
+
+    @property
+    def status(self) -> str:
+        if self.error:
+            return _STATUSES.get(type(self.error), "failed")
+        return "finished" if self.state.step >= self.state.total_steps else "stopped_early"
+
+
+def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
+    if not ending.error:
+        stored = stored_model(config, run.checkpoints()[ending.state.step])
+        with files.replacing(run.path / "model") as folder:
+            stored.source.write_model(folder, stored.table.with_aliases(stored.weights()))
+    summary = _summary(config, run, ending, watchdog)
+    try:
+        files.write_json(run.path / "summary.json", summary)
+        write_report(run.path, summary)
+    except ClipftError as error:
+        if not ending.error:
+            raise
+        console.warn(str(error).splitlines()[0])  # the run's own failure matters more
+    _announce(config, run, ending, summary)
+    return summary
+
+
+def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
+    state = ending.state
+    scores = {line["step"]: line["eval"] for line in state.evaluations}
+    watchdog.read()
+    return {
+        "status": ending.status,
+        "steps": state.step,
+        "total_steps": state.total_steps,
+        "before": scores.get(0),
+        "after": scores.get(state.step) if state.step else None,
+        "metric": ending.metric,
+        "best_step": ending.best_step,
+        "samples": state.seen - state.skipped,
+        "skipped": state.skipped,
+        "seconds": state.seconds,
+        "host_peak_bytes": watchdog.peak,
+        "device_peak_bytes": watchdog.device_peak,
+        "host_limit_bytes": ending.limits.host,
+        "device_limit_bytes": ending.limits.device,
+        "model": config.model.name,
+        "precision": state.precision,
+        "plan": state.plan,
+        "run_dir": str(run.path),
+        "message": str(ending.error) if ending.error else None,
+    }
+
+
+def _resume_command(config: Config, run: RunFolder) -> str:
+    """With what a saved config is not trusted to remember."""
+    words = ["clipft", "resume", f"ckpt={run.path}"]
+    words += [f"parallel.procs={config.parallel.procs}"] * (config.parallel.procs > 1)
+    words += ["model.trust_remote_code=true"] * config.model.runs_own_code
+    return shlex.join(words)
+
+
+def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
+    if summary["skipped"]:
+        console.warn(
+            f"{summary['skipped']:,} samples were left out; {run.path / 'skipped.jsonl'} names them."
+        )
+    if ending.error:
+        if checkpoints := run.checkpoints():
+            console.say(f"The last checkpoint is {checkpoints[max(checkpoints)].path}")
+        if isinstance(ending.error, OutOfTime):
+            console.say(str(ending.error))
+        if isinstance(ending.error, OutOfTime | Interrupted):
+            console.say(f"Continue with: {_resume_command(config, run)}")
+        return
+    if summary["before"] and summary["after"]:
+        console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))
+    if ending.best_step not in (None, ending.state.step):
+        why = "Stopped early. " * (ending.status == "stopped_early")
+        console.say(
+            f"{why}Step {ending.best_step} scored best: clipft export ckpt=best run.dir={run.path} out=…"
+        )
+    console.say(f"Model: {run.path / 'model'}\nReport: {run.path / 'report.html'}")

@@ -1,0 +1,60 @@
+"""Make the C allocator give memory back: what it hoards counts against the budget too. Imports no torch."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from clipft.util.units import MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The size from which a block has a mapping of its own, and the free top of the heap that is kept.
+_RETURNING = (MIB, MIB // 8)
+_KEEPING = (32 * MIB, 2**31 - 1)  # the most that glibc takes
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def configure() -> None:
+    """Call before torch is imported. The user's own settings stand."""
+    # Huge pages make it cheap to map each large tensor afresh.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # oneDNN keeps a kernel for each shape it has seen, and packed captions bring new ones with every batch.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
+    # Chunks and captions change shape, and CUDA's fixed segments would be left with holes that fit nothing.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    _set_thresholds(*_RETURNING)
+
+
+@contextlib.contextmanager
+def keeping_freed_blocks() -> Iterator[None]:
+    """They are then used again with no page faults, until `trim` returns them."""
+    _set_thresholds(*_KEEPING)
+    try:
+        yield
+    finally:
+        _set_thresholds(*_RETURNING)
+
+
+def give_back() -> None:
+    """After a model is dropped: its parts refer to each other."""
+    gc.collect()
+    trim()
+
+
+def trim() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def _set_thresholds(mapped: int, trimmed: int) -> None:
+    if not hasattr(_libc, "mallopt"):
+        return
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        _libc.mallopt(_M_MMAP_THRESHOLD, mapped)
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        _libc.mallopt(_M_TRIM_THRESHOLD, trimmed)

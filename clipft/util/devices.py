@@ -1,0 +1,131 @@
+"""Choose the device, and move host arrays to it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipft.errors import ConfigError, DoesNotFitError
+from clipft.util import nvidia
+from clipft.util.units import MIB
+
+MAX_PINNED_BATCH_BYTES = 256 * MIB  # a larger batch is pinned one chunk at a time
+
+T = TypeVar("T")
+
+
+def choose_device(name: str, local_rank: int = 0, *, must_exist: bool = True) -> torch.device:
+    """A GPU that torch cannot use is refused, since a run on the CPU instead would take many times longer."""
+    if must_exist and name.startswith(("auto", "cuda")) and not torch.cuda.is_available():
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # the last is Slurm's
+        _refuse(None if is_hidden else nvidia.unseen_gpu(torch.__version__, torch.version.cuda))
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
+    if must_exist and not is_present(device):
+        raise ConfigError(
+            f"device={device} is not available: torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA device(s).\n"
+            "Use device=cpu, or run `clipft doctor` to learn why."
+        )
+    if must_exist and device.type == "cuda":
+        gpu = nvidia.Gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+        _refuse(nvidia.unsupported_gpu(torch.__version__, torch.cuda.get_arch_list(), gpu))
+    return device
+
+
+def _refuse(problem: nvidia.Problem | None) -> None:
+    if problem:
+        raise ConfigError(f"{problem.detail}\n{problem.fix}\nTo run without the GPU, add device=cpu.")
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether it has memory of its own, and streams. An Apple GPU shares the host's memory."""
+    return device.type not in ("cpu", "mps", "meta")
+
+
+def kind_of(device: torch.device) -> str:
+    """The name under which the planner knows the device."""
+    return "cuda" if is_gpu(device) else device.type
+
+
+def runtime(device: torch.device) -> Any:
+    """`torch.cuda`, or its counterpart for this device."""
+    return torch.get_device_module(device)
+
+
+def is_present(device: torch.device) -> bool:
+    if is_gpu(device):
+        return (device.index or 0) < runtime(device).device_count()
+    return device.type != "mps" or torch.backends.mps.is_available()
+
+
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """To a GPU, the copy leaves pinned memory on a side stream, while earlier kernels are still running."""
+    tensor = (
+        array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=("C", "W")))
+    )
+    if not is_gpu(device):
+        return tensor.to(device)
+    side, main = _side_stream(device), runtime(device).current_stream(device)
+    with runtime(device).stream(side):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    main.wait_stream(side)
+    moved.record_stream(main)
+    return moved
+
+
+def pinned_bytes(size: int) -> int:
+    """What torch really takes for a pinned block of this size."""
+    return 1 << (size - 1).bit_length()
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type not in ("cpu", "meta"):
+        runtime(device).manual_seed(seed)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        runtime(device).empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "alloc_failed")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def unless_out_of_memory(work: Callable[[], T], device: torch.device) -> T | None:
+    try:
+        return work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    release_cached_memory(device)  # out here, the failed attempt's frames and their tensors are gone
+    return None
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(when: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(
+            f"Memory ran out {when}; something else may be using it.\n"
+            "State what is really free with memory.budget or memory.host_budget."
+        ) from None
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return runtime(device).Stream(device)

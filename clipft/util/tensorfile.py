@@ -1,0 +1,129 @@
+"""Read and write files of tensors one tensor at a time, so that no second copy of a model exists."""
+
+import json
+import math
+import pickle
+import struct
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from clipft.errors import ConfigError, first_line
+from clipft.util.units import MIB
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_REMAP_AFTER = 64 * MIB
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
+
+    def as_type(self, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(shape, dtype, lambda: self.read().reshape(shape).to(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Tensors = Mapping[str, LazyTensor]
+
+
+def open_tensors(path: Path) -> dict[str, LazyTensor]:
+    """A safetensors file, an index of shards, or a torch pickle (of which only weights are read)."""
+    try:
+        if path.name.endswith(".index.json"):
+            shards = sorted(set(json.loads(path.read_text())["weight_map"].values()))
+            return {k: v for shard in shards for k, v in open_tensors(path.parent / shard).items()}
+        if path.suffix == ".safetensors":
+            return _open_safetensors(path)
+        return _TorchFile(path).tensors()
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError) as error:
+        raise ConfigError(f"{path} cannot be read as plain weights: {first_line(error)}") from None
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a safetensors file. The library's own writer needs every tensor in RAM at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    offset = 0
+    for name, lazy in in_file_order(tensors):
+        span = [offset, offset := offset + lazy.nbytes]
+        header[name] = {"dtype": _DTYPE_NAMES[lazy.dtype], "shape": lazy.shape, "data_offsets": span}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        for _, lazy in in_file_order(tensors):
+            file.write(raw_bytes(lazy.read().to("cpu", lazy.dtype).reshape(lazy.shape)))
+
+
+def in_file_order(tensors: Tensors) -> list[tuple[str, LazyTensor]]:
+    """Widest types first, which keeps every tensor aligned."""
+    return sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
+    # Mapped pages would count as resident beside the tensors that were copied from them.
+    file = safe_open(path, "pt", backend="pread")
+    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: LazyTensor(tuple(part.get_shape()), _DTYPES[part.get_dtype()], partial(file.get_tensor, name))
+        for name, part in slices.items()
+    }
+
+
+class _TorchFile:
+    """Maps the file, so a trainer's optimizer state is never read, and remaps it to drop read pages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.mappable = zipfile.is_zipfile(path)
+        self._map()
+
+    def _map(self) -> None:
+        saved = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self.mappable)
+        saved = saved.get("state_dict", saved) if isinstance(saved, dict) else {}
+        self.state = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+        self.touched = 0
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return {
+            name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(self._read, name))
+            for name, tensor in self.state.items()
+        }
+
+    def _read(self, name: str) -> Tensor:
+        tensor = self.state[name].detach().clone(memory_format=torch.contiguous_format)
+        self.touched += tensor.nbytes
+        if self.mappable and self.touched > _REMAP_AFTER:
+            self._map()
+        return tensor
