@@ -1,4 +1,4 @@
-"""The Python API. Each function takes what its command does: `key=value` strings, or dicts of the same."""
+"""The Python API. Each function takes the same `key=value` overrides as its command, or dicts of them."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from clipft.config.checks import finalize
 from clipft.config.compose import Item, Overrides, take_arguments
 from clipft.config.convert import lookup, walk
 from clipft.config.schema import Config
-from clipft.run import request as requests
+from clipft.run.request import Request, for_resume
+from clipft.run.start import start
 from clipft.util import allocator
 
 Override = str | Mapping[str, Any] | list[str] | tuple[str, ...] | Config
@@ -27,7 +28,7 @@ def load_config(*overrides: Override, config_dir: Location | None = None) -> Con
 def train(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
     """Fine-tune, and return what `summary.json` holds."""
     allocator.configure()
-    return requests.train(load_config(*overrides, config_dir=config_dir))
+    return start(Request(load_config(*overrides, config_dir=config_dir)))
 
 
 def resume(
@@ -36,7 +37,7 @@ def resume(
     """Continue a run, and return what `summary.json` holds."""
     allocator.configure()
     arguments, rest = take_arguments(resume_command.Arguments, _flatten(overrides, ckpt=ckpt))
-    return requests.resume(arguments.ckpt, Overrides.parse(rest, config_dir))
+    return start(for_resume(arguments.ckpt, Overrides.parse(rest, config_dir)))
 
 
 def evaluate(

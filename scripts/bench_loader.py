@@ -41,11 +41,16 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve(*options.serve, options.batches)
-    pythons = {"clipft": sys.executable, "peer": str(harness.peer_python(options.peer_python))}
+    pythons = {"clipft": sys.executable, "peer": str(harness.peer_python(options.peer_python) or sys.exit(1))}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"CLIPFT_CACHE": f"{scratch}/cache", "OMP_NUM_THREADS": "1"} | PEER_SHUFFLE
         for size, target in TARGETS.items():
-            shard = make_shard(options.data, size, options.quality, Path(scratch, str(size[0])))
+            shard = make_shard(
+                options.data or harness.made_up_pictures(Path(scratch)),
+                size,
+                options.quality,
+                Path(scratch, str(size[0])),
+            )
             rates = take_turns(pythons, shard, options)
             kilobytes = shard.stat().st_size / PICTURES / 1000
             print(f"\n{size[0]} x {size[1]}, JPEG quality {options.quality}, {kilobytes:.0f} kB a sample")

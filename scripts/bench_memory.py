@@ -56,7 +56,7 @@ LOSS = """
 import json, resource, sys, torch, torch.nn.functional as F
 from open_clip.loss import ClipLoss
 from clipft.losses.contrastive import Pairs
-from clipft.losses.objective import Embeddings, Objective
+from clipft.losses.objective import Objective
 from clipft.util import allocator
 import psutil
 allocator.configure()
@@ -67,7 +67,7 @@ before = torch.cuda.memory_allocated() if device == "cuda" else psutil.Process()
 if kind == "open_clip":
     ClipLoss()(image, text, scale).backward()
 else:
-    Objective(kind, 1024)(Embeddings(image, text, scale, bias), Pairs(ids, ids))
+    Objective(kind, 1024)(dict(image=image, text=text, scale=scale, bias=bias), Pairs(ids, ids))
 print(json.dumps(torch.cuda.max_memory_allocated() - before if device == "cuda" else before))
 """
 RANKING = """
@@ -171,15 +171,15 @@ def main() -> None:
     harness.describe_machine()
     with harness.scratch_folder() as folder:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 415, folder)
-        row("setting", "budget", harness.PLAN_HEADING, "forecast", "measured", "error", "resumed")
+        row("setting", "budget", *harness.PLAN_HEADINGS, "forecast", "measured", "error", "resumed")
         held = [
             run_setting(setting, shards, options.device) for part in parts for setting in PARTS.get(part, [])
         ]
         held += [run_loss(options.device)] if "loss" in parts else []
         if "ranking" in parts:
             print(f"Ranking 100,000 pairs, beyond the embeddings: {beyond_inputs(RANKING) / MIB:.0f} MiB")
-        if "peer" in parts:
-            run_peer(harness.peer_python(options.peer_python), shards, options.device)
+        if "peer" in parts and (python := harness.peer_python(options.peer_python)):
+            run_peer(python, shards, options.device)
         if "ranks" in parts:
             run_ranks(shards)
     sys.exit(0 if all(held) else "A budget, a resume or a forecast is out of bounds.")

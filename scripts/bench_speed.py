@@ -7,6 +7,7 @@ of every step, waiting for data included, and the first step of each launch is l
 """
 
 import argparse
+import math
 import os
 import shutil
 import statistics
@@ -65,7 +66,8 @@ sys.exit(clipft.cli.main())
 
 def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> Launch:
     more = ["--workers", options.workers, *["--grad-checkpointing"] * (contest.accumulate > 1)]
-    python = harness.peer_python(options.peer_python)
+    if not (python := harness.peer_python(options.peer_python)):
+        return Launch(math.nan, 0)
     command = harness.peer(
         python, shards, options.device, contest.batch, contest.accumulate, contest.steps, *more
     )
@@ -82,7 +84,7 @@ def run_ours(
     words = ["model=vit-b-32", "model.pretrained=null", f"precision={'fp16' if on_gpu else 'fp32'}"]
     words += [f"data.train={shards}", f"data.workers={options.workers}", f"device={options.device}"]
     words += [f"train.batch_size={contest.batch}", f"train.steps={contest.steps}", f"run.dir={run}"]
-    if contest.accumulate > 1:
+    if contest.accumulate > 1 and budget:
         words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={budget}")
     program = [sys.executable, "-c", WITH_PEERS_BLAS] if entry.on_peers_blas else clipft()
     measured = measure([*program, "train", *words, *entry.words], every=0.25, watch_gpu=on_gpu)
@@ -103,14 +105,21 @@ def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> 
         theirs.append(run_peer(contest, shards, options))
         for entry, launches in ours.items():
             launches.append(run_ours(contest, entry, shards, options, theirs[-1].peak))
+            print(f"Batch {contest.batch}{entry.name}: {launches[-1].rate:.2f} samples/s", flush=True)
     held = True
     for entry, launches in ours.items():
         ratios = [one.rate / other.rate for one, other in zip(launches, theirs, strict=True)]
         rates = (spread([launch.rate for launch in side]) for side in (launches, theirs))
         peaks = (gib(max(launch.peak for launch in side)) for side in (launches, theirs))
-        plans = " or ".join(dict.fromkeys(launch.plan for launch in launches))
-        row(f"Batch {contest.batch}{entry.name}", plans, *rates, spread(ratios), entry.target or "", *peaks)
-        held = held and statistics.median(ratios) >= (entry.target or 0)
+        row(
+            f"Batch {contest.batch}{entry.name}",
+            launches[-1].plan,
+            *rates,
+            spread(ratios),
+            entry.target or "",
+            *peaks,
+        )
+        held = held and not statistics.median(ratios) < (entry.target or 0)  # NaN with no peer
     return held, statistics.median(launch.rate for launch in ours[contest.entries[0]])
 
 
@@ -157,7 +166,7 @@ def main() -> None:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 384, folder)
         row(
             "measure",
-            harness.PLAN_HEADING,
+            *harness.PLAN_HEADINGS,
             "clipft, samples/s",
             "peer",
             "ratio",

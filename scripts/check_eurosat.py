@@ -1,6 +1,6 @@
 """Fine-tune the real SigLIP B/16 on EuroSAT with default settings: all weights, and then the heads alone.
 
-    python scripts/check_eurosat.py [--data FOLDER_WITH_train_AND_val] [key=value ...]
+    python scripts/check_eurosat.py --data FOLDER_WITH_train_AND_val [key=value ...]
 
 The full fine-tune's `model/` is scored again by plain transformers, with none of clipft's code.
 """
@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--data", type=Path, default=harness.SHARED_DATA / "eurosat")
+    parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     harness.describe_machine()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import csv
+import functools
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import venv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,10 +25,9 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
-SHARED_DATA = ROOT.parent / "shared" / "data"
 PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86")
 MIB, GIB = 2**20, 2**30
-PLAN_HEADING = "chunk, recomputed blocks, offload"
+PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def parser_for(description: str | None, *, devices: bool = True) -> argparse.Arg
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--data", type=Path, default=SHARED_DATA / "coco/captions.csv", help="a table or a folder"
+        "--data", type=Path, help="captioned photographs, as a table or a folder; else pictures are made up"
     )
     if devices:
         parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -101,8 +102,44 @@ def usable_samples(source: Path) -> Iterator[Any]:
     return (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
 
 
-def make_shards(source: Path, samples: int, folder: Path) -> Path:
+def made_up_pictures(folder: Path, side: int = 640) -> Path:
+    """A table of smooth noise as JPEG files, with captions about as long as COCO's."""
+    import numpy as np
+    from PIL import Image
+
+    rng, lines = np.random.default_rng(0), ["image,caption"]
+    words = [
+        "a",
+        "the",
+        "red",
+        "small",
+        "dog",
+        "bus",
+        "plate",
+        "table",
+        "street",
+        "people",
+        "sits",
+        "on",
+        "near",
+        "with",
+        "of",
+        "two",
+        "old",
+    ]
+    for number in range(256):
+        coarse = Image.fromarray(rng.integers(256, size=(side // 10, side // 8, 3), dtype=np.uint8))
+        coarse.resize((side, side * 3 // 4), Image.Resampling.BICUBIC).save(
+            folder / f"{number}.jpg", quality=90
+        )
+        lines.append(f"{number}.jpg,{' '.join(rng.choice(words, rng.integers(8, 16)))}")
+    (folder / "made-up.csv").write_text("\n".join(lines))
+    return folder / "made-up.csv"
+
+
+def make_shards(source: Path | None, samples: int, folder: Path) -> Path:
     """One sample for each caption of each picture, repeated if there are too few."""
+    source = source or made_up_pictures(folder)
     every = ((sample.picture, caption) for sample in usable_samples(source) for caption in sample.captions)
     pairs = list(itertools.islice(every, samples))
     (folder / "pairs").mkdir()
@@ -120,15 +157,29 @@ def make_shards(source: Path, samples: int, folder: Path) -> Path:
     return folder / "shards"
 
 
-def peer_python(given: Path | None) -> Path:
+@functools.cache
+def peer_python(given: Path | None) -> Path | None:
     """The peer needs an older webdataset. Its environment sees ours behind it, so both use one torch."""
     folder = ROOT / ".venv-peer"
     if not given and not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        venv.create(folder)
         (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
-        subprocess.run(
-            [folder / "bin/pip", "install", "-q", "--no-warn-conflicts", *PEER_PACKAGES], check=True
-        )
+        quick = ("--retries", "0", "--timeout", "10")  # there may be no network
+        install = [
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            folder / "bin/python",
+            "install",
+            "-q",
+            "--no-warn-conflicts",
+            *quick,
+            *PEER_PACKAGES,
+        ]
+        if subprocess.run(install).returncode:
+            print("open_clip's trainer cannot be installed, and is left out. See --peer-python.", flush=True)
+            return None
         (folder / "ready").touch()
     return given or folder / "bin/python"
 
@@ -157,7 +208,8 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 def plan_of(run: Path) -> str:
     plan = json.loads((run / "summary.json").read_text())["plan"]
-    return "{chunk_size}, {recompute_image_blocks} + {recompute_text_blocks}, {offload}".format(**plan)
+    recomputed = plan["recompute_image_blocks"] + plan["recompute_text_blocks"]
+    return f"{plan['chunk_size']} | {recomputed} | {plan['offload']}"
 
 
 def spread(values: Sequence[float]) -> str:

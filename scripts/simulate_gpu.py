@@ -296,23 +296,25 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: A
 
 def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
     """Plans for CUDA, and counts the second step. Captions are of full length, as `clipft plan` assumes."""
+    from clipft.checkpoint.state import RunState
     from clipft.config.compose import Overrides
     from clipft.data.batch import Batch, Position
-    from clipft.memory import planning
     from clipft.memory.forecast import forecast
-    from clipft.models import build as model
+    from clipft.memory.measure import measure
+    from clipft.models import build
     from clipft.parallel import group, job, strategies
-    from clipft.run import build_learner as learner
+    from clipft.run import launch
     from clipft.training.feed import arrange, share
+    from clipft.training.step_log import PendingMetrics
     from clipft.util.tensorfile import LazyTensor
 
     with contextlib.ExitStack() as stack:
         cache = ("cache.dir", stack.enter_context(tempfile.TemporaryDirectory()))  # its features are zeros
         config = Overrides.parse(["memory.budget=80GiB", *overrides, cache]).compose()
-        stored, device = model.stored_model(config, None), torch.device("cuda:99")  # a GPU that is not here
-        encoder = model.tuned_skeleton(config, stored.source)
-        survey = planning.Survey.of(config, stored.source, None, device, job.Job(), is_for_here=False)
-        planner = survey.planner(config, encoder)
+        stored, device = build.stored_model(config, None), torch.device("cuda:99")  # a GPU that is not here
+        encoder = build.tuned_skeleton(config, stored.source)
+        measured = measure(config, stored.source, None, device, job.Job(), is_for_here=False)
+        planner = measured.planner(config, encoder)
         plan, work, inputs, size = planner.choose(), planner.work, planner.work.inputs, planner.work.own_batch
         # The device keeps no values, so the weights need neither a download nor an initialisation.
         blank = {
@@ -322,14 +324,15 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         stack.enter_context(mock.patch.object(stored.source, "base_weights", return_value=blank))
         tally = stack.enter_context(simulated_gpu())
         strategy = strategies.Strategy(group.Group(), torch.device(GPU))
-        learner.load_encoder(config, encoder, stored, work, plan, strategy, state=mock.Mock())
-        built = learner.build_learner(config, encoder, work, plan, strategy, stack)
+        launch.load_encoder(config, encoder, stored, work, plan, strategy, RunState({}, [], "", "", 0, 0))
+        optimizer = launch.build_optimizer(config, encoder, work, plan, strategy, stack)
+        train = launch.build_step(config, encoder, optimizer, work, plan, strategy)
         for step in range(2):
             images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
             tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])
             batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position(), [{}] * size)
             tally.reset()
-            built.learn(share(arrange(batch, encoder), strategy.group), step, lr=1e-5)
+            PendingMetrics(train(share(arrange(batch, encoder), strategy.group), step, lr=1e-5))
     counts = ("kernels", "casts", "syncs", "sync_sites", "transfers", "transfer_bytes", "peak_bytes")
     parts = forecast(work, plan).device  # its "runtime" is CUDA's context, which `peak_bytes` leaves out
     return {name: getattr(tally, name) for name in counts} | {

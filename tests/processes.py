@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -63,6 +64,11 @@ def ranks(*words, prepare=(None, None)):
     return [
         command(*words, env=env, prepare=own) for env, own in zip(rank_environments(), prepare, strict=True)
     ]
+
+
+def call_test(path, name, arguments):
+    """The undecorated test function, which a child cannot import by name."""
+    runpy.run_path(path)[name].__wrapped__(**arguments)
 
 
 def _child(work, arguments, env, prepare, log):

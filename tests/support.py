@@ -15,11 +15,11 @@ import clipft
 from clipft.checkpoint.state import RunState
 from clipft.cli import main
 from clipft.data.batch import Batch, Position
-from clipft.memory.planning import Survey
-from clipft.models import build as model
+from clipft.memory.measure import measure
+from clipft.models import build
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
-from clipft.run.build_learner import build_learner, join_ranks, load_encoder
+from clipft.run.launch import build_optimizer, build_step, load_encoder
 from clipft.training.feed import arrange, share
 from clipft.util import devices
 
@@ -34,6 +34,17 @@ CAPTIONS = (
     "people wait for a train",
     "fog",
 )
+_TOWER = {"width": 16, "layers": 1}
+_TEXT = _TOWER | {"context_length": 15, "heads": 2}
+_POOLER = {"attentional_pool": True, "attn_pooler_heads": 2, "attn_pooler_queries": 4}
+SMALL_COCA = {
+    "embed_dim": 16,
+    "vision_cfg": _TOWER
+    | _POOLER
+    | {"image_size": 16, "patch_size": 8, "head_width": 8, "output_tokens": True},
+    "text_cfg": _TEXT | {"embed_cls": True, "output_tokens": True},
+    "multimodal_cfg": _TEXT,
+}
 
 
 def cli(*words):
@@ -68,19 +79,18 @@ def assert_same_run(one, other):
 
 
 @contextlib.contextmanager
-def built_learner(*words, group=None):
-    """The learner that `clipft train` would build, with its model source."""
+def built_step(*words, group=None):
+    """The step that `clipft train` would build, with its model source."""
     config, group = clipft.load_config(*words), group or Group()
     device = devices.choose_device(config.device)
-    stored = model.stored_model(config, None)
-    encoder = model.tuned_skeleton(config, stored.source)
-    planner = Survey.of(config, stored.source, None, device, group.job).planner(config, encoder)
-    plan, strategy = planner.choose(), choose_strategy(config.parallel.strategy, group, device)
-    load_encoder(config, encoder, stored, planner.work, plan, strategy, RunState({}, [], "", "", 0, 0))
+    stored = build.stored_model(config, None)
+    encoder = build.tuned_skeleton(config, stored.source)
+    planner = measure(config, stored.source, None, device, group.job).planner(config, encoder)
+    parts = planner.work, planner.choose(), choose_strategy(config.parallel.strategy, group, device)
+    load_encoder(config, encoder, stored, *parts, RunState({}, [], "", "", 0, 0))
     with contextlib.ExitStack() as stack:
-        learner = build_learner(config, encoder, planner.work, plan, strategy, stack)
-        join_ranks(learner)
-        yield learner, stored.source
+        optimizer = build_optimizer(config, encoder, *parts, stack)
+        yield build_step(config, encoder, optimizer, *parts), stored.source
 
 
 def random_batch(source, captions=CAPTIONS, rows=slice(None)):
@@ -107,19 +117,19 @@ def normalised(source, batch):
     return pixels.permute(0, 3, 1, 2).contiguous()
 
 
-def shared(learner, batch):
-    return share(arrange(batch, learner.step.encoder), learner.step.strategy.group)
+def shared(step, batch):
+    return share(arrange(batch, step.encoder), step.strategy.group)
 
 
-def step_gradients(learner, batch):
+def step_gradients(step, batch):
     """The loss of one step, and the gradient of each weight that trains."""
-    loss = learner.step(shared(learner, batch), 1)["loss"]
-    strategy, gradients = learner.step.strategy, {}
-    for name, weight in learner.updater.weights.items():
+    loss = step.backward(shared(step, batch), 1)["loss"]
+    strategy, gradients = step.strategy, {}
+    for name, weight in step.optimizer.weights.items():
         if weight.grad is not None:
             whole = strategy.whole(strategy.local(weight.grad), strategy.span(weight))
-            gradients[name] = whole.reshape(weight.shape).cpu() / learner.step.scaler.scale.item()
-    learner.step.encoder.zero_grad()
+            gradients[name] = whole.reshape(weight.shape).cpu() / step.optimizer.scaler.scale.item()
+    step.encoder.zero_grad()
     return loss.item(), gradients
 
 
@@ -133,7 +143,7 @@ def assert_same_gradients(ours, theirs, tolerance=1e-4):
 
 @functools.cache
 def dense_gradients():
-    with built_learner(*TINY) as (_, source):
+    with built_step(*TINY) as (_, source):
         model, batch = source.build(), random_batch(source)
         model.load_state_dict({name: lazy.read() for name, lazy in source.base_weights().items()})
     image = model.encode_image(normalised(source, batch), normalize=True)

@@ -1,64 +1,21 @@
-"""Placement, without a GPU. Meta and fake tensors refuse to mix with the host's, and to be read by it."""
+"""The choice of precision, and the global switches that a run sets."""
 
-import contextlib
+from functools import partial
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import clipft
-from clipft.checkpoint.state import RunState
 from clipft.config.schema import PrecisionConfig
-from clipft.memory.planning import Survey
-from clipft.models import build as model
-from clipft.models.encoder import Chunk
-from clipft.models.precision import Precision, choose_precision
-from clipft.parallel.group import Group
-from clipft.parallel.job import Job
-from clipft.parallel.strategies import Strategy
-from clipft.run.build_learner import build_learner, load_encoder
-from support import TINY, cli, random_batch, shared
-
-META, CPU = torch.device("meta"), torch.device("cpu")
-
-
-@pytest.mark.parametrize(
-    "words", [("tune=full", "model.patch_dropout=0.5"), ("tune=lora", "loss.matryoshka=[8]")]
-)
-def test_a_whole_step_stays_on_the_device_and_never_waits_for_it(words):
-    config = clipft.load_config(*TINY, "memory.chunk_size=4", "memory.recompute_image_blocks=1", *words)
-    stored = model.stored_model(config, None)
-    encoder = model.tuned_skeleton(config, stored.source)
-    planner = Survey.of(config, stored.source, None, CPU, Job()).planner(config, encoder)
-    strategy, plan = Strategy(Group(), META), planner.choose()
-    load_encoder(config, encoder, stored, plan, strategy, RunState({}, [], "", "", 0, 0))
-    with contextlib.ExitStack() as stack:
-        learner = build_learner(config, encoder, planner.work, plan, strategy, stack)
-        learner.step.scaler.enabled = True
-        metrics = learner.step(shared(learner, random_batch(stored.source)), 1)
-        gradients = [weight.grad for weight in learner.updater.weights.values()]
-        metrics |= learner.updater.apply(1e-3, metrics["loss"])
-        state = [lazy.read() for lazy in learner.updater.state().values()]
-    everything = (*encoder.parameters(), *encoder.buffers(), *gradients, *state, *metrics.values())
-    assert {tensor.device for tensor in everything} == {META}
-
-
-def test_the_towers_run_on_a_fake_cuda_device():
-    config, cuda = clipft.load_config(*TINY), torch.device("cuda:0")
-    source = model.stored_model(config, None).source
-    encoder, batch = model.skeleton(config, source), random_batch(source)
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        encoder.run_on(cuda, Precision())
-        fakes = {name: torch.empty(t.shape, device=cuda) for name, t in encoder.named_parameters()}
-        out = torch.func.functional_call(encoder, fakes, (Chunk(batch.images, batch.tokens),))
-    assert {out.image.device, out.text.device, out.scale.device} == {cuda}
+from clipft.models.encoder import Encoder
+from clipft.models.precision import choose_precision, cuda_arithmetic
+from support import TINY, cli
 
 
 @pytest.mark.parametrize(("generation", "expected"), [(6, "fp32"), (7, "fp16"), (8, "bf16")])
 def test_auto_precision_follows_the_gpus_generation(monkeypatch, generation, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: generation >= 8)
     assert choose_precision(PrecisionConfig(tf32=False), torch.device("cuda:0")).name == expected
 
 
@@ -66,9 +23,33 @@ def test_auto_precision_follows_the_gpus_generation(monkeypatch, generation, exp
 def test_auto_precision_follows_the_cpus_instructions(monkeypatch, has_bf16, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    assert choose_precision(PrecisionConfig(), CPU).name == expected
+    assert choose_precision(PrecisionConfig(), torch.device("cpu")).name == expected
 
 
 def test_a_missing_device_is_refused(capsys):
     assert cli("train", *TINY, "device=cuda:63") == 2
     assert "device=cpu" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("auto", "fp32"), ("bf16", "bf16")])
+def test_eval_scores_in_the_precision_that_is_asked_for(monkeypatch, precision, expected):
+    encode, used = Encoder._encode, set()
+
+    def recording(self, chunk):
+        if not torch.is_grad_enabled():
+            used.add("bf16" if torch.is_autocast_enabled("cpu") else "fp32")
+        return encode(self, chunk)
+
+    monkeypatch.setattr(Encoder, "_encode", recording)
+    clipft.evaluate(*TINY, f"precision={precision}")
+    assert used == {expected}
+
+
+def test_tf32_is_set_and_put_back_beside_a_program_that_uses_the_new_switches(request):
+    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"  # after this, torch refuses to read `allow_tf32`
+    with cuda_arithmetic(tf32=False):
+        assert (matmul.fp32_precision, convolution.fp32_precision) == ("ieee", "ieee")
+        assert not matmul.allow_fp16_reduced_precision_reduction
+    assert matmul.fp32_precision == "tf32" and matmul.allow_fp16_reduced_precision_reduction

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -123,7 +124,9 @@ def test_a_strangers_run_starts_no_code(honest_run, group, changes, has_checkpoi
     shutil.rmtree(run.path / "checkpoints")
     if has_checkpoint:
         files = {name: original.tensors(name) for name in ("weights.safetensors", "optimizer.safetensors")}
-        write_checkpoint(run.checkpoint_path(1), state, files, partial(shutil.copytree, original.base))
+        write_checkpoint(
+            run.checkpoint_path(1), asdict(state) | files, partial(shutil.copytree, original.base)
+        )
         assert cli("eval", "ckpt=run") == 2
     assert cli("resume", "ckpt=run", "train.steps=2") == 2
     assert "a saved config cannot" in capsys.readouterr().err

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from clipft.models.precision import cuda_arithmetic
+from clipft.training.step_log import PendingMetrics
 from processes import stopped_at
 from support import (
     TINY,
     assert_same_gradients,
-    built_learner,
+    built_step,
     cli,
     dense_gradients,
     losses,
@@ -31,23 +32,21 @@ def test_chunks_give_the_dense_gradient(precision, tolerance):
         pytest.skip("this GPU has no bf16")
     with (
         cuda_arithmetic(tf32=False),
-        built_learner(*CUDA, f"precision={precision}", "memory=low") as (learner, source),
+        built_step(*CUDA, f"precision={precision}", "memory=low") as (step, source),
     ):
-        assert_same_gradients(
-            step_gradients(learner, random_batch(source))[1], dense_gradients()[1], tolerance
-        )
+        assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1], tolerance)
 
 
 def test_a_step_never_makes_the_host_wait():
-    with built_learner(*CUDA, "precision=fp16", "memory.chunk_size=4") as (learner, source):
-        batch = shared(learner, random_batch(source))
-        learner.learn(batch, 1, 1e-3).read()
+    with built_step(*CUDA, "precision=fp16", "memory.chunk_size=4") as (step, source):
+        batch = shared(step, random_batch(source))
+        step(batch, 1, 1e-3)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            outcome = learner.learn(batch, 2, 1e-3)
+            metrics = PendingMetrics(step(batch, 2, 1e-3))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert outcome.read()["loss"] > 0
+        assert metrics.read()["loss"] > 0
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import torch.nn.functional as F
 from open_clip.loss import ClipLoss, SigLipLoss
 
 from clipft.losses.contrastive import Pairs
-from clipft.losses.objective import Embeddings, Objective
+from clipft.losses.objective import Objective
 
 COUNT = 11
+NAMES = ("image", "text", "scale", "bias", "negatives")
 
 
 @pytest.fixture
@@ -18,10 +19,10 @@ def leaves():
 
 
 def assert_matches(objective, leaves, pairs, expected):
-    loss, gradients = objective(Embeddings(*leaves), pairs)
+    loss, gradients = objective(dict(zip(NAMES, leaves, strict=False)), pairs)
     torch.testing.assert_close(loss, expected, check_dtype=False)  # open_clip sums its sigmoid loss in fp32
     torch.testing.assert_close(
-        list(gradients), list(torch.autograd.grad(expected, leaves, materialize_grads=True))
+        list(gradients.values()), list(torch.autograd.grad(expected, leaves, materialize_grads=True))
     )
 
 
@@ -46,6 +47,24 @@ def test_shared_pictures_and_captions_are_positives(leaves, kind):
     assert_matches(Objective(kind, 3), leaves, Pairs(pictures, captions), expected)
 
 
+@pytest.mark.parametrize("tile", [3, 100])
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_further_texts_compete_for_the_pictures(leaves, kind, tile):
+    image, text, scale, bias = leaves
+    more = F.normalize(image[:5].detach() + text[3:8].detach()).requires_grad_()
+    captions = torch.cat([torch.arange(COUNT), torch.tensor([-1, -1, 4, -1, -1])])  # one repeats a caption
+    logits, positive = (
+        scale * image @ torch.cat([text, more]).T,
+        (captions[:COUNT, None] == captions).double(),
+    )
+    if kind == "softmax":
+        to_text = F.cross_entropy(logits, positive / positive.sum(1, keepdim=True))
+        expected = (to_text + F.cross_entropy(logits.T[:COUNT], torch.arange(COUNT))) / 2
+    else:
+        expected = F.binary_cross_entropy_with_logits(logits + bias, positive, reduction="sum") / COUNT
+    assert_matches(Objective(kind, tile), [*leaves, more], Pairs(torch.arange(COUNT), captions), expected)
+
+
 def test_matryoshka_is_the_mean_over_sizes(leaves):
     image, text, scale, _ = leaves
     short = ClipLoss()(F.normalize(image[:, :4]), F.normalize(text[:, :4]), scale)
@@ -67,5 +86,8 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kind):
 
     rows, ids = F.normalize(torch.randn(512, 8)), torch.arange(512)
     with Largest() as largest:
-        Objective(kind, 64)(Embeddings(rows, rows, torch.tensor(10.0), torch.tensor(0.0)), Pairs(ids, ids))
+        Objective(kind, 64)(
+            {"image": rows, "text": rows, "scale": torch.tensor(10.0), "bias": torch.tensor(0.0)},
+            Pairs(ids, ids),
+        )
     assert largest.size == 64 * 64

@@ -14,8 +14,8 @@ import processes
 import troubles
 from clipft.data.datasets import open_datasets
 from clipft.memory.forecast import PARTS, forecast
+from clipft.memory.measure import measure
 from clipft.memory.planner import HEADROOM
-from clipft.memory.planning import Survey
 from clipft.memory.trimmer import trimming_above
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits, Plan
@@ -26,7 +26,7 @@ from clipft.util import allocator, host
 from clipft.util.units import GIB, MIB
 from support import (
     TINY,
-    built_learner,
+    built_step,
     class_folders,
     cli,
     final_weights,
@@ -42,7 +42,7 @@ CPU = torch.device("cpu")
 
 def planner_for(*words):
     config = clipft.load_config(*words)
-    return Survey.of(config, model.stored_model(config, None).source, None, CPU, Job()).planner(config)
+    return measure(config, model.stored_model(config, None).source, None, CPU, Job()).planner(config)
 
 
 def plan_json(capsys, *words):
@@ -59,16 +59,16 @@ def vit():
 
 
 def test_the_profile_matches_what_autograd_keeps_for_a_real_batch():
-    with built_learner(*TINY) as (learner, source):
+    with built_step(*TINY) as (step, source):
         batch = random_batch(source, [f"{number} " * 40 for number in range(8)])
-        weights, kept = {weight.data_ptr() for weight in learner.step.encoder.parameters()}, {}
+        weights, kept = {weight.data_ptr() for weight in step.encoder.parameters()}, {}
 
         def keep(tensor):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            learner.step(shared(learner, batch), 1)
+            step.backward(shared(step, batch), 1)
     expected = 8 * planner_for(*TINY).work.model.total(lambda stage: stage.activations.saved)
     assert sum(size for place, size in kept.items() if place not in weights) == pytest.approx(
         expected, rel=0.03
@@ -134,8 +134,8 @@ def test_the_forecast_counts_a_general_set_that_is_larger_than_the_validation_se
     class_folders("general", each=30)
     config = clipft.load_config(*TINY, "eval.general=general")
     datasets = open_datasets(config.data, config.cache, config.seed)
-    survey = Survey.of(config, model.stored_model(config, None).source, datasets, CPU, Job())
-    assert (datasets.val.size, survey.planner(config).work.validation_size) == (72, 90)
+    measured = measure(config, model.stored_model(config, None).source, datasets, CPU, Job())
+    assert (datasets.val.size, measured.planner(config).work.validation_size) == (72, 90)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def run_out_of_memory(monkeypatch, above, after_calls):
 
     def limited(self, chunk):
         out = forward(self, chunk)
-        if out.image is not None and out.image.requires_grad:
+        if chunk.images is not None and out.image.requires_grad:
             calls.append(len(chunk.images))
             if len(calls) > after_calls and len(chunk.images) > above:
                 out.image.register_hook(fail)

@@ -20,10 +20,11 @@ from clipft.parallel.job import Job
 from support import (
     CAPTIONS,
     ON_CPU,
+    SMALL_COCA,
     TINY,
     assert_same_gradients,
     assert_same_run,
-    built_learner,
+    built_step,
     class_folders,
     cli,
     dense_gradients,
@@ -45,17 +46,6 @@ RUN = (
     "model.patch_dropout=0.5",
     "log.keys=true",
 )
-TOWER = {"width": 16, "layers": 1}
-WORDS = TOWER | {"context_length": 15, "heads": 2}
-POOLER = {"attentional_pool": True, "attn_pooler_heads": 2, "attn_pooler_queries": 4}
-COCA = {
-    "embed_dim": 16,
-    "vision_cfg": TOWER
-    | POOLER
-    | {"image_size": 16, "patch_size": 8, "head_width": 8, "output_tokens": True},
-    "text_cfg": WORDS | {"embed_cls": True, "output_tokens": True},
-    "multimodal_cfg": WORDS,
-}
 
 
 def exit_codes(ranks):
@@ -65,17 +55,15 @@ def exit_codes(ranks):
 def save_gradients(cases):
     with joined(Job.from_environment(), torch.device("cpu"), 60) as group:
         for name, (words, cut) in cases.items():
-            with built_learner(*words, group=group) as (learner, source):
+            with built_step(*words, group=group) as (step, source):
                 rows = slice(0, cut) if group.is_first else slice(cut, None)
-                torch.save(
-                    step_gradients(learner, random_batch(source, rows=rows)), f"{name}-{group.rank}.pt"
-                )
+                torch.save(step_gradients(step, random_batch(source, rows=rows)), f"{name}-{group.rank}.pt")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_rank_gets_the_dense_gradient(strategy):
     Path("coca").mkdir()
-    Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": COCA}))
+    Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": SMALL_COCA}))
     models = {
         "lora": (*TINY, "tune=lora", "model.patch_dropout=0.5"),
         "coca": (*TINY, "model.name=local-dir:coca"),
@@ -86,8 +74,8 @@ def test_every_rank_gets_the_dense_gradient(strategy):
     ranks = [processes.Process(save_gradients, cases, env=env) for env in processes.rank_environments()]
     expected = {"odd": dense_gradients(), "empty rank": dense_gradients()}
     for name, words in models.items():
-        with built_learner(*words) as (learner, source):
-            expected[name] = step_gradients(learner, random_batch(source))
+        with built_step(*words) as (step, source):
+            expected[name] = step_gradients(step, random_batch(source))
     assert exit_codes(ranks) == [0, 0], ranks[0].output
     for name, (loss, gradients) in expected.items():
         for rank in (0, 1):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from support import (
     CAPTIONS,
     TINY,
     assert_same_gradients,
-    built_learner,
+    built_step,
     dense_gradients,
     random_batch,
     shared,
@@ -23,15 +24,14 @@ from support import (
 def test_every_combination_of_levers_gives_the_dense_gradient():
     """Offload acts only on the update, and `test_updater.py` holds it to the same bits."""
     expected_loss, expected = dense_gradients()
-    with built_learner(*TINY) as (learner, source):
-        step = learner.step
+    with built_step(*TINY) as (step, source):
         for chunk, image_blocks, text_blocks, tile, text_limit in itertools.product(
             (7, 3, 1), (0, 1, 2), (0, 2), (2, 1024), (None, 0.6)
         ):
             step.chunker.size, step.chunker.text_limit = chunk, text_limit
             step.encoder.recompute(image_blocks, text_blocks)
-            step.objective = type(step.objective)("softmax", tile)
-            loss, gradients = step_gradients(learner, random_batch(source))
+            tiled = replace(step, objective=replace(step.objective, tile=tile))
+            loss, gradients = step_gradients(tiled, random_batch(source))
             assert loss == pytest.approx(expected_loss, rel=1e-5)
             assert_same_gradients(gradients, expected)
 
@@ -40,67 +40,65 @@ def test_every_combination_of_levers_gives_the_dense_gradient():
 def test_the_low_memory_preset_changes_no_gradient_under_patch_dropout(mode):
     results = []
     for memory in ("none", "low"):
-        with built_learner(*TINY, f"tune={mode}", f"memory={memory}", "model.patch_dropout=0.5") as (
-            learner,
+        with built_step(*TINY, f"tune={mode}", f"memory={memory}", "model.patch_dropout=0.5") as (
+            step,
             source,
         ):
-            results.append(step_gradients(learner, random_batch(source))[1])
+            results.append(step_gradients(step, random_batch(source))[1])
     assert_same_gradients(*results)
 
 
 def test_patch_dropout_is_really_on():
-    with built_learner(*TINY, "model.patch_dropout=0.5") as (learner, source):
-        assert step_gradients(learner, random_batch(source))[0] != pytest.approx(
-            dense_gradients()[0], rel=1e-3
-        )
+    with built_step(*TINY, "model.patch_dropout=0.5") as (step, source):
+        assert step_gradients(step, random_batch(source))[0] != pytest.approx(dense_gradients()[0], rel=1e-3)
 
 
 def test_a_chunk_is_replayed_with_the_dropout_that_it_was_recorded_with():
-    with built_learner(*TINY, "memory.chunk_size=3") as (learner, source):
-        step, batch = learner.step, random_batch(source)
+    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
+        batch = random_batch(source)
         head = step.encoder.image.head
         step.encoder.image.head = lambda x: head(torch.nn.functional.dropout(x, 0.3))
-        gradients = step_gradients(learner, batch)[1]
+        gradients = step_gradients(step, batch)[1]
 
         outs = []
-        for piece in step.chunker.split(shared(learner, batch), 1, step.strategy):
-            seed_generators(piece.seed, step.strategy.device)
-            outs.append(step.encoder(piece.inputs()))
+        for chunk in step.chunker.split(shared(step, batch), 1):
+            seed_generators(chunk.seed, step.strategy.device)
+            outs.append(step.encoder(chunk.inputs()))
         ClipLoss()(
             torch.cat([out.image for out in outs]), torch.cat([out.text for out in outs]), outs[0].scale
         ).backward()
         assert_same_gradients(
-            gradients, {name: weight.grad for name, weight in learner.updater.weights.items()}
+            gradients, {name: weight.grad for name, weight in step.optimizer.weights.items()}
         )
 
 
 def test_chunks_cover_the_batch_and_the_last_is_full():
-    with built_learner(*TINY, "memory.chunk_size=3") as (learner, source):
-        pieces = learner.step.chunker.split(shared(learner, random_batch(source)), 1, learner.step.strategy)
-    assert [piece.size for piece in pieces] == [1, 3, 3]
-    assert len({row.tobytes() for piece in pieces for row in piece.inputs().tokens}) == len(CAPTIONS)
+    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
+        chunks = step.chunker.split(shared(step, random_batch(source)), 1)
+    assert [len(chunk.inputs().tokens) for chunk in chunks] == [1, 3, 3]
+    assert len({row.tobytes() for chunk in chunks for row in chunk.inputs().tokens}) == len(CAPTIONS)
 
 
 def test_frozen_weights_in_bf16_change_no_gradient(monkeypatch):
     monkeypatch.setattr("clipft.models.precision.fast_dtypes", lambda device: ["bf16"])
     results = []
     for narrow in (False, True):
-        with built_learner(*TINY, "tune=lora", "precision=bf16", f"memory.frozen_bf16={narrow}") as (
-            learner,
+        with built_step(*TINY, "tune=lora", "precision=bf16", f"memory.frozen_bf16={narrow}") as (
+            step,
             source,
         ):
-            dtypes = {weight.dtype for weight in learner.step.encoder.weights.frozen().values()}
+            dtypes = {weight.dtype for weight in step.encoder.weights.frozen().values()}
             assert (torch.bfloat16 in dtypes) == narrow
-            results.append(step_gradients(learner, random_batch(source))[1])
+            results.append(step_gradients(step, random_batch(source))[1])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_keeps_fp32_weights_and_follows_the_dense_gradient(precision):
-    with built_learner(*TINY, f"precision={precision}", "memory.chunk_size=4") as (learner, source):
-        assert {weight.dtype for weight in learner.updater.weights.values()} == {torch.float32}
+    with built_step(*TINY, f"precision={precision}", "memory.chunk_size=4") as (step, source):
+        assert {weight.dtype for weight in step.optimizer.weights.values()} == {torch.float32}
         assert_same_gradients(
-            step_gradients(learner, random_batch(source))[1], dense_gradients()[1], tolerance=0.1
+            step_gradients(step, random_batch(source))[1], dense_gradients()[1], tolerance=0.1
         )
 
 
@@ -112,12 +110,12 @@ def test_compiled_blocks_need_a_bounded_number_of_graphs(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    with built_learner(*TINY, "train.compile=true") as (learner, source):
-        assert_same_gradients(step_gradients(learner, random_batch(source))[1], dense_gradients()[1])
-        step_gradients(learner, random_batch(source, CAPTIONS[:5]))
+    with built_step(*TINY, "train.compile=true") as (step, source):
+        assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1])
+        step_gradients(step, random_batch(source, CAPTIONS[:5]))
         settled = len(graphs)
         for count in (3, 4, 6):
             step_gradients(
-                learner, random_batch(source, [caption + " again" * count for caption in CAPTIONS[:count]])
+                step, random_batch(source, [caption + " again" * count for caption in CAPTIONS[:count]])
             )
     assert 0 < settled == len(graphs)

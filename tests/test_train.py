@@ -21,6 +21,7 @@ from support import (
     COLOURS,
     ON_CPU,
     TINY,
+    built_step,
     class_folders,
     cli,
     final_weights,
@@ -122,7 +123,8 @@ def test_a_lasting_nan_stops_the_run_and_is_logged_as_valid_json():
     ],
 )
 def test_collapse_and_a_stalled_loss_are_warned_of_once(metrics, symptom, capsys):
-    health = Health(1e-3, is_fp16=False)
+    with built_step(*TINY) as (built, _):
+        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler)
     for step in range(100):
         health.observe(step, 8, metrics | {"skipped": 0.0, "loss_scale": 1.0})
     warning = capsys.readouterr().err

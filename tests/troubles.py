@@ -5,20 +5,20 @@ import resource
 import signal
 
 from clipft.errors import DataError
-from clipft.training.learner import Learner
+from clipft.training.step import TrainStep
 
 _leaked = []
 
 
 def at_step(step, trouble, *arguments):
-    learn = Learner.learn
+    train = TrainStep.__call__
 
     def troubled(self, batch, number, lr):
         if number >= step:
             trouble(*arguments)
-        return learn(self, batch, number, lr)
+        return train(self, batch, number, lr)
 
-    Learner.learn = troubled
+    TrainStep.__call__ = troubled
 
 
 def send_self(number):

@@ -1,17 +1,16 @@
 """One checkpoint: a folder of safetensors and JSON, with a manifest of sizes and checksums."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.state import RunState, Stateful
 from clipft.errors import ConfigError
 from clipft.util.files import read_json, replacing
 from clipft.version import __version__
@@ -30,8 +29,9 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> RunState:
+        values = read_json(self.path / STATE)
         try:
-            return RunState(**read_json(self.path / STATE))
+            return RunState(**{f.name: values[f.name] for f in fields(RunState) if f.name in values})
         except TypeError:
             raise ConfigError(f"{self.path / STATE} is not the state of a clipft run.") from None
 
@@ -44,6 +44,11 @@ class Checkpoint:
         from clipft.util.tensorfile import open_tensors  # the process that only starts ranks needs no torch
 
         return open_tensors(self.path / name)
+
+    def restore(self, stateful: Mapping[str, Stateful]) -> None:
+        values = read_json(self.path / STATE)
+        for name, part in stateful.items():
+            part.load_state_dict(self.tensors(name) if is_file(name) else values[name])
 
     def damage(self, *, with_optimizer: bool = True) -> str | None:
         """Why it cannot be used, if it cannot. A checkpoint from a newer clipft is refused outright."""
@@ -70,16 +75,20 @@ class Checkpoint:
         return None
 
 
-def write_checkpoint(
-    path: Path, state: RunState, files: Mapping[str, "Tensors"], write_base: Callable[[Path], None]
-) -> None:
+def is_file(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def write_checkpoint(path: Path, contents: Mapping[str, Any], write_base: Callable[[Path], None]) -> None:
+    """`contents` holds the fields of a `RunState`, and the state of each `Stateful` under its name."""
     from clipft.util.tensorfile import write_tensors
 
     with replacing(path) as folder:
         folder.mkdir()
-        for name, tensors in files.items():
-            write_tensors(folder / name, tensors)
-        (folder / STATE).write_text(json.dumps(dataclasses.asdict(state), indent=2))
+        for name in filter(is_file, contents):
+            write_tensors(folder / name, contents[name])
+        values = {name: value for name, value in contents.items() if not is_file(name)}
+        (folder / STATE).write_text(json.dumps(values, indent=2))
         write_base(folder / BASE)
         written = sorted(file for file in folder.rglob("*") if file.is_file())
         described = {file.relative_to(folder).as_posix(): _describe(file) for file in written}

@@ -1,4 +1,4 @@
-"""From `ckpt=` to a checkpoint that is whole."""
+"""Find the undamaged checkpoint that `ckpt=` names."""
 
 from dataclasses import dataclass
 from pathlib import Path

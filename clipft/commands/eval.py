@@ -56,8 +56,9 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
     if arguments.alpha and not request.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
 
-    from clipft.data.datasets import open_validation
-    from clipft.inference.session import build_evaluator, open_general, open_inference, scored_samples
+    from clipft.data.datasets import open_general, open_validation
+    from clipft.inference.session import build_evaluator, open_inference
+    from clipft.memory.measure import scored_samples
 
     val, general = open_validation(config.data, config.cache, config.seed), open_general(config)
     if val is None:

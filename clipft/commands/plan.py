@@ -16,7 +16,7 @@ from clipft.reporting import console
 from clipft.util.units import format_bytes
 
 if TYPE_CHECKING:
-    from clipft.memory.planning import Survey
+    from clipft.memory.measure import Measurements
 
 JSON = True
 _MEMORY_KEYS = [field.name for field in dataclasses.fields(MemoryConfig)]
@@ -32,9 +32,9 @@ def run(call: Call) -> None:
         raise refusal
 
 
-def _survey(config: Config) -> "Survey":
+def _measure(config: Config) -> "Measurements":
     from clipft.data.datasets import open_datasets
-    from clipft.memory.planning import Survey
+    from clipft.memory.measure import measure
     from clipft.models.build import stored_model
     from clipft.parallel.job import Job
     from clipft.util.devices import choose_device
@@ -46,7 +46,7 @@ def _survey(config: Config) -> "Survey":
         datasets = None
     device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
     source, job = stored_model(config, None).source, Job(world=procs, local_world=procs)
-    return Survey.of(config, source, datasets, device, job, is_for_here=False)
+    return measure(config, source, datasets, device, job, is_for_here=False)
 
 
 def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
@@ -54,11 +54,11 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
     from clipft.memory.forecast import checkpoint_parts, forecast
     from clipft.util.devices import is_present
 
-    survey = _survey(config)
-    planner, device = survey.planner(config), survey.device
+    measured = _measure(config)
+    planner, device = measured.planner(config), measured.device
     plan = planner.choose()
     expected, stored = forecast(planner.work, plan), checkpoint_parts(planner.work)
-    fitting = [] if planner.fits(plan) else advice.overrides_that_fit(survey, config, planner, plan)
+    fitting = [] if planner.fits(plan) else advice.overrides_that_fit(measured, config, planner, plan)
     return {
         "fits": not fitting,
         "host_peak_bytes": expected.host_peak,
@@ -74,7 +74,7 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
         "device_parts": expected.device,
         "checkpoint_bytes": sum(stored.values()),
         "checkpoint_parts": stored,
-        "savings": [dataclasses.asdict(saving) for saving in advice.savings(survey, config, planner, plan)],
+        "savings": [dataclasses.asdict(saving) for saving in advice.savings(measured, config, planner, plan)],
         "would_fit": fitting,
     }, advice.does_not_fit(planner, plan, fitting) if fitting else None
 

@@ -22,6 +22,7 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.run.request import resume
+    from clipft.run.request import for_resume
+    from clipft.run.start import start
 
-    resume(call.arguments(Arguments).ckpt, call.overrides())
+    start(for_resume(call.arguments(Arguments).ckpt, call.overrides()))

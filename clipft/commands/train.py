@@ -30,7 +30,8 @@ def run(call: Call) -> None:
     from clipft.config.compose import Overrides
     from clipft.config.overrides import sweep
     from clipft.config.saved import to_saved
-    from clipft.run.request import train
+    from clipft.run.request import Request
+    from clipft.run.start import start
 
     words = sweep(call.options.words) if call.options.multirun else [call.options.words]
     configs = [finalize(Overrides.parse(each, call.options.config_dir).compose()) for each in words]
@@ -40,12 +41,13 @@ def run(call: Call) -> None:
     elif call.options.multirun:
         _train_each(configs, words)
     else:
-        train(configs[0])
+        start(Request(configs[0]))
 
 
 def _train_each(configs: list[Config], words: list[list[str]]) -> None:
     """A run that fails does not stop the others; its error ends the command."""
-    from clipft.run.request import train
+    from clipft.run.request import Request
+    from clipft.run.start import start
     from clipft.util.locations import redact
 
     failures = []
@@ -59,7 +61,7 @@ def _train_each(configs: list[Config], words: list[list[str]]) -> None:
         if [other.run.dir for other in configs].count(config.run.dir) > 1 and config.run.dir:
             config = replace(config, run=RunConfig(str(Path(config.run.dir) / str(number))))
         try:
-            train(config)
+            start(Request(config))
         except Interrupted:
             raise
         except ClipftError as error:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clipft.config.schema import CacheConfig, DataConfig
+from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
 from clipft.data.order.split import split_by_image
@@ -121,3 +121,8 @@ def _with_findings(dataset: Dataset, found: Sequence[Found]) -> Dataset:
     dataset.notes += notes
     dataset.skipped += [skip for source in found for skip in source.skipped]
     return dataset
+
+
+def open_general(config: Config) -> Dataset | None:
+    """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
+    return open_dataset(config.eval.general, DataConfig(), config.cache) if config.eval.general else None

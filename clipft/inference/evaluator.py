@@ -28,7 +28,7 @@ _TOKENIZE_AT_ONCE = 1024
 
 @dataclass
 class _Gallery:
-    """Each distinct picture once, with all that was said of its copies."""
+    """Each distinct picture once, with the captions and labels of all its copies."""
 
     rows: dict[int, int] = field(default_factory=dict)  # by image id
     keys: list[str] = field(default_factory=list)
@@ -97,7 +97,11 @@ class Evaluator:
         blank = np.zeros((1, *self.loader.preprocessing.image.size, 3), np.uint8)
         batches = self.loader.eval_batches(dataset, self.batch_size * self.group.world)
         with contextlib.closing(batches), console.progress("Scoring", dataset.size) as advance:
-            while batch := self.group.each(lambda: next(batches, None)):
+            while True:
+                with self.group.together():
+                    batch = next(batches, None)
+                if not batch:
+                    break
                 self.between_batches()
                 # Under FSDP a rank with nothing to encode must still take part.
                 rows = self._encode(encoder, "image", batch.images if batch.keys else blank)
@@ -136,7 +140,7 @@ class Evaluator:
         def in_parts(inputs: np.ndarray) -> np.ndarray:
             chunk = Chunk(images=inputs) if side == "image" else Chunk(tokens=inputs)
             if (out := unless_out_of_memory(lambda: encoder(chunk), encoder.device)) is not None:
-                return getattr(out, side).cpu().numpy()
+                return out.embeddings[side].cpu().numpy()
             if len(inputs) == 1 or self.is_sharded:
                 raise DoesNotFitError(
                     "Memory ran out while scoring. State what is really free with memory.budget."
@@ -144,7 +148,8 @@ class Evaluator:
             return np.concatenate([in_parts(half) for half in np.array_split(inputs, 2)])
 
         # Sharded ranks wait for each other inside the forward pass, so one cannot stop to tell the others.
-        return in_parts(inputs) if self.is_sharded else self.group.each(lambda: in_parts(inputs))
+        with contextlib.nullcontext() if self.is_sharded else self.group.together():
+            return in_parts(inputs)
 
     def _ranks(self, queries: Tensor, candidates: Tensor, positives: np.ndarray) -> np.ndarray:
         start, stop = (

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -10,12 +11,18 @@ from PIL import Image
 from clipft.data.loading.decode import decode_piece
 from clipft.data.order.dataset import Dataset
 from clipft.inference.scores import Scores
+from clipft.util.files import read_json, write_json
 from clipft.util.preprocessing import ImageSpec
 
 _THUMBNAIL = ImageSpec((96, 96), (0.0,) * 3, (1.0,) * 3)
 
 
-def with_thumbnails(scores: Scores, dataset: Dataset) -> list[dict[str, Any]]:
+def write_examples(path: Path, scores: Scores, dataset: Dataset, *, is_base: bool) -> None:
+    earlier = {} if is_base else read_json(path)
+    write_json(path, earlier | {"before" if is_base else "after": _with_thumbnails(scores, dataset)})
+
+
+def _with_thumbnails(scores: Scores, dataset: Dataset) -> list[dict[str, Any]]:
     wanted = {(key, image_id) for _, found in scores.examples for key, image_id, _ in found}
     keys, thumbnails = {key for key, _ in wanted}, {}
     with contextlib.closing(dataset.in_order()) as slots:

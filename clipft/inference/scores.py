@@ -57,7 +57,3 @@ def wilson_interval(hits: int, count: int) -> list[float]:
     centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
     margin = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
     return [max(0.0, centre - margin), min(1.0, centre + margin)]
-
-
-def default_metric(scores: dict[str, Any]) -> str:
-    return "zero_shot_top1" if "zero_shot_top1" in scores else "mean_recall"

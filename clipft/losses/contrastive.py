@@ -14,58 +14,73 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Pairs:
-    """A picture and a caption are positives if their pairs share the picture or the caption."""
+    """Says which texts are positives for which pictures: those whose pairs share the picture or the caption.
+
+    Text `i` is the caption of picture `i`. There may be more texts than pictures, each with a caption id.
+    """
 
     image_ids: Tensor
     caption_ids: Tensor
 
     def positives(self, rows: slice, columns: slice) -> Tensor:
-        same_image = self.image_ids[rows, None] == self.image_ids[None, columns]
-        return same_image.logical_or_(self.caption_ids[rows, None] == self.caption_ids[None, columns])
+        positive = self.caption_ids[rows, None] == self.caption_ids[None, columns]
+        if columns.start < len(self.image_ids):
+            positive.logical_or_(self.image_ids[rows, None] == self.image_ids[None, columns])
+        return positive
 
 
 class _Tiles:
-    """Hands out tiles of logits, and folds each tile's gradient back into the inputs' gradients."""
+    """Yields tiles of logits, and adds each tile's gradient to the gradients of the embeddings."""
 
     def __init__(self, image: Tensor, text: Tensor, scale: Tensor, pairs: Pairs, side: int) -> None:
         self.image, self.text, self.scale, self.pairs = image, text, scale, pairs
-        self.spans = [slice(start, start + side) for start in range(0, len(image), side)]
-        self.image_pull, self.text_pull = torch.zeros_like(image), torch.zeros_like(text)
+        self.rows = _spans(0, len(image), side)
+        self.columns = self.rows + _spans(len(image), len(text), side)  # a tile's texts are paired, or not
+        self.image_grad, self.text_grad = torch.zeros_like(image), torch.zeros_like(text)  # without the scale
         self.bias_grad = image.new_zeros(())
 
     def __iter__(self) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-        for rows in self.spans:
+        for rows in self.rows:
             scaled = self.image[rows] * self.scale
-            for columns in self.spans:
+            for columns in self.columns:
                 yield rows, columns, scaled @ self.text[columns].T, self.pairs.positives(rows, columns)
 
     def add_gradient(self, rows: slice, columns: slice, logit_grad: Tensor) -> None:
-        self.image_pull[rows].addmm_(logit_grad, self.text[columns])
-        self.text_pull[columns].addmm_(logit_grad.T, self.image[rows])
+        self.image_grad[rows].addmm_(logit_grad, self.text[columns])
+        self.text_grad[columns].addmm_(logit_grad.T, self.image[rows])
         self.bias_grad += logit_grad.sum()
 
-    def gradients(self) -> tuple[Tensor, ...]:
-        scale_grad = sum((self.image_pull[rows] * self.image[rows]).sum() for rows in self.spans)
-        return self.image_pull.mul_(self.scale), self.text_pull.mul_(self.scale), scale_grad, self.bias_grad  # type: ignore[return-value]
+    def gradients(self) -> tuple[Any, ...]:
+        scale_grad = sum((self.image_grad[rows] * self.image[rows]).sum() for rows in self.rows)
+        return self.image_grad.mul_(self.scale), self.text_grad.mul_(self.scale), scale_grad, self.bias_grad
+
+
+def _spans(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _softmax(tiles: _Tiles, bias: Tensor) -> Tensor:
-    """Cross-entropy both ways, with each target spread evenly over its positives. A bias cancels."""
+    """Cross-entropy both ways, with each target spread evenly over its positives. A bias cancels out.
+
+    A text with no picture of its own competes for the pictures, but does not choose among them.
+    """
     count = len(tiles.image)
-    by_row, by_column = (tiles.image.new_full((count,), -torch.inf) for _ in range(2))
-    positives = tiles.image.new_zeros(count)  # the relation is symmetric, so rows and columns agree
+    row_norm, column_norm = (tiles.image.new_full((count,), -torch.inf) for _ in range(2))
+    row_positives, column_positives = (tiles.image.new_zeros(count) for _ in range(2))
     for rows, columns, logits, positive in tiles:
-        by_row[rows] = torch.logaddexp(by_row[rows], logits.logsumexp(1))
-        by_column[columns] = torch.logaddexp(by_column[columns], logits.logsumexp(0))
-        positives[rows] += positive.sum(1, dtype=logits.dtype)
-    share, total = 1 / positives, tiles.image.new_zeros(())
+        row_norm[rows] = torch.logaddexp(row_norm[rows], logits.logsumexp(1))
+        row_positives[rows] += positive.sum(1, dtype=logits.dtype)
+        if columns.start < count:
+            column_norm[columns] = torch.logaddexp(column_norm[columns], logits.logsumexp(0))
+            column_positives[columns] += positive.sum(0, dtype=logits.dtype)
+    total = tiles.image.new_zeros(())
     for rows, columns, logits, positive in tiles:
+        directions = [(logits - row_norm[rows, None], row_positives[rows, None])]
+        if columns.start < count:
+            directions.append((logits.sub_(column_norm[None, columns]), column_positives[None, columns]))
         grad = torch.zeros_like(logits)
-        for log_probability, weight in (
-            (logits - by_row[rows, None], share[rows, None]),
-            (logits.sub_(by_column[None, columns]), share[None, columns]),
-        ):
-            target = positive * weight
+        for log_probability, positives in directions:
+            target = positive / positives
             grad.sub_(target)
             total -= target.mul_(log_probability).sum()
             grad.add_(log_probability.exp_())

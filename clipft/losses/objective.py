@@ -1,20 +1,13 @@
-"""The loss of a whole batch of embeddings, and its gradient with respect to them."""
+"""The loss of a whole batch of named embeddings, and its gradient with respect to each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from clipft.losses.contrastive import Pairs, contrastive_loss
-
-
-class Embeddings(NamedTuple):
-    image: Tensor
-    text: Tensor
-    scale: Tensor
-    bias: Tensor
 
 
 @dataclass(frozen=True)
@@ -25,15 +18,17 @@ class Objective:
     caption_weight: float = 0.0
     short_sizes: tuple[int, ...] = ()  # Matryoshka: the mean of the loss at each of these and at full size
 
-    def __call__(self, embeddings: Embeddings, pairs: Pairs) -> tuple[Tensor, Embeddings]:
-        image, text, scale, bias = leaves = [tensor.detach().requires_grad_() for tensor in embeddings]
-        total = image.new_zeros(())
+    def __call__(self, inputs: Mapping[str, Tensor], pairs: Pairs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Takes `image`, `text`, `scale` and `bias`. Any other name holds more texts, such as negatives."""
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+        more = [leaf for name, leaf in leaves.items() if name not in ("image", "text", "scale", "bias")]
+        total = leaves["image"].new_zeros(())
         for size in (None, *self.short_sizes):
-            towers = [F.normalize(rows[:, :size], dim=-1) if size else rows for rows in (image, text)]
-            loss = contrastive_loss(self.kind, towers[0], towers[1], scale, bias, pairs, self.tile)
+            image, text = leaves["image"], torch.cat([leaves["text"], *more]) if more else leaves["text"]
+            if size:
+                image, text = F.normalize(image[:, :size], dim=-1), F.normalize(text[:, :size], dim=-1)
+            loss = contrastive_loss(self.kind, image, text, leaves["scale"], leaves["bias"], pairs, self.tile)
             loss = loss * (self.contrastive_weight / (1 + len(self.short_sizes)))
             loss.backward()
             total += loss.detach()
-        return total, Embeddings(
-            *(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves)
-        )
+        return total, {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}

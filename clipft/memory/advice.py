@@ -9,8 +9,8 @@ from clipft.config.convert import replaced
 from clipft.config.schema import Config, MemoryConfig, TuneConfig
 from clipft.errors import ConfigError, DoesNotFitError
 from clipft.memory.forecast import Forecast, forecast
+from clipft.memory.measure import Measurements
 from clipft.memory.planner import HEADROOM, Planner
-from clipft.memory.planning import Survey
 from clipft.memory.workload import Plan
 from clipft.util.units import GIB, format_bytes
 
@@ -23,7 +23,7 @@ class Saving:
     changes_result: bool
 
 
-def savings(survey: Survey, config: Config, planner: Planner, plan: Plan) -> list[Saving]:
+def savings(measured: Measurements, config: Config, planner: Planner, plan: Plan) -> list[Saving]:
     """Each setting alone, with the rest of the plan as it is."""
     work, now = planner.work, forecast(planner.work, plan)
     blocks = {f"recompute_{side}_blocks": work.model.blocks_with_graph(side) for side in ("image", "text")}
@@ -40,12 +40,12 @@ def savings(survey: Survey, config: Config, planner: Planner, plan: Plan) -> lis
         for name, changes in levers.items()
     ]
     found += [
-        _saving(name, now, forecast(other.work, plan), True) for name, other in _variants(survey, config)
+        _saving(name, now, forecast(other.work, plan), True) for name, other in _variants(measured, config)
     ]
     return [saving for saving in found if max(saving.host_bytes, saving.device_bytes or 0) > 0]
 
 
-def overrides_that_fit(survey: Survey, config: Config, planner: Planner, plan: Plan) -> list[str]:
+def overrides_that_fit(measured: Measurements, config: Config, planner: Planner, plan: Plan) -> list[str]:
     free = replace(
         config, memory=MemoryConfig(budget=config.memory.budget, host_budget=config.memory.host_budget)
     )
@@ -53,7 +53,7 @@ def overrides_that_fit(survey: Survey, config: Config, planner: Planner, plan: P
     if automatic.fits(automatic.leanest()):
         return ["memory=auto, with no other memory key but the budgets"]
     prefix = "" if free.memory == config.memory else "memory=auto "
-    fitting = [prefix + name for name, other in _variants(survey, free) if other.fits(other.leanest())]
+    fitting = [prefix + name for name, other in _variants(measured, free) if other.fits(other.leanest())]
     batch = planner.work.batch_size
     for size in (batch >> shift for shift in range(1, batch.bit_length() - 1)):
         smaller = replace(automatic, work=replace(planner.work, batch_size=size))
@@ -88,7 +88,7 @@ def does_not_fit(planner: Planner, plan: Plan, fitting: list[str]) -> DoesNotFit
     )
 
 
-def _variants(survey: Survey, config: Config) -> Iterator[tuple[str, Planner]]:
+def _variants(measured: Measurements, config: Config) -> Iterator[tuple[str, Planner]]:
     """Settings that would change the result, so they are only ever suggested."""
     variants: dict[str, dict[str, Any]] = {
         "optim=adamw-8bit": {"optim.name": "adamw-8bit"},
@@ -98,12 +98,12 @@ def _variants(survey: Survey, config: Config) -> Iterator[tuple[str, Planner]]:
     }
     if config.parallel.strategy == "fsdp":
         del variants["optim=adamw-8bit"]
-    elif survey.job.world > 1 and config.optim.name != "adamw-8bit":
+    elif measured.job.world > 1 and config.optim.name != "adamw-8bit":
         variants["parallel=fsdp"] = {"parallel.strategy": "fsdp"}
     for name, changes in variants.items():
         if name not in (f"optim={config.optim.name}", f"tune={config.tune.mode}"):
             try:
-                yield name, survey.planner(replaced(config, changes))
+                yield name, measured.planner(replaced(config, changes))
             except ConfigError:
                 continue
 

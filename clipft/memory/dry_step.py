@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,38 +11,49 @@ import torch
 
 from clipft.data.batch import Batch, Position
 from clipft.errors import DoesNotFitError
-from clipft.memory.forecast import largest_chunks, loss_bytes, update_bytes
+from clipft.memory.forecast import forecast, largest_chunks, loss_bytes, update_bytes
+from clipft.memory.planner import Planner
+from clipft.memory.watch import ALARM, Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.reporting import console
 from clipft.training.feed import arrange, share
-from clipft.training.step import Step
+from clipft.training.step import TrainStep
 from clipft.util.devices import unless_out_of_memory
 
+_ROOMY = 0.5  # of the limit: below this, no error of the forecast matters on a CPU
 
-def confirm_chunk(
-    step: Step, work: Workload, plan: Plan, captions: Sequence[str], pairs: int, had_room: Callable[[], bool]
-) -> None:
-    """Shrinks the step's chunk until it has run within the limits, on `pairs` at most. Changes no weight."""
+
+def confirm_plan(
+    plan: Plan, step: TrainStep, planner: Planner, captions: Sequence[str], watchdog: Watchdog
+) -> Plan:
+    """The plan, with its chunk made smaller until it has run within the limits. Changes no weight."""
+    work = planner.work
+    # The workers have not started yet, and will need their room too.
+    room = ALARM * planner.limits.host - forecast(work, plan).host["loader"]
+    is_roomy = not work.has_own_memory and planner.share(plan) < _ROOMY
+    most = 2 if is_roomy else work.own_batch
 
     def fits(size: int, holds_gradients: bool) -> bool:
-        batch = _made_up(step, work, captions, min(pairs, size))
+        watchdog.forget_peak()
+        batch = _made_up(step, work, captions or ["a"], min(most, size))
         trial = partial(_run, step, work, plan, batch, holds_gradients)
         ran = unless_out_of_memory(trial, step.strategy.device)
         step.encoder.zero_grad()
-        return bool(ran) and had_room()
+        return bool(ran) and watchdog.recent_peak() <= room
 
     while not all(itertools.starmap(fits, largest_chunks(work, step.chunker.size))):
-        count = min(pairs, step.chunker.size)
-        if count == 1:
+        if (tried := min(most, step.chunker.size)) == 1:
             raise DoesNotFitError(
                 "A dry step took more memory than was forecast, even one pair at a time.\n"
                 "Try memory=low, optim=adamw-8bit or tune=lora, or raise the budget."
             )
-        step.chunker.size = max(1, count * 3 // 4)
+        step.chunker.size = max(1, tried * 3 // 4)
         console.warn(f"A dry step took more memory than was forecast; trying chunks of {step.chunker.size}.")
+    watchdog.forget_peak()
+    return replace(plan, chunk_size=step.chunker.size)
 
 
-def _run(step: Step, work: Workload, plan: Plan, batch: Batch, holds_gradients: bool) -> bool:
+def _run(step: TrainStep, work: Workload, plan: Plan, batch: Batch, holds_gradients: bool) -> bool:
     """One chunk, beside all that a real step holds at that moment. The optimizer's state is already there."""
 
     def ballast(size: int) -> torch.Tensor:
@@ -54,14 +66,14 @@ def _run(step: Step, work: Workload, plan: Plan, batch: Batch, holds_gradients: 
         weight.grad = torch.zeros_like(weight)
     buckets = ballast(4 * sum(work.model.trained) * (is_chunked and is_replicated))
     rest_of_loss = ballast(loss_bytes(work, plan) * (is_chunked or is_replicated))
-    step(share(arrange(batch, step.encoder), step.strategy.group), 0)
+    step.backward(share(arrange(batch, step.encoder), step.strategy.group), 0)
     del rest_of_loss
     ballast(update_bytes(work, plan))
     del buckets
     return True
 
 
-def _made_up(step: Step, work: Workload, captions: Sequence[str], count: int) -> Batch:
+def _made_up(step: TrainStep, work: Workload, captions: Sequence[str], count: int) -> Batch:
     images = np.full((count, *work.inputs.image.size, 3), 128, np.uint8)
     tokens = work.inputs.tokenize([captions[number % len(captions)] for number in range(count)])
     if work.device != "cpu":  # a feature cache would answer for equal pictures without running the layers
@@ -72,7 +84,7 @@ def _made_up(step: Step, work: Workload, captions: Sequence[str], count: int) ->
     return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position(), [{}] * count)
 
 
-def _longest_allowed(step: Step, work: Workload, tokens: np.ndarray) -> np.ndarray:
+def _longest_allowed(step: TrainStep, work: Workload, tokens: np.ndarray) -> np.ndarray:
     """As many different captions of full length as the chunker would let into one chunk."""
     filler = " word" * work.inputs.context_length
     longest = work.inputs.tokenize([f"{number}{filler}" for number in range(len(tokens))])

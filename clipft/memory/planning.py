@@ -1,136 +1,60 @@
-"""From a config to a memory planner, for this run or for a variant of it."""
+"""Settle a launch's memory plan: the one it resumes with, a leaner one, or a new one for all ranks."""
 
-import functools
-import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-import psutil
-import torch
-
+from clipft.checkpoint.locate import Origin
+from clipft.config.convert import from_plain
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets
-from clipft.data.order.dataset import Dataset
-from clipft.errors import ConfigError
-from clipft.inference.session import open_general, scored_samples
-from clipft.memory.footprint import footprint
-from clipft.memory.limits import read_limits
-from clipft.memory.planner import Planner
-from clipft.memory.profile import Profile, profile
-from clipft.memory.workload import Limits, Workload
-from clipft.models import build as model
-from clipft.models.encoder import Encoder
-from clipft.models.precision import choose_precision
-from clipft.models.source import ModelSource
-from clipft.optim.algorithms import choose_rule
-from clipft.parallel.job import Job
-from clipft.util import allocator
-from clipft.util.devices import is_gpu, kind_of
+from clipft.memory import advice
+from clipft.memory.forecast import forecast
+from clipft.memory.measure import Measurements
+from clipft.memory.planner import HEADROOM, Planner
+from clipft.memory.readings import report_last_launch
+from clipft.memory.watch import ALARM
+from clipft.memory.workload import Plan
+from clipft.parallel.group import Group
+from clipft.reporting import console
 
-_CAPTIONS_SAMPLED = 512
+_LOWERED = 0.85
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What planning measures once. With no `datasets`, every caption is taken to be of full length."""
-
-    source: ModelSource
-    datasets: Datasets | None
-    device: torch.device
-    job: Job
-    profile: Profile
-    captions: Sequence[str]
-    runtime_bytes: int
-    limits: Limits
-    general: Dataset | None
-
-    @classmethod
-    def of(
-        cls,
-        config: Config,
-        source: ModelSource,
-        datasets: Datasets | None,
-        device: torch.device,
-        job: Job,
-        is_for_here: bool = True,
-    ) -> "Survey":
-        # What a run imports later is part of its runtime, so it is imported before that is measured.
-        choose_rule(config.optim).load_library()
-        importlib.import_module("webdataset")
-        measured = profile(model.skeleton(config, source), source.preprocessing)
-        if too_long := [size for size in config.loss.matryoshka if size >= measured.embedding_size]:
-            raise ConfigError(
-                f"loss.matryoshka lists shorter sizes, and {too_long[0]} is not below this model's "
-                f"{measured.embedding_size}. The full size always trains too."
-            )
-        captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
-        general = open_general(config) if datasets else None
-        source.preprocessing.tokenize(captions)
-        allocator.trim()
-        limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
-        runtime_bytes = psutil.Process().memory_info().rss
-        return cls(source, datasets, device, job, measured, captions, runtime_bytes, limits, general)
-
-    def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
-        encoder = encoder or model.tuned_skeleton(config, self.source)
-        rule, precision = choose_rule(config.optim), choose_precision(config.precision, self.device)
-        encoder.run_on(self.device, precision)
-        is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
-        train, val = (self.datasets.train, self.datasets.val) if self.datasets else (None, None)
-        parent = psutil.Process().parent()
-        work = Workload(
-            model=footprint(encoder, self.profile),
-            inputs=self.source.preprocessing,
-            batch_size=min(config.train.batch_size, (train and train.size) or config.train.batch_size),
-            text_load=self._text_load(encoder),
-            state_bytes=functools.cache(rule.state_bytes),
-            update_temporaries=rule.temporaries * (not is_gpu(self.device)),
-            precision=precision.name,
-            can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
-            can_chunk=model.can_chunk(config, encoder),
-            # Under FSDP, a rank that found its features cached would miss a collective.
-            cached_towers={} if is_sharded else model.cached_towers(config, encoder, train and train.size),
-            has_stored_base=self.source.has_stored_base,
-            validation_size=scored_samples(val, self.general),
-            runtime_bytes=self.runtime_bytes,
-            launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
-            device=kind_of(self.device),
-            world=self.job.world,
-            local_world=self.job.local_world,
-            is_sharded=is_sharded,
-        )
-        _refuse_impossible(config, work)
-        return Planner(work, config.memory, config.data, self.limits)
-
-    def _text_load(self, encoder: Encoder) -> Callable[[int], float]:
-        if not self.captions:
-            return float
-        tokens = self.source.preprocessing.tokenize(self.captions)
-        is_repetitive = len(set(self.captions)) < len(tokens) / 2
-        load = encoder.train().text.load
-
-        @functools.cache
-        def heaviest(count: int) -> float:
-            if count >= len(tokens):
-                return load(tokens) * (1 if is_repetitive else count / len(tokens))
-            starts = np.unique(np.linspace(0, len(tokens) - count, 8).astype(int))
-            return max(load(tokens[start : start + count]) for start in starts)
-
-        return heaviest
+def new_plan(config: Config, measured: Measurements, planner: Planner, group: Group) -> Plan:
+    """The leanest of the ranks' choices. A run that cannot fit is refused, with the settings that would."""
+    with group.together():
+        plan = planner.choose()
+        if not planner.fits(plan):
+            fitting = advice.overrides_that_fit(measured, config, planner, plan)
+            refusal = advice.does_not_fit(planner, plan, fitting)
+            if config.memory.auto or config.memory.budget or config.memory.host_budget:
+                raise refusal
+            console.warn(str(refusal))
+    return min(group.gather(plan), key=planner.share)
 
 
-def _refuse_impossible(config: Config, work: Workload) -> None:
-    memory = config.memory
-    recomputes = memory.recompute_image_blocks or memory.recompute_text_blocks
-    if not work.can_chunk and (
-        work.world > 1 or recomputes or (memory.chunk_size or work.own_batch) < work.own_batch
-    ):
-        raise ConfigError(
-            "BatchNorm statistics that train have no exact form under chunks, checkpointing or several "
-            "processes.\nUse model.freeze_batch_norm=true."
-        )
-    if memory.frozen_bf16 and not work.can_narrow:
-        raise ConfigError(
-            "memory.frozen_bf16 needs precision=bf16 on hardware that runs it fast, and no FSDP."
-        )
+def inherited_plan(config: Config, origin: Origin | None, planner: Planner, planned_for: str) -> Plan | None:
+    """A resume keeps its plan, since the chunk size decides the rounding, unless memory ran out."""
+    if not origin:
+        return None
+    state = origin.checkpoint.state if origin.checkpoint else None
+    last = report_last_launch(origin.run) if origin.run else None
+    if last and last.short_of:
+        return _lower(planner, Plan(**last.plan), last.short_of)
+    is_same_memory = from_plain(Config, origin.saved_config()[0]).memory == config.memory
+    if not (state and is_same_memory and state.planned_for == planned_for):
+        return None
+    plan = replace(Plan(**state.plan), **planner.loader_for(Plan(**state.plan)))
+    if last:  # only what cannot change a bit of the result
+        prefetch = config.data.prefetch or min(1, plan.prefetch)
+        plan = replace(plan, prefetch=prefetch, background_save=bool(config.memory.background_save))
+    is_allowed = planner.work.can_narrow or not plan.frozen_bf16
+    return plan if is_allowed and planner.share(plan) <= ALARM else None
+
+
+def _lower(planner: Planner, plan: Plan, side: str) -> Plan | None:
+    before, limits = forecast(planner.work, plan), planner.limits
+    if side == "device" and before.device_peak and limits.device:
+        limits = replace(limits, device=min(limits.device, int(_LOWERED * before.device_peak / HEADROOM)))
+    else:
+        limits = replace(limits, host=min(limits.host, int(_LOWERED * before.host_peak / HEADROOM)))
+    chosen = replace(planner, limits=limits).choose()
+    return chosen if planner.fits(chosen) else None

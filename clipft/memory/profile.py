@@ -41,7 +41,7 @@ class Profile:
 
 
 def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
-    """Uses the encoder up. All its weights become views of one block of zeros, which takes no RAM."""
+    """Ruins the encoder: its weights become views of one block of zeros, which takes no RAM."""
     zeros = torch.from_numpy(np.zeros(max(p.numel() for p in encoder.parameters()), np.float32))
     for parameter in encoder.parameters():
         overwrite(parameter.requires_grad_(), zeros[: parameter.numel()].view(parameter.shape))
@@ -50,8 +50,7 @@ def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
         for depth, block in enumerate(tower.layers.blocks, 1):
             block.register_forward_pre_hook(partial(recorder.enter, (side, depth)), with_kwargs=True)
             block.register_forward_hook(partial(recorder.leave, (side, tower.layers.norm)))
-    picture = np.zeros((1, *inputs.image.size, 3), np.uint8)
-    chunk = Chunk(picture, inputs.tokenize(["word " * inputs.context_length]), np.zeros(1, np.uint64))
+    chunk = Chunk.blank(inputs, "word " * inputs.context_length)
     hooks = torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda nothing: nothing)
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), hooks, recorder:
         out = encoder.train()(chunk)

@@ -17,7 +17,7 @@ _NEAR_CEILING = 0.85
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class LastLaunch:
     plan: dict[str, Any]
     short_of: str | None  # `host` or `device`; None where nothing says that memory was the cause
 
@@ -43,8 +43,8 @@ def clear(run: RunFolder) -> None:
         (run.path / name).unlink(missing_ok=True)
 
 
-def report_last_launch(run: RunFolder) -> Aftermath | None:
-    """None if it ended in order."""
+def report_last_launch(run: RunFolder) -> LastLaunch | None:
+    """None if it ended normally."""
     if not (reading := read_json(run.path / _READING)):
         return None
     used, ceiling = reading["host_bytes"], reading["ceiling_bytes"]
@@ -60,4 +60,4 @@ def report_last_launch(run: RunFolder) -> Aftermath | None:
         f"The last launch {cause}. Its last memory reading was {format_bytes(used)} of "
         f"{format_bytes(ceiling)}. {lowered}"
     )
-    return Aftermath(reading["plan"], short_of)
+    return LastLaunch(reading["plan"], short_of)

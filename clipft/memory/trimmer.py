@@ -11,11 +11,29 @@ from collections.abc import Iterator
 
 import psutil
 
+from clipft.memory.forecast import forecast
+from clipft.memory.workload import Limits, Plan, Workload
 from clipft.util import allocator
 from clipft.util.units import MIB
 
+_ROOMY = 0.8  # of the limit
+_REUSE_ALLOWANCE = 1.03  # of the forecast
 _POLL_SECONDS = 0.01
 _GROWTH_BETWEEN_TRIMS = 16 * MIB  # a process that really holds more than the level has nothing to give
+
+
+@contextlib.contextmanager
+def held_to_forecast(work: Workload, plan: Plan, limits: Limits) -> Iterator[None]:
+    """Keep a run on the CPU near its forecast."""
+    expected = forecast(work, plan)
+    level = (expected.host_peak - expected.host["loader"] - work.launcher_bytes) // work.local_world
+    # Kept blocks can carry the process past the level for a moment, which a tight plan has no room for.
+    if expected.share_of(limits) > _ROOMY:
+        with trimming_above(level):
+            yield
+    else:
+        with allocator.keeping_freed_blocks(), trimming_above(int(_REUSE_ALLOWANCE * level)):
+            yield
 
 
 @contextlib.contextmanager

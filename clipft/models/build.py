@@ -1,10 +1,13 @@
-"""Models from a config: as stored, as a tuned skeleton, and with their feature caches."""
+"""Build a model from a config: as stored in files, as a skeleton with no weights, and with its caches."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import PIL
 import torch
+from torch import Tensor
 
 from clipft.checkpoint.format import WEIGHTS, Checkpoint
 from clipft.config.schema import Config
@@ -17,8 +20,10 @@ from clipft.models.lora import lora_scale
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.tuning import apply_tuning
+from clipft.parallel.strategies import Strategy
 from clipft.util.devices import is_gpu
 from clipft.util.host import cache_root
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 
 def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
@@ -87,3 +92,26 @@ def attach_feature_caches(
         identity = (source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
         tower.cache = FeatureCache(folder, repr(identity), config.cache.features)
         tower.cache_in_training = in_training
+
+
+@dataclass(frozen=True)
+class TrainedWeights:
+    """The weights in a checkpoint. Frozen ones are left out where the base model's files have them."""
+
+    encoder: Encoder
+    strategy: Strategy
+    leaves_out_frozen: bool
+
+    def state_dict(self) -> Tensors:
+        left_out = self.encoder.weights.frozen() if self.leaves_out_frozen else {}
+        return {
+            name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(self._gathered, tensor))
+            for name, tensor in self.encoder.weights.items()
+            if name not in left_out
+        }
+
+    def load_state_dict(self, state: Tensors) -> None:
+        self.encoder.load(state, self.strategy.place)
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return self.strategy.whole(self.strategy.local(tensor), self.strategy.span(tensor))

@@ -28,17 +28,17 @@ class CocaEncoder(Encoder):
         vocabulary = model.text_decoder.lm_head_params[0]
         self.workspace_bytes = 4 * (3 * LOGIT_ROWS * len(vocabulary) + vocabulary.numel())
 
-    def _encode(self, chunk: Chunk) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def _encode(self, chunk: Chunk) -> tuple[dict[str, Tensor], Tensor | None]:
         if not (self.trains_captions and self.training) or chunk.images is None or chunk.tokens is None:
             return super()._encode(chunk)
         pixels, tokens = self.image.prepare(chunk.images, self.device), to_device(chunk.tokens, self.device)
         if not torch.is_grad_enabled():
             # The recording pass draws the same random numbers, and has no use for the decoder.
-            return self.model.encode_image(pixels), self.model.encode_text(tokens), None
+            return {"image": self.model.encode_image(pixels), "text": self.model.encode_text(tokens)}, None
         labels = tokens[:, 1:].masked_fill(tokens[:, 1:] == self.model.pad_id, IGNORED)
         out = self.model(pixels, tokens, labels=labels, caption_loss_chunk_size=LOGIT_ROWS)
         summed = out["caption_loss_ce"] * self.caption_targets(chunk.tokens)
-        return out["image_features"], out["text_features"], summed
+        return {"image": out["image_features"], "text": out["text_features"]}, summed
 
     def trained_part(self, chunk: Chunk) -> Chunk:
         return chunk if self.trains_captions else super().trained_part(chunk)

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from clipft.models.towers import Images, Tower
 from clipft.models.weights import WeightTable, overwrite
 from clipft.util.cached_images import CachedImages
 from clipft.util.devices import to_device
+from clipft.util.preprocessing import Preprocessing
 from clipft.util.tensorfile import Tensors
 
 MAX_LOG_SCALE = math.log(100)
@@ -23,25 +24,38 @@ MAX_LOG_SCALE = math.log(100)
 
 @dataclass(frozen=True)
 class Chunk:
-    """Inputs on the host; either side may be absent. `seeds` holds one for each sample's patch dropout."""
+    """Inputs on the host, with one row for each sample. Either side may be absent."""
 
     images: Images | None = None
     tokens: np.ndarray | None = None
-    seeds: np.ndarray | None = None
+    seeds: np.ndarray | None = None  # for patch dropout
+    extras: Sequence[Mapping[str, Any]] = ()  # whatever else the data source gave
+
+    @classmethod
+    def blank(cls, inputs: Preprocessing, caption: str = "a") -> "Chunk":
+        picture = np.zeros((1, *inputs.image.size, 3), np.uint8)
+        return cls(picture, inputs.tokenize([caption]), np.zeros(1, np.uint64), [{}])
 
 
 class Encoded(NamedTuple):
-    """Unit-length fp32 embeddings, and what else the loss needs, all from `forward` as DDP requires."""
+    """All that the loss needs. DDP requires that all of it comes out of `forward`."""
 
-    image: Tensor | None
-    text: Tensor | None
+    embeddings: dict[str, Tensor]  # fp32 rows of unit length, by name
     scale: Tensor
     bias: Tensor | None
     caption_loss: Tensor | None = None  # summed over the chunk's tokens
 
+    @property
+    def image(self) -> Tensor:
+        return self.embeddings["image"]
+
+    @property
+    def text(self) -> Tensor:
+        return self.embeddings["text"]
+
 
 class Encoder(nn.Module):
-    workspace_bytes = 0  # what a forward needs that the forecast cannot see among saved tensors
+    workspace_bytes = 0  # what a forward pass needs beyond the tensors that it saves
 
     def __init__(self, model: nn.Module, image: Tower, text: Tower) -> None:
         super().__init__()
@@ -52,23 +66,26 @@ class Encoder(nn.Module):
         self.device = torch.device("cpu")
         self.precision = Precision()
         self.freeze_batch_norm = True
-        self.initial_log_scale = 0.0  # SigLIP starts past CLIP's limit on the scale, and keeps its own
+        self.initial_log_scale = 0.0  # SigLIP starts above CLIP's limit on the scale, and may stay there
 
     def forward(self, chunk: Chunk) -> Encoded:
         with self.precision.autocast(self.device):
-            image, text, caption_loss = self._encode(chunk)
+            embeddings, caption_loss = self._encode(chunk)
         bias = self.logit_bias
         return Encoded(
-            None if image is None else F.normalize(image.float(), dim=-1),
-            None if text is None else F.normalize(text.float(), dim=-1),
+            {name: F.normalize(rows.float(), dim=-1) for name, rows in embeddings.items()},
             self.logit_scale.exp().reshape(()),
             None if bias is None else bias.clone().reshape(()),
             caption_loss,
         )
 
-    def _encode(self, chunk: Chunk) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        image = None if chunk.images is None else self.image(chunk.images, chunk.seeds)
-        return image, None if chunk.tokens is None else self._encode_each_caption_once(chunk.tokens), None
+    def _encode(self, chunk: Chunk) -> tuple[dict[str, Tensor], Tensor | None]:
+        embeddings = {}
+        if chunk.images is not None:
+            embeddings["image"] = self.image(chunk.images, chunk.seeds)
+        if chunk.tokens is not None:
+            embeddings["text"] = self._encode_each_caption_once(chunk.tokens)
+        return embeddings, None
 
     def _encode_each_caption_once(self, tokens: np.ndarray) -> Tensor:
         distinct, copies = self.text.distinct(tokens)
@@ -125,12 +142,12 @@ class Encoder(nn.Module):
             tower.device = device
 
     def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Fill the model one tensor at a time, from `weights.select`, and put the rest where it belongs."""
+        """Fill the model from `source` one tensor at a time, and move its other tensors to the device."""
         for name, tensor in self.weights.items():
             if name in source:
                 overwrite(tensor, place(tensor, source[name].read().to(tensor.dtype)))
         for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.device.type != self.device.type:
+            if tensor.device.type not in (self.device.type, "meta"):
                 overwrite(tensor, tensor.detach().to(self.device))
 
     def recompute(self, image_blocks: int, text_blocks: int) -> None:
@@ -139,7 +156,7 @@ class Encoder(nn.Module):
 
     @contextlib.contextmanager
     def scoring(self, widen: bool = True) -> Iterator[None]:
-        """No dropout and no graph, and fp32 where the weights allow: the scores that other tools will see."""
+        """No dropout and no graph. With `widen` it runs in fp32, as other tools will run the model."""
         before = self.training, self.precision
         if widen and all(parameter.dtype == torch.float32 for parameter in self.parameters()):
             self.precision = Precision()

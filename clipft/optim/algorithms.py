@@ -1,4 +1,4 @@
-"""The optimizers, as rules over flat runs of weights. Where their state lies is not their concern."""
+"""AdamW, 8-bit AdamW and SGD. Each updates flat segments of weights, and is handed the state for them."""
 
 import abc
 import contextlib
@@ -22,14 +22,14 @@ QUANTISED_BLOCK = 256
 _SMALLEST_QUANTISED = 4096
 
 
-class Slot(NamedTuple):
-    """One kind of state, which starts at zero. Each of its entries serves `covers` weights."""
+class StateSpec(NamedTuple):
+    """One kind of state, such as a moment. It starts at zero, and has one entry for `block_size` weights."""
 
     dtype: torch.dtype = torch.float32
-    covers: int = 1
+    block_size: int = 1
 
     def entries(self, weights: int) -> int:
-        return math.ceil(weights / self.covers)
+        return math.ceil(weights / self.block_size)
 
     def within(self, weights: slice) -> slice:
         return slice(self.entries(weights.start), self.entries(weights.stop))
@@ -38,15 +38,15 @@ class Slot(NamedTuple):
         return self.entries(weights) * self.dtype.itemsize
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     weight: Tensor
     grad: Tensor
     state: dict[str, Tensor]
 
 
 @dataclass
-class Control:
-    """Scalars on the device: updates made so far, what to divide gradients by, and 1.0 to skip."""
+class StepScalars:
+    """They stay on the device: the updates so far, what to divide the gradients by, and 1.0 to skip."""
 
     updates: Tensor
     divisor: Tensor
@@ -58,41 +58,43 @@ class Control:
         return torch.stack([self.updates, self.skip]).tolist()
 
 
-class Rule(abc.ABC):
-    temporaries = 0  # fp32 copies of a run that an update makes on a CPU
+class Algorithm(abc.ABC):
+    temporaries = 0  # fp32 copies of a segment that an update makes on a CPU
 
     def __init__(self, config: OptimConfig) -> None:
         self.config = config
 
     def load_library(self) -> None:  # noqa: B027
-        """Apart from the constructor, so that a rule's size can be asked without its package."""
+        """Apart from the constructor, so that the state's size can be forecast without its package."""
 
     @abc.abstractmethod
-    def slots(self, weights: int) -> dict[str, Slot]: ...
+    def state_specs(self, weights: int) -> dict[str, StateSpec]: ...
 
     @abc.abstractmethod
-    def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None: ...
+    def update(
+        self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars
+    ) -> None: ...
 
     def state_bytes(self, weights: int) -> int:
-        return sum(slot.nbytes(weights) for slot in self.slots(weights).values())
+        return sum(spec.nbytes(weights) for spec in self.state_specs(weights).values())
 
 
-class AdamW(Rule):
-    def slots(self, weights: int) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+class AdamW(Algorithm):
+    def state_specs(self, weights: int) -> dict[str, StateSpec]:
+        return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
 
-    def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None:
-        if guards := _guards(runs, control):
+    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+        if fused := _unscale_and_skip(segments, scalars):
             adamw(
-                [run.weight for run in runs],
-                [run.grad for run in runs],
-                [run.state["exp_avg"] for run in runs],
-                [run.state["exp_avg_sq"] for run in runs],
+                [segment.weight for segment in segments],
+                [segment.grad for segment in segments],
+                [segment.state["exp_avg"] for segment in segments],
+                [segment.state["exp_avg_sq"] for segment in segments],
                 [],
-                list(control.updates.repeat(len(runs)).unbind()),
+                list(scalars.updates.repeat(len(segments)).unbind()),
                 fused=True,
-                grad_scale=guards[0],
-                found_inf=guards[1],
+                grad_scale=fused[0],
+                found_inf=fused[1],
                 amsgrad=False,
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
@@ -113,51 +115,53 @@ class AdamW8bit(AdamW):
             self.library = require("bitsandbytes.functional", "8bit", "optim=adamw-8bit")
         self.maps = [self.library.create_dynamic_map(signed=signed) for signed in (True, False)]
 
-    def slots(self, weights: int) -> dict[str, Slot]:
+    def state_specs(self, weights: int) -> dict[str, StateSpec]:
         if weights < _SMALLEST_QUANTISED:
-            return super().slots(weights)
-        codes, ranges = Slot(torch.uint8), Slot(covers=QUANTISED_BLOCK)
+            return super().state_specs(weights)
+        codes, ranges = StateSpec(torch.uint8), StateSpec(block_size=QUANTISED_BLOCK)
         return {"state1": codes, "state2": codes, "absmax1": ranges, "absmax2": ranges}
 
-    def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None:
-        super().update([run for run in runs if "exp_avg" in run.state], lr, weight_decay, control)
-        quantised = [run for run in runs if "state1" in run.state]
-        if not quantised or control.on_host[1]:
+    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+        super().update(
+            [segment for segment in segments if "exp_avg" in segment.state], lr, weight_decay, scalars
+        )
+        quantised = [segment for segment in segments if "state1" in segment.state]
+        if not quantised or scalars.on_host[1]:
             return
-        self.maps = [values.to(control.skip.device) for values in self.maps]
-        torch._foreach_div_([run.grad for run in quantised], control.divisor)
-        for run in quantised:
+        self.maps = [values.to(scalars.skip.device) for values in self.maps]
+        torch._foreach_div_([segment.grad for segment in quantised], scalars.divisor)
+        for segment in quantised:
             self.library.optimizer_update_8bit_blockwise(
                 optimizer_name="adam",
-                g=run.grad,
-                p=run.weight,
+                g=segment.grad,
+                p=segment.weight,
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
                 beta3=0.0,
                 alpha=0.0,
                 eps=self.config.eps,
-                step=int(control.on_host[0]) + 1,
+                step=int(scalars.on_host[0]) + 1,
                 lr=lr,
                 qmap1=self.maps[0],
                 qmap2=self.maps[1],
                 weight_decay=weight_decay,
-                **run.state,
+                **segment.state,
             )
 
 
-class Sgd(Rule):
-    def slots(self, weights: int) -> dict[str, Slot]:
-        return {"momentum": Slot()} if self.config.beta1 else {}
+class Sgd(Algorithm):
+    def state_specs(self, weights: int) -> dict[str, StateSpec]:
+        return {"momentum": StateSpec()} if self.config.beta1 else {}
 
-    def update(self, runs: list[Run], lr: float, weight_decay: float, control: Control) -> None:
-        if guards := _guards(runs, control):
+    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+        if fused := _unscale_and_skip(segments, scalars):
             sgd(
-                [run.weight for run in runs],
-                [run.grad for run in runs],
-                [run.state.get("momentum") for run in runs],
+                [segment.weight for segment in segments],
+                [segment.grad for segment in segments],
+                [segment.state.get("momentum") for segment in segments],
                 fused=True,
-                grad_scale=guards[0],
-                found_inf=guards[1],
+                grad_scale=fused[0],
+                found_inf=fused[1],
                 weight_decay=weight_decay,
                 momentum=self.config.beta1,
                 lr=lr,
@@ -167,7 +171,7 @@ class Sgd(Rule):
             )
 
 
-def choose_rule(config: OptimConfig) -> Rule:
+def choose_algorithm(config: OptimConfig) -> Algorithm:
     return {"adamw": AdamW, "adamw-8bit": AdamW8bit, "sgd": Sgd}[config.name](config)
 
 
@@ -183,13 +187,15 @@ def _hidden(module: str) -> Iterator[None]:
         sys.modules.update({module: imported} if imported else {})
 
 
-def _guards(runs: list[Run], control: Control) -> tuple[Tensor | None, Tensor | None] | None:
+def _unscale_and_skip(
+    segments: list[Segment], scalars: StepScalars
+) -> tuple[Tensor | None, Tensor | None] | None:
     """What a fused kernel needs to unscale and to skip by itself, or None if there is nothing to do."""
-    if not runs:
+    if not segments:
         return None
-    if control.skip.device.type != "mps":
-        return control.divisor, control.skip
+    if scalars.skip.device.type != "mps":
+        return scalars.divisor, scalars.skip
     # Apple's kernels take neither.
-    for run in runs:
-        run.grad.div_(control.divisor)
-    return None if control.on_host[1] else (None, None)
+    for segment in segments:
+        segment.grad.div_(scalars.divisor)
+    return None if scalars.on_host[1] else (None, None)

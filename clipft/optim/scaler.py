@@ -26,10 +26,10 @@ class LossScaler:
             self.scale = (self.scale * factor).clamp(min=1)
             self.clean_steps = torch.where(grows, 0, clean)
 
-    def state(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, float]:
         return {"scale": self.scale.item(), "clean_steps": self.clean_steps.item()} if self.enabled else {}
 
-    def restore(self, state: dict[str, float]) -> None:
+    def load_state_dict(self, state: dict[str, float]) -> None:
         if self.enabled and state:
             self.scale.fill_(state["scale"])
             self.clean_steps.fill_(state["clean_steps"])

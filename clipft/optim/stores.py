@@ -108,3 +108,9 @@ class DiskStore:
 
 
 Store = DeviceStore | DiskStore
+
+
+def open_store(offload: str, folder: Path, device: torch.device, sizes: Sequence[int]) -> Store:
+    if offload == "disk":
+        return DiskStore(sizes, device, folder)
+    return (HostStore if offload == "host" else DeviceStore)(sizes, device)

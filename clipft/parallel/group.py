@@ -1,4 +1,4 @@
-"""The processes of one job, and the few things that they say to each other."""
+"""The processes of one job, and the collectives that they use."""
 
 import contextlib
 import os
@@ -34,18 +34,24 @@ class Group:
         dist.all_gather_object(values, value, group=self._side)
         return values
 
-    def each(self, work: Callable[[], T]) -> T:
-        """Run on every rank. If one rank is refused, all are."""
-        result, error = _attempt(work)
-        _raise_first(error, self.gather(error))
-        return result
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises a ClipftError on one rank, it does so on all. It must hold no collective."""
+        own = None
+        try:
+            yield
+        except ClipftError as error:
+            own = error
+        others = self.gather(own)
+        if raised := own or next(filter(None, others), None):
+            raised.on_every_rank = True
+            raise raised
 
     def first(self, work: Callable[[], T]) -> T:
-        """Run on the first rank, and give all ranks its result or its refusal."""
-        result, error = _attempt(work) if self.is_first else (None, None)
-        shared: tuple[Any, ClipftError | None] = self.gather((result, error))[0]
-        _raise_first(error, [shared[1]])
-        return shared[0]
+        """Run on the first rank only, and give every rank its result or its error."""
+        with self.together():
+            result: Any = work() if self.is_first else None
+        return self.gather(result)[0]
 
     def all_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """Every rank's rows in rank order; `counts` says how many each has."""
@@ -126,16 +132,3 @@ def launch_id(store: dist.Store, job: Job, wait: timedelta) -> str:
             store.set(f"clipft/answer/{store.get(f'clipft/hello/{rank}').decode()}", word)
         time.sleep(0.05)
     return word
-
-
-def _attempt(work: Callable[[], Any]) -> tuple[Any, ClipftError | None]:
-    try:
-        return work(), None
-    except ClipftError as error:
-        return None, error
-
-
-def _raise_first(own: ClipftError | None, errors: Sequence[ClipftError | None]) -> None:
-    if error := own or next(filter(None, errors), None):
-        error.on_every_rank = True
-        raise error

@@ -15,7 +15,7 @@ from clipft.parallel.group import Group
 
 @dataclass(frozen=True)
 class Span:
-    """The run of a flattened tensor that this rank holds. `counts` is empty where every rank holds it all."""
+    """The part of a flattened tensor that this rank holds. `counts` is empty if it is not sharded."""
 
     start: int
     stop: int
@@ -42,7 +42,8 @@ class Strategy:
         """Called once the weights are loaded."""
         return model
 
-    def syncing(self, final: bool) -> contextlib.AbstractContextManager[object]:
+    def syncing(self, wrapped: Any, *, final: bool) -> contextlib.AbstractContextManager[object]:
+        """Around each chunk's forward and backward pass. Gradients are reduced in the final one."""
         return contextlib.nullcontext()
 
     def passes(self, needed: int) -> int:
@@ -64,17 +65,16 @@ class Replicated(Strategy):
     def wrap(self, model: nn.Module) -> Callable[..., Any]:
         # Every rank has read the same weights. Library models hold parameters that no loss reaches.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 has no other name
-            self._wrapped = nn.parallel.DistributedDataParallel(
+            return nn.parallel.DistributedDataParallel(
                 model,
                 broadcast_buffers=False,
                 init_sync=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
             )
-        return self._wrapped
 
-    def syncing(self, final: bool) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if final else self._wrapped.no_sync()
+    def syncing(self, wrapped: Any, *, final: bool) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if final else wrapped.no_sync()
 
 
 class Sharded(Strategy):

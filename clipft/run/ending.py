@@ -25,19 +25,19 @@ _STATUSES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ending:
     state: RunState
     limits: Limits
-    error: ClipftError | None = None
-    metric: str | None = None
-    best_step: int | None = None
+    error: ClipftError | None
+    metric: str | None
+    best_step: int | None
 
     @property
     def status(self) -> str:
         if self.error:
             return _STATUSES.get(type(self.error), "failed")
-        return "finished" if self.state.step >= self.state.total_steps else "stopped_early"
+        return "finished" if self.state.is_complete else "stopped_early"
 
 
 def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
 
 
 def _resume_command(config: Config, run: RunFolder) -> str:
-    """With what a saved config is not trusted to remember."""
+    """It repeats the settings that a saved config may not switch on."""
     words = ["clipft", "resume", f"ckpt={run.path}"]
     words += [f"parallel.procs={config.parallel.procs}"] * (config.parallel.procs > 1)
     words += ["model.trust_remote_code=true"] * config.model.runs_own_code

@@ -1,35 +1,38 @@
-"""Take a run folder, and bring it to the step that a launch starts from. For the first rank only."""
+"""Claim a run folder, and bring it to the step that a launch starts from. Only the first rank writes."""
 
 import contextlib
 import os
 import shutil
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
-from clipft.config.schema import Config
+from clipft.config.schema import LogConfig
+from clipft.errors import ConfigError
 from clipft.memory import readings
+from clipft.parallel.group import Group
 from clipft.reporting import console
 from clipft.reporting.journal import METRICS, Journal, carry_over, read_lines
 from clipft.reporting.report import EXAMPLES
 from clipft.reporting.trackers import Trackers
-from clipft.run.request import Request
+from clipft.run.request import Request, after_restart
 from clipft.util import files
 
 
-def claim(request: Request, stack: contextlib.ExitStack) -> str:
-    config = request.config
-    run = (
-        RunFolder(Path(config.run.dir).expanduser().absolute())
-        if config.run.dir
-        else RunFolder.named_after(config.model.name or "")
-    )
-    stack.enter_context(run.locked())
-    if not _is_in_place(request, run):
-        run.refuse_if_used()
-    return str(run.path)
+def claim(request: Request, group: Group, stack: contextlib.ExitStack) -> tuple[Request, RunFolder]:
+    """The first rank chooses the folder and the checkpoint for all, since machines can disagree on them."""
+    was_restarted = any(group.gather(group.job.restarts))
+    first = group.first(lambda: after_restart(request) if was_restarted else request)
+    with group.together():
+        if first.checkpoint and not first.checkpoint.path.is_dir():
+            raise ConfigError(
+                f"Rank {group.rank} cannot see {first.checkpoint.path}. Put run.dir on a shared disk."
+            )
+    run = group.first(lambda: _lock(first, stack))
+    return replace(request, origin=first.origin).in_folder(str(run.path)), run
 
 
 def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, Any]]:
@@ -54,11 +57,22 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
 
 
 def open_journal(
-    config: Config, run: RunFolder, state: RunState, on_gpu: bool, stack: contextlib.ExitStack
+    config: LogConfig, run: RunFolder, state: RunState, on_gpu: bool, stack: contextlib.ExitStack
 ) -> Journal:
-    trackers = Trackers(config.log.trackers, run.path, run.header["id"], state.step, state.config)
+    trackers = Trackers(config.trackers, run.path, run.header["id"], state.step, state.config)
     stack.callback(trackers.close)
     return stack.enter_context(contextlib.closing(Journal(run.path, trackers, in_background=on_gpu)))
+
+
+def _lock(request: Request, stack: contextlib.ExitStack) -> RunFolder:
+    if named := request.config.run.dir:
+        run = RunFolder(Path(named).expanduser().absolute())
+    else:
+        run = RunFolder.named_after(request.config.model.name or "")
+    stack.enter_context(run.locked())
+    if not _is_in_place(request, run):
+        run.refuse_if_used()
+    return run
 
 
 def _is_in_place(request: Request, run: RunFolder) -> bool:

@@ -1,22 +1,17 @@
-"""From `train` or `resume` to a launch on every rank. The process that only starts ranks imports no torch."""
+"""What a command asks for: a config, and the run or checkpoint that it starts from. Imports no torch."""
 
 import contextlib
 import time
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
 
 from clipft.checkpoint.format import Checkpoint
 from clipft.checkpoint.locate import Origin, locate
-from clipft.checkpoint.run_folder import RunFolder
 from clipft.config import saved
 from clipft.config.checks import finalize
 from clipft.config.compose import Overrides
 from clipft.config.convert import from_plain, replaced
 from clipft.config.schema import Config, MemoryConfig
 from clipft.errors import ConfigError
-from clipft.parallel.job import Job
-from clipft.parallel.local import run_ranks
 from clipft.reporting import console
 
 ENDED = ("finished", "stopped_early")
@@ -27,26 +22,23 @@ class Request:
     config: Config
     origin: Origin | None = None  # None starts from the base model
     started: float = field(default_factory=time.time)
+    has_ended: bool = False  # a resume of a run with nothing left to do
 
     @property
     def checkpoint(self) -> Checkpoint | None:
         return self.origin.checkpoint if self.origin else None
 
+    def in_folder(self, run_dir: str | None) -> "Request":
+        return replace(self, config=replaced(self.config, {"run.dir": run_dir}))
 
-def train(config: Config) -> dict[str, Any]:
-    return _launch(Request(config))
 
-
-def resume(ckpt: str, overrides: Overrides) -> dict[str, Any]:
+def for_resume(ckpt: str, overrides: Overrides) -> Request:
     started, run_dir = time.time(), overrides.touched.get("run.dir")
     origin = locate(ckpt, run_dir, with_optimizer=True)
     before, withheld = _last_launched(origin)
     config = saved.for_resume(before, withheld, overrides)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})
-    if origin.run and _has_ended(origin, before, config):
-        _say_how_to_extend(origin.run)
-        return origin.run.summary
-    return _launch(Request(config, origin, started))
+    return Request(config, origin, started, _has_ended(origin, before, config))
 
 
 def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -> Request:
@@ -60,7 +52,7 @@ def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -
             f"{origin.run and origin.run.path} has no checkpoint yet. Continue it with `clipft resume`."
         )
     plain, withheld = origin.saved_config()
-    # The run's budgets still hold; its device and its levers say nothing about this job.
+    # The run's budgets still hold; its device and its memory settings say nothing about this job.
     fresh, trained = Config(), from_plain(Config, plain)
     budgets = MemoryConfig(budget=trained.memory.budget, host_budget=trained.memory.host_budget)
     before = replace(trained, device=fresh.device, precision=fresh.precision, memory=budgets)
@@ -81,7 +73,8 @@ def _last_launched(origin: Origin) -> tuple[Config, list[str]]:
 
 
 def _has_ended(origin: Origin, before: Config, config: Config) -> bool:
-    assert origin.run
+    if not origin.run:
+        return False
     summary = origin.run.summary
     lengths = [(c.train.epochs, c.train.steps, c.eval.patience) for c in (before, config)]
     is_last = origin.checkpoint is not None and origin.checkpoint.state.step == summary.get("steps")
@@ -93,28 +86,6 @@ def _has_ended(origin: Origin, before: Config, config: Config) -> bool:
     )
 
 
-def _say_how_to_extend(run: RunFolder) -> None:
-    steps, is_early = run.summary["steps"], run.summary["status"] == "stopped_early"
-    longer = "eval.patience=null" if is_early else f"train.steps={2 * steps}"
-    console.say(
-        f"This run has already finished, at step {steps}; its model is in {run.path / 'model'}.\n"
-        f"To extend it: clipft resume ckpt={run.path} {longer}   (or a higher train.epochs)"
-    )
-
-
-def _launch(request: Request) -> dict[str, Any]:
-    procs = request.config.parallel.procs
-    if procs > 1 and Job.from_environment().world == 1:
-        return run_ranks(procs, partial(_on_this_rank, request))
-    return _on_this_rank(request)
-
-
-def _on_this_rank(request: Request) -> dict[str, Any]:
-    from clipft.run.launch import launch
-
-    return launch(request, Job.from_environment())
-
-
 def after_restart(request: Request) -> Request:
     """torchrun and Slurm repeat the command as it was typed, which must now mean: go on."""
     try:
@@ -124,4 +95,4 @@ def after_restart(request: Request) -> Request:
         return request
     if not (is_ours and origin.run):
         return request
-    return replace(request, config=replaced(request.config, {"run.dir": str(origin.run.path)}), origin=origin)
+    return replace(request, origin=origin).in_folder(str(origin.run.path))

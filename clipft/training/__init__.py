@@ -1,1 +1,1 @@
-"""The loop knows time and files; the step knows the mathematics."""
+"""The training loop, which knows time and files, and the step, which knows the mathematics."""

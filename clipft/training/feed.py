@@ -1,9 +1,9 @@
-"""From the loader's batches to the step's: in the order of encoding, pinned, and known to every rank."""
+"""Make the loader's batches ready for the step: sorted, in pinned memory, and described to every rank."""
 
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from clipft.checkpoint.state import RunState
 from clipft.data.batch import Batch, Position, Skip
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.towers import Images
@@ -35,21 +36,21 @@ class LocalBatch:
     skipped: list[Skip]
     epoch: int
     following: Position
+    extras: list[Mapping[str, Any]]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def chunk(self, rows: slice, seeds: np.ndarray | None = None) -> Chunk:
         images = self.images[rows if self.image_rows is None else self.image_rows[rows]]
-        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows])
+        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows], self.extras[rows])
 
 
 @dataclass(frozen=True)
-class SharedBatch:
+class GlobalBatch:
     """`own` is this rank's part; the other fields cover the global batch."""
 
     own: LocalBatch
-    counts: list[int]
     image_ids: np.ndarray
     caption_ids: np.ndarray
     caption_targets: int
@@ -58,7 +59,14 @@ class SharedBatch:
 
     @property
     def size(self) -> int:
-        return sum(self.counts)
+        return len(self.keys)
+
+    def count_in(self, state: RunState) -> None:
+        """Move the run past this batch."""
+        state.step += 1
+        state.epoch, state.sample = self.own.following.epoch, self.own.following.sample
+        state.seen += self.size + len(self.skipped)
+        state.skipped += len(self.skipped)
 
 
 def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
@@ -81,15 +89,15 @@ def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
         skipped=batch.skipped,
         epoch=batch.epoch,
         following=batch.following,
+        extras=[batch.extras[row] for row in order],
     )
 
 
-def share(own: LocalBatch, group: Group) -> SharedBatch:
+def share(own: LocalBatch, group: Group) -> GlobalBatch:
     parts = group.gather((own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped))
     image_ids, caption_ids, targets, keys, skipped = zip(*parts, strict=True)
-    return SharedBatch(
+    return GlobalBatch(
         own=own,
-        counts=[len(part) for part in keys],
         image_ids=np.concatenate(image_ids),
         caption_ids=np.concatenate(caption_ids),
         caption_targets=sum(targets),
@@ -102,10 +110,10 @@ def feed(
     batches: Generator[Batch, None, None],
     encoder: Encoder,
     group: Group,
-    on_skips: Callable[[SharedBatch], None],
+    on_skips: Callable[[GlobalBatch], None],
     *,
     ahead: bool,
-) -> Generator[SharedBatch, None, None]:
+) -> Generator[GlobalBatch, None, None]:
     """With `ahead`, a thread has the next batch ready. What one rank's loader raises, all ranks raise."""
 
     def arranged() -> Generator[LocalBatch, None, None]:
@@ -116,9 +124,12 @@ def feed(
 
     with contextlib.closing(_one_ahead(arranged()) if ahead else arranged()) as local:
         while True:
-            batch = share(group.each(lambda: next(local)), group)
+            with group.together():
+                own = next(local)
+            batch = share(own, group)
             if batch.skipped:
-                group.each(partial(on_skips, batch))
+                with group.together():
+                    on_skips(batch)
             yield batch
 
 

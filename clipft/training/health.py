@@ -4,8 +4,13 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
+import torch
+
 from clipft.errors import DivergedError
+from clipft.models.encoder import Chunk, Encoder
+from clipft.parallel.strategies import Strategy
 from clipft.reporting import console
+from clipft.training.feed import LocalBatch
 
 BAD_STEPS_ALLOWED = 5
 _WINDOW = 30
@@ -14,10 +19,11 @@ _STALLED_WITHIN = 0.005
 
 
 class Health:
-    def __init__(self, lr: float, is_fp16: bool) -> None:
+    def __init__(self, lr: float, encoder: Encoder, strategy: Strategy, probe: Chunk) -> None:
+        self.encoder, self.strategy, self._probe = encoder, strategy, probe
         self.bad_streak = 0
         self._fix = f"Start a run with a lower rate, such as optim.lr={lr / 10:.1g}" + (
-            ", or with precision=bf16 or fp32." if is_fp16 else "."
+            ", or with precision=bf16 or fp32." if encoder.precision.name == "fp16" else "."
         )
         self._recent: deque[tuple[bool, bool]] = deque(maxlen=_WINDOW)
         self._warned = False
@@ -29,7 +35,7 @@ class Health:
         if self.bad_streak == 1:
             console.warn(f"Step {step} gave a loss or gradient that is not finite; its update was skipped.")
         if self.bad_streak >= BAD_STEPS_ALLOWED:
-            raise self.diverged(
+            raise self._diverged(
                 f"the loss or gradient was not finite for {self.bad_streak} steps, up to {step}"
             )
         if pairs > 2 and not is_bad:
@@ -37,7 +43,21 @@ class Health:
             self._recent.append((metrics["similarity"] > _COLLAPSED_COSINE, at_chance))
             self._warn_once(step)
 
-    def diverged(self, symptom: str) -> DivergedError:
+    def remember(self, batch: LocalBatch) -> None:
+        if len(batch):
+            self._probe = batch.chunk(slice(0, 1))
+
+    def check_weights(self, step: int) -> None:
+        """Runs the model on one pair, since finite weights can be so large that its output overflows."""
+        with self.encoder.scoring(widen=False):
+            out = self.encoder(self._probe)
+        sums = [self.strategy.local(weight).sum() for weight in self.encoder.weights.trainable().values()]
+        lengths = torch.stack([out.image.norm(), out.text.norm()])
+        is_sound = bool(torch.stack(sums).isfinite().all() and (lengths > 0.5).all())
+        if self.bad_streak >= step or not all(self.strategy.group.gather(is_sound)):
+            raise self._diverged(f"the model's output is not finite after step {step}")
+
+    def _diverged(self, symptom: str) -> DivergedError:
         error = DivergedError(f"Training diverged: {symptom}. No such weights were saved.\n{self._fix}")
         error.on_every_rank = True  # all see the same loss and gradient norm
         return error

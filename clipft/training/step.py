@@ -1,92 +1,56 @@
-"""The one training step. It caches embedding gradients across chunks; plain training is one chunk."""
+"""The training step. It gives a batch its exact gradient one chunk at a time, as GradCache does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from clipft.losses.contrastive import Pairs
-from clipft.losses.objective import Embeddings, Objective
+from clipft.losses.objective import Objective
 from clipft.models.encoder import Chunk, Encoded, Encoder
-from clipft.optim.scaler import LossScaler
+from clipft.optim.optimizer import Optimizer
 from clipft.parallel.strategies import Strategy
-from clipft.training.chunks import Chunker, Piece
-from clipft.training.feed import SharedBatch
-from clipft.util.devices import seed_generators, to_device
+from clipft.training.batch_loss import BatchLoss
+from clipft.training.chunks import RESUME_ADVICE, Chunker, MicroBatch
+from clipft.training.feed import GlobalBatch
+from clipft.util.devices import explaining_out_of_memory, seed_generators, unless_out_of_memory
 
 
-@dataclass
-class Step:
+@dataclass(frozen=True)
+class TrainStep:
     encoder: Encoder
-    forward: Callable[[Chunk], Encoded]  # the encoder, as the strategy wrapped it
+    model: Callable[[Chunk], Encoded]  # the encoder, as the strategy wraps it
     strategy: Strategy
     chunker: Chunker
     objective: Objective
-    scaler: LossScaler
+    optimizer: Optimizer
 
-    def __call__(self, batch: SharedBatch, number: int) -> dict[str, Tensor]:
-        """Leave the whole batch's gradient on the weights, and return the losses."""
-        *parked, live = self.chunker.split(batch, number, self.strategy)
+    def __call__(self, batch: GlobalBatch, number: int, lr: float) -> dict[str, Tensor]:
+        """Make one update. If memory runs out, the batch is repeated in smaller chunks."""
+        attempt = partial(self.backward, batch, number)
+        while (metrics := unless_out_of_memory(attempt, self.strategy.device)) is None:
+            self.encoder.zero_grad()
+            self.chunker.shrink(batch, number)
+        with explaining_out_of_memory(f"in the update of step {number}", RESUME_ADVICE):
+            return metrics | self.optimizer.step(lr, metrics["loss"])
+
+    def backward(self, batch: GlobalBatch, number: int) -> dict[str, Tensor]:
+        """Leave the whole batch's gradient on the weights. Only the last chunk is encoded just once."""
+        *earlier, last = self.chunker.split(batch, number)
         with torch.no_grad():
-            recorded = [self._encode(piece) for piece in parked if self.objective.contrastive_weight]
-        caption_weight = self.objective.caption_weight / max(1, batch.caption_targets)
+            outs = {chunk: self._encode(chunk) for chunk in earlier if self.objective.contrastive_weight}
 
-        with self.strategy.syncing(final=not parked):
-            out = self._encode(live)
-            loss, grads, spread = self._contrast([*recorded, out], [*parked, live], batch)
-            captions = self._backward(out, live, grads, caption_weight)
+        with self.strategy.syncing(self.model, final=not earlier):
+            outs[last] = self._encode(last)
+            loss = BatchLoss(self.objective, batch, outs, self.strategy.group)
+            self.optimizer.backward(loss.share_of(last, outs[last]))
 
-        # The live chunk has carried the gradient of the temperature and the bias.
-        grads = grads._replace(scale=torch.zeros_like(grads.scale), bias=torch.zeros_like(grads.bias))
-        for piece in parked:
-            with self.strategy.syncing(final=piece is parked[-1]):
-                captions += self._backward(self._encode(piece, replay=True), piece, grads, caption_weight)
+        for chunk in earlier:
+            with self.strategy.syncing(self.model, final=chunk is earlier[-1]):
+                self.optimizer.backward(loss.share_of(chunk, self._encode(chunk, replay=True)))
+        return loss.metrics()
 
-        metrics = {"loss": loss, "temperature": 1 / out.scale.detach(), "similarity": spread}
-        if batch.caption_targets:
-            captions = self.strategy.group.sum(captions) / batch.caption_targets
-            metrics |= {"loss": loss + self.objective.caption_weight * captions, "caption_loss": captions}
-        return metrics
-
-    def _encode(self, piece: Piece, replay: bool = False) -> Encoded:
-        seed_generators(piece.seed, self.strategy.device)
-        return self.forward(self.encoder.trained_part(piece.inputs()) if replay else piece.inputs())
-
-    def _contrast(
-        self, outs: list[Encoded], pieces: list[Piece], batch: SharedBatch
-    ) -> tuple[Tensor, Embeddings, Tensor]:
-        """The global loss, its gradient for this rank's rows, and the pictures' mean cosine."""
-        group, device, live = self.strategy.group, self.strategy.device, outs[-1]
-        assert live.image is not None
-        zero = live.image.new_zeros(())
-        if not self.objective.contrastive_weight:
-            nothing = zero.expand(len(batch.own), 1)
-            return zero, Embeddings(nothing, nothing, zero, zero), zero
-
-        def all_rows(side: str) -> Tensor:
-            own = [getattr(out, side).detach()[: piece.size] for out, piece in zip(outs, pieces, strict=True)]
-            return group.all_rows(torch.cat(own), batch.counts)
-
-        image, text, bias = all_rows("image"), all_rows("text"), zero if live.bias is None else live.bias
-        pairs = Pairs(to_device(batch.image_ids, device), to_device(batch.caption_ids, device))
-        loss, grads = self.objective(Embeddings(image, text, live.scale, bias), pairs)
-        own = slice(sum(batch.counts[: group.rank]), sum(batch.counts[: group.rank + 1]))
-        own_grads = grads._replace(image=grads.image[own], text=grads.text[own])
-        return loss, own_grads, image.mean(0).square().sum()
-
-    def _backward(self, out: Encoded, piece: Piece, grads: Embeddings, caption_weight: float) -> Tensor:
-        """Back-propagate one chunk's share of the gradient; returns its summed caption loss."""
-        captions = (
-            torch.zeros_like(grads.scale) if out.caption_loss is None else out.caption_loss * bool(piece.size)
-        )
-        towers = captions * caption_weight
-        for rows, grad in ((out.image, grads.image), (out.text, grads.text)):
-            if rows is not None:
-                towers = towers + (rows[: piece.size] * grad[piece.rows]).sum()
-        # Ranks average their gradients. Each holds a part of the towers' sum, and all of the temperature's.
-        surrogate = towers * self.strategy.group.world + out.scale * grads.scale
-        if out.bias is not None:
-            surrogate = surrogate + out.bias * grads.bias
-        self.scaler.scaled(surrogate).backward()
-        return captions.detach()
+    def _encode(self, chunk: MicroBatch, replay: bool = False) -> Encoded:
+        seed_generators(chunk.seed, self.strategy.device)  # so that a replay draws the same dropout
+        return self.model(self.encoder.trained_part(chunk.inputs()) if replay else chunk.inputs())

@@ -15,6 +15,9 @@ from clipft.util import nvidia
 from clipft.util.units import MIB
 
 MAX_PINNED_BATCH_BYTES = 256 * MIB  # a larger batch is pinned one chunk at a time
+_STATE_A_BUDGET = (
+    "Something else may be using it. State what is really free with memory.budget or memory.host_budget."
+)
 
 T = TypeVar("T")
 
@@ -91,6 +94,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
         runtime(device).manual_seed(seed)
 
 
+def forked_generators(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return (
+        torch.random.fork_rng([device], device_type=device.type)
+        if is_gpu(device)
+        else torch.random.fork_rng([])
+    )
+
+
 def release_cached_memory(device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
         runtime(device).empty_cache()
@@ -109,21 +120,18 @@ def unless_out_of_memory(work: Callable[[], T], device: torch.device) -> T | Non
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-    release_cached_memory(device)  # out here, the failed attempt's frames and their tensors are gone
+    release_cached_memory(device)  # outside `except`, where the failed attempt's tensors have been freed
     return None
 
 
 @contextlib.contextmanager
-def explaining_out_of_memory(when: str) -> Iterator[None]:
+def explaining_out_of_memory(when: str, advice: str = _STATE_A_BUDGET) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise DoesNotFitError(
-            f"Memory ran out {when}; something else may be using it.\n"
-            "State what is really free with memory.budget or memory.host_budget."
-        ) from None
+        raise DoesNotFitError(f"Memory ran out {when}.\n{advice}") from None
 
 
 @functools.cache

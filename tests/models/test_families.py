@@ -16,7 +16,7 @@ from models import zoo
 from support import (
     CAPTIONS,
     assert_same_gradients,
-    built_learner,
+    built_step,
     cli,
     final_weights,
     losses,
@@ -44,9 +44,9 @@ def library_caption_loss(model, pixels, tokens):
     return F.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], ignore_index=model.pad_id)
 
 
-def assert_step_is(expected, model, learner, batch):
+def assert_step_is(expected, model, step, batch):
     """Weights that the loss does not reach may have no gradient or a zero one."""
-    loss, ours = step_gradients(learner, batch)
+    loss, ours = step_gradients(step, batch)
     expected.backward()
     theirs = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     assert loss == pytest.approx(expected.item(), rel=1e-5)
@@ -56,20 +56,20 @@ def assert_step_is(expected, model, learner, batch):
 @CHUNKINGS
 @pytest.mark.parametrize("family", [family for family in zoo.FAMILIES if family != "coca"])
 def test_a_step_gives_the_librarys_gradient(family, memory):
-    with built_learner(*zoo.words(family), *memory) as (learner, source):
+    with built_step(*zoo.words(family), *memory) as (step, source):
         model, batch = zoo.plain(family), random_batch(source)
-        assert_step_is(library_loss(model, normalised(source, batch), batch.tokens), model, learner, batch)
+        assert_step_is(library_loss(model, normalised(source, batch), batch.tokens), model, step, batch)
 
 
 @CHUNKINGS
 @pytest.mark.parametrize(("contrastive", "caption"), [(0.5, 2), (0, 1), (1, 0)])
 def test_coca_gives_the_dense_gradient_of_both_losses(contrastive, caption, memory):
     weights = f"loss.contrastive_weight={contrastive}", f"loss.caption_weight={caption}"
-    with built_learner(*zoo.words("coca"), *weights, *memory) as (learner, source):
+    with built_step(*zoo.words("coca"), *weights, *memory) as (step, source):
         model, batch = zoo.plain("coca"), random_batch(source)
         terms = (contrastive, library_loss), (caption, library_caption_loss)
         expected = sum(w * loss(model, normalised(source, batch), batch.tokens) for w, loss in terms if w)
-        assert_step_is(expected, model, learner, batch)
+        assert_step_is(expected, model, step, batch)
 
 
 def test_coca_never_holds_a_whole_batch_of_logits(monkeypatch, tmp_path):
@@ -86,19 +86,19 @@ def test_coca_never_holds_a_whole_batch_of_logits(monkeypatch, tmp_path):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             return count_rows(operator(*args, **kwargs or {}), rows)
 
-    with built_learner(*zoo.words("coca"), "model.name=local-dir:.") as (learner, source):
+    with built_step(*zoo.words("coca"), "model.name=local-dir:.") as (step, source):
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: count_rows(t, kept), lambda t: t)
         with Watch(), hooks:
-            step_gradients(learner, random_batch(source))
+            step_gradients(step, random_batch(source))
     assert max(rows) == 4
     assert not kept
 
 
 def test_matryoshka_trains_each_size():
-    with built_learner(*zoo.words("remote"), "loss.matryoshka=[4,8]", *RECOMPUTED) as (learner, source):
+    with built_step(*zoo.words("remote"), "loss.matryoshka=[4,8]", *RECOMPUTED) as (step, source):
         model, batch = zoo.plain("remote"), random_batch(source)
         expected = library_loss(model, normalised(source, batch), batch.tokens, (None, 4, 8))
-        assert_step_is(expected, model, learner, batch)
+        assert_step_is(expected, model, step, batch)
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
@@ -118,14 +118,14 @@ def test_a_run_resumes_exactly_and_its_model_loads_in_the_library(family, tmp_pa
 
 @pytest.mark.parametrize("family", [family for family in zoo.FAMILIES if family != "custom"])
 def test_every_adapter_learns_and_merges_into_the_librarys_model(family, tmp_path):
-    with built_learner(*zoo.words(family), "tune=lora", "tune.rank=2", *RECOMPUTED) as (learner, source):
-        encoder, batch = learner.step.encoder, random_batch(source)
+    with built_step(*zoo.words(family), "tune=lora", "tune.rank=2", *RECOMPUTED) as (step, source):
+        encoder, batch = step.encoder, random_batch(source)
         adapters = {name for name in encoder.weights.slots if name.endswith((lora.DOWN, lora.UP))}
         assert adapters & set(encoder.text.layers.depths)
         assert bool(adapters & set(encoder.image.layers.depths)) == (family != "resnet")
         for name in adapters:
             encoder.weights[name].data.normal_(std=0.1)
-        gradients = step_gradients(learner, batch)[1]
+        gradients = step_gradients(step, batch)[1]
         assert all(gradients[name].any() for name in adapters)
 
         tensors = {name: LazyTensor.of(tensor) for name, tensor in encoder.weights.items()}
@@ -140,7 +140,7 @@ def test_every_adapter_learns_and_merges_into_the_librarys_model(family, tmp_pat
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_captions_embedding_does_not_depend_on_its_batch(family):
-    with built_learner(*zoo.words(family)) as (learner, source), learner.step.encoder.scoring():
-        tokenize, encoder = source.preprocessing.tokenize, learner.step.encoder
+    with built_step(*zoo.words(family)) as (step, source), step.encoder.scoring():
+        tokenize, encoder = source.preprocessing.tokenize, step.encoder
         alone, together = (encoder(Chunk(tokens=tokenize(CAPTIONS[:count]))).text[0] for count in (1, 7))
     np.testing.assert_allclose(alone, together, atol=1e-6)

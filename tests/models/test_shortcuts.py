@@ -19,7 +19,7 @@ from models import zoo
 from support import (
     CAPTIONS,
     assert_same_gradients,
-    built_learner,
+    built_step,
     normalised,
     random_batch,
     step_gradients,
@@ -42,13 +42,13 @@ def second_norm(block):
 
 @pytest.mark.parametrize("family", ["vit", "clip", "siglip"])
 def test_padding_is_skipped_only_if_causal_and_the_last_block_runs_only_what_is_pooled(family):
-    with built_learner(*zoo.words(family)) as (learner, source):
-        encoder, inputs = learner.step.encoder, source.preprocessing
+    with built_step(*zoo.words(family)) as (step, source):
+        encoder, inputs = step.encoder, source.preprocessing
         text, image = (
             [rows_into(second_norm(block)) for block in tower.layers.blocks]
             for tower in (encoder.text, encoder.image)
         )
-        step_gradients(learner, random_batch(source))
+        step_gradients(step, random_batch(source))
     unpadded = sum(min(inputs.count_tokens(caption), inputs.context_length) for caption in CAPTIONS)
     if family == "siglip":
         assert (text, image) == ([[7 * inputs.context_length], [7]], [[7 * 16], [7 * 16]])
@@ -58,14 +58,14 @@ def test_padding_is_skipped_only_if_causal_and_the_last_block_runs_only_what_is_
 
 @pytest.mark.parametrize("family", ["scaled-vit", "coca", "remote", "custom"])
 def test_other_structures_run_the_librarys_own_forward(family):
-    with built_learner(*zoo.words(family)) as (learner, _):
-        assert not any(isinstance(tower, StagedTower) for tower in learner.step.encoder.towers.values())
+    with built_step(*zoo.words(family)) as (step, _):
+        assert not any(isinstance(tower, StagedTower) for tower in step.encoder.towers.values())
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip"])
 def test_a_repeated_caption_is_encoded_once_and_gets_every_copys_gradient(family):
-    with built_learner(*zoo.words(family)) as (learner, source):
-        encoder, batch, model = learner.step.encoder, random_batch(source, REPEATED), zoo.plain(family)
+    with built_step(*zoo.words(family)) as (step, source):
+        encoder, batch, model = step.encoder, random_batch(source, REPEATED), zoo.plain(family)
         pooled = rows_into(second_norm(encoder.text.layers.blocks[-1]))
         ours = encoder(Chunk(tokens=batch.tokens)).text
         theirs = zoo.plain_embeddings(model, normalised(source, batch), batch.tokens)[1]
@@ -85,8 +85,8 @@ def test_under_dropout_each_copy_of_a_caption_draws_its_own():
     settings = json.loads(config.read_text())
     settings["text_config"]["attention_dropout"] = 0.5
     config.write_text(json.dumps(settings))
-    with built_learner(*zoo.words("clip"), "model.name=dropout") as (learner, source):
-        encoder, chunk = learner.step.encoder, Chunk(tokens=source.preprocessing.tokenize(REPEATED))
+    with built_step(*zoo.words("clip"), "model.name=dropout") as (step, source):
+        encoder, chunk = step.encoder, Chunk(tokens=source.preprocessing.tokenize(REPEATED))
         training = encoder(chunk).text
         with encoder.scoring():
             scoring = encoder(chunk).text
@@ -95,8 +95,8 @@ def test_under_dropout_each_copy_of_a_caption_draws_its_own():
 
 
 def test_patch_dropout_equals_the_library_on_the_kept_patches():
-    with built_learner(*zoo.words("vit"), "model.patch_dropout=0.5") as (learner, source):
-        encoder, batch, model = learner.step.encoder, random_batch(source), zoo.plain("vit")
+    with built_step(*zoo.words("vit"), "model.patch_dropout=0.5") as (step, source):
+        encoder, batch, model = step.encoder, random_batch(source), zoo.plain("vit")
         seeds = np.arange(7, dtype=np.uint64)
         kept = torch.from_numpy(np.stack([encoder.image.kept_tokens(seed, 9) for seed in seeds]))
         model.visual.patch_dropout.forward = lambda x: x[torch.arange(7)[:, None], kept]
@@ -106,12 +106,10 @@ def test_patch_dropout_equals_the_library_on_the_kept_patches():
 
 def cached_step(family, *words):
     """A step's gradient, and whether the image stem ran."""
-    with built_learner(*zoo.words(family), "cache.dir=cache", *words) as (learner, source):
-        stem = next(
-            module for module in learner.step.encoder.modules() if isinstance(module, torch.nn.Conv2d)
-        )
+    with built_step(*zoo.words(family), "cache.dir=cache", *words) as (step, source):
+        stem = next(module for module in step.encoder.modules() if isinstance(module, torch.nn.Conv2d))
         ran = rows_into(stem)
-        return step_gradients(learner, random_batch(source))[1], bool(ran)
+        return step_gradients(step, random_batch(source))[1], bool(ran)
 
 
 @pytest.mark.parametrize(

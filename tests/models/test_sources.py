@@ -15,7 +15,7 @@ from clipft.models.backends.transformers.hub import snapshot
 from clipft.models.backends.transformers.source import _warn_of_licence
 from clipft.models.build import stored_model
 from models import zoo
-from support import ON_CPU, built_learner, cli, random_batch, shared
+from support import ON_CPU, built_step, cli, random_batch, shared
 
 VIT_FILE = "open_clip_model.safetensors"
 
@@ -73,9 +73,9 @@ def test_weights_of_another_resolution_train_with_no_second_model_beside_them(mo
         original(model, path)
 
     monkeypatch.setattr(open_clip, "load_checkpoint", load_checkpoint)
-    with built_learner("model=open-clip", "model.name=local-dir:.", *ON_CPU) as (learner, source):
-        torch.testing.assert_close(learner.step.encoder.weights.trainable(), dict(expected), rtol=0, atol=0)
-        assert learner.learn(shared(learner, random_batch(source)), 1, 1e-3).read()["grad_norm"] > 0
+    with built_step("model=open-clip", "model.name=local-dir:.", *ON_CPU) as (step, source):
+        torch.testing.assert_close(step.encoder.weights.trainable(), dict(expected), rtol=0, atol=0)
+        assert step(shared(step, random_batch(source)), 1, 1e-3)["grad_norm"] > 0
     assert was_empty and all(was_empty)
 
 
@@ -94,9 +94,9 @@ def test_narrow_base_weights_become_fp32(family, dtype):
     (file,) = zoo.folder(family).glob("*.safetensors")
     narrow = {name: tensor.to(dtype) for name, tensor in load_file(file).items()}
     save_file(narrow, "narrow.safetensors")
-    with built_learner(*zoo.words(family), "model.pretrained=narrow.safetensors") as (learner, _):
+    with built_step(*zoo.words(family), "model.pretrained=narrow.safetensors") as (step, _):
         widened = {name: tensor.float() for name, tensor in narrow.items()}
-        torch.testing.assert_close(learner.step.encoder.weights.trainable(), widened, rtol=0, atol=0)
+        torch.testing.assert_close(step.encoder.weights.trainable(), widened, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

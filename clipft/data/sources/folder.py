@@ -79,17 +79,17 @@ def holds_images(path: str) -> bool:
 
 
 def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Iterator[Record]:
-    survey = _Survey(root)
-    survey.refuse_splits()
-    if not survey.metadata:
-        depth = survey.class_depth()
+    measured = _Measurements(root)
+    measured.refuse_splits()
+    if not measured.metadata:
+        depth = measured.class_depth()
         for listing in _walk(root):
             label = listing.steps[depth] if depth is not None and len(listing.steps) > depth else None
             for name, beside in listing.images():
                 yield _record(listing, name, beside, label, data, facts.notes)
         return
-    unlisted = survey.images
-    for steps, table in survey.metadata.items():
+    unlisted = measured.images
+    for steps, table in measured.metadata.items():
         for record in scan_table(table, data, facts, stored_images):
             unlisted -= 1
             yield record._replace(key="/".join((*steps, _stem(record.key))))
@@ -97,7 +97,7 @@ def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Ite
         facts.notes.append(f"{unlisted:,} images are not named in the metadata, and are not used.")
 
 
-class _Survey:
+class _Measurements:
     """A first pass over the folder, to find out which layout it has."""
 
     def __init__(self, root: str) -> None:

@@ -9,7 +9,7 @@ from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
 from clipft.optim import scaler
 from clipft.optim.schedule import Schedule, warmup_steps
-from support import TINY, built_learner, random_batch, shared
+from support import TINY, built_step, random_batch, shared
 
 LR = 1e-2
 
@@ -42,12 +42,11 @@ def test_updates_match_the_library_and_offloading_changes_no_bit(name):
             "optim.weight_decay=0.1",
             f"optim.clip_norm={clip_norm or 'null'}",
         )
-        with built_learner(*TINY, *words) as (learner, _):
-            weights, generator = learner.updater.weights, torch.Generator().manual_seed(0)
+        with built_step(*TINY, *words) as (step, _):
+            weights, generator = step.optimizer.weights, torch.Generator().manual_seed(0)
             copies = {key: torch.nn.Parameter(weight.detach().clone()) for key, weight in weights.items()}
             groups = [
-                {"params": [copies[key]], "weight_decay": 0.1 * decays(learner.step.encoder, key)}
-                for key in copies
+                {"params": [copies[key]], "weight_decay": 0.1 * decays(step.encoder, key)} for key in copies
             ]
             theirs = reference_optimizer(name, groups)
             for _ in range(3):
@@ -55,7 +54,7 @@ def test_updates_match_the_library_and_offloading_changes_no_bit(name):
                 if clip_norm:
                     torch.nn.utils.clip_grad_norm_(copies.values(), clip_norm)
                 theirs.step()
-                learner.updater.apply(LR, torch.zeros(()))
+                step.optimizer.step(LR, torch.zeros(()))
             torch.testing.assert_close(weights, copies, rtol=1e-4, atol=1e-5)
             results.append(weights)
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -63,17 +62,17 @@ def test_updates_match_the_library_and_offloading_changes_no_bit(name):
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "adamw-8bit"])
 def test_a_gradient_that_is_not_finite_changes_nothing_and_halves_the_scale(name):
-    with built_learner(*TINY, f"optim={name}", "precision=fp16") as (learner, _):
-        updater = learner.updater
-        before = {key: weight.detach().clone() for key, weight in updater.weights.items()}
-        give_gradients(torch.Generator().manual_seed(0), updater.weights.values())
-        updater.weights["visual.proj"].grad[0, 0] = math.inf
-        assert updater.apply(LR, torch.zeros(()))["skipped"] == 1
+    with built_step(*TINY, f"optim={name}", "precision=fp16") as (step, _):
+        optimizer = step.optimizer
+        before = {key: weight.detach().clone() for key, weight in optimizer.weights.items()}
+        give_gradients(torch.Generator().manual_seed(0), optimizer.weights.values())
+        optimizer.weights["visual.proj"].grad[0, 0] = math.inf
+        assert optimizer.step(LR, torch.zeros(()))["skipped"] == 1
         torch.testing.assert_close(
-            {key: weight.detach() for key, weight in updater.weights.items()}, before, rtol=0, atol=0
+            {key: weight.detach() for key, weight in optimizer.weights.items()}, before, rtol=0, atol=0
         )
-        assert not any(lazy.read().any() for lazy in updater.state().values())
-        assert (updater.updates, updater.scaler.scale) == (0, scaler.INITIAL_SCALE / 2)
+        assert not any(lazy.read().any() for lazy in optimizer.state_dict().values())
+        assert (optimizer.updates.value, optimizer.scaler.scale) == (0, scaler.INITIAL_SCALE / 2)
 
 
 def test_the_loss_scale_follows_torchs_scaler(monkeypatch):
@@ -94,16 +93,16 @@ def test_the_loss_scale_follows_torchs_scaler(monkeypatch):
 def test_the_loss_scale_is_taken_out_before_the_update():
     norms = []
     for precision in ("fp32", "fp16"):
-        with built_learner(*TINY, f"precision={precision}") as (learner, source):
-            norms.append(learner.learn(shared(learner, random_batch(source)), 1, LR).read()["grad_norm"])
+        with built_step(*TINY, f"precision={precision}") as (step, source):
+            norms.append(step(shared(step, random_batch(source)), 1, LR)["grad_norm"].item())
     assert norms[1] == pytest.approx(norms[0], rel=0.02)
 
 
 def test_the_temperature_is_clamped():
-    with built_learner(*TINY, "optim=sgd", "optim.clip_norm=null") as (learner, _):
-        log_scale = learner.step.encoder.logit_scale
+    with built_step(*TINY, "optim=sgd", "optim.clip_norm=null") as (step, _):
+        log_scale = step.encoder.logit_scale
         log_scale.grad = torch.tensor(-50.0)
-        learner.updater.apply(1.0, torch.zeros(()))
+        step.optimizer.step(1.0, torch.zeros(()))
         assert log_scale.exp().item() == pytest.approx(100)
 
 

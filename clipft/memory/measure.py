@@ -1,0 +1,140 @@
+"""Measure the model, the data and the machine once, and make planners for a run and its variants."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+
+from clipft.config.schema import Config
+from clipft.data.datasets import Datasets, open_general
+from clipft.data.order.dataset import Dataset
+from clipft.errors import ConfigError
+from clipft.memory.footprint import footprint
+from clipft.memory.limits import read_limits
+from clipft.memory.planner import Planner
+from clipft.memory.profile import Profile, profile
+from clipft.memory.workload import Limits, Workload
+from clipft.models import build as model
+from clipft.models.encoder import Encoder
+from clipft.models.precision import choose_precision
+from clipft.models.source import ModelSource
+from clipft.optim.algorithms import choose_algorithm
+from clipft.parallel.job import Job
+from clipft.util import allocator
+from clipft.util.devices import is_gpu, kind_of
+
+_CAPTIONS_SAMPLED = 512
+_UNSTATED_SIZE = 10_000
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """With no `datasets`, every caption is taken to be of full length."""
+
+    source: ModelSource
+    datasets: Datasets | None
+    general: Dataset | None
+    device: torch.device
+    job: Job
+    profile: Profile
+    captions: Sequence[str]
+    runtime_bytes: int
+    limits: Limits
+
+    def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
+        encoder = encoder or model.tuned_skeleton(config, self.source)
+        algorithm, precision = choose_algorithm(config.optim), choose_precision(config.precision, self.device)
+        encoder.run_on(self.device, precision)
+        is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
+        size, val = (self.datasets.train.size, self.datasets.val) if self.datasets else (None, None)
+        parent = psutil.Process().parent()
+        work = Workload(
+            model=footprint(encoder, self.profile),
+            inputs=self.source.preprocessing,
+            batch_size=min(config.train.batch_size, size or config.train.batch_size),
+            text_load=self._text_load(encoder),
+            state_bytes=functools.cache(algorithm.state_bytes),
+            update_temporaries=algorithm.temporaries * (not is_gpu(self.device)),
+            precision=precision.name,
+            can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
+            can_chunk=model.can_chunk(config, encoder),
+            # Under FSDP, a rank that found its features cached would miss a collective.
+            cached_towers={} if is_sharded else model.cached_towers(config, encoder, size),
+            has_stored_base=self.source.has_stored_base,
+            validation_size=scored_samples(val, self.general),
+            runtime_bytes=self.runtime_bytes,
+            launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
+            device=kind_of(self.device),
+            world=self.job.world,
+            local_world=self.job.local_world,
+            is_sharded=is_sharded,
+        )
+        _refuse_impossible(config, work)
+        return Planner(work, config.memory, config.data, self.limits)
+
+    def _text_load(self, encoder: Encoder) -> Callable[[int], float]:
+        if not self.captions:
+            return float
+        tokens = self.source.preprocessing.tokenize(self.captions)
+        is_repetitive = len(set(self.captions)) < len(tokens) / 2
+        load = encoder.train().text.load
+
+        @functools.cache
+        def heaviest(count: int) -> float:
+            if count >= len(tokens):
+                return load(tokens) * (1 if is_repetitive else count / len(tokens))
+            starts = np.unique(np.linspace(0, len(tokens) - count, 8).astype(int))
+            return max(load(tokens[start : start + count]) for start in starts)
+
+        return heaviest
+
+
+def measure(
+    config: Config,
+    source: ModelSource,
+    datasets: Datasets | None,
+    device: torch.device,
+    job: Job,
+    is_for_here: bool = True,
+) -> Measurements:
+    # What a run imports later is part of its runtime, so it is imported before that is measured.
+    choose_algorithm(config.optim).load_library()
+    importlib.import_module("webdataset")
+    activations = profile(model.skeleton(config, source), source.preprocessing)
+    if too_long := [size for size in config.loss.matryoshka if size >= activations.embedding_size]:
+        raise ConfigError(
+            f"loss.matryoshka lists shorter sizes, and {too_long[0]} is not below this model's "
+            f"{activations.embedding_size}. The full size always trains too."
+        )
+    captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
+    general = open_general(config) if datasets else None
+    source.preprocessing.tokenize(captions)
+    allocator.trim()
+    limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
+    runtime_bytes = psutil.Process().memory_info().rss
+    return Measurements(source, datasets, general, device, job, activations, captions, runtime_bytes, limits)
+
+
+def scored_samples(*datasets: Dataset | None) -> int:
+    """The most that are scored at once."""
+    return max((dataset.size or _UNSTATED_SIZE for dataset in datasets if dataset), default=0)
+
+
+def _refuse_impossible(config: Config, work: Workload) -> None:
+    memory = config.memory
+    recomputes = memory.recompute_image_blocks or memory.recompute_text_blocks
+    if not work.can_chunk and (
+        work.world > 1 or recomputes or (memory.chunk_size or work.own_batch) < work.own_batch
+    ):
+        raise ConfigError(
+            "BatchNorm statistics that train have no exact form under chunks, checkpointing or several "
+            "processes.\nUse model.freeze_batch_norm=true."
+        )
+    if memory.frozen_bf16 and not work.can_narrow:
+        raise ConfigError(
+            "memory.frozen_bf16 needs precision=bf16 on hardware that runs it fast, and no FSDP."
+        )

@@ -1,0 +1,31 @@
+"""Start a request in this process, or in `parallel.procs` new ones. Their parent imports no torch."""
+
+from functools import partial
+from typing import Any
+
+from clipft.parallel.job import Job
+from clipft.parallel.local import run_ranks
+from clipft.reporting import console
+from clipft.run.request import Request
+
+
+def start(request: Request) -> dict[str, Any]:
+    """Returns what `summary.json` holds."""
+    if request.has_ended and request.origin and (run := request.origin.run):
+        steps, is_early = run.summary["steps"], run.summary["status"] == "stopped_early"
+        longer = "eval.patience=null" if is_early else f"train.steps={2 * steps}"
+        console.say(
+            f"This run has already finished, at step {steps}; its model is in {run.path / 'model'}.\n"
+            f"To extend it: clipft resume ckpt={run.path} {longer}   (or a higher train.epochs)"
+        )
+        return run.summary
+    procs = request.config.parallel.procs
+    if procs > 1 and Job.from_environment().world == 1:
+        return run_ranks(procs, partial(_launch, request))
+    return _launch(request)
+
+
+def _launch(request: Request) -> dict[str, Any]:
+    from clipft.run.launch import launch
+
+    return launch(request, Job.from_environment())

@@ -1,0 +1,217 @@
+"""The CUDA path, on the device of `scripts/simulate_gpu.py`. It has shapes and dtypes, and no values."""
+
+import contextlib
+import functools
+import io
+import json
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import clipft
+import processes
+import simulate_gpu
+from clipft.memory import dry_step
+from clipft.optim.optimizer import Optimizer
+from clipft.run import launch
+from clipft.training.loop import Loop
+from clipft.util.tensorfile import LazyTensor
+from simulate_gpu import GPU, simulated_gpu
+from support import (
+    CAPTIONS,
+    SMALL_COCA,
+    TINY,
+    built_step,
+    class_folders,
+    cli,
+    lines,
+    random_batch,
+    saved_steps,
+    shared,
+    summary,
+)
+
+ON_GPU = (*TINY, "device=cuda", "data.val=val", "train.steps=3", "run.dir=run")
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+SUMS = {"index_add", "index_add_", "index_put_", "scatter_add", "scatter_add_", "embedding_dense_backward"}
+
+
+def in_a_child(test):
+    """The device cannot be unregistered, and would change what `torch.accelerator` says in other tests."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        child = processes.Process(processes.call_test, __file__, test.__name__, arguments)
+        assert child.wait() == 0, child.output
+
+    return run
+
+
+@dataclass
+class StepRecord:
+    syncs: Counter  # by call site
+    copies: list
+    peak_bytes: int
+    live_bytes: int
+    products: set  # the dtypes of the blocks' matrix products
+
+
+@contextlib.contextmanager
+def recorded_steps(tally):
+    """Yields a list with what each pass of the loop asked of the device, from its batch to its log line."""
+    records, train = [], Loop._train
+
+    def recording(loop, number):
+        products = set()
+
+        def observe(operator, arguments, out):
+            if operator._opname == "addmm":
+                products.add(out.dtype)
+
+        tally.reset()
+        with mock.patch.object(tally, "observe", observe):
+            train(loop, number)
+        records.append(
+            StepRecord(tally.sync_sites.copy(), [*tally.copies], tally.peak_bytes, tally.live_bytes, products)
+        )
+        weights = [*loop.step.encoder.parameters(), *loop.step.encoder.buffers()]
+        assert {str(tensor.device) for tensor in weights} == {GPU}
+        assert {weight.dtype for weight in loop.step.optimizer.weights.values()} == {torch.float32}
+
+    with mock.patch.object(Loop, "_train", recording):
+        yield records
+
+
+@pytest.mark.parametrize(
+    ("precision", "words", "most_syncs"),
+    [
+        ("fp16", ("data.workers=1", "checkpoint.every_steps=2"), 0),
+        ("bf16", ("tune=lora", "memory.frozen_bf16=true", "memory.chunk_size=5"), 0),
+        ("fp16", ("optim=adamw-8bit", "memory.offload=host", "memory.recompute_image_blocks=1"), 1),
+        ("bf16", ("model.name=local-dir:coca", "memory.offload=disk", "memory.chunk_size=5"), 1),
+    ],
+    ids=["fp16", "bf16 lora chunks", "8-bit on the host", "coca on disk"],
+)
+@in_a_child
+def test_a_run_trains_saves_resumes_and_scores(precision, words, most_syncs):
+    class_folders("val", 1)
+    Path("coca").mkdir()
+    Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": SMALL_COCA}))
+    with simulated_gpu() as tally, recorded_steps(tally) as steps:
+        assert cli("train", *ON_GPU, f"precision={precision}", *words) == 0
+        assert cli("resume", "ckpt=run", "train.steps=4") == 0
+        assert clipft.evaluate("device=cuda", "base=false", ckpt="run")["images"] == 3
+        assert tally.live_bytes < 1000, "the device is left holding tensors"
+    assert (saved_steps("run")[-1], summary("run")["precision"], len(steps)) == (4, precision, 4)
+    assert [line["step"] for line in lines("run") if "device_bytes" in line] == [1, 2, 3, 4]
+    for step in steps[1:3]:  # a launch's first step also copies constants
+        del step.syncs["open_clip.loss.fused_linear_cross_entropy"]  # CoCa drops padding with a mask
+        assert step.syncs.total() <= most_syncs, step.syncs
+        assert step.products == {DTYPES[precision]}, step.products
+        assert step.live_bytes == pytest.approx(steps[0].live_bytes, abs=1000), "a step leaks"
+        inputs = [copy for copy in step.copies if copy.to_device and copy.on_side_stream]
+        state = [copy for copy in step.copies if copy.to_device and not copy.on_side_stream]
+        assert inputs and len(state) == any("offload" in word for word in words), state
+
+
+@in_a_child
+def test_a_resume_reads_optimizer_state_on_the_cpu_and_never_holds_two_copies():
+    class_folders("val", 1)
+    assert cli("train", *ON_GPU, "device=cpu", "train.steps=1") == 0
+    load, read_on, held = Optimizer.load_state_dict, set(), []
+
+    def watched(optimizer, state):
+        def read(lazy):
+            read_on.add((tensor := lazy.read()).device.type)
+            return tensor
+
+        tally.reset()
+        load(
+            optimizer, {k: LazyTensor(v.shape, v.dtype, functools.partial(read, v)) for k, v in state.items()}
+        )
+        weights = sum(weight.nbytes for weight in optimizer.weights.values())
+        held.append((tally.peak_bytes / weights, tally.transfer_bytes / weights))
+
+    with simulated_gpu() as tally, mock.patch.object(Optimizer, "load_state_dict", watched):
+        assert cli("resume", "ckpt=run", "device=cuda", "train.steps=2") == 0
+    assert read_on == {"cpu"}
+    assert held == [pytest.approx((3, 2), rel=0.01)]  # the weights and two moments, and each moment once
+
+
+@in_a_child
+def test_out_of_memory_in_a_step_repeats_it_in_smaller_chunks_and_frees_the_failed_one():
+    class_folders("val", 1)
+    words = (*ON_GPU, "precision=fp16", "train.batch_size=512", "tune=lora")
+    with simulated_gpu() as tally, recorded_steps(tally) as steps:
+        train = Loop._train
+
+        def with_less_room(loop, number):  # as if another program had taken memory after the first step
+            if number == 2:
+                tally.total_bytes = int(0.8 * steps[0].peak_bytes)
+            train(loop, number)
+
+        with mock.patch.object(Loop, "_train", with_less_room):
+            assert cli("train", *words) == 0
+    assert [(line["step"], line["chunk_size"]) for line in lines("run") if "chunk_size" in line] == [(2, 341)]
+    assert steps[2].peak_bytes < 0.8 * steps[0].peak_bytes
+    assert steps[2].live_bytes == pytest.approx(steps[0].live_bytes, abs=1000)
+
+
+@pytest.mark.parametrize("chunk", [96, 64, 32])
+@in_a_child
+def test_the_dry_step_and_the_forecast_reach_the_real_peak(chunk):
+    words = (
+        *TINY,
+        "precision=fp16",
+        "train.batch_size=96",
+        f"memory.chunk_size={chunk}",
+        "memory.offload=none",
+    )
+    real = simulate_gpu.probe_clipft(words)
+    assert 0.98 <= real["forecast_tensor_bytes"] / real["peak_bytes"] <= 1.05
+
+    def measured(*arguments):
+        tally.reset()
+        dry_step.confirm_plan(*arguments)
+        sys.exit(not 0.98 <= tally.peak_bytes / real["peak_bytes"] <= 1.1 and f"{tally.peak_bytes} {real}")
+
+    with simulated_gpu() as tally, mock.patch.object(launch, "confirm_plan", measured):
+        cli("train", *words, "device=cuda")
+    pytest.fail("There was no dry step.")
+
+
+@in_a_child
+def test_repeated_captions_sum_in_fp32_and_lengths_give_few_attention_shapes():
+    shapes, sums = set(), set()
+
+    def observe(operator, arguments, out):
+        if operator._opname == "_scaled_dot_product_efficient_attention":
+            shapes.add((arguments[1].shape[0], arguments[1].shape[2]))
+        if operator._opname in SUMS and len(out) == 8:  # the rows of the distinct captions
+            sums.add(out.dtype)
+
+    with simulated_gpu() as tally, built_step(*TINY, "device=cuda", "precision=fp16") as (step, source):
+        step.chunker.size, tally.observe = 40, observe
+        for distinct, words in ((3, 1), (5, 3), (7, 5)):
+            captions = [CAPTIONS[0]] + [f"{number} " + "a " * (words - 1) for number in range(distinct - 1)]
+            step.backward(shared(step, random_batch(source, (captions * 14)[:40])), 1)
+    assert sums == {torch.float32}
+    assert len(shapes) == 2  # one for each tower
+
+
+@pytest.mark.parametrize(("precision", "said"), [("bf16", "Use precision=fp16"), ("auto", "in fp16 on")])
+@in_a_child
+def test_a_t4_takes_fp16_and_warns_of_bf16(precision, said):
+    with (
+        simulated_gpu(capability=(7, 5)),
+        mock.patch.object(Loop, "run", side_effect=KeyboardInterrupt),
+        contextlib.redirect_stdout(output := io.StringIO()),
+        contextlib.redirect_stderr(output),
+    ):
+        cli("train", *TINY, "device=cuda", "memory=none", f"precision={precision}")
+    assert said in output.getvalue()
