@@ -27,9 +27,8 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
-    from clipft.data.tools.audit import Audit
+    from clipft.data.tools.audit import Audit, contact_sheet
     from clipft.data.tools.scan import scan_workers
-    from clipft.data.tools.sheet import contact_sheet
     from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()

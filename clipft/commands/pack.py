@@ -52,15 +52,15 @@ def run(call: Call) -> None:
         scan_workers(data),
         arguments.overwrite,
     )
-    packed = pack(dataset, out, options, config.cache)
-    size = format_bytes(sum(shard.size or 0 for shard in packed.shards.values()))
-    shards = f"{len(packed.shards):,} shard{'s' * (len(packed.shards) > 1)}"
-    console.say(f"Kept {packed.samples:,} samples, in {shards} of {size} in all, in {out}.")
-    if packed.shrunk or packed.converted:
+    summary = pack(dataset, out, options, config.cache)
+    size = format_bytes(sum(shard.size or 0 for shard in summary.shards.values()))
+    shards = f"{len(summary.shards):,} shard{'s' * (len(summary.shards) > 1)}"
+    console.say(f"Kept {summary.samples:,} samples, in {shards} of {size} in all, in {out}.")
+    if summary.shrunk or summary.converted:
         console.say(
-            f"Shrank {packed.shrunk:,} images, and converted {packed.converted:,} more to upright RGB."
+            f"Shrank {summary.shrunk:,} images, and converted {summary.converted:,} more to upright RGB."
         )
-    if left_out := packed.skipped.counts.total():
-        console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{packed.skipped.describe()}")
+    if left_out := summary.skipped.counts.total():
+        console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{summary.skipped.describe()}")
     else:
         console.say("Left out none.")

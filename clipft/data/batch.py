@@ -11,7 +11,7 @@ from clipft.util.preprocessing import LazyImages
 
 @dataclass(frozen=True)
 class Position:
-    """The whole data state: `sample` samples of `epoch` are behind us, skipped ones included."""
+    """All the state of the data: the epoch, and how many of its samples were read or skipped."""
 
     epoch: int = 0
     sample: int = 0
@@ -30,21 +30,21 @@ class Batch:
 
     images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
     tokens: np.ndarray  # int64 [n, context length]
-    image_ids: np.ndarray  # int64 [n], equal where the image's bytes are
+    image_ids: np.ndarray  # int64 [n], equal for images with equal bytes
     keys: list[str]
     skipped: list[Skip]
     epoch: int
-    following: Position
+    following: Position  # where the next batch starts
     extras: list[Mapping[str, Any]]  # each sample's, as its source gave them
 
 
 @dataclass(frozen=True)
 class EvalBatch:
-    """Pictures under the model's exact transform, each with all its captions."""
+    """Pictures under the model's evaluation transform, each with all its captions."""
 
     images: np.ndarray  # uint8 [n, height, width, 3]
     image_ids: np.ndarray
     keys: list[str]
-    captions: list[list[str]]  # a label arrives already put through the template
+    captions: list[list[str]]  # for a labelled picture with no caption, the filled-in template
     labels: list[str | None]  # underscores as spaces
     skipped: list[Skip]

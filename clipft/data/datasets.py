@@ -1,4 +1,4 @@
-"""From the `data` keys to datasets."""
+"""Opens the training and validation sets that the `data` keys describe."""
 
 import os
 from collections.abc import Sequence
@@ -11,9 +11,8 @@ from clipft.data.order.split import split_by_image
 from clipft.data.sources import detect
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import open_pictures
-from clipft.data.sources.found import Found
 from clipft.data.sources.labels import Labeller, is_class_number
-from clipft.data.storage.part import Part
+from clipft.data.storage.part import Part, Source
 from clipft.errors import DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, local_path, redact
 
@@ -27,33 +26,33 @@ class Datasets:
 
 
 def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
-    found = _open_training(data, cache)
-    sources = [source.parts for source in found]
+    sources = _open_training(data, cache)
+    parts_by_source = [source.parts for source in sources]
     val: Dataset | None
-    if _splits(data):
-        sources, held_out = split_by_image(sources, data.val_fraction, seed)
+    if _holds_out_images(data):
+        parts_by_source, held_out = split_by_image(parts_by_source, data.val_fraction, seed)
         val = _collect([part for parts in held_out for part in parts], data)
     else:
         val = open_validation(data, cache, seed)
     train: Dataset
     if data.weights:
-        train = Mixture([_collect(parts, data) for parts in sources], data.weights)
+        train = Mixture([_collect(parts, data) for parts in parts_by_source], data.weights)
     else:
-        train = _collect([part for parts in sources for part in parts], data)
-    return Datasets(_with_findings(train, found), val)
+        train = _collect([part for parts in parts_by_source for part in parts], data)
+    return Datasets(_with_notes(train, sources), val)
 
 
 def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset | None:
-    if _splits(data):
+    if _holds_out_images(data):
         return open_datasets(data, cache, seed).val
     locations = data.val or ((DEMO,) if data.kind == "demo" else ())
     return open_dataset(locations, data, cache) if locations else None
 
 
 def open_dataset(locations: tuple[str, ...], data: DataConfig, cache: CacheConfig) -> Dataset:
-    """One set, whose form is detected from each location."""
-    found = [detect.open_location(location, data, cache) for location in locations]
-    return _with_findings(_collect([part for source in found for part in source.parts], data), found)
+    """One dataset from all the locations, each of which may be shards, a table or a folder."""
+    sources = [detect.open_location(location, data, cache) for location in locations]
+    return _with_notes(_collect([part for source in sources for part in source.parts], data), sources)
 
 
 def open_images(location: str, cache: CacheConfig) -> Dataset:
@@ -63,16 +62,16 @@ def open_images(location: str, cache: CacheConfig) -> Dataset:
     return Collection([open_pictures(location, cache)], Labeller("{}"))
 
 
-def _splits(data: DataConfig) -> bool:
+def _holds_out_images(data: DataConfig) -> bool:
     return data.val_fraction > 0 and not data.val
 
 
-def _open_training(data: DataConfig, cache: CacheConfig) -> list[Found]:
+def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
     if data.kind == "demo":
         if data.train:
             kind = detect.form_of(data.train[0], data.kind)
             raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
-        return [Found([DemoPart(held_out=False)])]
+        return [Source([DemoPart(held_out=False)])]
     if not (locations := data.train):
         raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
     if locations == (local_path(DEFAULT_SHARDS),) and not os.path.exists(locations[0]):
@@ -104,9 +103,11 @@ def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:
     return collection
 
 
-def _with_findings(dataset: Dataset, found: Sequence[Found]) -> Dataset:
-    parts = [part for source in found for part in source.parts]
-    notes = [note for source in found for note in source.notes] + [n for part in parts for n in part.notes]
+def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
+    parts = [part for source in sources for part in source.parts]
+    skipped = [skip for source in sources for skip in source.skipped]
+    notes = [f"{skip.source}: {skip.reason}; only what is whole is used." for skip in skipped]
+    notes += [note for part in parts for note in part.notes]
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES:,} more notes like these."]
     first = next((part.sample(0) for part in parts if part.count and not part.remote), None)
@@ -119,7 +120,7 @@ def _with_findings(dataset: Dataset, found: Sequence[Found]) -> Dataset:
         caption = dataset.labeller.apply(first).captions[0]
         notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
     dataset.notes += notes
-    dataset.skipped += [skip for source in found for skip in source.skipped]
+    dataset.skipped += skipped
     return dataset
 
 

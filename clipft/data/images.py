@@ -1,4 +1,4 @@
-"""Image bytes to the upright RGB picture that a viewer shows."""
+"""Decodes image bytes to the upright RGB picture that a viewer shows."""
 
 import contextlib
 import io
@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from clipft.data.limits import MAX_PIXELS
-from clipft.data.sample import BadSample
+from clipft.data.sample import MAX_PIXELS, BadSample
 from clipft.errors import first_line
 
 IMAGE_EXTENSIONS = frozenset(
@@ -37,7 +36,7 @@ def is_image_name(name: str) -> bool:
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
     """The image with only its header read. Whatever a decoder raises inside becomes `BadSample`."""
-    # Other libraries change these globals, and a sample's fate must not depend on the process it is in.
+    # Other libraries change these globals, and every process must skip the same samples.
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False  # Pillow allows double
     try:
@@ -59,7 +58,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
+    if image.format == "TIFF":  # Pillow rotates these itself
         return 1
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
@@ -69,18 +68,12 @@ def orientation(image: Image.Image) -> int:
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
-    turned = orientation(image)
-    return upright(as_stored(image), turned)
+    exif_orientation = orientation(image)
+    return upright(to_rgb(image), exif_orientation)
 
 
-def as_stored(image: Image.Image) -> Image.Image:
-    """In RGB, and not yet turned."""
-    image.load()
-    return _to_rgb(image)
-
-
-def upright(image: Image.Image, turned: int) -> Image.Image:
-    return image.transpose(_UPRIGHT[turned]) if turned in _UPRIGHT else image
+def upright(image: Image.Image, exif_orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[exif_orientation]) if exif_orientation in _UPRIGHT else image
 
 
 def _open(data: bytes) -> Image.Image:
@@ -94,7 +87,9 @@ def _open(data: bytes) -> Image.Image:
         raise BadSample(f"the file is not a readable image; it starts with {data[:12]!r}") from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Transparent areas become white. The EXIF orientation is not applied."""
+    image.load()
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:

@@ -44,12 +44,14 @@ def with_retries(read: Callable[[], T], path: str) -> T:
         ) from error
 
 
-def retry(attempt: Callable[[], T], pauses: Sequence[float], may_pass: Callable[[BaseException], bool]) -> T:
-    """Try again after each pause while the error is one that may pass, and then raise the last error."""
+def retry(
+    attempt: Callable[[], T], pauses: Sequence[float], is_transient: Callable[[BaseException], bool]
+) -> T:
+    """Try again after each pause while the error is transient, and then raise the last error."""
     import tenacity  # here, so that data workers start without it
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(is_transient),
         wait=tenacity.wait_chain(*map(tenacity.wait_fixed, pauses)),
         stop=tenacity.stop_after_attempt(len(pauses) + 1),
         reraise=True,

@@ -1,4 +1,4 @@
-"""One picture with its words, and how a worker gets at the picture's bytes."""
+"""A sample: one picture with its captions or label. The picture's bytes are read on demand."""
 
 import io
 import os
@@ -9,8 +9,13 @@ from typing import IO, Any, Protocol
 import xxhash
 
 from clipft.data.io_errors import with_retries
-from clipft.data.limits import MAX_IMAGE_BYTES
-from clipft.util.units import format_bytes
+from clipft.util.units import MIB, format_bytes
+
+# A sample past one of these limits is skipped, with the reason.
+MAX_PIXELS = 200_000_000
+MAX_IMAGE_BYTES = 256 * MIB
+MAX_TEXT_BYTES = MIB  # a caption file, a JSON member, or one line of a table
+MAX_CAPTION_CHARACTERS = 20_000
 
 _PROBE_BYTES = 1024
 
@@ -30,8 +35,8 @@ class Sample:
     picture: Picture
     captions: tuple[str, ...] = ()
     label: str | None = None
-    problem: str | None = None  # why it is skipped, where indexing already knew
-    extras: Mapping[str, Any] = field(default_factory=dict)  # reach the encoder untouched, in its chunk
+    problem: str | None = None  # why it is skipped, if indexing found a reason
+    extras: Mapping[str, Any] = field(default_factory=dict)  # passed on unchanged to `Batch.extras`
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +81,7 @@ def size_problem(size: int) -> str | None:
 
 
 def probe_digest(file: IO[bytes], offset: int, size: int) -> int:
-    """Tell pictures apart by their size, start, middle and end, so that indexing need not read them."""
+    """A hash of a picture's size, start, middle and end, so that indexing need not read all of it."""
     digest = xxhash.xxh3_64(seed=size)
     length = size if size <= 4 * _PROBE_BYTES else _PROBE_BYTES
     for start in (0,) if length == size else (0, size // 2, size - length):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from clipft.data.batch import Skip
 from clipft.errors import DataError
 
-# Data whose true share is within the limit passes each check with odds of a million to one.
+# Data whose share of bad samples is within the limit fails a check less than once in a million.
 _EVIDENCE = math.log(1e6)
 
 
@@ -53,13 +53,13 @@ def _exceeded(skipped: int, seen: int, size: int | None, limit: float) -> bool:
     if limit == 0:
         return True
     if size:
-        # Whole epochs give the exact share; part of one can only exceed what its whole may hold.
+        # Stop as soon as there are more skips than the epochs begun so far may hold in all.
         return skipped > limit * size * math.ceil(seen / size) or _unlikely(skipped / seen, seen, limit)
     return _unlikely(skipped / seen, seen, limit)
 
 
 def _unlikely(share: float, seen: int, limit: float) -> bool:
-    """Chernoff's bound on meeting this share in shuffled data that is just within the limit."""
+    """Whether chance cannot explain this share in data that is within the limit (Chernoff's bound)."""
     divergence = share * math.log(share / limit)
     if share < 1:
         divergence += (1 - share) * math.log((1 - share) / (1 - limit))

@@ -30,5 +30,5 @@ def permutation(count: int, *context: int | str) -> np.ndarray:
 
 
 def digest_of(*values: object) -> str:
-    """A stable name for plain values."""
+    """A hex digest of JSON values, the same in every process and release."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())

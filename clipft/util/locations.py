@@ -81,8 +81,8 @@ def expand(location: str) -> list[str]:
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """Sorts 2.tar before 10.tar, so that a folder, a glob and a brace range give one order."""
-    pieces = re.split(r"([0-9]{1,18})", name)
-    return [int(piece) if number % 2 else piece for number, piece in enumerate(pieces)], name
+    runs = re.split(r"([0-9]{1,18})", name)
+    return [int(run) if number % 2 else run for number, run in enumerate(runs)], name
 
 
 def _expand_braces(pattern: str) -> list[str]:

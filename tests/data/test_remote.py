@@ -19,7 +19,7 @@ from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
 from clipft.data.loading.loader import Loader
 from clipft.data.storage import transport
-from clipft.data.storage.part import Demand
+from clipft.data.storage.part import FetchEvents
 from clipft.data.storage.shard_cache import ShardCache
 from clipft.errors import DataError
 from clipft.util.locations import redact
@@ -228,11 +228,11 @@ def test_a_shard_larger_than_the_cache_is_refused(server, cache):
 def test_a_shard_in_use_is_never_evicted(cache, capsys):
     def add(name):
         return ShardCache(replace(cache, shards=100)).get(
-            name, name, demand, lambda file: file.write(bytes(60))
+            name, name, events, lambda file: file.write(bytes(60))
         )
 
-    demand = Demand()
-    demand.needed.set()
+    events = FetchEvents()
+    events.needed.set()
     first, second = add("first"), add("second")
     paths = first.path, second.path
     assert "more than cache.shards" in capsys.readouterr().err

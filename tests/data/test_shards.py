@@ -10,10 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clipft.data.limits import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
-from clipft.data.sources.contents import Choices
-from clipft.data.sources.members import scan_shard
-from clipft.data.storage.index import Facts
+from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
+from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.storage.index import IndexInfo
 from clipft.errors import DataError
 from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
 
@@ -30,8 +29,8 @@ def shard(tmp_path, load):
 @pytest.fixture(scope="module")
 def scan(tmp_path_factory):
     def scan(content):
-        path, facts = write(folder / "0.tar", content), Facts()
-        return list(scan_shard(str(path), "0.tar", Choices(), facts)), facts
+        path, info = write(folder / "0.tar", content), IndexInfo()
+        return list(scan_shard(str(path), "0.tar", ShardOptions(), info)), info
 
     folder = tmp_path_factory.mktemp("scan")
     return scan
@@ -223,23 +222,23 @@ def test_the_index_holds_what_was_written_in_any_order(scan, written, tar_format
     members += [(f"{key}.txt", text) for key, (_, _, text) in written.items()]
     rng.shuffle(members)
     content = tar_bytes(members, tar_format)
-    records, facts = scan(content)
-    found = {r.key: (content[r.where[0] : sum(r.where)], r.captions) for r in records}
+    records, info = scan(content)
+    found = {r.key: (content[r.location[0] : sum(r.location)], r.captions) for r in records}
     assert found == {key: (data * times, [text]) for key, (data, times, text) in written.items()}
-    assert facts.damage is None
+    assert info.damage is None
 
 
 @quick
 @given(st.integers(0, len(WHOLE)))
 def test_no_cut_loses_a_sample_in_silence(scan, length):
-    records, facts = scan(WHOLE[:length])
+    records, info = scan(WHOLE[:length])
     whole = [(r.key, r.captions) for r in records if not r.problem]
     assert whole == [(str(n), [f"caption {n}"]) for n in range(len(whole))]
-    assert len(whole) == 3 or facts.damage
+    assert len(whole) == 3 or info.damage
 
 
 @quick
 @given(st.integers(0, len(WHOLE) - 1), st.binary(min_size=1, max_size=40))
 def test_no_damage_loses_a_sample_in_silence(scan, at, garbage):
-    records, facts = scan(WHOLE[:at] + garbage + WHOLE[at + len(garbage) :])
-    assert len(records) == 3 or facts.damage
+    records, info = scan(WHOLE[:at] + garbage + WHOLE[at + len(garbage) :])
+    assert len(records) == 3 or info.damage

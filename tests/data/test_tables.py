@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clipft.config.schema import DataConfig
-from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources.rows import read_rows
 from clipft.errors import DataError
 from data.kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files

@@ -1,29 +1,42 @@
-"""What a worker does with a few pictures."""
+"""What workers do with a picture: decode it for a batch, describe it for `inspect`, recode it for `pack`."""
 
 import contextlib
+import io
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import xxhash
+from PIL import Image
 
-from clipft.data.images import as_viewed, opened, upright_size
+from clipft.data.images import as_viewed, opened, orientation, upright_size
 from clipft.data.loading.transforms import evaluation_view, training_view
 from clipft.data.sample import BadSample, Picture
 from clipft.util.cached_images import CachedImages
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.units import MIB
 
+JPEG_QUALITY = 95
+_KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
+_LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000")
 
-class Decoded(NamedTuple):
+
+class DecodedImage(NamedTuple):
     pixels: bytes  # empty where the feature cache holds the picture
     image_id: int
 
 
-class Described(NamedTuple):
+class ImageInfo(NamedTuple):
     image_id: int
     width: int
     height: int
     format: str
+
+
+class RecodedImage(NamedTuple):
+    extension: str
+    data: bytes
+    shrunk: bool = False
+    converted: bool = False
 
 
 def task_size(spec: ImageSpec) -> int:
@@ -35,18 +48,21 @@ def image_id(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1  # fits int64
 
 
-def decode_piece(
+def decode_pictures(
     pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec, cached: CachedImages | None = None
-) -> list[Decoded | str]:
-    """Each picture comes with the seed of its crop, or none for the exact transform. A string is a skip."""
+) -> list[DecodedImage | str]:
+    """Each picture has its crop's seed, or None for the evaluation transform. A bad one gives a reason."""
     with cached.lookup() if cached else contextlib.nullcontext(lambda _: False) as is_cached:
         return [_decode(picture, seed, spec, is_cached) for picture, seed in pictures]
 
 
-def describe(data: bytes) -> Described:
-    """Decodes at the smallest scale, which meets the same damage as the largest."""
+decode_piece = decode_pictures  # the name that clipft.inference still imports
+
+
+def describe(data: bytes) -> ImageInfo:
+    """Decodes at the smallest scale, which is quick and still finds any damage."""
     with opened(data) as image:
-        described = Described(image_id(data), *upright_size(image), image.format or "")
+        described = ImageInfo(image_id(data), *upright_size(image), image.format or "")
         image.draft(None, (1, 1))
         as_viewed(image)
         return described
@@ -54,13 +70,38 @@ def describe(data: bytes) -> Described:
 
 def _decode(
     picture: Picture, seed: int | None, spec: ImageSpec, is_cached: Callable[[int], bool]
-) -> Decoded | str:
+) -> DecodedImage | str:
     try:
         data = picture.read()
         if is_cached(identity := image_id(data)):
-            return Decoded(b"", identity)
+            return DecodedImage(b"", identity)
         with opened(data) as image:
             view = evaluation_view(image, spec) if seed is None else training_view(image, spec, seed)
-            return Decoded(view.tobytes(), identity)
+            return DecodedImage(view.tobytes(), identity)
     except BadSample as reason:
         return str(reason)
+
+
+def recode(data: bytes, max_side: int | None) -> RecodedImage:
+    """An upright RGB JPEG or PNG, which every webdataset reader shows correctly.
+
+    An image that needs no change keeps its bytes, but is still decoded to find damage.
+    """
+    with opened(data) as image:
+        kind, size = image.format or "", upright_size(image)
+        scale = min(1.0, max_side / max(size)) if max_side else 1.0
+        plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
+        if scale == 1 and kind in _KEPT and plain and orientation(image) == 1:
+            image.draft(None, (1, 1))
+            image.load()
+            return RecodedImage(_KEPT[kind], data)
+        image.draft(None, (max(1, int(2 * scale * image.width)), max(1, int(2 * scale * image.height))))
+        target = (max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))
+        view = as_viewed(image).resize(target, Image.Resampling.LANCZOS)
+        view.info.clear()  # its profile and its EXIF describe the old pixels
+        file = io.BytesIO()
+        if kind in _LOSSY:
+            view.save(file, "JPEG", quality=JPEG_QUALITY)
+        else:
+            view.save(file, "PNG")
+        return RecodedImage("jpg" if kind in _LOSSY else "png", file.getvalue(), scale < 1, scale == 1)

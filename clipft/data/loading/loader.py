@@ -1,4 +1,4 @@
-"""The loader: cuts the sample order into batches, and has workers decode them ahead of their turn."""
+"""The loader: cuts the sample order into batches, and has workers decode them ahead of time."""
 
 import contextlib
 import functools
@@ -14,9 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from clipft.data.batch import Batch, EvalBatch, Position, Skip
-from clipft.data.loading.decode import Decoded, decode_piece, task_size
-from clipft.data.loading.pool import WorkerPool
-from clipft.data.loading.tokenizing import TokenizerWorker
+from clipft.data.loading.decode import DecodedImage, decode_pictures, task_size
+from clipft.data.loading.pool import TokenizerWorker, WorkerPool
 from clipft.data.order.dataset import Dataset, Slot, Slots
 from clipft.data.sample import Sample
 from clipft.errors import ClipftError, DataError
@@ -27,9 +26,9 @@ from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
 
 @dataclass
 class _Job:
-    """One rank's part of a batch, from its samples to its pixels and tokens."""
+    """One rank's part of a batch while it is being decoded and tokenized."""
 
-    slots: list[Slot] = field(default_factory=list)  # also keep their shards in the cache
+    slots: list[Slot] = field(default_factory=list)  # holding them keeps their shards in the cache
     samples: list[Sample] = field(default_factory=list)
     epoch: int = 0
     following: Position = field(default_factory=Position)
@@ -37,13 +36,13 @@ class _Job:
     crop_seed: int | None = None  # None takes the model's evaluation transform
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
     cached: CachedImages | None = None
-    pieces: list[Future[list[Decoded | str]]] | None = None
+    tasks: list[Future[list[DecodedImage | str]]] | None = None
     tokens: Future[np.ndarray] | None = None
 
     def cancel(self) -> None:
-        for piece in self.pieces or ():
-            piece.cancel()
-        self.pieces = self.tokens = None
+        for task in self.tasks or ():
+            task.cancel()
+        self.tasks = self.tokens = None
 
 
 class Loader:
@@ -64,9 +63,7 @@ class Loader:
         self._pool = WorkerPool(workers)
         self._tokenizer = TokenizerWorker(preprocessing.tokenize) if tokenizer_worker else None
         self._queues: dict[int, deque[_Job]] = {}
-        self._lock = (
-            threading.Lock()
-        )  # training batches may be drawn by another thread than the one that sheds
+        self._lock = threading.Lock()  # `shed` may be called while another thread draws batches
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +98,7 @@ class Loader:
         return self._run(dataset, dataset.in_order(), batch_size, lambda job: job, self._eval_batch)
 
     def shed(self) -> str | None:
-        """Give up some memory. Dropped pixels are decoded again when their turn comes."""
+        """Halve the prefetch, or else the workers, to free memory. Dropped batches are decoded again."""
         with self._lock:
             if self.prefetch:
                 before, self.prefetch = self.prefetch, self.prefetch // 2
@@ -153,7 +150,7 @@ class Loader:
                 own = slots[first : first + each + (self.rank < extra)]
                 yield _Job(own, [dataset.sample(slot) for slot in own], slots[0].epoch, following)
         except ClipftError as error:
-            yield _Job(error=error)  # raised in its turn, after the batches before it
+            yield _Job(error=error)  # raised only after the batches before it are delivered
 
     def _decode_ahead(self, finish: Callable[[_Job], Any], jobs: Iterator[_Job]) -> Iterator[Any]:
         queue: deque[_Job] = deque()
@@ -174,7 +171,7 @@ class Loader:
                 job.cancel()
 
     def _start(self, job: _Job) -> None:
-        if job.pieces is not None:
+        if job.tasks is not None:
             return
         spec = self.preprocessing.image
         pictures = [
@@ -183,8 +180,8 @@ class Loader:
             if not sample.problem
         ]
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
-        job.pieces = [
-            self._pool.submit(decode_piece, pictures[first : first + size], spec, job.cached)
+        job.tasks = [
+            self._pool.submit(decode_pictures, pictures[first : first + size], spec, job.cached)
             for first in range(0, len(pictures), size)
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
@@ -214,11 +211,11 @@ def _caption(sample: Sample, seed: int, slot: Slot) -> str:
 
 
 def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, list[int], list[Skip]]:
-    """The pictures that could be read, their ids, their rows in the job, and the other samples."""
+    """The readable pictures, their ids, their rows in the job, and the skipped samples."""
     if job.error:
         raise job.error
     images = np.empty((len(job.samples), *spec.size, 3), np.uint8)
-    results, image_ids, skipped = _drain(job.pieces or []), [], []
+    results, image_ids, skipped = _drain(job.tasks or []), [], []
     kept: list[int] = []
     readers: list[Callable[[], np.ndarray]] = []
     for row, sample in enumerate(job.samples):
@@ -238,14 +235,14 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, list[int], li
 
 
 def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
-    (result,) = decode_piece([(sample.picture, None)], spec)
+    (result,) = decode_pictures([(sample.picture, None)], spec)
     if isinstance(result, str):
         raise DataError(f"{sample.key} in {sample.source} changed while it was being read: {result}.")
     return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
 
 
 def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[list[Slot], Position]]:
-    """Each with the position that follows it. No batch spans two epochs."""
+    """Each global batch, with the position after it. No batch spans two epochs."""
     for epoch, of_epoch in itertools.groupby(slots, key=lambda slot: slot.epoch):
         batch: list[Slot] = []
         for slot in of_epoch:
@@ -257,7 +254,7 @@ def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[li
             yield batch, Position(epoch + 1, 0)
 
 
-def _drain(pieces: list[Future[list[Decoded | str]]]) -> Iterator[Decoded | str]:
-    """Lets go of each piece as it is used, so that a batch is never held twice."""
-    while pieces:
-        yield from pieces.pop(0).result()
+def _drain(tasks: list[Future[list[DecodedImage | str]]]) -> Iterator[DecodedImage | str]:
+    """Drops each task's result once it is used, so that a batch is never in memory twice."""
+    while tasks:
+        yield from tasks.pop(0).result()

@@ -1,4 +1,4 @@
-"""Worker processes that share nothing with the trainer.
+"""Worker processes that decode images and tokenize captions.
 
 Each is a fresh interpreter on a pair of pipes of its own. The standard pools and loky share one result
 pipe, which hangs when a worker is killed in mid-write, and need helper processes and /dev/shm.
@@ -12,20 +12,25 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from clipft.errors import ClipftError
+from clipft.util.preprocessing import Tokenize
 from clipft.util.units import MIB
 
 MAX_WORKERS = 16
 
 R = TypeVar("R")
 
+_worker_tokenizer: list[Tokenize] = []  # set once, in the tokenizer's process
+
 
 class WorkerPool:
-    """Runs module-level functions in `size` processes, started when first needed; with 0, in place."""
+    """Runs module-level functions in `size` processes, started on first use. Size 0 runs them here."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -68,6 +73,31 @@ class WorkerPool:
         return self._own.worker.call(function, arguments)
 
 
+class TokenizerWorker:
+    """Tokenizes in a process of its own, so that it does not hold the trainer's GIL.
+
+    The decoding workers do not tokenize, because each would have to import the tokenizer's library.
+    """
+
+    def __init__(self, tokenize: Tokenize) -> None:
+        self._pool = WorkerPool(1)
+        self._pool.submit(_set_tokenizer, tokenize)
+
+    def submit(self, captions: Sequence[str]) -> Future[np.ndarray]:
+        return self._pool.submit(_tokenize, captions)
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _set_tokenizer(tokenize: Tokenize) -> None:
+    _worker_tokenizer.append(tokenize)
+
+
+def _tokenize(captions: Sequence[str]) -> np.ndarray:
+    return _worker_tokenizer[0](captions)
+
+
 class _Worker:
     def __init__(self) -> None:
         search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -84,7 +114,7 @@ class _Worker:
         assert self.process.stdin and self.process.stdout
         self._calls, self._replies = self.process.stdin, self.process.stdout
         if sys.platform == "linux":
-            # A whole piece fits, so the worker does not wait on a trainer that holds the GIL.
+            # With room for a whole reply, the worker need not wait for a trainer that holds the GIL.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, MIB)
 
@@ -114,7 +144,7 @@ class _Worker:
 
 
 def _block_stop_signals() -> None:
-    """A worker inherits its thread's mask, which covers the moment before it can ignore these itself."""
+    """A worker inherits this mask, which protects it until it has started and ignores these signals."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
 
 

@@ -1,25 +1,22 @@
-"""A picture to a model's input size: exactly for evaluation, and quickly for training."""
+"""Resizes a picture for the model: as its library does for evaluation, and faster for training."""
 
 import math
 import random
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from clipft.data.images import as_stored, as_viewed, orientation, upright
-
-if TYPE_CHECKING:
-    from clipft.util.preprocessing import ImageSpec
+from clipft.data.images import as_viewed, orientation, to_rgb, upright
+from clipft.util.preprocessing import ImageSpec
 
 CROP_AREA = (0.9, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
-# Resizing a thread-thin picture by its short side would take gigabytes, nearly all cropped away.
+# Resizing a very thin picture by its short side would take gigabytes, nearly all cropped away.
 _MAX_RESIZED_PIXELS = 2**24
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
-def evaluation_view(image: Image.Image, spec: "ImageSpec") -> Image.Image:
+def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
     image = as_viewed(image)
     height, width = spec.size
     resized = _resized_size(image.size, spec)
@@ -33,25 +30,25 @@ def evaluation_view(image: Image.Image, spec: "ImageSpec") -> Image.Image:
     return view
 
 
-def training_view(image: Image.Image, spec: "ImageSpec", seed: int) -> Image.Image:
+def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image:
     """open_clip's random resized crop. A JPEG is decoded at the smallest scale that still fills the input.
 
-    The crop's rule is the same whichever way up a picture lies, so only the small result is turned.
+    The crop does not depend on the orientation, so only the small result is rotated.
     """
-    turned = orientation(image)
-    width, height = spec.size if turned >= 5 else spec.size[::-1]
+    exif_orientation = orientation(image)
+    width, height = spec.size if exif_orientation >= 5 else spec.size[::-1]
     full_width, full_height = image.size
     left, top, right, bottom = crop_box(full_width, full_height, random.Random(seed))
     needed = math.ceil(full_width * width / (right - left)), math.ceil(full_height * height / (bottom - top))
     drafted = image.draft(None, needed)
     scale = drafted[1][2] / full_width if drafted else 1.0
-    image = as_stored(image)
+    image = to_rgb(image)
     box = (left * scale, top * scale, min(right * scale, image.width), min(bottom * scale, image.height))
-    return upright(image.resize((width, height), _filter(spec), box, reducing_gap=2.0), turned)
+    return upright(image.resize((width, height), _filter(spec), box, reducing_gap=2.0), exif_orientation)
 
 
 def crop_box(width: int, height: int, rng: random.Random) -> Box:
-    """torchvision's rule, drawn with `random()` alone: the one method that Python keeps stable."""
+    """torchvision's rule, using only `random()`, whose sequence is the same in every Python version."""
     for _ in range(10):
         area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random())
         ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** rng.random()
@@ -64,7 +61,7 @@ def crop_box(width: int, height: int, rng: random.Random) -> Box:
     return left, top, left + across, top + down
 
 
-def _resized_size(size: tuple[int, int], spec: "ImageSpec") -> tuple[int, int]:
+def _resized_size(size: tuple[int, int], spec: ImageSpec) -> tuple[int, int]:
     width, height = size
     target_height, target_width = (spec.resize_to, spec.resize_to) if spec.resize_to else spec.size
     if spec.resize_mode == "squash":
@@ -77,12 +74,12 @@ def _resized_size(size: tuple[int, int], spec: "ImageSpec") -> tuple[int, int]:
     return max(1, round(width / ratio)), max(1, round(height / ratio))
 
 
-def _crop_start(have: int, want: int, spec: "ImageSpec") -> int:
+def _crop_start(have: int, want: int, spec: ImageSpec) -> int:
     """Negative where the picture is padded."""
     if spec.crop_offset == "floor":
         return (have - want) // 2
     return round((have - want) / 2) if have >= want else -((want - have) // 2)
 
 
-def _filter(spec: "ImageSpec") -> Image.Resampling:
+def _filter(spec: ImageSpec) -> Image.Resampling:
     return Image.Resampling[spec.interpolation.upper()]

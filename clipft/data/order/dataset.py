@@ -1,18 +1,20 @@
-"""Parts put in an order that is a pure function of the seed and the position."""
+"""The sample order: each epoch shuffles the parts, cuts them into windows, and shuffles each window."""
 
 import contextlib
 import itertools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from clipft.data.batch import Position, Skip
-from clipft.data.order.windows import Window, opened_ahead
 from clipft.data.sample import Sample
 from clipft.data.sources.labels import Labeller
-from clipft.data.storage.part import Demand, Part
+from clipft.data.storage.part import FetchEvents, Part
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw, permutation
 
@@ -21,7 +23,7 @@ WINDOW_SAMPLES = 2_000_000  # bounds the shuffle, which takes 24 bytes a sample 
 
 
 class Slot(NamedTuple):
-    """A place in the stream. Only the rank that gets it reads the sample."""
+    """A reference to the sample at one position. Only the rank that gets it reads the sample."""
 
     part: Part
     row: int
@@ -36,10 +38,24 @@ class Slot(NamedTuple):
 Slots = Generator[Slot, None, None]
 
 
+@dataclass(frozen=True)
+class Window:
+    """A few parts whose samples are shuffled together."""
+
+    parts: Sequence[Part]
+    epoch: int
+    number: int
+    ends_epoch: bool
+
+    def cached_count(self) -> int | None:
+        counts = [part.cached_count() for part in self.parts]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+
 class Dataset(ABC):
     size: int | None  # positions in one epoch, bad samples included
     fingerprint: str
-    skipped: list[Skip]  # left out whole; a bad sample keeps its position and is reported in its batch
+    skipped: list[Skip]  # missing or damaged shards; a bad sample is reported in its batch instead
     notes: list[str]
     labeller: Labeller
 
@@ -53,7 +69,11 @@ class Dataset(ABC):
 
     @abstractmethod
     def sample_captions(self, count: int) -> list[str]:
-        """About the captions that a batch of `count` would hold; fewer only where the data is smaller."""
+        """Typical captions for a batch of `count`, or fewer if the dataset is smaller."""
+
+    def first_epoch(self, seed: int) -> Slots:
+        with contextlib.closing(self.shuffled(seed, Position())) as slots:
+            yield from itertools.takewhile(lambda slot: slot.epoch == 0, slots)
 
     def sample(self, slot: Slot) -> Sample:
         return self.labeller.apply(slot.part.sample(slot.row))
@@ -74,13 +94,13 @@ class Collection(Dataset):
 
     def shuffled(self, seed: int, start: Position) -> Slots:
         windows, position = self._windows_from(seed, start)
-        with contextlib.closing(opened_ahead(windows)) as opened:
+        with contextlib.closing(_prefetched(windows)) as opened:
             for window, parts in opened:
                 position = position if window.number else 0
                 count = sum(part.count or 0 for part in parts)
-                behind = max(0, start.sample - position) if window.epoch == start.epoch else 0
-                order = permutation(count, seed, "samples", window.epoch, window.number)[behind:]
-                yield from _slots(window, parts, order, position + behind)
+                done = max(0, start.sample - position) if window.epoch == start.epoch else 0
+                order = permutation(count, seed, "samples", window.epoch, window.number)[done:]
+                yield from _slots(window, parts, order, position + done)
                 position += count
                 if window.ends_epoch and not position:
                     raise DataError(f"{self.parts[0].source} holds no samples.")
@@ -88,7 +108,7 @@ class Collection(Dataset):
 
     def in_order(self) -> Slots:
         position = 0
-        with contextlib.closing(opened_ahead(self._cut(self.parts, epoch=0))) as opened:
+        with contextlib.closing(_prefetched(self._windows(self.parts, epoch=0))) as opened:
             for window, parts in opened:
                 count = sum(part.count or 0 for part in parts)
                 yield from _slots(window, parts, np.arange(count), position)
@@ -98,9 +118,9 @@ class Collection(Dataset):
     def sample_captions(self, count: int) -> list[str]:
         parts = [part for part in self.parts if not part.remote]
         if not parts:
-            demand = Demand()
-            demand.needed.set()
-            parts = [self.parts[0].open(demand)]
+            events = FetchEvents()
+            events.needed.set()
+            parts = [self.parts[0].open(events)]
         total = sum(part.count or 0 for part in parts)
         if total <= WINDOW_SAMPLES:
             rows = permutation(total, "captions")[: 2 * count]
@@ -119,29 +139,69 @@ class Collection(Dataset):
         return max(STAGED_WINDOW_SHARDS, len(self.parts) * WINDOW_SAMPLES // max(1, self.size))
 
     def _windows_from(self, seed: int, start: Position) -> tuple[Iterator[Window], int]:
-        """Pass over the windows that lie behind `start` unopened; also gives the samples that they hold."""
+        """The windows from `start` on, and the position of the first. Earlier ones are not downloaded."""
         windows = (
             window
             for epoch in itertools.count(start.epoch)
-            for window in self._cut(
+            for window in self._windows(
                 [self.parts[number] for number in permutation(len(self.parts), seed, "parts", epoch)], epoch
             )
         )
         position = 0
         while True:
             window = next(windows)
-            count = window.recall_count() if window.epoch == start.epoch and start.sample else None
+            count = window.cached_count() if window.epoch == start.epoch and start.sample else None
             if count is None or position + count > start.sample:
                 return itertools.chain([window], windows), position
             position += count
 
-    def _cut(self, parts: Sequence[Part], epoch: int) -> Iterator[Window]:
+    def _windows(self, parts: Sequence[Part], epoch: int) -> Iterator[Window]:
         for number, first in enumerate(range(0, len(parts), self.window)):
             yield Window(parts[first : first + self.window], epoch, number, first + self.window >= len(parts))
 
 
+def _prefetched(windows: Iterable[Window]) -> Generator[tuple[Window, list[Part]], None, None]:
+    """Each window with its parts opened, while the next window's parts are fetched in the background."""
+    cancelled = threading.Event()
+    fetches = (_WindowFetch(window, FetchEvents(cancelled=cancelled)) for window in windows)
+    try:
+        fetch = next(fetches, None)
+        while fetch:
+            window, parts = fetch.window, fetch.wait()
+            fetch = next(fetches, None)
+            yield window, parts
+            del parts  # lets the cache evict them
+    finally:
+        cancelled.set()
+
+
+class _WindowFetch:
+    def __init__(self, window: Window, events: FetchEvents) -> None:
+        self.window, self._events = window, events
+        self._futures = [self._start(part) if part.staged else None for part in window.parts]
+
+    def wait(self) -> list[Part]:
+        """A failed download is raised here, when the window is needed."""
+        self._events.needed.set()
+        pairs = zip(self.window.parts, self._futures, strict=True)
+        return [future.result() if future else part for part, future in pairs]
+
+    def _start(self, part: Part) -> Future[Part]:
+        future: Future[Part] = Future()
+
+        def fetch() -> None:
+            try:
+                future.set_result(part.open(self._events))
+            except Exception as error:
+                future.set_exception(error)
+
+        # A daemon, so that a stalled download never holds up the exit.
+        threading.Thread(target=fetch, name="clipft-fetch", daemon=True).start()
+        return future
+
+
 def _slots(window: Window, parts: Sequence[Part], order: np.ndarray, position: int) -> Iterator[Slot]:
-    """`order` counts through the samples of `parts`, laid end to end."""
+    """`order` indexes the samples of all `parts`, concatenated."""
     starts = np.cumsum([0, *(part.count or 0 for part in parts)])
     last = position + len(order) - 1 if window.ends_epoch else -1
     for first in range(0, len(order), 4096):

@@ -14,8 +14,7 @@ from clipft.util.hashing import digest_of, draw
 class Mixture(Dataset):
     """An epoch is as long as all sources together, and each source fills its share, evenly spread.
 
-    A source goes on in its own order from epoch to epoch, so none of its samples comes round again before
-    all the others have been seen.
+    A source continues its own order across epochs, so no sample repeats before all have been seen.
     """
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
@@ -60,7 +59,7 @@ class Mixture(Dataset):
         return [caption for caption in drawn if caption is not None]
 
     def _taken_before(self, position: int) -> list[int]:
-        """Each source takes evenly from the positions that the ones before it left."""
+        """How many samples each source gives before `position`. Each fills the gaps of the earlier ones."""
         taken, left = [], self.length
         for quota in self.quotas:
             taken.append(position * quota // left)

@@ -1,1 +1,1 @@
-"""One file for each form that data comes in."""
+"""Finds the samples in shards, tables and folders."""

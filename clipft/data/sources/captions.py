@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from clipft.data.limits import MAX_CAPTION_CHARACTERS
+from clipft.data.sample import MAX_CAPTION_CHARACTERS
 from clipft.data.storage.index import Record
 
 CAPTION_NAMES = frozenset(
     {"caption", "captions", "text", "texts", "txt", "sentence", "sentences", "description", "descriptions"}
     | {"alt", "alttext", "prompt", "title"}
 )
-# Earlier groups win over later ones.
+# In order of priority.
 LABEL_NAMES = (
     {"classname", "labelname", "categoryname"},
     {"label", "class", "cls", "category"},
@@ -19,46 +19,46 @@ LABEL_NAMES = (
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
-def plain_name(name: str) -> str:
+def normalized_name(name: str) -> str:
     """A field's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def caption_fields(names: Iterable[str]) -> list[list[str]]:
-    """The readings that the names allow. `caption_1` and `caption_2` are one reading with two captions."""
-    readings: dict[str, list[str]] = {}
+    """The groups of fields that could hold the captions. `caption_1` and `caption_2` are one group."""
+    candidates: dict[str, list[str]] = {}
     for name in names:
-        stem = plain_name(name).removeprefix("image").rstrip("0123456789")
+        stem = normalized_name(name).removeprefix("image").rstrip("0123456789")
         if stem in CAPTION_NAMES:
-            readings.setdefault(stem, []).append(name)
-    outright = [fields for stem, fields in readings.items() if stem.startswith("caption")]
-    return outright or list(readings.values())
+            candidates.setdefault(stem, []).append(name)
+    explicit = [fields for stem, fields in candidates.items() if stem.startswith("caption")]
+    return explicit or list(candidates.values())
 
 
 def label_fields(names: Sequence[str]) -> list[str]:
     for group in LABEL_NAMES:
-        if found := [name for name in names if plain_name(name) in group]:
+        if found := [name for name in names if normalized_name(name) in group]:
             return found
     return []
 
 
 def texts_in(value: object) -> list[str]:
-    """The non-empty strings of a cell or a JSON value, with white space made plain."""
+    """The non-empty strings in a cell or a JSON value. Each run of white space becomes one space."""
     texts = (" ".join(_SURROGATES.sub("\ufffd", text).replace("\0", " ").split()) for text in _strings(value))
     return [text for text in texts if text]
 
 
 def make_record(
-    key: str, where: object, digest: int, captions: Sequence[str], label: str | None, problem: str | None
+    key: str, location: object, digest: int, captions: Sequence[str], label: str | None, problem: str | None
 ) -> Record:
-    """A record that has either usable words or a problem."""
+    """A record, which gets a problem if it has no caption or label, or one that is too long."""
     longest = max(map(len, [*captions, label or ""]))
     if longest > MAX_CAPTION_CHARACTERS:
         too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
-        return Record(key, where, digest, [], None, problem or too_long)
+        return Record(key, location, digest, problem=problem or too_long)
     if not captions and not label:
         problem = problem or "the caption is missing or empty"
-    return Record(key, where, digest, list(captions), label, problem)
+    return Record(key, location, digest, list(captions), label, problem)
 
 
 def _strings(value: object, depth: int = 0) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clipft.config.schema import DataConfig
 from clipft.data.images import is_image_name
-from clipft.data.sources.captions import caption_fields, label_fields, plain_name, texts_in
+from clipft.data.sources.captions import caption_fields, label_fields, normalized_name, texts_in
 from clipft.errors import DataError, did_you_mean
 
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png")
@@ -39,44 +39,44 @@ def is_url(cell: str) -> bool:
 
 
 def image_in(cell: object) -> str | bytes:
-    """A file's name or, as Hugging Face's Parquet files have it, the file itself."""
+    """The image's path, or its bytes, which Hugging Face's Parquet files store in the cell."""
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     return cell if isinstance(cell, bytes) else str(cell).strip() if isinstance(cell, str | int) else ""
 
 
 def is_known_column(name: str, data: DataConfig) -> bool:
-    if len(name) > 60 or not plain_name(name):
+    if len(name) > 60 or not normalized_name(name):
         return False
-    chosen = [plain_name(key) for key in (data.image_key, data.label_key, *data.caption_key) if key]
+    chosen = [normalized_name(key) for key in (data.image_key, data.label_key, *data.caption_key) if key]
     known = _is_image_column(name) or caption_fields([name]) or label_fields([name])
-    return plain_name(name) in chosen or bool(known)
+    return normalized_name(name) in chosen or bool(known)
 
 
 def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
-    """`rows` are the first few."""
-    head = _Head(path, rows)
-    image = head.named("image_key", data.image_key) if data.image_key else head.image_column()
-    others = [name for name in head.names if name != image]
-    labels = [head.named("label_key", data.label_key)] if data.label_key else label_fields(others)
-    captions = [head.named("caption_key", wanted) for wanted in data.caption_key]
+    """Choose by the `data` keys, else by the column names, else by the content of the first `rows`."""
+    finder = _ColumnFinder(path, rows)
+    image = finder.named("image_key", data.image_key) if data.image_key else finder.image_column()
+    others = [name for name in finder.names if name != image]
+    labels = [finder.named("label_key", data.label_key)] if data.label_key else label_fields(others)
+    captions = [finder.named("caption_key", wanted) for wanted in data.caption_key]
     others = [name for name in others if name not in labels]
-    if not captions and (readings := caption_fields(others)):
-        head.only("caption", [reading[0] for reading in readings])
-        captions = readings[0]
+    if not captions and (candidates := caption_fields(others)):
+        finder.only("caption", [candidate[0] for candidate in candidates])
+        captions = candidates[0]
     if not captions and labels:
-        if not data.label_key and (prose := head.mostly(_is_prose, others)):
+        if not data.label_key and (prose := finder.mostly(_is_prose, others)):
             raise DataError(
                 f"In {path}, the captions could be in '{prose[0]}', or come from the label '{labels[0]}'.\n"
                 "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
             )
-        return Columns(image, [], head.only("label", labels))
-    captions = captions or [head.only("caption", head.mostly(_is_words, others))]
+        return Columns(image, [], finder.only("label", labels))
+    captions = captions or [finder.only("caption", finder.mostly(_has_letters, others))]
     return Columns(image, captions, labels[0] if len(labels) == 1 else None)
 
 
-class _Head:
-    """A table's first rows, from which its columns are told apart."""
+class _ColumnFinder:
+    """Finds columns by their names and by the cells of a table's first rows."""
 
     def __init__(self, path: str, rows: Sequence[Row]) -> None:
         self.path, self.rows = path, rows
@@ -87,11 +87,11 @@ class _Head:
         by_content = self.mostly(_is_local_image, self.names)
         by_name = [name for name in self.names if _is_image_column(name)]
         addresses = self.mostly(lambda cell: is_url(str(cell)), self.names)[:1]
-        ids = [name for name in self.names if plain_name(name) == "id"]
+        ids = [name for name in self.names if normalized_name(name) == "id"]
         return self.only("image", by_content or by_name or addresses or ids)
 
     def mostly(self, test: Callable[[object], bool], candidates: Sequence[str]) -> list[str]:
-        """The columns most of whose filled cells pass the test."""
+        """The columns in which most non-empty cells pass the test."""
         filled = {
             name: [cell for row in self.rows if (cell := row.cells.get(name)) not in (None, "")]
             for name in candidates
@@ -99,22 +99,24 @@ class _Head:
         return [name for name, cells in filled.items() if 2 * sum(map(test, cells)) > len(cells)]
 
     def named(self, key: str, wanted: str) -> str:
-        alike = [name for name in self.names if plain_name(name) == plain_name(wanted)]
+        alike = [name for name in self.names if normalized_name(name) == normalized_name(wanted)]
         if not alike:
             hint = did_you_mean(wanted, self.names)
             raise DataError(f"data.{key}={wanted} is not a column of {self.path}.{hint}\n{self._listing}")
         return wanted if wanted in alike else alike[0]
 
-    def only(self, purpose: str, readings: Sequence[str]) -> str:
-        if len(readings) == 1:
-            return readings[0]
-        options = " or ".join(f"'{name}'" for name in readings)
-        problem = f"the {purpose} column could be {options}" if readings else f"no {purpose} column is found"
+    def only(self, purpose: str, candidates: Sequence[str]) -> str:
+        if len(candidates) == 1:
+            return candidates[0]
+        options = " or ".join(f"'{name}'" for name in candidates)
+        problem = (
+            f"the {purpose} column could be {options}" if candidates else f"no {purpose} column is found"
+        )
         raise DataError(f"In {self.path}, {problem}. {self._listing}\nChoose with data.{purpose}_key=COLUMN.")
 
 
 def _is_image_column(name: str) -> bool:
-    return bool(plain_name(name) and _IMAGE_COLUMN.fullmatch(plain_name(name)))
+    return bool(normalized_name(name) and _IMAGE_COLUMN.fullmatch(normalized_name(name)))
 
 
 def _is_local_image(cell: object) -> bool:
@@ -122,7 +124,7 @@ def _is_local_image(cell: object) -> bool:
     return isinstance(image, bytes) or (names_an_image(image) and not is_url(image))
 
 
-def _is_words(cell: object) -> bool:
+def _has_letters(cell: object) -> bool:
     return any(re.search(r"[^\W\d_]", text) and not is_url(text) for text in texts_in(cell))
 
 

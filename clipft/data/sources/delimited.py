@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipft.config.schema import DataConfig
-from clipft.data.limits import MAX_TEXT_BYTES
-from clipft.data.sources.captions import caption_fields, plain_name
+from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sources.captions import caption_fields, normalized_name
 from clipft.data.sources.columns import Row, is_known_column, names_an_image
 from clipft.data.sources.text import text_lines
 from clipft.errors import DataError
@@ -59,11 +59,11 @@ def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Ro
 def _records(
     lines: Iterable[_Line], separator: str, head: Sequence[_Line], width: int = 0, path: str = ""
 ) -> Iterator[_Cells]:
-    """Rows that are not blank, without their empty last cells. With a `path`, unclear quotes are refused."""
+    """Rows that are not blank, without their empty last cells. With a `path`, ambiguous quotes raise."""
     has_images = any(_has_image(text, separator) for _, text in head)
 
     def one_row(lines: Iterator[_Line]) -> Iterator[str]:
-        """Ends before a second row begins, so that a stray quote cannot swallow it."""
+        """The lines up to the next that looks like a row, so that a stray quote cannot swallow it."""
         rows = 0
         for _, text in itertools.islice(lines, _MAX_CELL_LINES + 1):
             rows += _has_image(text, separator) if has_images else text.count(separator) + 1 >= (width or 2)
@@ -144,7 +144,8 @@ def _header(rows: Sequence[_Cells], data: DataConfig) -> tuple[int, list[str]]:
         row for row in rows[: 10 if first is None else first] if sum(bool(c.strip()) for c in row[1]) > 1
     ]
     known = {
-        number: len({plain_name(c) for c in cells if is_known_column(c, data)}) for number, cells in above
+        number: len({normalized_name(c) for c in cells if is_known_column(c, data)})
+        for number, cells in above
     }
     widths = Counter(len(cells) for _, cells in rows[first or 0 :])
     if any(known.values()):

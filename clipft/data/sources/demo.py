@@ -3,7 +3,7 @@
 import numpy as np
 
 from clipft.data.sample import Sample
-from clipft.data.sources.drawing import SCENES, Drawing
+from clipft.data.sources.drawing import SCENES, DemoPicture
 from clipft.data.storage.part import Part
 from clipft.util.hashing import digest_of, draw
 
@@ -20,8 +20,8 @@ class DemoPart(Part):
         self.identity = digest_of("demo", self.name, self.count, SCENES)
 
     def sample(self, row: int) -> Sample:
-        drawing = Drawing(row % len(SCENES), draw("demo", self.name, row))
-        return Sample(f"{self.name}/{row:04d}", self.source, drawing, (drawing.caption,))
+        picture = DemoPicture(row % len(SCENES), draw("demo", self.name, row))
+        return Sample(f"{self.name}/{row:04d}", self.source, picture, (picture.caption,))
 
     def picture_digests(self) -> np.ndarray:
         return np.arange(self.count or 0, dtype=np.uint64)

@@ -1,4 +1,4 @@
-"""Which form a location holds, and the source that reads it."""
+"""Detects whether a location is shards, a table or a folder, and opens it."""
 
 import os
 
@@ -7,11 +7,12 @@ from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import holds_images, open_folder
-from clipft.data.sources.found import Found
+from clipft.data.sources.remote import open_remote_shards
 from clipft.data.sources.rows import is_table_name
 from clipft.data.sources.shards import open_shards, shards_in
 from clipft.data.sources.table import open_table
 from clipft.data.sources.tar import is_shard_name, looks_like_shard
+from clipft.data.storage.part import Source
 from clipft.errors import DataError, did_you_mean
 from clipft.util.locations import DEMO, expand, is_remote, redact
 
@@ -39,19 +40,19 @@ def form_of(location: str, kind: str) -> str:
         return _form_of_path(path, kind)
 
 
-def open_location(location: str, data: DataConfig, cache: CacheConfig) -> Found:
+def open_location(location: str, data: DataConfig, cache: CacheConfig) -> Source:
     form = form_of(location, data.kind)
     if form == "demo":
-        return Found([DemoPart(held_out=True)])
+        return Source([DemoPart(held_out=True)])
     paths = expand(location)
     if form == "shards":
-        return open_shards(paths, data, cache)
+        return (open_remote_shards if is_remote(location) else open_shards)(paths, data, cache)
     if missing := [path for path in paths if not os.path.exists(path)]:
         raise _missing(missing[0])
     if form == "folder" and len(paths) > 1:
         paths = list(filter(os.path.isdir, paths))
     open_one = open_table if form == "table" else open_folder
-    return Found([open_one(path, data, cache) for path in paths])
+    return Source([open_one(path, data, cache) for path in paths])
 
 
 def _form_of_path(path: str, kind: str) -> str:

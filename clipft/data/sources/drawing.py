@@ -23,7 +23,7 @@ SCENES = tuple(itertools.product(COLOURS, SHAPES, BACKGROUNDS))
 
 
 @dataclass(frozen=True, slots=True)
-class Drawing:
+class DemoPicture:
     scene: int
     seed: int
 
@@ -49,3 +49,6 @@ class Drawing:
         file = io.BytesIO()
         image.save(file, "BMP")
         return file.getvalue()
+
+
+Drawing = DemoPicture  # the name that tests outside tests/data still import

@@ -9,14 +9,13 @@ from pathlib import Path
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
-from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources.captions import make_record, texts_in
-from clipft.data.sources.image_paths import examine
+from clipft.data.sources.image_paths import probe_image_file
 from clipft.data.sources.rows import is_table_name
-from clipft.data.sources.table import scan_table, table_choices
+from clipft.data.sources.table import index_files, scan_table
 from clipft.data.sources.text import decode_text
-from clipft.data.storage.index import Facts, Record
-from clipft.data.storage.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.storage.index import IndexCache, IndexInfo, Record, file_stamp
 from clipft.data.storage.part import IndexedPart, Part
 from clipft.errors import DataError
 from clipft.util.locations import local_path, natural_order
@@ -30,11 +29,11 @@ _NOT_CLASSES = _SPLIT_NAMES | {"images", "image", "imgs", "img", "photos", "pict
 @dataclass(frozen=True)
 class _Listing:
     path: str
-    steps: tuple[str, ...]  # the folders that lead here from the root
+    parents: tuple[str, ...]  # the folders that lead here from the root
     files: list[str]
 
     def images(self) -> Iterator[tuple[str, str | None]]:
-        """Each image's name, and its caption file's."""
+        """Each image's name, with the name of its caption file if it has one."""
         files = set(self.files)
         for name in filter(is_image_name, self.files):
             stems = (name, os.path.splitext(name)[0])
@@ -43,32 +42,25 @@ class _Listing:
 
 
 def open_folder(path: str, data: DataConfig, cache: CacheConfig) -> Part:
-    indexes, name = IndexCache(cache), ("folder", path, table_choices(data))
-    images = indexes.companion(name)
-    index = indexes.get(
-        name,
-        lambda facts: _stamp(path, facts),
-        lambda facts: with_progress(path, _scan(path, data, facts, images)),
-    )
-    return IndexedPart(index, path, str(images))
+    return index_files("folder", path, data, cache, _scan, lambda info: _stamp(path, info))
 
 
 def open_pictures(location: str, cache: CacheConfig) -> Part:
     """One image file, or all those under a folder, with the path as typed for a key."""
     path = local_path(location)
 
-    def scan(_: Facts) -> Iterator[Record]:
+    def scan(_: IndexInfo) -> Iterator[Record]:
         if not os.path.isdir(path):
-            digest, problem = examine(path)
-            yield Record(location, path, digest, [], None, problem)
+            digest, problem = probe_image_file(path)
+            yield Record(location, path, digest, problem=problem)
             return
         for listing in _walk(path):
             for name in filter(is_image_name, listing.files):
                 file = os.path.join(listing.path, name)
-                digest, problem = examine(file)
-                yield Record(os.path.join(location, *listing.steps, name), file, digest, [], None, problem)
+                digest, problem = probe_image_file(file)
+                yield Record(os.path.join(location, *listing.parents, name), file, digest, problem=problem)
 
-    index = IndexCache(cache).get(("pictures", location, path), lambda facts: _stamp(path, facts), scan)
+    index = IndexCache(cache).get(("pictures", location, path), lambda info: _stamp(path, info), scan)
     if not index.size:
         raise DataError(f"{path} holds no images. Name an image file or a folder of images.")
     return IndexedPart(index, path)
@@ -78,51 +70,54 @@ def holds_images(path: str) -> bool:
     return any(is_image_name(name) for listing in _walk(path) for name in listing.files)
 
 
-def _scan(root: str, data: DataConfig, facts: Facts, stored_images: Path) -> Iterator[Record]:
-    measured = _Measurements(root)
-    measured.refuse_splits()
-    if not measured.metadata:
-        depth = measured.class_depth()
+def _scan(root: str, data: DataConfig, info: IndexInfo, stored_images: Path) -> Iterator[Record]:
+    layout = _Layout(root)
+    layout.refuse_splits()
+    if not layout.metadata:
+        depth = layout.class_depth()
         for listing in _walk(root):
-            label = listing.steps[depth] if depth is not None and len(listing.steps) > depth else None
+            label = listing.parents[depth] if depth is not None and len(listing.parents) > depth else None
             for name, beside in listing.images():
-                yield _record(listing, name, beside, label, data, facts.notes)
+                yield _record(listing, name, beside, label, data, info.notes)
         return
-    unlisted = measured.images
-    for steps, table in measured.metadata.items():
-        for record in scan_table(table, data, facts, stored_images):
+    unlisted = layout.images
+    for parents, table in layout.metadata.items():
+        for record in scan_table(table, data, info, stored_images):
             unlisted -= 1
-            yield record._replace(key="/".join((*steps, _stem(record.key))))
+            yield record._replace(key="/".join((*parents, _stem(record.key))))
     if unlisted > 0:
-        facts.notes.append(f"{unlisted:,} images are not named in the metadata, and are not used.")
+        info.notes.append(f"{unlisted:,} images are not named in the metadata, and are not used.")
 
 
-class _Measurements:
+class _Layout:
     """A first pass over the folder, to find out which layout it has."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         self.images = self.captioned = 0
-        self.homes: set[tuple[str, ...]] = set()
+        self.image_folders: set[tuple[str, ...]] = set()
         self.metadata: dict[tuple[str, ...], str] = {}
         self.tables: list[str] = []
         for listing in _walk(root):
             for _, caption_file in listing.images():
                 self.images, self.captioned = self.images + 1, self.captioned + bool(caption_file)
-                self.homes.add(listing.steps)
+                self.image_folders.add(listing.parents)
             for name in filter(is_table_name, listing.files):
                 if name in METADATA_NAMES:
-                    self.metadata.setdefault(listing.steps, os.path.join(listing.path, name))
+                    self.metadata.setdefault(listing.parents, os.path.join(listing.path, name))
                 elif not self.tables:
                     self.tables.append(os.path.join(listing.path, name))
-        levels = zip(*self.homes, strict=False)
-        self.fork = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-        self.branches = {steps[self.fork] for steps in self.homes if len(steps) > self.fork}
+        # Class or split folders begin at the first level where the images' paths differ.
+        levels = zip(*self.image_folders, strict=False)
+        self.shared_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        self.subfolders = {
+            parents[self.shared_depth] for parents in self.image_folders if len(parents) > self.shared_depth
+        }
 
     def refuse_splits(self) -> None:
-        splits = sorted(self.branches)
+        splits = sorted(self.subfolders)
         if len(splits) > 1 and {name.lower() for name in splits} <= _SPLIT_NAMES and () not in self.metadata:
-            example = os.path.join(self.root, *min(self.homes)[: self.fork], "train")
+            example = os.path.join(self.root, *min(self.image_folders)[: self.shared_depth], "train")
             raise DataError(
                 f"{self.root} holds the splits {', '.join(splits)}. "
                 f"Name each one, as in data.train={example} data.val=…."
@@ -130,13 +125,15 @@ class _Measurements:
 
     def class_depth(self) -> int | None:
         """The depth of the class folders, or None where the images have caption files instead."""
-        if len(self.branches) > 1 and 2 * self.captioned <= self.images:
-            return self.fork
+        if len(self.subfolders) > 1 and 2 * self.captioned <= self.images:
+            return self.shared_depth
         if self.captioned:
             return None
-        only_folder = min(self.homes)[-1] if len(self.homes) == 1 and self.fork else None
+        only_folder = (
+            min(self.image_folders)[-1] if len(self.image_folders) == 1 and self.shared_depth else None
+        )
         if only_folder and only_folder.lower() not in _NOT_CLASSES and not self.tables:
-            return self.fork - 1
+            return self.shared_depth - 1
         raise _no_captions(self.root, self.images, self.tables)
 
 
@@ -148,7 +145,7 @@ def _record(
     listing: _Listing, name: str, beside: str | None, label: str | None, data: DataConfig, notes: list[str]
 ) -> Record:
     path = os.path.join(listing.path, name)
-    digest, problem = examine(path)
+    digest, problem = probe_image_file(path)
     captions = []
     if beside and os.path.isfile(caption_path := os.path.join(listing.path, beside)):
         with reading(caption_path), open(caption_path, "rb") as file:
@@ -158,7 +155,7 @@ def _record(
         else:
             captions = texts_in(decode_text(text, data.encoding, notes))
     label = next(iter(texts_in(label)), None)
-    return make_record("/".join((*listing.steps, _stem(name))), path, digest, captions, label, problem)
+    return make_record("/".join((*listing.parents, _stem(name))), path, digest, captions, label, problem)
 
 
 def _no_captions(root: str, images: int, tables: list[str]) -> DataError:
@@ -172,7 +169,7 @@ def _no_captions(root: str, images: int, tables: list[str]) -> DataError:
     return DataError(f"{root} holds {found}.\n{advice}")
 
 
-def _stamp(root: str, facts: Facts) -> str:
+def _stamp(root: str, info: IndexInfo) -> str:
     """Covers every file, because editing a caption does not change its folder's time stamp."""
     if not os.path.isdir(root):
         return file_stamp([root])
@@ -183,7 +180,7 @@ def _stamp(root: str, facts: Facts) -> str:
         for name in listing.files
         if is_image_name(name) or name.lower().endswith(read)
     )
-    return file_stamp(paths) + file_stamp(facts.watched)
+    return file_stamp(paths) + file_stamp(info.watched)
 
 
 def _walk(root: str) -> Iterator[_Listing]:
@@ -203,5 +200,5 @@ def _walk(root: str) -> Iterator[_Listing]:
         yield replace(listing, files=sorted(files))
         for name in sorted(folders, key=natural_order, reverse=True):
             pending.append(
-                (_Listing(os.path.join(listing.path, name), (*listing.steps, name), []), above | {real})
+                (_Listing(os.path.join(listing.path, name), (*listing.parents, name), []), above | {real})
             )

@@ -1,4 +1,4 @@
-"""From a table's image cells to files."""
+"""Finds the files that a table's image cells name."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ _MAX_SUBFOLDERS = 100
 
 class ImageRoot(NamedTuple):
     folder: str
-    tail: int = 0  # the last names to keep of a path that was written on another machine; 0 is all
+    tail: int = 0  # keep only this many components of a path from another machine; 0 keeps all
 
     def path(self, cell: str) -> str:
         written = without_caption_number(cell)
@@ -39,7 +39,7 @@ class ImageRoot(NamedTuple):
 
 
 def find_root(table: str, cells: Sequence[str], chosen: str | None) -> ImageRoot:
-    """The nearest folder from which most of these cells lead to a file."""
+    """The folder nearest the table in which most of these paths exist."""
     cells = list(dict.fromkeys(filter(None, cells)))
     best, most = None, 0
     for tier in _candidates(table, chosen, any(re.match(r"[/\\]|[A-Za-z]:", cell) for cell in cells)):
@@ -65,8 +65,8 @@ def find_root(table: str, cells: Sequence[str], chosen: str | None) -> ImageRoot
     )
 
 
-def examine(path: str) -> tuple[int, str | None]:
-    """An image file's digest, and why it cannot be used."""
+def probe_image_file(path: str) -> tuple[int, str | None]:
+    """An image file's digest, and the reason if it cannot be used."""
     with reading(path):
         try:
             status = os.stat(path)

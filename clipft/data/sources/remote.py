@@ -1,26 +1,24 @@
-"""Shards behind a URL or a command. Only the files that state their sizes are read before training."""
+"""Shards behind a URL or a command. Before training starts, only their manifest is read."""
 
 import functools
 import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import Sample
-from clipft.data.sources.contents import Choices
-from clipft.data.sources.found import Found
-from clipft.data.sources.manifest import MANIFEST, SIZES, Stated, read_stats, stated_shards, stats_name
-from clipft.data.sources.members import scan_shard
-from clipft.data.sources.staged import LeasedPart, unpack
+from clipft.data.sources.manifest import MANIFEST, SIZES, ManifestEntry, listed_shards, read_stats
+from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.sources.shards import unpack
 from clipft.data.sources.tar import is_compressed, is_shard_name
 from clipft.data.sources.text import is_about_encoding
 from clipft.data.storage import transport
-from clipft.data.storage.index import Index
-from clipft.data.storage.index_cache import IndexCache
-from clipft.data.storage.part import Demand, Part
+from clipft.data.storage.index import Index, IndexCache
+from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
 from clipft.data.storage.shard_cache import Lease, ShardCache
 from clipft.data.storage.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
@@ -30,68 +28,68 @@ from clipft.util.locations import is_command, natural_order, redact
 
 _PARALLEL_REQUESTS = 16
 
-_StatedIn = Callable[[str, str], dict[str, Stated]]
+_ManifestOf = Callable[[str, str], dict[str, ManifestEntry]]
 
 
 class RemotePart(Part):
     staged = remote = True
 
     def __init__(
-        self, url: str, stated: Stated, data: DataConfig, copies: ShardCache, indexes: IndexCache
+        self, url: str, stated: ManifestEntry, data: DataConfig, shard_cache: ShardCache, indexes: IndexCache
     ) -> None:
-        self._url, self._stated, self._copies, self._indexes = url, stated, copies, indexes
-        self._choices, self._partial = Choices.from_config(data), data.partial_shards
-        self._index_name = ("remote shard", url, self._choices)
+        self._url, self._stated, self._shard_cache, self._indexes = url, stated, shard_cache, indexes
+        self._options, self._partial = ShardOptions.from_config(data), data.partial_shards
+        self._index_name = ("remote shard", url, self._options)
         self._reported = False
         self.source, self.count = redact(url), stated.samples
-        self._digest = stated.digest if self._choices == Choices() else None
-        self.identity = self._digest or digest_of(re.split(r"[/\s]", self.source)[-1], stated, self._choices)
+        self._digest = stated.digest if self._options == ShardOptions() else None
+        self.identity = self._digest or digest_of(re.split(r"[/\s]", self.source)[-1], stated, self._options)
 
     def sample(self, row: int) -> Sample:
         raise LookupError(f"{self.source} is read through the part that `open` gives.")
 
-    def recall_count(self) -> int | None:
+    def cached_count(self) -> int | None:
         if self.count is not None:
             return self.count
         index = self._indexes.last_built(self._index_name)
-        return index.size if index and (self._partial or not index.facts.damage) else None
+        return index.size if index and (self._partial or not index.info.damage) else None
 
-    def open(self, demand: Demand) -> Part:
+    def open(self, events: FetchEvents) -> Part:
         status = Status(None, _this_launch()) if is_command(self._url) else transport.status_of(self._url)
         if None not in (status.size, self._stated.size) and status.size != self._stated.size:
             raise self._not_as_stated(f"{status.size:,} bytes", f"{self._stated.size:,}")
-        lease = self._fetch(status, demand)
+        lease = self._fetch(status, events)
         index = self._indexes.get(
             self._index_name,
             lambda _: f"{status.version} {self._stated.digest} {os.path.getsize(lease.path)}",
-            lambda facts: scan_shard(lease.path, self.source, self._choices, facts),
+            lambda info: scan_shard(lease.path, self.source, self._options, info),
         )
         try:
             self._check(index)
         except DataError:
-            self._copies.discard(lease)  # so that the next run sees a mended upload
+            Path(lease).unlink(missing_ok=True)  # so that the next run sees a mended upload
             index.path.unlink(missing_ok=True)
             raise
-        return LeasedPart(index, self.source, lease)
+        return IndexedPart(index, self.source, lease)
 
-    def _fetch(self, status: Status, demand: Demand) -> Lease:
+    def _fetch(self, status: Status, events: FetchEvents) -> Lease:
         name = (self._url, status.version, self._stated.digest)
-        if lease := self._copies.find(("unpacked", name)):
+        if lease := self._shard_cache.find(("unpacked", name)):
             return lease
         download = functools.partial(transport.download, self._url, status.size)
-        lease = self._copies.get(name, self.source, demand, download)
+        lease = self._shard_cache.get(name, self.source, events, download)
         if not is_compressed(lease.path):
             return lease
-        plain = self._copies.get(
-            ("unpacked", name), self.source, demand, functools.partial(unpack, lease.path)
+        plain = self._shard_cache.get(
+            ("unpacked", name), self.source, events, functools.partial(unpack, lease.path)
         )
-        self._copies.discard(lease)
+        Path(lease).unlink(missing_ok=True)
         return plain
 
     def _check(self, index: Index) -> None:
-        if index.facts.damage and not self._partial:
+        if index.info.damage and not self._partial:
             raise DataError(
-                f"Cannot use {self.source}: {index.facts.damage}.\n"
+                f"Cannot use {self.source}: {index.info.damage}.\n"
                 "Upload it again, or start a run on what is whole with data.partial_shards=true."
             )
         if self.count is not None and index.size != self.count:
@@ -100,9 +98,9 @@ class RemotePart(Part):
             raise self._not_as_stated("one set of samples", "another")
         if not self._reported:  # the dataset's notes were printed before this shard was fetched
             self._reported = True
-            if index.facts.damage:
-                console.warn(f"{self.source}: {index.facts.damage}; only what is whole is used.")
-            for note in filter(is_about_encoding, index.facts.notes):
+            if index.info.damage:
+                console.warn(f"{self.source}: {index.info.damage}; only what is whole is used.")
+            for note in filter(is_about_encoding, index.info.notes):
                 console.warn(f"{self.source}: {note}")
 
     def _not_as_stated(self, found: str, stated: str) -> DataError:
@@ -112,23 +110,23 @@ class RemotePart(Part):
         )
 
 
-def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Found:
-    stated_in = functools.cache(_stated_in)
-    urls = [url for location in locations for url in _shards_at(location, stated_in)]
-    stated = [Stated()] * len(urls) if is_command(urls[0]) else _stated_of(urls, stated_in)
-    copies, indexes = ShardCache(cache), IndexCache(cache)
-    return Found(
-        [RemotePart(url, entry, data, copies, indexes) for url, entry in zip(urls, stated, strict=True)]
+def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Source:
+    manifest_of = functools.cache(_manifest_of)
+    urls = [url for location in locations for url in _shards_at(location, manifest_of)]
+    stated = [ManifestEntry()] * len(urls) if is_command(urls[0]) else _entries_of(urls, manifest_of)
+    shard_cache, indexes = ShardCache(cache), IndexCache(cache)
+    return Source(
+        [RemotePart(url, entry, data, shard_cache, indexes) for url, entry in zip(urls, stated, strict=True)]
     )
 
 
-def _stated_in(folder: str, query: str) -> dict[str, Stated]:
-    return stated_shards(
+def _manifest_of(folder: str, query: str) -> dict[str, ManifestEntry]:
+    return listed_shards(
         redact(folder), lambda name: transport.read_if_present(join_url(folder, name, query))
     )
 
 
-def _shards_at(location: str, stated_in: _StatedIn) -> list[str]:
+def _shards_at(location: str, manifest_of: _ManifestOf) -> list[str]:
     folder, name, query = split_url(location)
     if is_command(location):
         return [location]
@@ -137,7 +135,7 @@ def _shards_at(location: str, stated_in: _StatedIn) -> list[str]:
     if is_shard_name(name):
         return [location]
     folder = join_url(folder, name, "").rstrip("/")
-    if listed := [join_url(folder, shard, query) for shard in stated_in(folder, query)]:
+    if listed := [join_url(folder, shard, query) for shard in manifest_of(folder, query)]:
         return listed
     if not is_http(location):
         return _shards_matching(f"{folder}/*")
@@ -149,8 +147,10 @@ def _shards_at(location: str, stated_in: _StatedIn) -> list[str]:
     )
 
 
-def _stated_of(urls: Sequence[str], stated_in: _StatedIn) -> list[Stated]:
-    stated = [stated_in(folder, query).get(name, Stated()) for folder, name, query in map(split_url, urls)]
+def _entries_of(urls: Sequence[str], manifest_of: _ManifestOf) -> list[ManifestEntry]:
+    stated = [
+        manifest_of(folder, query).get(name, ManifestEntry()) for folder, name, query in map(split_url, urls)
+    ]
     if any(entry.samples for entry in stated) or _from_stats(urls[0]).samples is None:
         return stated
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
@@ -163,12 +163,12 @@ def _shards_matching(pattern: str) -> list[str]:
     raise DataError(f"No shards are found at {redact(pattern)}. Check the address and your credentials.")
 
 
-def _from_stats(url: str) -> Stated:
+def _from_stats(url: str) -> ManifestEntry:
     folder, name, query = split_url(url)
-    return read_stats(transport.read_if_present(join_url(folder, stats_name(name), query)))
+    return read_stats(name, lambda stats: transport.read_if_present(join_url(folder, stats, query)))
 
 
 def _this_launch() -> str:
-    """A command's output may change at any time, so it is kept for one launch, whose ranks share it."""
+    """Names this launch, on every rank. A command's output can change, so it is cached for one launch."""
     launcher = psutil.Process(os.getppid() if "LOCAL_RANK" in os.environ else None)
     return f"{launcher.pid} {launcher.create_time()}"

@@ -5,14 +5,16 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import Any
 
 import ijson
 
 from clipft.config.schema import DataConfig
+from clipft.data.io_errors import reading
 from clipft.data.sources.columns import Row, names_an_image
 from clipft.data.sources.delimited import delimited_rows
-from clipft.data.sources.text import text_lines, unicode_encoding
+from clipft.data.sources.text import file_encoding, text_lines, unicode_encoding
 from clipft.errors import DataError, first_line, require
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
@@ -30,7 +32,13 @@ def is_table_name(name: str) -> bool:
 
 
 def read_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
-    """The content decides the format, because extensions are often wrong. Guesses go to `notes`."""
+    """A guess at the encoding is added to `notes`."""
+    with reading(path):
+        yield from _rows_by_format(path, data, notes)
+
+
+def _rows_by_format(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+    """The content decides the format, because extensions are often wrong."""
     with open(path, "rb") as file:
         start = file.read(4096)
     for marks, advice in _UNREAD_FORMATS.items():
@@ -111,10 +119,10 @@ def _mapping_values(path: str) -> Iterator[object]:
         for name, value in ijson.kvitems(file, "", use_float=True):
             if isinstance(value, list) and value and isinstance(value[0], dict):
                 yield from value
+            elif isinstance(value, dict):
+                yield {"image": name, **value}
             else:
-                yield (
-                    {"image": name, **value} if isinstance(value, dict) else {"image": name, "caption": value}
-                )
+                yield {"image": name, "caption": value}
 
 
 def _items(path: str, prefix: str) -> Iterator[Any]:
@@ -122,22 +130,11 @@ def _items(path: str, prefix: str) -> Iterator[Any]:
         yield from ijson.items(file, prefix, use_float=True)
 
 
-class _Utf8:
-    """ijson reads only UTF-8 with no byte order mark."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
-
-    def read(self, size: int) -> bytes:
-        return self._file.read(size // 4).encode()
-
-
 @contextlib.contextmanager
-def _as_utf8(path: str) -> Iterator[_Utf8]:
-    with open(path, "rb") as file:
-        encoding = unicode_encoding(file.read(4))
-    with open(path, encoding=encoding) as text:
-        yield _Utf8(text)
+def _as_utf8(path: str) -> Iterator[Any]:
+    """A reader for ijson, which takes only UTF-8 with no byte order mark."""
+    with open(path, encoding=file_encoding(path)) as text:
+        yield SimpleNamespace(read=lambda size: text.read(size // 4).encode())  # a character is up to 4 bytes
 
 
 def _parquet_rows(path: str) -> Iterator[Row]:

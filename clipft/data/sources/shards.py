@@ -1,72 +1,86 @@
-"""Sets of webdataset shards, from any tool."""
+"""Local webdataset shards, written by any tool."""
 
+import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Skip
 from clipft.data.io_errors import reading
-from clipft.data.sources.contents import Choices
-from clipft.data.sources.found import Found
-from clipft.data.sources.manifest import MANIFEST, read_manifest
-from clipft.data.sources.members import scan_shard
-from clipft.data.sources.staged import CompressedPart
-from clipft.data.sources.tar import is_compressed, is_shard_name
-from clipft.data.storage.index import Index
-from clipft.data.storage.index_cache import IndexCache, file_stamp
-from clipft.data.storage.part import IndexedPart
-from clipft.data.storage.shard_cache import ShardCache
+from clipft.data.sources.manifest import local_manifest
+from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.sources.tar import DamagedTar, is_compressed, is_shard_name, open_tar
+from clipft.data.storage.index import Index, IndexCache, file_stamp
+from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
+from clipft.data.storage.shard_cache import CacheWriter, ShardCache
 from clipft.errors import DataError
 from clipft.reporting import console
-from clipft.util.locations import is_remote, natural_order
+from clipft.util.locations import natural_order
+from clipft.util.units import MIB
 
 _MAX_NAMED = 5
 
 
+class CompressedPart(IndexedPart):
+    """A compressed local shard. It is indexed as it is, and unpacked when its pictures are needed."""
+
+    staged = True
+
+    def __init__(self, index: Index, path: str, cache: ShardCache) -> None:
+        super().__init__(index, path)
+        self._cache = cache
+
+    def open(self, events: FetchEvents) -> Part:
+        name = ("unpacked", self.index.info.stamp)
+        lease = self._cache.get(name, self.source, events, lambda writer: unpack(self.source, writer))
+        return IndexedPart(self.index, self.source, lease)
+
+
+def unpack(path: str, writer: CacheWriter) -> None:
+    """Stops without an error at damage, which indexing reports."""
+    with contextlib.suppress(DamagedTar), reading(path), open_tar(path) as file:
+        while block := file.read1(MIB):  # type: ignore[attr-defined]
+            writer.write(block)
+
+
 def shards_in(folder: str) -> list[str]:
-    """Those that are there, and those that a manifest says should be."""
+    """The folder's shards, with any that its manifest names but that are missing."""
     with reading(folder):
         names = {name for name in os.listdir(folder) if is_shard_name(name) and not name.startswith(".")}
-        manifest = Path(folder, MANIFEST)
-        names.update(read_manifest(folder, manifest.read_bytes()) if manifest.is_file() else ())
+        names.update(local_manifest(folder))
     return [os.path.join(folder, name) for name in sorted(names, key=natural_order)]
 
 
-def index_shard(path: str, choices: Choices, indexes: IndexCache) -> Index:
+def index_shard(path: str, options: ShardOptions, indexes: IndexCache) -> Index:
     return indexes.get(
-        ("shard", path, choices),
+        ("shard", path, options),
         lambda _: file_stamp([path]),
-        lambda facts: scan_shard(path, path, choices, facts),
+        lambda info: scan_shard(path, path, options, info),
     )
 
 
-def open_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Found:
+def open_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Source:
     """Local shards are indexed here, so that a damaged one is refused before the first step."""
-    if is_remote(locations[0]):
-        from clipft.data.sources.remote import open_remote_shards
-
-        return open_remote_shards(locations, data, cache)
     if any(map(is_shard_name, locations)):  # a glob also matches the files that describe the shards
         locations = [path for path in locations if not path.endswith((".json", ".parquet"))]
     paths = [shard for path in locations for shard in (shards_in(path) if os.path.isdir(path) else [path])]
-    choices, indexes, copies = Choices.from_config(data), IndexCache(cache), ShardCache(cache)
-    found = Found(skipped=[Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)])
-    _refuse_damage(found.skipped, data)
+    options, indexes, shard_cache = ShardOptions.from_config(data), IndexCache(cache), ShardCache(cache)
+    damaged = [Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)]
+    _refuse_damage(damaged, data)
+    parts: list[Part] = []
     with console.progress("Indexing shards", len(paths)) as advance:
         for path in filter(os.path.isfile, paths):
-            index = index_shard(path, choices, indexes)
-            if index.facts.damage:
-                found.skipped.append(Skip("*", path, index.facts.damage))
+            index = index_shard(path, options, indexes)
+            if index.info.damage:
+                damaged.append(Skip("*", path, index.info.damage))
             with reading(path):
                 compressed = is_compressed(path)
-            found.parts.append(
-                CompressedPart(index, path, copies) if compressed else IndexedPart(index, path, path)
+            parts.append(
+                CompressedPart(index, path, shard_cache) if compressed else IndexedPart(index, path, path)
             )
             advance()
-    _refuse_damage(found.skipped, data)
-    found.notes = [f"{skip.source}: {skip.reason}; only what is whole is used." for skip in found.skipped]
-    return found
+    _refuse_damage(damaged, data)
+    return Source(parts, damaged)
 
 
 def _refuse_damage(damaged: Sequence[Skip], data: DataConfig) -> None:

@@ -4,27 +4,27 @@ import ast
 import contextlib
 import io
 import itertools
+import json
 import os
+import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.io_errors import reading
-from clipft.data.limits import MAX_CAPTION_CHARACTERS
-from clipft.data.sample import probe_digest
+from clipft.data.sample import MAX_CAPTION_CHARACTERS, probe_digest
 from clipft.data.sources.captions import make_record, texts_in
 from clipft.data.sources.columns import Columns, Row, choose_columns, image_in, names_an_image
-from clipft.data.sources.grouping import grouped
-from clipft.data.sources.image_paths import ImageRoot, examine, find_root
+from clipft.data.sources.image_paths import ImageRoot, find_root, probe_image_file
 from clipft.data.sources.rows import read_rows
-from clipft.data.storage.index import Facts, Record
-from clipft.data.storage.index_cache import IndexCache, file_stamp, with_progress
+from clipft.data.storage.index import IndexCache, IndexInfo, Record, file_stamp
 from clipft.data.storage.part import IndexedPart, Part
 from clipft.errors import DataError
+from clipft.reporting import console
 from clipft.util.files import atomically
 from clipft.util.hashing import draw
 
@@ -32,35 +32,36 @@ _HEAD_ROWS = 100
 MAX_WATCHED = 20_000  # image files, and as many folders, that are checked for changes at each start
 
 
-class _Entry(NamedTuple):
-    key: str
-    where: Any
-    digest: int | None  # known only for an image that is stored in the table
-    captions: list[str]
-    label: str | None
-    problem: str | None
-
-
 def open_table(path: str, data: DataConfig, cache: CacheConfig) -> Part:
-    indexes, name = IndexCache(cache), ("table", path, table_choices(data))
-    images = indexes.companion(name)
-    index = indexes.get(
-        name,
-        lambda facts: file_stamp([path, *facts.watched]),
-        lambda facts: with_progress(path, scan_table(path, data, facts, images)),
-    )
-    return IndexedPart(index, path, str(images))
+    return index_files("table", path, data, cache, scan_table, lambda info: file_stamp([path, *info.watched]))
 
 
-def table_choices(data: DataConfig) -> tuple[object, ...]:
-    """The `data` keys that decide what a table's index holds."""
+def index_files(
+    kind: str,
+    path: str,
+    data: DataConfig,
+    cache: CacheConfig,
+    scan: Callable[[str, DataConfig, IndexInfo, Path], Iterator[Record]],
+    stamp: Callable[[IndexInfo], str],
+) -> Part:
+    """Index a table or a folder. There is one index for each setting of the keys that affect it."""
     root = data.image_root and os.path.abspath(data.image_root)
-    return data.image_key, data.caption_key, data.label_key, root, data.separator, data.encoding
+    keys = data.image_key, data.caption_key, data.label_key, root, data.separator, data.encoding
+    indexes, name = IndexCache(cache), (kind, path, keys)
+    images = indexes.images_path(name)
+
+    def scan_with_progress(info: IndexInfo) -> Iterator[Record]:
+        with console.progress(f"Indexing {os.path.basename(path)}", None) as advance:
+            for record in scan(path, data, info, images):
+                advance()
+                yield record
+
+    return IndexedPart(indexes.get(name, stamp, scan_with_progress), path, images)
 
 
-def scan_table(path: str, data: DataConfig, facts: Facts, images: Path) -> Iterator[Record]:
-    """Images that the table itself holds are copied to the file `images`, where workers can seek."""
-    rows = _rows(path, data, facts.notes)
+def scan_table(path: str, data: DataConfig, info: IndexInfo, images: Path) -> Iterator[Record]:
+    """Images stored in the table itself are copied to the file `images`, so that workers can seek."""
+    rows = read_rows(path, data, info.notes)
     head = list(itertools.islice(rows, _HEAD_ROWS))
     if not any(row.cells for row in head):
         raise DataError(f"{path} has no rows that name an image and its caption.")
@@ -68,56 +69,50 @@ def scan_table(path: str, data: DataConfig, facts: Facts, images: Path) -> Itera
     cells = [image_in(row.cells.get(columns.image)) for row in head]
     rows = itertools.chain(head, rows)
     if any(isinstance(cell, bytes) for cell in cells):
-        root, entries = None, _stored_entries(rows, columns, images)
-        facts.watched.append(str(images))
+        root, records = None, _stored_records(rows, columns, images)
+        info.watched.append(str(images))
     else:
         root = find_root(path, [str(cell) for cell in cells], data.image_root)
-        entries = _file_entries(rows, columns, root, facts)
+        records = _file_records(rows, columns, root, info)
     folders: set[str] = set()
     several_labels = 0
-    for group in grouped(entries, images.parent):
-        first, *_ = same = [_Entry(*values) for values in group]
-        labels = list(dict.fromkeys(entry.label for entry in same if entry.label))
+    for group in _grouped(records, images.parent):
+        first = group[0]
+        labels = list(dict.fromkeys(record.label for record in group if record.label))
         several_labels += len(labels) > 1
-        where, digest, problem = first.where, first.digest, first.problem
-        if root and digest is None:
-            where, digest, problem = _locate(first.key, root)
-            if len(facts.watched) < MAX_WATCHED:
-                facts.watched.append(where)
+        location, digest, problem = first.location, first.digest, first.problem
+        if root and location is None:
+            location, digest, problem = _locate(first.key, root)
+            if len(info.watched) < MAX_WATCHED:
+                info.watched.append(location)
             elif len(folders) < MAX_WATCHED:
-                folders.add(os.path.dirname(where))
-        captions = list(dict.fromkeys(caption for entry in same for caption in entry.captions))
-        yield make_record(first.key, where, digest or 0, captions, labels[0] if labels else None, problem)
-    facts.watched += sorted(folders)
+                folders.add(os.path.dirname(location))
+        captions = list(dict.fromkeys(caption for record in group for caption in record.captions))
+        yield make_record(first.key, location, digest, captions, labels[0] if labels else None, problem)
+    info.watched += sorted(folders)
     if several_labels:
-        facts.notes.append(f"{several_labels:,} images have several labels; the first of each is used.")
+        info.notes.append(f"{several_labels:,} images have several labels; the first of each is used.")
 
 
-def _rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
-    with reading(path):
-        yield from read_rows(path, data, notes)
-
-
-def _file_entries(
-    rows: Iterable[Row], columns: Columns, root: ImageRoot, facts: Facts
-) -> Iterator[tuple[str, _Entry]]:
+def _file_records(
+    rows: Iterable[Row], columns: Columns, root: ImageRoot, info: IndexInfo
+) -> Iterator[tuple[str, Record]]:
+    """A record for each row, by its image's path. Files are looked up later, once for each image."""
     remarks, example = 0, ""
     for row in rows:
-        cell, (captions, label) = (
-            str(image_in(row.cells.get(columns.image))),
-            _captions_and_label(row, columns),
-        )
+        cell = str(image_in(row.cells.get(columns.image)))
+        captions, label = _captions_and_label(row, columns)
         if not row.problem and not (captions or label or names_an_image(cell) or root.find(cell)):
             remarks, example = remarks + 1, example or row.place  # a footer or a comment
         elif cell:
-            yield root.path(cell), _Entry(cell, None, None, captions, label, None)
+            yield root.path(cell), Record(cell, None, 0, captions, label)
         else:
             yield row.place, _without_image(row)
     if remarks:
-        facts.notes.append(f"{remarks:,} rows, from {example}, have neither an image nor a caption.")
+        info.notes.append(f"{remarks:,} rows, from {example}, have neither an image nor a caption.")
 
 
-def _stored_entries(rows: Iterable[Row], columns: Columns, images: Path) -> Iterator[tuple[str, _Entry]]:
+def _stored_records(rows: Iterable[Row], columns: Columns, images: Path) -> Iterator[tuple[str, Record]]:
     with atomically(images, contested=True) as temporary, open(temporary, "wb") as file:
         for row in rows:
             cell = row.cells.get(columns.image)
@@ -125,34 +120,55 @@ def _stored_entries(rows: Iterable[Row], columns: Columns, images: Path) -> Iter
                 yield row.place, _without_image(row)
                 continue
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
-            where, digest = [file.tell(), file.write(image)], probe_digest(io.BytesIO(image), 0, len(image))
-            yield (
-                xxhash.xxh3_128_hexdigest(image),
-                _Entry(key, where, digest, *_captions_and_label(row, columns), None),
-            )
+            location = [file.tell(), file.write(image)]
+            digest = probe_digest(io.BytesIO(image), 0, len(image))
+            captions, label = _captions_and_label(row, columns)
+            yield xxhash.xxh3_128_hexdigest(image), Record(key, location, digest, captions, label)
 
 
-def _without_image(row: Row) -> _Entry:
-    return _Entry(row.place, "", draw(row.place), [], None, row.problem or "the image cell is empty")
+def _without_image(row: Row) -> Record:
+    return Record(row.place, "", draw(row.place), problem=row.problem or "the image cell is empty")
 
 
 def _locate(cell: str, root: ImageRoot) -> tuple[str, int, str | None]:
     if path := root.find(cell):
-        return path, *examine(path)
+        return path, *probe_image_file(path)
     return root.path(cell), draw(ascii(cell)), f"the image is not found at {root.path(cell)}"
 
 
 def _captions_and_label(row: Row, columns: Columns) -> tuple[list[str], str | None]:
-    captions = [text for name in columns.captions for text in texts_in(_unlisted(row.cells.get(name)))]
+    captions = [text for name in columns.captions for text in texts_in(_parse_list(row.cells.get(name)))]
     label = row.cells.get(columns.label) if columns.label else None
     labels = texts_in(int(label) if isinstance(label, float) and label.is_integer() else label)
     return captions, labels[0] if labels else None
 
 
-def _unlisted(cell: object) -> object:
+def _parse_list(cell: object) -> object:
     """pandas writes a list of captions into one cell as `['a dog', 'a puppy']`."""
     if isinstance(cell, str) and cell.startswith(("['", '["')) and len(cell) <= MAX_CAPTION_CHARACTERS:
         unreadable = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
         with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(cell)
     return cell
+
+
+def _grouped(rows: Iterable[tuple[str, Record]], scratch: Path) -> Iterator[list[Record]]:
+    """Group records by name, in order of first appearance. They wait on disk, to keep RAM flat."""
+    offsets, digests = array("Q", [0]), array("Q")
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for name, value in rows:
+            digests.append(xxhash.xxh3_64_intdigest(name.encode("utf-8", "surrogatepass")))
+            offsets.append(offsets[-1] + spool.write(json.dumps([name, value]).encode()))
+        _, first_rows, owners = np.unique(digests, return_index=True, return_inverse=True)
+        owners = first_rows[owners]
+        del digests, first_rows
+        groups: dict[str, list[Record]] = {}  # more than one only if digests collide
+        latest = None
+        for row in np.argsort(owners, kind="stable"):
+            if owners[row] != latest:
+                yield from groups.values()
+                groups, latest = {}, owners[row]
+            spool.seek(offsets[row])
+            name, value = json.loads(spool.read(offsets[row + 1] - offsets[row]))
+            groups.setdefault(name, []).append(Record(*value))
+        yield from groups.values()

@@ -1,6 +1,7 @@
-"""Walks a tar file's headers. Nothing is ever extracted, so a member's name is only a name.
+"""Walks a tar file's headers. Nothing is extracted, so a member's name is never used as a path.
 
-`tarfile`'s own iteration ends in silence at a cut, at a damaged header and between two joined archives.
+`tarfile`'s own iteration stops without an error at a truncation, at a damaged header and between two
+joined archives, which would lose samples.
 """
 
 import bz2
@@ -13,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES
 
 BLOCK = tarfile.BLOCKSIZE
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2|txz)$", re.IGNORECASE)
@@ -54,7 +55,7 @@ def is_compressed(path: str) -> bool:
 
 @contextlib.contextmanager
 def open_tar(path: str) -> Iterator[IO[bytes]]:
-    """The file's plain bytes, whatever its name says. Seek only forwards."""
+    """The tar, decompressed if its first bytes call for it. Seeking backwards in that is slow."""
     decompressor = _decompressor(path)
     try:
         with (decompressor or open)(path, "rb") as file:

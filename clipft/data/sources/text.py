@@ -1,13 +1,16 @@
-"""Turns bytes into text. Unicode is read as it is, and chardet names any other encoding."""
+"""Turns bytes into text. Python decodes Unicode, and chardet detects any other encoding.
+
+chardet is not asked about Unicode: it is far slower, and misreads short UTF-16 and stray zero bytes.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 
-from clipft.data.limits import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.errors import DataError
 
-# With its rarer encodings in the running, chardet misreads more short captions.
+# chardet misreads more short captions if it may also choose rarer encodings.
 _CANDIDATES = (
     *("utf-8", "utf-16-le", "utf-16-be", "mac_roman", "cp850", "cp866", "cp874", "koi8-r", "iso8859-5"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
@@ -22,17 +25,17 @@ def decode_text(data: bytes, legacy: str | None, notes: list[str]) -> str:
     """`legacy` is `data.encoding`. Without it, the guess is added to `notes`."""
     text = data.decode(encoding := unicode_encoding(data), _errors(encoding))
     if _NOT_UTF8.search(text):
-        return data.decode(legacy_encoding(data, legacy, notes), "replace")
+        return data.decode(_legacy_encoding(data, legacy, notes), "replace")
     if "\0" in text and _ZERO_BYTES not in notes:
         notes.append(_ZERO_BYTES)
     return text
 
 
 def text_lines(path: str, legacy: str | None, notes: list[str]) -> Iterator[str]:
-    """A file's lines, with their ends. A line that is valid UTF-8 stays so, whatever the others are."""
+    """A file's lines, with their ends. Joined files can mix encodings, so UTF-8 is tried line by line."""
     for line in _lines(path):
         if not line.isascii() and _NOT_UTF8.search(line):
-            legacy = legacy_encoding(b"" if legacy else _sample(path), legacy, notes)
+            legacy = _legacy_encoding(b"" if legacy else _legacy_lines(path), legacy, notes)
             line = line.encode("utf-8", "surrogateescape").decode(legacy, "replace")
         yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte order marks
 
@@ -42,7 +45,12 @@ def unicode_encoding(start: bytes) -> str:
     return json.detect_encoding(start)
 
 
-def legacy_encoding(data: bytes, chosen: str | None, notes: list[str]) -> str:
+def file_encoding(path: str) -> str:
+    with open(path, "rb") as file:
+        return unicode_encoding(file.read(4))
+
+
+def _legacy_encoding(data: bytes, chosen: str | None, notes: list[str]) -> str:
     """The encoding of text that is not Unicode."""
     if chosen:
         try:
@@ -69,8 +77,7 @@ def _errors(encoding: str) -> str:
 
 
 def _lines(path: str) -> Iterator[str]:
-    with open(path, "rb") as start:
-        encoding = unicode_encoding(start.read(4))
+    encoding = file_encoding(path)
     with open(path, encoding=encoding, errors=_errors(encoding)) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
             if len(line) > MAX_TEXT_BYTES:
@@ -80,8 +87,8 @@ def _lines(path: str) -> Iterator[str]:
             yield line
 
 
-def _sample(path: str) -> bytes:
-    """The lines that are not UTF-8. They may be few and far down, and the rest would drown them out."""
+def _legacy_lines(path: str) -> bytes:
+    """Only the lines that are not UTF-8, because they may be too few or too late for chardet to see."""
     sample = bytearray()
     for line in filter(_NOT_UTF8.search, _lines(path)):
         sample += line.encode("utf-8", "surrogateescape")

@@ -1,53 +1,61 @@
-"""A source's samples in one file on disk, read one at a time so that RAM does not grow with the data.
+"""Index files, which list a source's samples on disk so that RAM does not grow with the data.
 
-Layout: a fixed header, one JSON line a sample, the lines' offsets, the pictures' digests, and JSON facts.
+A file holds a fixed header, one JSON line per record, the lines' offsets, the pictures' digests, and the
+`IndexInfo` as JSON. `IndexCache` keeps the files, and rebuilds one when its source changes.
 """
 
 import json
+import os
 import struct
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
+from filelock import FileLock
 
-from clipft.data.io_errors import with_retries
+from clipft.config.schema import CacheConfig
+from clipft.data.io_errors import caching, with_retries
 from clipft.errors import DataError
 from clipft.util.files import atomically
+from clipft.util.hashing import digest_of
+from clipft.util.host import cache_root
 
 INDEX_VERSION = 1
 _MAGIC = b"clipftix"
 _HEADER = struct.Struct("<8sIQQ16s")  # magic, version, samples, where the offsets start, content digest
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
 class Record(NamedTuple):
     key: str
-    where: Any  # a file's path, or [offset, size] in a shard
-    digest: int
-    captions: list[str]
-    label: str | None
-    problem: str | None
+    location: Any  # a file's path, or [offset, size] in a shard
+    digest: int  # of the picture; see `probe_digest`
+    captions: Sequence[str] = ()
+    label: str | None = None
+    problem: str | None = None  # why the sample is skipped
+    extras: Mapping[str, Any] | None = None  # JSON values, which become `Sample.extras`
 
 
 @dataclass
-class Facts:
-    """What indexing learnt beside the samples."""
+class IndexInfo:
+    """What an index stores about the source as a whole."""
 
-    stamp: str = ""  # the state of the files that were read
+    stamp: str = ""  # from `file_stamp`; the index is rebuilt when it changes
     watched: list[str] = field(default_factory=list)  # more paths that the stamp covers
     notes: list[str] = field(default_factory=list)
-    damage: str | None = None
+    damage: str | None = None  # why a shard could not be read to its end
 
 
 @dataclass(frozen=True)
 class Index:
     path: Path
     size: int
-    digest: str  # of keys, pictures and words; not of where they lie
-    facts: Facts
+    digest: str  # of the records without their locations, so moving the data does not change it
+    info: IndexInfo
     _header: bytes
     _offsets_at: int
 
@@ -81,7 +89,7 @@ class Index:
 
 
 def read_index(path: Path) -> Index | None:
-    """None where the file is missing, cut short or of another version: an index can always be rebuilt."""
+    """None if the file is missing, cut short or of another version, so that the caller rebuilds it."""
     try:
         with open(path, "rb") as file:
             header = file.read(_HEADER.size)
@@ -89,25 +97,78 @@ def read_index(path: Path) -> Index | None:
             if (magic, version) != (_MAGIC, INDEX_VERSION):
                 return None
             file.seek(offsets_at + 16 * size + 8)
-            return Index(path, size, digest.hex(), Facts(**json.load(file)), header, offsets_at)
+            return Index(path, size, digest.hex(), IndexInfo(**json.load(file)), header, offsets_at)
     except (OSError, ValueError, TypeError, OverflowError, struct.error):
         return None
 
 
-def write_index(path: Path, records: Iterable[Record], facts: Facts) -> Index:
-    """`facts` is stored after `records` is used up, so the code that yields them may add to it."""
+def write_index(path: Path, records: Iterable[Record], info: IndexInfo) -> Index:
+    """`info` is written last, so the code that yields `records` may still add to it."""
     offsets, digests, content = array("Q", [_HEADER.size]), array("Q"), xxhash.xxh3_128()
     with atomically(path, contested=True) as temporary, open(temporary, "wb") as file:
         file.seek(_HEADER.size)
         for record in records:
-            offsets.append(offsets[-1] + file.write(json.dumps(record).encode() + b"\n"))
+            # Empty extras are left out, so that such data keeps the digest that checkpoints have recorded.
+            *fields, extras = record
+            optional = [extras] if extras else []
+            offsets.append(offsets[-1] + file.write(json.dumps(fields + optional).encode() + b"\n"))
             digests.append(record.digest)
-            identity = (record.key, record.digest, record.captions, record.label, bool(record.problem))
-            content.update(json.dumps(identity).encode())
+            identity = [record.key, record.digest, record.captions, record.label, bool(record.problem)]
+            content.update(_SORTED_JSON.encode(identity + optional).encode())
         for column in (offsets, digests):
             file.write(np.asarray(column, "<u8").data)
-        file.write(json.dumps(asdict(facts)).encode())
+        file.write(json.dumps(asdict(info)).encode())
         header = _HEADER.pack(_MAGIC, INDEX_VERSION, len(digests), offsets[-1], content.digest())
         file.seek(0)
         file.write(header)
-    return Index(path, len(digests), content.hexdigest(), facts, header, offsets[-1])
+    return Index(path, len(digests), content.hexdigest(), info, header, offsets[-1])
+
+
+class IndexCache:
+    """Indexes by name. One process builds an index while the others wait for it."""
+
+    def __init__(self, cache: CacheConfig) -> None:
+        self.folder = cache_root(cache.dir).absolute() / "indexes" / f"v{INDEX_VERSION}"
+
+    def _current(self, name: object, stamp: Callable[[IndexInfo], str]) -> Index | None:
+        index = self.last_built(name)
+        return index if index and index.info.stamp == stamp(index.info) else None
+
+    def get(
+        self, name: object, stamp: Callable[[IndexInfo], str], scan: Callable[[IndexInfo], Iterable[Record]]
+    ) -> Index:
+        def scan_and_stamp(info: IndexInfo) -> Iterator[Record]:
+            yield from scan(info)
+            info.stamp = stamp(info)
+
+        if index := self._current(name, stamp):
+            return index
+        path, info = self._path(name), IndexInfo()
+        with caching(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                return self._current(name, stamp) or write_index(path, scan_and_stamp(info), info)
+
+    def last_built(self, name: object) -> Index | None:
+        """The stored index, without checking whether its source has changed since."""
+        return read_index(self._path(name))
+
+    def images_path(self, name: object) -> Path:
+        """The file for images that are copied out of a table."""
+        return self._path(name).with_suffix(".bin")
+
+    def _path(self, name: object) -> Path:
+        return self.folder / f"{digest_of(name)}.idx"
+
+
+def file_stamp(paths: Iterable[str]) -> str:
+    """A digest of these paths' sizes and modification times."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        try:
+            status = os.stat(path)
+            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        except (OSError, ValueError):
+            state = "missing"
+        digest.update(f"{path!a} {state}".encode())
+    return digest.hexdigest()

@@ -1,22 +1,23 @@
-"""The unit that the sample order works on: one shard, one table or one folder."""
+"""A part is one shard, one table or one folder. Datasets are made of parts."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
+from clipft.data.batch import Skip
 from clipft.data.sample import ImageFile, Picture, Sample, ShardMember
 from clipft.data.storage.index import Index
 from clipft.errors import DataError
-from clipft.util.hashing import digest_of
 
 
 @dataclass
-class Demand:
-    """How the reader tells a fetch that is running ahead of it that it now waits, or has left."""
+class FetchEvents:
+    """How the reader tells a background fetch that it now waits for the shard, or no longer wants it."""
 
     needed: threading.Event = field(default_factory=threading.Event)
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -24,21 +25,21 @@ class Demand:
 
 class Part(ABC):
     source: str  # shown to the user, so free of credentials
-    identity: str  # changes with the content, and not with the place
+    identity: str  # a digest of the content, which moving the files does not change
     count: int | None
     notes: Sequence[str] = ()
     staged = False  # its pictures can be read only after `open` has put it in the shard cache
-    remote = False  # and so can everything else about it
+    remote = False  # its keys and captions, too, can be read only after `open`
 
     @abstractmethod
     def sample(self, row: int) -> Sample: ...
 
-    def open(self, demand: Demand) -> "Part":
-        """The part with a known count and readable pictures, for as long as the result is referred to."""
+    def open(self, events: FetchEvents) -> "Part":
+        """Fetch the part if it is staged. The copy stays in the cache while the result is referred to."""
         return self
 
-    def recall_count(self) -> int | None:
-        """The count, where it can be had without a download."""
+    def cached_count(self) -> int | None:
+        """The count, if it is known without a download."""
         return self.count
 
     def picture_digests(self) -> np.ndarray:
@@ -49,36 +50,28 @@ class Part(ABC):
 
 
 class IndexedPart(Part):
-    """Image files, or stretches of the one file `shard`."""
+    """Samples listed in an index. Their pictures are files, or byte ranges of the file `shard`."""
 
-    def __init__(self, index: Index, source: str, shard: str = "") -> None:
+    def __init__(self, index: Index, source: str, shard: str | os.PathLike[str] = "") -> None:
         self.index, self.source, self.shard = index, source, shard
         self.identity, self.count = index.digest, index.size
-        self.notes = [f"{source}: {note}" for note in index.facts.notes]
+        self.notes = [f"{source}: {note}" for note in index.info.notes]
 
     def sample(self, row: int) -> Sample:
-        key, where, digest, captions, label, problem = self.index.record(row)
-        picture: Picture = (
-            ImageFile(where)
-            if isinstance(where, str)
-            else ShardMember(self.shard, where[0], where[1], digest)
-        )
-        return Sample(key, self.source, picture, tuple(captions), label, problem)
+        key, location, digest, captions, label, problem, extras = self.index.record(row)
+        picture: Picture
+        if isinstance(location, str):
+            picture = ImageFile(location)
+        else:
+            picture = ShardMember(os.fspath(self.shard), location[0], location[1], digest)
+        return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {})
 
     def picture_digests(self) -> np.ndarray:
         return self.index.picture_digests()
 
 
-class Selection(Part):
-    """Some rows of another part."""
+class Source(NamedTuple):
+    """What one location holds."""
 
-    def __init__(self, whole: Part, rows: np.ndarray) -> None:
-        self.whole, self.rows = whole, rows
-        self.source, self.count, self.staged = whole.source, len(rows), whole.staged
-        self.identity = digest_of(whole.identity, xxhash.xxh3_64_hexdigest(rows.astype("<u8").tobytes()))
-
-    def sample(self, row: int) -> Sample:
-        return self.whole.sample(int(self.rows[row]))
-
-    def open(self, demand: Demand) -> Part:
-        return Selection(self.whole.open(demand), self.rows) if self.staged else self
+    parts: list[Part]
+    skipped: Sequence[Skip] = ()  # shards that are missing or damaged

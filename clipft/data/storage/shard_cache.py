@@ -1,4 +1,4 @@
-"""Plain copies of remote and compressed shards, within a limit, shared by every process of a machine.
+"""Uncompressed local copies of remote and compressed shards, shared by every process of a machine.
 
 A file in use holds a shared `flock`, which the system drops when its process dies. Eviction takes the
 least recently used of the files that it can lock.
@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from clipft.config.schema import CacheConfig
 from clipft.data.io_errors import caching
-from clipft.data.storage.part import Demand
+from clipft.data.storage.part import FetchEvents
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.hashing import digest_of
@@ -32,7 +32,7 @@ class Cancelled(Exception):
 
 
 class NoRoom(Exception):
-    """Everything in the cache is in use, and this shard's turn has not come."""
+    """Every file in the cache is in use, and this shard is not needed yet."""
 
 
 class Lease:
@@ -42,12 +42,15 @@ class Lease:
         self.path = str(path)
         weakref.finalize(self, os.close, descriptor)
 
+    def __fspath__(self) -> str:
+        return self.path
 
-class Writer:
-    """Claims room before it writes, by the file's length, which other processes can see."""
 
-    def __init__(self, cache: "ShardCache", file: IO[bytes], source: str, demand: Demand) -> None:
-        self._cache, self._file, self._source, self._demand = cache, file, source, demand
+class CacheWriter:
+    """Reserves space before writing by extending the file, so that other processes count it."""
+
+    def __init__(self, cache: "ShardCache", file: IO[bytes], source: str, events: FetchEvents) -> None:
+        self._cache, self._file, self._source, self._demand = cache, file, source, events
         self._claimed = 0
 
     @property
@@ -61,7 +64,7 @@ class Writer:
                 "Raise cache.shards."
             )
         if size > self._claimed:
-            with self._cache.guarded(), self._cache.locked():
+            with self._cache.locked():
                 if not self._cache.make_room(size - self._claimed):
                     if not self._demand.needed.is_set():
                         raise NoRoom(size)
@@ -74,7 +77,7 @@ class Writer:
             raise Cancelled
         if (end := self.written + len(data)) > self._claimed:
             self.expect(max(end, min(end + min(end // 8, 64 * MIB), self._cache.limit)))
-        with self._cache.guarded():
+        with caching(self._cache.folder):
             self._file.write(data)
 
     def restart(self) -> None:
@@ -89,7 +92,7 @@ class ShardCache:
 
     def find(self, name: object) -> Lease | None:
         path = self._path(name)
-        with self.guarded(), self.locked():
+        with self.locked():
             try:
                 descriptor = os.open(path, os.O_RDONLY)
             except FileNotFoundError:
@@ -99,32 +102,31 @@ class ShardCache:
                 os.utime(path)
             return Lease(path, descriptor)
 
-    def get(self, name: object, source: str, demand: Demand, fill: Callable[[Writer], None]) -> Lease:
-        """One process fills the file while the others wait. A fetch ahead of its turn waits for room."""
+    def get(
+        self, name: object, source: str, events: FetchEvents, fill: Callable[[CacheWriter], None]
+    ) -> Lease:
+        """One process fills the file while the others wait. A prefetch also waits for free space."""
         while True:
             try:
-                return self.find(name) or self._add(name, source, demand, fill)
+                return self.find(name) or self._add(name, source, events, fill)
             except NoRoom as shortage:
                 wanted = shortage.args[0]
-            while not demand.needed.wait(_POLL_SECONDS):
-                if demand.cancelled.is_set():
+            while not events.needed.wait(_POLL_SECONDS):
+                if events.cancelled.is_set():
                     raise Cancelled
-                with self.guarded(), self.locked():
+                with self.locked():
                     if self.make_room(wanted):
                         break
 
-    def discard(self, lease: Lease) -> None:
-        Path(lease.path).unlink(missing_ok=True)
-
-    def locked(self) -> FileLock:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / "room.lock")
-
-    def guarded(self) -> contextlib.AbstractContextManager[None]:
-        return caching(self.folder)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with caching(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "room.lock"):
+                yield
 
     def make_room(self, size: int) -> bool:
-        """Call it under `locked`."""
+        """Evict unused files until `size` more bytes fit, and say whether they do. Needs `locked`."""
         files = {}
         for path in self.folder.iterdir():
             if path.suffix in (".tar", ".part"):
@@ -148,10 +150,12 @@ class ShardCache:
                 "cache is past it for now. Raise cache.shards, or lower data.shuffle_shards in a new run."
             )
 
-    def _add(self, name: object, source: str, demand: Demand, fill: Callable[[Writer], None]) -> Lease:
+    def _add(
+        self, name: object, source: str, events: FetchEvents, fill: Callable[[CacheWriter], None]
+    ) -> Lease:
         path = self._path(name)
         partial = path.with_suffix(".part")
-        with self.guarded(), FileLock(path.with_suffix(".lock")):
+        with caching(self.folder), FileLock(path.with_suffix(".lock")):
             if lease := self.find(name):
                 return lease
             with self.locked():
@@ -160,7 +164,7 @@ class ShardCache:
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
             try:
                 with open(descriptor, "wb", closefd=False) as file:
-                    fill(Writer(self, file, source, demand))
+                    fill(CacheWriter(self, file, source, events))
                     file.truncate()
                 os.fsync(descriptor)
                 with self.locked():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from clipft.data.io_errors import retry
-from clipft.data.storage.shard_cache import Cancelled, NoRoom, Writer
+from clipft.data.storage.shard_cache import CacheWriter, Cancelled, NoRoom
 from clipft.errors import ClipftError, DataError, first_line, require
 from clipft.util.locations import is_command, redact, redact_text
 from clipft.util.units import MIB
@@ -62,7 +62,7 @@ def status_of(url: str) -> Status:
     return _retried(ask, url)
 
 
-def download(url: str, size: int | None, writer: Writer) -> None:
+def download(url: str, size: int | None, writer: CacheWriter) -> None:
     def attempt() -> None:
         writer.restart()
         with contextlib.closing(_blocks(url, size)) as blocks:
@@ -98,19 +98,19 @@ def matching(pattern: str) -> list[str]:
 
 
 def _retried(attempt: Callable[[], T], url: str) -> T:
-    def may_pass(error: BaseException) -> bool:
+    def is_transient(error: BaseException) -> bool:
         return isinstance(error, Exception) and not (
             isinstance(error, _OUR_ERRORS) or _explain(error, url)[1]
         )
 
     try:
-        return retry(attempt, RETRY_SECONDS, may_pass)
+        return retry(attempt, RETRY_SECONDS, is_transient)
     except _OUR_ERRORS:
         raise
     except Exception as error:  # each store has errors of its own
-        reason, final = _explain(error, url)
+        reason, permanent = _explain(error, url)
     # Raised outside `except`, because the store's error may hold credentials.
-    if final:
+    if permanent:
         raise Unavailable(f"Cannot fetch {redact(url)}: {reason}.\nCheck the address and your credentials.")
     raise DataError(
         f"Cannot fetch {redact(url)}: {reason}, after {len(RETRY_SECONDS) + 1} tries.\n"
@@ -119,7 +119,7 @@ def _retried(attempt: Callable[[], T], url: str) -> T:
 
 
 def _explain(error: BaseException, url: str) -> tuple[str, bool]:
-    """The reason, and whether another try is pointless."""
+    """The reason without credentials, and whether the failure is permanent."""
     refused = isinstance(error, FileNotFoundError | PermissionError)
     if is_http(url) and error.__cause__ and refused:  # fsspec calls every HTTP failure a missing file
         error, refused = error.__cause__, False
@@ -177,9 +177,9 @@ def _output_of(command: str) -> Iterator[bytes]:
             raise
         if status:
             messages.seek(max(0, messages.seek(0, os.SEEK_END) - 300))
-            said = " ".join(messages.read().decode(errors="replace").splitlines()[-1:])
+            last_line = " ".join(messages.read().decode(errors="replace").splitlines()[-1:])
             failure = PermissionError if status in (126, 127) else ConnectionError  # the shell cannot run it
-            raise failure(f"the command exited with code {status}{f' ({said})' if said else ''}")
+            raise failure(f"the command exited with code {status}{f' ({last_line})' if last_line else ''}")
 
 
 def _file_system(url: str) -> Any:

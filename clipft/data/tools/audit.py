@@ -1,26 +1,38 @@
-"""What a dataset holds and what is wrong with it, from one pass that decodes every picture."""
+"""What `clipft inspect` shows: an audit that decodes every picture, and a contact sheet."""
 
+import base64
+import bisect
 import contextlib
+import io
 import itertools
 from array import array
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import xxhash
+from PIL import Image
 
 from clipft.data.batch import Skip
-from clipft.data.loading.decode import Described, describe
+from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
 from clipft.data.tools.scan import scan_pictures
 from clipft.reporting import console
+from clipft.reporting.console import inert_html
 from clipft.util.preprocessing import Preprocessing
 
 MAX_EXAMPLES = 10
 MAX_LISTED_SKIPS = 1000  # of each kind
+SHEET_PAIRS = 48
+_STYLE = (
+    "body{font:14px sans-serif;margin:2em}section{display:flex;flex-wrap:wrap;gap:1em}"
+    "figure{margin:0;width:224px;overflow-wrap:anywhere}img{width:100%;image-rendering:pixelated}"
+    "small{color:#666}del{color:#b00}p{margin:.3em 0}"
+)
 
 
 class Audit:
@@ -72,16 +84,16 @@ class Audit:
                 "cut_examples": self._cut_examples,
             },
             "labels": dict(self._labels.most_common()),
-            "duplicates": self._finding(repeats),
+            "duplicates": self._count_and_examples(repeats),
             "bad": {"count": self._skipped.counts.total(), "samples": [asdict(skip) for skip in listed]},
             "notes": self.dataset.notes,
         }
 
     def overlap_with(self, other: "Audit") -> dict[str, Any]:
         """The samples here whose image file is also in `other`."""
-        return self._finding(np.flatnonzero(np.isin(self._image_ids, other._image_ids)))
+        return self._count_and_examples(np.flatnonzero(np.isin(self._image_ids, other._image_ids)))
 
-    def _add(self, sample: Sample, image: Described) -> None:
+    def _add(self, sample: Sample, image: ImageInfo) -> None:
         self._image_ids.append(image.image_id)
         self._positions.append(self._seen)
         self._widths[image.width] += 1
@@ -97,8 +109,8 @@ class Audit:
         if max(lengths) > self._preprocessing.context_length and len(self._cut_examples) < MAX_EXAMPLES:
             self._cut_examples.append(sample.key)
 
-    def _finding(self, usable_rows: np.ndarray) -> dict[str, Any]:
-        """Keys are not kept, so the first few are looked up again."""
+    def _count_and_examples(self, usable_rows: np.ndarray) -> dict[str, Any]:
+        """The count of these rows and their first few keys, which are read again because none are kept."""
         wanted = {self._positions[row] for row in usable_rows[:MAX_EXAMPLES]}
         with contextlib.closing(self.dataset.in_order()) as slots:
             early = enumerate(itertools.islice(slots, max(wanted, default=-1) + 1))
@@ -112,3 +124,48 @@ def _spread(counts: Counter[int]) -> dict[str, int] | None:
     values = sorted(counts)
     middle = np.searchsorted(np.cumsum([counts[value] for value in values]), counts.total() / 2)
     return {"min": values[0], "median": values[middle], "max": values[-1]}
+
+
+def contact_sheet(
+    datasets: Mapping[str, tuple[Dataset, bool]], preprocessing: Preprocessing, seed: int
+) -> str:
+    """An HTML page of pairs as the model sees them. Each dataset's flag turns on random crops."""
+    page = [
+        f'<!doctype html><meta charset="utf-8"><title>Contact sheet</title><style>{_STYLE}</style>',
+        "<h1>Contact sheet</h1><p>Words that the tokenizer cuts off are <del>struck out</del>.</p>",
+    ]
+    for title, (dataset, augment) in datasets.items():
+        page += [
+            f"<h2>{inert_html(title)}</h2><section>",
+            *_figures(dataset, augment, preprocessing, seed),
+            "</section>",
+        ]
+    return "\n".join(page)
+
+
+def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: int) -> Iterator[str]:
+    """The first pairs of the run, with the crops that they will get."""
+    spec = preprocessing.image
+    with contextlib.closing(dataset.first_epoch(seed)) as slots:
+        for slot in itertools.islice(slots, SHEET_PAIRS):
+            sample = dataset.sample(slot)
+            crop_seed = slot.crop_seed(seed) if augment else None
+            decoded = sample.problem or decode_pictures([(sample.picture, crop_seed)], spec)[0]
+            if isinstance(decoded, str):
+                continue
+            file = io.BytesIO()
+            Image.frombytes("RGB", spec.size[::-1], decoded.pixels).save(file, "PNG")
+            source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            captions = "".join(_caption_html(caption, preprocessing) for caption in sample.captions[:5])
+            key = inert_html(sample.key)
+            yield f'<figure><img alt="" src="{source}"><small>{key}</small>{captions}</figure>'
+
+
+def _caption_html(caption: str, preprocessing: Preprocessing) -> str:
+    def is_cut(length: int) -> bool:
+        return preprocessing.count_tokens(caption[:length]) > preprocessing.context_length
+
+    if not is_cut(len(caption)):
+        return f"<p>{inert_html(caption)}</p>"
+    kept = bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
+    return f"<p>{inert_html(caption[:kept])}<del>{inert_html(caption[kept : kept + 200])}</del></p>"

@@ -14,17 +14,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from clipft.config.schema import CacheConfig
-from clipft.data.batch import Position, Skip
+from clipft.data.batch import Skip
+from clipft.data.loading.decode import RecodedImage, recode
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
-from clipft.data.sources.contents import PACKED_FIELD, PACKED_VERSION, Choices
-from clipft.data.sources.manifest import MANIFEST, Stated, manifest_files, read_manifest
-from clipft.data.sources.members import scan_shard
+from clipft.data.sources.manifest import MANIFEST, ManifestEntry, local_manifest, manifest_files
+from clipft.data.sources.members import PACKED_FIELD, PACKED_VERSION, ShardOptions, scan_shard
 from clipft.data.sources.shards import index_shard, shards_in
-from clipft.data.storage.index import Facts, write_index
-from clipft.data.storage.index_cache import IndexCache
-from clipft.data.tools.recode import Recoded, recode
+from clipft.data.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.tools.scan import scan_pictures
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
@@ -46,44 +44,43 @@ class PackOptions:
 
 
 @dataclass
-class Packed:
-    shards: dict[str, Stated] = field(default_factory=dict)
+class PackSummary:
+    shards: dict[str, ManifestEntry] = field(default_factory=dict)
     samples: int = 0
     shrunk: int = 0
     converted: int = 0
     skipped: SkipTally = field(default_factory=SkipTally)
 
 
-def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) -> Packed:
-    """No shard gets its name until all are written, so a pack that stops leaves nothing to train on."""
-    packed = Packed()
+def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) -> PackSummary:
+    """Shards are moved into `out` only when all are written, so a failed pack leaves no partial set."""
+    summary = PackSummary()
     try:
         with _staging(out) as staging:
             replaced = _earlier_shards(out, options.overwrite)
-            with contextlib.closing(_samples(dataset, options, packed, staging / SKIPPED)) as samples:
+            with contextlib.closing(_samples(dataset, options, summary, staging / SKIPPED)) as samples:
                 for number, first in enumerate(samples):
                     name = f"{number:06d}.tar"
-                    packed.shards[name] = _write_shard(
-                        _part(staging, name), itertools.chain([first], samples), options
+                    summary.shards[name] = _write_shard(
+                        _staged_path(staging, name), itertools.chain([first], samples), options
                     )
-            if not packed.samples:
-                raise DataError(f"No sample could be packed.\n{packed.skipped.describe()}")
-            _publish(staging, out, packed.shards, replaced)
+            if not summary.samples:
+                raise DataError(f"No sample could be packed.\n{summary.skipped.describe()}")
+            _publish(staging, out, summary.shards, replaced)
     except OSError as error:
         raise ClipftError(
             f"Cannot write shards to {out}: {error.strerror or error}. Choose another out=."
         ) from error
     indexes = IndexCache(cache)
-    for name in packed.shards:
-        index_shard(str(out / name), Choices(), indexes)
-    return packed
+    for name in summary.shards:
+        index_shard(str(out / name), ShardOptions(), indexes)
+    return summary
 
 
 def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
     present = [Path(path) for path in shards_in(str(out)) if os.path.lexists(path)]
-    manifest = out / MANIFEST
-    ours = read_manifest(str(out), manifest.read_bytes()) if manifest.is_file() else {}
-    if any(path.name not in ours for path in present) or (manifest.exists() and not ours):
+    ours = local_manifest(str(out))
+    if any(path.name not in ours for path in present) or ((out / MANIFEST).exists() and not ours):
         raise DataError(
             f"{out} holds shards or a {MANIFEST} that `clipft pack` did not write. Choose another out=."
         )
@@ -108,42 +105,41 @@ def _staging(out: Path) -> Iterator[Path]:
         raise DataError(f"Another `clipft pack` is writing to {out}. Choose another out=.") from None
 
 
-def _part(staging: Path, name: str) -> Path:
+def _staged_path(staging: Path, name: str) -> Path:
     return staging / name.replace(".tar", ".part")
 
 
 def _samples(
-    dataset: Dataset, options: PackOptions, packed: Packed, log_path: Path
+    dataset: Dataset, options: PackOptions, summary: PackSummary, log_path: Path
 ) -> Generator[_Members, None, None]:
     with (
         open(log_path, "w", encoding="utf-8") as log,
-        contextlib.closing(dataset.shuffled(options.seed, Position())) as slots,
+        contextlib.closing(dataset.first_epoch(options.seed)) as slots,
         console.progress("Packing", dataset.size) as advance,
     ):
 
         def leave_out(skip: Skip) -> None:
-            packed.skipped.add(skip)
+            summary.skipped.add(skip)
             print(json.dumps(asdict(skip)), file=log)
 
         for skip in dataset.skipped:
             leave_out(skip)
-        epoch = itertools.takewhile(lambda slot: slot.epoch == 0, slots)
-        for slot, sample, image in scan_pictures(dataset, epoch, options.workers, recode, options.max_side):
+        for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, options.max_side):
             advance()
             if isinstance(image, str):
                 leave_out(Skip(sample.key, sample.source, image))
                 continue
             stored = slot.part.sample(slot.row)
             label = sample.label if dataset.labeller.class_names else stored.label
-            yield _members(packed.samples, image, sample, {"captions": stored.captions, "label": label})
-            packed.samples += 1
-            packed.shrunk += image.shrunk
-            packed.converted += image.converted
+            yield _members(summary.samples, image, sample, {"captions": stored.captions, "label": label})
+            summary.samples += 1
+            summary.shrunk += image.shrunk
+            summary.converted += image.converted
 
 
-def _members(number: int, image: Recoded, sample: Sample, words: dict[str, object]) -> _Members:
-    """Named by number, since webdataset cuts a name at its first dot. The text is for other tools."""
-    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key} | {k: v for k, v in words.items() if v}
+def _members(number: int, image: RecodedImage, sample: Sample, annotations: dict[str, object]) -> _Members:
+    """Named by number, since webdataset cuts a name at its first dot. The .txt is for other tools."""
+    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key} | {k: v for k, v in annotations.items() if v}
     contents = {
         image.extension: image.data,
         "txt": sample.captions[0].encode(),
@@ -152,7 +148,7 @@ def _members(number: int, image: Recoded, sample: Sample, words: dict[str, objec
     return {f"{number:09d}.{extension}": content for extension, content in contents.items()}
 
 
-def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -> Stated:
+def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -> ManifestEntry:
     with open(path, "wb") as file:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for members in itertools.islice(samples, options.shard_size):
@@ -164,13 +160,13 @@ def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) 
                     break
         file.flush()
         os.fsync(file.fileno())
-    facts = Facts()
-    index = write_index(path.with_name("index"), scan_shard(str(path), str(path), Choices(), facts), facts)
-    return Stated(index.size, path.stat().st_size, index.digest)
+    info = IndexInfo()
+    index = write_index(path.with_name("index"), scan_shard(str(path), str(path), ShardOptions(), info), info)
+    return ManifestEntry(index.size, path.stat().st_size, index.digest)
 
 
-def _publish(staging: Path, out: Path, shards: dict[str, Stated], replaced: Iterable[Path]) -> None:
-    """The manifest goes first: a set that lacks a shard it names is refused."""
+def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replaced: Iterable[Path]) -> None:
+    """The manifest moves first, so that a set left half moved is refused for its missing shards."""
     for path in replaced:
         path.unlink()
     for name, content in manifest_files(shards).items():
@@ -178,4 +174,4 @@ def _publish(staging: Path, out: Path, shards: dict[str, Stated], replaced: Iter
         (staging / name).replace(out / name)
     (staging / SKIPPED).replace(out / SKIPPED)
     for name in shards:
-        _part(staging, name).replace(out / name)
+        _staged_path(staging, name).replace(out / name)

@@ -13,7 +13,7 @@ from clipft.data.sample import BadSample, Picture, Sample
 from clipft.util.host import available_memory, usable_cores
 from clipft.util.units import MIB
 
-_PIECE_SIZE = 8
+_TASK_SIZE = 8
 _WORKER_BYTES = 512 * MIB
 
 R = TypeVar("R")
@@ -27,13 +27,13 @@ def scan_pictures(
     pending: deque[tuple[list[tuple[Slot, Sample]], Future[list[R | str]]]] = deque()
     with WorkerPool(workers) as pool:
         while True:
-            while len(pending) <= 2 * workers and (piece := list(itertools.islice(planned, _PIECE_SIZE))):
-                pictures = [sample.problem or sample.picture for _, sample in piece]
-                pending.append((piece, pool.submit(_work_on, pictures, work, arguments)))
+            while len(pending) <= 2 * workers and (task := list(itertools.islice(planned, _TASK_SIZE))):
+                pictures = [sample.problem or sample.picture for _, sample in task]
+                pending.append((task, pool.submit(_work_on, pictures, work, arguments)))
             if not pending:
                 return
-            piece, results = pending.popleft()
-            yield from ((*pair, result) for pair, result in zip(piece, results.result(), strict=True))
+            task, results = pending.popleft()
+            yield from ((*pair, result) for pair, result in zip(task, results.result(), strict=True))
 
 
 def _work_on(
