@@ -1,5 +1,6 @@
 import gzip
 import os
+import shlex
 import signal
 from collections import Counter
 
@@ -20,6 +21,7 @@ from data.kit import (
     PREPROCESSING,
     SPEC,
     contents,
+    evaluate,
     keys,
     pairs,
     picture,
@@ -110,6 +112,35 @@ def test_sources_are_mixed_by_weight(tmp_path, cache):
     dataset = open_datasets(DataConfig(train=(str(shards), str(folder)), weights=(1, 1)), cache, 0).train
     seen = Counter(map(int, keys(train(dataset, epochs=3))))
     assert seen == dict.fromkeys(range(30), 2) | dict.fromkeys(range(100, 110), 6)
+
+
+def test_a_source_with_a_tiny_weight_still_gives_a_sample_each_epoch(tmp_path, cache):
+    shards, folder = write_shards(tmp_path / "a", [9]), write_files(tmp_path / "b", pairs([100]))
+    dataset = open_datasets(DataConfig(train=(str(shards), str(folder)), weights=(1000, 1)), cache, 0).train
+    assert keys(train(dataset)).count("100") == 1
+
+
+def test_a_window_of_thousands_gives_each_sample_once(tmp_path, load):
+    members = [member for n in range(4100) for member in ((f"{n}.jpg", b"?"), (f"{n}.txt", "x"))]
+    slots = load(write(tmp_path / "0.tar", tar_bytes(members))).first_epoch(seed=0)
+    assert sorted(slot.row for slot in slots) == list(range(4100))
+
+
+def test_empty_remote_shards_at_the_end_of_an_epoch_lose_no_sample(tmp_path, load):
+    folder = shlex.quote(str(write_shards(tmp_path, [3, 0, 0])))
+    dataset = load(f"pipe:cat {folder}/{{000..002}}.tar", shuffle_shards=1)
+    batches = train(dataset, epochs=4)
+    assert [(batch.epoch, sorted(batch.keys)) for batch in batches] == [
+        (n, ["0", "1", "2"]) for n in range(4)
+    ]
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_only_augmented_pictures_differ_from_the_evaluation_view(tmp_path, load, augment):
+    dataset = load(write_shards(tmp_path, [1]))
+    with Loader(PREPROCESSING, 0, 0) as loader:
+        batch = next(loader.batches(dataset, batch_size=1, seed=0, start=Position(), augment=augment))
+    assert np.array_equal(batch.images, evaluate(dataset)[0].images) != augment
 
 
 def test_val_fraction_keeps_a_picture_and_its_copies_on_one_side(tmp_path, cache):
