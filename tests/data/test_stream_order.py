@@ -126,6 +126,17 @@ def test_a_window_of_thousands_gives_each_sample_once(tmp_path, load):
     assert sorted(slot.row for slot in slots) == list(range(4100))
 
 
+def test_an_epochs_last_batch_does_not_wait_for_the_next_epoch(tmp_path, load, monkeypatch):
+    def one_epoch(seed, start):
+        yield from slots
+        pytest.fail("the next epoch was opened, which may take a download")
+
+    dataset = load(write_shards(tmp_path, [3]))
+    slots = list(dataset.first_epoch(seed=0))
+    monkeypatch.setattr(dataset, "shuffled", one_epoch)
+    assert [len(batch.keys) for batch in train(dataset, batch_size=2)] == [2, 1]
+
+
 def test_empty_remote_shards_at_the_end_of_an_epoch_lose_no_sample(tmp_path, load):
     folder = shlex.quote(str(write_shards(tmp_path, [3, 0, 0])))
     dataset = load(f"pipe:cat {folder}/{{000..002}}.tar", shuffle_shards=1)

@@ -95,29 +95,27 @@ class _Layout:
     def __init__(self, root: str) -> None:
         self.root = root
         self.images = self.captioned = 0
-        self.image_folders: set[tuple[str, ...]] = set()
+        self.folders: set[tuple[str, ...]] = set()  # those that hold images
         self.metadata: dict[tuple[str, ...], str] = {}
         self.tables: list[str] = []
         for listing in _walk(root):
             for _, caption_file in listing.images():
                 self.images, self.captioned = self.images + 1, self.captioned + bool(caption_file)
-                self.image_folders.add(listing.parents)
+                self.folders.add(listing.parents)
             for name in filter(is_table_name, listing.files):
                 if name in METADATA_NAMES:
                     self.metadata.setdefault(listing.parents, os.path.join(listing.path, name))
                 elif not self.tables:
                     self.tables.append(os.path.join(listing.path, name))
         # Class or split folders begin at the first level where the images' paths differ.
-        levels = zip(*self.image_folders, strict=False)
-        self.shared_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-        self.subfolders = {
-            parents[self.shared_depth] for parents in self.image_folders if len(parents) > self.shared_depth
-        }
+        levels = zip(*self.folders, strict=False)
+        self.depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        self.subfolders = {parents[self.depth] for parents in self.folders if len(parents) > self.depth}
 
     def refuse_splits(self) -> None:
         splits = sorted(self.subfolders)
         if len(splits) > 1 and {name.lower() for name in splits} <= _SPLIT_NAMES and () not in self.metadata:
-            example = os.path.join(self.root, *min(self.image_folders)[: self.shared_depth], "train")
+            example = os.path.join(self.root, *min(self.folders)[: self.depth], "train")
             raise DataError(
                 f"{self.root} holds the splits {', '.join(splits)}. "
                 f"Name each one, as in data.train={example} data.val=…."
@@ -126,14 +124,12 @@ class _Layout:
     def class_depth(self) -> int | None:
         """The depth of the class folders, or None where the images have caption files instead."""
         if len(self.subfolders) > 1 and 2 * self.captioned <= self.images:
-            return self.shared_depth
+            return self.depth
         if self.captioned:
             return None
-        only_folder = (
-            min(self.image_folders)[-1] if len(self.image_folders) == 1 and self.shared_depth else None
-        )
+        only_folder = min(self.folders)[-1] if len(self.folders) == 1 and self.depth else None
         if only_folder and only_folder.lower() not in _NOT_CLASSES and not self.tables:
-            return self.shared_depth - 1
+            return self.depth - 1
         raise _no_captions(self.root, self.images, self.tables)
 
 

@@ -35,15 +35,15 @@ class RemotePart(Part):
     staged = remote = True
 
     def __init__(
-        self, url: str, stated: ManifestEntry, data: DataConfig, shard_cache: ShardCache, indexes: IndexCache
+        self, url: str, entry: ManifestEntry, data: DataConfig, shard_cache: ShardCache, indexes: IndexCache
     ) -> None:
-        self._url, self._stated, self._shard_cache, self._indexes = url, stated, shard_cache, indexes
+        self._url, self._entry, self._shard_cache, self._indexes = url, entry, shard_cache, indexes
         self._options, self._partial = ShardOptions.from_config(data), data.partial_shards
         self._index_name = ("remote shard", url, self._options)
         self._reported = False
-        self.source, self.count = redact(url), stated.samples
-        self._digest = stated.digest if self._options == ShardOptions() else None
-        self.identity = self._digest or digest_of(re.split(r"[/\s]", self.source)[-1], stated, self._options)
+        self.source, self.count = redact(url), entry.samples
+        self._digest = entry.digest if self._options == ShardOptions() else None
+        self.identity = self._digest or digest_of(re.split(r"[/\s]", self.source)[-1], entry, self._options)
 
     def sample(self, row: int) -> Sample:
         raise LookupError(f"{self.source} is read through the part that `open` gives.")
@@ -56,12 +56,12 @@ class RemotePart(Part):
 
     def open(self, events: FetchEvents) -> Part:
         status = Status(None, _this_launch()) if is_command(self._url) else transport.status_of(self._url)
-        if None not in (status.size, self._stated.size) and status.size != self._stated.size:
-            raise self._not_as_stated(f"{status.size:,} bytes", f"{self._stated.size:,}")
+        if None not in (status.size, self._entry.size) and status.size != self._entry.size:
+            raise self._mismatch(f"{status.size:,} bytes", f"{self._entry.size:,}")
         lease = self._fetch(status, events)
         index = self._indexes.get(
             self._index_name,
-            lambda _: f"{status.version} {self._stated.digest} {os.path.getsize(lease.path)}",
+            lambda _: f"{status.version} {self._entry.digest} {os.path.getsize(lease.path)}",
             lambda info: scan_shard(lease.path, self.source, self._options, info),
         )
         try:
@@ -73,16 +73,15 @@ class RemotePart(Part):
         return IndexedPart(index, self.source, lease)
 
     def _fetch(self, status: Status, events: FetchEvents) -> Lease:
-        name = (self._url, status.version, self._stated.digest)
+        name = (self._url, status.version, self._entry.digest)
         if lease := self._shard_cache.find(("unpacked", name)):
             return lease
         download = functools.partial(transport.download, self._url, status.size)
         lease = self._shard_cache.get(name, self.source, events, download)
         if not is_compressed(lease.path):
             return lease
-        plain = self._shard_cache.get(
-            ("unpacked", name), self.source, events, functools.partial(unpack, lease.path)
-        )
+        decompress = functools.partial(unpack, lease.path)
+        plain = self._shard_cache.get(("unpacked", name), self.source, events, decompress)
         Path(lease).unlink(missing_ok=True)
         return plain
 
@@ -93,9 +92,9 @@ class RemotePart(Part):
                 "Upload it again, or start a run on what is whole with data.partial_shards=true."
             )
         if self.count is not None and index.size != self.count:
-            raise self._not_as_stated(f"{index.size:,} samples", f"{self.count:,}")
+            raise self._mismatch(f"{index.size:,} samples", f"{self.count:,}")
         if self._digest and index.digest != self._digest:
-            raise self._not_as_stated("one set of samples", "another")
+            raise self._mismatch("one set of samples", "another")
         if not self._reported:  # the dataset's notes were printed before this shard was fetched
             self._reported = True
             if index.info.damage:
@@ -103,7 +102,7 @@ class RemotePart(Part):
             for note in filter(is_about_encoding, index.info.notes):
                 console.warn(f"{self.source}: {note}")
 
-    def _not_as_stated(self, found: str, stated: str) -> DataError:
+    def _mismatch(self, found: str, stated: str) -> DataError:
         return DataError(
             f"{self.source} has {found}, and the file that describes it says {stated}.\n"
             f"Upload the shard again, or mend the {MANIFEST}, {SIZES} or _stats.json beside it."
@@ -113,10 +112,10 @@ class RemotePart(Part):
 def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Source:
     manifest_of = functools.cache(_manifest_of)
     urls = [url for location in locations for url in _shards_at(location, manifest_of)]
-    stated = [ManifestEntry()] * len(urls) if is_command(urls[0]) else _entries_of(urls, manifest_of)
+    entries = [ManifestEntry()] * len(urls) if is_command(urls[0]) else _entries_of(urls, manifest_of)
     shard_cache, indexes = ShardCache(cache), IndexCache(cache)
     return Source(
-        [RemotePart(url, entry, data, shard_cache, indexes) for url, entry in zip(urls, stated, strict=True)]
+        [RemotePart(url, entry, data, shard_cache, indexes) for url, entry in zip(urls, entries, strict=True)]
     )
 
 
@@ -148,11 +147,11 @@ def _shards_at(location: str, manifest_of: _ManifestOf) -> list[str]:
 
 
 def _entries_of(urls: Sequence[str], manifest_of: _ManifestOf) -> list[ManifestEntry]:
-    stated = [
+    entries = [
         manifest_of(folder, query).get(name, ManifestEntry()) for folder, name, query in map(split_url, urls)
     ]
-    if any(entry.samples for entry in stated) or _from_stats(urls[0]).samples is None:
-        return stated
+    if any(entry.samples for entry in entries) or _from_stats(urls[0]).samples is None:
+        return entries
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
         return list(threads.map(_from_stats, urls))
 

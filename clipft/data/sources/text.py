@@ -22,7 +22,7 @@ _ZERO_BYTES = "some text holds zero bytes. If it is UTF-16, save it as UTF-8 or 
 
 
 def decode_text(data: bytes, legacy: str | None, notes: list[str]) -> str:
-    """`legacy` is `data.encoding`. Without it, the guess is added to `notes`."""
+    """`legacy` is `data.encoding`, for text that is not Unicode. If None, a guess is added to `notes`."""
     text = data.decode(encoding := unicode_encoding(data), _errors(encoding))
     if _NOT_UTF8.search(text):
         return data.decode(_legacy_encoding(data, legacy, notes), "replace")

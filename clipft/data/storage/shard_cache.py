@@ -50,7 +50,7 @@ class CacheWriter:
     """Reserves space before writing by extending the file, so that other processes count it."""
 
     def __init__(self, cache: "ShardCache", file: IO[bytes], source: str, events: FetchEvents) -> None:
-        self._cache, self._file, self._source, self._demand = cache, file, source, events
+        self._cache, self._file, self._source, self._events = cache, file, source, events
         self._claimed = 0
 
     @property
@@ -66,14 +66,14 @@ class CacheWriter:
         if size > self._claimed:
             with self._cache.locked():
                 if not self._cache.make_room(size - self._claimed):
-                    if not self._demand.needed.is_set():
+                    if not self._events.needed.is_set():
                         raise NoRoom(size)
                     self._cache.warn_of_overflow()
                 self._file.truncate(size)
             self._claimed = size
 
     def write(self, data: bytes) -> None:
-        if self._demand.cancelled.is_set():
+        if self._events.cancelled.is_set():
             raise Cancelled
         if (end := self.written + len(data)) > self._claimed:
             self.expect(max(end, min(end + min(end // 8, 64 * MIB), self._cache.limit)))
