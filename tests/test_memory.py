@@ -1,5 +1,6 @@
 import json
 import platform
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -73,6 +74,29 @@ def test_the_profile_matches_what_autograd_keeps_for_a_real_batch():
     assert sum(size for place, size in kept.items() if place not in weights) == pytest.approx(
         expected, rel=0.03
     )
+
+
+def print_growth(*words):
+    """Of the resident size during a run, in this process alone: as forecast, and as the kernel counted."""
+    allocator.configure()
+    assert cli("train", *words, "train.batch_size=2", "run.dir=warm-up") == 0  # loads the libraries' code
+    Path("/proc/self/clear_refs").write_text("5")  # resets the kernel's high-water mark
+    before = psutil.Process().memory_info().rss
+    assert cli("train", *words, "run.dir=run") == 0
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    parts = forecast(planner_for(*words).work, Plan(**summary("run")["plan"])).host
+    print(sum(parts.values()) - parts["runtime"], peak - before)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_the_forecast_matches_the_measured_peak():
+    class_folders("train", 256)
+    data = ("data=folder", "data.train=train", "train.batch_size=768", "train.steps=1")
+    process = processes.Process(print_growth, *TINY, *data, "memory=none")
+    assert process.wait() == 0, process.output
+    expected, measured = map(int, process.output.splitlines()[-1].split())
+    assert measured > 200 * MIB
+    assert expected == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize("gib", [2.5, 3, 4, 6, 20])

@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import torch
 
 import processes
 import troubles
-from clipft.parallel.group import joined
+from clipft.parallel.group import joined, launch_id
 from clipft.parallel.job import Job
 from support import (
     CAPTIONS,
@@ -184,6 +186,34 @@ def test_torchrun_restarts_from_the_last_checkpoint():
     assert agent.wait() == 0, agent.output
     assert "from step" in agent.output and "from step 0" not in agent.output
     assert [step for step, _ in losses("run")] == list(range(1, 41))
+
+
+def test_ranks_agree_on_a_new_name_in_a_store_that_outlives_their_launch():
+    store, wait = torch.distributed.FileStore("store", -1), timedelta(seconds=20)
+    with ThreadPoolExecutor(3) as pool:
+        launches = [
+            set(
+                pool.map(
+                    lambda rank: launch_id(torch.distributed.FileStore("store", -1), Job(rank, 3), wait),
+                    range(3),
+                )
+            )
+            for _ in range(2)
+        ]
+    assert [len(names) for names in launches] == [1, 1] and launches[0] != launches[1]
+    with pytest.raises(torch.distributed.DistStoreError, match="not every rank joined"):
+        launch_id(store, Job(0, 3), timedelta(seconds=0.2))
+
+
+def test_ranks_resume_together_when_only_one_machine_knows_of_the_restart():
+    assert cli("train", *RUN, "train.steps=2", "run.dir=run") == 0
+    first, second = processes.rank_environments()
+    ranks = [
+        processes.command("train", *RUN, "train.steps=3", "run.dir=run", env=env)
+        for env in (first, second | {"TORCHELASTIC_RESTART_COUNT": "1"})
+    ]
+    assert exit_codes(ranks) == [0, 0], ranks[0].output
+    assert "from step 2" in ranks[0].output and saved_steps("run") == [2, 3]
 
 
 def test_slurm_tasks_find_their_places(monkeypatch):

@@ -109,6 +109,8 @@ def test_a_run_that_cannot_be_written_resumes_into_a_new_folder(runs, killed):
         path.chmod(0o555)
     assert cli("resume", f"ckpt={killed}", "run.dir=new", "memory.offload=disk") == 0
     assert contents() == before
+    ids = [json.loads(Path(run, "run.json").read_text())["id"] for run in (killed, "new")]
+    assert ids[0] != ids[1]  # or both would write to one W&B run
     assert_same_run("new", runs / "unbroken")
 
 

@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from open_clip.loss import ClipLoss
 
+from clipft.models.encoder import Chunk
+from clipft.models.precision import Precision
 from clipft.util.devices import seed_generators
 from support import (
     CAPTIONS,
@@ -119,3 +122,55 @@ def test_compiled_blocks_need_a_bounded_number_of_graphs(monkeypatch):
                 step, random_batch(source, [caption + " again" * count for caption in CAPTIONS[:count]])
             )
     assert 0 < settled == len(graphs)
+
+
+def test_a_block_that_reaches_the_limit_on_graphs_says_so_and_goes_on(monkeypatch, capsys):
+    torch._dynamo.reset()
+    monkeypatch.setattr("clipft.models.towers._MAX_GRAPHS", 1)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    with built_step(*TINY, "train.compile=true") as (step, source):
+        assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1])
+    assert "goes on uncompiled" in capsys.readouterr().err
+
+
+def test_800_copies_of_a_caption_give_as_exact_a_gradient_as_one():
+    with built_step(*TINY) as (step, source):
+        encoder, weights = step.encoder, list(step.optimizer.weights.values())
+
+        def gradient(copies, precision):
+            encoder.precision = Precision(precision)
+            text = encoder(Chunk(tokens=source.preprocessing.tokenize(["a dog"] * copies))).text
+            grads = torch.autograd.grad(text[:, ::2].sum(), weights, allow_unused=True)
+            return torch.cat([grad.flatten() for grad in grads if grad is not None])
+
+        errors = []
+        for copies in (1, 800):
+            exact = gradient(copies, "fp32")
+            errors.append((gradient(copies, "bf16") - exact).norm() / exact.norm())
+    assert errors[1] < 1.5 * errors[0] < 0.03
+
+
+def test_extras_reach_their_chunk_and_further_embeddings_get_the_dense_gradient():
+    wrong = [[f"not {caption}"] * (number % 3) for number, caption in enumerate(CAPTIONS)]
+    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
+        batch = replace(
+            random_batch(source),
+            extras=[{"caption": c, "wrong": w} for c, w in zip(CAPTIONS, wrong, strict=True)],
+        )
+        encoder, tokenize, encode = step.encoder, source.preprocessing.tokenize, step.encoder._encode
+
+        def with_negatives(chunk):
+            assert (tokenize([extras["caption"] for extras in chunk.extras]) == chunk.tokens).all()
+            texts = [text for extras in chunk.extras for text in extras["wrong"]]
+            negatives = encoder.text(tokenize([*texts, "a"]))[:-1]
+            return encode(chunk)[0] | {"negatives": negatives}, None
+
+        encoder._encode = with_negatives
+        gradients = step_gradients(step, batch)[1]
+        out = encoder(Chunk(batch.images, batch.tokens, extras=batch.extras))
+        logits, labels = (
+            out.scale * out.image @ torch.cat([out.text, out.embeddings["negatives"]]).T,
+            torch.arange(7),
+        )
+        ((F.cross_entropy(logits, labels) + F.cross_entropy(logits.T[:7], labels)) / 2).backward()
+        assert_same_gradients(gradients, {name: w.grad for name, w in step.optimizer.weights.items()})

@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+import sysconfig
 import threading
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from PIL import Image
 
 import clipft
 from clipft.models.encoder import Encoder
+from clipft.optim.schedule import Schedule
 from clipft.training.health import Health
 from support import (
     COLOURS,
@@ -98,7 +100,7 @@ def test_a_refused_start_leaves_no_folder():
 
 
 def test_divergence_exits_4_with_the_last_good_checkpoint_intact(monkeypatch, capsys):
-    monkeypatch.setattr("clipft.optim.schedule.Schedule.__call__", lambda _, step: 1e-3 if step < 3 else 1e30)
+    monkeypatch.setattr(Schedule, "__call__", lambda _, step: 1e-3 if step < 3 else 1e30)
     assert (
         cli("train", *TINY, "train.steps=20", "checkpoint.every_steps=1", "checkpoint.keep=1", "run.dir=run")
         == 4
@@ -131,11 +133,16 @@ def test_collapse_and_a_stalled_loss_are_warned_of_once(metrics, symptom, capsys
     assert warning.count(symptom) == 1 and "learning rate" in warning
 
 
-def test_the_best_checkpoint_is_kept_and_patience_stops_the_run():
-    words = ("optim.lr=0", "train.steps=20", "eval.every_steps=2", "eval.patience=2", "checkpoint.keep=1")
-    assert cli("train", *TINY, *words, "run.dir=run") == 0
-    assert (summary("run")["status"], summary("run")["best_step"]) == ("stopped_early", 2)
-    assert saved_steps("run") == [2, 6]
+def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(monkeypatch):
+    """It learns for six steps, and then climbs the loss."""
+    monkeypatch.setattr(Schedule, "__call__", lambda _, step: 1e-3 if step <= 6 else -5e-3)
+    words = ("train.batch_size=32", "train.steps=30", "eval.every_steps=3", "eval.patience=2")
+    assert cli("train", *TINY, *words, "checkpoint.keep=1", "run.dir=run") == 0
+    scores = {line["step"]: line["eval"]["mean_recall"] for line in lines("run") if "eval" in line}
+    assert scores[6] > scores[3] and scores[6] > max(scores[9], scores[12])
+    assert (summary("run")["status"], summary("run")["best_step"]) == ("stopped_early", 6)
+    assert saved_steps("run") == [6, 12]
+    assert clipft.evaluate("run.dir=run", "base=false", *ON_CPU, ckpt="best")["mean_recall"] == scores[6]
 
 
 def test_checkpoints_come_by_the_clock_and_logs_by_the_step():
@@ -182,3 +189,15 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_pipe():
     )
     shown = os.read(screen, 65536).decode()
     assert "━" in shown and "loss 1.0 [red]" in shown
+
+
+def test_a_clone_finds_its_presets_with_no_install_hook():
+    """As `python -m clipft` does in a clone, where the clone's package hides an installed one."""
+    libraries = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
+    program = (
+        f"{libraries}; from clipft.cli import main; sys.exit(main('train model=tiny --cfg job'.split()))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert "name: tiny" in done.stdout, done.stderr

@@ -36,12 +36,12 @@ def cap_file_size(size):
 
 
 def lose_data():
-    from clipft.data.sources.drawing import Drawing
+    from clipft.data.sources.drawing import DemoPicture
 
     def read(self):
         raise DataError("Cannot read the picture: its disk is gone.")
 
-    Drawing.read = read
+    DemoPicture.read = read
 
 
 def poison_pixels():

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from clipft.data.loading.decode import decode_piece
+from clipft.data.loading.decode import decode_pictures
 from clipft.data.order.dataset import Dataset
 from clipft.inference.scores import Scores
 from clipft.util.files import read_json, write_json
@@ -28,7 +28,7 @@ def _with_thumbnails(scores: Scores, dataset: Dataset) -> list[dict[str, Any]]:
     with contextlib.closing(dataset.in_order()) as slots:
         for sample in map(dataset.sample, slots):
             if sample.key in keys and not sample.problem:
-                decoded = decode_piece([(sample.picture, None)], _THUMBNAIL)[0]
+                decoded = decode_pictures([(sample.picture, None)], _THUMBNAIL)[0]
                 if not isinstance(decoded, str) and (sample.key, decoded.image_id) in wanted:
                     thumbnails[sample.key, decoded.image_id] = _jpeg(decoded.pixels)
             if len(thumbnails) == len(wanted):

@@ -56,9 +56,6 @@ def decode_pictures(
         return [_decode(picture, seed, spec, is_cached) for picture, seed in pictures]
 
 
-decode_piece = decode_pictures  # the name that clipft.inference still imports
-
-
 def describe(data: bytes) -> ImageInfo:
     """Decodes at the smallest scale, which is quick and still finds any damage."""
     with opened(data) as image:

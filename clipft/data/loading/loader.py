@@ -119,7 +119,7 @@ class Loader:
 
     def _cancel(self, keep: int) -> None:
         for queue in list(self._queues.values()):
-            for job in itertools.islice(queue, keep, None):
+            for job in list(queue)[keep:]:  # a copy, since the feeding thread may be adding to it
                 job.cancel()
 
     def _run(
