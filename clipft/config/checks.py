@@ -39,7 +39,7 @@ def finalize(config: Config) -> Config:
 
 
 def _absolute_model_paths(model: ModelConfig) -> dict[str, str]:
-    """A resume may run from another directory."""
+    """Make local paths absolute, because a resume may run from another directory."""
     name, changes = model.name or "", {}
     if name.startswith("local-dir:"):
         changes["model.name"] = "local-dir:" + _absolute(name.removeprefix("local-dir:"))

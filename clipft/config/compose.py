@@ -1,10 +1,11 @@
 """Compose the config groups and the user's overrides with Hydra, into the typed schema."""
 
-import contextlib
+import copy
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,22 +13,25 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from clipft.config.convert import from_plain, lookup, to_plain, unknown_key, walk
-from clipft.config.overrides import hydra_literal, parse_value, split_word
+from clipft.config.convert import from_plain, lookup, takes_text, to_plain, unknown_key, walk
+from clipft.config.overrides import parse_value, split_word
 from clipft.config.schema import Config
 from clipft.errors import ConfigError, did_you_mean
 
 GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
-_PACKAGED = {"experiment": "experiment@_global_"}  # so that such a file needs no package header
-# Inside the package once it is installed, and beside it in a clone.
+# An experiment sets keys of any group. Saying so here spares its file the `# @package _global_` line.
+_PACKAGED = {"experiment": "experiment@_global_"}
+# `conf/` is inside the package once it is installed, and beside it in a clone.
 _PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
 KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 
 Item = str | tuple[str, Any]
+Choices = tuple[tuple[str, str], ...]  # pairs of a group and its choice
 T = TypeVar("T")
 
 
@@ -41,7 +45,7 @@ class Overrides:
 
     @classmethod
     def parse(cls, items: Sequence[Item], config_dir: str | os.PathLike[str] | None = None) -> "Overrides":
-        """Each item is a `key=value` word, or a key with a value that is already typed. Later ones win."""
+        """Each item is a `key=value` string, or a (key, Python value) pair. Later items win."""
         parsed = cls(config_dir=os.fspath(config_dir) if config_dir else None)
         for item in items:
             key, value = split_word(item) if isinstance(item, str) else item
@@ -63,46 +67,48 @@ class Overrides:
     @cached_property
     def touched(self) -> dict[str, Any]:
         """The typed value of every key that these overrides set, directly or through a group."""
-        config = self.compose() if self.choices or self.values else Config()
-        keys = set(self.values)
+        config, keys = self.compose(), set(self.values)
         for group, choice in self.choices.items():
-            keys |= _keys_set_by(group, choice, self._folders())
+            keys |= self._keys_set_by(group, choice)
         return {key: lookup(config, key) for key in KEY_TYPES if key in keys}
 
     def compose(self) -> Config:
-        folders = self._folders()
-        for group, choice in self.choices.items():
-            options = sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
-            if choice not in options:
-                raise ConfigError(
-                    f"{group}={choice} is not a choice.{did_you_mean(choice, options)}\n"
-                    f"The choices are: {', '.join(options)}."
-                )
-        words = [
-            f"{_PACKAGED.get(group, group)}={hydra_literal(choice)}" for group, choice in self.choices.items()
-        ]
-        words += [f"{key}={hydra_literal(value)}" for key, value in self.values.items()]
-        words.append(f"hydra.searchpath={hydra_literal([f'file://{folder}' for folder in folders[1:]])}")
-        ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
+        folders, choices = self._folders(), tuple(sorted(self.choices.items()))
         try:
-            with _own_hydra(), initialize_config_dir(str(folders[0]), version_base="1.3"):
-                plain = OmegaConf.to_container(compose("config", words), resolve=True)
+            for group, choice in choices:
+                if not (path := _find_choice(group, choice, folders)).is_relative_to(_PRESETS):
+                    _check_user_yaml(path, group)
+            # The user's files may change between two calls. The presets do not.
+            config = _run_hydra(choices, folders[1:]) if self.config_dir else copy.deepcopy(_presets(choices))
+            for key, value in self.values.items():
+                OmegaConf.update(config, key, _as_yaml_value(value))
+            plain = OmegaConf.to_container(config, resolve=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             detail = f"{error}\n{error.__cause__ or ''}".strip()
             raise ConfigError(f"The config could not be composed: {detail}") from None
         return from_plain(Config, plain)
 
+    def _keys_set_by(self, group: str, choice: str) -> set[str]:
+        """The keys that the choice's file names, and any others that it changes from their defaults."""
+        chosen, default = (
+            Overrides({group: choice}, config_dir=self.config_dir).compose(),
+            Overrides().compose(),
+        )
+        changed = {key for key in KEY_TYPES if lookup(chosen, key) != lookup(default, key)}
+        named = OmegaConf.load(_find_choice(group, choice, self._folders()))
+        return changed | {f"{group}.{name!s}" for name in named}
+
     def _folders(self) -> list[Path]:
-        folders = [_PRESETS]
-        if self.config_dir:
-            folders.append(Path(self.config_dir).expanduser().absolute())
-            if not folders[-1].is_dir():
-                raise ConfigError(f"--config-dir {self.config_dir} is not a folder.")
-        return folders
+        if not self.config_dir:
+            return [_PRESETS]
+        folder = Path(self.config_dir).expanduser().absolute()
+        if not folder.is_dir():
+            raise ConfigError(f"--config-dir {self.config_dir} is not a folder.")
+        return [_PRESETS, folder]
 
 
 def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item]]:
-    """A command's own arguments, and the overrides that remain."""
+    """Split the items into the command's own arguments and the remaining config overrides."""
     types = {name: hint for name, _, hint in walk(schema)}
     values, rest = {}, []
     for item in items:
@@ -116,22 +122,79 @@ def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item
     return from_plain(schema, values), rest
 
 
-def _keys_set_by(group: str, choice: str, folders: list[Path]) -> set[str]:
-    """A preset speaks for the keys that it names, and for those that it moves off their defaults."""
-    with_choice = Overrides({group: choice}, config_dir=str(folders[-1])).compose()
-    default = Overrides().compose()
-    moved = {key for key in KEY_TYPES if lookup(with_choice, key) != lookup(default, key)}
-    path = next(path for folder in folders if (path := folder / group / f"{choice}.yaml").exists())
-    return moved | {f"{group}.{name!s}" for name in OmegaConf.load(path)}
+@cache
+def _presets(choices: Choices) -> DictConfig:
+    """Cached, because Hydra is slow and one command composes the same choices several times."""
+    return _run_hydra(choices, [])
 
 
-@contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Leave alone the Hydra of a program that calls us."""
-    shared = GlobalHydra.instance()
-    theirs = shared.hydra
-    shared.clear()
+def _run_hydra(choices: Choices, user_folders: list[Path]) -> DictConfig:
+    overrides = [f"{_PACKAGED.get(group, group)}={_quoted(choice)}" for group, choice in choices]
+    overrides += [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in user_folders]
+    ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
+    # The program that calls us may be using Hydra itself, so its instance is put back afterwards.
+    callers_hydra = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
     try:
-        yield
+        with initialize_config_dir(str(_PRESETS), version_base="1.3"):
+            return compose("config", overrides)
     finally:
-        GlobalHydra.instance().hydra = theirs
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text=text, quote=Quote.single).with_quotes()
+
+
+def _as_yaml_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_yaml_value(item) for item in value]
+    # Anything else, such as a path or a numpy number, becomes text that the key's type then parses.
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
+def _find_choice(group: str, choice: str, folders: list[Path]) -> Path:
+    files = [path for folder in folders for path in (folder / group).glob("*.yaml")]
+    if found := [path for path in files if path.stem == choice]:
+        if found[0].read_bytes() != found[-1].read_bytes():
+            raise ConfigError(f"{found[-1]} is hidden by the built-in {group}={choice}. Rename the file.")
+        return found[0]
+    if (misnamed := folders[-1] / group / f"{choice}.yml").is_file():
+        raise ConfigError(f"Hydra reads only files that end in .yaml. Rename {misnamed}.")
+    options = sorted({path.stem for path in files})
+    raise ConfigError(
+        f"{group}={choice} is not a choice.{did_you_mean(choice, options)}\n"
+        f"The choices are: {', '.join(options)}."
+    )
+
+
+def _check_user_yaml(path: Path, group: str) -> None:
+    """Refuse a file that is empty, or that has a value which YAML reads as another number than it looks."""
+    try:
+        parsed = OmegaConf.to_container(OmegaConf.load(path))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not parsed:
+        raise ConfigError(f"{path} holds no settings.")
+    as_typed = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    for key, value, text in _numbers(parsed, as_typed, "" if group in _PACKAGED else group):
+        if takes_text(KEY_TYPES.get(key)):
+            fix = str(value) != text and "Put it in quotes."
+        elif re.fullmatch(r"\d+:\d\d", text):
+            fix = "Give a duration with its units, like 11h30m."
+        else:
+            fix = text.isdecimal() and int(text) != value and "Remove the leading zero."
+        if fix:
+            raise ConfigError(f"In {path}, YAML reads `{key}: {text}` as the number {value}. {fix}")
+
+
+def _numbers(parsed: Any, as_typed: Any, key: str) -> Iterator[tuple[str, float, str]]:
+    """Each number in a YAML tree, with its dotted key and the text that it was read from."""
+    if isinstance(parsed, dict):
+        for name in parsed.keys() & as_typed:
+            yield from _numbers(parsed[name], as_typed[name], f"{key}.{name}".lstrip("."))
+    elif isinstance(parsed, list):
+        for item, text in zip(parsed, as_typed, strict=True):
+            yield from _numbers(item, text, key)
+    elif type(parsed) in (int, float):
+        yield key, parsed, as_typed

@@ -1,17 +1,18 @@
-"""Read `key=value` words as people type them. Hydra's grammar refuses most paths and prompts."""
+"""Parse `key=value` overrides without Hydra's quoting rules, which refuse most paths and prompts."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from clipft.config.convert import takes_list, takes_text
 from clipft.errors import ConfigError
 
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
+_parser = functools.cache(OverridesParser.create)
 
 
 def split_word(word: str) -> tuple[str, str]:
@@ -25,18 +26,10 @@ def parse_value(text: str, hint: Any) -> Any:
     """Text stays as typed where the key takes text; anything else is read by Hydra's grammar."""
     if text == "null":
         return None
-    if takes_list(hint) and _is_list(text):
+    if takes_list(hint) and text.startswith("[") and text.endswith("]"):
         items = [item.strip() for item in _split_commas(text[1:-1]) if item.strip()]
         return [_unquoted(item) if takes_text(hint) else _hydra_value(item) for item in items]
     return _unquoted(text) if takes_text(hint) else _hydra_value(text)
-
-
-def hydra_literal(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(hydra_literal, value))}]"
-    if value is None or isinstance(value, bool | int | float):
-        return "null" if value is None else repr(value)
-    return QuotedString(text=str(value), quote=Quote.single).with_quotes()
 
 
 def sweep(words: Iterable[str]) -> list[list[str]]:
@@ -45,7 +38,7 @@ def sweep(words: Iterable[str]) -> list[list[str]]:
     for key, text in map(split_word, words):
         if text.startswith(("range(", "choice(")):
             try:
-                values = list(OverridesParser.create().parse_override(f"x={text}").sweep_string_iterator())
+                values = list(_parser().parse_override(f"x={text}").sweep_string_iterator())
             except HydraException as error:
                 raise ConfigError(f"{key}={text} is not a sweep that Hydra reads: {error}") from None
         else:
@@ -54,13 +47,9 @@ def sweep(words: Iterable[str]) -> list[list[str]]:
     return [list(combination) for combination in itertools.product(*axes)]
 
 
-def _is_list(text: str) -> bool:
-    return text.startswith("[") and text.endswith("]")
-
-
 def _hydra_value(text: str) -> Any:
     try:
-        override = OverridesParser.create().parse_override(f"x={text}")
+        override = _parser().parse_override(f"x={text}")
     except HydraException:
         return text
     value = text if override.is_sweep_override() else override.value()

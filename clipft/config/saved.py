@@ -1,4 +1,7 @@
-"""Continue from a saved config: what may change, and what it may never switch on by itself."""
+"""Apply overrides to a saved config, for a resume or for inference.
+
+A saved config may come from someone else, so it cannot by itself run code or a shell command.
+"""
 
 import os
 from collections.abc import Mapping
@@ -12,14 +15,15 @@ from clipft.errors import ConfigError
 from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
+_RESOLVED_KEYS = ("optim.lr", "data.augment")
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
     changes = dict(overrides.touched)
     if "train.epochs" in changes:
         changes.setdefault("train.steps", None)
-    # A preset leaves these unset to mean "the default", which the run has already resolved.
-    changes = {key: value for key, value in changes.items() if value is not None or _may_be_unset(key)}
+    # None means "choose the default" for these keys, and the run has already chosen.
+    changes = {key: value for key, value in changes.items() if value is not None or key not in _RESOLVED_KEYS}
     config = _apply(saved, changes)
     refused = [
         f"  {key}: {lookup(saved, key)!r} in the run, {lookup(config, key)!r} now"
@@ -37,7 +41,7 @@ def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Conf
 
 
 def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, reads_data: bool) -> Config:
-    """The model is the checkpoint's; the data, the device and the scoring may be anything."""
+    """Overrides may change the data, the device and the scoring, but not the checkpoint's model."""
     changes = dict(overrides.touched)
     if changes.get("data.val"):
         changes.setdefault("data.val_fraction", 0.0)
@@ -57,20 +61,16 @@ def is_same_training(saved: Config, config: Config) -> bool:
 
 
 def to_saved(config: Config) -> tuple[dict[str, Any], list[str]]:
-    """Plain values with no credentials, and the keys that had some."""
+    """The config as plain values with credentials removed, and the keys that they were removed from."""
     safe = {key: tuple(map(redact, lookup(config, key))) for key in LOCATION_KEYS}
     return to_plain(replaced(config, safe)), [key for key in safe if safe[key] != lookup(config, key)]
 
 
 def _alters_training(key: str, saved: Config, config: Config) -> bool:
-    # The base weights may have moved. Their digest, not their path, says whether they are the same.
+    # The file may have moved. Its digest is compared later, when the weights are loaded.
     if key == "model.pretrained" and saved.model.pretrained and os.path.isfile(config.model.pretrained or ""):
         return False
     return key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
-
-
-def _may_be_unset(key: str) -> bool:
-    return key not in ("optim.lr", "data.augment")
 
 
 def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
@@ -80,7 +80,7 @@ def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
             "and a saved config cannot allow that.\n"
             "If you trust the run and that code, add model.trust_remote_code=true."
         )
-    # How many processes there are is a fact about this launch, not about the run.
+    # The number of processes is chosen again at each launch.
     return finalize(replaced(saved, {"parallel.procs": 1, **changes}))
 
 

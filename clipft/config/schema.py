@@ -30,18 +30,27 @@ def key(
 
 @dataclass(frozen=True)
 class ModelConfig:
-    backend: Literal["open_clip", "transformers", "custom"] = key("open_clip", "Set by `model=`.")
+    backend: Literal["open_clip", "transformers", "custom"] = key(
+        "open_clip", "The library that builds the model. `model=` sets it."
+    )
     name: str | None = key(
         None,
-        "open_clip: a registry name, `hf-hub:…` or `local-dir:…`. transformers: a hub id or folder. "
-        "custom: a factory, `module:function` or `file.py:function`.",
+        "The model to load. For open_clip, give a registry name, `hf-hub:ID` or `local-dir:DIR`. "
+        "For transformers, give a hub id or a folder. "
+        "For a custom model, give its factory as `module:function` or `file.py:function`.",
     )
     pretrained: str | None = key(
-        "default", "A tag or a weights file; `default` is the model's own, and `null` is random weights."
+        "default",
+        "The starting weights: an open_clip tag or a file. `default` uses the model's own weights, and "
+        "`null` uses random ones.",
     )
     patch_dropout: float = key(0.0, "The share of image patches dropped in training.", at_least=0, below=1)
-    trust_remote_code: bool = key(False, "Run the code that a model ships.", resumable=True)
-    freeze_batch_norm: bool = key(True, "Keep BatchNorm statistics fixed, which chunks need to be exact.")
+    trust_remote_code: bool = key(
+        False, "Allow the model to run the Python code that comes with it.", resumable=True
+    )
+    freeze_batch_norm: bool = key(
+        True, "Keep BatchNorm statistics fixed. Without this, a batch cannot be split into chunks."
+    )
 
     @property
     def runs_own_code(self) -> bool:
@@ -50,75 +59,145 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    kind: Literal["shards", "table", "folder", "demo"] = key("shards", "The source's form; set by `data=`.")
-    train: tuple[str, ...] = key((), "Training data: a path, glob, brace range, URL or list.", resumable=True)
-    val: tuple[str, ...] = key((), "Validation data, in any form.", resumable=True)
-    val_fraction: float = key(0.0, "Hold out this share of the training images.", at_least=0, below=1)
-    weights: tuple[float, ...] = key((), "Each `data.train` entry's share of an epoch.", above=0)
-    template: str = key("a photo of a {}.", "Turns a class label into a caption.")
-    class_names: tuple[str, ...] = key((), "Names for class numbers: a list, or a file with one a line.")
-    image_key: str | None = key(None, "The column or shard member that holds the image; else detected.")
+    kind: Literal["shards", "table", "folder", "demo"] = key(
+        "shards", "How the training data is stored. `data=` sets it."
+    )
+    train: tuple[str, ...] = key(
+        (), "The training data: a path, a glob, a brace range, a URL, or a list of these.", resumable=True
+    )
+    val: tuple[str, ...] = key((), "The validation data: shards, a table or a folder.", resumable=True)
+    val_fraction: float = key(
+        0.0, "Hold out this share of the training images for validation.", at_least=0, below=1
+    )
+    weights: tuple[float, ...] = key(
+        (), "One weight for each `data.train` entry, which sets its share of an epoch.", above=0
+    )
+    template: str = key(
+        "a photo of a {}.", "The caption for an image that has a class label. The label replaces `{}`."
+    )
+    class_names: tuple[str, ...] = key(
+        (), "The names of numbered classes: a list, or a file with one name on each line."
+    )
+    image_key: str | None = key(
+        None, "The column or shard member that holds the image. By default it is detected."
+    )
     caption_key: tuple[str, ...] = key(
-        (), "The columns, shard members or JSON fields that hold captions; else detected."
+        (), "The columns, shard members or JSON fields that hold captions. By default they are detected."
     )
     label_key: str | None = key(None, "The column, shard member or JSON field that holds a class label.")
     image_root: str | None = key(
-        None, "The folder that a table's image paths start from; else found near the table.", resumable=True
+        None,
+        "The folder that a table's image paths are relative to. By default it is looked for near the table.",
+        resumable=True,
     )
-    separator: str | None = key(None, "A table's separator: one character, or `tab`; else detected.")
+    separator: str | None = key(
+        None, "A table's column separator: one character, or `tab`. By default it is detected."
+    )
     encoding: str | None = key(
-        None, "The encoding of text that is not Unicode, like `cp1251`; else guessed.", resumable=True
+        None,
+        "The encoding of text files that are not Unicode, like `cp1251`. By default it is guessed.",
+        resumable=True,
     )
-    partial_shards: bool = key(False, "Train on what is whole when local shards are cut short or missing.")
+    partial_shards: bool = key(
+        False, "If local shards are truncated or missing, train on the complete samples instead of stopping."
+    )
     shuffle_shards: int | None = key(
-        None, "Shards shuffled together; else all, or 4 where they are remote or compressed.", at_least=1
+        None,
+        "How many shards are shuffled together. The default is all of them, or 4 if they are remote or "
+        "compressed.",
+        at_least=1,
     )
     augment: bool | None = key(
-        None, "Random crops; `false` is the model's evaluation transform. Off for `tune=head` and `last`."
+        None,
+        "Train on random crops. `false` uses the model's evaluation transform. By default it is on, except "
+        "with `tune=head` and `tune=last`.",
     )
     max_skipped: float = key(
         0.05, "Stop when more than this share of samples is left out.", resumable=True, at_least=0, at_most=1
     )
-    workers: int | None = key(None, "Decoding processes; 0 decodes in place.", resumable=True, at_least=0)
-    prefetch: int | None = key(None, "Batches decoded ahead.", resumable=True, at_least=0)
+    workers: int | None = key(
+        None,
+        "How many processes decode images. With 0, the training process does it. By default it is chosen to"
+        " suit the machine.",
+        resumable=True,
+        at_least=0,
+    )
+    prefetch: int | None = key(
+        None,
+        "How many batches are decoded in advance. By default it is chosen to fit in RAM.",
+        resumable=True,
+        at_least=0,
+    )
 
 
 @dataclass(frozen=True)
 class CacheConfig:
     dir: str | None = key(
-        None, "Indexes, shards and features; else `$CLIPFT_CACHE`, else `~/.cache/clipft`.", resumable=True
+        None,
+        "The folder for cached indexes, shards and features. The default is `$CLIPFT_CACHE`, or "
+        "`~/.cache/clipft` if that is not set.",
+        resumable=True,
     )
-    shards: Bytes = key(20 * GIB, "Disk for remote and compressed shards.", resumable=True, above=0)
-    features: Bytes = key(10 * GIB, "Disk for the outputs of frozen layers; 0 is off.", resumable=True)
+    shards: Bytes = key(
+        20 * GIB, "The disk space for local copies of remote and compressed shards.", resumable=True, above=0
+    )
+    features: Bytes = key(
+        10 * GIB,
+        "The disk space for cached outputs of frozen layers. 0 turns this cache off.",
+        resumable=True,
+    )
 
 
 @dataclass(frozen=True)
 class PrecisionConfig:
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "Set by `precision=`.", resumable=True)
-    tf32: bool = key(True, "Let CUDA use TF32 for fp32 matrix products.", resumable=True)
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = key(
+        "auto", "The precision of the forward and backward pass. `precision=` sets it.", resumable=True
+    )
+    tf32: bool = key(True, "Let CUDA use TF32 for fp32 matrix multiplication.", resumable=True)
 
 
 @dataclass(frozen=True)
 class MemoryConfig:
-    auto: bool = key(True, "Plan the unset keys below; with `false` they are off.", resumable=True)
-    budget: Bytes | None = key(None, "Memory of one GPU; else what is free.", resumable=True, above=0)
-    host_budget: Bytes | None = key(
-        None, "RAM of the whole process tree; else what is available.", resumable=True, above=0
+    auto: bool = key(
+        True,
+        "Choose the unset `memory` keys so that the run fits. With `false`, those savings stay off.",
+        resumable=True,
     )
-    chunk_size: int | None = key(None, "Pairs encoded at once.", resumable=True, at_least=1)
+    budget: Bytes | None = key(
+        None, "The most memory to use on each GPU. The default is what is free.", resumable=True, above=0
+    )
+    host_budget: Bytes | None = key(
+        None,
+        "The most RAM to use, counting every process of the run. The default is what is available.",
+        resumable=True,
+        above=0,
+    )
+    chunk_size: int | None = key(
+        None,
+        "How many pairs are encoded at once. The loss still covers the whole batch.",
+        resumable=True,
+        at_least=1,
+    )
     recompute_image_blocks: int | Literal["all"] | None = key(
-        None, "Image blocks under activation checkpointing.", resumable=True, at_least=0
+        None, "How many image blocks use activation checkpointing.", resumable=True, at_least=0
     )
     recompute_text_blocks: int | Literal["all"] | None = key(
-        None, "Text blocks under activation checkpointing.", resumable=True, at_least=0
+        None, "How many text blocks use activation checkpointing.", resumable=True, at_least=0
     )
-    loss_tile: int | None = key(None, "The side of one tile of logits.", resumable=True, at_least=1)
+    loss_tile: int | None = key(
+        None,
+        "The loss computes its logits in tiles of at most this many rows and columns.",
+        resumable=True,
+        at_least=1,
+    )
     offload: Literal["none", "host", "disk"] | None = key(
-        None, "Where optimizer state waits between updates.", resumable=True
+        None, "Where the optimizer's state is kept between updates.", resumable=True
     )
-    offload_dir: str | None = key(None, "The folder for `disk`; else `cache.dir`.", resumable=True)
+    offload_dir: str | None = key(
+        None, "The folder for `memory.offload=disk`. The default is `cache.dir`.", resumable=True
+    )
     frozen_bf16: bool | None = key(
-        None, "Keep frozen weight matrices in bf16; only with `precision=bf16`.", resumable=True
+        None, "Store frozen weight matrices in bf16. This needs `precision=bf16`.", resumable=True
     )
     background_save: bool | None = key(
         None, "Write checkpoints from a copy in RAM while training goes on.", resumable=True
@@ -127,44 +206,73 @@ class MemoryConfig:
 
 @dataclass(frozen=True)
 class TuneConfig:
-    mode: Literal["full", "lora", "last", "head"] = key("full", "Set by `tune=`.")
+    mode: Literal["full", "lora", "last", "head"] = key("full", "Which weights train. `tune=` sets it.")
     image_blocks: int | None = key(
-        None, "For `last` and `lora`: the final image blocks that train; 0 freezes the tower.", at_least=0
+        None,
+        "How many of the image tower's last blocks train. The default is 2 with `tune=last` and all with "
+        "`tune=lora`. 0 freezes the tower.",
+        at_least=0,
     )
-    text_blocks: int | None = key(None, "The same for the text tower.", at_least=0)
-    rank: int = key(16, "LoRA's rank.", at_least=1)
-    alpha: float | None = key(None, "LoRA's update is scaled by `alpha / rank`; else 2 × rank.", above=0)
+    text_blocks: int | None = key(None, "The same as `tune.image_blocks`, for the text tower.", at_least=0)
+    rank: int = key(16, "The rank of the LoRA adapters.", at_least=1)
+    alpha: float | None = key(
+        None, "LoRA's update is scaled by `alpha / rank`. The default is twice the rank.", above=0
+    )
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    kind: Literal["softmax", "sigmoid"] | None = key(None, "The contrastive loss; else the model's own.")
+    kind: Literal["softmax", "sigmoid"] | None = key(
+        None,
+        "The contrastive loss. The default is sigmoid for a model with a logit bias, like SigLIP, and "
+        "softmax for the others.",
+    )
     contrastive_weight: float = key(1.0, "The weight of the contrastive loss.", at_least=0)
     caption_weight: float = key(2.0, "The weight of a CoCa model's caption loss.", at_least=0)
-    matryoshka: tuple[int, ...] = key((), "Shorter embedding sizes to train and score too.", at_least=1)
+    matryoshka: tuple[int, ...] = key(
+        (), "Also train and score the embeddings truncated to each of these sizes.", at_least=1
+    )
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "adamw-8bit", "sgd"] = key("adamw", "Set by `optim=`.")
+    name: Literal["adamw", "adamw-8bit", "sgd"] = key("adamw", "The optimizer. `optim=` sets it.")
     lr: float | None = key(
-        None, "Peak learning rate; else 1e-5 (`full`), 1e-4 (`last`, `lora`) or 5e-4 (`head`).", at_least=0
+        None,
+        "The peak learning rate. The default depends on `tune=`: 1e-5 for `full`, 1e-4 for `last` and "
+        "`lora`, and 5e-4 for `head`.",
+        at_least=0,
     )
-    weight_decay: float = key(0.01, "Decay of weight matrices; nothing else decays.", at_least=0)
-    warmup: float = key(0.1, "Below 1, a share of the run; else steps.", at_least=0)
-    schedule: Literal["cosine", "constant"] = key("cosine", "The learning rate after warm-up.")
-    clip_norm: float | None = key(1.0, "The largest gradient norm; `null` is off.", above=0)
-    layer_decay: float = key(1.0, "Each block's rate is this times the next one's.", above=0, at_most=1)
-    beta1: float = key(0.9, "Adam's first decay, and SGD's momentum.", at_least=0, below=1)
-    beta2: float = key(0.98, "Adam's second decay.", at_least=0, below=1)
+    weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)
+    warmup: float = key(
+        0.1,
+        "The length of the warm-up: a share of the run if below 1, otherwise a number of steps.",
+        at_least=0,
+    )
+    schedule: Literal["cosine", "constant"] = key(
+        "cosine", "How the learning rate changes after the warm-up."
+    )
+    clip_norm: float | None = key(1.0, "Clip the gradient to this norm. `null` turns clipping off.", above=0)
+    layer_decay: float = key(
+        1.0, "Each block's learning rate is this factor times that of the block above it.", above=0, at_most=1
+    )
+    beta1: float = key(0.9, "Adam's decay rate for the first moment, or SGD's momentum.", at_least=0, below=1)
+    beta2: float = key(0.98, "Adam's decay rate for the second moment.", at_least=0, below=1)
     eps: float = key(1e-6, "Adam's epsilon.", above=0)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    batch_size: int = key(64, "The pairs that the loss contrasts, over all processes.", at_least=1)
-    epochs: int = key(1, "Passes over the data.", resumable=True, at_least=1)
-    steps: int | None = key(None, "Updates; wins over `epochs`.", resumable=True, at_least=1)
+    batch_size: int = key(
+        64, "How many image-caption pairs are in one batch, counted over all processes.", at_least=1
+    )
+    epochs: int = key(1, "How many passes to make over the training data.", resumable=True, at_least=1)
+    steps: int | None = key(
+        None,
+        "How many optimizer steps to take. If set, `train.epochs` is ignored.",
+        resumable=True,
+        at_least=1,
+    )
     max_time: Seconds | None = key(
         None, "Save and exit within this time of the launch, like `11h30m`.", resumable=True, above=0
     )
@@ -173,41 +281,68 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every_steps: int | None = key(None, "Also score during training.", resumable=True, at_least=1)
-    metric: str | None = key(None, "The score that picks `best`; else `zero_shot_top1` or `mean_recall`.")
+    every_steps: int | None = key(
+        None, "Also score the validation data every this many steps.", resumable=True, at_least=1
+    )
+    metric: str | None = key(
+        None,
+        "The score that picks the best checkpoint. The default is `zero_shot_top1` for data with class "
+        "labels, and otherwise `mean_recall`.",
+    )
     patience: int | None = key(
         None, "Stop after this many evaluations without a new best.", resumable=True, at_least=1
     )
     templates: tuple[str, ...] = key(
-        (), "Zero-shot prompts to average, or `imagenet` for open_clip's 80; else `data.template`."
+        (),
+        "The prompts to average for zero-shot classification. `imagenet` stands for open_clip's 80 prompts."
+        " The default is `data.template`.",
     )
-    general: tuple[str, ...] = key((), "A second, general set that shows forgetting.", resumable=True)
+    general: tuple[str, ...] = key(
+        (), "A second, general data set to score, which shows how much the model forgets.", resumable=True
+    )
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: int | None = key(None, "Save every so many steps.", resumable=True, at_least=1)
-    every_minutes: float | None = key(10.0, "Save every so many minutes.", resumable=True, above=0)
-    keep: int = key(2, "The newest checkpoints kept, beside the best.", resumable=True, at_least=1)
+    every_steps: int | None = key(
+        None, "Save a checkpoint every this many steps.", resumable=True, at_least=1
+    )
+    every_minutes: float | None = key(
+        10.0, "Save a checkpoint every this many minutes.", resumable=True, above=0
+    )
+    keep: int = key(
+        2,
+        "How many of the newest checkpoints to keep. The best one is kept as well.",
+        resumable=True,
+        at_least=1,
+    )
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    every_steps: int = key(1, "Log every so many steps.", resumable=True, at_least=1)
-    keys: bool = key(False, "Record each logged step's sample keys.", resumable=True)
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = key((), "Also log to these.", resumable=True)
+    every_steps: int = key(1, "Write a line of metrics every this many steps.", resumable=True, at_least=1)
+    keys: bool = key(False, "Record the keys of the samples in each logged step.", resumable=True)
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = key(
+        (), "Also send the metrics to these trackers.", resumable=True
+    )
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    strategy: Literal["auto", "ddp", "fsdp"] = key("auto", "Set by `parallel=`.", resumable=True)
-    procs: int = key(1, "Local processes to start.", resumable=True, at_least=1)
-    timeout: Seconds = key(1800.0, "How long a rank waits for a silent one.", resumable=True, above=0)
+    strategy: Literal["auto", "ddp", "fsdp"] = key(
+        "auto", "How several processes share the model. `parallel=` sets it.", resumable=True
+    )
+    procs: int = key(1, "How many training processes to start on this machine.", resumable=True, at_least=1)
+    timeout: Seconds = key(
+        1800.0, "How many seconds a rank waits for another that does not answer.", resumable=True, above=0
+    )
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = key(None, "The run folder; else `runs/<date-time>-<model>`.", resumable=True)
+    dir: str | None = key(
+        None, "The run's folder. The default is `runs/<date-time>-<model>`.", resumable=True
+    )
 
 
 @dataclass(frozen=True)
@@ -226,5 +361,9 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     run: RunConfig = field(default_factory=RunConfig)
-    seed: int = key(0, "Seeds the order, the crops, dropout and new weights.", at_least=0, below=2**63)
-    device: str = key("auto", "`auto`, `cpu`, `mps`, `cuda` or `cuda:N`.", resumable=True)
+    seed: int = key(
+        0, "The seed for the sample order, the crops, dropout and new weights.", at_least=0, below=2**63
+    )
+    device: str = key(
+        "auto", "The device to run on: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.", resumable=True
+    )
