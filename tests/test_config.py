@@ -163,6 +163,35 @@ def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
         clipft.load_config("experiment=mine", config_dir=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [
+        ("experiment/mine.yaml", "# nothing yet", "holds no settings"),
+        ("experiment/mine.yaml", "train:\n  max_time: 11:30", "`train.max_time: 11:30` as the number 690"),
+        ("experiment/mine.yaml", "seed: 010", "Remove the leading zero"),
+        ("experiment/mine.yaml", "data:\n  class_names: [001, 002]", "Put it in quotes"),
+        ("model/mine.yaml", "name: 1.10", "`model.name: 1.10` as the number 1.1"),
+        ("experiment/mine.yaml", "# café\nseed: 1", "not UTF-8"),
+        ("experiment/mine.yml", "seed: 1", "end in .yaml"),
+        ("experiment/notebook.yaml", "seed: 1", "hidden by the built-in experiment=notebook"),
+    ],
+)
+def test_yaml_that_would_be_misread_is_refused(name, text, told):
+    path = Path(name)
+    path.parent.mkdir()
+    path.write_text(text, "cp1252")
+    with pytest.raises(clipft.ConfigError, match=told):
+        clipft.load_config(f"{path.parent}={path.stem}", config_dir=".")
+
+
+def test_overrides_reach_interpolations_and_do_not_outlive_their_call():
+    Path("experiment").mkdir()
+    Path("experiment/mine.yaml").write_text("train:\n  max_time: 11:30:00\nrun:\n  dir: seed-${seed}\n")
+    config = clipft.load_config("experiment=mine", "seed=3", config_dir=".")
+    assert (config.run.dir, config.train.max_time) == ("seed-3", 41400)
+    assert [clipft.load_config(*words).seed for words in (["seed=3"], [])] == [3, 0]
+
+
 def test_cfg_job_prints_the_resolved_config_without_credentials(capsys):
     assert cli("train", "tune=lora", "data.train=http://me:secret@127.0.0.1/a.tar", "--cfg", "job") == 0
     shown = capsys.readouterr().out

@@ -1,15 +1,57 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from clipft.doctor.machine import check_machine
-from clipft.doctor.packages import check_packages
-from clipft.doctor.runtime import gpu_finding
+from clipft.doctor.checks import check_machine, check_packages, gpu_finding
+from clipft.models.source import ModelSource
+from clipft.util.devices import choose_device
 from support import cli
+
+CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+P100, V100, T4 = ("Tesla P100", (6, 0)), ("Tesla V100", (7, 0)), ("Tesla T4", (7, 5))
+TRAIN = ("train", "model=tiny", "data=demo", "data.workers=0", "train.batch_size=4", "train.steps=1")
+
+
+def driver(gpu, cuda):
+    """The body of a stand-in nvidia-smi."""
+    name, (major, minor) = gpu
+    return f"""case "$1" in
+    -L) echo "GPU 0: {name} (UUID: GPU-1234)" ;;
+    --query-gpu=compute_cap) echo {major}.{minor} ;;
+    *) echo "| NVIDIA-SMI 550.54   Driver Version: 550.54   CUDA Version: {cuda} |" ;;
+esac"""
+
+
+@pytest.fixture
+def nvidia_smi(monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bin")
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def write(body):
+        (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{body}\n")
+        (folder / "nvidia-smi").chmod(0o755)
+
+    return write
+
+
+@pytest.fixture
+def torch_build(monkeypatch):
+    def pretend(cuda, sees=None):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(sees))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(sees)))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: CU130)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: sees[0])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: sees[1])
+
+    return pretend
 
 
 def install(folder, name, version, *requires, installer="pip"):
@@ -80,20 +122,79 @@ def test_a_second_copy_from_pip_or_conda_is_found():
 
 
 @pytest.mark.parametrize(
-    ("cuda", "gpus", "driver", "told"),
+    ("cuda", "gpus", "script", "told"),
     [
-        (None, [], "Driver Version: 550.54  CUDA Version: 12.4", "CPU build"),
-        ("13.0", [], "Driver Version: 550.54  CUDA Version: 12.4", "driver runs only CUDA 12"),
-        ("12.8", [], "Driver Version: 550.54  CUDA Version: 12.4", "torch sees none"),
-        ("12.8", [], "Failed to initialize NVML: Driver/library version mismatch", "version mismatch"),
-        ("12.8", ["A10"], "Driver Version: 550.54  CUDA Version: 12.4", ""),
+        (None, [], driver(T4, "12.4"), "CPU build"),
+        ("13.0", [], driver(T4, "12.4"), "driver runs only CUDA 12"),
+        ("12.8", [], driver(T4, "12.4"), "sees none"),
+        ("12.8", [], "echo Failed to initialize NVML: Driver/library version mismatch", "version mismatch"),
+        ("13.0", [T4, V100], driver(T4, "13.0"), "no kernels for the Tesla V100"),
+        ("12.8", [T4], driver(T4, "12.4"), ""),
         (None, [], None, ""),
     ],
+    ids=["cpu-build", "old-driver", "hidden", "broken-driver", "old-gpu", "works", "no-driver"],
 )
-def test_a_gpu_that_torch_cannot_use_is_explained(cuda, gpus, driver, told):
-    found = faults([gpu_finding({"version": "2.14.1", "cuda": cuda, "gpus": gpus}, driver)])
+def test_a_gpu_that_torch_cannot_use_is_explained(cuda, gpus, script, told, nvidia_smi):
+    if script:
+        nvidia_smi(script)
+    found = faults([gpu_finding({"version": "2.14.1", "cuda": cuda, "gpus": gpus, "architectures": CU130})])
     assert told in found
     assert bool(told) == bool(found)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver_cuda", "torch_cuda", "is_seen", "told", "build"),
+    [
+        (T4, "13.0", None, False, "is a CPU build", "cu130"),
+        (P100, "13.0", None, False, "is a CPU build", "cu126"),
+        (T4, "12.4", "13.0", False, "the driver runs only CUDA 12", "cu126"),
+        (P100, "13.0", "13.0", True, "no kernels for the Tesla P100 (compute capability 6.0)", "cu126"),
+        (V100, "13.0", "13.0", True, "no kernels for the Tesla V100 (compute capability 7.0)", "cu126"),
+    ],
+)
+def test_train_stops_before_loading_with_the_line_that_installs_a_suitable_torch(
+    gpu, driver_cuda, torch_cuda, is_seen, told, build, nvidia_smi, torch_build, monkeypatch, capsys
+):
+    nvidia_smi(driver(gpu, driver_cuda))
+    torch_build(torch_cuda, sees=gpu if is_seen else None)
+    for loads in ("skeleton", "base_weights"):
+        monkeypatch.setattr(ModelSource, loads, lambda _: pytest.fail("The model was loaded."))
+    assert cli(*TRAIN) == 2
+    error = capsys.readouterr().err
+    assert told in error
+    assert "device=cpu" in error
+    assert not os.listdir()
+    (line,) = [line for line in error.splitlines() if "pip install" in line]
+    reinstall = "--reinstall-package torch --reinstall-package torchvision"
+    assert [shlex.split(command) for command in line.split("&&")] == [
+        [sys.executable, *arguments.split()]
+        for arguments in (
+            "-m pip install --upgrade uv",
+            f"-m uv pip install {reinstall} --torch-backend={build} torch torchvision",
+        )
+    ]
+
+
+def test_a_driver_that_is_too_old_for_every_build_must_be_updated(nvidia_smi, torch_build, capsys):
+    nvidia_smi(driver(T4, "11.4"))
+    torch_build("13.0")
+    assert cli(*TRAIN) == 2
+    assert "Update the NVIDIA driver to one that runs CUDA 12" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["device=cpu", "CUDA_VISIBLE_DEVICES="])
+def test_train_goes_on_when_the_gpu_is_left_out_on_purpose(is_hidden, nvidia_smi, torch_build, monkeypatch):
+    nvidia_smi(driver(T4, "13.0"))
+    torch_build(None)
+    if is_hidden:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert cli(*TRAIN, "precision=fp32", "device=auto" if is_hidden else "device=cpu") == 0
+
+
+def test_a_t4_passes_under_a_current_build(nvidia_smi, torch_build):
+    nvidia_smi(driver(T4, "13.0"))
+    torch_build("13.0", sees=T4)
+    assert choose_device("auto") == torch.device("cuda:0")
 
 
 def test_little_ram_and_an_unwritable_cache_are_warned_of(monkeypatch):

@@ -15,9 +15,7 @@ JSON = True
 
 
 def run(call: Call) -> None:
-    from clipft.doctor.machine import check_machine
-    from clipft.doctor.packages import check_packages
-    from clipft.doctor.runtime import check_runtime
+    from clipft.doctor.checks import check_machine, check_packages, check_runtime
 
     if call.options.words:
         raise ConfigError("`clipft doctor` takes no overrides.")

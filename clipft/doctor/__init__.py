@@ -1,1 +1,1 @@
-"""Checks of the environment. Only `probe`, in a process of its own, imports torch."""
+"""Checks of the environment. Only `torch_checks` imports torch, and it runs in its own process."""

@@ -1,4 +1,4 @@
-"""Why torch cannot use an NVIDIA GPU, and the command that mends it. Imports no torch."""
+"""Explain why torch cannot use an NVIDIA GPU, and give the command that fixes it. Imports no torch."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _DRIVER_SECONDS = 30
-# torch's builds, the newest first: the CUDA version that the driver must run, and the GPUs that each covers.
+# torch's builds, newest first: the CUDA version that each needs, and its range of compute capabilities.
 _BUILDS = {"cu130": (13, (7, 5), (12, 9)), "cu126": (12, (5, 0), (9, 0))}
 
 
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
 
 def unseen_gpu(torch_version: str, torch_cuda: str | None) -> Problem | None:
-    """For a torch that sees no GPU. None where the driver sees none either."""
+    """Why torch sees no GPU. Returns None if the driver lists none either."""
     if not (listed := re.search(r"^GPU \d+: (.*?) \(UUID", ask_driver("-L") or "", re.MULTILINE)):
         return None
     found = re.match(r"(\d+)\.(\d)", ask_driver("--query-gpu=compute_cap", "--format=csv,noheader") or "")
@@ -40,7 +40,10 @@ def unseen_gpu(torch_version: str, torch_cuda: str | None) -> Problem | None:
 
 
 def unsupported_gpu(torch_version: str, architectures: Sequence[str], gpu: Gpu) -> Problem | None:
-    """`architectures` is `torch.cuda.get_arch_list()`. A binary serves its generation, and PTX later ones."""
+    """Check that torch has kernels for the GPU. `architectures` is `torch.cuda.get_arch_list()`.
+
+    An `sm_` binary runs on later GPUs of the same major version, and `compute_` PTX runs on any later GPU.
+    """
     built = [
         (found[1], divmod(int(found[2]), 10))
         for name in architectures
@@ -92,6 +95,7 @@ def _install_advice(gpu: Gpu, driver: int | None) -> str:
         return f"Update the NVIDIA driver to one that runs CUDA {min(suited.values())}, and try again."
     python = shlex.quote(sys.executable)
     return (
-        f"Install a build that runs on it:\n  {python} -m pip install uv && {python} -m uv pip install "
-        f"--reinstall-package torch --reinstall-package torchvision --torch-backend={build} torch torchvision"
+        f"Install a build that runs on it:\n  {python} -m pip install --upgrade uv && "
+        f"{python} -m uv pip install --reinstall-package torch --reinstall-package torchvision "
+        f"--torch-backend={build} torch torchvision"
     )

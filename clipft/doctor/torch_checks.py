@@ -1,4 +1,4 @@
-"""Run as a program: try torch for real. Each trial is announced first, so that a crash can be placed."""
+"""A script that tries torch out. It prints each check before running it, so a crash can be traced."""
 
 import importlib
 import json
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-MARK = "clipft-probe "
+MARK = "clipft-check "
 _TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "float16": 0.05}
 
 
@@ -22,13 +22,13 @@ def main() -> None:
     )
     for device in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()):
         for dtype in _TOLERANCES:
-            _attempt(f"attention on {device} in {dtype}", partial(_attend, device, dtype))
+            _attempt(f"attention on {device} in {dtype}", partial(_check_attention, device, dtype))
 
 
-def _attempt(check: str, trial: Callable[[], Any]) -> bool:
+def _attempt(check: str, run: Callable[[], Any]) -> bool:
     print(MARK + json.dumps({"check": check}), flush=True)
     try:
-        outcome = {"result": trial()}
+        outcome = {"result": run()}
     except Exception as error:
         outcome = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
     print(MARK + json.dumps({"check": check, **outcome}), flush=True)
@@ -48,7 +48,7 @@ def _describe_torch() -> dict[str, Any]:
 
 
 def _use_torchvision() -> str:
-    """Its compiled operators are what a mismatch with torch breaks."""
+    """Calls a compiled operator, since those are what break when torchvision does not match torch."""
     import torch
     import torchvision
 
@@ -56,8 +56,8 @@ def _use_torchvision() -> str:
     return torchvision.__version__
 
 
-def _attend(device: str, dtype: str) -> str:
-    """A forward and a backward, held to the CPU's in float64."""
+def _check_attention(device: str, dtype: str) -> str:
+    """Run attention forward and backward, and compare the gradient with the CPU's in float64."""
     import torch
 
     def gradient(device: str, weights: torch.dtype, arithmetic: torch.dtype | None) -> torch.Tensor:
