@@ -10,7 +10,7 @@ from open_clip.transformer import VisionTransformer
 from PIL import Image
 
 from clipft.data.sources.drawing import Drawing
-from clipft.inference.captioning import Search, _Beams
+from clipft.inference.captioning import SearchOptions, _Beams
 from models import zoo
 from support import ON_CPU, cli
 
@@ -103,7 +103,7 @@ def test_clips_own_vocabulary_decodes_to_plain_text(caption):
 
 def test_the_first_sample_follows_the_models_distribution():
     search, logits = (
-        Search("top_k", 2, 1.0, 2, 1, 1.0, 0),
+        SearchOptions("top_k", 2, 1.0, 2, 1, 1.0, 0),
         torch.tensor([[0.1, 0.6, 0.3, 0.0]]).double().log(),
     )
     drawn = Counter()

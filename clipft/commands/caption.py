@@ -23,9 +23,9 @@ JSON = True
 class Arguments:
     images: str = key(REQUIRED, "An image, or a folder of them.")
     ckpt: str | None = key(None, CKPT_HELP)
-    num: int = key(3, "Different captions for each image.", at_least=1, at_most=100)
+    num: int = key(3, "How many different captions to write for each image.", at_least=1, at_most=100)
     method: Literal["top_p", "top_k", "beam"] = key(
-        "top_p", "top_p, top_k or beam. `seed=` seeds the first two."
+        "top_p", "top_p or top_k sampling, which follow `seed=`, or beam search."
     )
     top_p: float = key(0.9, "Sample from the likeliest tokens that make up this share.", above=0, at_most=1)
     top_k: int = key(50, "Sample from this many of the likeliest tokens.", at_least=1)
@@ -50,13 +50,13 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     config = request.config
     pictures = open_images(arguments.images, config.cache)
 
-    from clipft.inference.captioning import Captioner, Search
+    from clipft.inference.captioning import Captioner, SearchOptions
     from clipft.inference.pictures import readable_batches
     from clipft.inference.session import open_inference
     from clipft.models.coca import CocaEncoder
 
     names = ("method", "num", "top_p", "top_k", "beams", "temperature")
-    search = Search(**{name: getattr(arguments, name) for name in names}, seed=config.seed)
+    search = SearchOptions(**{name: getattr(arguments, name) for name in names}, seed=config.seed)
     with open_inference(config, request.checkpoint) as inference:
         if not any(name.startswith("text_decoder.") for name in inference.stored.table.slots):
             raise ConfigError(

@@ -10,20 +10,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from clipft.data.order.dataset import Dataset
-    from clipft.inference.session import Inference
-
-    Batches = Iterator[tuple[list[str], np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -54,15 +45,14 @@ def run(call: Call) -> None:
     if not (pictures or first):
         raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
 
-    from clipft.inference.embedding_file import write_embeddings
+    from clipft.inference.embedding import embed_images, embed_texts, write_embeddings
     from clipft.inference.session import open_inference
 
     with open_inference(config, request.checkpoint) as inference:
-        batches = (
-            _of_images(inference, pictures)
-            if pictures
-            else _of_texts(inference, itertools.chain(first, lines))
-        )
+        if pictures:
+            batches = embed_images(inference, pictures)
+        else:
+            batches = embed_texts(inference, itertools.chain(first, lines))
         count, size = write_embeddings(out, batches)
     console.say(f"Wrote {count:,} embeddings of {size} dimensions to {out}.")
 
@@ -81,22 +71,3 @@ def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
         raise DataError(
             f"{path} cannot be read: {error.strerror}. texts= names a file with one text on each line."
         ) from None
-
-
-def _of_images(inference: "Inference", pictures: "Dataset") -> "Batches":
-    from clipft.inference.pictures import readable_batches
-    from clipft.models.encoder import Chunk
-
-    encoder = inference.encoder()
-    for batch in readable_batches(inference.loader, pictures, inference.batch_size, "Embedding"):
-        yield batch.keys, encoder(Chunk(images=batch.images)).image.cpu().numpy()
-
-
-def _of_texts(inference: "Inference", lines: Iterator[tuple[str, str]]) -> "Batches":
-    from clipft.models.encoder import Chunk
-
-    encoder, tokenize = inference.encoder(), inference.loader.preprocessing.tokenize
-    with console.progress("Embedding", None) as advance:
-        while batch := dict(itertools.islice(lines, inference.batch_size)):
-            yield list(batch), encoder(Chunk(tokens=tokenize(list(batch.values())))).text.cpu().numpy()
-            advance(len(batch))

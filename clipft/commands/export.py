@@ -26,8 +26,8 @@ class Arguments:
     ckpt: str | None = key(None, CKPT_HELP)
     format: Literal["open_clip", "transformers", "sentence-transformers", "onnx", "peft"] | None = key(
         None,
-        "open_clip, transformers, sentence-transformers, onnx, or peft for the adapter of a LoRA run; "
-        "else the base model's own format.",
+        "open_clip, transformers, sentence-transformers, onnx, or peft for the adapter of a LoRA run. "
+        "The default is the base model's own format.",
     )
     alpha: float = key(
         1.0, "Blend with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
@@ -61,7 +61,7 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
 
 
 def _scored_state(origin: "Origin | None") -> RunState | None:
-    """A checkpoint is written before it is scored, so its own scores are in the run's log."""
+    """The checkpoint's state with its scores, which are only in the log because it is saved first."""
     from clipft.reporting.journal import METRICS, read_lines
 
     if not (origin and origin.checkpoint):

@@ -1,1 +1,1 @@
-"""Models for other tools. A format is one module with `write` and `reload`, named in `export.py`."""
+"""Export formats. Each is a module `NAME_format.py` with `write`, `reload` and `USAGE`."""

@@ -1,4 +1,4 @@
-"""The model card. People publish it, so it names no path of the machine that trained."""
+"""The model card. People publish it, so it must not contain local paths."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath

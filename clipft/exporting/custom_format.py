@@ -8,8 +8,7 @@ from safetensors import safe_open
 
 from clipft.exporting import probe
 from clipft.exporting.subject import Subject
-from clipft.models.towers import Pixels
-from clipft.util.tensorfile import open_tensors
+from clipft.util.tensorfile import load_into
 
 USAGE = """
 from safetensors.torch import load_file
@@ -23,16 +22,13 @@ def write(subject: Subject, folder: Path) -> None:
     subject.source.write_model(folder, subject.weights())
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
     source: Any = subject.source
-    made, path = source.factory(), folder / source.weights_file
-    model, stored, inputs = made["model"].float().cpu().eval(), open_tensors(path), source.preprocessing
-    for name, tensor in model.state_dict().items():
-        tensor.copy_(stored[name].read())
-    model.logit_scale = torch.nn.Parameter(
-        torch.tensor(float(safe_open(path, "pt").metadata()["logit_scale"]))
-    )
-    pixels = Pixels(inputs.image)(probe.views(inputs.image), torch.device("cpu")).contiguous()
-    image = model.get_submodule(made["image_tower"])(pixels)
-    text = model.get_submodule(made["text_tower"])(torch.from_numpy(inputs.tokenize(probe.CAPTIONS)))
-    return probe.Answers(image, text, probe.scale_and_bias(model))
+    path, inputs = folder / source.weights_file, source.preprocessing
+    model = source.factory()["model"].float().cpu().eval()
+    load_into(model, path)
+    log_scale = float(safe_open(path, "pt").metadata()["logit_scale"])
+    model.logit_scale = torch.nn.Parameter(torch.tensor(log_scale))
+    encode_image, encode_text = source.library_towers(model)
+    pixels, tokens = probe.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
+    return probe.Outputs(encode_image(pixels), encode_text(tokens), probe.scale_and_bias(model))

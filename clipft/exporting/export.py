@@ -9,7 +9,7 @@ import torch
 from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import probe
 from clipft.exporting.card import model_card
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.reporting.console import without_logged_warnings
 from clipft.util import allocator, files
 
@@ -17,35 +17,35 @@ MIN_COSINE = 0.9999
 
 
 def write_export(subject: Subject, format: str, out: Path, *, check: bool) -> float | None:
-    """Returns the lowest cosine, if checked. Each stage lets go of its weights before the next one starts."""
+    """Returns the lowest cosine similarity, if checked. Only one copy of the weights is held at a time."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
     cosine = None
-    # The libraries warn of weights not yet loaded and constants not folded. The comparison is the judge.
+    # The libraries log harmless warnings here. The comparison shows whether the export is right.
     with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
         folder.mkdir()
-        # Writing comes first where it can, since it is what refuses a model.
-        ours = _own_answers(subject) if getattr(writer, "KEEPS_WEIGHTS", False) else None
+        # Normally write first, so that an unsupported model is refused before it is loaded.
+        ours = _reference_outputs(subject) if getattr(writer, "LEAKS_WEIGHTS", False) else None
         try:
             writer.write(subject, folder)
-        except Unconvertible as reason:
+        except ConversionError as reason:
             raise _refusal(subject, format, reason) from None
         allocator.give_back()
         if check:
-            ours = ours or _own_answers(subject)
+            ours = ours or _reference_outputs(subject)
             cosine = _compare(ours, writer.reload(subject, folder), format)
             allocator.give_back()
         (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
-        refuse_to_overwrite(out)  # minutes may have passed
+        refuse_to_overwrite(out)  # again, since minutes may have passed
     return cosine
 
 
-def _own_answers(subject: Subject) -> probe.Answers:
-    answers = probe.own_answers(subject)
+def _reference_outputs(subject: Subject) -> probe.Outputs:
+    outputs = probe.reference_outputs(subject)
     allocator.give_back()
-    return answers
+    return outputs
 
 
-def _refusal(subject: Subject, format: str, reason: Unconvertible) -> ConfigError:
+def _refusal(subject: Subject, format: str, reason: ConversionError) -> ConfigError:
     own = "Leave out format= for its own" if subject.backend == "custom" else f"Use format={subject.backend}"
     return ConfigError(
         f"{subject.source.config.name} ({subject.backend}) cannot be written as {format}: {reason}.\n"
@@ -58,7 +58,7 @@ def refuse_to_overwrite(out: Path) -> None:
         raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
 
 
-def _compare(ours: probe.Answers, theirs: probe.Answers, format: str) -> float:
+def _compare(ours: probe.Outputs, theirs: probe.Outputs, format: str) -> float:
     cosines = {
         side: probe.lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in ("image", "text")
     }

@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 
 from clipft.errors import first_line, require
 from clipft.exporting import probe
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.exporting.tokenizer_files import write_tokenizer
-from clipft.models.towers import Pixels
 from clipft.models.weights import WeightTable, overwrite
 from clipft.util import allocator, files
 from clipft.util.preprocessing import ImageSpec
@@ -24,7 +22,7 @@ require("onnxscript", "onnx", "format=onnx")
 runtime = require("onnxruntime", "onnx", "format=onnx")
 
 FORMAT = 1
-KEEPS_WEIGHTS = True  # the exporter never frees the last tower's matrices
+LEAKS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
 USAGE = """
 import onnxruntime
@@ -53,13 +51,13 @@ def write(subject: Subject, folder: Path) -> None:
     for name, tensor in WeightTable(model).items():
         if name in weights:
             overwrite(tensor, weights[name].read())
-    examples = _pixels(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
-    for side, encode, example in zip(_INPUT_NAMES, source.plain_towers(model), examples, strict=True):
+    examples = probe.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
+    for side, encode, example in zip(_INPUT_NAMES, source.library_towers(model), examples, strict=True):
         try:
             _export(_Tower(model, encode).eval(), example, side, folder)
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
-            raise Unconvertible(f"torch cannot export its {side} tower ({cause})") from None
+            raise ConversionError(f"torch cannot export its {side} tower ({cause})") from None
         allocator.give_back()
     scale, bias = probe.scale_and_bias(model)
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
@@ -75,16 +73,16 @@ def write(subject: Subject, folder: Path) -> None:
         parameter.data = torch.empty(0)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
     described = files.read_json(folder / INPUTS_FILE)
-    image = _run(folder, "image", _pixels(ImageSpec(**described["image"])).numpy())
+    image = _run(folder, "image", probe.pixel_values(ImageSpec(**described["image"])).numpy())
     allocator.give_back()
     text = _run(folder, "text", _tokens(subject, folder, **described["text"]))
-    return probe.Answers(image, text, (described["logit_scale"], described["logit_bias"]))
+    return probe.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 
 def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
-    # A smaller batch than the one that checks it, so that a size fixed by accident shows.
+    # Trace with a smaller batch than the check uses, so that a fixed batch size is caught.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             tower,
@@ -101,19 +99,15 @@ def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
 
 def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:
     options = runtime.SessionOptions()
-    options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of each matrix
+    options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy each matrix
     session = runtime.InferenceSession(folder / f"{side}.onnx", options, providers=["CPUExecutionProvider"])
     return torch.from_numpy(session.run(None, {_INPUT_NAMES[side]: inputs})[0])
-
-
-def _pixels(spec: ImageSpec) -> Tensor:
-    return Pixels(spec)(probe.views(spec), torch.device("cpu")).contiguous()
 
 
 def _tokens(subject: Subject, folder: Path, context_length: int, pad_id: int) -> np.ndarray:
     if subject.backend == "custom":  # its tokenizer is the factory's own code
         return subject.source.preprocessing.tokenize(probe.CAPTIONS)
-    library: Any = require("transformers", "transformers", "format=onnx")
+    library = require("transformers", "transformers", "format=onnx")
     trust = subject.source.config.trust_remote_code
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     rows = tokenizer(probe.CAPTIONS, truncation=True)["input_ids"]

@@ -9,14 +9,13 @@ import torch
 
 from clipft.config.schema import ModelConfig
 from clipft.exporting import probe
-from clipft.exporting.renaming import links, renamed
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.renaming import convert_weights, weight_pairs
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.backends.open_clip.source import CONFIG_FILE, OpenClipSource
 from clipft.models.backends.transformers.towers import LEGACY_EOS
-from clipft.models.weights import WeightTable
 from clipft.util.preprocessing import ImageSpec
-from clipft.util.tensorfile import open_tensors, write_tensors
+from clipft.util.tensorfile import load_into, write_tensors
 
 USAGE = """
 import open_clip
@@ -34,23 +33,21 @@ def write(subject: Subject, folder: Path) -> None:
         _convert(subject, folder)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
-    # open_clip's loader holds a whole file beside the model, so its model is filled a tensor at a time.
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
+    # open_clip's loader would hold the whole file in RAM beside the model.
     model, _, preprocess = open_clip.create_model_and_transforms(
         f"local-dir:{folder}", load_weights=False, pretrained_text=False
     )
-    stored = open_tensors(folder / OpenClipSource.weights_file)
-    for name, tensor in model.eval().state_dict().items():
-        tensor.copy_(stored[name].read())
+    load_into(model.eval(), folder / OpenClipSource.weights_file)
     pixels = torch.stack([preprocess(picture) for picture in probe.pictures()])
     tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(probe.CAPTIONS)
-    return probe.Answers(model.encode_image(pixels), model.encode_text(tokens), probe.scale_and_bias(model))
+    return probe.Outputs(model.encode_image(pixels), model.encode_text(tokens), probe.scale_and_bias(model))
 
 
 def _convert(subject: Subject, folder: Path) -> None:
     source: Any = subject.source
     if subject.backend != "transformers" or source.is_remote:
-        raise Unconvertible("only ViT CLIP and SigLIP have a counterpart there")
+        raise ConversionError("only ViT CLIP and SigLIP have a counterpart there")
     config, inputs = source.skeleton().config, source.preprocessing
     kind, vision, text = config.model_type, config.vision_config, config.text_config
     settings = _clip(vision, text, config.projection_dim) if kind == "clip" else _siglip(vision, text)
@@ -64,8 +61,10 @@ def _convert(subject: Subject, folder: Path) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(described, indent=2))
     write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=kind == "clip")
     target = OpenClipSource(ModelConfig(name=f"local-dir:{folder}"), source.seed)
-    found = links(kind, vision.num_hidden_layers, text.num_hidden_layers, "" if kind == "clip" else "text.")
-    weights = renamed(subject.weights(), found, WeightTable(target.skeleton()), "open_clip")
+    found = weight_pairs(
+        kind, vision.num_hidden_layers, text.num_hidden_layers, "" if kind == "clip" else "text."
+    )
+    weights = convert_weights(subject.weights(), found, target.table, "open_clip")
     write_tensors(folder / target.weights_file, weights)
 
 
@@ -89,14 +88,14 @@ def _clip(vision: Any, text: Any, size: int) -> dict[str, Any]:
 def _siglip(vision: Any, text: Any) -> dict[str, Any]:
     sizes = _transformer(vision, quick_gelu=False)
     if vision.layer_norm_eps != 1e-6:
-        raise Unconvertible(f"timm's SigLIP has no layer_norm_eps of {vision.layer_norm_eps}")
+        raise ConversionError(f"timm's SigLIP has no layer_norm_eps of {vision.layer_norm_eps}")
     return {
         "embed_dim": vision.hidden_size,
         "init_logit_bias": -10,
         "custom_text": True,
         "vision_cfg": {
             "image_size": vision.image_size,
-            "timm_model_name": "vit_base_patch16_siglip_224",  # every size in it is replaced below
+            "timm_model_name": "vit_base_patch16_siglip_224",  # only a template: its sizes are set below
             "timm_model_pretrained": False,
             "timm_pool": "map",
             "timm_proj": "none",
@@ -117,13 +116,13 @@ def _siglip(vision: Any, text: Any) -> dict[str, Any]:
 
 def _transformer(tower: Any, quick_gelu: bool) -> dict[str, Any]:
     if not quick_gelu and tower.hidden_act not in ("gelu", _TANH):
-        raise Unconvertible(f"one tower's activation is {tower.hidden_act}")
-    width, wide = tower.hidden_size, tower.intermediate_size
+        raise ConversionError(f"one tower's activation is {tower.hidden_act}")
+    width, hidden = tower.hidden_size, tower.intermediate_size
     return {
         "width": width,
         "layers": tower.num_hidden_layers,
         # The libraries round width × ratio down.
-        "mlp_ratio": wide / width if int(wide / width * width) == wide else (wide + 0.5) / width,
+        "mlp_ratio": hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width,
         "norm_kwargs": {"eps": tower.layer_norm_eps},
         **({"act_kwargs": {"approximate": "tanh"}} if tower.hidden_act == _TANH else {}),
     }
@@ -131,5 +130,5 @@ def _transformer(tower: Any, quick_gelu: bool) -> dict[str, Any]:
 
 def _preprocessing(spec: ImageSpec) -> dict[str, Any]:
     if spec.resize_to not in (None, spec.size[0]) or spec.interpolation not in ("bicubic", "bilinear"):
-        raise Unconvertible("open_clip's transforms cannot resize as its processor does")
+        raise ConversionError("open_clip's transforms cannot resize as its processor does")
     return {name: getattr(spec, name) for name in ("size", "mean", "std", "interpolation", "resize_mode")}

@@ -5,7 +5,7 @@ from typing import Any
 
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.lora import DOWN, UP
 from clipft.util.tensorfile import write_tensors
@@ -29,9 +29,9 @@ def write(subject: Subject, folder: Path) -> None:
     tuned = subject.stored.tuned or {}
     adapted = [name.removesuffix(f".weight{UP}") for name in tuned if name.endswith(UP)]
     if not adapted:
-        raise Unconvertible("it has no adapters, which only tune=lora makes")
+        raise ConversionError("it has no adapters, which only tune=lora makes")
     if subject.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
-        raise Unconvertible("the base must be a transformers CLIP or SigLIP with its own weights")
+        raise ConversionError("the base must be a transformers CLIP or SigLIP with its own weights")
     heads, rank = _HEADS[source.settings["model_type"]], tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
     whole = (*heads, "logit_")
     weights = {name: lazy for name, lazy in subject.weights().items() if name.startswith(whole)}
@@ -50,19 +50,19 @@ def write(subject: Subject, folder: Path) -> None:
         inference_mode=True,
     ).save_pretrained(folder)
     source.write_config(folder)
-    # Saved again, the processor names its own class, which `config.json` did for it.
+    # Saving the processor again records its class, which otherwise comes from `config.json`.
     source.library.AutoProcessor.from_pretrained(folder).save_pretrained(folder)
-    # With these, the libraries would take the folder for a whole model.
+    # If these files stayed, the libraries would take the folder for a whole model.
     for name in ("config.json", "modules.json"):
         (folder / name).unlink(missing_ok=True)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
     base = TransformersSource(subject.source.config, subject.source.seed).folder
     model = _library().PeftModel.from_pretrained(
         transformers_format.load_model(subject, base), folder, torch_device="cpu"
     )
-    return transformers_format.answers(subject, model.eval(), folder)
+    return transformers_format.run_model(subject, model.eval(), folder)
 
 
 def _library() -> Any:

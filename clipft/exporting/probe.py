@@ -1,4 +1,4 @@
-"""A few pictures and captions, and what a model makes of them."""
+"""The images and captions on which an export is compared with the original model."""
 
 from typing import Any, NamedTuple
 
@@ -11,38 +11,43 @@ from torch import Tensor
 from clipft.data.loading.transforms import evaluation_view
 from clipft.exporting.subject import Subject
 from clipft.models.encoder import Chunk
+from clipft.models.towers import Pixels
 from clipft.util.preprocessing import ImageSpec
 
-# Case, punctuation, accents, digits, padding and truncation: where tokenizers differ.
+# These cover where tokenizers differ: case, punctuation, accents, digits, padding and truncation.
 CAPTIONS = ["a dog", "A red square, on white!", "Café no. 42 isn't open", "snow on the hills at dawn " * 100]
-# Libraries round an odd crop margin differently, which is no fault of an export. These leave an even one.
+# These sizes leave an even crop margin, because libraries round an odd one differently.
 _SIZES = ((320, 320), (480, 240), (150, 300))
 
 
-class Answers(NamedTuple):
+class Outputs(NamedTuple):
     image: Tensor
     text: Tensor
     scale_and_bias: tuple[float, float]
 
 
 def pictures() -> list[Image.Image]:
-    blots = np.random.default_rng(0).integers(0, 256, (len(_SIZES), 5, 5, 3), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (len(_SIZES), 5, 5, 3), np.uint8)
     return [
-        Image.fromarray(blot).resize(size, Image.Resampling.BICUBIC)
-        for blot, size in zip(blots, _SIZES, strict=True)
+        Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC)
+        for pixels, size in zip(noise, _SIZES, strict=True)
     ]
 
 
-def views(spec: ImageSpec) -> np.ndarray:
+def _resized(spec: ImageSpec) -> np.ndarray:
     return np.stack([np.asarray(evaluation_view(picture, spec)) for picture in pictures()])
 
 
-def own_answers(subject: Subject) -> Answers:
-    """From the code that trained and scored the model."""
+def pixel_values(spec: ImageSpec) -> Tensor:
+    return Pixels(spec)(_resized(spec), torch.device("cpu")).contiguous()
+
+
+def reference_outputs(subject: Subject) -> Outputs:
+    """The outputs of clipft's own encoder, which trained and scored the model."""
     inputs = subject.source.preprocessing
     encoder = subject.stored.encoder(torch.device("cpu"), None, subject.alpha)
-    out = encoder(Chunk(views(inputs.image), inputs.tokenize(CAPTIONS)))
-    return Answers(out.image, out.text, scale_and_bias(encoder))
+    out = encoder(Chunk(_resized(inputs.image), inputs.tokenize(CAPTIONS)))
+    return Outputs(out.image, out.text, scale_and_bias(encoder))
 
 
 def scale_and_bias(model: Any) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Which tensors of open_clip are which of transformers, for ViT CLIP and SigLIP. It serves both ways."""
+"""Convert ViT CLIP and SigLIP weights between open_clip and transformers, in either direction."""
 
 import math
 from collections.abc import Iterator
@@ -8,21 +8,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clipft.exporting.subject import Unconvertible
+from clipft.exporting.subject import ConversionError
 from clipft.models.weights import WeightTable
 from clipft.util.tensorfile import LazyTensor, Tensors
 
 
-class Link(NamedTuple):
-    """Each side's tensors, laid end to end, hold the same numbers."""
+class WeightPair(NamedTuple):
+    """Tensors that hold the same numbers in both libraries, once flattened and concatenated."""
 
     open_clip: tuple[str, ...]
     transformers: tuple[str, ...]
     transposed: bool = False
 
 
-def links(kind: str, image_blocks: int, text_blocks: int, text: str = "text.") -> list[Link]:
-    """`text` is the prefix of open_clip's text tower: empty in its plain CLIP."""
+def weight_pairs(kind: str, image_blocks: int, text_blocks: int, text: str = "text.") -> list[WeightPair]:
+    """`text` is the prefix of open_clip's text weights, which is empty in its plain CLIP class."""
     found = [
         _one("logit_scale", "logit_scale"),
         _one(f"{text}token_embedding.weight", "text_model.embeddings.token_embedding.weight"),
@@ -33,23 +33,25 @@ def links(kind: str, image_blocks: int, text_blocks: int, text: str = "text.") -
     return [*found, *(_clip if kind == "clip" else _siglip)(image_blocks, text)]
 
 
-def renamed(tensors: Tensors, links: list[Link], target: WeightTable, into: str) -> dict[str, LazyTensor]:
-    """`into` is the side of each link that `target` has."""
+def convert_weights(
+    tensors: Tensors, pairs: list[WeightPair], target: WeightTable, into: str
+) -> dict[str, LazyTensor]:
+    """`into` names the library of `target`: "open_clip" or "transformers"."""
     origin = "open_clip" if into == "transformers" else "transformers"
     for side, present in ((origin, set(tensors)), (into, set(target.slots))):
-        if odd := present ^ {name for link in links for name in getattr(link, side)}:
-            raise Unconvertible(f"the two differ in {side}'s {min(odd)}")
+        if unmatched := present ^ {name for pair in pairs for name in getattr(pair, side)}:
+            raise ConversionError(f"the two differ in {side}'s {min(unmatched)}")
     found = {}
-    for link in links:
-        parts, start = [tensors[name] for name in getattr(link, origin)], 0
-        for name in getattr(link, into):
+    for pair in pairs:
+        parts, start = [tensors[name] for name in getattr(pair, origin)], 0
+        for name in getattr(pair, into):
             shape, stop = tuple(target[name].shape), start + target[name].numel()
             found[name] = LazyTensor(
-                shape, torch.float32, partial(_read, parts, link.transposed, start, shape)
+                shape, torch.float32, partial(_read, parts, pair.transposed, start, shape)
             )
             start = stop
         if start != sum(math.prod(part.shape) for part in parts):
-            raise Unconvertible(f"the two differ in the size of {link.open_clip[0]}")
+            raise ConversionError(f"the two differ in the size of {pair.open_clip[0]}")
     return found
 
 
@@ -64,18 +66,18 @@ _OPEN_CLIP_BLOCK = ("attn.in_proj_", "ln_1.", "attn.out_proj.", "ln_2.", "mlp.c_
 _TIMM_BLOCK = ("attn.qkv.", "norm1.", "attn.proj.", "norm2.", "mlp.fc1.", "mlp.fc2.")
 
 
-def _clip(blocks: int, text: str) -> Iterator[Link]:
+def _clip(blocks: int, text: str) -> Iterator[WeightPair]:
     yield _one("visual.class_embedding", "vision_model.embeddings.class_embedding")
     yield _one("visual.conv1.weight", "vision_model.embeddings.patch_embedding.weight")
     yield _one("visual.positional_embedding", "vision_model.embeddings.position_embedding.weight")
     yield from _layer("visual.ln_pre.", "vision_model.pre_layrnorm.")
     yield from _blocks("visual.transformer.resblocks", "vision_model", blocks, _OPEN_CLIP_BLOCK)
     yield from _layer("visual.ln_post.", "vision_model.post_layernorm.")
-    yield Link(("visual.proj",), ("visual_projection.weight",), transposed=True)
-    yield Link((f"{text}text_projection",), ("text_projection.weight",), transposed=True)
+    yield WeightPair(("visual.proj",), ("visual_projection.weight",), transposed=True)
+    yield WeightPair((f"{text}text_projection",), ("text_projection.weight",), transposed=True)
 
 
-def _siglip(blocks: int, text: str) -> Iterator[Link]:
+def _siglip(blocks: int, text: str) -> Iterator[WeightPair]:
     pool, head = "visual.trunk.attn_pool.", "vision_model.head."
     yield _one("logit_bias", "logit_bias")
     yield _one("visual.trunk.pos_embed", "vision_model.embeddings.position_embedding.weight")
@@ -84,7 +86,7 @@ def _siglip(blocks: int, text: str) -> Iterator[Link]:
     yield from _layer("visual.trunk.norm.", "vision_model.post_layernorm.")
     yield _one(f"{pool}latent", f"{head}probe")
     for end in ("weight", "bias"):
-        yield Link((f"{pool}q.{end}", f"{pool}kv.{end}"), (f"{head}attention.in_proj_{end}",))
+        yield WeightPair((f"{pool}q.{end}", f"{pool}kv.{end}"), (f"{head}attention.in_proj_{end}",))
     yield from _layer(f"{pool}proj.", f"{head}attention.out_proj.")
     yield from _layer(f"{pool}norm.", f"{head}layernorm.")
     yield from _layer(f"{pool}mlp.fc1.", f"{head}mlp.fc1.")
@@ -92,7 +94,7 @@ def _siglip(blocks: int, text: str) -> Iterator[Link]:
     yield from _layer(f"{text}text_projection.", "text_model.head.")
 
 
-def _blocks(stack: str, tower: str, count: int, names: tuple[str, ...]) -> Iterator[Link]:
+def _blocks(stack: str, tower: str, count: int, names: tuple[str, ...]) -> Iterator[WeightPair]:
     fused, *others = names
     for index in range(count):
         left, right = f"{stack}.{index}.", f"{tower}.encoder.layers.{index}."
@@ -101,11 +103,12 @@ def _blocks(stack: str, tower: str, count: int, names: tuple[str, ...]) -> Itera
             yield from _layer(left + name, right + other)
 
 
-def _layer(open_clip: str, *transformers: str) -> list[Link]:
+def _layer(open_clip: str, *transformers: str) -> list[WeightPair]:
     return [
-        Link((open_clip + end,), tuple(name + end for name in transformers)) for end in ("weight", "bias")
+        WeightPair((open_clip + end,), tuple(name + end for name in transformers))
+        for end in ("weight", "bias")
     ]
 
 
-def _one(open_clip: str, transformers: str) -> Link:
-    return Link((open_clip,), (transformers,))
+def _one(open_clip: str, transformers: str) -> WeightPair:
+    return WeightPair((open_clip,), (transformers,))

@@ -5,7 +5,7 @@ from typing import Any
 
 from clipft.errors import require
 from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.util import files
 
 USAGE = """
@@ -19,26 +19,26 @@ _MODULE = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.mod
 
 def write(subject: Subject, folder: Path) -> None:
     _library()
-    if getattr(subject.source, "is_remote", False):
-        raise Unconvertible("it needs its own code, whose files transformers' format keeps")
+    if subject.source.is_remote:
+        raise ConversionError("it needs its own code, whose files transformers' format keeps")
     transformers_format.write(subject, folder)
     files.write_json(folder / "modules.json", [_MODULE])
     is_siglip = files.read_json(folder / "config.json")["model_type"] == "siglip"
-    # The library pads to the longest caption, and SigLIP reads its padding.
+    # The library pads to the longest caption by default, but SigLIP needs the full length.
     padding = {"padding": "max_length", "max_length": subject.source.preprocessing.context_length}
     settings = {"processing_kwargs": {"text": padding}} if is_siglip else {}
     files.write_json(folder / "sentence_bert_config.json", settings)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
-    with transformers_format.without_bars():
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
+    with transformers_format.without_progress_bars():
         model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
     model[0].processor.image_processor = transformers_format.image_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
         for inputs in (probe.pictures(), probe.CAPTIONS)
     )
-    return probe.Answers(image, text, probe.scale_and_bias(model[0].model))
+    return probe.Outputs(image, text, probe.scale_and_bias(model[0].model))
 
 
 def _library() -> Any:

@@ -8,8 +8,8 @@ from clipft.models.stored import StoredModel
 from clipft.util.tensorfile import Tensors
 
 
-class Unconvertible(Exception):
-    """Says what about the model a format cannot express."""
+class ConversionError(Exception):
+    """A format cannot express this model. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -27,5 +27,5 @@ class Subject:
         return self.source.config.backend
 
     def weights(self) -> Tensors:
-        """Blended and merged, and read only as they are written."""
+        """The weights with LoRA merged and `alpha` applied. Each is read only when it is written."""
         return self.stored.table.with_aliases(self.stored.weights(self.alpha))

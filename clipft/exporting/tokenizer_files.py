@@ -9,13 +9,13 @@ from typing import Any
 from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
 
 from clipft.errors import require
-from clipft.exporting.subject import Unconvertible
+from clipft.exporting.subject import ConversionError
 
 _SPECIAL_NAMES = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
 
 
 def write_tokenizer(tokenizer: Any, folder: Path, length: int, *, with_mask: bool) -> Any:
-    """Returns transformers' tokenizer. SigLIP reads its padding, so it must not be handed a mask."""
+    """Returns the transformers tokenizer. `with_mask` is false for SigLIP, which attends to padding."""
     library = require("transformers", "transformers", "Writing the tokenizer")
     options = {
         "model_max_length": length,
@@ -27,7 +27,7 @@ def write_tokenizer(tokenizer: Any, folder: Path, length: int, *, with_mask: boo
     elif isinstance(tokenizer, HFTokenizer):
         tokenizer = _with_cleaning(tokenizer, library)
     elif not isinstance(tokenizer, library.PreTrainedTokenizerBase):
-        raise Unconvertible(f"its {type(tokenizer).__name__} has no files that transformers reads")
+        raise ConversionError(f"its {type(tokenizer).__name__} has no files that transformers reads")
     tokenizer.init_kwargs.update(options)
     vars(tokenizer).update(options)
     tokenizer.save_pretrained(folder)
@@ -57,5 +57,5 @@ def _with_cleaning(wrapper: HFTokenizer, library: Any) -> Any:
         normalizers.Strip(),
     ]
     core.normalizer = normalizers.Sequence(steps + ([core.normalizer] if core.normalizer else []))
-    # A named class would rebuild its own normalizer on loading.
+    # Use the generic class, because a specific one would rebuild its own normalizer when loaded.
     return library.PreTrainedTokenizerFast(tokenizer_object=core, **inner.special_tokens_map)

@@ -9,8 +9,8 @@ from PIL import Image
 
 from clipft.errors import require
 from clipft.exporting import probe
-from clipft.exporting.renaming import links, renamed
-from clipft.exporting.subject import Subject, Unconvertible
+from clipft.exporting.renaming import convert_weights, weight_pairs
+from clipft.exporting.subject import ConversionError, Subject
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
@@ -34,21 +34,21 @@ def write(subject: Subject, folder: Path) -> None:
         _convert(subject, folder)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Answers:
-    return answers(subject, load_model(subject, folder), folder)
+def reload(subject: Subject, folder: Path) -> probe.Outputs:
+    return run_model(subject, load_model(subject, folder), folder)
 
 
 def load_model(subject: Subject, folder: Path) -> Any:
-    library, trust = _library(), _is_remote(subject)
+    library, trust = _library(), subject.source.is_remote
     config = library.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.update(missing_kernels(config))
     options = {"trust_remote_code": trust, "dtype": "float32", "use_kernels": False}
-    with without_bars():
+    with without_progress_bars():
         return library.AutoModel.from_pretrained(folder, config=config, **options).float().eval()
 
 
 @contextlib.contextmanager
-def without_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     switches = _library().utils.logging
     were_on = switches.is_progress_bar_enabled()
     switches.disable_progress_bar()
@@ -59,8 +59,8 @@ def without_bars() -> Iterator[None]:
             switches.enable_progress_bar()
 
 
-def answers(subject: Subject, model: Any, folder: Path) -> probe.Answers:
-    library, trust = _library(), _is_remote(subject)
+def run_model(subject: Subject, model: Any, folder: Path) -> probe.Outputs:
+    library, trust = _library(), subject.source.is_remote
     processor = image_processor(folder, trust)
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     length = subject.source.preprocessing.context_length
@@ -69,20 +69,16 @@ def answers(subject: Subject, model: Any, folder: Path) -> probe.Answers:
     )
     tokens.pop("token_type_ids", None)
     pixels = processor(probe.pictures(), return_tensors="pt")["pixel_values"]
-    outputs = model.get_image_features(pixel_values=pixels), model.get_text_features(**tokens)
-    image, text = (getattr(output, "pooler_output", output) for output in outputs)
-    return probe.Answers(image, text, probe.scale_and_bias(model))
+    features = model.get_image_features(pixel_values=pixels), model.get_text_features(**tokens)
+    image, text = (getattr(output, "pooler_output", output) for output in features)
+    return probe.Outputs(image, text, probe.scale_and_bias(model))
 
 
 def image_processor(folder: Path, trust: bool = False) -> Any:
-    """The Pillow one, as in training. The torchvision one is a few grey levels off, for any model."""
+    """Use Pillow, as training does. The torchvision processor gives slightly different pixels."""
     library = _library()
     pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
     return library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust, **pillow)
-
-
-def _is_remote(subject: Subject) -> bool:
-    return getattr(subject.source, "is_remote", False)
 
 
 def _library() -> Any:
@@ -115,20 +111,21 @@ def _convert(subject: Subject, folder: Path) -> None:
     config.architectures = [type(target).__name__]
     config.save_pretrained(folder)
     blocks = vision_config["num_hidden_layers"], text_config["num_hidden_layers"]
-    found = links(kind, *blocks, text="" if text is model else "text.")
+    found = weight_pairs(kind, *blocks, text="" if text is model else "text.")
     write_tensors(
-        folder / "model.safetensors", renamed(subject.weights(), found, WeightTable(target), "transformers")
+        folder / "model.safetensors",
+        convert_weights(subject.weights(), found, WeightTable(target), "transformers"),
     )
 
 
 def _kind(subject: Subject, model: Any) -> str:
     if subject.backend != "open_clip" or hasattr(model, "text_decoder"):
-        raise Unconvertible("only ViT CLIP and SigLIP have a counterpart there")
+        raise ConversionError("only ViT CLIP and SigLIP have a counterpart there")
     text = getattr(model, "text", model)
     vision = getattr(model.visual, "trunk", model.visual)
     towers = type(vision).__name__, type(text.transformer).__name__
     if towers != ("VisionTransformer", "Transformer"):
-        raise Unconvertible(
+        raise ConversionError(
             f"its towers are a {towers[0]} and a {towers[1]}, not those of ViT CLIP or SigLIP"
         )
     image_pool = vision.pool_type if vision is model.visual else f"timm's {vision.global_pool}"
@@ -137,7 +134,7 @@ def _kind(subject: Subject, model: Any) -> str:
         return "clip"
     if image_pool == "timm's map" and text_pool == "last" and text.attn_mask is None:
         return "siglip"
-    raise Unconvertible(f"it pools images by {image_pool} and text by {text_pool}, unlike CLIP and SigLIP")
+    raise ConversionError(f"it pools images by {image_pool} and text by {text_pool}, unlike CLIP and SigLIP")
 
 
 def _vision_config(kind: str, visual: Any) -> dict[str, Any]:
@@ -150,13 +147,13 @@ def _vision_config(kind: str, visual: Any) -> dict[str, Any]:
     return sizes | {"image_size": visual.image_size[0], "patch_size": patch[0]}
 
 
-def _sizes(blocks: Any, norm: Any, widen: Any, activation: Any) -> dict[str, Any]:
+def _sizes(blocks: Any, norm: Any, fc1: Any, activation: Any) -> dict[str, Any]:
     name = type(activation).__name__ + "Tanh" * (getattr(activation, "approximate", None) == "tanh")
     if name not in _ACTIVATIONS:
-        raise Unconvertible(f"its activation is {name}")
+        raise ConversionError(f"its activation is {name}")
     return {
-        "hidden_size": widen.in_features,
-        "intermediate_size": widen.out_features,
+        "hidden_size": fc1.in_features,
+        "intermediate_size": fc1.out_features,
         "num_hidden_layers": len(blocks),
         "num_attention_heads": blocks[0].attn.num_heads,
         "layer_norm_eps": norm.eps,
@@ -167,7 +164,7 @@ def _sizes(blocks: Any, norm: Any, widen: Any, activation: Any) -> dict[str, Any
 def _processor_for(kind: str, spec: ImageSpec) -> Any:
     side = spec.size[0]
     if spec.resize_mode == "longest" or spec.size != (side, side):
-        raise Unconvertible("its pictures are padded, or are not square")
+        raise ConversionError("its pictures are padded, or are not square")
     library, square = _library(), {"height": side, "width": side}
     crops = spec.resize_mode == "shortest"
     # SigLIP's own processor cannot crop.

@@ -1,4 +1,4 @@
-"""Pictures without captions, for `caption` and `embed`."""
+"""Load images that have no captions, for `caption` and `embed`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _NAMED_SKIPS = 10
 
 
 def readable_batches(loader: Loader, pictures: Dataset, size: int, doing: str) -> Iterator[EvalBatch]:
-    """In stored order, and never empty. Pictures that cannot be read are named in warnings."""
+    """Yields non-empty batches in stored order, and warns about images that cannot be read."""
     kept = skipped = 0
     with (
         contextlib.closing(loader.eval_batches(pictures, size)) as batches,

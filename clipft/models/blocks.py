@@ -1,6 +1,6 @@
-"""A pre-norm transformer block that computes only what can reach the embedding.
+"""A pre-norm transformer block that skips work which cannot affect the embedding.
 
-Tokens travel as one [tokens, width] matrix, so padding costs nothing outside attention.
+The tokens of all samples are packed into one [tokens, width] matrix, and are padded only for attention.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from clipft.models.linear import Linear, Projection, cast_and_fuse
 from clipft.util.devices import is_gpu, to_device
 
 Pool = Literal["first", "last"] | None
-Stage = Callable[[Tensor], Tensor]
+TensorFn = Callable[[Tensor], Tensor]
 _LENGTH_MULTIPLE = 8
 
 
-class Layout(NamedTuple):
-    """Where each sample's tokens lie among the rows."""
+class TokenLayout(NamedTuple):
+    """Which rows of the packed matrix belong to which sample."""
 
     samples: int
     longest: int
@@ -31,8 +31,8 @@ class Layout(NamedTuple):
     is_token: Tensor | None  # [samples, 1, 1, longest]
 
     @classmethod
-    def of(cls, lengths: np.ndarray, causal: bool, pool: Pool, device: torch.device) -> "Layout":
-        """Works on the host, so the device is never asked for a length."""
+    def of(cls, lengths: np.ndarray, causal: bool, pool: Pool, device: torch.device) -> "TokenLayout":
+        """Computed on the host, so that nothing waits for the device."""
         ends = np.cumsum(lengths)
         pooled = None if pool is None else to_device(ends - 1 if pool == "last" else ends - lengths, device)
         longest = int(lengths.max())
@@ -49,9 +49,9 @@ class Layout(NamedTuple):
             return rows
         total = self.samples * self.longest
         if torch.compiler.is_compiling():
-            # torch 2.11 traces `_Spread` into a wrong gradient, and a compiler has no need of it.
+            # torch 2.11 compiles `_PadRows` to a wrong gradient, and the compiler needs no such help.
             return rows.new_zeros(total, rows.shape[1]).index_copy(0, self.padded_rows, rows)
-        return _Spread.apply(rows, self.padded_rows, total)
+        return _PadRows.apply(rows, self.padded_rows, total)
 
     def split_heads(self, padded: Tensor, heads: int) -> Tensor:
         return padded.reshape(self.samples, self.longest, heads, -1).transpose(1, 2)
@@ -61,8 +61,8 @@ class Layout(NamedTuple):
         return rows if self.padded_rows is None else rows.index_select(0, self.padded_rows)
 
 
-class _Spread(torch.autograd.Function):
-    """`index_copy` into zeros; the built-in keeps its source for a backward that never reads it."""
+class _PadRows(torch.autograd.Function):
+    """`index_copy` into zeros. The built-in saves its source for backward, which wastes memory."""
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, rows: Tensor, places: Tensor, total: int) -> Tensor:
@@ -76,43 +76,43 @@ class _Spread(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Block:
-    """Stands in for a library block's `forward`, and works on that block's own submodules."""
+    """Replaces a library block's `forward`, and uses that block's own submodules."""
 
     heads: int
-    norm1: Stage
+    norm1: TensorFn
     qkv: tuple[Projection, ...]  # one fused projection, or three
     out: Projection
-    norm2: Stage
-    widen: Projection
-    activation: Stage
-    narrow: Projection
+    norm2: TensorFn
+    fc1: Projection
+    activation: TensorFn
+    fc2: Projection
 
-    def __call__(self, x: Tensor, layout: Layout, pooled_only: bool) -> Tensor:
-        *qkv, out, widen, narrow = self._linears(x.device)
+    def __call__(self, x: Tensor, layout: TokenLayout, pooled_only: bool) -> Tensor:
+        *qkv, out, fc1, fc2 = self._linears(x.device)
         if pooled_only:
             assert layout.pooled_rows is not None
             x = x.index_select(0, layout.pooled_rows) + out(self._attend_pooled(qkv, self.norm1(x), layout))
         else:
             x = x + out(self._attend(qkv, self.norm1(x), layout))
-        return x + narrow(self.activation(widen(self.norm2(x))))
+        return x + fc2(self.activation(fc1(self.norm2(x))))
 
     def _linears(self, device: torch.device) -> list[Linear]:
         qkv = [projection.linear() for projection in self.qkv]
-        others = [projection.linear() for projection in (self.out, self.widen, self.narrow)]
+        others = [projection.linear() for projection in (self.out, self.fc1, self.fc2)]
         if not torch.is_autocast_enabled(device.type):
             return [*qkv, *others]
         return cast_and_fuse([qkv, *([linear] for linear in others)], torch.get_autocast_dtype(device.type))
 
-    def _attend(self, qkv: list[Linear], x: Tensor, layout: Layout) -> Tensor:
+    def _attend(self, qkv: list[Linear], x: Tensor, layout: TokenLayout) -> Tensor:
         if len(qkv) == 1:
             parts = layout.padded(qkv[0](x)).chunk(3, dim=-1)
         else:
             parts = tuple(layout.padded(linear(x)) for linear in qkv)
         q, k, v = (layout.split_heads(part, self.heads) for part in parts)
-        # Only causal towers are ever padded here, and padding lies after every token that could see it.
+        # No padding mask is needed: only causal towers are padded, and the padding comes last.
         return layout.join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=layout.causal))
 
-    def _attend_pooled(self, qkv: list[Linear], x: Tensor, layout: Layout) -> Tensor:
+    def _attend_pooled(self, qkv: list[Linear], x: Tensor, layout: TokenLayout) -> Tensor:
         assert layout.pooled_rows is not None
         pooled, width = x.index_select(0, layout.pooled_rows), x.shape[1]
         if len(qkv) == 1:

@@ -1,4 +1,4 @@
-"""The outputs of frozen layers, on disk, keyed by the weights and by the input's bytes or its file's."""
+"""A disk cache of the outputs of frozen layers, keyed by their weights and their input."""
 
 import contextlib
 import sqlite3
@@ -20,7 +20,7 @@ FORMAT = 2
 
 
 class FeatureCache:
-    """One SQLite file for each set of frozen layers. A cache that fails only costs time."""
+    """One SQLite file for each set of frozen layers. After any error, the features are computed again."""
 
     def __init__(self, folder: Path, identity: str, limit: int) -> None:
         self.path = folder / f"features-{xxhash.xxh3_128_hexdigest(f'{FORMAT}{identity}'.encode())}.sqlite"
@@ -38,7 +38,7 @@ class FeatureCache:
             self.database = database
 
     def rows(self, inputs: Any, compute: Callable[[Any], Sequence[Tensor]], device: torch.device) -> Tensor:
-        """Every sample's [rows, width] features, end to end, computing the ones not yet stored."""
+        """Each sample's [rows, width] features, concatenated. Missing ones are computed and stored."""
         is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
         if isinstance(inputs, LazyImages):
             keys = [CachedImages(self.path, is_mixed).key(image_id) for image_id in inputs.ids.tolist()]
@@ -47,12 +47,13 @@ class FeatureCache:
         places = {key: index for index, key in enumerate(keys)}
         found = {key: stored for key in places if (stored := self._read(key)) is not None}
         missing = [key for key in places if key not in found]
-        # A CPU's rounding depends on the batch's size. One at a time, a lost cache cannot change a resume.
+        # Rounding on a CPU depends on the batch size. Computing one sample at a time keeps a resume exact
+        # even if the cache is lost.
         groups = [[key] for key in missing] if device.type == "cpu" else [missing] if missing else []
         for group in groups:
             with torch.no_grad():
                 computed = compute(inputs[[places[key] for key in group]])
-            on_host = torch.cat(list(computed)).float().cpu()  # one wait for the device, not one a sample
+            on_host = torch.cat(list(computed)).float().cpu()  # one device sync for the whole group
             found |= zip(group, on_host.split([len(part) for part in computed]), strict=True)
         self._write({key: found[key] for key in missing})
         return to_device(torch.cat([found[key] for key in keys]), device)
@@ -74,7 +75,7 @@ class FeatureCache:
         if not (features and self.database and self.has_room):
             return
         try:
-            # Epochs revisit everything in turn, so a full cache keeps what it has instead of cycling.
+            # A full cache stops growing. Each epoch reads every sample, so eviction would leave no hits.
             self.has_room = self._make_room(sum(tensor.nbytes for tensor in features.values()))
             with self.database:
                 for key, tensor in features.items() if self.has_room else ():

@@ -27,7 +27,10 @@ class Layers:
 
 
 def find_layers(model: nn.Module, owns: Callable[[str], bool], *, interleaved: bool = False) -> Layers:
-    """`interleaved` is for stacks that alternate, like a decoder's self- and cross-attention."""
+    """Find the layers of one tower. `owns` says whether a parameter's name belongs to it.
+
+    Use `interleaved` where two stacks of blocks alternate, like a decoder's self- and cross-attention.
+    """
     blocks = [(name, block) for name, block in _stacked_blocks(model, "") if owns(name + ".")]
     if interleaved:
         blocks.sort(key=lambda item: int(item[0].rpartition(".")[2]))
@@ -39,11 +42,10 @@ def find_layers(model: nn.Module, owns: Callable[[str], bool], *, interleaved: b
         past_blocks = past_blocks or bool(inside)
         depths[name] = inside[0] if inside else _depth_outside_blocks(name, len(blocks), past_blocks)
     if depths and max(depths.values()) <= len(blocks) + 1:
-        # No name says "head", as in a plain `nn.Sequential`: a final linear layer outside the blocks is one.
+        # No name looks like a head, as in a plain `nn.Sequential`. Take a final linear layer as the head.
         last = list(depths)[-1].rpartition(".")[0]
-        if isinstance(model.get_submodule(last), nn.Linear) and not last.startswith(
-            tuple(f"{n}." for n, _ in blocks)
-        ):
+        in_a_block = last.startswith(tuple(f"{prefix}." for prefix, _ in blocks))
+        if isinstance(model.get_submodule(last), nn.Linear) and not in_a_block:
             depths |= {name: len(blocks) + 2 for name in depths if name.startswith(f"{last}.")}
     modules = [module for name, module in model.named_modules() if name and owns(name + ".")]
     return Layers([block for _, block in blocks], depths, modules)

@@ -1,4 +1,4 @@
-"""The linear layers of a block: their weights in the dtype of the arithmetic, and LoRA beside them."""
+"""A block's linear layers, with fused 16-bit casts and LoRA."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ ALL_ROWS = slice(None)
 
 
 class Linear(NamedTuple):
-    """An adapter runs beside the weight. Added to it, a small update would be rounded away in 16 bits."""
+    """LoRA is a separate matmul, because a small update added to a 16-bit weight would round away."""
 
     weight: Tensor
     bias: Tensor | None
@@ -35,7 +35,7 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class Projection:
-    """Names its weight instead of holding it, because LoRA and FSDP replace parameters."""
+    """Looks its weight up by name on each use, because LoRA and FSDP replace parameters."""
 
     module: nn.Module
     weight: str = "weight"
@@ -50,10 +50,10 @@ class Projection:
 
 
 def cast_and_fuse(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> list[Linear]:
-    """One layer for each group, whose members share an input and have their outputs side by side.
+    """Cast the layers to `dtype`, and fuse each group (such as q, k and v) into one layer.
 
-    Autocast would launch a kernel for each weight, each bias and each use of the input, and as many again
-    for their gradients. This takes one kernel each way for the whole block.
+    Autocast would launch a kernel for each weight, each bias and each use of the input, and as many again for
+    their gradients. This launches one kernel forward and one backward for the whole block.
     """
     stacks = [[linear[field] for linear in group] for group in groups for field in range(4)]
     cast = iter(_cast_stacks([stack for stack in stacks if stack[0] is not None], dtype))
@@ -68,17 +68,17 @@ def cast_and_fuse(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> lis
 
 
 def _block_diagonal(stacked: Tensor, count: int) -> Tensor:
-    """`torch.block_diag` of equal parts, without its kernel for each part."""
+    """Like `torch.block_diag` for parts of equal size, but without a kernel launch for each part."""
     mask = torch.eye(count, dtype=stacked.dtype, device=stacked.device).view(count, 1, count, 1)
     return (stacked.view(count, -1, 1, stacked.shape[1]) * mask).view(len(stacked), -1)
 
 
 def _cast_stacks(stacks: list[list[Any]], dtype: torch.dtype) -> list[Tensor]:
-    """Each stack's tensors joined by rows, in `dtype`. Those that are stored in it need no cast."""
+    """Concatenate the tensors of each stack, and cast those that are not already in `dtype`."""
     if torch.compiler.is_compiling():  # the compiler fuses the casts itself
         return [torch.cat(stack).to(dtype) for stack in stacks]
-    wide = [stack for stack in stacks if stack[0].dtype != dtype]
-    cast = iter(_CastTogether.apply(dtype, [len(stack) for stack in wide], *itertools.chain(*wide)))
+    to_cast = [stack for stack in stacks if stack[0].dtype != dtype]
+    cast = iter(_CastTogether.apply(dtype, [len(stack) for stack in to_cast], *itertools.chain(*to_cast)))
     return [
         next(cast) if stack[0].dtype != dtype else stack[0] if len(stack) == 1 else torch.cat(stack)
         for stack in stacks
@@ -94,7 +94,7 @@ class _CastTogether(torch.autograd.Function):
             stack[0].new_empty((len(stack) * len(stack[0]), *stack[0].shape[1:]), dtype=dtype)
             for stack in stacks
         ]
-        torch._foreach_copy_(_parts(outs, counts), weights)
+        torch._foreach_copy_(_unstack(outs, counts), weights)
         ctx.mark_non_differentiable(
             *(out for out, stack in zip(outs, stacks, strict=True) if not stack[0].requires_grad)
         )
@@ -104,16 +104,16 @@ class _CastTogether(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        parts = _parts(grads, ctx.counts)
-        narrow = [part for part in parts if part is not None]
-        wide = [part.new_empty(part.shape, dtype=torch.float32) for part in narrow]
-        torch._foreach_copy_(wide, narrow)
-        widened = iter(wide)
-        return None, None, *(None if part is None else next(widened) for part in parts)
+        parts = _unstack(grads, ctx.counts)
+        half = [part for part in parts if part is not None]
+        full = [part.new_empty(part.shape, dtype=torch.float32) for part in half]
+        torch._foreach_copy_(full, half)
+        converted = iter(full)
+        return None, None, *(None if part is None else next(converted) for part in parts)
 
 
-def _parts(stacked: Sequence[Tensor | None], counts: list[int]) -> list[Any]:
-    """Contiguous, because one strided tensor sends a whole foreach call down its slow path."""
+def _unstack(stacked: Sequence[Tensor | None], counts: list[int]) -> list[Any]:
+    """Split the stacks again. The parts are contiguous, or foreach would take its slow path."""
     parts: list[Tensor | None] = []
     for tensor, count in zip(stacked, counts, strict=True):
         if tensor is None:

@@ -1,4 +1,4 @@
-"""Low-rank adapters on the weight itself, since several libraries read weights without calling the layer."""
+"""LoRA as a parametrization of the weight, since some libraries read it without calling the layer."""
 
 import math
 from functools import partial
@@ -15,7 +15,7 @@ from clipft.util.tensorfile import LazyTensor, Tensors
 DOWN, UP = ".lora_down", ".lora_up"
 
 
-class LowRank(nn.Module):
+class LoraAdapter(nn.Module):
     def __init__(self, weight: Tensor, rank: int, scale: float, seed: int) -> None:
         super().__init__()
         rows, columns = weight.shape
@@ -40,7 +40,7 @@ def is_adaptable(table: WeightTable, name: str) -> bool:
 
 def add_adapter(table: WeightTable, name: str, tune: TuneConfig, seed: int) -> None:
     module, attribute = table.slots[name]
-    adapter = LowRank(
+    adapter = LoraAdapter(
         table[name], tune.rank, lora_scale(tune), xxhash.xxh32_intdigest(f"{seed}{name}".encode())
     )
     parametrize.register_parametrization(module, attribute, adapter, unsafe=True)

@@ -1,4 +1,4 @@
-"""The fp32 matrix products of a block, through the faster of torch's two CPU libraries."""
+"""fp32 matrix multiplication on the CPU, through oneDNN where that is faster than MKL."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ USE_ONEDNN = _mkl_is_slow()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` of a matrix of rows."""
+    """`F.linear` for a 2-D input."""
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if USE_ONEDNN and is_plain and not torch.compiler.is_compiling():
         return _OneDnnLinear.apply(x, weight, bias)

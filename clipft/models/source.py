@@ -1,4 +1,4 @@
-"""A model before it has weights. A new back end is one subclass, and one YAML in `conf/model`."""
+"""The base class of the back ends. To add one, subclass it and add a YAML file to `conf/model`."""
 
 import abc
 from functools import cached_property
@@ -9,15 +9,18 @@ import torch
 from torch import nn
 
 from clipft.config.schema import ModelConfig
-from clipft.models.blocks import Stage
+from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
-from clipft.models.weights import parameters_on_meta
+from clipft.models.weights import WeightTable, parameters_on_meta
 from clipft.util.preprocessing import Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
 
 
 class ModelSource(abc.ABC):
-    """`saved` is a folder from `write_config`; with it, only `base_weights` needs the original model."""
+    """Describes one model: how to build it, how to prepare its inputs, and where its weights are.
+
+    `saved` is a folder that `write_config` wrote. With it, only `base_weights` needs the original model.
+    """
 
     weights_file: ClassVar[str] = "model.safetensors"
     tokenizer: Any = None  # the library's own, where there is one
@@ -33,11 +36,12 @@ class ModelSource(abc.ABC):
     def wrap(self, model: nn.Module) -> Encoder: ...
 
     @abc.abstractmethod
-    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
-        """The library's own functions from pixels and from tokens to embeddings, with no shortcut."""
+    def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
+        """The library's own image and text encoders, without clipft's optimisations."""
 
+    @cached_property
     @abc.abstractmethod
-    def describe_inputs(self) -> Preprocessing: ...
+    def preprocessing(self) -> Preprocessing: ...
 
     @abc.abstractmethod
     def pretrained_weights(self) -> Tensors:
@@ -49,34 +53,50 @@ class ModelSource(abc.ABC):
 
     @abc.abstractmethod
     def identity(self) -> str:
-        """Differs between two sources that would compute differently from equal weights."""
+        """A key for the feature cache. It differs if two models give different outputs from equal weights."""
 
     @cached_property
-    def preprocessing(self) -> Preprocessing:
-        return self.describe_inputs()
+    def table(self) -> WeightTable:
+        """The names, shapes and dtypes of the model's tensors."""
+        return WeightTable(self.skeleton())
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is a transformers model that comes with its own code."""
+        return False
 
     @property
     def licence(self) -> str | None:
-        """Where it is known to restrict use."""
+        """The licence, if it is known to restrict use."""
         return None
 
     @property
     def has_stored_base(self) -> bool:
-        """Whether the base weights lie in a file, so that checkpoints need not repeat the frozen ones."""
+        """Whether the base weights are in a file, so that checkpoints can leave out the frozen ones."""
         return self.config.pretrained is not None
 
     def skeleton(self) -> nn.Module:
-        with parameters_on_meta(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
-            return self.build().float()
+        """The model with its parameters on the meta device."""
+        with parameters_on_meta():
+            return self._build_seeded().float()
 
     def base_weights(self) -> Tensors:
         if self.has_stored_base:
             return self.pretrained_weights()
+        return {name: LazyTensor.of(tensor) for name, tensor in self._build_seeded().state_dict().items()}
+
+    def _build_seeded(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
-            return {name: LazyTensor.of(tensor) for name, tensor in self.build().state_dict().items()}
+            return self.build()
 
     def write_model(self, folder: Path, weights: Tensors) -> None:
         self.write_config(folder)
         write_tensors(folder / self.weights_file, weights)
+
+
+def height_and_width(size: Any) -> tuple[int, int]:
+    """Configs give an image size as one number, a pair or a dict."""
+    if isinstance(size, dict):
+        return size["height"], size["width"]
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

@@ -1,4 +1,8 @@
-"""Towers whose structure is known, run as stem, blocks and head with every exact shortcut."""
+"""Plain transformer towers, which clipft runs itself as stem, blocks and head.
+
+That lets it skip padding, compute only the pooled token in the last block, and cache frozen blocks. The
+results equal the library's.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,24 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipft.models.blocks import Block, Layout, Pool, Stage
+from clipft.models.blocks import Block, Pool, TensorFn, TokenLayout
 from clipft.models.layers import STEM, Layers
 from clipft.models.towers import Pixels, Tower
 from clipft.util.devices import to_device
 
-# Of a block's 16 widths of activations a token, attention keeps 4, and only those are padded.
+# A block saves about 16 × width activations for each token. Only attention's 4 × width are padded.
 _PADDED_SHARE = 0.25
 
 
 class StagedTower(Tower):
-    """`head` gets the pooled token, [n, width], or where `pool` is None every token, [n, tokens, width]."""
+    """`head` receives the pooled token, [n, width]. If `pool` is None, it receives [n, tokens, width]."""
 
     causal = False
 
-    def __init__(self, layers: Layers, blocks: Sequence[Block], pool: Pool, head: Stage) -> None:
+    def __init__(self, layers: Layers, blocks: Sequence[Block], pool: Pool, head: TensorFn) -> None:
+        for module, block in zip(layers.blocks, blocks, strict=True):
+            module.forward = block
         super().__init__(layers, head)
         self.pool, self.head = pool, head
-        self.forwards = [self._take_over(*pair) for pair in zip(layers.blocks, blocks, strict=True)]
 
     def lengths(self, inputs: Any) -> np.ndarray:
         raise NotImplementedError
@@ -33,18 +38,16 @@ class StagedTower(Tower):
         raise NotImplementedError
 
     def __call__(self, inputs: Any, seeds: np.ndarray | None = None) -> Tensor:
-        lengths, blocks = self.lengths(inputs), len(self.layers.blocks)
-        if self._uses_cache():
-            assert self.cache is not None
-            x = self._through(
-                self.cache.rows(inputs, self._frozen_part, self.device), lengths, self._frozen, blocks
-            )
+        lengths = self.lengths(inputs)
+        if self.cache and self._uses_cache():
+            x, start = self.cache.rows(inputs, self._frozen_part, self.device), self._frozen_blocks
         else:
-            x = self._through(self.embed(inputs, lengths, seeds), lengths, 0, blocks)
+            x, start = self.embed(inputs, lengths, seeds), 0
+        x = self._run_blocks(x, lengths, start, len(self.layers.blocks))
         return self.head(x if self.pool else x.reshape(len(inputs), -1, x.shape[-1]))
 
     @property
-    def _frozen(self) -> int:
+    def _frozen_blocks(self) -> int:
         return min(self.frozen_depth - 1, len(self.layers.blocks))
 
     @property
@@ -57,15 +60,15 @@ class StagedTower(Tower):
 
     @property
     def caches_one_row(self) -> bool:
-        return self._frozen == len(self.layers.blocks) and self.pool is not None
+        return self._frozen_blocks == len(self.layers.blocks) and self.pool is not None
 
     def _frozen_part(self, inputs: Any) -> Sequence[Tensor]:
         lengths = self.lengths(inputs)
-        x = self._through(self.embed(inputs, lengths, None), lengths, 0, self._frozen)
+        x = self._run_blocks(self.embed(inputs, lengths, None), lengths, 0, self._frozen_blocks)
         return x.split(1 if len(x) == len(inputs) else lengths.tolist())
 
-    def _through(self, x: Tensor, lengths: np.ndarray, start: int, stop: int) -> Tensor:
-        layout = Layout.of(lengths, self.causal, self.pool, self.device)
+    def _run_blocks(self, x: Tensor, lengths: np.ndarray, start: int, stop: int) -> Tensor:
+        layout = TokenLayout.of(lengths, self.causal, self.pool, self.device)
         for index in range(start, stop):
             is_last = index == len(self.layers.blocks) - 1
             x = self.layers.blocks[index](x, layout, is_last and self.pool is not None)
@@ -81,11 +84,11 @@ class VisionTower(StagedTower):
         blocks: Sequence[Block],
         *,
         pixels: Pixels,
-        stem: Stage,
+        stem: TensorFn,
         patches: int,
         class_token: bool,
         pool: Pool,
-        head: Stage,
+        head: TensorFn,
         patch_dropout: float,
     ) -> None:
         super().__init__(layers, blocks, pool, head)
@@ -112,7 +115,7 @@ class VisionTower(StagedTower):
 
 
 class TextTower(StagedTower):
-    """`find_end` gives each caption's pooled token, for a causal tower; nothing after it is computed."""
+    """In a causal tower, `find_end` gives each caption's pooled position. Later tokens are skipped."""
 
     def __init__(
         self,
@@ -121,7 +124,7 @@ class TextTower(StagedTower):
         *,
         stem: Callable[[Tensor, Tensor], Tensor],
         find_end: Callable[[np.ndarray], np.ndarray] | None,
-        head: Stage,
+        head: TensorFn,
     ) -> None:
         super().__init__(layers, blocks, "last", head)
         self.stem, self.find_end, self.causal = stem, find_end, find_end is not None

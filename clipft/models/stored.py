@@ -1,7 +1,7 @@
-"""A model's weights as they lie in files: the base model's, with a checkpoint's on top."""
+"""A model's weights on disk: the base model's, overlaid with a checkpoint's."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,22 +18,26 @@ from clipft.util.tensorfile import LazyTensor, Tensors
 
 @dataclass
 class StoredModel:
-    """Nothing is read until a tensor is asked for. `frozen_digest` is of what `tuned` leaves out."""
+    """Reads each tensor only when it is needed.
+
+    `tuned` holds the checkpoint's tensors. `frozen_digest` is the hash of the base weights that it leaves
+    out.
+    """
 
     source: ModelSource
     tuned: Tensors | None = None
     frozen_digest: str | None = None
     lora_scale: float = 1.0
 
-    @cached_property
+    @property
     def table(self) -> WeightTable:
-        return WeightTable(self.source.skeleton())
+        return self.source.table
 
     def base(self) -> dict[str, LazyTensor]:
         return self.table.select(self.source.base_weights(), self.source.config.name or "the base model")
 
     def unmerged(self) -> dict[str, LazyTensor]:
-        """Every weight, with LoRA's adapters beside them. The base is opened only if something is missing."""
+        """All weights, with LoRA adapters still separate. Opens the base only if the checkpoint needs it."""
         if self.tuned is None:
             return self.base()
         missing = [name for name, tensor in self.table.items() if tensor.is_meta and name not in self.tuned]
@@ -47,7 +51,7 @@ class StoredModel:
         return base | dict(self.tuned)
 
     def weights(self, alpha: float = 1.0) -> dict[str, LazyTensor]:
-        """Plain weights in fp32: `alpha` of the fine-tune, and the rest of the base (WiSE-FT)."""
+        """fp32 weights with LoRA merged: `alpha` × the fine-tune + (1 - `alpha`) × the base (WiSE-FT)."""
         if alpha == 0:
             return self.base()
         tuned = self.table.select(lora.merged(self.unmerged(), self.lora_scale), "the checkpoint")

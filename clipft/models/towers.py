@@ -1,4 +1,4 @@
-"""A tower turns host arrays into embeddings. This base form calls the library's own forward."""
+"""A tower turns host arrays into embeddings. This base class calls the library's own forward."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from clipft.models.feature_cache import FeatureCache
@@ -17,7 +17,7 @@ from clipft.util.preprocessing import ImageSpec, LazyImages
 
 Images = np.ndarray | Tensor | LazyImages  # uint8 on the host; a tensor is in pinned memory
 
-# One function serves every block. Its graphs differ by tower, pooling, padding, gradients and sizes of one.
+# All blocks share one function, which needs a graph for each mix of tower, pooling, padding and grad mode.
 _MAX_GRAPHS = 64
 
 
@@ -34,7 +34,7 @@ class Pixels:
         return to_device(images, device).float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
 
 
-class Recomputable:
+class CheckpointedForward:
     """Replaces a block's `forward`, so that checkpointing needs no support from the library."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
@@ -62,12 +62,9 @@ class Tower:
         self.frozen_depth = 0  # everything below this depth is frozen
         self.cache: FeatureCache | None = None
         self.cache_in_training = False
-        self.forwards = [self._take_over(block, block.forward) for block in layers.blocks]
-
-    @staticmethod
-    def _take_over(block: nn.Module, forward: Callable[..., Any]) -> Recomputable:
-        block.forward = wrapped = Recomputable(forward)
-        return wrapped
+        self.forwards = [CheckpointedForward(block.forward) for block in layers.blocks]
+        for block, forward in zip(layers.blocks, self.forwards, strict=True):
+            block.forward = forward
 
     def __call__(self, inputs: Images, seeds: np.ndarray | None = None) -> Tensor:
         if self._uses_cache() and self.is_frozen:
@@ -96,21 +93,21 @@ class Tower:
 
     @property
     def caches_one_row(self) -> bool:
-        """Whether the frozen part's output is one embedding a sample, and not one for every token."""
+        """Whether the cache holds one vector for each sample, instead of one for each token."""
         return self.is_frozen
 
     def distinct(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The captions to encode, and each caption's row among them. None means that all are encoded."""
+        """The unique captions, and each caption's index among them. The index is None if nothing is saved."""
         distinct, rows = np.unique(tokens, axis=0, return_inverse=True)
         count = len(distinct)
-        if is_gpu(self.device):  # four sizes in each doubling, so that attention plans are reused
+        if is_gpu(self.device):  # round up to a few sizes, so that cuDNN reuses its attention plans
             count += -count % max(8, 1 << count.bit_length() >> 3)
         if count >= len(tokens) or not self.is_deterministic:
             return tokens, None
         return np.resize(distinct, (count, tokens.shape[1])), rows.reshape(-1)
 
     def load(self, inputs: np.ndarray) -> float:
-        """The activations that these inputs need, in full-length samples."""
+        """The activation memory that these inputs need, counted in full-length samples."""
         return len(inputs)
 
     def set_training(self, training: bool) -> None:
@@ -120,7 +117,7 @@ class Tower:
             module.training = self.training
 
     def recompute(self, count: int) -> None:
-        """Checkpoint the lowest `count` blocks that keep activations."""
+        """Turn on activation checkpointing for the lowest `count` blocks that are not frozen."""
         first = max(self.frozen_depth - 1, 0)
         for index, forward in enumerate(self.forwards):
             forward.recompute = first <= index < first + count
@@ -135,7 +132,7 @@ class Tower:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             nonlocal compiled
-            if not self.training:  # scoring has other dtypes and shapes, and is too rare to repay a compile
+            if not self.training:  # scoring needs other graphs, and is too rare to be worth compiling
                 return eager(*args, **kwargs)
             try:
                 with torch._dynamo.config.patch(

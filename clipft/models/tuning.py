@@ -56,7 +56,7 @@ def frozen_matrices(encoder: Encoder) -> list[str]:
 
 
 def narrow_frozen_matrices(encoder: Encoder) -> None:
-    """bf16 autocast rounds these on every use, so keeping them rounded changes no gradient."""
+    """Store frozen matrices in bf16. Autocast rounds them on every use, so no gradient changes."""
     for name in frozen_matrices(encoder):
         overwrite(encoder.weights[name], encoder.weights[name].detach().to(torch.bfloat16))
 

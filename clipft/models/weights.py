@@ -1,4 +1,4 @@
-"""A model's tensors under the library's own names, however LoRA or FSDP has since rewired it."""
+"""Look up a model's tensors by the library's own names, even after LoRA or FSDP has moved them."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from clipft.util.tensorfile import LazyTensor, Tensors, raw_bytes
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Build a model with shapes for weights. Buffers stay real, since files do not hold them all."""
+    """Put new parameters on the meta device. Buffers stay real, since weight files omit some of them."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -55,7 +55,7 @@ class WeightTable:
         return {name: t for name, t in self.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
 
     def mismatches(self, source: Tensors) -> list[str]:
-        """Why `source` cannot fill the model, a line a tensor."""
+        """One line for each tensor that `source` lacks or has in the wrong shape."""
         problems = []
         for name, tensor in self.items():
             stored = source.get(self.stored_name(name, source))

@@ -1,6 +1,7 @@
 """A line chart as inline SVG, so that the report needs no script and no network."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from html import escape
 
@@ -15,7 +16,7 @@ def line_chart(title: str, points: Points, *, limit: float | None = None, keep_p
     """`limit` is drawn as a dashed line, unless it is so far above that it would flatten the curve."""
     if not points:
         return ""
-    points = _thinned(points, keep_peaks)
+    points = _downsampled(points, keep_peaks)
     highest = max(value for _, value in points)
     shown_limit = limit if limit and limit < 4 * highest else None
     x_ticks, y_ticks = _ticks(points[-1][0], least=1), _ticks(max(highest, shown_limit or 0))
@@ -27,12 +28,12 @@ def line_chart(title: str, points: Points, *, limit: float | None = None, keep_p
     def y(value: float) -> float:
         return _HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * value / y_ticks[-1]
 
-    def across(value: float, kind: str) -> str:
+    def horizontal_line(value: float, kind: str) -> str:
         return f'<path class="{kind}" d="M{_LEFT} {y(value):.1f}H{_WIDTH - _RIGHT}"/>'
 
-    marks = [across(tick, "grid") for tick in y_ticks] + (
-        [across(shown_limit, "limit")] if shown_limit else []
-    )
+    marks = [horizontal_line(tick, "grid") for tick in y_ticks]
+    if shown_limit:
+        marks.append(horizontal_line(shown_limit, "limit"))
     marks += [f'<text x="{_LEFT - 6}" y="{y(t) + 4:.1f}" text-anchor="end">{t:.4g}</text>' for t in y_ticks]
     marks += [
         f'<text x="{x(t):.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{t:.0f}</text>'
@@ -46,16 +47,10 @@ def line_chart(title: str, points: Points, *, limit: float | None = None, keep_p
     return f"<figure><figcaption>{label}</figcaption>{svg}</figure>"
 
 
-def _thinned(points: Points, keep_peaks: bool) -> Points:
-    size = math.ceil(len(points) / _MAX_POINTS)
+def _downsampled(points: Points, keep_peaks: bool) -> Points:
+    size, summary = math.ceil(len(points) / _MAX_POINTS), max if keep_peaks else statistics.fmean
     groups = [points[start : start + size] for start in range(0, len(points), size)]
-    return [
-        (
-            group[-1][0],
-            max(value for _, value in group) if keep_peaks else sum(v for _, v in group) / len(group),
-        )
-        for group in groups
-    ]
+    return [(group[-1][0], summary([value for _, value in group])) for group in groups]
 
 
 def _ticks(highest: float, least: float = 0) -> list[float]:

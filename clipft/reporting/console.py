@@ -1,4 +1,4 @@
-"""Everything that people read in the terminal. Captions and file names pass through it inert."""
+"""Terminal output. Control characters in captions and file names are escaped before printing."""
 
 import contextlib
 import html
@@ -68,7 +68,7 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(n=1, detail="")`: a bar in a terminal, a line now and then anywhere else."""
+    """Yields `advance(n=1, detail="")`. Shows a bar in a terminal, and otherwise occasional lines."""
     if not is_first_rank() or _live:
         yield lambda n=1, detail="": None
     elif sys.stdout.isatty():
@@ -97,7 +97,7 @@ def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Ctrl-C ends `tee` at once, and the run has yet to save."""
+        """Keep running: Ctrl-C ends a piped `tee` at once, but the run still has to save."""
         self.quiet = True
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), self.file.fileno())

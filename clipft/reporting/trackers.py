@@ -27,7 +27,7 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, run_id: str, step: int, config: Mapping[str, Any]) -> None:
         library = require("wandb", "wandb", "log.trackers=[wandb]")
         self.run = library.init(id=run_id, resume="allow", name=folder.name, dir=folder, config=dict(config))
-        # Its own step may never go back, and a resume does.
+        # Use our step as the x axis. wandb's own cannot go back, as it must after a resume.
         self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave what was there."""
+"""Atomic writes: a file is either replaced whole or left as it was."""
 
 import contextlib
 import json
@@ -27,9 +27,10 @@ def writing(what: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomically(path: Path, *, contested: bool = False) -> Iterator[Path]:
-    """Yields a temporary name for a file or a folder, which takes the place of `path` once it is on disk.
+    """Yields a temporary path for a file or a folder, then syncs it and renames it to `path`.
 
-    `contested` is for a cache that machines share, where a lock may hold on one of them only.
+    `contested` makes the temporary name unique. Use it in a cache shared by machines, where a lock may not
+    reach the others.
     """
     own = f".{uuid.uuid4().hex[:8]}" if contested else ""
     temporary = path.with_name(f".{path.name}{own}{PARTIAL_SUFFIX}")
@@ -70,9 +71,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def remove(path: Path) -> None:
     """Renames first, so that a kill never leaves half a folder under its real name."""
-    doomed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
-    _delete(doomed)
-    _delete(path.rename(doomed))
+    renamed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
+    _delete(renamed)
+    _delete(path.rename(renamed))
 
 
 def remove_partials(folder: Path) -> None:

@@ -67,6 +67,12 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
         raise ConfigError(f"{path} cannot be read as plain weights: {first_line(error)}") from None
 
 
+def load_into(model: torch.nn.Module, path: Path) -> None:
+    stored = open_tensors(path)
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(stored[name].read())
+
+
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str] | None = None) -> None:
     """Write a safetensors file. The library's own writer needs every tensor in RAM at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
@@ -92,7 +98,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
-    # Mapped pages would count as resident beside the tensors that were copied from them.
+    # Read with pread, because mapped pages would count as resident memory beside their copies.
     file = safe_open(path, "pt", backend="pread")
     slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     return {
@@ -102,7 +108,7 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
 
 
 class _TorchFile:
-    """Maps the file, so a trainer's optimizer state is never read, and remaps it to drop read pages."""
+    """Memory-maps the file, so that unused tensors are never read. Remaps it to free the pages read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -178,11 +178,11 @@ def write_open_clip(path, settings):
         json.dumps({"model_cfg": settings, "preprocess_cfg": preprocess})
     )
     model = open_clip.create_model(f"local-dir:{path}", load_weights=False, pretrained_text=False)
-    save_file(_roughened(model).state_dict(), path / "open_clip_model.safetensors")
+    save_file(_with_noise(model).state_dict(), path / "open_clip_model.safetensors")
 
 
-def _roughened(model):
-    """Zero biases and unit gains would hide a weight that went to the wrong place."""
+def _with_noise(model):
+    """Add noise, since zero biases and unit gains would hide a weight that went to the wrong place."""
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -218,7 +218,7 @@ def _clip(path):
     text = _sizes(vocab_size=514, max_position_embeddings=40, bos_token_id=512, eos_token_id=513)
     vision = _sizes(image_size=32, patch_size=8)
     config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=12)
-    _roughened(transformers.CLIPModel(config)).save_pretrained(path)
+    _with_noise(transformers.CLIPModel(config)).save_pretrained(path)
 
 
 def _siglip(path):
@@ -232,7 +232,7 @@ def _siglip(path):
     transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(path)
     text = _sizes(vocab_size=48, max_position_embeddings=24, bos_token_id=None, eos_token_id=1)
     config = transformers.SiglipConfig(text_config=text, vision_config=_sizes(image_size=32, patch_size=8))
-    _roughened(transformers.SiglipModel(config)).save_pretrained(path)
+    _with_noise(transformers.SiglipModel(config)).save_pretrained(path)
 
 
 def _sentence_transformers(path):

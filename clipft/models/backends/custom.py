@@ -17,16 +17,17 @@ from torch import nn
 
 from clipft.errors import ConfigError, first_line
 from clipft.models.backends.transformers.inputs import CLIP_MEAN, CLIP_STD
-from clipft.models.blocks import Stage
+from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
 from clipft.models.layers import find_layers, under
-from clipft.models.source import ModelSource
+from clipft.models.source import ModelSource, height_and_width
 from clipft.models.towers import Pixels, Tower
 from clipft.models.weights import overwrite
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors, write_tensors
 
-_REQUIRED = ("model", "image_tower", "text_tower", "tokenize", "image_size")
+_TOWERS = ("image_tower", "text_tower")
+_REQUIRED = ("model", *_TOWERS, "tokenize", "image_size")
 _INITIAL_LOG_SCALE = math.log(1 / 0.07)
 
 
@@ -46,30 +47,30 @@ class CustomSource(ModelSource):
     def _call_factory(self) -> Mapping[str, Any]:
         factory = self.factory
         try:
-            made = factory()
+            result = factory()
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise ConfigError(
                 f"The factory {self.config.name} raised {type(error).__name__} "
                 f"at {place.filename}:{place.lineno}: {first_line(error)}"
             ) from None
-        missing = [name for name in _REQUIRED if not isinstance(made, Mapping) or name not in made]
+        missing = [name for name in _REQUIRED if not isinstance(result, Mapping) or name not in result]
         if missing:
             raise ConfigError(
                 f"The factory {self.config.name} must return a dict with: {', '.join(missing)}."
             )
-        if not isinstance(made["model"], nn.Module):
+        if not isinstance(result["model"], nn.Module):
             raise ConfigError("The factory's model must be a torch.nn.Module.")
-        children = dict(made["model"].named_modules())
-        for side in ("image_tower", "text_tower"):
-            if not isinstance(made[side], str) or made[side] not in children:
+        children = dict(result["model"].named_modules())
+        for side in _TOWERS:
+            if not isinstance(result[side], str) or result[side] not in children:
                 raise ConfigError(f"The factory's {side} must be the name of a submodule of its model.")
-        return made
+        return result
 
     @cached_property
-    def recipe(self) -> dict[str, Any]:
-        made = dict(self._call_factory())
-        return made | {"model": None, "has_scale": hasattr(made["model"], "logit_scale")}
+    def settings(self) -> dict[str, Any]:
+        result = dict(self._call_factory())
+        return result | {"model": None, "has_scale": hasattr(result["model"], "logit_scale")}
 
     @property
     def has_stored_base(self) -> bool:
@@ -86,7 +87,7 @@ class CustomSource(ModelSource):
         return model
 
     def skeleton(self) -> nn.Module:
-        # The factory may load weights of its own, which it could not do into shapes alone.
+        # The factory may load weights itself, which fails on the meta device, so they move there afterwards.
         model = self.build().float().cpu()
         for parameter in model.parameters():
             overwrite(parameter, parameter.detach().to("meta"))
@@ -95,33 +96,30 @@ class CustomSource(ModelSource):
     def wrap(self, model: nn.Module) -> Encoder:
         if self.config.patch_dropout:
             raise ConfigError("A custom model does its own patch dropout. Use model.patch_dropout=0.")
-        image, text = self.recipe["image_tower"], self.recipe["text_tower"]
+        image, text = (find_layers(model, under(f"{self.settings[side]}.")) for side in _TOWERS)
+        encode_image, encode_text = self.library_towers(model)
         pixels = Pixels(self.preprocessing.image)
-        return Encoder(
-            model,
-            Tower(
-                find_layers(model, under(f"{image}.")),
-                model.get_submodule(image),
-                lambda images, device: pixels(images, device).contiguous(),
-            ),
-            Tower(find_layers(model, under(f"{text}.")), model.get_submodule(text)),
+        image_tower = Tower(image, encode_image, lambda images, device: pixels(images, device).contiguous())
+        return Encoder(model, image_tower, Tower(text, encode_text))
+
+    def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
+        return model.get_submodule(self.settings["image_tower"]), model.get_submodule(
+            self.settings["text_tower"]
         )
 
-    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
-        return model.get_submodule(self.recipe["image_tower"]), model.get_submodule(self.recipe["text_tower"])
-
-    def describe_inputs(self) -> Preprocessing:
-        recipe, size = self.recipe, self.recipe["image_size"]
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        settings = self.settings
         image = ImageSpec(
-            (size, size) if isinstance(size, int) else (size[0], size[1]),
-            tuple(recipe.get("mean", CLIP_MEAN)),
-            tuple(recipe.get("std", CLIP_STD)),
+            height_and_width(settings["image_size"]),
+            tuple(settings.get("mean", CLIP_MEAN)),
+            tuple(settings.get("std", CLIP_STD)),
         )
-        length = np.asarray(recipe["tokenize"]([""])).shape[-1]
+        length = np.asarray(settings["tokenize"]([""])).shape[-1]
 
         def tokenize(captions: Sequence[str]) -> np.ndarray:
             tokens = np.asarray(
-                recipe["tokenize"](list(captions)) if captions else np.zeros((0, length)), np.int64
+                settings["tokenize"](list(captions)) if captions else np.zeros((0, length)), np.int64
             )
             if tokens.shape != (len(captions), length):
                 raise ConfigError("The factory's tokenize must pad or cut every caption to one fixed length.")
@@ -137,15 +135,17 @@ class CustomSource(ModelSource):
 
     def write_config(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        spec = self.preprocessing.image
-        described = {"factory": self.config.name, "image_size": spec.size, "mean": spec.mean, "std": spec.std}
-        (folder / "custom_model.json").write_text(json.dumps(described, indent=2))
+        image = self.preprocessing.image
+        config = {"factory": self.config.name, "image_size": image.size, "mean": image.mean, "std": image.std}
+        (folder / "custom_model.json").write_text(json.dumps(config, indent=2))
 
     def write_model(self, folder: Path, weights: Tensors) -> None:
-        """A temperature that we added goes in the metadata, so the user's module loads strictly."""
+        """If clipft added the logit scale, it goes only in the metadata, so that a strict load works."""
         self.write_config(folder)
         own = {
-            name: lazy for name, lazy in weights.items() if self.recipe["has_scale"] or name != "logit_scale"
+            name: lazy
+            for name, lazy in weights.items()
+            if self.settings["has_scale"] or name != "logit_scale"
         }
         write_tensors(
             folder / self.weights_file, own, {"logit_scale": str(weights["logit_scale"].read().item())}

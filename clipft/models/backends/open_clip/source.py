@@ -14,9 +14,9 @@ from torch import nn
 
 from clipft.errors import ConfigError, did_you_mean, first_line, require
 from clipft.models.backends.open_clip.towers import wrap_open_clip
-from clipft.models.blocks import Stage
+from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
-from clipft.models.source import ModelSource
+from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors
@@ -125,7 +125,7 @@ class OpenClipSource(ModelSource):
     def wrap(self, model: nn.Module) -> Encoder:
         return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout)
 
-    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+    def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
         return model.encode_image, model.encode_text
 
     @cached_property
@@ -141,11 +141,11 @@ class OpenClipSource(ModelSource):
         except (OSError, ValueError) as error:
             raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
 
-    def describe_inputs(self) -> Preprocessing:
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
         settings = self.settings["preprocess_cfg"]
-        size = settings["size"]
         image = ImageSpec(
-            size=(size, size) if isinstance(size, int) else (size[0], size[1]),
+            size=height_and_width(settings["size"]),
             mean=tuple(np.broadcast_to(settings["mean"], 3).tolist()),
             std=tuple(np.broadcast_to(settings["std"], 3).tolist()),
             resize_mode=settings["resize_mode"],
@@ -156,15 +156,14 @@ class OpenClipSource(ModelSource):
         return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length, True)
 
     def pretrained_weights(self) -> Tensors:
-        path = self._weights_path()
-        table = WeightTable(self.skeleton())
+        path, table = self._weights_path(), self.table
         is_numpy = path.suffix in (".npz", ".npy")
         if not is_numpy:
             tensors = {_own_name(name, table): lazy for name, lazy in open_tensors(path).items()}
             if not table.mismatches(tensors):
                 return tensors
-        # Foreign layouts and other resolutions need open_clip's converters, which work in RAM. Those for
-        # numpy files fill a model; the others read a whole file, whose tensors a skeleton can take over.
+        # Other layouts and resolutions need open_clip's converters, which work in RAM. The one for numpy
+        # files copies into a real model. The others load the whole file, and a skeleton takes its tensors.
         model: Any = self.build() if is_numpy else self.skeleton()
         model.load_state_dict = partial(model.load_state_dict, assign=True)
         try:
@@ -173,7 +172,7 @@ class OpenClipSource(ModelSource):
             detail = " ".join(str(error).split())[:300]
             raise ConfigError(f"The weights in {path} do not fit {self.name}: {detail}") from None
         finally:
-            del model.load_state_dict  # a cycle, which would keep the weights until the next collection
+            del model.load_state_dict  # a reference cycle would keep the weights until the next collection
         return {name: LazyTensor.of(tensor.contiguous()) for name, tensor in model.state_dict().items()}
 
     def _weights_path(self) -> Path:
@@ -228,7 +227,7 @@ class _BoundedTokenizer:
 
 
 def _asks_for_code(settings: Any) -> bool:
-    """open_clip hands parts of a config to transformers unread."""
+    """open_clip passes parts of a config, such as `trust_remote_code`, straight to transformers."""
     if not isinstance(settings, dict):
         return False
     return any(("trust_remote" in key and value) or _asks_for_code(value) for key, value in settings.items())

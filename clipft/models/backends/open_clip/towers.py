@@ -1,4 +1,4 @@
-"""open_clip's towers: staged where they are plain transformers, else through open_clip's own forward."""
+"""open_clip's towers. Plain transformers use clipft's blocks, and the rest use open_clip's forward."""
 
 from typing import Any
 
@@ -28,8 +28,10 @@ def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder
     image_layers = find_layers(model, _IMAGE)
     text_layers = find_layers(model, lambda name: not _NOT_TEXT(name))
     is_coca = isinstance(model, CoCa)
-    image = None if is_coca else _staged_image(model.visual, image_layers, Pixels(spec), patch_dropout)
-    text = None if is_coca else _staged_text(model, text_layers)
+    image = (
+        None if is_coca else _optimised_image_tower(model.visual, image_layers, Pixels(spec), patch_dropout)
+    )
+    text = None if is_coca else _optimised_text_tower(model, text_layers)
     return (CocaEncoder if is_coca else Encoder)(
         model,
         image or Tower(image_layers, model.encode_image, Pixels(spec)),
@@ -37,7 +39,7 @@ def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder
     )
 
 
-def _staged_image(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:
+def _optimised_image_tower(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:
     if type(visual) is not VisionTransformer or not (blocks := _plain_blocks(layers)):
         return None
     if visual.attn_pool is not None or visual.pool_type != "tok":
@@ -61,7 +63,7 @@ def _staged_image(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: fl
     )
 
 
-def _staged_text(model: Any, layers: Layers) -> Tower | None:
+def _optimised_text_tower(model: Any, layers: Layers) -> Tower | None:
     if type(model) is CLIP:
         text, pool, eos = model, model.text_pool_type, model.text_eos_id
     elif type(model.text) is TextTransformer and model.text.cls_emb is None and not model.text.use_pad_mask:
@@ -93,9 +95,9 @@ def _plain_blocks(layers: Layers) -> list[Block]:
             qkv=(Projection(block.attn, "in_proj_weight", "in_proj_bias"),),
             out=Projection(block.attn.out_proj),
             norm2=block.ln_2,
-            widen=Projection(block.mlp.c_fc),
+            fc1=Projection(block.mlp.c_fc),
             activation=block.mlp.gelu,
-            narrow=Projection(block.mlp.c_proj),
+            fc2=Projection(block.mlp.c_proj),
         )
         for block in blocks
     ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from clipft.errors import ConfigError
+from clipft.models.source import height_and_width
 from clipft.util.preprocessing import ImageSpec
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -17,7 +18,7 @@ _PIL_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "b
 def tokenize(tokenizer: Any, length: int, captions: Sequence[str]) -> np.ndarray:
     if not len(captions):
         return np.zeros((0, length), np.int64)
-    # Always to full length: SigLIP reads its padding, so less of it gives another embedding.
+    # Always pad to full length. SigLIP attends to its padding, so the length changes the embedding.
     batch = tokenizer(list(captions), padding="max_length", truncation=True, max_length=length)
     return np.array(batch["input_ids"], np.int64)
 
@@ -36,11 +37,11 @@ def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
     size = settings.get("size", 224)
     interpolation = settings.get("interpolation") or _PIL_FILTERS.get(settings.get("resample", 3), "bicubic")
     if "resize_mode" in settings:  # processors modelled on open_clip's, such as jina's
-        return ImageSpec(_pair(size), mean, std, settings["resize_mode"], interpolation)
+        return ImageSpec(height_and_width(size), mean, std, settings["resize_mode"], interpolation)
     if size.get("height") if isinstance(size, dict) else is_siglip:
-        return ImageSpec(_pair(size), mean, std, "squash", interpolation)
+        return ImageSpec(height_and_width(size), mean, std, "squash", interpolation)
     shortest = size["shortest_edge"] if isinstance(size, dict) else size
-    crop = _pair(settings.get("crop_size") or shortest)
+    crop = height_and_width(settings.get("crop_size") or shortest)
     return ImageSpec(crop, mean, std, "shortest", interpolation, resize_to=shortest, crop_offset="floor")
 
 
@@ -51,9 +52,3 @@ def _processor_settings(folder: Path) -> dict[str, Any]:
     if not separate.exists():
         raise ConfigError(f"{folder} has no preprocessor_config.json. Save the model's processor there too.")
     return json.loads(separate.read_text())
-
-
-def _pair(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        return size["height"], size["width"]
-    return (size, size) if isinstance(size, int) else (size[0], size[1])

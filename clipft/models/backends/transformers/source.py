@@ -4,18 +4,20 @@ import importlib.util
 import json
 import logging
 import shutil
+import time
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+from huggingface_hub.utils import tqdm
 from torch import nn
 
 from clipft.errors import ConfigError, first_line, require
-from clipft.models.backends.transformers.hub import snapshot
 from clipft.models.backends.transformers.inputs import image_spec, tokenize
 from clipft.models.backends.transformers.towers import feature_functions, wrap_native, wrap_remote
-from clipft.models.blocks import Stage
+from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
 from clipft.models.source import ModelSource
 from clipft.reporting import console
@@ -29,6 +31,7 @@ _WEIGHT_FILES = {"model.safetensors": "*model*.safetensors*", "pytorch_model.bin
 _OPTIONAL_KERNELS = {"use_text_flash_attn": "flash_attn", "use_vision_xformers": "xformers"}
 _NON_COMMERCIAL = {"jina-clip-v2": "cc-by-nc-4.0"}
 _REMOTE_CONTEXT_LENGTH = 77
+_SILENT_SECONDS = 3.0
 _ALTERNATIVES = (
     "Check the name and the network, or use a folder (model.name=DIR), a weights file "
     "(model.pretrained=FILE), another model (model=siglip-b-16), or random weights (model.pretrained=null).\n"
@@ -55,6 +58,7 @@ class TransformersSource(ModelSource):
 
     @cached_property
     def folder(self) -> Path:
+        """Where the transformers files are: `root`, or a subfolder in a sentence-transformers model."""
         return _module_folder(self.root)
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
@@ -94,20 +98,20 @@ class TransformersSource(ModelSource):
         return self.settings.get("model_type") not in NATIVE_TYPES
 
     def identity(self) -> str:
-        essence = {key: value for key, value in self.settings.items() if not key.endswith("dtype")}
-        return json.dumps(essence, sort_keys=True) + repr(self.preprocessing.image)
+        settings = {key: value for key, value in self.settings.items() if not key.endswith("dtype")}
+        return json.dumps(settings, sort_keys=True) + repr(self.preprocessing.image)
 
     def build(self) -> nn.Module:
         try:
             settings = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.is_remote)
             if not self.is_remote:
-                # Named here, because a config could otherwise ask for a kernel from the hub.
+                # The attention is set here, or the config could ask for a kernel from the hub.
                 return self.library.AutoModel.from_config(
                     settings, attn_implementation="sdpa", dtype="float32"
                 )
             settings.update(missing_kernels(settings))
             model = self.library.AutoModel.from_config(settings, trust_remote_code=True, dtype="float32")
-            # Base weights that a model freezes behind adapters of its own are ours to tune.
+            # Some models freeze their base weights under their own adapters. Those should train too.
             return model.requires_grad_()
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"transformers cannot build {self.config.name}: {first_line(error)}") from None
@@ -122,7 +126,7 @@ class TransformersSource(ModelSource):
             raise ConfigError(f"{self.config.name} cannot drop patches. Use model.patch_dropout=0.")
         return encoder
 
-    def plain_towers(self, model: Any) -> tuple[Stage, Stage]:
+    def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
         return feature_functions(model, self.tokenizer.pad_token_id if self.is_remote else None)
 
     @cached_property
@@ -135,7 +139,8 @@ class TransformersSource(ModelSource):
                 'If a package is missing: pip install "clipft[transformers]"'
             ) from None
 
-    def describe_inputs(self) -> Preprocessing:
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
         tokenizer, length = self.tokenizer, self._context_length()
 
         def count(caption: str) -> int:
@@ -170,13 +175,32 @@ class TransformersSource(ModelSource):
                 shutil.copyfile(path, folder / path.name)
         (folder / "config.json").write_text(json.dumps(_as_float32(self.settings), indent=2))
         if self.settings.get("model_type") == "siglip":
-            # It trained on its padding, so its tokenizer must not hand it a mask.
+            # SigLIP was trained without an attention mask, so its tokenizer must not return one.
             options = read_json(folder / "tokenizer_config.json") | {"model_input_names": ["input_ids"]}
             (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
         if self.folder != self.root:
             # Flattened, so that both transformers and sentence-transformers load the folder.
             module = json.loads((self.root / "modules.json").read_text())[0]
             (folder / "modules.json").write_text(json.dumps([module | {"path": ""}], indent=2))
+
+
+class _DelayedProgressBar(tqdm):
+    """Appears only after a few seconds, because the hub also draws bars for cached files."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._shown_from = time.monotonic() + _SILENT_SECONDS
+        super().__init__(*args, **options | {"delay": _SILENT_SECONDS})
+
+    def display(self, *args: Any, **options: Any) -> bool:
+        return time.monotonic() >= self._shown_from and super().display(*args, **options)
+
+
+@cache
+def snapshot(name: str, patterns: tuple[str, ...]) -> Path:
+    """Cached, so that a run keeps to one revision and does not wait for the hub at every save."""
+    return Path(
+        huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_DelayedProgressBar)
+    )
 
 
 def missing_kernels(settings: Any) -> dict[str, bool]:
@@ -199,7 +223,6 @@ def _warn_of_licence(name: str, licence: str) -> None:
 
 
 def _module_folder(root: Path) -> Path:
-    """sentence-transformers keeps the transformers model in a folder that `modules.json` names."""
     if not (root / "modules.json").exists():
         return root
     try:

@@ -1,4 +1,4 @@
-"""transformers' towers: staged for CLIP and SigLIP, through `get_*_features` for anything else."""
+"""transformers' towers. CLIP and SigLIP use clipft's blocks, and the rest use `get_*_features`."""
 
 import inspect
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from clipft.errors import ConfigError
-from clipft.models.blocks import Block, Stage
+from clipft.models.blocks import Block, TensorFn
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
@@ -22,14 +22,14 @@ LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then poo
 def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
     image_layers, text_layers = _layers(model)
     if model.config.vision_config.attention_dropout or model.config.text_config.attention_dropout:
-        return _through_features(model, spec, None)
+        return _wrap_feature_functions(model, spec, None)
     vision, text = model.vision_model, model.text_model
     is_clip = model.config.model_type == "clip"
     eos = model.config.text_config.eos_token_id
 
     def image_head(x: Tensor) -> Tensor:
         x = vision.post_layernorm(x)
-        return model.visual_projection(x) if is_clip else _probe_pooled(vision.head, x)
+        return model.visual_projection(x) if is_clip else _attention_pool(vision.head, x)
 
     def text_head(x: Tensor) -> Tensor:
         return (model.text_projection if is_clip else text.head)(text.final_layer_norm(x))
@@ -55,14 +55,15 @@ def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
     return Encoder(model, image_tower, text_tower)
 
 
-def _probe_pooled(head: Any, x: Tensor) -> Tensor:
-    """SigLIP's head has one fixed query, so the key and value weights need not meet every token."""
+def _attention_pool(head: Any, x: Tensor) -> Tensor:
+    """SigLIP's pooling head. Its one query is fixed, so keys and values need no per-token projection."""
     attention, width = head.attention, x.shape[-1]
     to_query, to_key, to_value = attention.in_proj_weight.view(3, attention.num_heads, -1, width)
-    query_bias, _, value_bias = attention.in_proj_bias.view(3, attention.num_heads, -1)  # the keys' cancels
+    # The key bias adds the same to every score, so the softmax cancels it.
+    query_bias, _, value_bias = attention.in_proj_bias.view(3, attention.num_heads, -1)
     query = (to_query @ head.probe.view(-1) + query_bias) * attention.head_dim**-0.5
-    shares = (x @ torch.einsum("hd,hdw->wh", query, to_key)).softmax(dim=1)
-    values = torch.einsum("nhw,hdw->nhd", shares.transpose(1, 2) @ x, to_value) + value_bias
+    weights = (x @ torch.einsum("hd,hdw->wh", query, to_key)).softmax(dim=1)
+    values = torch.einsum("nhw,hdw->nhd", weights.transpose(1, 2) @ x, to_value) + value_bias
     pooled = attention.out_proj(values.flatten(1))
     return pooled + head.mlp(head.layernorm(pooled))
 
@@ -72,13 +73,13 @@ def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
         if not hasattr(model, needed):
             raise ConfigError(f"{type(model).__name__} has no {needed}. Wrap it in a factory: model=custom.")
     for module in model.modules():
-        # jina's keeps the kept indices on a module that blocks share, which recomputation would misread.
+        # jina's stores its indices on a module that all blocks share, which breaks activation checkpointing.
         if type(module).__name__ == "PatchDropout":
             module.prob = 0.0
-    return _through_features(model, spec, pad_id)
+    return _wrap_feature_functions(model, spec, pad_id)
 
 
-def feature_functions(model: Any, pad_id: int | None) -> tuple[Stage, Stage]:
+def feature_functions(model: Any, pad_id: int | None) -> tuple[TensorFn, TensorFn]:
     """With `pad_id`, a text tower that takes a mask gets one."""
     takes_mask = "attention_mask" in inspect.signature(model.get_text_features).parameters
 
@@ -92,7 +93,7 @@ def feature_functions(model: Any, pad_id: int | None) -> tuple[Stage, Stage]:
     return encode_image, encode_text
 
 
-def _through_features(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
+def _wrap_feature_functions(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
     image_layers, text_layers = _layers(model)
     encode_image, encode_text = feature_functions(model, pad_id)
     return Encoder(model, Tower(image_layers, encode_image, Pixels(spec)), Tower(text_layers, encode_text))
@@ -116,9 +117,9 @@ def _blocks(layers: Layers) -> list[Block]:
             qkv=tuple(Projection(getattr(block.self_attn, f"{part}_proj")) for part in "qkv"),
             out=Projection(block.self_attn.out_proj),
             norm2=block.layer_norm2,
-            widen=Projection(block.mlp.fc1),
+            fc1=Projection(block.mlp.fc1),
             activation=block.mlp.activation_fn,
-            narrow=Projection(block.mlp.fc2),
+            fc2=Projection(block.mlp.fc2),
         )
         for block in blocks
     ]
