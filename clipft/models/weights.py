@@ -11,6 +11,29 @@ from torch import Tensor, nn
 from clipft.errors import ConfigError
 from clipft.util.tensorfile import LazyTensor, Tensors, raw_bytes
 
+_INITIALISERS = {
+    "normal_",
+    "uniform_",
+    "kaiming_uniform_",
+    "trunc_normal_",
+    "erfinv_",
+    "clamp_",
+    "mul_",
+    "add_",
+}
+
+
+class _SkipMetaInit(torch.overrides.TorchFunctionMode):
+    """Initialising a meta tensor has no effect, yet takes most of the time of building a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _INITIALISERS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
+
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
@@ -19,7 +42,7 @@ def parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _SkipMetaInit():
         yield
 
 

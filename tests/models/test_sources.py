@@ -78,6 +78,15 @@ def test_weights_of_another_resolution_train_with_no_second_model_beside_them(mo
     assert was_empty and all(was_empty)
 
 
+def test_the_tokenizer_forgets_old_words_but_not_its_special_tokens(monkeypatch):
+    source = stored("model=tiny").source
+    before = source.preprocessing.tokenize(["<end_of_text> a dog"])
+    source.preprocessing.tokenize(["many other words"])
+    monkeypatch.setattr("clipft.models.backends.open_clip.source._BPE_CACHE_WORDS", 2)
+    assert (source.preprocessing.tokenize(["<end_of_text> a dog"]) == before).all()
+    assert "many" not in source.tokenizer.cache
+
+
 def test_a_pickle_of_more_than_weights_is_not_run(capsys):
     class Touch:
         def __reduce__(self):

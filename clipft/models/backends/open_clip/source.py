@@ -2,7 +2,7 @@
 
 import copy
 import json
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -130,14 +130,13 @@ class OpenClipSource(ModelSource):
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self.settings["model_cfg"]["text_cfg"].get("hf_tokenizer_name"):
+        text = self.settings["model_cfg"]["text_cfg"]
+        if self.name == "tiny":
+            return _tiny_tokenizer(text["context_length"])
+        if text.get("hf_tokenizer_name"):
             require("transformers", "transformers", f"The tokenizer of {self.name}")
         try:
-            if self.saved or self.name != "tiny":
-                return open_clip.get_tokenizer(f"local-dir:{self.saved}" if self.saved else self.name)
-            return open_clip.SimpleTokenizer(
-                context_length=self.settings["model_cfg"]["text_cfg"]["context_length"]
-            )
+            return open_clip.get_tokenizer(f"local-dir:{self.saved}" if self.saved else self.name)
         except (OSError, ValueError) as error:
             raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
 
@@ -205,10 +204,15 @@ class OpenClipSource(ModelSource):
             self.tokenizer.save_pretrained(folder)
 
 
+@cache
+def _tiny_tokenizer(context_length: int) -> Any:
+    """Cached, because reading the vocabulary takes longer than building the tiny model."""
+    return open_clip.SimpleTokenizer(context_length=context_length)
+
+
 class _BoundedTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.special_words = dict(getattr(tokenizer, "cache", {}))
 
     def tokenize(self, captions: Any) -> np.ndarray:
         if not len(captions):
@@ -223,7 +227,8 @@ class _BoundedTokenizer:
     def _forget_words(self) -> None:
         # open_clip remembers every word it has split, which grows without end on web captions.
         if len(getattr(self.tokenizer, "cache", ())) > _BPE_CACHE_WORDS:
-            self.tokenizer.cache = dict(self.special_words)
+            special = [self.tokenizer.decoder[number] for number in self.tokenizer.all_special_ids]
+            self.tokenizer.cache = {token: token for token in special}
 
 
 def _asks_for_code(settings: Any) -> bool:
