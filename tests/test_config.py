@@ -172,6 +172,9 @@ def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
         ("experiment/mine.yaml", "data:\n  class_names: [001, 002]", "Put it in quotes"),
         ("model/mine.yaml", "name: 1.10", "`model.name: 1.10` as the number 1.1"),
         ("experiment/mine.yaml", "# café\nseed: 1", "not UTF-8"),
+        ("experiment/mine.yaml", "data:\n  train: ???", "marks data.train as required"),
+        ("experiment/mine.yaml", "model: tiny", "- override /model: tiny"),
+        ("experiment/mine.yaml", "train.epochs: 2", "nest keys"),
         ("experiment/mine.yml", "seed: 1", "end in .yaml"),
         ("experiment/notebook.yaml", "seed: 1", "hidden by the built-in experiment=notebook"),
     ],
@@ -186,7 +189,9 @@ def test_yaml_that_would_be_misread_is_refused(name, text, told):
 
 def test_overrides_reach_interpolations_and_do_not_outlive_their_call():
     Path("experiment").mkdir()
-    Path("experiment/mine.yaml").write_text("train:\n  max_time: 11:30:00\nrun:\n  dir: seed-${seed}\n")
+    Path("experiment/mine.yaml").write_text(
+        "train:\n  max_time: 11:30:00\nrun:\n  dir: seed-${seed}\nseed: ???"
+    )
     config = clipft.load_config("experiment=mine", "seed=3", config_dir=".")
     assert (config.run.dir, config.train.max_time) == ("seed-3", 41400)
     assert [clipft.load_config(*words).seed for words in (["seed=3"], [])] == [3, 0]

@@ -2,8 +2,7 @@
 
 import copy
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -77,7 +76,7 @@ class Overrides:
         try:
             for group, choice in choices:
                 if not (path := _find_choice(group, choice, folders)).is_relative_to(_PRESETS):
-                    _check_user_yaml(path, group)
+                    _check_user_yaml(path, group, self.values)
             # The user's files may change between two calls. The presets do not.
             config = _run_hydra(choices, folders[1:]) if self.config_dir else copy.deepcopy(_presets(choices))
             for key, value in self.values.items():
@@ -90,10 +89,8 @@ class Overrides:
 
     def _keys_set_by(self, group: str, choice: str) -> set[str]:
         """The keys that the choice's file names, and any others that it changes from their defaults."""
-        chosen, default = (
-            Overrides({group: choice}, config_dir=self.config_dir).compose(),
-            Overrides().compose(),
-        )
+        chosen = Overrides({group: choice}, self.values, self.config_dir).compose()
+        default = Overrides().compose()
         changed = {key for key in KEY_TYPES if lookup(chosen, key) != lookup(default, key)}
         named = OmegaConf.load(_find_choice(group, choice, self._folders()))
         return changed | {f"{group}.{name!s}" for name in named}
@@ -168,33 +165,42 @@ def _find_choice(group: str, choice: str, folders: list[Path]) -> Path:
     )
 
 
-def _check_user_yaml(path: Path, group: str) -> None:
-    """Refuse a file that is empty, or that has a value which YAML reads as another number than it looks."""
+def _check_user_yaml(path: Path, group: str, overridden: Container[str]) -> None:
+    """Refuse what Hydra would silently read as something other than what the user meant."""
     try:
         parsed = OmegaConf.to_container(OmegaConf.load(path))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not parsed:
         raise ConfigError(f"{path} holds no settings.")
-    as_typed = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    for key, value, text in _numbers(parsed, as_typed, "" if group in _PACKAGED else group):
-        if takes_text(KEY_TYPES.get(key)):
-            fix = str(value) != text and "Put it in quotes."
-        elif re.fullmatch(r"\d+:\d\d", text):
-            fix = "Give a duration with its units, like 11h30m."
-        else:
-            fix = text.isdecimal() and int(text) != value and "Remove the leading zero."
-        if fix:
+    as_text = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    for key, value, text in _leaves(parsed, as_text, "" if group in _PACKAGED else group):
+        if value == "???" and key not in overridden:
+            raise ConfigError(f"{path} marks {key} as required. Add {key}=….")
+        if key in GROUPS and isinstance(value, str):
+            raise ConfigError(f"In {path}, choose it with `- override /{key}: {value}` under `defaults:`.")
+        if type(value) in (int, float) and (fix := _misread_number_fix(key, value, text)):
             raise ConfigError(f"In {path}, YAML reads `{key}: {text}` as the number {value}. {fix}")
 
 
-def _numbers(parsed: Any, as_typed: Any, key: str) -> Iterator[tuple[str, float, str]]:
-    """Each number in a YAML tree, with its dotted key and the text that it was read from."""
+def _misread_number_fix(key: str, value: float, text: str) -> str | None:
+    if takes_text(KEY_TYPES.get(key)):
+        return None if str(value) == text else "Put it in quotes."
+    if text.count(":") == 1:  # YAML takes 11:30 for minutes and seconds
+        return "Give a duration with its units, like 11h30m."
+    if text.isdecimal() and int(text) != value:  # and 010 for an octal number
+        return "Remove the leading zero."
+    return None
+
+
+def _leaves(parsed: Any, as_text: Any, key: str) -> Iterator[tuple[str, Any, str]]:
+    """Each value in a YAML tree, with its dotted key and the text that it was read from."""
     if isinstance(parsed, dict):
-        for name in parsed.keys() & as_typed:
-            yield from _numbers(parsed[name], as_typed[name], f"{key}.{name}".lstrip("."))
+        for name, value in parsed.items():
+            if name in as_text:  # a key that `<<` merged in is not
+                yield from _leaves(value, as_text[name], f"{key}.{name}".lstrip("."))
     elif isinstance(parsed, list):
-        for item, text in zip(parsed, as_typed, strict=True):
-            yield from _numbers(item, text, key)
-    elif type(parsed) in (int, float):
-        yield key, parsed, as_typed
+        for item, text in zip(parsed, as_text, strict=True):
+            yield from _leaves(item, text, key)
+    else:
+        yield key, parsed, as_text

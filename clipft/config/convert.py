@@ -27,6 +27,8 @@ def from_plain(schema: type[T], values: Any, prefix: str = "") -> T:
     typed = {}
     for name, value in values.items():
         if name not in fields:
+            if "." in str(name):
+                raise ConfigError(f"Unknown key '{prefix}{name}'. In YAML, nest keys instead of using dots.")
             raise unknown_key(f"{prefix}{name}", [prefix + known for known in fields])
         if dataclasses.is_dataclass(hints[name]):
             typed[name] = from_plain(hints[name], value, f"{prefix}{name}.")
