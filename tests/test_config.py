@@ -175,6 +175,7 @@ def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
         ("experiment/mine.yaml", "data:\n  train: ???", "marks data.train as required"),
         ("experiment/mine.yaml", "model: tiny", "- override /model: tiny"),
         ("experiment/mine.yaml", "train.epochs: 2", "nest keys"),
+        ("experiment/mine.yaml", "seed:1", "with the space"),
         ("experiment/mine.yml", "seed: 1", "end in .yaml"),
         ("experiment/notebook.yaml", "seed: 1", "hidden by the built-in experiment=notebook"),
     ],

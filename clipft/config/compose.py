@@ -171,9 +171,9 @@ def _check_user_yaml(path: Path, group: str, overridden: Container[str]) -> None
         parsed = OmegaConf.to_container(OmegaConf.load(path))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if not parsed:
-        raise ConfigError(f"{path} holds no settings.")
     as_text = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    if not isinstance(as_text, dict):
+        raise ConfigError(f"{path} holds no settings. Write each as `key: value`, with the space.")
     for key, value, text in _leaves(parsed, as_text, "" if group in _PACKAGED else group):
         if value == "???" and key not in overridden:
             raise ConfigError(f"{path} marks {key} as required. Add {key}=….")
