@@ -94,40 +94,29 @@ class DataConfig:
         None, "A table's column separator: one character, or `tab`. By default it is detected."
     )
     encoding: str | None = key(
-        None,
-        "The encoding of text files that are not Unicode, like `cp1251`. By default it is guessed.",
-        resumable=True,
+        None, "The encoding of non-Unicode text, like `cp1251`. By default it is guessed.", resumable=True
     )
     partial_shards: bool = key(
         False, "If local shards are truncated or missing, train on the complete samples instead of stopping."
     )
     shuffle_shards: int | None = key(
         None,
-        "How many shards are shuffled together. The default is all of them, or 4 if they are remote or "
-        "compressed.",
+        "How many shards shuffle together. The default is all, or 4 if remote or compressed.",
         at_least=1,
     )
     augment: bool | None = key(
-        None,
-        "Train on random crops. `false` uses the model's evaluation transform. By default it is on, except "
-        "with `tune=head` and `tune=last`.",
+        None, "Use random crops, not the evaluation transform. On except with `tune=head` and `tune=last`."
     )
     max_skipped: float = key(
         0.05, "Stop when more than this share of samples is left out.", resumable=True, at_least=0, at_most=1
     )
     workers: int | None = key(
         None,
-        "How many processes decode images. With 0, the training process does it. By default it is chosen to"
-        " suit the machine.",
+        "How many processes decode images. With 0, the training process does it.",
         resumable=True,
         at_least=0,
     )
-    prefetch: int | None = key(
-        None,
-        "How many batches are decoded in advance. By default it is chosen to fit in RAM.",
-        resumable=True,
-        at_least=0,
-    )
+    prefetch: int | None = key(None, "How many batches are decoded in advance.", resumable=True, at_least=0)
 
 
 @dataclass(frozen=True)
@@ -142,9 +131,7 @@ class CacheConfig:
         20 * GIB, "The disk space for local copies of remote and compressed shards.", resumable=True, above=0
     )
     features: Bytes = key(
-        10 * GIB,
-        "The disk space for cached outputs of frozen layers. 0 turns this cache off.",
-        resumable=True,
+        10 * GIB, "The disk space for cached outputs of frozen layers. 0 turns it off.", resumable=True
     )
 
 
@@ -159,9 +146,7 @@ class PrecisionConfig:
 @dataclass(frozen=True)
 class MemoryConfig:
     auto: bool = key(
-        True,
-        "Choose the unset `memory` keys so that the run fits. With `false`, those savings stay off.",
-        resumable=True,
+        True, "Choose the unset `memory` keys so the run fits. `false` leaves them off.", resumable=True
     )
     budget: Bytes | None = key(
         None, "The most memory to use on each GPU. The default is what is free.", resumable=True, above=0
@@ -173,10 +158,7 @@ class MemoryConfig:
         above=0,
     )
     chunk_size: int | None = key(
-        None,
-        "How many pairs are encoded at once. The loss still covers the whole batch.",
-        resumable=True,
-        at_least=1,
+        None, "How many pairs of a batch are encoded at once.", resumable=True, at_least=1
     )
     recompute_image_blocks: int | Literal["all"] | None = key(
         None, "How many image blocks use activation checkpointing.", resumable=True, at_least=0
@@ -185,10 +167,7 @@ class MemoryConfig:
         None, "How many text blocks use activation checkpointing.", resumable=True, at_least=0
     )
     loss_tile: int | None = key(
-        None,
-        "The loss computes its logits in tiles of at most this many rows and columns.",
-        resumable=True,
-        at_least=1,
+        None, "The most rows and columns of logits computed at once.", resumable=True, at_least=1
     )
     offload: Literal["none", "host", "disk"] | None = key(
         None, "Where the optimizer's state is kept between updates.", resumable=True
@@ -223,9 +202,7 @@ class TuneConfig:
 @dataclass(frozen=True)
 class LossConfig:
     kind: Literal["softmax", "sigmoid"] | None = key(
-        None,
-        "The contrastive loss. The default is sigmoid for a model with a logit bias, like SigLIP, and "
-        "softmax for the others.",
+        None, "The contrastive loss. The default is sigmoid if the model has a logit bias, like SigLIP."
     )
     contrastive_weight: float = key(1.0, "The weight of the contrastive loss.", at_least=0)
     caption_weight: float = key(2.0, "The weight of a CoCa model's caption loss.", at_least=0)
@@ -245,9 +222,7 @@ class OptimConfig:
     )
     weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)
     warmup: float = key(
-        0.1,
-        "The length of the warm-up: a share of the run if below 1, otherwise a number of steps.",
-        at_least=0,
+        0.1, "The warm-up: a share of the run if below 1, otherwise a number of steps.", at_least=0
     )
     schedule: Literal["cosine", "constant"] = key(
         "cosine", "How the learning rate changes after the warm-up."
@@ -268,10 +243,7 @@ class TrainConfig:
     )
     epochs: int = key(1, "How many passes to make over the training data.", resumable=True, at_least=1)
     steps: int | None = key(
-        None,
-        "How many optimizer steps to take. If set, `train.epochs` is ignored.",
-        resumable=True,
-        at_least=1,
+        None, "How many steps to train. It overrides `train.epochs`.", resumable=True, at_least=1
     )
     max_time: Seconds | None = key(
         None, "Save and exit within this time of the launch, like `11h30m`.", resumable=True, above=0
@@ -294,8 +266,8 @@ class EvalConfig:
     )
     templates: tuple[str, ...] = key(
         (),
-        "The prompts to average for zero-shot classification. `imagenet` stands for open_clip's 80 prompts."
-        " The default is `data.template`.",
+        "The prompts to average for zero-shot classification. `imagenet` stands for open_clip's 80 prompts. "
+        "The default is `data.template`.",
     )
     general: tuple[str, ...] = key(
         (), "A second, general data set to score, which shows how much the model forgets.", resumable=True
@@ -310,12 +282,7 @@ class CheckpointConfig:
     every_minutes: float | None = key(
         10.0, "Save a checkpoint every this many minutes.", resumable=True, above=0
     )
-    keep: int = key(
-        2,
-        "How many of the newest checkpoints to keep. The best one is kept as well.",
-        resumable=True,
-        at_least=1,
-    )
+    keep: int = key(2, "How many recent checkpoints to keep, besides the best.", resumable=True, at_least=1)
 
 
 @dataclass(frozen=True)
