@@ -58,8 +58,8 @@ CONTESTS = {
 WITH_PEERS_BLAS = """
 from clipft.util import allocator
 allocator.configure()
-import sys, clipft.cli, clipft.models.products
-clipft.models.products.USE_ONEDNN = False
+import sys, clipft.cli, clipft.models.matmul
+clipft.models.matmul.USE_ONEDNN = False
 sys.exit(clipft.cli.main())
 """
 
@@ -97,7 +97,7 @@ def run_ours(
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:
     """Prints a row for each entry. Returns whether the targets hold, and the first entry's rate."""
-    from clipft.models.products import USE_ONEDNN
+    from clipft.models.matmul import USE_ONEDNN
 
     theirs: list[Launch] = []
     ours: dict[Entry, list[Launch]] = {e: [] for e in contest.entries if USE_ONEDNN or not e.on_peers_blas}
@@ -145,7 +145,7 @@ def matrix_rate(device: str) -> float:
     """FLOP a second of a large product, at its best, by the faster library."""
     import torch
 
-    from clipft.models.products import product
+    from clipft.models.matmul import product
 
     side, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
     matrix, best = torch.randn(side, side, device=device, dtype=dtype), 0.0

@@ -43,11 +43,7 @@ def clipft(words: list[str], log: Path) -> None:
 
 
 def start(*words: str, log: Path) -> multiprocessing.Process:
-    # Forked from a process that has the libraries loaded, so that the kills fall in clipft's own work.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["clipft.run.launch", "clipft.models.backends.open_clip.source", "webdataset"]
-    )
     process = context.Process(target=clipft, args=(list(words), log))
     process.start()
     return process
@@ -83,22 +79,30 @@ def kill_and_resume(run: Path, delay: float, workers: int) -> str | None:
     return moment
 
 
+def run_trials(kills: int, seed: int) -> Counter[str]:
+    rng, counts = random.Random(seed), Counter(kills=0, identical=0)
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken, run = Path(folder, "unbroken"), Path(folder, "killed")
+        process, began = start_run(unbroken), time.time()
+        process.join()
+        duration, expected = (unbroken / "summary.json").stat().st_mtime - began, result(unbroken)
+        while counts["kills"] < kills:
+            if moment := kill_and_resume(run, rng.uniform(0, duration), workers=rng.randrange(3)):
+                counts.update({"kills": 1, moment: 1, "identical": result(run) == expected})
+            shutil.rmtree(run)
+    return counts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    rng, counts = random.Random(options.seed), Counter(kills=0, identical=0)
-    with tempfile.TemporaryDirectory() as folder:
-        unbroken, run = Path(folder, "unbroken"), Path(folder, "killed")
-        process, began = start_run(unbroken), time.time()
-        process.join()
-        duration, expected = (unbroken / "summary.json").stat().st_mtime - began, result(unbroken)
-        while counts["kills"] < options.kills:
-            if moment := kill_and_resume(run, rng.uniform(0, duration), workers=rng.randrange(3)):
-                counts.update({"kills": 1, moment: 1, "identical": result(run) == expected})
-            shutil.rmtree(run)
+    # Runs fork from a process that has the libraries loaded, so that the kills fall in clipft's own work.
+    libraries = ["clipft.run.launch", "clipft.models.backends.open_clip.source", "webdataset"]
+    multiprocessing.set_forkserver_preload(libraries)
+    counts = run_trials(options.kills, options.seed)
     print(json.dumps(counts))
     sys.exit(counts["identical"] != counts["kills"])
 

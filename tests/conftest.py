@@ -7,6 +7,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_M
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 _cache = tempfile.TemporaryDirectory(prefix="clipft-tests-")
 os.environ["CLIPFT_CACHE"] = _cache.name
+os.fsync = lambda descriptor: None  # it guards against a power cut, which no test can make
 
 import pytest  # noqa: E402
 

@@ -13,7 +13,8 @@ import troubles
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preloaded"])
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the server ignores our sys.path
+_ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = f"{_ROOT / 'tests'}{os.pathsep}{_ROOT / 'scripts'}"  # the server ignores sys.path
 PATIENCE_SECONDS = 120
 
 

@@ -9,7 +9,7 @@ import torch
 from open_clip.transformer import VisionTransformer
 from PIL import Image
 
-from clipft.data.sources.drawing import Drawing
+from clipft.data.sources.drawing import DemoPicture
 from clipft.inference.captioning import SearchOptions, _Beams
 from models import zoo
 from support import ON_CPU, cli
@@ -44,7 +44,8 @@ def test_a_tiny_coca_learns_to_caption_the_demo(learnt, caption):
     files = zoo.pictures("pictures", 72, (64, 64))
     found = caption(learnt, "images=pictures", "method=beam", "num=1")
     assert (
-        np.mean([found[str(file)] == [Drawing(scene, 0).caption] for scene, file in enumerate(files)]) >= 0.8
+        np.mean([found[str(file)] == [DemoPicture(scene, 0).caption] for scene, file in enumerate(files)])
+        >= 0.8
     )
 
 

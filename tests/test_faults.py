@@ -1,9 +1,6 @@
-import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import asdict
 from functools import partial
@@ -13,22 +10,18 @@ import psutil
 import pytest
 import yaml
 
+import check_kills
 import processes
 import troubles
 from clipft.checkpoint.format import Checkpoint, write_checkpoint
 from clipft.checkpoint.run_folder import RunFolder
 from support import ON_CPU, TINY, assert_same_run, class_folders, cli, saved_steps, summary
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
 SHARDS = ("model=tiny", "data=shards", *ON_CPU, "train.batch_size=4", "train.steps=12")
 
 
 def test_kills_at_random_moments_change_no_bit():
-    done = subprocess.run(
-        [sys.executable, SCRIPTS / "check_kills.py", "--kills", "4"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads(done.stdout.splitlines()[-1])["identical"] == 4
+    assert check_kills.run_trials(kills=4, seed=0)["identical"] == 4
 
 
 def fill_disk_after_a_save():

@@ -20,7 +20,7 @@ from clipft.memory.planner import HEADROOM
 from clipft.memory.trimmer import trimming_above
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits, Plan
-from clipft.models import build as model
+from clipft.models import build
 from clipft.models.encoder import Encoder
 from clipft.parallel.job import Job
 from clipft.util import allocator, host
@@ -43,7 +43,7 @@ CPU = torch.device("cpu")
 
 def planner_for(*words):
     config = clipft.load_config(*words)
-    return measure(config, model.stored_model(config, None).source, None, CPU, Job()).planner(config)
+    return measure(config, build.stored_model(config, None).source, None, CPU, Job()).planner(config)
 
 
 def plan_json(capsys, *words):
@@ -158,7 +158,7 @@ def test_the_forecast_counts_a_general_set_that_is_larger_than_the_validation_se
     class_folders("general", each=30)
     config = clipft.load_config(*TINY, "eval.general=general")
     datasets = open_datasets(config.data, config.cache, config.seed)
-    measured = measure(config, model.stored_model(config, None).source, datasets, CPU, Job())
+    measured = measure(config, build.stored_model(config, None).source, datasets, CPU, Job())
     assert (datasets.val.size, measured.planner(config).work.validation_size) == (72, 90)
 
 
@@ -300,7 +300,7 @@ def test_freed_blocks_are_kept_below_the_level_and_returned_above_it(level, leas
 
 
 def test_after_a_kill_for_memory_resume_plans_lower(capsys):
-    assert cli("train", *TINY, "train.batch_size=600", "train.steps=1", "run.dir=run") == 0
+    assert cli("train", *TINY, "train.batch_size=48", "train.steps=1", "run.dir=run") == 0
     before = summary("run")["plan"]
     reading = {
         "host_bytes": 15 * GIB,
@@ -311,7 +311,7 @@ def test_after_a_kill_for_memory_resume_plans_lower(capsys):
     Path("run/memory.json").write_text(json.dumps(reading))
     assert cli("resume", "ckpt=run", "train.steps=2") == 0
     assert "15.00 GiB of 16.00 GiB. Planning lower" in capsys.readouterr().err
-    planner = planner_for(*TINY, "train.batch_size=600")
+    planner = planner_for(*TINY, "train.batch_size=48")
     assert planner.share(Plan(**summary("run")["plan"])) < planner.share(Plan(**before))
 
 

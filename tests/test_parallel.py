@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -15,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+import clipft
 import processes
 import troubles
 from clipft.parallel.group import joined, launch_id
@@ -165,27 +165,24 @@ def test_procs_starts_local_ranks_and_passes_a_signal_on():
     assert saved_steps("run") == [summary("run")["steps"]]
 
 
-def run_program(*words):
-    os.execv(sys.executable, [sys.executable, *words])
+def torchrun(*words):
+    from torch.distributed.run import main
+
+    main(words)
 
 
 def test_torchrun_restarts_from_the_last_checkpoint():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-        "--master-addr=127.0.0.1",
-    )
-    words = ("-m", "clipft", "train", *RUN, "train.steps=40", "checkpoint.every_steps=5", "run.dir=run")
-    agent = processes.Process(run_program, *torchrun, f"--master-port={port}", *words)
+        place = ("--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}")
+    # Forked ranks have the same agent, store and environment as fresh ones, and no libraries to import.
+    program = ("--start-method=fork", "--run-path", str(Path(clipft.__file__).with_name("__main__.py")))
+    words = ("train", *RUN, "train.steps=20", "checkpoint.every_steps=5", "run.dir=run")
+    agent = processes.Process(torchrun, "--nproc-per-node=2", "--max-restarts=1", *place, *program, *words)
     agent.wait_for_step("run", 7)
     psutil.Process(agent.pid).children()[-1].kill()
     assert agent.wait() == 0, agent.output
     assert "from step" in agent.output and "from step 0" not in agent.output
-    assert [step for step, _ in losses("run")] == list(range(1, 41))
+    assert [step for step, _ in losses("run")] == list(range(1, 21))
 
 
 def test_ranks_agree_on_a_new_name_in_a_store_that_outlives_their_launch():

@@ -104,8 +104,8 @@ def test_a_run_trains_saves_resumes_and_scores(precision, words, most_syncs):
     Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": SMALL_COCA}))
     with simulated_gpu() as tally, recorded_steps(tally) as steps:
         assert cli("train", *ON_GPU, f"precision={precision}", *words) == 0
-        assert cli("resume", "ckpt=run", "train.steps=4") == 0
-        assert clipft.evaluate("device=cuda", "base=false", ckpt="run")["images"] == 3
+        assert cli("resume", "ckpt=run", "train.steps=4", "data.workers=0") == 0
+        assert clipft.evaluate("device=cuda", "data.workers=0", "base=false", ckpt="run")["images"] == 3
         assert tally.live_bytes < 1000, "the device is left holding tensors"
     assert (saved_steps("run")[-1], summary("run")["precision"], len(steps)) == (4, precision, 4)
     assert [line["step"] for line in lines("run") if "device_bytes" in line] == [1, 2, 3, 4]

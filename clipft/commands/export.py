@@ -48,14 +48,14 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
 
     from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export
-    from clipft.exporting.subject import Subject
+    from clipft.exporting.exported_model import ExportedModel
     from clipft.memory.export import has_room_to_check
     from clipft.models.build import stored_model
 
     out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
     refuse_to_overwrite(out)
-    subject = Subject(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
-    cosine = write_export(subject, format, out, check=has_room_to_check(config, subject, format))
+    exported = ExportedModel(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
+    cosine = write_export(exported, format, out, check=has_room_to_check(config, exported, format))
     console.say(f"Wrote {out}. {verdict(cosine)}")
     return out
 

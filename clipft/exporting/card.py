@@ -6,13 +6,13 @@ from pathlib import PurePath
 import yaml
 
 from clipft.checkpoint.state import RunState
-from clipft.exporting.subject import Subject
+from clipft.exporting.exported_model import ExportedModel
 from clipft.reporting.score_table import score_rows
 from clipft.version import __version__
 
 
-def model_card(subject: Subject, format: str, usage: str, cosine: float | None) -> str:
-    config, licence = subject.source.config, subject.source.licence
+def model_card(exported: ExportedModel, format: str, usage: str, cosine: float | None) -> str:
+    config, licence = exported.source.config, exported.source.licence
     name = (config.name or "").removeprefix("hf-hub:").removeprefix("local-dir:")
     base = PurePath(name).name if PurePath(name).is_absolute() else name
     header = {
@@ -25,12 +25,12 @@ def model_card(subject: Subject, format: str, usage: str, cosine: float | None) 
     weights = PurePath(config.pretrained or "random").name
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
-        f"# {base}{', fine-tuned' if subject.state else ''}",
+        f"# {base}{', fine-tuned' if exported.state else ''}",
         f"Base model: `{base}`, with {weights} weights. "
         f"Its licence{f', {licence},' if licence else ''} applies.",
         f"Written by clipft {__version__} as {format}. {verdict(cosine)}",
         f"## Use\n\n```python\n{usage.strip()}\n```",
-        *(_training(subject.state, subject.alpha) if subject.state else ()),
+        *(_training(exported.state, exported.alpha) if exported.state else ()),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from clipft.exporting import probe
-from clipft.exporting.subject import Subject
+from clipft.exporting import comparison
+from clipft.exporting.exported_model import ExportedModel
 from clipft.util.tensorfile import load_into
 
 USAGE = """
@@ -18,17 +18,20 @@ model.load_state_dict(load_file(f"{folder}/model.safetensors"))
 """
 
 
-def write(subject: Subject, folder: Path) -> None:
-    subject.source.write_model(folder, subject.weights())
+def write(exported: ExportedModel, folder: Path) -> None:
+    exported.source.write_model(folder, exported.weights())
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
-    source: Any = subject.source
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+    source: Any = exported.source
     path, inputs = folder / source.weights_file, source.preprocessing
     model = source.factory()["model"].float().cpu().eval()
     load_into(model, path)
     log_scale = float(safe_open(path, "pt").metadata()["logit_scale"])
     model.logit_scale = torch.nn.Parameter(torch.tensor(log_scale))
     encode_image, encode_text = source.library_towers(model)
-    pixels, tokens = probe.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
-    return probe.Outputs(encode_image(pixels), encode_text(tokens), probe.scale_and_bias(model))
+    pixels, tokens = (
+        comparison.pixel_values(inputs.image),
+        torch.from_numpy(inputs.tokenize(comparison.CAPTIONS)),
+    )
+    return comparison.Outputs(encode_image(pixels), encode_text(tokens), comparison.scale_and_bias(model))

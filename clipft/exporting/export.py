@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 
 from clipft.errors import ClipftError, ConfigError
-from clipft.exporting import probe
+from clipft.exporting import comparison
 from clipft.exporting.card import model_card
-from clipft.exporting.subject import ConversionError, Subject
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.reporting.console import without_logged_warnings
 from clipft.util import allocator, files
 
 MIN_COSINE = 0.9999
 
 
-def write_export(subject: Subject, format: str, out: Path, *, check: bool) -> float | None:
+def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool) -> float | None:
     """Returns the lowest cosine similarity, if checked. Only one copy of the weights is held at a time."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
     cosine = None
@@ -24,31 +24,35 @@ def write_export(subject: Subject, format: str, out: Path, *, check: bool) -> fl
     with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
         folder.mkdir()
         # Normally write first, so that an unsupported model is refused before it is loaded.
-        ours = _reference_outputs(subject) if getattr(writer, "LEAKS_WEIGHTS", False) else None
+        ours = _reference_outputs(exported) if getattr(writer, "LEAKS_WEIGHTS", False) else None
         try:
-            writer.write(subject, folder)
+            writer.write(exported, folder)
         except ConversionError as reason:
-            raise _refusal(subject, format, reason) from None
+            raise _refusal(exported, format, reason) from None
         allocator.give_back()
         if check:
-            ours = ours or _reference_outputs(subject)
-            cosine = _compare(ours, writer.reload(subject, folder), format)
+            ours = ours or _reference_outputs(exported)
+            cosine = _compare(ours, writer.reload(exported, folder), format)
             allocator.give_back()
-        (folder / "README.md").write_text(model_card(subject, format, writer.USAGE, cosine), encoding="utf-8")
+        (folder / "README.md").write_text(
+            model_card(exported, format, writer.USAGE, cosine), encoding="utf-8"
+        )
         refuse_to_overwrite(out)  # again, since minutes may have passed
     return cosine
 
 
-def _reference_outputs(subject: Subject) -> probe.Outputs:
-    outputs = probe.reference_outputs(subject)
+def _reference_outputs(exported: ExportedModel) -> comparison.Outputs:
+    outputs = comparison.reference_outputs(exported)
     allocator.give_back()
     return outputs
 
 
-def _refusal(subject: Subject, format: str, reason: ConversionError) -> ConfigError:
-    own = "Leave out format= for its own" if subject.backend == "custom" else f"Use format={subject.backend}"
+def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> ConfigError:
+    own = (
+        "Leave out format= for its own" if exported.backend == "custom" else f"Use format={exported.backend}"
+    )
     return ConfigError(
-        f"{subject.source.config.name} ({subject.backend}) cannot be written as {format}: {reason}.\n"
+        f"{exported.source.config.name} ({exported.backend}) cannot be written as {format}: {reason}.\n"
         f"{own}{', or format=onnx' * (format != 'onnx')}."
     )
 
@@ -58,9 +62,10 @@ def refuse_to_overwrite(out: Path) -> None:
         raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
 
 
-def _compare(ours: probe.Outputs, theirs: probe.Outputs, format: str) -> float:
+def _compare(ours: comparison.Outputs, theirs: comparison.Outputs, format: str) -> float:
     cosines = {
-        side: probe.lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in ("image", "text")
+        side: comparison.lowest_cosine(getattr(ours, side), getattr(theirs, side))
+        for side in ("image", "text")
     }
     faults = [
         f"its {side} embeddings match at a cosine of {cosine:.6f}, below {MIN_COSINE}"

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clipft.errors import first_line, require
-from clipft.exporting import probe
-from clipft.exporting.subject import ConversionError, Subject
+from clipft.exporting import comparison
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.weights import WeightTable, overwrite
 from clipft.util import allocator, files
@@ -43,15 +43,15 @@ class _Tower(nn.Module):
         return F.normalize(self.encode(inputs), dim=-1)
 
 
-def write(subject: Subject, folder: Path) -> None:
-    source, inputs = subject.source, subject.source.preprocessing
+def write(exported: ExportedModel, folder: Path) -> None:
+    source, inputs = exported.source, exported.source.preprocessing
     if source.tokenizer is not None:
         write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
-    model, weights = source.skeleton().requires_grad_(False).eval(), subject.weights()
+    model, weights = source.skeleton().requires_grad_(False).eval(), exported.weights()
     for name, tensor in WeightTable(model).items():
         if name in weights:
             overwrite(tensor, weights[name].read())
-    examples = probe.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(probe.CAPTIONS))
+    examples = comparison.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(comparison.CAPTIONS))
     for side, encode, example in zip(_INPUT_NAMES, source.library_towers(model), examples, strict=True):
         try:
             _export(_Tower(model, encode).eval(), example, side, folder)
@@ -59,7 +59,7 @@ def write(subject: Subject, folder: Path) -> None:
             cause = first_line(error.__cause__ or error)
             raise ConversionError(f"torch cannot export its {side} tower ({cause})") from None
         allocator.give_back()
-    scale, bias = probe.scale_and_bias(model)
+    scale, bias = comparison.scale_and_bias(model)
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
     described = {
         "image": dataclasses.asdict(inputs.image),
@@ -73,12 +73,12 @@ def write(subject: Subject, folder: Path) -> None:
         parameter.data = torch.empty(0)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     described = files.read_json(folder / INPUTS_FILE)
-    image = _run(folder, "image", probe.pixel_values(ImageSpec(**described["image"])).numpy())
+    image = _run(folder, "image", comparison.pixel_values(ImageSpec(**described["image"])).numpy())
     allocator.give_back()
-    text = _run(folder, "text", _tokens(subject, folder, **described["text"]))
-    return probe.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
+    text = _run(folder, "text", _tokens(exported, folder, **described["text"]))
+    return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 
 def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
@@ -104,11 +104,11 @@ def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:
     return torch.from_numpy(session.run(None, {_INPUT_NAMES[side]: inputs})[0])
 
 
-def _tokens(subject: Subject, folder: Path, context_length: int, pad_id: int) -> np.ndarray:
-    if subject.backend == "custom":  # its tokenizer is the factory's own code
-        return subject.source.preprocessing.tokenize(probe.CAPTIONS)
+def _tokens(exported: ExportedModel, folder: Path, context_length: int, pad_id: int) -> np.ndarray:
+    if exported.backend == "custom":  # its tokenizer is the factory's own code
+        return exported.source.preprocessing.tokenize(comparison.CAPTIONS)
     library = require("transformers", "transformers", "format=onnx")
-    trust = subject.source.config.trust_remote_code
+    trust = exported.source.config.trust_remote_code
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-    rows = tokenizer(probe.CAPTIONS, truncation=True)["input_ids"]
+    rows = tokenizer(comparison.CAPTIONS, truncation=True)["input_ids"]
     return np.array([row + [pad_id] * (context_length - len(row)) for row in rows], np.int64)

@@ -8,9 +8,9 @@ import open_clip
 import torch
 
 from clipft.config.schema import ModelConfig
-from clipft.exporting import probe
+from clipft.exporting import comparison
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.renaming import convert_weights, weight_pairs
-from clipft.exporting.subject import ConversionError, Subject
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.backends.open_clip.source import CONFIG_FILE, OpenClipSource
 from clipft.models.backends.transformers.towers import LEGACY_EOS
@@ -26,27 +26,29 @@ tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
 _TANH = "gelu_pytorch_tanh"
 
 
-def write(subject: Subject, folder: Path) -> None:
-    if subject.backend == "open_clip":
-        subject.source.write_model(folder, subject.weights())
+def write(exported: ExportedModel, folder: Path) -> None:
+    if exported.backend == "open_clip":
+        exported.source.write_model(folder, exported.weights())
     else:
-        _convert(subject, folder)
+        _convert(exported, folder)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     # open_clip's loader would hold the whole file in RAM beside the model.
     model, _, preprocess = open_clip.create_model_and_transforms(
         f"local-dir:{folder}", load_weights=False, pretrained_text=False
     )
     load_into(model.eval(), folder / OpenClipSource.weights_file)
-    pixels = torch.stack([preprocess(picture) for picture in probe.pictures()])
-    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(probe.CAPTIONS)
-    return probe.Outputs(model.encode_image(pixels), model.encode_text(tokens), probe.scale_and_bias(model))
+    pixels = torch.stack([preprocess(picture) for picture in comparison.pictures()])
+    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(comparison.CAPTIONS)
+    return comparison.Outputs(
+        model.encode_image(pixels), model.encode_text(tokens), comparison.scale_and_bias(model)
+    )
 
 
-def _convert(subject: Subject, folder: Path) -> None:
-    source: Any = subject.source
-    if subject.backend != "transformers" or source.is_remote:
+def _convert(exported: ExportedModel, folder: Path) -> None:
+    source: Any = exported.source
+    if exported.backend != "transformers" or source.is_remote:
         raise ConversionError("only ViT CLIP and SigLIP have a counterpart there")
     config, inputs = source.skeleton().config, source.preprocessing
     kind, vision, text = config.model_type, config.vision_config, config.text_config
@@ -64,7 +66,7 @@ def _convert(subject: Subject, folder: Path) -> None:
     found = weight_pairs(
         kind, vision.num_hidden_layers, text.num_hidden_layers, "" if kind == "clip" else "text."
     )
-    weights = convert_weights(subject.weights(), found, target.table, "open_clip")
+    weights = convert_weights(exported.weights(), found, target.table, "open_clip")
     write_tensors(folder / target.weights_file, weights)
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from clipft.errors import require
-from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import ConversionError, Subject
+from clipft.exporting import comparison, transformers_format
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.lora import DOWN, UP
 from clipft.util.tensorfile import write_tensors
@@ -24,17 +24,17 @@ _HEADS = {
 _PREFIX = "base_model.model."
 
 
-def write(subject: Subject, folder: Path) -> None:
-    source: Any = subject.source
-    tuned = subject.stored.tuned or {}
+def write(exported: ExportedModel, folder: Path) -> None:
+    source: Any = exported.source
+    tuned = exported.stored.tuned or {}
     adapted = [name.removesuffix(f".weight{UP}") for name in tuned if name.endswith(UP)]
     if not adapted:
         raise ConversionError("it has no adapters, which only tune=lora makes")
-    if subject.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
+    if exported.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
         raise ConversionError("the base must be a transformers CLIP or SigLIP with its own weights")
     heads, rank = _HEADS[source.settings["model_type"]], tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
     whole = (*heads, "logit_")
-    weights = {name: lazy for name, lazy in subject.weights().items() if name.startswith(whole)}
+    weights = {name: lazy for name, lazy in exported.weights().items() if name.startswith(whole)}
     for module in adapted:
         weights[f"{module}.lora_A.weight"] = tuned[f"{module}.weight{DOWN}"]
         weights[f"{module}.lora_B.weight"] = tuned[f"{module}.weight{UP}"]
@@ -43,7 +43,7 @@ def write(subject: Subject, folder: Path) -> None:
     )
     _library().LoraConfig(
         r=rank,
-        lora_alpha=subject.alpha * subject.stored.lora_scale * rank,
+        lora_alpha=exported.alpha * exported.stored.lora_scale * rank,
         target_modules=adapted,
         modules_to_save=heads,
         base_model_name_or_path=source.config.name,
@@ -57,12 +57,12 @@ def write(subject: Subject, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
-    base = TransformersSource(subject.source.config, subject.source.seed).folder
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+    base = TransformersSource(exported.source.config, exported.source.seed).folder
     model = _library().PeftModel.from_pretrained(
-        transformers_format.load_model(subject, base), folder, torch_device="cpu"
+        transformers_format.load_model(exported, base), folder, torch_device="cpu"
     )
-    return transformers_format.run_model(subject, model.eval(), folder)
+    return transformers_format.run_model(exported, model.eval(), folder)
 
 
 def _library() -> Any:

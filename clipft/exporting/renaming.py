@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clipft.exporting.subject import ConversionError
+from clipft.exporting.exported_model import ConversionError
 from clipft.models.weights import WeightTable
 from clipft.util.tensorfile import LazyTensor, Tensors
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from clipft.errors import require
-from clipft.exporting import probe, transformers_format
-from clipft.exporting.subject import ConversionError, Subject
+from clipft.exporting import comparison, transformers_format
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.util import files
 
 USAGE = """
@@ -17,28 +17,28 @@ similarities = model.similarity(model.encode(images), model.encode(texts))
 _MODULE = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.CLIPModel"}
 
 
-def write(subject: Subject, folder: Path) -> None:
+def write(exported: ExportedModel, folder: Path) -> None:
     _library()
-    if subject.source.is_remote:
+    if exported.source.is_remote:
         raise ConversionError("it needs its own code, whose files transformers' format keeps")
-    transformers_format.write(subject, folder)
+    transformers_format.write(exported, folder)
     files.write_json(folder / "modules.json", [_MODULE])
     is_siglip = files.read_json(folder / "config.json")["model_type"] == "siglip"
     # The library pads to the longest caption by default, but SigLIP needs the full length.
-    padding = {"padding": "max_length", "max_length": subject.source.preprocessing.context_length}
+    padding = {"padding": "max_length", "max_length": exported.source.preprocessing.context_length}
     settings = {"processing_kwargs": {"text": padding}} if is_siglip else {}
     files.write_json(folder / "sentence_bert_config.json", settings)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     with transformers_format.without_progress_bars():
         model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
     model[0].processor.image_processor = transformers_format.image_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
-        for inputs in (probe.pictures(), probe.CAPTIONS)
+        for inputs in (comparison.pictures(), comparison.CAPTIONS)
     )
-    return probe.Outputs(image, text, probe.scale_and_bias(model[0].model))
+    return comparison.Outputs(image, text, comparison.scale_and_bias(model[0].model))
 
 
 def _library() -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
 
 from clipft.errors import require
-from clipft.exporting.subject import ConversionError
+from clipft.exporting.exported_model import ConversionError
 
 _SPECIAL_NAMES = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
 

@@ -8,9 +8,9 @@ from typing import Any
 from PIL import Image
 
 from clipft.errors import require
-from clipft.exporting import probe
+from clipft.exporting import comparison
+from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.renaming import convert_weights, weight_pairs
-from clipft.exporting.subject import ConversionError, Subject
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
@@ -27,19 +27,19 @@ logits = model(**inputs).logits_per_image
 _ACTIVATIONS = {"QuickGELU": "quick_gelu", "GELU": "gelu", "GELUTanh": "gelu_pytorch_tanh"}
 
 
-def write(subject: Subject, folder: Path) -> None:
-    if subject.backend == "transformers":
-        subject.source.write_model(folder, subject.weights())
+def write(exported: ExportedModel, folder: Path) -> None:
+    if exported.backend == "transformers":
+        exported.source.write_model(folder, exported.weights())
     else:
-        _convert(subject, folder)
+        _convert(exported, folder)
 
 
-def reload(subject: Subject, folder: Path) -> probe.Outputs:
-    return run_model(subject, load_model(subject, folder), folder)
+def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+    return run_model(exported, load_model(exported, folder), folder)
 
 
-def load_model(subject: Subject, folder: Path) -> Any:
-    library, trust = _library(), subject.source.is_remote
+def load_model(exported: ExportedModel, folder: Path) -> Any:
+    library, trust = _library(), exported.source.is_remote
     config = library.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.update(missing_kernels(config))
     options = {"trust_remote_code": trust, "dtype": "float32", "use_kernels": False}
@@ -59,19 +59,19 @@ def without_progress_bars() -> Iterator[None]:
             switches.enable_progress_bar()
 
 
-def run_model(subject: Subject, model: Any, folder: Path) -> probe.Outputs:
-    library, trust = _library(), subject.source.is_remote
+def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.Outputs:
+    library, trust = _library(), exported.source.is_remote
     processor = image_processor(folder, trust)
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-    length = subject.source.preprocessing.context_length
+    length = exported.source.preprocessing.context_length
     tokens = tokenizer(
-        probe.CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        comparison.CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
     )
     tokens.pop("token_type_ids", None)
-    pixels = processor(probe.pictures(), return_tensors="pt")["pixel_values"]
+    pixels = processor(comparison.pictures(), return_tensors="pt")["pixel_values"]
     features = model.get_image_features(pixel_values=pixels), model.get_text_features(**tokens)
     image, text = (getattr(output, "pooler_output", output) for output in features)
-    return probe.Outputs(image, text, probe.scale_and_bias(model))
+    return comparison.Outputs(image, text, comparison.scale_and_bias(model))
 
 
 def image_processor(folder: Path, trust: bool = False) -> Any:
@@ -85,10 +85,10 @@ def _library() -> Any:
     return require("transformers", "transformers", "This format")
 
 
-def _convert(subject: Subject, folder: Path) -> None:
-    source: Any = subject.source
+def _convert(exported: ExportedModel, folder: Path) -> None:
+    source: Any = exported.source
     library, model, inputs = _library(), source.skeleton(), source.preprocessing
-    kind, text = _kind(subject, model), getattr(model, "text", model)
+    kind, text = _kind(exported, model), getattr(model, "text", model)
     tokenizer = write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=kind == "clip")
     _processor_for(kind, inputs.image).save_pretrained(folder)
     vision_config, block = _vision_config(kind, model.visual), text.transformer.resblocks[0]
@@ -114,12 +114,12 @@ def _convert(subject: Subject, folder: Path) -> None:
     found = weight_pairs(kind, *blocks, text="" if text is model else "text.")
     write_tensors(
         folder / "model.safetensors",
-        convert_weights(subject.weights(), found, WeightTable(target), "transformers"),
+        convert_weights(exported.weights(), found, WeightTable(target), "transformers"),
     )
 
 
-def _kind(subject: Subject, model: Any) -> str:
-    if subject.backend != "open_clip" or hasattr(model, "text_decoder"):
+def _kind(exported: ExportedModel, model: Any) -> str:
+    if exported.backend != "open_clip" or hasattr(model, "text_decoder"):
         raise ConversionError("only ViT CLIP and SigLIP have a counterpart there")
     text = getattr(model, "text", model)
     vision = getattr(model.visual, "trunk", model.visual)

@@ -12,7 +12,7 @@ from clipft.config.schema import Config, DataConfig
 from clipft.data.loading.loader import Loader
 from clipft.inference.evaluator import Evaluator
 from clipft.memory.inference import plan_inference
-from clipft.models import build as model
+from clipft.models import build
 from clipft.models.encoder import Encoder
 from clipft.models.precision import Precision, choose_precision, cuda_arithmetic
 from clipft.models.stored import StoredModel
@@ -46,7 +46,7 @@ class Inference:
 @contextlib.contextmanager
 def open_inference(config: Config, checkpoint: Checkpoint | None, scored: int = 0) -> Iterator[Inference]:
     """`scored` counts the samples whose embeddings will be kept and ranked."""
-    device, stored = choose_device(config.device), model.stored_model(config, checkpoint)
+    device, stored = choose_device(config.device), build.stored_model(config, checkpoint)
     size, workers, prefetch = plan_inference(config, stored.source, device, scored)
     loader = Loader(stored.source.preprocessing, workers, prefetch)
     precision = (

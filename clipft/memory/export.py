@@ -7,11 +7,11 @@ import torch
 
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
-from clipft.exporting.probe import CAPTIONS
-from clipft.exporting.subject import Subject
+from clipft.exporting.comparison import CAPTIONS
+from clipft.exporting.exported_model import ExportedModel
 from clipft.memory.limits import read_limits
 from clipft.memory.profile import profile
-from clipft.models import build as model
+from clipft.models import build
 from clipft.reporting import console
 from clipft.util.host import tree_memory
 from clipft.util.units import GIB, MIB, format_bytes
@@ -20,34 +20,34 @@ from clipft.util.units import GIB, MIB, format_bytes
 _LIBRARY_BYTES, _ONNX_LIBRARY_BYTES = 144 * MIB, 224 * MIB
 
 
-def has_room_to_check(config: Config, subject: Subject, format: str) -> bool:
+def has_room_to_check(config: Config, exported: ExportedModel, format: str) -> bool:
     """Without room, a conversion is refused, and the model's own format goes unchecked."""
-    writing, checking = _needs(config, subject, format)
+    writing, checking = _needs(config, exported, format)
     # An export runs on the CPU, and beside a GPU `memory.budget` is that card's.
     on_host = replace(config.memory, budget=None) if torch.cuda.is_available() else config.memory
     limit = read_limits(on_host, torch.device("cpu"), shares_machine=False).host
     if checking <= limit:
         return True
-    is_own = format == subject.backend
+    is_own = format == exported.backend
     needed = writing if is_own and writing > limit else checking
     shortage = f"needs {format_bytes(needed)} of RAM, and the limit is {format_bytes(limit)}"
     advice = f"Use memory.host_budget={math.ceil(10 * needed / GIB + 0.2) / 10:g}GiB on a machine that has it"
     if is_own and writing <= limit:
         console.warn(f"The export is not reloaded to check it: that {shortage}.\n{advice}.")
         return False
-    unconverted = f", or leave out format= to write it as {subject.backend}" * (
+    unconverted = f", or leave out format= to write it as {exported.backend}" * (
         not is_own and writing <= limit
     )
     raise DoesNotFitError(f"This export {shortage}.\n{advice}{unconverted}.")
 
 
-def _needs(config: Config, subject: Subject, format: str) -> tuple[int, int]:
+def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, int]:
     """The peaks of writing and of checking."""
-    source, is_blend = subject.source, subject.alpha != 1
-    sizes = [tensor.nbytes for _, tensor in subject.stored.table.items()]
-    forward = len(CAPTIONS) * profile(model.skeleton(config, source), source.preprocessing).forward_bytes
+    source, is_blend = exported.source, exported.alpha != 1
+    sizes = [tensor.nbytes for _, tensor in exported.stored.table.items()]
+    forward = len(CAPTIONS) * profile(build.skeleton(config, source), source.preprocessing).forward_bytes
     held = sum(tree_memory()) + (_ONNX_LIBRARY_BYTES if format == "onnx" else _LIBRARY_BYTES)
     held += max(sizes) * (3 if is_blend else 1)
     # Random weights lie in no file, and are made all at once.
-    made = 0 if source.has_stored_base or (subject.stored.tuned and not is_blend) else sum(sizes)
+    made = 0 if source.has_stored_base or (exported.stored.tuned and not is_blend) else sum(sizes)
     return held + made, held + sum(sizes) + forward + made * is_blend

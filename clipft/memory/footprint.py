@@ -8,7 +8,7 @@ from clipft.memory.profile import Activations, Place, Profile
 from clipft.models import lora, tuning
 from clipft.models.encoder import Encoder
 from clipft.models.layers import STEM
-from clipft.models.staged import StagedTower
+from clipft.models.transformer_towers import TransformerTower
 
 
 @dataclass
@@ -62,7 +62,7 @@ def footprint(encoder: Encoder, profile: Profile) -> Footprint:
         stage.weights += weight.numel()
         stage.trained += [weight.numel()] * weight.requires_grad
         stage.frozen_matrices += weight.numel() * (name in narrowable)
-        if name + lora.UP in parameters and not isinstance(encoder.towers[side], StagedTower):
+        if name + lora.UP in parameters and not isinstance(encoder.towers[side], TransformerTower):
             stage.multiplied_out += weight.numel()
     for (side, depth), stage in stages.items():
         tower = encoder.towers[side]

@@ -9,7 +9,7 @@ from clipft.memory.limits import read_limits
 from clipft.memory.planner import HEADROOM
 from clipft.memory.profile import profile
 from clipft.memory.workers import choose_workers
-from clipft.models import build as model
+from clipft.models import build
 from clipft.models.source import ModelSource
 from clipft.util.devices import is_gpu
 from clipft.util.host import tree_memory
@@ -20,7 +20,7 @@ def plan_inference(
     config: Config, source: ModelSource, device: torch.device, scored: int
 ) -> tuple[int, int, int]:
     """The batch size, the workers and the prefetch that the limits have room for."""
-    inputs, skeleton = source.preprocessing, model.skeleton(config, source)
+    inputs, skeleton = source.preprocessing, build.skeleton(config, source)
     weights = sum(parameter.nbytes for parameter in skeleton.parameters())
     measured = profile(skeleton, inputs)
     limits, on_gpu = read_limits(config.memory, device, shares_machine=False), is_gpu(device)

@@ -18,7 +18,7 @@ from clipft.memory.limits import read_limits
 from clipft.memory.planner import Planner
 from clipft.memory.profile import Profile, profile
 from clipft.memory.workload import Limits, Workload
-from clipft.models import build as model
+from clipft.models import build
 from clipft.models.encoder import Encoder
 from clipft.models.precision import choose_precision
 from clipft.models.source import ModelSource
@@ -46,7 +46,7 @@ class Measurements:
     limits: Limits
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
-        encoder = encoder or model.tuned_skeleton(config, self.source)
+        encoder = encoder or build.tuned_skeleton(config, self.source)
         algorithm, precision = choose_algorithm(config.optim), choose_precision(config.precision, self.device)
         encoder.run_on(self.device, precision)
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
@@ -61,9 +61,9 @@ class Measurements:
             update_temporaries=algorithm.temporaries * (not is_gpu(self.device)),
             precision=precision.name,
             can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
-            can_chunk=model.can_chunk(config, encoder),
+            can_chunk=build.can_chunk(config, encoder),
             # Under FSDP, a rank that found its features cached would miss a collective.
-            cached_towers={} if is_sharded else model.cached_towers(config, encoder, size),
+            cached_towers={} if is_sharded else build.cached_towers(config, encoder, size),
             has_stored_base=self.source.has_stored_base,
             validation_size=scored_samples(val, self.general),
             runtime_bytes=self.runtime_bytes,
@@ -81,7 +81,7 @@ class Measurements:
             return float
         tokens = self.source.preprocessing.tokenize(self.captions)
         is_repetitive = len(set(self.captions)) < len(tokens) / 2
-        load = encoder.train().text.load
+        load = encoder.train().text.activation_cost
 
         @functools.cache
         def heaviest(count: int) -> float:
@@ -104,7 +104,7 @@ def measure(
     # What a run imports later is part of its runtime, so it is imported before that is measured.
     choose_algorithm(config.optim).load_library()
     importlib.import_module("webdataset")
-    activations = profile(model.skeleton(config, source), source.preprocessing)
+    activations = profile(build.skeleton(config, source), source.preprocessing)
     if too_long := [size for size in config.loss.matryoshka if size >= activations.embedding_size]:
         raise ConfigError(
             f"loss.matryoshka lists shorter sizes, and {too_long[0]} is not below this model's "

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from clipft.config.schema import DataConfig, MemoryConfig
@@ -31,14 +32,14 @@ class Planner:
 
     def choose(self) -> Plan:
         """The fastest plan that fits; if none does, the leanest."""
-        for loader in self._loaders():
+        for loader in self._loaders:
             widened = (self._widest(replace(plan, **loader)) for plan in self._candidates())
             if fitting := [plan for plan in widened if plan]:
                 return self._with_extras(min(fitting, key=self.cost))
         return self.leanest()
 
     def leanest(self) -> Plan:
-        plans = (replace(plan, **self._loaders()[-1]) for plan in self._candidates())
+        plans = (replace(plan, **self._loaders[-1]) for plan in self._candidates())
         return min(plans, key=lambda plan: (round(self.share(plan), 3), self.cost(plan)))
 
     def fits(self, plan: Plan) -> bool:
@@ -49,7 +50,7 @@ class Planner:
 
     def loader_for(self, plan: Plan) -> dict[str, Any]:
         """The largest loader that fits beside the rest of `plan`."""
-        loaders = self._loaders()
+        loaders = self._loaders
         loader = next((loader for loader in loaders if self.fits(replace(plan, **loader))), loaders[-1])
         return loader | {"tokenizer_worker": self._wants_tokenizer_worker(replace(plan, **loader))}
 
@@ -102,6 +103,7 @@ class Planner:
             else list(dict.fromkeys(options if self.memory.auto else options[:1]))
         )
 
+    @cached_property
     def _loaders(self) -> list[dict[str, Any]]:
         """The loader that the cores call for, and then ones for less and less room."""
         work = self.work

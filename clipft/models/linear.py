@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft.models.products import product
+from clipft.models.matmul import product
 
 ALL_ROWS = slice(None)
 

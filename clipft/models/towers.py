@@ -106,7 +106,7 @@ class Tower:
             return tokens, None
         return np.resize(distinct, (count, tokens.shape[1])), rows.reshape(-1)
 
-    def load(self, inputs: np.ndarray) -> float:
+    def activation_cost(self, inputs: np.ndarray) -> float:
         """The activation memory that these inputs need, counted in full-length samples."""
         return len(inputs)
 

@@ -22,12 +22,12 @@ _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 _live: list[Console] = []
 
 
-def inert(text: object) -> str:
+def escape(text: object) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
-def inert_html(text: object) -> str:
-    return html.escape(inert(text))
+def escape_html(text: object) -> str:
+    return html.escape(escape(text))
 
 
 def say(text: str) -> None:
@@ -56,12 +56,12 @@ def without_logged_warnings() -> Iterator[None]:
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(
-        title=Text(inert(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
+        title=Text(escape(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
     )
     for name in header:
-        grid.add_column(Text(inert(name)), overflow="fold")
+        grid.add_column(Text(escape(name)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(inert(cell)) for cell in row))
+        grid.add_row(*(Text(escape(cell)) for cell in row))
     if is_first_rank():
         _console(stderr=False).print(grid)
 
@@ -72,7 +72,7 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Cal
     if not is_first_rank() or _live:
         yield lambda n=1, detail="": None
     elif sys.stdout.isatty():
-        with _bar(inert(description), total, done) as advance:
+        with _bar(escape(description), total, done) as advance:
             yield advance
     else:
         yield _PlainLines(description, total, done)
@@ -90,7 +90,7 @@ def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..
     try:
         with bars.Progress(*columns, console=_live[0], refresh_per_second=2) as display:
             task = display.add_task(description, total=total, completed=done, detail="")
-            yield lambda n=1, detail="": display.update(task, advance=n, detail=inert(detail))
+            yield lambda n=1, detail="": display.update(task, advance=n, detail=escape(detail))
     finally:
         _live.clear()
 
@@ -133,6 +133,6 @@ def _console(stderr: bool) -> Console:
 
 def _print(text: str, style: str, stderr: bool) -> None:
     console = _console(stderr)
-    printable = inert(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    printable = escape(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
     with contextlib.suppress(OSError):  # a closed terminal, or a log on a full disk
         console.print(Text(printable, style), soft_wrap=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clipft.reporting.charts import line_chart
-from clipft.reporting.console import inert_html
+from clipft.reporting.console import escape_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
 from clipft.reporting.score_table import score_name, score_rows
 from clipft.util.files import read_json, replacing
@@ -31,14 +31,14 @@ def write_report(folder: Path, summary: Mapping[str, Any]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
         """style-src 'unsafe-inline'">""",
-        f"<title>{inert_html(folder.name)} · clipft</title>",
+        f"<title>{escape_html(folder.name)} · clipft</title>",
         f"<style>{resources.files('clipft.reporting').joinpath('report.css').read_text()}</style>",
-        f"<h1>{inert_html(folder.name)}</h1><p>{inert_html(facts)}</p>",
+        f"<h1>{escape_html(folder.name)}</h1><p>{escape_html(facts)}</p>",
         f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
         _examples(read_json(folder / EXAMPLES)),
         _scores(summary),
         _skipped(folder),
-        f"<details><summary>Config</summary><pre>{inert_html(config)}</pre></details>",
+        f"<details><summary>Config</summary><pre>{escape_html(config)}</pre></details>",
     ]
     with replacing(folder / "report.html") as temporary:
         temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
@@ -79,7 +79,7 @@ def _scores(summary: Mapping[str, Any]) -> str:
     names = [name for name in ("before", "after") if summary[name]]
     if not names:
         return "<h2>Scores</h2><p>Nothing was scored. Give data.val or data.val_fraction.</p>"
-    rows = ([inert_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
+    rows = ([escape_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
     return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + _table(["", *names], rows)
 
 
@@ -90,7 +90,7 @@ def _examples(examples: Mapping[str, Any]) -> str:
         for example in examples[name]:
             by_query[example["query"]][name] = "".join(map(_picture, example["pictures"]))
     rows = (
-        [inert_html(query), *(found.get(name, "") for name in names)] for query, found in by_query.items()
+        [escape_html(query), *(found.get(name, "") for name in names)] for query, found in by_query.items()
     )
     note = (
         "<h2>What captions retrieve</h2><p>The top pictures, best first. A green frame marks a right one.</p>"
@@ -99,15 +99,15 @@ def _examples(examples: Mapping[str, Any]) -> str:
 
 
 def _picture(picture: Mapping[str, Any]) -> str:
-    key, kind = inert_html(picture["key"]), "right" if picture["is_right"] else ""
-    source = f"data:image/jpeg;base64,{inert_html(picture['jpeg'])}"
+    key, kind = escape_html(picture["key"]), "right" if picture["is_right"] else ""
+    source = f"data:image/jpeg;base64,{escape_html(picture['jpeg'])}"
     return f'<img class="{kind}" alt="{key}" title="{key}" src="{source}">'
 
 
 def _skipped(folder: Path) -> str:
     lines = read_lines(folder / SKIPPED)
     shown = [
-        [inert_html(line.get(name)) for name in ("key", "source", "reason")]
+        [escape_html(line.get(name)) for name in ("key", "source", "reason")]
         for line in itertools.islice(lines, _SKIPS_SHOWN)
     ]
     if not shown:

@@ -229,7 +229,13 @@ def build_step(
 ) -> TrainStep:
     loss, filler = config.loss, Chunk.blank(work.inputs)
     chunker = Chunker(
-        plan.chunk_size, work.can_chunk, plan.text_limit, encoder.text.load, filler, config.seed, strategy
+        plan.chunk_size,
+        work.can_chunk,
+        plan.text_limit,
+        encoder.text.activation_cost,
+        filler,
+        config.seed,
+        strategy,
     )
     kind = build.loss_kind(config, encoder)
     objective = Objective(kind, plan.loss_tile, loss.contrastive_weight, loss.caption_weight, loss.matryoshka)

@@ -1,6 +1,5 @@
 import functools
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -35,12 +34,6 @@ def real_data():
 @pytest.fixture(autouse=True)
 def quick_read_retries(monkeypatch):
     monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (0, 0))
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    """No test here cuts the power, and syncing and then deleting each index is slow."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import clipft
-from clipft.exporting import probe, transformers_format
+from clipft.exporting import comparison, transformers_format
 from clipft.memory.profile import Profile
 from clipft.models.stored import StoredModel
 from clipft.util.host import tree_memory
@@ -99,9 +99,9 @@ def test_our_copy_of_the_weights_is_gone_before_the_library_loads_its_own(monkey
         loaded.extend(weakref.ref(weight) for weight in made.parameters())
         return made
 
-    def reload(subject, folder, original=transformers_format.reload):
+    def reload(exported, folder, original=transformers_format.reload):
         alive.extend(weight for weight in loaded if weight() is not None)
-        return original(subject, folder)
+        return original(exported, folder)
 
     monkeypatch.setattr(StoredModel, "encoder", encoder)
     monkeypatch.setattr(transformers_format, "reload", reload)
@@ -140,4 +140,4 @@ def test_a_conversion_with_no_room_exits_3_and_names_a_budget_that_fits(heavy_ch
 
 
 def test_embeddings_of_another_shape_never_match():
-    assert probe.lowest_cosine(torch.ones(3, 4), torch.ones(1, 4)) == 0
+    assert comparison.lowest_cosine(torch.ones(3, 4), torch.ones(1, 4)) == 0

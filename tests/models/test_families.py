@@ -135,7 +135,7 @@ def test_every_adapter_learns_and_merges_into_the_librarys_model(family, tmp_pat
             theirs = zoo.plain_embeddings(
                 zoo.plain(family, "merged"), normalised(source, batch), batch.tokens
             )
-        torch.testing.assert_close(list(ours[:2]), theirs, atol=1e-5, rtol=0)
+        torch.testing.assert_close([ours.image, ours.text], theirs, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)

@@ -14,7 +14,7 @@ import torch
 
 from clipft.models.encoder import Chunk
 from clipft.models.feature_cache import FeatureCache
-from clipft.models.staged import StagedTower
+from clipft.models.transformer_towers import TransformerTower
 from models import zoo
 from support import (
     CAPTIONS,
@@ -59,7 +59,7 @@ def test_padding_is_skipped_only_if_causal_and_the_last_block_runs_only_what_is_
 @pytest.mark.parametrize("family", ["scaled-vit", "coca", "remote", "custom"])
 def test_other_structures_run_the_librarys_own_forward(family):
     with built_step(*zoo.words(family)) as (step, _):
-        assert not any(isinstance(tower, StagedTower) for tower in step.encoder.towers.values())
+        assert not any(isinstance(tower, TransformerTower) for tower in step.encoder.towers.values())
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip"])

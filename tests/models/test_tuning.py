@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
-from clipft.models import build as model
+from clipft.models import build
 from clipft.models.tuning import decays, learning_rate_factors
 from models import zoo
 from support import cli, final_weights
@@ -17,7 +17,7 @@ from support import cli, final_weights
 
 def tuned(family, *words):
     config = clipft.load_config(*zoo.words(family), *words)
-    return model.tuned_skeleton(config, model.stored_model(config, None).source)
+    return build.tuned_skeleton(config, build.stored_model(config, None).source)
 
 
 def assert_trains(encoder, pattern):

@@ -20,11 +20,11 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from clipft.data.sources.drawing import SCENES, Drawing
+from clipft.data.sources.drawing import SCENES, DemoPicture
 from support import CAPTIONS, ON_CPU, cli
 
 _home = tempfile.TemporaryDirectory(prefix="clipft-zoo-")
-SENTENCES = [*CAPTIONS, *(Drawing(scene, 0).caption for scene in range(len(SCENES)))]
+SENTENCES = [*CAPTIONS, *(DemoPicture(scene, 0).caption for scene in range(len(SCENES)))]
 WORDS = sorted({word for sentence in SENTENCES for word in sentence.split()})
 
 VIT = {"image_size": 32, "patch_size": 8, "width": 16, "head_width": 8, "layers": 2}
@@ -123,7 +123,7 @@ def pictures(path, count, size=(48, 40)):
     Path(path).mkdir()
     files = [Path(path) / f"{scene:02d}.png" for scene in range(count)]
     for scene, file in enumerate(files):
-        Image.open(io.BytesIO(Drawing(scene, 7).read())).resize(size).save(file)
+        Image.open(io.BytesIO(DemoPicture(scene, 7).read())).resize(size).save(file)
     return files
 
 

@@ -49,6 +49,3 @@ class DemoPicture:
         file = io.BytesIO()
         image.save(file, "BMP")
         return file.getvalue()
-
-
-Drawing = DemoPicture  # the name that tests outside tests/data still import

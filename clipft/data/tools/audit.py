@@ -22,7 +22,7 @@ from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
 from clipft.data.tools.scan import scan_pictures
 from clipft.reporting import console
-from clipft.reporting.console import inert_html
+from clipft.reporting.console import escape_html
 from clipft.util.preprocessing import Preprocessing
 
 MAX_EXAMPLES = 10
@@ -136,7 +136,7 @@ def contact_sheet(
     ]
     for title, (dataset, augment) in datasets.items():
         page += [
-            f"<h2>{inert_html(title)}</h2><section>",
+            f"<h2>{escape_html(title)}</h2><section>",
             *_figures(dataset, augment, preprocessing, seed),
             "</section>",
         ]
@@ -157,7 +157,7 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
             Image.frombytes("RGB", spec.size[::-1], decoded.pixels).save(file, "PNG")
             source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             captions = "".join(_caption_html(caption, preprocessing) for caption in sample.captions[:5])
-            key = inert_html(sample.key)
+            key = escape_html(sample.key)
             yield f'<figure><img alt="" src="{source}"><small>{key}</small>{captions}</figure>'
 
 
@@ -166,6 +166,6 @@ def _caption_html(caption: str, preprocessing: Preprocessing) -> str:
         return preprocessing.count_tokens(caption[:length]) > preprocessing.context_length
 
     if not is_cut(len(caption)):
-        return f"<p>{inert_html(caption)}</p>"
+        return f"<p>{escape_html(caption)}</p>"
     kept = bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
-    return f"<p>{inert_html(caption[:kept])}<del>{inert_html(caption[kept : kept + 200])}</del></p>"
+    return f"<p>{escape_html(caption[:kept])}<del>{escape_html(caption[kept : kept + 200])}</del></p>"

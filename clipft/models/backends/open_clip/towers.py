@@ -14,8 +14,8 @@ from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
-from clipft.models.staged import TextTower, VisionTower, first_of, highest_token, project
 from clipft.models.towers import Pixels, Tower
+from clipft.models.transformer_towers import TextTower, VisionTower, first_of, highest_token, project
 from clipft.util.preprocessing import ImageSpec
 
 _IMAGE = under("visual.", "pool_norm.", "attn_pool")

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from clipft.data.loading.transforms import evaluation_view
-from clipft.exporting.subject import Subject
+from clipft.exporting.exported_model import ExportedModel
 from clipft.models.encoder import Chunk
 from clipft.models.towers import Pixels
 from clipft.util.preprocessing import ImageSpec
@@ -42,10 +42,10 @@ def pixel_values(spec: ImageSpec) -> Tensor:
     return Pixels(spec)(_resized(spec), torch.device("cpu")).contiguous()
 
 
-def reference_outputs(subject: Subject) -> Outputs:
+def reference_outputs(exported: ExportedModel) -> Outputs:
     """The outputs of clipft's own encoder, which trained and scored the model."""
-    inputs = subject.source.preprocessing
-    encoder = subject.stored.encoder(torch.device("cpu"), None, subject.alpha)
+    inputs = exported.source.preprocessing
+    encoder = exported.stored.encoder(torch.device("cpu"), None, exported.alpha)
     out = encoder(Chunk(_resized(inputs.image), inputs.tokenize(CAPTIONS)))
     return Outputs(out.image, out.text, scale_and_bias(encoder))
 

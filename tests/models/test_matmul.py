@@ -2,21 +2,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from clipft.models import products
+from clipft.models import matmul
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [1, 37])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_onednn_gives_the_products_and_gradients_of_torchs_linear(monkeypatch, rows, has_bias):
-    monkeypatch.setattr(products, "USE_ONEDNN", True)
+    monkeypatch.setattr(matmul, "USE_ONEDNN", True)
     generator = torch.Generator().manual_seed(0)
     x, weight, bias, grad = (
         torch.randn(shape, generator=generator) for shape in ((rows, 24), (60, 24), (60,), (rows, 40))
     )
     leaves = [tensor.requires_grad_() for tensor in (x, weight, bias)[: 2 + has_bias]]
-    outs = [
-        linear(x, weight[20:], bias[20:] if has_bias else None) for linear in (products.product, F.linear)
-    ]
+    outs = [linear(x, weight[20:], bias[20:] if has_bias else None) for linear in (matmul.product, F.linear)]
     assert "OneDnn" in outs[0].grad_fn.name()
     torch.testing.assert_close(*([out, *torch.autograd.grad(out, leaves, grad)] for out in outs))

@@ -20,7 +20,7 @@ from clipft.util.devices import to_device
 _PADDED_SHARE = 0.25
 
 
-class StagedTower(Tower):
+class TransformerTower(Tower):
     """`head` receives the pooled token, [n, width]. If `pool` is None, it receives [n, tokens, width]."""
 
     causal = False
@@ -75,7 +75,7 @@ class StagedTower(Tower):
         return x
 
 
-class VisionTower(StagedTower):
+class VisionTower(TransformerTower):
     drops_patches = True
 
     def __init__(
@@ -114,7 +114,7 @@ class VisionTower(StagedTower):
         return np.concatenate([np.arange(self.prefix), self.prefix + draws.argsort()[: count - self.prefix]])
 
 
-class TextTower(StagedTower):
+class TextTower(TransformerTower):
     """In a causal tower, `find_end` gives each caption's pooled position. Later tokens are skipped."""
 
     def __init__(
@@ -137,7 +137,7 @@ class TextTower(StagedTower):
         positions = np.nonzero(is_token)[1]
         return self.stem(to_device(inputs[is_token], self.device), to_device(positions, self.device))
 
-    def load(self, inputs: np.ndarray) -> float:
+    def activation_cost(self, inputs: np.ndarray) -> float:
         lengths = self.lengths(self.distinct(inputs)[0])
         tokens = (1 - _PADDED_SHARE) * lengths.sum() + _PADDED_SHARE * lengths.max() * len(lengths)
         return float(tokens / inputs.shape[1])

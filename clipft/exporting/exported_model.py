@@ -13,7 +13,7 @@ class ConversionError(Exception):
 
 
 @dataclass(frozen=True)
-class Subject:
+class ExportedModel:
     stored: StoredModel
     alpha: float
     state: RunState | None  # None for a base model
