@@ -11,6 +11,8 @@ os.fsync = lambda descriptor: None  # it guards against a power cut, which no te
 
 import pytest  # noqa: E402
 
+import support  # noqa: E402, F401 (sets the size of `model=tiny` for every test)
+
 
 def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which need not walk the libraries again

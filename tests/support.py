@@ -17,11 +17,15 @@ from clipft.cli import main
 from clipft.data.batch import Batch, Position
 from clipft.memory.measure import measure
 from clipft.models import build
+from clipft.models.backends.open_clip.source import TINY as TINY_MODEL
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
 from clipft.run.launch import build_optimizer, build_step, load_encoder
 from clipft.training.feed import arrange, share
 from clipft.util import devices
+
+# Here `model=tiny` is narrower still, since writing and reducing its token table was most of a test's time.
+TINY_MODEL["text_cfg"]["width"], TINY_MODEL["vision_cfg"]["width"] = 12, 48
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)

@@ -27,7 +27,7 @@ def test_kills_at_random_moments_change_no_bit():
 def fill_disk_after_a_save():
     while not saved_steps("run"):
         time.sleep(0.01)
-    troubles.cap_file_size(15 * 2**20)
+    troubles.cap_file_size(2**20)
 
 
 @pytest.mark.parametrize("background", [False, True])

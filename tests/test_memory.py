@@ -85,13 +85,14 @@ def print_growth(*words):
     assert cli("train", *words, "run.dir=run") == 0
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     parts = forecast(planner_for(*words).work, Plan(**summary("run")["plan"])).host
-    print(sum(parts.values()) - parts["runtime"], peak - before)
+    # The loader's part is for decoding a photograph, and these pictures are 32 pixels wide.
+    print(sum(parts.values()) - parts["runtime"] - parts["loader"], peak - before)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 def test_the_forecast_matches_the_measured_peak():
-    class_folders("train", 256)
-    data = ("data=folder", "data.train=train", "train.batch_size=768", "train.steps=1")
+    class_folders("train", 512)
+    data = ("data=folder", "data.train=train", "train.batch_size=1536", "train.steps=1")
     process = processes.Process(print_growth, *TINY, *data, "memory=none")
     assert process.wait() == 0, process.output
     expected, measured = map(int, process.output.splitlines()[-1].split())

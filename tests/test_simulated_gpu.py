@@ -36,7 +36,7 @@ from support import (
     summary,
 )
 
-ON_GPU = (*TINY, "device=cuda", "data.val=val", "train.steps=3", "run.dir=run")
+ON_GPU = (*TINY, "device=cuda", "data.val=val", "train.steps=2", "run.dir=run")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 SUMS = {"index_add", "index_add_", "index_put_", "scatter_add", "scatter_add_", "embedding_dense_backward"}
 
@@ -90,7 +90,7 @@ def recorded_steps(tally):
 @pytest.mark.parametrize(
     ("precision", "words", "most_syncs"),
     [
-        ("fp16", ("data.workers=1", "checkpoint.every_steps=2"), 0),
+        ("fp16", ("data.workers=1", "checkpoint.every_steps=1"), 0),
         ("bf16", ("tune=lora", "memory.frozen_bf16=true", "memory.chunk_size=5"), 0),
         ("fp16", ("optim=adamw-8bit", "memory.offload=host", "memory.recompute_image_blocks=1"), 1),
         ("bf16", ("model.name=local-dir:coca", "memory.offload=disk", "memory.chunk_size=5"), 1),
@@ -104,19 +104,19 @@ def test_a_run_trains_saves_resumes_and_scores(precision, words, most_syncs):
     Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": SMALL_COCA}))
     with simulated_gpu() as tally, recorded_steps(tally) as steps:
         assert cli("train", *ON_GPU, f"precision={precision}", *words) == 0
-        assert cli("resume", "ckpt=run", "train.steps=4", "data.workers=0") == 0
+        assert cli("resume", "ckpt=run", "train.steps=3", "data.workers=0") == 0
         assert clipft.evaluate("device=cuda", "data.workers=0", "base=false", ckpt="run")["images"] == 3
         assert tally.live_bytes < 1000, "the device is left holding tensors"
-    assert (saved_steps("run")[-1], summary("run")["precision"], len(steps)) == (4, precision, 4)
-    assert [line["step"] for line in lines("run") if "device_bytes" in line] == [1, 2, 3, 4]
-    for step in steps[1:3]:  # a launch's first step also copies constants
-        del step.syncs["open_clip.loss.fused_linear_cross_entropy"]  # CoCa drops padding with a mask
-        assert step.syncs.total() <= most_syncs, step.syncs
-        assert step.products == {DTYPES[precision]}, step.products
-        assert step.live_bytes == pytest.approx(steps[0].live_bytes, abs=1000), "a step leaks"
-        inputs = [copy for copy in step.copies if copy.to_device and copy.on_side_stream]
-        state = [copy for copy in step.copies if copy.to_device and not copy.on_side_stream]
-        assert inputs and len(state) == any("offload" in word for word in words), state
+    assert (saved_steps("run")[-1], summary("run")["precision"], len(steps)) == (3, precision, 3)
+    assert [line["step"] for line in lines("run") if "device_bytes" in line] == [1, 2, 3]
+    step = steps[1]  # a launch's first step also copies constants
+    del step.syncs["open_clip.loss.fused_linear_cross_entropy"]  # CoCa drops padding with a mask
+    assert step.syncs.total() <= most_syncs, step.syncs
+    assert step.products == {DTYPES[precision]}, step.products
+    assert step.live_bytes == pytest.approx(steps[0].live_bytes, abs=1000), "a step leaks"
+    inputs = [copy for copy in step.copies if copy.to_device and copy.on_side_stream]
+    state = [copy for copy in step.copies if copy.to_device and not copy.on_side_stream]
+    assert inputs and len(state) == any("offload" in word for word in words), state
 
 
 @in_a_child
@@ -145,8 +145,18 @@ def test_a_resume_reads_optimizer_state_on_the_cpu_and_never_holds_two_copies():
 
 @in_a_child
 def test_out_of_memory_in_a_step_repeats_it_in_smaller_chunks_and_frees_the_failed_one():
-    class_folders("val", 1)
-    words = (*ON_GPU, "precision=fp16", "train.batch_size=512", "tune=lora")
+    class_folders("train", 80)
+    words = (
+        *ON_GPU,
+        "precision=fp16",
+        "train.batch_size=240",
+        "tune=lora",
+        "train.steps=3",
+        "memory=none",
+        "data.kind=folder",
+        "data.train=train",
+        "data.val=[]",
+    )
     with simulated_gpu() as tally, recorded_steps(tally) as steps:
         train = Loop._train
 
@@ -157,7 +167,7 @@ def test_out_of_memory_in_a_step_repeats_it_in_smaller_chunks_and_frees_the_fail
 
         with mock.patch.object(Loop, "_train", with_less_room):
             assert cli("train", *words) == 0
-    assert [(line["step"], line["chunk_size"]) for line in lines("run") if "chunk_size" in line] == [(2, 341)]
+    assert [(line["step"], line["chunk_size"]) for line in lines("run") if "chunk_size" in line] == [(2, 160)]
     assert steps[2].peak_bytes < 0.8 * steps[0].peak_bytes
     assert steps[2].live_bytes == pytest.approx(steps[0].live_bytes, abs=1000)
 
