@@ -4,7 +4,6 @@ import os
 import pty
 import subprocess
 import sys
-import sysconfig
 import threading
 from pathlib import Path
 
@@ -193,7 +192,7 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_pipe():
 
 def test_a_clone_finds_its_presets_with_no_install_hook():
     """As `python -m clipft` does in a clone, where the clone's package hides an installed one."""
-    libraries = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
+    libraries = f"import sys; sys.path.append({str(Path(yaml.__file__).parents[1])!r})"
     program = (
         f"{libraries}; from clipft.cli import main; sys.exit(main('train model=tiny --cfg job'.split()))"
     )
