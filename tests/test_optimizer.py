@@ -9,6 +9,7 @@ from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
 from clipft.optim import scaler
 from clipft.optim.schedule import Schedule, warmup_steps
+from clipft.training.batch_loss import BatchLoss
 from support import TINY, built_step, random_batch, shared
 
 LR = 1e-2
@@ -116,3 +117,10 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
         cosine.step()
     assert [Schedule(2.0, 2, 10, decays=True)(step) for step in range(1, 11)] == pytest.approx(expected)
     assert Schedule(2.0, 2, 10, decays=False)(10) == 2.0
+
+
+def test_a_loss_that_is_not_finite_skips_the_update_even_with_a_finite_gradient(monkeypatch):
+    metrics = BatchLoss.metrics
+    monkeypatch.setattr(BatchLoss, "metrics", lambda self: metrics(self) | {"loss": torch.tensor(math.inf)})
+    with built_step(*TINY) as (step, source):
+        assert step(shared(step, random_batch(source)), 1, LR)["skipped"] == 1

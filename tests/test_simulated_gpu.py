@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -225,3 +225,32 @@ def test_a_t4_takes_fp16_and_warns_of_bf16(precision, said):
     ):
         cli("train", *TINY, "device=cuda", "memory=none", f"precision={precision}")
     assert said in output.getvalue()
+
+
+@in_a_child
+def test_a_pinned_batch_keeps_each_picture_with_its_caption():
+    with simulated_gpu(), built_step(*TINY, "device=cuda") as (step, source):
+        batch = random_batch(source)
+        chunk = shared(step, batch).own.chunk(slice(2, 6))
+        assert simulate_gpu.is_pinned(chunk.images)
+    pictures = {tokens.tobytes(): image for tokens, image in zip(batch.tokens, batch.images, strict=True)}
+    for tokens, image in zip(chunk.tokens, chunk.images.numpy(), strict=True):
+        assert (pictures[tokens.tobytes()] == image).all()
+
+
+@pytest.mark.parametrize("chunk", [16, 8])
+@in_a_child
+def test_the_dry_step_leaves_room_for_ddps_buckets(chunk):
+    peaks, words = [], (*TINY, "device=cuda", "train.batch_size=16", f"memory.chunk_size={chunk}")
+
+    def alone_and_as_one_of_two(plan, step, planner, *rest):
+        for work in (planner.work, replace(planner.work, world=2, batch_size=32)):
+            tally.reset()
+            dry_step.confirm_plan(plan, step, replace(planner, work=work), *rest)
+            peaks.append(tally.peak_bytes)
+        buckets = 4 * sum(planner.work.model.trained)
+        sys.exit(peaks[1] - peaks[0] < 0.98 * buckets and f"{peaks} {buckets}")
+
+    with simulated_gpu() as tally, mock.patch.object(launch, "confirm_plan", alone_and_as_one_of_two):
+        cli("train", *words)
+    pytest.fail("There was no dry step.")

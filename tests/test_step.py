@@ -4,6 +4,7 @@ import functools
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -174,3 +175,29 @@ def test_extras_reach_their_chunk_and_further_embeddings_get_the_dense_gradient(
         )
         ((F.cross_entropy(logits, labels) + F.cross_entropy(logits.T[:7], labels)) / 2).backward()
         assert_same_gradients(gradients, {name: w.grad for name, w in step.optimizer.weights.items()})
+
+
+def test_shared_pictures_and_captions_are_positives_in_a_step():
+    captions, pictures = ["b", "a", "c", "a", "d", "e"], np.array([0, 1, 2, 3, 4, 0])
+    with built_step(*TINY, "memory.chunk_size=4") as (step, source):
+        batch = replace(random_batch(source, captions), image_ids=pictures)
+        metrics = step.backward(shared(step, batch), 1)
+        out = step.encoder(Chunk(batch.images, batch.tokens))
+    positive = torch.eye(6)
+    positive[[1, 3, 0, 5], [3, 1, 5, 0]] = 1
+    logits, target = out.scale * out.image @ out.text.T, positive / positive.sum(1, keepdim=True)
+    expected = {
+        "loss": (F.cross_entropy(logits, target) + F.cross_entropy(logits.T, target)) / 2,
+        "temperature": torch.tensor(0.07),
+        "similarity": (out.image @ out.image.T).mean(),
+    }
+    torch.testing.assert_close(metrics, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_each_step_and_each_chunk_draws_its_own_random_numbers():
+    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
+        chunks = [
+            c for number in (1, 2) for c in step.chunker.split(shared(step, random_batch(source)), number)
+        ]
+    assert len({chunk.seed for chunk in chunks}) == 6
+    assert len({seed for chunk in chunks for seed in chunk.inputs().seeds}) == 2 * len(CAPTIONS)

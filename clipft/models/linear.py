@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from clipft.models.matmul import product
 
 ALL_ROWS = slice(None)
+_TENSORS = ("weight", "bias", "lora_down", "lora_up")
 
 
-class Linear(NamedTuple):
+@dataclass  # not a NamedTuple, which torch 2.10 cannot compile a call to
+class Linear:
     """LoRA is a separate matmul, because a small update added to a 16-bit weight would round away."""
 
     weight: Tensor
@@ -55,7 +57,7 @@ def cast_and_fuse(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> lis
     Autocast would launch a kernel for each weight, each bias and each use of the input, and as many again for
     their gradients. This launches one kernel forward and one backward for the whole block.
     """
-    stacks = [[linear[field] for linear in group] for group in groups for field in range(4)]
+    stacks = [[getattr(linear, field) for linear in group] for group in groups for field in _TENSORS]
     cast = iter(_cast_stacks([stack for stack in stacks if stack[0] is not None], dtype))
     tensors: list[Any] = [None if stack[0] is None else next(cast) for stack in stacks]
     fused = []
