@@ -249,7 +249,8 @@ def test_the_dry_step_leaves_room_for_ddps_buckets(chunk):
             dry_step.confirm_plan(plan, step, replace(planner, work=work), *rest)
             peaks.append(tally.peak_bytes)
         buckets = 4 * sum(planner.work.model.trained)
-        sys.exit(peaks[1] - peaks[0] < 0.98 * buckets and f"{peaks} {buckets}")
+        # With one chunk, the buckets take the place of the few gradients that exist at the peak.
+        sys.exit(peaks[1] - peaks[0] < (0.9 if chunk == 16 else 1) * buckets and f"{peaks} {buckets}")
 
     with simulated_gpu() as tally, mock.patch.object(launch, "confirm_plan", alone_and_as_one_of_two):
         cli("train", *words)
