@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
@@ -124,3 +125,23 @@ def test_a_loss_that_is_not_finite_skips_the_update_even_with_a_finite_gradient(
     monkeypatch.setattr(BatchLoss, "metrics", lambda self: metrics(self) | {"loss": torch.tensor(math.inf)})
     with built_step(*TINY) as (step, source):
         assert step(shared(step, random_batch(source)), 1, LR)["skipped"] == 1
+
+
+def test_layer_decay_scales_each_blocks_update():
+    words = ("optim=sgd", "optim.layer_decay=0.5", "optim.weight_decay=0", "optim.clip_norm=null")
+    names = ("visual.proj", *(f"visual.transformer.resblocks.{block}.mlp.c_fc.weight" for block in (1, 0)))
+    with built_step(*TINY, *words) as (step, _):
+        weights = [step.optimizer.weights[name] for name in names]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight.detach().zero_())
+        step.optimizer.step(1.0, torch.zeros(()))
+    assert [weight.unique().tolist() for weight in weights] == [[-1], [-0.5], [-0.25]]
+
+
+def test_a_model_that_starts_above_the_limit_on_the_scale_keeps_its_scale():
+    with built_step(*TINY) as (_, source):
+        weights = {name: lazy.read() for name, lazy in source.base_weights().items()}
+    save_file(weights | {"logit_scale": torch.tensor(117.0).log()}, "sharp.safetensors")
+    with built_step(*TINY, "model.pretrained=sharp.safetensors") as (step, source):
+        step(shared(step, random_batch(source)), 1, 0.0)
+        assert step.encoder.logit_scale.exp().item() == pytest.approx(117)

@@ -9,6 +9,8 @@ import pytest
 
 import processes
 import troubles
+from clipft.memory.planner import Planner
+from clipft.memory.workload import Plan
 from processes import stopped_at
 from support import ON_CPU, TINY, assert_same_run, class_folders, cli, lines, losses, saved_steps, summary
 
@@ -213,3 +215,17 @@ def test_a_signal_still_saves_when_the_reader_of_the_output_has_gone():
     )
     assert process.wait() == 128 + signal.SIGINT
     assert saved_steps("run") == [2, 3]
+
+
+def test_a_longer_run_keeps_its_warm_up_its_plan_and_its_loss_scale(monkeypatch):
+    words = ("precision=fp16", "optim.warmup=0.75", "optim.schedule=constant", "train.steps=4")
+    with monkeypatch.context() as first_launch:
+        first_launch.setattr("clipft.optim.scaler.INITIAL_SCALE", 64.0)
+        first_launch.setattr(Planner, "choose", lambda _: Plan(chunk_size=3))
+        assert cli("train", *TINY, *words, "run.dir=run") == 0
+    assert cli("resume", "ckpt=run", "train.steps=8") == 0
+    rates = [line["lr"] for line in lines("run") if "lr" in line]
+    assert rates == pytest.approx([2e-3 / 3, 4e-3 / 3] + [2e-3] * 6)
+    assert summary("run")["plan"]["chunk_size"] == 3
+    state = json.loads(Path("run/checkpoints/step-00000008/state.json").read_text())
+    assert (state["scaler"], state["updates"]) == ({"scale": 64, "clean_steps": 8}, 8)
