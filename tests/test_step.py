@@ -182,12 +182,16 @@ def test_shared_pictures_and_captions_are_positives_in_a_step():
     with built_step(*TINY, "memory.chunk_size=4") as (step, source):
         batch = replace(random_batch(source, captions), image_ids=pictures)
         metrics = step.backward(shared(step, batch), 1)
+        # Softmax cannot tell equal captions apart, so only sigmoid shows that they are positives.
+        sigmoid = replace(step, objective=replace(step.objective, kind="sigmoid"))
+        metrics["sigmoid"] = sigmoid.backward(shared(step, batch), 1)["loss"]
         out = step.encoder(Chunk(batch.images, batch.tokens))
     positive = torch.eye(6)
     positive[[1, 3, 0, 5], [3, 1, 5, 0]] = 1
     logits, target = out.scale * out.image @ out.text.T, positive / positive.sum(1, keepdim=True)
     expected = {
         "loss": (F.cross_entropy(logits, target) + F.cross_entropy(logits.T, target)) / 2,
+        "sigmoid": F.binary_cross_entropy_with_logits(logits, positive, reduction="sum") / 6,
         "temperature": torch.tensor(0.07),
         "similarity": (out.image @ out.image.T).mean(),
     }
