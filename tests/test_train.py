@@ -125,11 +125,44 @@ def test_a_lasting_nan_stops_the_run_and_is_logged_as_valid_json():
 )
 def test_collapse_and_a_stalled_loss_are_warned_of_once(metrics, symptom, capsys):
     with built_step(*TINY) as (built, _):
-        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler)
+        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler, total_steps=100)
     for step in range(100):
         health.observe(step, 8, metrics | {"skipped": 0.0, "loss_scale": 1.0})
     warning = capsys.readouterr().err
     assert warning.count(symptom) == 1 and "learning rate" in warning
+
+
+@pytest.mark.parametrize(
+    ("last", "symptom"),
+    [
+        ({"loss": 23.0}, "risen from 4.90 to 23.00"),
+        ({"similarity": 1.0}, "one embedding"),
+        ({"loss": 7.0}, ""),
+    ],
+)
+def test_a_short_run_that_runs_away_or_collapses_is_warned_of(last, symptom, capsys):
+    with built_step(*TINY) as (built, _):
+        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler, total_steps=2)
+    first = {"loss": 4.9, "similarity": 0.5, "skipped": 0.0, "loss_scale": 1.0}
+    health.observe(1, 64, first)
+    health.observe(2, 64, first | last)
+    warning = capsys.readouterr().err
+    assert symptom in warning and bool(warning) == bool(symptom)
+
+
+@pytest.mark.parametrize(
+    ("words", "rates"),
+    [
+        ((), [1e-5, 2e-5]),
+        (("optim.warmup=0.1",), [5e-4, 5e-4]),
+        (("optim.lr=1e-3",), [1e-3, 1e-3]),
+        (("optim.lr=1e-3", "optim.min_warmup_steps=4"), [2.5e-4, 5e-4]),
+    ],
+)
+def test_the_default_rate_warms_up_for_50_steps_and_a_stated_one_is_obeyed(words, rates):
+    assert cli("train", *TINY, "optim.lr=null", "tune=head", *words, "train.steps=1", "run.dir=run") == 0
+    assert cli("resume", "ckpt=run", "train.steps=2", "optim=adamw") == 0
+    assert [line["lr"] for line in lines("run") if "lr" in line] == pytest.approx(rates)
 
 
 def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(monkeypatch):

@@ -20,7 +20,15 @@ from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "skipped.jsonl", "summary.json", "report.html", "examples.json")
+_OWN_NAMES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "skipped.jsonl",
+    "summary.json",
+    "report.html",
+    "examples.json",
+    "ranks.json",
+)
 
 
 @dataclass(frozen=True)

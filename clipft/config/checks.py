@@ -18,6 +18,9 @@ METRICS = (
     *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image") for k in (1, 5, 10)),
 )
 _LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
+# Adam's first updates move every weight by the whole rate, until its second moment has had 1 / (1 - beta2)
+# steps to settle. At the rate of `head`, that is enough to ruin a model.
+_MIN_WARMUP_STEPS = {"head": 50}
 _LAST_BLOCKS = 2
 
 
@@ -27,11 +30,14 @@ def finalize(config: Config) -> Config:
         raise ConfigError("\n".join(problems))
     defaults: dict[str, Any] = {
         "optim.lr": _LEARNING_RATES[config.tune.mode],
+        "optim.warmup": 0.1,
         "data.augment": config.tune.mode not in ("head", "last"),
     }
     if config.tune.mode == "last":
         defaults |= {"tune.image_blocks": _LAST_BLOCKS, "tune.text_blocks": _LAST_BLOCKS}
     changes = {key: value for key, value in defaults.items() if lookup(config, key) is None}
+    if {"optim.lr", "optim.warmup"} <= set(changes) and not config.optim.min_warmup_steps:
+        changes["optim.min_warmup_steps"] = _MIN_WARMUP_STEPS.get(config.tune.mode, 0)
     if config.data.kind == "shards" and not config.data.train:
         config = replaced(config, {"data.train": (DEFAULT_SHARDS,)})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
@@ -60,7 +66,7 @@ def _problems(config: Config) -> Iterator[str]:
     data, tune, loss, scoring = config.data, config.tune, config.loss, config.eval
     validated = bool(data.val or data.val_fraction or data.kind == "demo")
     prompts = [data.template, *(prompt for prompt in scoring.templates if prompt != "imagenet")]
-    sharded = config.parallel.strategy == "fsdp"
+    sharded, warmup = config.parallel.strategy == "fsdp", config.optim.warmup or 0
     rules = [
         (not config.model.name, "This model needs a name: add model.name=…."),
         (
@@ -85,7 +91,7 @@ def _problems(config: Config) -> Iterator[str]:
             "Both losses are off. Raise loss.contrastive_weight or loss.caption_weight.",
         ),
         (
-            config.optim.warmup > 1 and config.optim.warmup % 1,
+            warmup > 1 and warmup % 1,
             "optim.warmup is a share below 1, or a whole number of steps.",
         ),
         (

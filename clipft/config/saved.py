@@ -15,7 +15,7 @@ from clipft.errors import ConfigError
 from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
-_RESOLVED_KEYS = ("optim.lr", "data.augment")
+_RESOLVED_KEYS = ("optim.lr", "optim.warmup", "data.augment")
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:

@@ -221,8 +221,16 @@ class OptimConfig:
         at_least=0,
     )
     weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)
-    warmup: float = key(
-        0.1, "The warm-up: a share of the run if below 1, otherwise a number of steps.", at_least=0
+    warmup: float | None = key(
+        None,
+        "The warm-up: a share of the run if below 1, otherwise a number of steps. The default is 0.1.",
+        at_least=0,
+    )
+    min_warmup_steps: int = key(
+        0,
+        "A warm-up that is a share lasts at least this many steps, even if the run ends sooner. It is 50 for "
+        "`tune=head` if you set none of `optim.lr`, `optim.warmup` and this key.",
+        at_least=0,
     )
     schedule: Literal["cosine", "constant"] = key(
         "cosine", "How the learning rate changes after the warm-up."

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
@@ -23,6 +25,7 @@ MAX_NOTES = 12
 class Datasets:
     train: Dataset
     val: Dataset | None
+    shared_pictures: int = 0  # validation pictures whose files are also in the training data
 
 
 def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
@@ -39,7 +42,11 @@ def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
         train = Mixture([_collect(parts, data) for parts in parts_by_source], data.weights)
     else:
         train = _collect([part for parts in parts_by_source for part in parts], data)
-    return Datasets(_with_notes(train, sources), val)
+    shared = 0
+    if data.val and isinstance(val, Collection) and data.kind != "demo":
+        training = [part for parts in parts_by_source for part in parts]
+        shared = len(np.intersect1d(_picture_digests(training), _picture_digests(val.parts)))
+    return Datasets(_with_notes(train, sources), val, shared)
 
 
 def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset | None:
@@ -60,6 +67,11 @@ def open_images(location: str, cache: CacheConfig) -> Dataset:
     if not os.path.exists(local_path(location)):
         raise DataError(f"{redact(location)} does not exist. Name an image file or a folder of images.")
     return Collection([open_pictures(location, cache)], Labeller("{}"))
+
+
+def _picture_digests(parts: Sequence[Part]) -> np.ndarray:
+    """Remote shards are left out, since they would have to be downloaded first."""
+    return np.concatenate([np.zeros(0, np.uint64), *(p.picture_digests() for p in parts if not p.remote)])
 
 
 def _holds_out_images(data: DataConfig) -> bool:

@@ -41,16 +41,28 @@ class Scores:
 
     def change_from(self, base: "Scores") -> dict[str, dict[str, Any]]:
         """Both saw the same queries, so each is compared with itself; that narrows the interval."""
-        changes = {}
-        for name, hit in self.hits.items():
-            gained = hit.astype(float) - base.hits[name]
-            # Half a query each way (Agresti and Min) keeps the interval open when nothing changed.
-            count, differing = len(gained) + 2, np.abs(gained).sum() + 1
-            centre = gained.sum() / count
-            margin = Z_95 * math.sqrt(differing - gained.sum() ** 2 / count) / count
-            interval = [max(-1.0, centre - margin), min(1.0, centre + margin)]
-            changes[name] = {"value": float(gained.mean()), "interval": interval}
+        before = base.hits
+        gains = {name: hit.astype(float) - before[name] for name, hit in self.hits.items()}
+        changes = {name: _paired_change(gained) for name, gained in gains.items()}
+        ways = [[gained for name, gained in gains.items() if name.startswith(way)] for way in WAYS]
+        if all(ways):
+            # The two ways rank the same pairs, so their errors are taken to add up and not to cancel.
+            both = [_paired_change(np.mean(gained, axis=0)) for gained in ways]
+            changes["mean_recall"] = {
+                key: np.mean([way[key] for way in both], axis=0).tolist() for key in both[0]
+            }
         return changes
+
+
+def _paired_change(gained: np.ndarray) -> dict[str, Any]:
+    # Half a query each way (Agresti and Min) keeps the interval open when nothing changed.
+    count, squares = len(gained) + 2, np.square(gained).sum() + 1
+    centre = float(gained.sum() / count)
+    margin = Z_95 * math.sqrt(squares - gained.sum() ** 2 / count) / count
+    return {
+        "value": float(gained.mean()),
+        "interval": [max(-1.0, centre - margin), min(1.0, centre + margin)],
+    }
 
 
 def wilson_interval(hits: int, count: int) -> list[float]:

@@ -19,7 +19,7 @@ _SKIPS_SHOWN = 200
 _CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
 
 
-def write_report(folder: Path, summary: Mapping[str, Any]) -> None:
+def write_report(folder: Path, summary: Mapping[str, Any], verdict: Sequence[str]) -> None:
     facts = (
         f"{summary['model']} · {summary['status'].replace('_', ' ')} at step {summary['steps']:,} of "
         f"{summary['total_steps']:,} · {format_seconds(summary['seconds'])} · "
@@ -34,9 +34,12 @@ def write_report(folder: Path, summary: Mapping[str, Any]) -> None:
         f"<title>{escape_html(folder.name)} · clipft</title>",
         f"<style>{resources.files('clipft.reporting').joinpath('report.css').read_text()}</style>",
         f"<h1>{escape_html(folder.name)}</h1><p>{escape_html(facts)}</p>",
+        f'<div class="verdict {summary["verdict"] or ""}">',
+        *(f"<p>{escape_html(line)}</p>" for line in verdict),
+        "</div>",
+        _scores(summary),
         f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
         _examples(read_json(folder / EXAMPLES)),
-        _scores(summary),
         _skipped(folder),
         f"<details><summary>Config</summary><pre>{escape_html(config)}</pre></details>",
     ]
@@ -78,7 +81,7 @@ def _charts(folder: Path, summary: Mapping[str, Any]) -> str:
 def _scores(summary: Mapping[str, Any]) -> str:
     names = [name for name in ("before", "after") if summary[name]]
     if not names:
-        return "<h2>Scores</h2><p>Nothing was scored. Give data.val or data.val_fraction.</p>"
+        return ""
     rows = ([escape_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
     return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + _table(["", *names], rows)
 

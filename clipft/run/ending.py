@@ -8,12 +8,14 @@ from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
+from clipft.inference.verdict import measure_change, verdict_of
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits
 from clipft.models.build import stored_model
 from clipft.reporting import console
 from clipft.reporting.report import write_report
 from clipft.reporting.score_table import score_rows
+from clipft.reporting.verdict_text import verdict_lines
 from clipft.training.stops import OutOfTime
 from clipft.util import files
 
@@ -32,6 +34,7 @@ class Ending:
     error: ClipftError | None
     metric: str | None
     best_step: int | None
+    shared_pictures: int
 
     @property
     def status(self) -> str:
@@ -46,29 +49,38 @@ def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
         with files.replacing(run.path / "model") as folder:
             stored.source.write_model(folder, stored.table.with_aliases(stored.weights()))
     summary = _summary(config, run, ending, watchdog)
+    verdict = verdict_lines(summary, config.optim.lr or 0.0)
     try:
         files.write_json(run.path / "summary.json", summary)
-        write_report(run.path, summary)
+        write_report(run.path, summary, verdict)
     except ClipftError as error:
         if not ending.error:
             raise
         console.warn(str(error).splitlines()[0])  # the run's own failure matters more
     _announce(config, run, ending, summary)
+    if not ending.error:
+        console.say("\n" + "\n".join(verdict))
     return summary
 
 
 def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
     state = ending.state
     scores = {line["step"]: line["eval"] for line in state.evaluations}
+    before, after, change = scores.get(0), scores.get(state.step) if state.step else None, None
+    if before and after and ending.metric:
+        change = measure_change(run.path, ending.metric, state.step, before, after)
     watchdog.read()
     return {
         "status": ending.status,
+        "verdict": change and verdict_of(change),
+        "change": change,
         "steps": state.step,
         "total_steps": state.total_steps,
-        "before": scores.get(0),
-        "after": scores.get(state.step) if state.step else None,
+        "before": before,
+        "after": after,
         "metric": ending.metric,
         "best_step": ending.best_step,
+        "shared_pictures": ending.shared_pictures,
         "samples": state.seen - state.skipped,
         "skipped": state.skipped,
         "seconds": state.seconds,
@@ -107,9 +119,6 @@ def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str,
         return
     if summary["before"] and summary["after"]:
         console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))
-    if ending.best_step not in (None, ending.state.step):
-        why = "Stopped early. " * (ending.status == "stopped_early")
-        console.say(
-            f"{why}Step {ending.best_step} scored best: clipft export ckpt=best run.dir={run.path} out=…"
-        )
+    if ending.status == "stopped_early":
+        console.say(f"Stopped early, after {config.eval.patience} evaluations without a new best.")
     console.say(f"Model: {run.path / 'model'}\nReport: {run.path / 'report.html'}")

@@ -12,6 +12,7 @@ from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import LogConfig
 from clipft.errors import ConfigError
+from clipft.inference.verdict import RANKS
 from clipft.memory import readings
 from clipft.parallel.group import Group
 from clipft.reporting import console
@@ -91,8 +92,9 @@ def _bring_along(checkpoint: Path, earlier: RunFolder, run: RunFolder, step: int
                 _link_or_copy(file, target / file.relative_to(source))
     if best in sources:
         run.note(best_step=best)
-    if examples := files.read_json(earlier.path / EXAMPLES):
-        files.write_json(run.path / EXAMPLES, examples)
+    for name in (EXAMPLES, RANKS):
+        # Written even if empty, since a start that failed in this folder may have left another model's.
+        files.write_json(run.path / name, files.read_json(earlier.path / name) if earlier != run else {})
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -23,6 +23,7 @@ from clipft.data.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError
 from clipft.inference.examples import write_examples
 from clipft.inference.session import build_evaluator
+from clipft.inference.verdict import write_ranks
 from clipft.losses.objective import Objective
 from clipft.memory import readings
 from clipft.memory.dry_step import confirm_plan
@@ -133,7 +134,8 @@ def _train(
             readings.note_ran_out(run, "host" if isinstance(failure, NearRamLimit) else "device")
         elif group.is_first:
             readings.clear(run)
-        return Ending(state, ready.measured.limits, failure, loop.validator.metric, loop.validator.best_step)
+        best = loop.validator.metric, loop.validator.best_step
+        return Ending(state, ready.measured.limits, failure, *best, ready.datasets.shared_pictures)
 
 
 def prepare(
@@ -287,7 +289,7 @@ def _build_loop(
     stack.callback(note_usage)
     deadline = config.train.max_time and request.started + config.train.max_time
     stops = StopConditions(signals, deadline, checkpoints, partial(watchdog.check, loader.shed), group)
-    health = Health(lr, step.encoder, step.strategy, step.chunker.filler)
+    health = Health(lr, step.encoder, step.strategy, step.chunker.filler, state.total_steps)
     return Loop(
         state=state,
         batches=stack.enter_context(_open_batches(config, ready, loader, journal)),
@@ -343,6 +345,7 @@ def _build_validator(
     def score() -> dict[str, Any]:
         scores = evaluator.score(ready.step.encoder, val, ready.measured.general)
         group.first(partial(write_examples, run.path / EXAMPLES, scores, val, is_base=not ready.state.step))
+        group.first(partial(write_ranks, run.path, scores, ready.state.step))
         return scores.plain()
 
     return Validator(config.eval, ready.state, score, journal)

@@ -17,6 +17,8 @@ def describe_data(config: Config, datasets: Datasets) -> None:
     size, val = datasets.train.size, datasets.val
     for note in (*datasets.train.notes, *(val.notes if val else ())):
         console.warn(note)
+    if datasets.shared_pictures:
+        console.warn(f"{datasets.shared_pictures:,} of the validation pictures are in the training data too.")
     if size and size < config.train.batch_size:
         console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
     held_out = "none held out (data.val_fraction=0.1 would score the run)"

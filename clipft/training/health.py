@@ -1,4 +1,4 @@
-"""Notice a run that has diverged, collapsed or stalled."""
+"""Notice a run that has diverged, run away, collapsed or stalled."""
 
 import math
 from collections import deque
@@ -19,14 +19,18 @@ _STALLED_WITHIN = 0.005
 
 
 class Health:
-    def __init__(self, lr: float, encoder: Encoder, strategy: Strategy, probe: Chunk) -> None:
+    def __init__(
+        self, lr: float, encoder: Encoder, strategy: Strategy, probe: Chunk, total_steps: int
+    ) -> None:
         self.encoder, self.strategy, self._probe = encoder, strategy, probe
         self.bad_streak = 0
         self._fix = f"Start a run with a lower rate, such as optim.lr={lr / 10:.1g}" + (
             ", or with precision=bf16 or fp32." if encoder.precision.name == "fp16" else "."
         )
         self._recent: deque[tuple[bool, bool]] = deque(maxlen=_WINDOW)
-        self._warned = False
+        self._total_steps = total_steps
+        self._first: Mapping[str, float] | None = None
+        self._warned: set[str] = set()
 
     def observe(self, step: int, pairs: int, metrics: Mapping[str, float]) -> None:
         # While the loss scale can still fall, an overflowing gradient is fp16's normal search for it.
@@ -41,7 +45,8 @@ class Health:
         if pairs > 2 and not is_bad:
             at_chance = abs(metrics["loss"] / math.log(pairs) - 1) < _STALLED_WITHIN
             self._recent.append((metrics["similarity"] > _COLLAPSED_COSINE, at_chance))
-            self._warn_once(step)
+            self._first = self._first or metrics
+            self._look_for_trouble(step, metrics, self._first)
 
     def remember(self, batch: LocalBatch) -> None:
         if len(batch):
@@ -62,14 +67,25 @@ class Health:
         error.on_every_rank = True  # all see the same loss and gradient norm
         return error
 
-    def _warn_once(self, step: int) -> None:
+    def _look_for_trouble(self, step: int, now: Mapping[str, float], first: Mapping[str, float]) -> None:
+        # The added 1 allows for the noise between batches, where the first loss is already near zero.
+        if now["loss"] > 2 * first["loss"] + 1:
+            rise = f"The loss has risen from {first['loss']:.2f} to {now['loss']:.2f} at step {step}"
+            self._warn_once("rise", f"{rise}. If it stays there, the model is getting worse.\n{self._fix}")
         collapsed, stalled = (sum(column) == _WINDOW for column in zip(*self._recent, strict=True))
-        if (collapsed or stalled) and not self._warned:
-            self._warned = True
+        if step == self._total_steps:  # a short run never fills the window
+            collapsed |= now["similarity"] > _COLLAPSED_COSINE >= first["similarity"]
+        if collapsed or stalled:
             symptom = (
                 "all pictures have nearly one embedding" if collapsed else "the loss is at chance, ln(batch)"
             )
-            console.warn(
-                f"For the {_WINDOW} steps up to {step}, {symptom}. The likely cause is a learning rate that "
-                "is too high, or captions that do not tell the pictures apart: see `clipft inspect`."
+            self._warn_once(
+                "no signal",
+                f"At step {step}, {symptom}. The likely cause is a learning rate that is too high, or "
+                "captions that do not tell the pictures apart: see `clipft inspect`.",
             )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            console.warn(text)
