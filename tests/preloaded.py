@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import os
+import shutil
 import tempfile
 
 import torch.distributed.fsdp
@@ -14,8 +15,8 @@ import simulate_gpu  # noqa: F401
 import support
 
 os.fsync = lambda descriptor: None  # as in conftest.py
-with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-    support.cli(
-        "train", *support.TINY, "train.steps=1", "memory.recompute_text_blocks=1", f"run.dir={folder}"
-    )
+if not shutil.which("nvidia-smi"):  # beside a GPU, a backward pass starts threads that forbid a fork
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        words = ("train.steps=1", "memory.recompute_text_blocks=1", f"run.dir={folder}")
+        support.cli("train", *support.TINY, *words)
 gc.freeze()  # or each child's first collection copies every page

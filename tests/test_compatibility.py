@@ -10,7 +10,8 @@ import pytest
 
 import clipft
 from clipft.cli import COMMANDS, parser_of
-from clipft.config.convert import walk
+from clipft.config.convert import from_plain, walk
+from clipft.config.saved import is_same_training, to_saved
 from clipft.config.schema import Config
 from support import cli, lines, losses, summary
 
@@ -47,3 +48,10 @@ def test_a_format_1_run_always_resumes():
     assert set(expected["score_fields"]) <= set(summary(run)["after"])
     assert (Path(run) / "model/preprocessor_config.json").exists()  # though its first home was deleted
     assert cli("eval", "ckpt=run", "base=false") == 0
+
+
+def test_a_requeued_job_recognises_a_run_from_before_the_least_warm_up():
+    typed = clipft.load_config("model=vit-b-32", "tune=head")
+    plain = to_saved(typed)[0]
+    assert plain["optim"].pop("min_warmup_steps") == 50
+    assert is_same_training(from_plain(Config, plain), typed)

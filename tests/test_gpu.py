@@ -7,7 +7,7 @@ import torch
 
 from clipft.models.precision import cuda_arithmetic
 from clipft.training.step_log import PendingMetrics
-from processes import stopped_at
+from processes import ranks, stopped_at
 from support import (
     TINY,
     assert_same_gradients,
@@ -71,18 +71,13 @@ def test_a_stopped_run_resumes_on_the_gpu_and_then_on_the_cpu(word):
 
 
 def test_a_real_out_of_memory_error_is_retried_smaller():
-    words = (
-        *CUDA,
-        "train.batch_size=1920",
-        "train.steps=2",
-        "memory=none",
-        "memory.loss_tile=256",
-        "run.dir=run",
-    )
+    words = (*CUDA, "train.batch_size=1920", "train.steps=2", "memory=none", "memory.loss_tile=256")
+    assert cli("train", *words, "run.dir=roomy") == 0
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(300 * 2**20 / torch.cuda.mem_get_info()[1])
+    limit = 0.75 * summary("roomy")["device_peak_bytes"]
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
-        assert cli("train", *words) == 0
+        assert cli("train", *words, "run.dir=run") == 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert summary("run")["plan"]["chunk_size"] < 1920
@@ -93,7 +88,7 @@ def test_a_real_out_of_memory_error_is_retried_smaller():
 def test_two_gpus_train_as_one_does(strategy):
     words = (*CUDA, "train.steps=3")
     assert cli("train", *words, "run.dir=one") == 0
-    assert cli("train", *words, f"parallel={strategy}", "parallel.procs=2", "run.dir=two") == 0
+    assert [rank.wait() for rank in ranks("train", *words, f"parallel={strategy}", "run.dir=two")] == [0, 0]
     assert dict(losses("two")) == pytest.approx(dict(losses("one")), abs=1e-3)
 
 

@@ -155,6 +155,7 @@ def test_a_short_run_that_runs_away_or_collapses_is_warned_of(last, symptom, cap
     [
         ((), [1e-5, 2e-5]),
         (("optim.warmup=0.1",), [5e-4, 5e-4]),
+        (("optim.min_warmup_steps=0",), [5e-4, 5e-4]),
         (("optim.lr=1e-3",), [1e-3, 1e-3]),
         (("optim.lr=1e-3", "optim.min_warmup_steps=4"), [2.5e-4, 5e-4]),
     ],

@@ -32,7 +32,9 @@ def test_a_run_that_learns_is_better_by_the_change_that_eval_finds(learnt):
 def test_a_run_that_harms_the_model_ends_by_saying_so(learnt, monkeypatch, capsys):
     monkeypatch.setattr(Schedule, "__call__", lambda _, step: -1e-2)
     base = ("model=open-clip", f"model.name=local-dir:{learnt}/model")
-    assert cli("train", *base, "data=demo", *ON_CPU, "train.steps=5", "run.dir=run") == 0
+    assert (
+        cli("train", *base, "data=demo", *ON_CPU, "train.steps=5", "eval.every_steps=2", "run.dir=run") == 0
+    )
     verdict, advice = capsys.readouterr().out.splitlines()[-2:]
     assert summary("run")["verdict"] == "worse"
     assert verdict.startswith("Worse: mean recall") and "optim.lr=2e-06" in advice
@@ -46,6 +48,21 @@ def test_a_lone_checkpoint_gets_a_verdict_with_no_ranks_of_the_base(learnt):
     gain = result["after"]["mean_recall"] - result["before"]["mean_recall"]
     assert result["change"]["value"] == pytest.approx(gain)
     assert result["verdict"] == "better" and low < result["change"]["value"] < high
+
+
+def test_a_validation_picture_that_goes_bad_during_the_run_costs_no_verdict(monkeypatch):
+    class_folders("val", 8)
+
+    def rate_after_the_first_score(*_):
+        Path("val/blue/3.png").write_bytes(b"no longer a picture")
+        return 1e-3
+
+    monkeypatch.setattr(Schedule, "__call__", rate_after_the_first_score)
+    result = clipft.train(*TINY, "data.val=val", "train.steps=2")
+    assert (result["before"]["images"], result["after"]["images"]) == (24, 23)
+    assert result["verdict"] and result["change"]["value"] == pytest.approx(
+        result["after"]["zero_shot_top1"] - result["before"]["zero_shot_top1"]
+    )
 
 
 def test_with_no_validation_data_nothing_is_claimed(capsys):

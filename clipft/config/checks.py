@@ -28,16 +28,16 @@ def finalize(config: Config) -> Config:
     problems = list(_problems(config))
     if problems:
         raise ConfigError("\n".join(problems))
+    has_default_rates = config.optim.lr is None and config.optim.warmup is None
     defaults: dict[str, Any] = {
         "optim.lr": _LEARNING_RATES[config.tune.mode],
         "optim.warmup": 0.1,
+        "optim.min_warmup_steps": _MIN_WARMUP_STEPS.get(config.tune.mode, 0) if has_default_rates else 0,
         "data.augment": config.tune.mode not in ("head", "last"),
     }
     if config.tune.mode == "last":
         defaults |= {"tune.image_blocks": _LAST_BLOCKS, "tune.text_blocks": _LAST_BLOCKS}
     changes = {key: value for key, value in defaults.items() if lookup(config, key) is None}
-    if {"optim.lr", "optim.warmup"} <= set(changes) and not config.optim.min_warmup_steps:
-        changes["optim.min_warmup_steps"] = _MIN_WARMUP_STEPS.get(config.tune.mode, 0)
     if config.data.kind == "shards" and not config.data.train:
         config = replaced(config, {"data.train": (DEFAULT_SHARDS,)})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}

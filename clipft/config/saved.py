@@ -15,7 +15,7 @@ from clipft.errors import ConfigError
 from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
-_RESOLVED_KEYS = ("optim.lr", "optim.warmup", "data.augment")
+_RESOLVED_KEYS = ("optim.lr", "optim.warmup", "optim.min_warmup_steps", "data.augment")
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
@@ -57,6 +57,8 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
 
 
 def is_same_training(saved: Config, config: Config) -> bool:
+    if saved.optim.min_warmup_steps is None:  # saved before this key existed; its state holds its warm-up
+        saved = replaced(saved, {"optim.min_warmup_steps": config.optim.min_warmup_steps})
     return not any(_alters_training(key, saved, config) for key, _, _ in walk(Config))
 
 

@@ -226,10 +226,10 @@ class OptimConfig:
         "The warm-up: a share of the run if below 1, otherwise a number of steps. The default is 0.1.",
         at_least=0,
     )
-    min_warmup_steps: int = key(
-        0,
-        "A warm-up that is a share lasts at least this many steps, even if the run ends sooner. It is 50 for "
-        "`tune=head` if you set none of `optim.lr`, `optim.warmup` and this key.",
+    min_warmup_steps: int | None = key(
+        None,
+        "A warm-up that is a share lasts at least this many steps, even if the run ends sooner. The default "
+        "is 50 for `tune=head` if you set neither `optim.lr` nor `optim.warmup`, and otherwise 0.",
         at_least=0,
     )
     schedule: Literal["cosine", "constant"] = key(

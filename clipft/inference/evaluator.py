@@ -21,6 +21,7 @@ from clipft.models.precision import cuda_arithmetic
 from clipft.parallel.group import Group
 from clipft.reporting import console
 from clipft.util.devices import unless_out_of_memory
+from clipft.util.hashing import digest_of
 
 EXAMPLE_QUERIES, EXAMPLE_PICTURES = 6, 5
 _TOKENIZE_AT_ONCE = 1024
@@ -88,6 +89,7 @@ class Evaluator:
             return Scores(found)
 
         scores = at_size(None)
+        scores.pictures_digest = digest_of(list(gallery.rows), len(pairs))
         scores.by_size = {size: at_size(size) for size in self.short_sizes}
         scores.examples = _examples(gallery, images, texts, pairs)
         return scores

@@ -14,6 +14,7 @@ _CUTS = {**dict.fromkeys(WAYS, ("r", (1, 5, 10))), "zero_shot": ("top", (1, 5))}
 @dataclass
 class Scores:
     ranks: dict[str, np.ndarray]  # one for each query, by task
+    pictures_digest: str = ""  # of the pictures that could be read, in order
     by_size: dict[int, "Scores"] = field(default_factory=dict)
     general: "Scores | None" = None
     examples: list[tuple[str, list[tuple[str, int, bool]]]] = field(default_factory=list)  # key, id, is right

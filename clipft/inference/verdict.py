@@ -16,18 +16,19 @@ RANKS = "ranks.json"
 def write_ranks(folder: Path, scores: Scores, step: int) -> None:
     """Keeps each query's rank under the base model and under the latest step, for a paired comparison."""
     base = {"0": read_json(folder / RANKS).get("0")} if step else {}
-    write_json(folder / RANKS, base | {str(step): {task: r.tolist() for task, r in scores.ranks.items()}})
+    ranks = {task: each.tolist() for task, each in scores.ranks.items()}
+    write_json(folder / RANKS, base | {str(step): {"pictures": scores.pictures_digest, "ranks": ranks}})
 
 
 def measure_change(
     folder: Path, metric: str, step: int, before: Mapping[str, Any], after: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The change in `metric`, with its 95% interval."""
-    stored = read_json(folder / RANKS)
-    if stored.get("0") and stored.get(str(step)):
-        base, tuned = (Scores({task: np.array(r) for task, r in stored[n].items()}) for n in ("0", str(step)))
+    ends = [read_json(folder / RANKS).get(str(number)) or {} for number in (0, step)]
+    if all(ends) and ends[0]["pictures"] == ends[1]["pictures"]:
+        base, tuned = (Scores({task: np.array(each) for task, each in end["ranks"].items()}) for end in ends)
         return tuned.change_from(base)[metric]
-    # A lone checkpoint, or a run of an earlier release, has no ranks. Newcombe's wider interval needs none.
+    # A lone checkpoint has no ranks, and a picture can go bad. Newcombe's wider interval needs no pairs.
     value = after[metric] - before[metric]
     (before_down, before_up), (after_down, after_up) = (
         _margins(scores, metric) for scores in (before, after)

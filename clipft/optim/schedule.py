@@ -19,8 +19,8 @@ def total_steps(train: TrainConfig, samples: int | None) -> int:
 
 
 def warmup_steps(optim: OptimConfig, total: int) -> int:
-    warmup = optim.warmup or 0
-    return max(optim.min_warmup_steps, math.ceil(warmup * total)) if 0 < warmup < 1 else int(warmup)
+    warmup, least = optim.warmup or 0, optim.min_warmup_steps or 0
+    return max(least, math.ceil(warmup * total)) if 0 < warmup < 1 else int(warmup)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What a launch leaves behind: `model/`, `summary.json` and `report.html`."""
 
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from clipft.models.build import stored_model
 from clipft.reporting import console
 from clipft.reporting.report import write_report
 from clipft.reporting.score_table import score_rows
-from clipft.reporting.verdict_text import verdict_lines
+from clipft.reporting.verdict_text import command, verdict_lines
 from clipft.training.stops import OutOfTime
 from clipft.util import files
 
@@ -37,6 +36,11 @@ class Ending:
     shared_pictures: int
 
     @property
+    def best_score(self) -> float:
+        lines = (line for line in self.state.evaluations if line["step"] == self.best_step)
+        return next((line["eval"].get(self.metric, 0.0) for line in lines), 0.0)
+
+    @property
     def status(self) -> str:
         if self.error:
             return _STATUSES.get(type(self.error), "failed")
@@ -49,7 +53,7 @@ def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
         with files.replacing(run.path / "model") as folder:
             stored.source.write_model(folder, stored.table.with_aliases(stored.weights()))
     summary = _summary(config, run, ending, watchdog)
-    verdict = verdict_lines(summary, config.optim.lr or 0.0)
+    verdict = verdict_lines(config, summary, ending.best_score)
     try:
         files.write_json(run.path / "summary.json", summary)
         write_report(run.path, summary, verdict)
@@ -96,14 +100,6 @@ def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
     }
 
 
-def _resume_command(config: Config, run: RunFolder) -> str:
-    """It repeats the settings that a saved config may not switch on."""
-    words = ["clipft", "resume", f"ckpt={run.path}"]
-    words += [f"parallel.procs={config.parallel.procs}"] * (config.parallel.procs > 1)
-    words += ["model.trust_remote_code=true"] * config.model.runs_own_code
-    return shlex.join(words)
-
-
 def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
     if summary["skipped"]:
         console.warn(
@@ -115,7 +111,7 @@ def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str,
         if isinstance(ending.error, OutOfTime):
             console.say(str(ending.error))
         if isinstance(ending.error, OutOfTime | Interrupted):
-            console.say(f"Continue with: {_resume_command(config, run)}")
+            console.say(f"Continue with: {command(config, 'resume', f'ckpt={run.path}')}")
         return
     if summary["before"] and summary["after"]:
         console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))
