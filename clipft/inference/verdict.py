@@ -24,7 +24,8 @@ def measure_change(
     folder: Path, metric: str, step: int, before: Mapping[str, Any], after: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The change in `metric`, with its 95% interval."""
-    ends = [read_json(folder / RANKS).get(str(number)) or {} for number in (0, step)]
+    stored = read_json(folder / RANKS)
+    ends = [stored.get(str(number)) or {} for number in (0, step)]
     if all(ends) and ends[0]["pictures"] == ends[1]["pictures"]:
         base, tuned = (Scores({task: np.array(each) for task, each in end["ranks"].items()}) for end in ends)
         return tuned.change_from(base)[metric]

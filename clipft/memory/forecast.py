@@ -133,7 +133,7 @@ def _resident(work: Workload, plan: Plan) -> Parts:
 
 def _host_side(work: Workload, plan: Plan) -> Parts:
     spec = work.inputs.image
-    sample = 3 * spec.size[0] * spec.size[1] + 8 * work.inputs.context_length
+    sample = spec.nbytes + 8 * work.inputs.context_length
     parts = Parts(
         {
             "runtime": work.runtime_bytes + FIRST_STEP_BYTES,

@@ -1,11 +1,8 @@
-import functools
-import json
 from pathlib import Path
 
 import pytest
 
 from clipft import cli
-from clipft.config.compose import Overrides
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data import io_errors
 from clipft.data.datasets import open_dataset
@@ -36,16 +33,8 @@ def quick_read_retries(monkeypatch):
     monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (0, 0))
 
 
-@functools.cache
-def _composed(choices, values, compose=Overrides.compose):
-    return compose(Overrides(dict(choices), json.loads(values)))
-
-
 @pytest.fixture
 def command(cache, monkeypatch):
-    """Runs a command on the test's cache. Hydra is slow, so it composes each set of overrides once."""
+    """Runs a command on the test's cache."""
     monkeypatch.setenv("CLIPFT_CACHE", cache.dir)
-    monkeypatch.setattr(
-        Overrides, "compose", lambda self: _composed(tuple(self.choices.items()), json.dumps(self.values))
-    )
     return lambda *words: cli.main(list(words))
