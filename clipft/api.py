@@ -11,8 +11,9 @@ from clipft.commands import resume as resume_command
 from clipft.config.checks import finalize
 from clipft.config.compose import Item, Overrides, take_arguments
 from clipft.config.convert import lookup, walk
+from clipft.config.recipes import changed_keys
 from clipft.config.schema import Config
-from clipft.run.request import Request, for_resume
+from clipft.run.request import Request, for_fit, for_resume
 from clipft.run.start import start
 from clipft.util import allocator
 
@@ -29,6 +30,14 @@ def train(*overrides: Override, config_dir: Location | None = None) -> dict[str,
     """Fine-tune, and return what `summary.json` holds."""
     allocator.configure()
     return start(Request(load_config(*overrides, config_dir=config_dir)))
+
+
+def fit(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
+    """Choose a recipe within `fit.max_time`, train it, and return what `summary.json` holds."""
+    allocator.configure()
+    # A whole config holds every key, and only those that differ from their defaults were the user's choice.
+    stated = tuple(changed_keys(each) if isinstance(each, Config) else each for each in overrides)
+    return start(for_fit(Overrides.parse(_flatten(stated), config_dir)))
 
 
 def resume(

@@ -17,12 +17,14 @@ from clipft.util import allocator
 from clipft.version import __version__
 
 COMMANDS = {
-    "train": "Fine-tune a model.",
+    "fit": "Fine-tune a model, with the settings chosen for you.",
+    "train": "Fine-tune a model, with your own settings.",
     "resume": "Continue a run from a checkpoint.",
     "plan": "Forecast a run's memory; train nothing.",
     "pack": "Write shards from a table or a folder.",
     "inspect": "Report what the data holds and what is wrong with it.",
     "eval": "Score a checkpoint or a base model.",
+    "compare": "Put runs side by side.",
     "export": "Write a model for other tools.",
     "caption": "Caption images with a CoCa model.",
     "embed": "Write image or text embeddings to a file.",
@@ -74,7 +76,8 @@ def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("words", nargs="*", metavar="key=value", help="arguments and config overrides")
+    shape, meaning = getattr(command, "WORDS", ("key=value", "arguments and config overrides"))
+    parser.add_argument("words", nargs="*", metavar=shape, help=meaning)
     parser.add_argument("--config-dir", metavar="DIR", help="a folder of your own config groups")
     if getattr(command, "JSON", False):
         parser.add_argument("--json", action="store_true", help="print one JSON value and nothing else")

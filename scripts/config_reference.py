@@ -40,7 +40,9 @@ def page() -> str:
         ]
         for name, field, hint in keys:
             listed = ", ".join(f"`{choice}`" for choice in choices(hint))
-            meaning = field.metadata["doc"] + (f" Takes {listed}." if listed else "")
+            meaning = field.metadata["doc"] + (
+                f" Takes {'a number, or ' * (int in typing.get_args(hint))}{listed}." if listed else ""
+            )
             lines.append(
                 f"| `{name}` | `{shown(field.default, hint)}` | "
                 f"{'✓' * field.metadata['resumable']} | {meaning} |"

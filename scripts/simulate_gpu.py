@@ -303,7 +303,7 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
     from clipft.memory.measure import measure
     from clipft.models import build
     from clipft.parallel import group, job, strategies
-    from clipft.run import launch
+    from clipft.run import prepare
     from clipft.training.feed import arrange, share
     from clipft.training.step_log import PendingMetrics
     from clipft.util.tensorfile import LazyTensor
@@ -324,9 +324,9 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         stack.enter_context(mock.patch.object(stored.source, "base_weights", return_value=blank))
         tally = stack.enter_context(simulated_gpu())
         strategy = strategies.Strategy(group.Group(), torch.device(GPU))
-        launch.load_encoder(config, encoder, stored, work, plan, strategy, RunState({}, [], "", "", 0, 0))
-        optimizer = launch.build_optimizer(config, encoder, work, plan, strategy, stack)
-        train = launch.build_step(config, encoder, optimizer, work, plan, strategy)
+        prepare.load_encoder(config, encoder, stored, work, plan, strategy, RunState({}, [], "", "", 0, 0))
+        optimizer = prepare.build_optimizer(config, encoder, work, plan, strategy, stack)
+        train = prepare.build_step(config, encoder, optimizer, work, plan, strategy)
         for step in range(2):
             images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
             tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])

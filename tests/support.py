@@ -20,7 +20,7 @@ from clipft.models import build
 from clipft.models.backends.open_clip.source import TINY as TINY_MODEL
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
-from clipft.run.launch import build_optimizer, build_step, load_encoder
+from clipft.run.prepare import build_optimizer, build_step, load_encoder
 from clipft.training.feed import arrange, share
 from clipft.util import devices
 

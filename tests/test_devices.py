@@ -1,5 +1,7 @@
 """The choice of precision, and the global switches that a run sets."""
 
+import os
+import sys
 from functools import partial
 
 import pytest
@@ -9,6 +11,7 @@ import clipft
 from clipft.config.schema import PrecisionConfig
 from clipft.models.encoder import Encoder
 from clipft.models.precision import choose_precision, cuda_arithmetic
+from clipft.util import allocator
 from support import TINY, cli
 
 
@@ -53,3 +56,12 @@ def test_tf32_is_set_and_put_back_beside_a_program_that_uses_the_new_switches(re
         assert (matmul.fp32_precision, convolution.fp32_precision) == ("ieee", "ieee")
         assert not matmul.allow_fp16_reduced_precision_reduction
     assert matmul.fp32_precision == "tf32" and matmul.allow_fp16_reduced_precision_reduction
+
+
+@pytest.mark.parametrize(("load", "policy"), [(0.0, None), (100.0, "PASSIVE")])
+def test_threads_stop_spinning_on_a_busy_machine(monkeypatch, load, policy):
+    monkeypatch.setattr("psutil.cpu_percent", lambda interval: load)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.delitem(sys.modules, "torch")  # OpenMP reads the setting as torch is imported
+    allocator.configure()
+    assert os.environ.get("OMP_WAIT_POLICY") == policy

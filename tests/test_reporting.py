@@ -1,4 +1,7 @@
+import json
+import shutil
 import signal
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,7 +10,7 @@ from PIL import Image
 
 from clipft.reporting import trackers
 from processes import stopped_at
-from support import ON_CPU, TINY, cli, losses
+from support import ON_CPU, TINY, class_folders, cli, losses, summary
 
 HOSTILE = "<script>alert(1)</script> [bold] \x1b[2J"
 
@@ -47,7 +50,8 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
 
     page = Page("run/report.html")
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == 2 * 3 * 3 and all(
+    misses = round(3 * (1 - summary("run")["after"]["image_to_text_r1"]))
+    assert len(sources) == 2 * 3 * 3 + misses and all(
         source.startswith("data:image/jpeg;base64,/9j/") for source in sources
     )
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
@@ -63,11 +67,79 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
         assert shown in page.text
 
 
+def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
+    class_folders("train", 12)
+    class_folders("val", 4)
+    shutil.move("train/blue/0.png", "train/green/really-blue.png")
+    shutil.move("val/deep_red/0.png", "val/blue/really-red.png")
+    data = ("data=folder", "data.train=train", "data.val=val", "train.batch_size=12", "train.epochs=12")
+    assert cli("train", "model=tiny", *data, *ON_CPU, "run.dir=run") == 0
+    found = json.loads(Path("run/examples.json").read_text())
+    assert found["suspects"][0]["picture"]["key"] == "green/really-blue"
+    assert found["suspects"][0]["caption"] == "a photo of a green."
+    assert found["classes"] == [{"name": "blue", "pictures": 5, "right": 4, "taken_for": [["deep red", 1]]}]
+    (miss,) = found["misses"]
+    assert (miss["picture"]["key"], miss["right"], miss["guess"]) == ("blue/really-red", ["blue"], "deep red")
+
+    page = Page("run/report.html")
+    titles = [attributes["title"] for tag, attributes in page.tags if tag == "img"]
+    assert titles[:2] == ["blue/really-red", "green/really-blue"]
+    assert "✓ blue✗ deep red" in page.text and "zero-shot top-1" in page.text
+    assert "top-5" not in page.text  # of three classes
+
+
+def test_a_caption_that_finds_only_wrong_pictures_is_shown_the_right_one():
+    assert cli("train", *TINY, "train.steps=1", "run.dir=run") == 0
+    found = json.loads(Path("run/examples.json").read_text())
+    missed = [
+        query["answer"]["key"]
+        for before, after in zip(found["before"], found["after"], strict=True)
+        for query in (before, after)
+        if not any(picture["is_right"] for picture in query["pictures"])
+    ]
+    tags = Page("run/report.html").tags
+    assert missed and missed == [each["title"] for _, each in tags if each.get("class") == "missed"]
+
+
+def test_a_score_that_cannot_be_missed_comes_with_a_caveat(capsys):
+    class_folders("val", 1)
+    Path("val/blue/0.txt").write_text("a blue square")
+    assert cli("eval", "model=tiny", "data.val=val/blue", *ON_CPU) == 0
+    said = capsys.readouterr().err
+    assert "1 picture is too small" in said and "any model scores 1.000" in said
+
+
+def test_compare_shows_the_scores_and_only_the_settings_that_differ(capsys):
+    class_folders("val", 2)
+    assert cli("train", *TINY, "train.steps=2", "optim.lr=1e-3", "run.dir=first") == 0
+    assert cli("train", *TINY, "train.steps=2", "optim.lr=1e-4", "run.dir=second") == 0
+    assert cli("train", *TINY, "train.steps=1", "data.val=val", "run.dir=other") == 0
+    capsys.readouterr()
+    assert cli("compare", "first", "second") == 0
+    said = capsys.readouterr()
+    rows = [line.split() for line in said.out.splitlines()]
+    recalls = [f"{summary(run)['after']['mean_recall']:.3f}" for run in ("first", "second")]
+    assert ["optim.lr", "0.001", "0.0001"] in rows and ["mean", "recall", *recalls] in rows
+    assert "train.steps" not in said.out and not said.err
+
+    Path("second/summary.json").unlink()  # as after a kill
+    assert cli("compare", "first", "second", "other") == 0
+    said = capsys.readouterr()
+    assert "unfinished" in said.out and "different validation data" in said.err
+    assert cli("compare", "first", "second", "--json") == 0
+    assert [run["settings"] for run in json.loads(capsys.readouterr().out)] == [
+        {"optim.lr": 1e-3},
+        {"optim.lr": 1e-4},
+    ]
+    assert cli("compare", "first") == cli("compare", "first", "val") == 2
+
+
 def test_trackers_continue_across_a_resume():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     words = (*TINY, "train.steps=4", "log.trackers=[tensorboard,wandb]", "run.dir=run")
     assert stopped_at(2, signal.SIGTERM, *words).wait() == 128 + signal.SIGTERM
+    time.sleep(1 - time.time() % 1)  # TensorBoard orders its files by the second in their names
     assert cli("resume", "ckpt=run") == 0
     events = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == [

@@ -18,7 +18,7 @@ import processes
 import simulate_gpu
 from clipft.memory import dry_step
 from clipft.optim.optimizer import Optimizer
-from clipft.run import launch
+from clipft.run import prepare
 from clipft.training.loop import Loop
 from clipft.util.tensorfile import LazyTensor
 from simulate_gpu import GPU, simulated_gpu
@@ -94,8 +94,9 @@ def recorded_steps(tally):
         ("bf16", ("tune=lora", "memory.frozen_bf16=true", "memory.chunk_size=5"), 0),
         ("fp16", ("optim=adamw-8bit", "memory.offload=host", "memory.recompute_image_blocks=1"), 1),
         ("bf16", ("model.name=local-dir:coca", "memory.offload=disk", "memory.chunk_size=5"), 1),
+        ("fp16", ("loss.extra_captions=all", "train.ema=0.9", "train.blend=0.5", "memory.chunk_size=5"), 1),
     ],
-    ids=["fp16", "bf16 lora chunks", "8-bit on the host", "coca on disk"],
+    ids=["fp16", "bf16 lora chunks", "8-bit on the host", "coca on disk", "negatives and averages"],
 )
 @in_a_child
 def test_a_run_trains_saves_resumes_and_scores(precision, words, most_syncs):
@@ -190,7 +191,7 @@ def test_the_dry_step_and_the_forecast_reach_the_real_peak(chunk):
         dry_step.confirm_plan(*arguments)
         sys.exit(not 0.98 <= tally.peak_bytes / real["peak_bytes"] <= 1.1 and f"{tally.peak_bytes} {real}")
 
-    with simulated_gpu() as tally, mock.patch.object(launch, "confirm_plan", measured):
+    with simulated_gpu() as tally, mock.patch.object(prepare, "confirm_plan", measured):
         cli("train", *words, "device=cuda")
     pytest.fail("There was no dry step.")
 
@@ -252,6 +253,6 @@ def test_the_dry_step_leaves_room_for_ddps_buckets(chunk):
         # With one chunk, the buckets take the place of the few gradients that exist at the peak.
         sys.exit(peaks[1] - peaks[0] < (0.9 if chunk == 16 else 1) * buckets and f"{peaks} {buckets}")
 
-    with simulated_gpu() as tally, mock.patch.object(launch, "confirm_plan", alone_and_as_one_of_two):
+    with simulated_gpu() as tally, mock.patch.object(prepare, "confirm_plan", alone_and_as_one_of_two):
         cli("train", *words)
     pytest.fail("There was no dry step.")

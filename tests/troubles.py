@@ -1,5 +1,6 @@
 """Faults to plant in a child process before it runs. Each takes effect at a step."""
 
+import itertools
 import os
 import resource
 import signal
@@ -71,3 +72,27 @@ def exhaust_device():
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     Encoder.forward = forward
+
+
+def shorten_fit(patch=setattr):
+    """Few and short trials, from a rate at which they learn."""
+    from clipft.run.fit import costs, search
+
+    for name, value in {"_SHORT_STEPS": 6, "_FEWEST_STEPS": 6, "_MOST_LENGTHENINGS": 1}.items():
+        patch(search, name, value)
+    patch(search, "_RATES", [3e-3, 1e-2])
+    patch(costs, "BLENDS", (0.5, 1.0))
+
+
+def stop_fit_in_trial(trial, number):
+    from clipft.run.fit import trials
+
+    shorten_fit()
+    train, count = trials._train, itertools.count(1)
+
+    def stopping(*arguments):
+        if next(count) == trial:
+            os.kill(os.getpid(), number)
+        train(*arguments)
+
+    trials._train = stopping

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST, STATE, BASE = "manifest.json", "state.json", "base"
-WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+WEIGHTS, OPTIMIZER, AVERAGE = "weights.safetensors", "optimizer.safetensors", "average.safetensors"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Checkpoint:
     def restore(self, stateful: Mapping[str, Stateful]) -> None:
         values = read_json(self.path / STATE)
         for name, part in stateful.items():
-            part.load_state_dict(self.tensors(name) if is_file(name) else values[name])
+            part.load_state_dict(self.tensors(name) if is_file(name) else values.get(name))
 
     def damage(self, *, with_optimizer: bool = True) -> str | None:
         """Why it cannot be used, if it cannot. A checkpoint from a newer clipft is refused outright."""

@@ -26,17 +26,17 @@ class Origin:
 
 def locate(ckpt: str, run_dir: str | None, *, with_optimizer: bool) -> Origin:
     if ckpt in ("latest", "best"):
-        run = _run_at(Path(run_dir)) if run_dir else _newest_run()
+        run = run_at(Path(run_dir)) if run_dir else _newest_run()
         return _best(run, with_optimizer) if ckpt == "best" else _latest(run, with_optimizer)
     path = Path(ckpt).expanduser().absolute()
     if not ((path / MANIFEST).exists() or (path / STATE).exists()):
-        return _latest(_run_at(path), with_optimizer)
+        return _latest(run_at(path), with_optimizer)
     around = RunFolder(path.parent.parent)
     is_in_a_run = path.parent.name == "checkpoints" and around.header
     return Origin(around if is_in_a_run else None, _whole(Checkpoint(path), with_optimizer))
 
 
-def _run_at(path: Path) -> RunFolder:
+def run_at(path: Path) -> RunFolder:
     run = RunFolder(path.expanduser().absolute())
     if not run.is_run:
         raise ConfigError(

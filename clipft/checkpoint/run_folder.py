@@ -28,6 +28,7 @@ _OWN_NAMES = (
     "report.html",
     "examples.json",
     "ranks.json",
+    "fit.json",
 )
 
 

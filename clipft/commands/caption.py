@@ -50,6 +50,8 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     config = request.config
     pictures = open_images(arguments.images, config.cache)
 
+    import numpy as np
+
     from clipft.inference.captioning import Captioner, SearchOptions
     from clipft.inference.pictures import readable_batches
     from clipft.inference.session import open_inference
@@ -67,7 +69,7 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
         captioner = Captioner(encoder, inference.stored.source.tokenizer, search)
         size = max(1, inference.batch_size // search.width)
         for batch in readable_batches(inference.loader, pictures, size, "Captioning"):
-            found = captioner(batch.images, batch.image_ids.tolist())
+            found = captioner(np.asarray(batch.images), batch.image_ids.tolist())
             for image, captions in zip(batch.keys, found, strict=True):
                 if len(captions) < search.num:
                     console.warn(f"The model found only {len(captions)} different captions for {image}.")

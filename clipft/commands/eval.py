@@ -13,6 +13,7 @@ from clipft.config.schema import key
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.reporting.score_table import score_name, score_rows
+from clipft.reporting.verdict_text import size_doubts
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
@@ -46,6 +47,8 @@ def run(call: Call) -> None:
         if name.endswith("1"):
             low, high = change["interval"]
             console.say(f"Change in {score_name(name)}: {change['value']:+.3f} [{low:+.2f}, {high:+.2f}]")
+    for doubt in size_doubts(result):
+        console.warn(doubt)
 
 
 def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:

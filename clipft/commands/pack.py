@@ -26,6 +26,7 @@ class Arguments:
 
 
 def run(call: Call) -> None:
+    from clipft.data.caption_bank import check_negatives
     from clipft.data.datasets import open_dataset
     from clipft.data.tools.pack import SKIPPED, PackOptions, pack
     from clipft.data.tools.scan import scan_workers
@@ -34,16 +35,17 @@ def run(call: Call) -> None:
     arguments, config = call.arguments(Arguments), call.config()
     data, out = config.data, Path(local_path(arguments.out))
     sources = absolute_locations(arguments.src)
-    if data.val or data.val_fraction or data.weights:
+    if data.val or data.val_fraction or data.weights or data.max_pictures:
         raise ConfigError(
-            "`clipft pack` writes all of src= once. Give data.val, data.val_fraction and data.weights to "
-            "`clipft train`."
+            "`clipft pack` writes all of src= once. Give data.val, data.val_fraction, data.weights and "
+            "data.max_pictures to `clipft train`."
         )
     if not sources or str(out) in sources:
         raise ConfigError("Name the data with src=, and another folder with out=.")
     dataset = open_dataset(sources, data, config.cache)
     for note in dataset.notes:
         console.say(note)
+    check_negatives(dataset, config.seed, data.negative_key)
     options = PackOptions(
         arguments.shard_size,
         arguments.shard_bytes,
@@ -51,6 +53,7 @@ def run(call: Call) -> None:
         config.seed,
         scan_workers(data),
         arguments.overwrite,
+        data.multi_label,
     )
     summary = pack(dataset, out, options, config.cache)
     size = format_bytes(sum(shard.size or 0 for shard in summary.shards.values()))
@@ -60,6 +63,9 @@ def run(call: Call) -> None:
         console.say(
             f"Shrank {summary.shrunk:,} images, and converted {summary.converted:,} more to upright RGB."
         )
+    needed = " data.negative_key=negatives" * bool(data.negative_key)
+    if needed := needed + " data.multi_label=true" * data.multi_label:
+        console.say(f"To use all that they hold, train with{needed}.")
     if left_out := summary.skipped.counts.total():
         console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{summary.skipped.describe()}")
     else:

@@ -17,7 +17,7 @@ METRICS = (
     "zero_shot_top5",
     *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image") for k in (1, 5, 10)),
 )
-_LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
+LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
 # Adam's first updates move every weight by the whole rate, until its second moment has had 1 / (1 - beta2)
 # steps to settle. At the rate of `head`, that is enough to ruin a model.
 _MIN_WARMUP_STEPS = {"head": 50}
@@ -30,7 +30,7 @@ def finalize(config: Config) -> Config:
         raise ConfigError("\n".join(problems))
     has_default_rates = config.optim.lr is None and config.optim.warmup is None
     defaults: dict[str, Any] = {
-        "optim.lr": _LEARNING_RATES[config.tune.mode],
+        "optim.lr": LEARNING_RATES[config.tune.mode],
         "optim.warmup": 0.1,
         "optim.min_warmup_steps": _MIN_WARMUP_STEPS.get(config.tune.mode, 0) if has_default_rates else 0,
         "data.augment": config.tune.mode not in ("head", "last"),
@@ -67,6 +67,7 @@ def _problems(config: Config) -> Iterator[str]:
     validated = bool(data.val or data.val_fraction or data.kind == "demo")
     prompts = [data.template, *(prompt for prompt in scoring.templates if prompt != "imagenet")]
     sharded, warmup = config.parallel.strategy == "fsdp", config.optim.warmup or 0
+    blocks = {tune.image_blocks, tune.text_blocks}
     rules = [
         (not config.model.name, "This model needs a name: add model.name=…."),
         (
@@ -79,16 +80,24 @@ def _problems(config: Config) -> Iterator[str]:
             'data.template and eval.templates need {} where the label goes, like "a photo of a {}.".',
         ),
         (
-            tune.mode in ("full", "head") and (tune.image_blocks, tune.text_blocks) != (None, None),
+            (tune.mode == "full" and blocks != {None}) or (tune.mode == "head" and any(blocks)),
             f"tune={tune.mode} does not count blocks. Use tune=last or tune=lora with tune.image_blocks.",
         ),
         (
             tune.image_blocks == tune.text_blocks == 0,
-            "Both towers are frozen. Raise tune.image_blocks or tune.text_blocks, or use tune=head.",
+            "Both towers are frozen. Raise tune.image_blocks or tune.text_blocks, or leave one out.",
         ),
         (
             loss.contrastive_weight == loss.caption_weight == 0,
             "Both losses are off. Raise loss.contrastive_weight or loss.caption_weight.",
+        ),
+        (
+            (loss.extra_captions or data.negative_key) and not loss.contrastive_weight,
+            "Negative captions need the contrastive loss. Raise loss.contrastive_weight.",
+        ),
+        (
+            data.negative_key in (*data.caption_key, data.label_key or "", data.image_key or ""),
+            f"data.negative_key={data.negative_key} is named by another data key too. Choose another.",
         ),
         (
             warmup > 1 and warmup % 1,

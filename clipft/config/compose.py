@@ -71,6 +71,15 @@ class Overrides:
             keys |= self._keys_set_by(group, choice)
         return {key: lookup(config, key) for key in KEY_TYPES if key in keys}
 
+    @property
+    def stated(self) -> list[str]:
+        """The keys that the user chose. What a built-in model or data preset sets is only a default."""
+        keys = set(self.values)
+        for group, choice in self.choices.items():
+            is_built_in = _find_choice(group, choice, self._folders()).is_relative_to(_PRESETS)
+            keys |= set() if is_built_in and group in ("model", "data") else self._keys_set_by(group, choice)
+        return [key for key in KEY_TYPES if key in keys]
+
     def compose(self) -> Config:
         folders, choices = self._folders(), tuple(sorted(self.choices.items()))
         try:
@@ -93,7 +102,15 @@ class Overrides:
         default = Overrides().compose()
         changed = {key for key in KEY_TYPES if lookup(chosen, key) != lookup(default, key)}
         named = OmegaConf.load(_find_choice(group, choice, self._folders()))
-        return changed | {f"{group}.{name!s}" for name in named}
+        if group not in _PACKAGED:
+            return changed | {f"{group}.{name!s}" for name in named}
+        plain: Any = OmegaConf.to_container(named)
+        is_tuned = any("tune" in str(entry).partition(":")[0] for entry in plain.get("defaults", ()))
+        return (
+            changed
+            | {key for key, _, _ in _leaves(plain, plain, "")}
+            | ({"tune.mode"} if is_tuned else set())
+        )
 
     def _folders(self) -> list[Path]:
         if not self.config_dir:

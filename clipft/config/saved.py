@@ -50,6 +50,8 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
     config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
     if any(_alters_training(key, saved, config) for key in changes if key.startswith(("model.", "tune."))):
         raise ConfigError("ckpt= already names the model. Leave out ckpt=, or the model and tune overrides.")
+    if (saved.train.blend, saved.train.ema) != (config.train.blend, config.train.ema):
+        raise ConfigError("train.blend and train.ema are part of the run's model. To blend it, use alpha=….")
     if reads_data:
         used = LOCATION_KEYS if config.data.val_fraction else ("data.val", "eval.general")
         _refuse_stored_locations(saved, withheld, changes, used)

@@ -85,6 +85,15 @@ class DataConfig:
         (), "The columns, shard members or JSON fields that hold captions. By default they are detected."
     )
     label_key: str | None = key(None, "The column, shard member or JSON field that holds a class label.")
+    multi_label: bool = key(
+        False, "Use all the labels of a picture, and not only the first. One cell can list several."
+    )
+    negative_key: str | None = key(
+        None, "The column, shard member or JSON field that holds wrong captions for each picture."
+    )
+    max_pictures: int | None = key(
+        None, "Train on only this many of the pictures, chosen at random.", at_least=1
+    )
     image_root: str | None = key(
         None,
         "The folder that a table's image paths are relative to. By default it is looked for near the table.",
@@ -189,7 +198,7 @@ class TuneConfig:
     image_blocks: int | None = key(
         None,
         "How many of the image tower's last blocks train. The default is 2 with `tune=last` and all with "
-        "`tune=lora`. 0 freezes the tower.",
+        "`tune=lora`. 0 freezes the tower, with `tune=head` too.",
         at_least=0,
     )
     text_blocks: int | None = key(None, "The same as `tune.image_blocks`, for the text tower.", at_least=0)
@@ -206,6 +215,12 @@ class LossConfig:
     )
     contrastive_weight: float = key(1.0, "The weight of the contrastive loss.", at_least=0)
     caption_weight: float = key(2.0, "The weight of a CoCa model's caption loss.", at_least=0)
+    extra_captions: int | Literal["all"] = key(
+        0,
+        "How many more training captions each step contrasts its pictures with. For labelled data, `all` is "
+        "every class prompt.",
+        at_least=0,
+    )
     matryoshka: tuple[int, ...] = key(
         (), "Also train and score the embeddings truncated to each of these sizes.", at_least=1
     )
@@ -256,7 +271,20 @@ class TrainConfig:
     max_time: Seconds | None = key(
         None, "Save and exit within this time of the launch, like `11h30m`.", resumable=True, above=0
     )
+    blend: float = key(
+        1.0, "Blend the result with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
+    )
+    ema: float | None = key(
+        None, "Hand back a moving average of the weights, with this decay for each step.", above=0, below=1
+    )
     compile: bool = key(False, "Run the transformer blocks through `torch.compile`.", resumable=True)
+
+
+@dataclass(frozen=True)
+class FitConfig:
+    max_time: Seconds = key(
+        1800.0, "The time that `clipft fit` may take in all, like `20m`.", resumable=True, above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -330,6 +358,7 @@ class Config:
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    fit: FitConfig = field(default_factory=FitConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)

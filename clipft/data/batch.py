@@ -1,11 +1,12 @@
 """What the data stream hands to training and to evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from clipft.data.sample import Sample
 from clipft.util.preprocessing import LazyImages
 
 
@@ -36,15 +37,17 @@ class Batch:
     epoch: int
     following: Position  # where the next batch starts
     extras: list[Mapping[str, Any]]  # each sample's, as its source gave them
+    samples: Sequence[Sample] = ()  # none in a made-up batch
+    captions: Sequence[str] = ()  # the one that was drawn for each sample
 
 
 @dataclass(frozen=True)
 class EvalBatch:
     """Pictures under the model's evaluation transform, each with all its captions."""
 
-    images: np.ndarray  # uint8 [n, height, width, 3]
+    images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
     image_ids: np.ndarray
     keys: list[str]
     captions: list[list[str]]  # for a labelled picture with no caption, the filled-in template
-    labels: list[str | None]  # underscores as spaces
+    labels: list[Sequence[str]]  # underscores as spaces
     skipped: list[Skip]

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
-from clipft.data.order.split import split_by_image
+from clipft.data.order.split import Sources, sample_pictures, split_by_image
 from clipft.data.sources import detect
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import open_pictures
@@ -26,6 +26,7 @@ class Datasets:
     train: Dataset
     val: Dataset | None
     shared_pictures: int = 0  # validation pictures whose files are also in the training data
+    sources: Sources = field(default_factory=list)  # what `train` is made of
 
 
 def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
@@ -34,19 +35,25 @@ def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
     val: Dataset | None
     if _holds_out_images(data):
         parts_by_source, held_out = split_by_image(parts_by_source, data.val_fraction, seed)
-        val = _collect([part for parts in held_out for part in parts], data)
+        val = combine(held_out, data)
     else:
         val = open_validation(data, cache, seed)
-    train: Dataset
-    if data.weights:
-        train = Mixture([_collect(parts, data) for parts in parts_by_source], data.weights)
-    else:
-        train = _collect([part for parts in parts_by_source for part in parts], data)
+    if data.max_pictures:
+        parts_by_source = _sampled(parts_by_source, data.max_pictures, data.weights, seed)
     shared = 0
     if data.val and isinstance(val, Collection) and data.kind != "demo":
         training = [part for parts in parts_by_source for part in parts]
         shared = len(np.intersect1d(_picture_digests(training), _picture_digests(val.parts)))
-    return Datasets(_with_notes(train, sources), val, shared)
+    train = _with_notes(combine(parts_by_source, data, data.weights), sources)
+    if data.max_pictures:
+        train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
+    return Datasets(train, val, shared, parts_by_source)
+
+
+def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
+    if weights:
+        return Mixture([_collect(parts, data) for parts in sources], weights)
+    return _collect([part for parts in sources for part in parts], data)
 
 
 def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset | None:
@@ -67,6 +74,14 @@ def open_images(location: str, cache: CacheConfig) -> Dataset:
     if not os.path.exists(local_path(location)):
         raise DataError(f"{redact(location)} does not exist. Name an image file or a folder of images.")
     return Collection([open_pictures(location, cache)], Labeller("{}"))
+
+
+def _sampled(sources: Sources, count: int, weights: Sequence[float], seed: int) -> Sources:
+    """With weights, each source keeps its share of the pictures, or a small one could be left with none."""
+    if not weights:
+        return sample_pictures(sources, count, seed)[:count]
+    shares = (max(1, int(count * weight / sum(weights))) for weight in weights)
+    return [_sampled([parts], share, (), seed)[0] for parts, share in zip(sources, shares, strict=True)]
 
 
 def _picture_digests(parts: Sequence[Part]) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 
@@ -37,6 +37,15 @@ class Sample:
     label: str | None = None
     problem: str | None = None  # why it is skipped, if indexing found a reason
     extras: Mapping[str, Any] = field(default_factory=dict)  # passed on unchanged to `Batch.extras`
+    digest: int = 0  # of the picture, where an index holds one; see `probe_digest`
+
+    @property
+    def labels(self) -> Sequence[str]:
+        return self.extras.get("labels") or ([] if self.label is None else [self.label])
+
+    @property
+    def negatives(self) -> Sequence[str]:
+        return self.extras.get("negatives", ())
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
     )
     _library().LoraConfig(
         r=rank,
-        lora_alpha=exported.alpha * exported.stored.lora_scale * rank,
+        lora_alpha=exported.alpha * exported.stored.blend * exported.stored.lora_scale * rank,
         target_modules=adapted,
         modules_to_save=heads,
         base_model_name_or_path=source.config.name,

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from clipft.data.batch import Skip
@@ -14,7 +14,9 @@ from clipft.data.loading.loader import Loader
 from clipft.data.order.dataset import Dataset
 from clipft.data.skips import check_skipped
 from clipft.errors import DataError, DivergedError, DoesNotFitError
+from clipft.inference.embedded import EmbeddedSet
 from clipft.inference.ranking import ranks
+from clipft.inference.review import review
 from clipft.inference.scores import Scores
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.precision import cuda_arithmetic
@@ -23,7 +25,6 @@ from clipft.reporting import console
 from clipft.util.devices import unless_out_of_memory
 from clipft.util.hashing import digest_of
 
-EXAMPLE_QUERIES, EXAMPLE_PICTURES = 6, 5
 _TOKENIZE_AT_ONCE = 1024
 
 
@@ -51,54 +52,59 @@ class Evaluator:
     group: Group = field(default_factory=Group)
     is_sharded: bool = False
     in_fp32: bool = True  # else in the encoder's own precision
+    doing: str = "Scoring"
     on_skips: Callable[[list[Skip]], None] = lambda skipped: None
     between_batches: Callable[[], None] = lambda: None  # may raise, on every rank together, to abandon it
 
     def score(self, encoder: Encoder, dataset: Dataset, general: Dataset | None = None) -> Scores:
-        with encoder.scoring(widen=self.in_fp32), cuda_arithmetic(tf32=False):
-            scores = self._score(encoder, dataset)
-            if general:
-                scores.general = replace(self, templates=self.general_templates)._score(encoder, general)
+        with cuda_arithmetic(tf32=False):
+            scores = self._rank(self.embed(encoder, dataset))
+        if general:
+            scores.general = replace(self, templates=self.general_templates).score(encoder, general)
         return scores
 
-    def _score(self, encoder: Encoder, dataset: Dataset) -> Scores:
-        gallery = self._embed_pictures(encoder, dataset)
-        images = torch.from_numpy(np.stack(gallery.embeddings)).to(encoder.device)
-        gallery.embeddings.clear()
-        texts, text_rows = self._embed_texts(encoder, [caption for _, caption in gallery.captions])
-        classes = sorted({label for _, label in gallery.labels})
-        prompts = [template.replace("{}", name) for name in classes for template in self.templates]
-        prompted, prompt_rows = self._embed_texts(encoder, prompts) if classes else (texts[:0], [])
+    def embed(self, encoder: Encoder, dataset: Dataset) -> EmbeddedSet:
+        with encoder.scoring(widen=self.in_fp32):
+            gallery = self._embed_pictures(encoder, dataset)
+            images = torch.from_numpy(np.stack(gallery.embeddings)).to(encoder.device)
+            gallery.embeddings.clear()
+            texts, text_rows = self._embed_texts(encoder, [caption for _, caption in gallery.captions])
+            classes = sorted({label for _, label in gallery.labels})
+            prompts = [template.replace("{}", name) for name in classes for template in self.templates]
+            prompted, prompt_rows = self._embed_texts(encoder, prompts) if classes else (texts[:0], [])
         if not all(rows.isfinite().all() for rows in (images, texts, prompted)):
-            raise DivergedError("The model's embeddings are not finite, so it has no score.")
-        pairs = np.array([(row, text) for (row, _), text in zip(gallery.captions, text_rows, strict=True)])
+            with self.group.together():  # every rank has all the embeddings
+                raise DivergedError("The model's embeddings are not finite, so it has no score.")
+        mentions = list(zip(gallery.captions, text_rows, strict=True))
+        wordings = {text: caption for (_, caption), text in reversed(mentions)}
         numbers = {name: number for number, name in enumerate(classes)}
-        labelled = np.array([(row, numbers[label]) for row, label in gallery.labels])
+        return EmbeddedSet(
+            keys=gallery.keys,
+            image_ids=list(gallery.rows),
+            images=images,
+            captions=[wordings[text] for text in range(len(texts))],
+            texts=texts,
+            pairs=np.array([(row, text) for (row, _), text in mentions]),
+            classes=classes,
+            prompts=prompted[prompt_rows].view(len(classes), len(self.templates), texts.shape[1]),
+            labelled=np.array([(row, numbers[label]) for row, label in gallery.labels]),
+        )
 
+    def _rank(self, embedded: EmbeddedSet) -> Scores:
         def at_size(size: int | None) -> Scores:
-            image, text, prompt = (
-                F.normalize(rows[:, :size]) if size else rows for rows in (images, texts, prompted)
-            )
-            found = {
-                "image_to_text": self._ranks(image, text, pairs),
-                "text_to_image": self._ranks(text, image, pairs[:, ::-1]),
-            }
-            if classes:
-                means = F.normalize(prompt[prompt_rows].view(len(classes), len(self.templates), -1).mean(1))
-                found["zero_shot"] = self._ranks(image, means, labelled)[np.unique(labelled[:, 0])]
-            return Scores(found)
+            return Scores({name: self._ranks(*task) for name, task in embedded.tasks(size).items()})
 
         scores = at_size(None)
-        scores.pictures_digest = digest_of(list(gallery.rows), len(pairs))
+        scores.pictures_digest = digest_of(embedded.image_ids, len(embedded.pairs))
         scores.by_size = {size: at_size(size) for size in self.short_sizes}
-        scores.examples = _examples(gallery, images, texts, pairs)
+        scores.classes, scores.review = len(embedded.classes), review(embedded, scores.ranks)
         return scores
 
     def _embed_pictures(self, encoder: Encoder, dataset: Dataset) -> _Gallery:
         gallery = _Gallery()
         blank = np.zeros((1, *self.loader.preprocessing.image.size, 3), np.uint8)
-        batches = self.loader.eval_batches(dataset, self.batch_size * self.group.world)
-        with contextlib.closing(batches), console.progress("Scoring", dataset.size) as advance:
+        batches = self.loader.eval_batches(dataset, self.batch_size * self.group.world, encoder.cached_images)
+        with contextlib.closing(batches), console.progress(self.doing, dataset.size) as advance:
             while True:
                 with self.group.together():
                     batch = next(batches, None)
@@ -138,8 +144,8 @@ class Evaluator:
             parts += self.group.gather(self._encode(encoder, "text", tokens)[: len(own)])
         return torch.from_numpy(np.concatenate(parts)).to(encoder.device), places
 
-    def _encode(self, encoder: Encoder, side: str, inputs: np.ndarray) -> np.ndarray:
-        def in_parts(inputs: np.ndarray) -> np.ndarray:
+    def _encode(self, encoder: Encoder, side: str, inputs: Any) -> np.ndarray:
+        def in_parts(inputs: Any) -> np.ndarray:
             chunk = Chunk(images=inputs) if side == "image" else Chunk(tokens=inputs)
             if (out := unless_out_of_memory(lambda: encoder(chunk), encoder.device)) is not None:
                 return out.embeddings[side].cpu().numpy()
@@ -147,7 +153,8 @@ class Evaluator:
                 raise DoesNotFitError(
                     "Memory ran out while scoring. State what is really free with memory.budget."
                 )
-            return np.concatenate([in_parts(half) for half in np.array_split(inputs, 2)])
+            half = len(inputs) // 2
+            return np.concatenate([in_parts(inputs[:half]), in_parts(inputs[half:])])
 
         # Sharded ranks wait for each other inside the forward pass, so one cannot stop to tell the others.
         with contextlib.nullcontext() if self.is_sharded else self.group.together():
@@ -162,24 +169,16 @@ class Evaluator:
 
 
 def _add(
-    gallery: _Gallery, image_id: int, key: str, embedding: np.ndarray, captions: list[str], label: str | None
+    gallery: _Gallery,
+    image_id: int,
+    key: str,
+    embedding: np.ndarray,
+    captions: list[str],
+    labels: Sequence[str],
 ) -> None:
     row = gallery.rows.setdefault(image_id, len(gallery.rows))
     if row == len(gallery.keys):
         gallery.keys.append(key)
         gallery.embeddings.append(embedding)
     gallery.captions += [(row, caption) for caption in captions]
-    if label is not None:
-        gallery.labels.append((row, label))
-
-
-def _examples(
-    gallery: _Gallery, images: Tensor, texts: Tensor, pairs: np.ndarray
-) -> list[tuple[str, list[tuple[str, int, bool]]]]:
-    ids, examples = list(gallery.rows), []
-    for text in np.unique(np.linspace(0, len(texts) - 1, EXAMPLE_QUERIES).astype(int)):
-        mentions = np.flatnonzero(pairs[:, 1] == text)
-        top = (images @ texts[text]).topk(min(EXAMPLE_PICTURES, len(images))).indices.tolist()
-        found = [(gallery.keys[row], ids[row], bool(row in pairs[mentions, 0])) for row in top]
-        examples.append((gallery.captions[mentions[0]][1], found))
-    return examples
+    gallery.labels += [(row, label) for label in labels]

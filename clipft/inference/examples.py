@@ -1,8 +1,10 @@
-"""Thumbnails of what a few captions retrieve, for the report."""
+"""`examples.json`: the pictures and captions that the report shows."""
 
 import base64
 import contextlib
 import io
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +12,51 @@ from PIL import Image
 
 from clipft.data.loading.decode import decode_pictures
 from clipft.data.order.dataset import Dataset
-from clipft.inference.scores import Scores
+from clipft.training.suspects import Suspect
 from clipft.util.files import read_json, write_json
 from clipft.util.preprocessing import ImageSpec
 
 _THUMBNAIL = ImageSpec((96, 96), (0.0,) * 3, (1.0,) * 3)
 
 
-def write_examples(path: Path, scores: Scores, dataset: Dataset, *, is_base: bool) -> None:
-    earlier = {} if is_base else read_json(path)
-    write_json(path, earlier | {"before" if is_base else "after": _with_thumbnails(scores, dataset)})
+def write_review(path: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
+    retrievals = review["retrievals"]
+    pictures = [picture for found in retrievals for picture in (*found["pictures"], found["answer"])]
+    if is_base:
+        _add_thumbnails(pictures, dataset)
+        write_json(path, {"before": retrievals})
+    else:
+        _add_thumbnails(pictures + [miss["picture"] for miss in review["misses"]], dataset)
+        mistakes = {name: review[name] for name in ("classes", "misses", "missed")}
+        write_json(path, read_json(path) | {"after": retrievals} | mistakes)
 
 
-def _with_thumbnails(scores: Scores, dataset: Dataset) -> list[dict[str, Any]]:
-    wanted = {(key, image_id) for _, found in scores.examples for key, image_id, _ in found}
-    keys, thumbnails = {key for key, _ in wanted}, {}
+def write_suspects(path: Path, suspects: Sequence[Suspect], dataset: Dataset | None) -> None:
+    """Without `dataset`, the pictures are only named."""
+    pairs: list[dict[str, Any]] = [
+        {"picture": {"key": key, "id": image_id}, "caption": caption, "agreement": agreement}
+        for key, caption, image_id, agreement in suspects
+    ]
+    if dataset and pairs:
+        _add_thumbnails([pair["picture"] for pair in pairs], dataset)
+    write_json(path, read_json(path) | {"suspects": pairs})
+
+
+def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> None:
+    """Two shards can use one key, so a picture's id is compared too."""
+    waiting: dict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
+    for picture in pictures:
+        waiting[picture["key"], picture["id"]].append(picture)
+    keys = {key for key, _ in waiting}
     with contextlib.closing(dataset.in_order()) as slots:
         for sample in map(dataset.sample, slots):
             if sample.key in keys and not sample.problem:
                 decoded = decode_pictures([(sample.picture, None)], _THUMBNAIL)[0]
-                if not isinstance(decoded, str) and (sample.key, decoded.image_id) in wanted:
-                    thumbnails[sample.key, decoded.image_id] = _jpeg(decoded.pixels)
-            if len(thumbnails) == len(wanted):
+                if not isinstance(decoded, str):
+                    for picture in waiting.pop((sample.key, decoded.image_id), ()):
+                        picture["jpeg"] = _jpeg(decoded.pixels)
+            if not waiting:
                 break
-    return [
-        {
-            "query": query,
-            "pictures": [
-                {"key": key, "is_right": is_right, "jpeg": thumbnails.get((key, image_id), "")}
-                for key, image_id, is_right in found
-            ],
-        }
-        for query, found in scores.examples
-    ]
 
 
 def _jpeg(pixels: bytes) -> str:

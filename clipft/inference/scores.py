@@ -17,7 +17,8 @@ class Scores:
     pictures_digest: str = ""  # of the pictures that could be read, in order
     by_size: dict[int, "Scores"] = field(default_factory=dict)
     general: "Scores | None" = None
-    examples: list[tuple[str, list[tuple[str, int, bool]]]] = field(default_factory=list)  # key, id, is right
+    classes: int = 0
+    review: dict[str, Any] = field(default_factory=dict)
 
     @property
     def hits(self) -> dict[str, np.ndarray]:
@@ -33,6 +34,7 @@ class Scores:
         result["mean_recall"] = float(np.mean([result[name] for name in hits if name.startswith(WAYS)]))
         result |= {f"{way}_median_rank": float(np.median(self.ranks[way])) for way in WAYS}
         result |= {"images": len(self.ranks["image_to_text"]), "captions": len(self.ranks["text_to_image"])}
+        result |= {"classes": self.classes} if self.classes else {}
         result["intervals"] = {name: wilson_interval(int(hit.sum()), len(hit)) for name, hit in hits.items()}
         if self.by_size:
             result["by_size"] = {str(size): scores.plain() for size, scores in self.by_size.items()}

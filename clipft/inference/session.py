@@ -20,9 +20,13 @@ from clipft.util import allocator
 from clipft.util.devices import choose_device, explaining_out_of_memory
 
 
+def templates_of(config: Config) -> list[str]:
+    return [prompt for entry in config.eval.templates for prompt in _prompts(entry)] or [config.data.template]
+
+
 def build_evaluator(config: Config, loader: Loader, batch_size: int, **surroundings: Any) -> Evaluator:
-    stated = [prompt for entry in config.eval.templates for prompt in _prompts(entry)]
-    own, general = stated or [config.data.template], stated or [DataConfig().template]
+    own = templates_of(config)
+    general = own if config.eval.templates else [DataConfig().template]
     return Evaluator(
         loader, batch_size, own, general, config.loss.matryoshka, config.data.max_skipped, **surroundings
     )

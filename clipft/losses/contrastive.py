@@ -21,11 +21,14 @@ class Pairs:
 
     image_ids: Tensor
     caption_ids: Tensor
+    also_right: Tensor | None = None  # [pictures, any]: the ids of each picture's other captions, or -1
 
     def positives(self, rows: slice, columns: slice) -> Tensor:
         positive = self.caption_ids[rows, None] == self.caption_ids[None, columns]
         if columns.start < len(self.image_ids):
             positive.logical_or_(self.image_ids[rows, None] == self.image_ids[None, columns])
+        for ids in self.also_right[rows].T if self.also_right is not None else ():
+            positive.logical_or_(ids[:, None] == self.caption_ids[None, columns])
         return positive
 
 

@@ -59,9 +59,8 @@ def _run(step: TrainStep, work: Workload, plan: Plan, batch: Batch, holds_gradie
     def ballast(size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=step.strategy.device)
 
-    is_chunked, is_replicated = step.chunker.size < work.own_batch, work.world > 1
-    # DDP's buckets hold the gradients of a single chunk, and lie beside those of several.
-    is_in_buckets = is_replicated and not is_chunked
+    plan = replace(plan, chunk_size=step.chunker.size)
+    is_chunked, is_in_buckets, is_replicated = work.is_chunked(plan), work.is_in_buckets(plan), work.world > 1
     for weight in step.encoder.weights.trainable().values() if holds_gradients or is_in_buckets else ():
         weight.grad = torch.zeros_like(weight)
     buckets = ballast(4 * sum(work.model.trained) * (is_chunked and is_replicated))

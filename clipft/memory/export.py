@@ -43,7 +43,7 @@ def has_room_to_check(config: Config, exported: ExportedModel, format: str) -> b
 
 def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, int]:
     """The peaks of writing and of checking."""
-    source, is_blend = exported.source, exported.alpha != 1
+    source, is_blend = exported.source, exported.alpha * exported.stored.blend != 1
     sizes = [tensor.nbytes for _, tensor in exported.stored.table.items()]
     forward = len(CAPTIONS) * profile(build.skeleton(config, source), source.preprocessing).forward_bytes
     held = sum(tree_memory()) + (_ONNX_LIBRARY_BYTES if format == "onnx" else _LIBRARY_BYTES)

@@ -1,7 +1,7 @@
 """Peak memory by part, from a model's footprint. The peak is the worst moment of a step, or of scoring."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from clipft.losses.contrastive import TILE_COPIES
@@ -27,6 +27,7 @@ CUDA_CONTEXT_BYTES = 600 * MIB
 RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
+_MOST_TEXTS_PER_PAIR = 8
 # By device: the weights that one optimizer call covers, and the offloaded state that one copy moves.
 _SEGMENT_SIZES = {"cpu": 2**20, "mps": 2**22, "cuda": 2**22}
 _BLOCK_BYTES = {"cpu": 8 * MIB, "mps": 32 * MIB, "cuda": 128 * MIB}
@@ -73,7 +74,7 @@ def checkpoint_parts(work: Workload) -> dict[str, int]:
         "trained weights": 4 * sum(trained) + work.model.buffer_bytes,
         "frozen weights": 4 * frozen,
         "optimizer state": sum(map(work.state_bytes, trained)),
-    }
+    } | ({"averaged weights": 4 * sum(trained)} if work.has_average else {})
 
 
 def update_sizes(work: Workload, plan: Plan) -> tuple[int | None, int | None]:
@@ -92,8 +93,18 @@ def update_bytes(work: Workload, plan: Plan) -> int:
 
 def loss_bytes(work: Workload, plan: Plan) -> int:
     """Both sides' embeddings of the whole batch, their gradients and copies, and the tiles of logits."""
-    embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
-    return 4 * embeddings + 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) ** 2
+    texts = work.batch_size + work.extra_texts
+    embeddings = 4 * (work.batch_size + texts) * work.model.embedding_size
+    columns = min(plan.loss_tile, max(work.batch_size, work.extra_texts))
+    return 4 * embeddings + 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) * columns
+
+
+def texts_per_pair(work: Workload) -> int:
+    """How many captions of full length keep about as much for the backward pass as one pair does."""
+    kept = Counter[str]()
+    for stage in work.model.stages:
+        kept[stage.side] += stage.activations.saved * stage.keeps_graph
+    return max(1, min(_MOST_TEXTS_PER_PAIR, kept["image"] // max(1, kept["text"])))
 
 
 def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
@@ -124,6 +135,7 @@ def _state_bytes(work: Workload) -> int:
 def _resident(work: Workload, plan: Plan) -> Parts:
     model = work.model
     weights = 4 * model.weights - 2 * plan.frozen_bf16 * model.total(lambda stage: stage.frozen_matrices)
+    weights += 4 * sum(model.trained) * work.has_average
     state = _state_bytes(work) * (plan.offload == "none")
     parts = Parts({"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state})
     if work.world > 1 and not work.is_sharded:
@@ -159,6 +171,7 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
         parts["checkpoint copy"] = sum(checkpoint_parts(work).values())
     if work.has_own_memory:
         parts["scoring"] = _embedding_bytes(work.validation_size, work.model.embedding_size)
+        parts["scoring"] += _waiting_weights(work)
     return parts
 
 
@@ -171,25 +184,32 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     )
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
-        yield Parts(scoring=scoring_bytes(work.validation_size, work.model.embedding_size, forward))
+        scoring = scoring_bytes(work.validation_size, work.model.embedding_size, forward)
+        yield Parts(scoring=scoring + _waiting_weights(work) * (not work.has_own_memory))
+
+
+def _waiting_weights(work: Workload) -> int:
+    """While an average or a blend is scored, the trained weights wait on the host."""
+    is_swapped = work.validation_size and (work.has_average or work.is_blended)
+    return 4 * sum(work.model.trained) // work.shards * bool(is_swapped)
 
 
 def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     for pictures, holds_gradients in largest_chunks(work, plan.chunk_size):
-        yield from _chunk_moments(work, plan, pictures, holds_gradients)
-    gradients = 4 * sum(work.model.trained) // work.shards * (not _is_in_buckets(work, plan))
+        counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
+        yield from _chunk_moments(work, plan, counts, holds_gradients)
+    if work.extra_texts:
+        texts = min(-(-work.extra_texts // work.world), plan.chunk_size * texts_per_pair(work))
+        yield from _chunk_moments(work, plan, {"image": 0, "text": texts, "decoder": 0}, True)
+    gradients = 4 * sum(work.model.trained) // work.shards * (not work.is_in_buckets(plan))
     yield Parts({"gradients": gradients, "optimizer state": update_bytes(work, plan)})
 
 
-def _is_in_buckets(work: Workload, plan: Plan) -> bool:
-    """With one chunk, DDP writes each gradient straight into its bucket."""
-    return work.world > 1 and not work.is_sharded and plan.chunk_size >= work.own_batch
-
-
-def _chunk_moments(work: Workload, plan: Plan, pictures: int, holds_gradients: bool) -> Iterator[Parts]:
+def _chunk_moments(
+    work: Workload, plan: Plan, counts: Mapping[str, float], holds_gradients: bool
+) -> Iterator[Parts]:
     """The loss, and each stage's forward and backward pass."""
     stages = work.model.stages
-    counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
     recomputed = _recomputed(stages, plan)
     kept = [
         _kept(work, plan, stage, counts[stage.side], again)
@@ -206,7 +226,7 @@ def _chunk_moments(work: Workload, plan: Plan, pictures: int, holds_gradients: b
         if stage.keeps_graph:
             held = Parts(activations=sum(kept[: index + 1]), gradients=gradients, loss=2 * embeddings)
             yield gathered + held + _passing_backward(work, plan, stage, count, recomputed[index])
-            if not (holds_gradients or _is_in_buckets(work, plan)):
+            if not (holds_gradients or work.is_in_buckets(plan)):
                 gradients += 4 * sum(stage.trained) // work.shards
 
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
+from clipft.data.caption_bank import SAMPLES_READ, CaptionBank
 from clipft.data.datasets import Datasets, open_general
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError
@@ -44,6 +45,7 @@ class Measurements:
     captions: Sequence[str]
     runtime_bytes: int
     limits: Limits
+    bank: CaptionBank | None = None  # only where a batch needs more than its own pairs
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         encoder = encoder or build.tuned_skeleton(config, self.source)
@@ -52,10 +54,11 @@ class Measurements:
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
         size, val = (self.datasets.train.size, self.datasets.val) if self.datasets else (None, None)
         parent = psutil.Process().parent()
+        batch_size = min(config.train.batch_size, size or config.train.batch_size)
         work = Workload(
             model=footprint(encoder, self.profile),
             inputs=self.source.preprocessing,
-            batch_size=min(config.train.batch_size, size or config.train.batch_size),
+            batch_size=batch_size,
             text_load=self._text_load(encoder),
             state_bytes=functools.cache(algorithm.state_bytes),
             update_temporaries=algorithm.temporaries * (not is_gpu(self.device)),
@@ -72,9 +75,17 @@ class Measurements:
             world=self.job.world,
             local_world=self.job.local_world,
             is_sharded=is_sharded,
+            extra_texts=self.extra_captions(config)
+            + batch_size * (self.bank.most_negatives if self.bank else 0),
+            has_average=bool(config.train.ema),
+            is_blended=config.train.blend != 1,
         )
         _refuse_impossible(config, work)
         return Planner(work, config.memory, config.data, self.limits)
+
+    def extra_captions(self, config: Config) -> int:
+        available, wanted = len(self.bank.captions) if self.bank else SAMPLES_READ, config.loss.extra_captions
+        return available if isinstance(wanted, str) else min(wanted, available)
 
     def _text_load(self, encoder: Encoder) -> Callable[[int], float]:
         if not self.captions:
@@ -112,11 +123,16 @@ def measure(
         )
     captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
     general = open_general(config) if datasets else None
+    bank = None
+    if datasets and (config.loss.extra_captions or config.data.negative_key or config.data.multi_label):
+        bank = CaptionBank.of(datasets.train, config.seed)
     source.preprocessing.tokenize(captions)
     allocator.trim()
     limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
     runtime_bytes = psutil.Process().memory_info().rss
-    return Measurements(source, datasets, general, device, job, activations, captions, runtime_bytes, limits)
+    return Measurements(
+        source, datasets, general, device, job, activations, captions, runtime_bytes, limits, bank
+    )
 
 
 def scored_samples(*datasets: Dataset | None) -> int:
@@ -128,11 +144,14 @@ def _refuse_impossible(config: Config, work: Workload) -> None:
     memory = config.memory
     recomputes = memory.recompute_image_blocks or memory.recompute_text_blocks
     if not work.can_chunk and (
-        work.world > 1 or recomputes or (memory.chunk_size or work.own_batch) < work.own_batch
+        work.world > 1
+        or recomputes
+        or work.extra_texts
+        or (memory.chunk_size or work.own_batch) < work.own_batch
     ):
         raise ConfigError(
-            "BatchNorm statistics that train have no exact form under chunks, checkpointing or several "
-            "processes.\nUse model.freeze_batch_norm=true."
+            "BatchNorm statistics that train have no exact form under chunks, checkpointing, extra captions "
+            "or several processes.\nUse model.freeze_batch_norm=true."
         )
     if memory.frozen_bf16 and not work.can_narrow:
         raise ConfigError(

@@ -55,6 +55,16 @@ class Workload:
     world: int = 1
     local_world: int = 1
     is_sharded: bool = False
+    extra_texts: int = 0  # the most in one batch, over all ranks
+    has_average: bool = False
+    is_blended: bool = False
+
+    def is_chunked(self, plan: Plan) -> bool:
+        return plan.chunk_size < self.own_batch or self.extra_texts > 0
+
+    def is_in_buckets(self, plan: Plan) -> bool:
+        """With one chunk, DDP writes each gradient straight into its bucket."""
+        return self.world > 1 and not self.is_sharded and not self.is_chunked(plan)
 
     @property
     def own_batch(self) -> int:

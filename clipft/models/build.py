@@ -9,7 +9,7 @@ import PIL
 import torch
 from torch import Tensor
 
-from clipft.checkpoint.format import WEIGHTS, Checkpoint
+from clipft.checkpoint.format import AVERAGE, WEIGHTS, Checkpoint
 from clipft.config.schema import Config
 from clipft.errors import ConfigError
 from clipft.models.backends import open_source
@@ -20,6 +20,7 @@ from clipft.models.lora import lora_scale
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.tuning import apply_tuning
+from clipft.models.weights import digest_of_weights
 from clipft.parallel.strategies import Strategy
 from clipft.util.devices import is_gpu
 from clipft.util.host import cache_root
@@ -30,9 +31,9 @@ def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
     if checkpoint is None:
         return StoredModel(open_source(config.model, config.seed))
     source = open_source(config.model, config.seed, checkpoint.base)
-    return StoredModel(
-        source, checkpoint.tensors(WEIGHTS), checkpoint.state.frozen_digest, lora_scale(config.tune)
-    )
+    tuned = {**checkpoint.tensors(WEIGHTS), **(checkpoint.tensors(AVERAGE) if config.train.ema else {})}
+    digest = checkpoint.state.frozen_digest
+    return StoredModel(source, tuned, digest, lora_scale(config.tune), config.train.blend)
 
 
 def skeleton(config: Config, source: ModelSource) -> Encoder:
@@ -76,20 +77,24 @@ def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict
     if not is_gpu(encoder.device):
         sides = {"image": is_fixed, "text": True}
         return {side: fixed for side, fixed in sides.items() if encoder.towers[side].has_cacheable_part}
-    # A GPU computes a caption, or a picture's every token, about as fast as the host could read them back.
+    # A GPU computes a batch's captions, or a picture's every token, as fast as the host reads them back.
     train = config.train
     repeats = train.steps * train.batch_size > (samples or math.inf) if train.steps else train.epochs > 1
-    return {"image": True} if is_fixed and repeats and encoder.image.caches_one_row else {}
+    wanted = {"image": is_fixed and repeats, "text": bool(config.loss.extra_captions)}
+    return {side: True for side, pays in wanted.items() if pays and encoder.towers[side].caches_one_row}
 
 
 def attach_feature_caches(
-    config: Config, encoder: Encoder, source: ModelSource, frozen_digest: str, sides: Mapping[str, bool]
+    config: Config, encoder: Encoder, stored: StoredModel, sides: Mapping[str, bool]
 ) -> None:
+    """A tower's cache depends on its own frozen weights alone, so runs that differ elsewhere share it."""
     arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
-    folder = cache_root(config.cache.dir) / "features"
+    folder, weights = cache_root(config.cache.dir) / "features", stored.unmerged() if sides else {}
     for side, in_training in sides.items():
         tower = encoder.towers[side]
-        identity = (source.identity(), frozen_digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
+        frozen = (name for name, depth in tower.layers.depths.items() if depth < tower.frozen_depth)
+        digest = digest_of_weights(weights, frozen)
+        identity = (stored.source.identity(), digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
         tower.cache = FeatureCache(folder, repr(identity), config.cache.features)
         tower.cache_in_training = in_training
 

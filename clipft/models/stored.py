@@ -28,6 +28,7 @@ class StoredModel:
     tuned: Tensors | None = None
     frozen_digest: str | None = None
     lora_scale: float = 1.0
+    blend: float = 1.0  # `train.blend`, which every `alpha` multiplies
 
     @property
     def table(self) -> WeightTable:
@@ -52,6 +53,7 @@ class StoredModel:
 
     def weights(self, alpha: float = 1.0) -> dict[str, LazyTensor]:
         """fp32 weights with LoRA merged: `alpha` × the fine-tune + (1 - `alpha`) × the base (WiSE-FT)."""
+        alpha *= self.blend
         if alpha == 0:
             return self.base()
         tuned = self.table.select(lora.merged(self.unmerged(), self.lora_scale), "the checkpoint")

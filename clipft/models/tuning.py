@@ -81,8 +81,8 @@ def _lowest_trained_depth(tower: Tower, tune: TuneConfig, blocks: int | None) ->
     layers = tower.layers
     if tune.mode == "full":
         return STEM
-    if tune.mode == "head":
-        return layers.head
     if blocks == 0:
         return layers.head + 1
+    if tune.mode == "head":
+        return layers.head
     return max(layers.norm - (blocks or len(layers.blocks)), STEM + 1)

@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 from rich import box
 from rich import progress as bars
@@ -20,6 +21,7 @@ PLAIN_LINE_SECONDS = 10.0
 # Control characters, text-direction overrides, and the surrogates of undecodable file names.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _live: list[Console] = []
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def escape(text: object) -> str:
@@ -30,13 +32,23 @@ def escape_html(text: object) -> str:
     return html.escape(escape(text))
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drops what is said and warned of, for work that will be repeated aloud."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def say(text: str) -> None:
-    if is_first_rank():
+    if is_first_rank() and not _is_quiet.get():
         _print(text, "", stderr=False)
 
 
 def warn(text: str) -> None:
-    if is_first_rank():
+    if is_first_rank() and not _is_quiet.get():
         _print(f"Warning: {text}", "yellow", stderr=True)
 
 

@@ -2,14 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from clipft.reporting import fit_text
 from clipft.reporting.charts import line_chart
 from clipft.reporting.console import escape_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
+from clipft.reporting.report_examples import example_sections, table
 from clipft.reporting.score_table import score_name, score_rows
 from clipft.util.files import read_json, replacing
 from clipft.util.units import GIB, format_bytes, format_seconds
@@ -19,7 +21,9 @@ _SKIPS_SHOWN = 200
 _CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
 
 
-def write_report(folder: Path, summary: Mapping[str, Any], verdict: Sequence[str]) -> None:
+def write_report(
+    folder: Path, summary: Mapping[str, Any], verdict: Sequence[str], fit: fit_text.Record | None
+) -> None:
     facts = (
         f"{summary['model']} · {summary['status'].replace('_', ' ')} at step {summary['steps']:,} of "
         f"{summary['total_steps']:,} · {format_seconds(summary['seconds'])} · "
@@ -38,20 +42,14 @@ def write_report(folder: Path, summary: Mapping[str, Any], verdict: Sequence[str
         *(f"<p>{escape_html(line)}</p>" for line in verdict),
         "</div>",
         _scores(summary),
+        *example_sections(read_json(folder / EXAMPLES)),
+        _trials(fit),
         f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
-        _examples(read_json(folder / EXAMPLES)),
         _skipped(folder),
         f"<details><summary>Config</summary><pre>{escape_html(config)}</pre></details>",
     ]
     with replacing(folder / "report.html") as temporary:
         temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are markup already."""
-    head = "".join(f"<th>{name}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
 
 
 def _charts(folder: Path, summary: Mapping[str, Any]) -> str:
@@ -83,28 +81,20 @@ def _scores(summary: Mapping[str, Any]) -> str:
     if not names:
         return ""
     rows = ([escape_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
-    return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + _table(["", *names], rows)
+    return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + table(["", *names], rows)
 
 
-def _examples(examples: Mapping[str, Any]) -> str:
-    names = [name for name in ("before", "after") if examples.get(name)]
-    by_query: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in names:
-        for example in examples[name]:
-            by_query[example["query"]][name] = "".join(map(_picture, example["pictures"]))
-    rows = (
-        [escape_html(query), *(found.get(name, "") for name in names)] for query, found in by_query.items()
-    )
+def _trials(fit: fit_text.Record | None) -> str:
+    if not fit:
+        return ""
     note = (
-        "<h2>What captions retrieve</h2><p>The top pictures, best first. A green frame marks a right one.</p>"
+        f"Each trial was judged on {fit['held_out']:,} pictures that were set aside from the training data. "
+        "The score is the probability given to a right answer, and drift is how far the embeddings moved. "
+        "The winner was chosen by these figures, so they flatter it."
     )
-    return note + _table(["caption", *names], rows) if names else ""
-
-
-def _picture(picture: Mapping[str, Any]) -> str:
-    key, kind = escape_html(picture["key"]), "right" if picture["is_right"] else ""
-    source = f"data:image/jpeg;base64,{escape_html(picture['jpeg'])}"
-    return f'<img class="{kind}" alt="{key}" title="{key}" src="{source}">'
+    rows = (map(escape_html, row) for row in fit_text.trial_rows(fit))
+    command = f"<pre>{escape_html(fit_text.train_command(fit))}</pre>" if fit["winner"] is not None else ""
+    return f"<h2>What fit tried</h2><p>{note}</p>{table(fit_text.TRIAL_HEADINGS, rows)}{command}"
 
 
 def _skipped(folder: Path) -> str:
@@ -116,4 +106,4 @@ def _skipped(folder: Path) -> str:
     if not shown:
         return "<h2>Skipped samples</h2><p>None.</p>"
     note = f"<p>{len(shown) + sum(1 for _ in lines):,} in all; {SKIPPED} lists every one.</p>"
-    return "<h2>Skipped samples</h2>" + note + _table(["key", "source", "reason"], shown)
+    return "<h2>Skipped samples</h2>" + note + table(["key", "source", "reason"], shown)

@@ -1,5 +1,7 @@
 """Scores as rows of text, for the terminal, the report and the model card."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ _NAMES = {
     },
     "mean_recall": "mean recall",
 }
+_CANDIDATES = {"zero_shot": "classes", "image_to_text": "captions", "text_to_image": "images"}
 _HEADLINES = ("zero_shot_top1", "image_to_text_r1", "text_to_image_r1")
 
 
@@ -37,8 +40,14 @@ def score_name(name: str) -> str:
 
 def _rows(prefix: str, names: tuple[str, ...], columns: tuple[Mapping[str, Any], ...]) -> Iterator[list[str]]:
     for name in names:
-        if any(name in column for column in columns):
+        if any(name in column and not _is_certain(name, column) for column in columns):
             yield [prefix + _NAMES[name], *(_cell(name, column) for column in columns)]
+
+
+def _is_certain(name: str, scores: Mapping[str, Any]) -> bool:
+    """Such as the top 5 of five classes, which every model gets right."""
+    cut = re.fullmatch(r"(\w+)_(?:r|top)(5|10)", name)
+    return bool(cut and scores.get(_CANDIDATES[cut[1]], math.inf) <= int(cut[2]))
 
 
 def _cell(name: str, scores: Mapping[str, Any]) -> str:

@@ -5,18 +5,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from clipft.config.schema import Config
+from clipft.reporting.fit_text import Record, why_the_base
 from clipft.reporting.score_table import score_name
 
 _FEW_PICTURES = 100  # with fewer, an accuracy's interval is about ten points wide on each side
 
 
-def verdict_lines(config: Config, summary: Mapping[str, Any], best_score: float) -> list[str]:
+def verdict_lines(
+    config: Config, summary: Mapping[str, Any], best_score: float, fit: Record | None = None
+) -> list[str]:
     """The verdict first, then the reasons to doubt it, then what to try."""
+    if fit and fit["winner"] is None:
+        return [*verdict_lines(config, summary, best_score)[:1] * bool(summary["verdict"]), why_the_base(fit)]
     evaluate = command(config, "eval", f"ckpt={summary['run_dir']}")
     if not (summary["before"] or summary["after"]):
         return [
             "Nothing was measured, so it is not known whether the model is better.",
-            f"To measure it, train with data.val_fraction=0.1, or run: {evaluate} data.val=HELD_OUT_DATA",
+            f"To measure it, add data.val_fraction=0.1, or run: {evaluate} data.val=HELD_OUT_DATA",
         ]
     if not summary["verdict"]:
         return [f"There is no verdict, since only one end of the run was scored. Run: {evaluate}"]
@@ -36,8 +41,15 @@ def _doubts(summary: Mapping[str, Any]) -> Iterator[str]:
             f"The training data holds {shared:,} of the validation pictures too, which flatters the score. "
             "Take them out, or use data.val_fraction."
         )
-    if (pictures := summary["after"]["images"]) < _FEW_PICTURES and summary["verdict"] == "unclear":
+    if summary["verdict"] == "unclear":
+        yield from size_doubts(summary["after"])
+
+
+def size_doubts(scores: Mapping[str, Any]) -> Iterator[str]:
+    if (pictures := scores["images"]) < _FEW_PICTURES:
         yield f"A validation set of {pictures} picture{'s' * (pictures != 1)} is too small to tell."
+    if min(scores["captions"], scores.get("classes", 2)) == 1:
+        yield "There is only one possible answer, so any model scores 1.000."
 
 
 def _advice(config: Config, summary: Mapping[str, Any], best_score: float) -> Iterator[str]:
@@ -45,11 +57,17 @@ def _advice(config: Config, summary: Mapping[str, Any], best_score: float) -> It
     if best not in (None, summary["steps"]) and best_score > summary["before"][summary["metric"]]:
         export = command(config, "export", "ckpt=best", f"run.dir={run}", "out=best-model")
         yield f"Step {best} scored best, and model/ holds the last step. To get it: {export}"
+    elif "chosen" in summary:
+        if summary["verdict"] != "better":
+            yield (
+                "It was better on a part of the training data. Check that the validation data is of the same "
+                "kind, or bring more of both."
+            )
     elif summary["verdict"] == "worse":
         lower = (config.optim.lr or 0.0) / 5
         yield (
             f"Keep the base model, or train again with a lower rate, such as optim.lr={lower:.1g}. "
-            "`clipft inspect` shows whether the captions match their pictures."
+            "`clipft fit` chooses the rate, and `clipft inspect` shows what is wrong with the data."
         )
     elif summary["verdict"] == "unclear":
         longer = command(config, "resume", f"ckpt={run}", f"train.steps={4 * summary['steps']}")

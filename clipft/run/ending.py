@@ -1,20 +1,25 @@
 """What a launch leaves behind: `model/`, `summary.json` and `report.html`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
+from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.inference.verdict import measure_change, verdict_of
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Limits
 from clipft.models.build import stored_model
+from clipft.parallel.group import Group
 from clipft.reporting import console
+from clipft.reporting.fit_text import Record, train_command
 from clipft.reporting.report import write_report
 from clipft.reporting.score_table import score_rows
 from clipft.reporting.verdict_text import command, verdict_lines
+from clipft.run.request import Request
 from clipft.training.stops import OutOfTime
 from clipft.util import files
 
@@ -47,23 +52,39 @@ class Ending:
         return "finished" if self.state.is_complete else "stopped_early"
 
 
-def conclude(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
+def conclude(request: Request, run: RunFolder, ending: Ending, watchdog: Watchdog) -> dict[str, Any]:
+    config, fit = request.config, asdict(request.fit) if request.fit else None
     if not ending.error:
         stored = stored_model(config, run.checkpoints()[ending.state.step])
         with files.replacing(run.path / "model") as folder:
             stored.source.write_model(folder, stored.table.with_aliases(stored.weights()))
     summary = _summary(config, run, ending, watchdog)
-    verdict = verdict_lines(config, summary, ending.best_score)
+    if fit:
+        summary["chosen"] = as_overrides(fit["chosen"])
+    verdict = verdict_lines(config, summary, ending.best_score, fit)
     try:
         files.write_json(run.path / "summary.json", summary)
-        write_report(run.path, summary, verdict)
+        write_report(run.path, summary, verdict, fit)
     except ClipftError as error:
         if not ending.error:
             raise
         console.warn(str(error).splitlines()[0])  # the run's own failure matters more
-    _announce(config, run, ending, summary)
+    _announce(config, run, ending, summary, fit)
     if not ending.error:
         console.say("\n" + "\n".join(verdict))
+    return summary
+
+
+def conclude_search(config: Config, run: RunFolder, stop: ClipftError, group: Group) -> dict[str, Any]:
+    """For a launch of `fit` that stops before it has chosen."""
+    summary = {"status": _STATUSES[type(stop)], "verdict": None, "chosen": None, "steps": 0}
+    summary |= {"model": config.model.name, "run_dir": str(run.path), "message": str(stop)}
+    group.first(partial(files.write_json, run.path / "summary.json", summary))
+    console.say(
+        f"The trials so far are saved. Continue with: {command(config, 'resume', f'ckpt={run.path}')}"
+    )
+    if not isinstance(stop, OutOfTime):
+        raise stop
     return summary
 
 
@@ -100,7 +121,9 @@ def _summary(config: Config, run: RunFolder, ending: Ending, watchdog: Watchdog)
     }
 
 
-def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str, Any]) -> None:
+def _announce(
+    config: Config, run: RunFolder, ending: Ending, summary: dict[str, Any], fit: Record | None
+) -> None:
     if summary["skipped"]:
         console.warn(
             f"{summary['skipped']:,} samples were left out; {run.path / 'skipped.jsonl'} names them."
@@ -117,4 +140,6 @@ def _announce(config: Config, run: RunFolder, ending: Ending, summary: dict[str,
         console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))
     if ending.status == "stopped_early":
         console.say(f"Stopped early, after {config.eval.patience} evaluations without a new best.")
+    if fit and fit["winner"] is not None:
+        console.say(f"Chosen: {train_command(fit)}")
     console.say(f"Model: {run.path / 'model'}\nReport: {run.path / 'report.html'}")

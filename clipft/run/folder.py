@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from clipft.checkpoint.fit_record import FIT
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import LogConfig
@@ -33,7 +34,10 @@ def claim(request: Request, group: Group, stack: contextlib.ExitStack) -> tuple[
                 f"Rank {group.rank} cannot see {first.checkpoint.path}. Put run.dir on a shared disk."
             )
     run = group.first(lambda: _lock(first, stack))
-    return replace(request, origin=first.origin).in_folder(str(run.path)), run
+    request = replace(request, origin=first.origin, fit=first.fit)
+    if first.fit:  # a restart may have found the recipe chosen
+        request = replace(request, config=first.config)
+    return request.in_folder(str(run.path)), run
 
 
 def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, Any]]:
@@ -47,6 +51,10 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
     # Trackers know a run by its id. A new folder is a new run, which may branch off an earlier one.
     run.note(id=(_is_in_place(request, run) and run.header.get("id")) or uuid.uuid4().hex[:12])
     readings.clear(run)
+    if request.fit:
+        request.fit.write(run.path)
+    else:  # a `fit` that failed to start in this folder must not be taken for this run's
+        (run.path / FIT).unlink(missing_ok=True)
     has_history = request.checkpoint is not None and (earlier != run or _is_in_place(request, run))
     carry_over(earlier.path, run.path, state.step if has_history else None)
     for stale in ("summary.json", "report.html"):

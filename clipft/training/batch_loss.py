@@ -1,9 +1,12 @@
 """The loss of a global batch, and each chunk's share of its gradient."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from clipft.losses.contrastive import Pairs
@@ -25,6 +28,7 @@ class BatchLoss:
         self.last = list(outs)[-1]
         self.scale = outs[self.last].scale.detach()
         self.contrastive = self.similarity = self.captions = torch.zeros_like(self.scale)
+        self.agreement = self.scale.new_zeros(0)
         self.grads: dict[tuple[MicroBatch, str], Tensor] = {}
         if objective.contrastive_weight:
             self._contrast(outs)
@@ -36,14 +40,15 @@ class BatchLoss:
             captions = out.caption_loss * (not chunk.is_filler)
             self.captions = self.captions + captions.detach()
             share = captions * (self.objective.caption_weight / max(1, self.batch.caption_targets))
-        for name, rows in out.embeddings.items():
-            share = share + (chunk.real(rows) * self.grads.get((chunk, name), 0)).sum()
+        for name, rows in chunk.embeddings(out).items():
+            share = share + (rows * self.grads.get((chunk, name), 0)).sum()
         # Ranks average their gradients. Each has a part of the towers' gradient, and all of the scalars'.
         share = share * self.group.world + out.scale * self.grads.get((chunk, "scale"), 0)
         return share if out.bias is None else share + out.bias * self.grads.get((chunk, "bias"), 0)
 
     def metrics(self) -> dict[str, Tensor]:
         metrics = {"loss": self.contrastive, "temperature": 1 / self.scale, "similarity": self.similarity}
+        metrics["agreement"] = self.agreement
         if self.batch.caption_targets:
             metrics["caption_loss"] = self.group.sum(self.captions) / self.batch.caption_targets
             metrics["loss"] = self.contrastive + self.objective.caption_weight * metrics["caption_loss"]
@@ -51,24 +56,34 @@ class BatchLoss:
 
     def _contrast(self, outs: Mapping[MicroBatch, Encoded]) -> None:
         group, last = self.group, outs[self.last]
-        own = {
-            name: [chunk.real(out.embeddings[name].detach()) for chunk, out in outs.items()]
-            for name in last.embeddings
+        own: dict[str, dict[MicroBatch, Tensor]] = defaultdict(dict)
+        for chunk, out in outs.items():
+            for name, part in chunk.embeddings(out).items():
+                own[name][chunk] = part.detach()
+        counts = group.gather({name: sum(map(len, parts.values())) for name, parts in own.items()})
+        rows = {
+            name: group.all_rows(torch.cat(list(parts.values())), [each[name] for each in counts])
+            for name, parts in own.items()
         }
-        counts = group.gather({name: sum(map(len, parts)) for name, parts in own.items()})
-        rows = {name: group.all_rows(torch.cat(own[name]), [each[name] for each in counts]) for name in own}
         scalars = {"scale": last.scale, "bias": self.contrastive if last.bias is None else last.bias}
         texts = sum(len(tensor) for name, tensor in rows.items() if name != "image")
         self.contrastive, grads = self.objective(rows | scalars, self._pairs(texts))
-        self.similarity = rows["image"].mean(0).square().sum()  # the mean cosine between two pictures
+        image, text = rows["image"], rows["text"]
+        self.similarity = (centre := image.mean(0)).square().sum()  # the mean cosine between two pictures
+        self.agreement = F.cosine_similarity(image - centre, text - text.mean(0))
 
         self.grads |= {(self.last, name): grads[name] for name in scalars}
         for name, parts in own.items():
             mine = grads[name].split([each[name] for each in counts])[group.rank]
-            by_chunk = zip(outs, mine.split([len(part) for part in parts]), strict=True)
+            by_chunk = zip(parts, mine.split([len(part) for part in parts.values()]), strict=True)
             self.grads |= {(chunk, name): grad for chunk, grad in by_chunk}
 
     def _pairs(self, texts: int) -> Pairs:
-        """Texts past the captions get an id that no caption has, so they are negatives for every picture."""
-        caption_ids = np.pad(self.batch.caption_ids, (0, texts - self.batch.size), constant_values=-1)
-        return Pairs(*(to_device(ids, self.scale.device) for ids in (self.batch.image_ids, caption_ids)))
+        batch, on_device = self.batch, partial(to_device, device=self.scale.device)
+        ids = np.concatenate([batch.caption_ids, batch.extra.ids]) if batch.extra else batch.caption_ids
+        # Any text with no id of its own gets one that no caption has, and is wrong for every picture.
+        ids = np.pad(ids, (0, texts - len(ids)), constant_values=-2)
+        also_right = (
+            on_device(batch.extra.also_right) if batch.extra and batch.extra.also_right.size else None
+        )
+        return Pairs(on_device(batch.image_ids), on_device(ids), also_right)

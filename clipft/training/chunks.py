@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from clipft.errors import DoesNotFitError
-from clipft.models.encoder import Chunk
+from clipft.models.encoder import Chunk, Encoded
 from clipft.parallel.strategies import Strategy
 from clipft.reporting import console
 from clipft.training.feed import GlobalBatch
@@ -23,9 +24,14 @@ class MicroBatch:
     inputs: Callable[[], Chunk]
     seed: int
     is_filler: bool  # made up, so that this rank makes as many passes as the others
+    is_extra: bool = False  # holds extra texts, and no pairs
 
-    def real(self, rows: Tensor) -> Tensor:
-        return rows[:0] if self.is_filler else rows
+    def embeddings(self, out: Encoded) -> dict[str, Tensor]:
+        """The rows that count, under the names that the loss knows them by."""
+        return {
+            "extra" if self.is_extra else name: rows[:0] if self.is_filler else rows
+            for name, rows in out.embeddings.items()
+        }
 
 
 @dataclass
@@ -37,25 +43,38 @@ class Chunker:
     filler: Chunk
     seed: int
     strategy: Strategy
+    texts_per_pair: int = 1  # extra texts of full length that take the room of one pair
 
     def split(self, batch: GlobalBatch, step: int) -> list[MicroBatch]:
-        """Filled from the end, because the last chunk is the only one that is not encoded twice."""
-        own, spans, stop = batch.own, [], len(batch.own)
+        """The extra texts, then the pairs. The last chunk is the only one that is not encoded twice."""
+        own = batch.own
+        # A picture's dropped patches depend on neither its chunk nor its rank.
+        seeds = scramble(own.image_ids.astype(np.uint64), self.seed, "patches", step)
+        pairs = self._cut(own.tokens, partial(own.chunk, seeds=seeds), step, is_extra=False)
+        if not (batch.extra and len(batch.extra.ids)):
+            return pairs
+        tokens = batch.extra.own_tokens
+        return self._cut(tokens, lambda span: Chunk(tokens=tokens[span]), step, is_extra=True) + pairs
+
+    def _cut(
+        self, tokens: np.ndarray, take: Callable[[slice], Chunk], step: int, *, is_extra: bool
+    ) -> list[MicroBatch]:
+        """Filled from the end, so that the last chunk is full."""
+        size, spans, stop = self.size * (self.texts_per_pair if is_extra else 1), [], len(tokens)
         while stop:
-            start = max(0, stop - self.size)
-            while stop - start > 1 and self.is_too_long(own.tokens[start:stop]):
+            start = max(0, stop - size)
+            while stop - start > 1 and not is_extra and self.is_too_long(tokens[start:stop]):
                 start += max(1, (stop - start) // 8)
             spans.append(slice(start, stop))
             stop = start
         spans += [slice(0, 0)] * (self.strategy.passes(max(1, len(spans))) - len(spans))
-        # A picture's dropped patches depend on neither its chunk nor its rank.
-        seeds = scramble(own.image_ids.astype(np.uint64), self.seed, "patches", step)
+        filler = Chunk(tokens=self.filler.tokens) if is_extra else self.filler
 
         def micro_batch(number: int, span: slice) -> MicroBatch:
-            seed = draw(self.seed, "dropout", step, self.strategy.group.rank, number)
-            if not span.stop:
-                return MicroBatch(lambda: self.filler, seed, is_filler=True)
-            return MicroBatch(lambda: own.chunk(span, seeds), seed, is_filler=False)
+            seed = draw(self.seed, "extra" if is_extra else "dropout", step, self.strategy.group.rank, number)
+            return MicroBatch(
+                partial(take, span) if span.stop else lambda: filler, seed, not span.stop, is_extra
+            )
 
         return [micro_batch(number, span) for number, span in enumerate(reversed(spans))]
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from clipft.checkpoint.state import RunState
 from clipft.data.batch import Batch, Position, Skip
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.towers import Images
 from clipft.parallel.group import Group
+from clipft.training.negatives import Annotations, ExtraTexts, Negatives, ids_of
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
 
 _JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
@@ -37,6 +37,8 @@ class LocalBatch:
     epoch: int
     following: Position
     extras: list[Mapping[str, Any]]
+    pairs: list[tuple[str, str]]  # each row's key and caption
+    annotations: Annotations | None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -56,6 +58,8 @@ class GlobalBatch:
     caption_targets: int
     keys: list[str]
     skipped: list[Skip]
+    pairs: list[tuple[str, str]]
+    extra: ExtraTexts | None
 
     @property
     def size(self) -> int:
@@ -69,9 +73,10 @@ class GlobalBatch:
         state.skipped += len(self.skipped)
 
 
-def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
-    captions = np.array([xxhash.xxh3_64_intdigest(row.tobytes()) >> 1 for row in batch.tokens], np.int64)
+def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) -> LocalBatch:
+    captions = ids_of(batch.tokens)
     order = np.argsort(captions, kind="stable")
+    image_ids = batch.image_ids[order]
     images: Images = batch.images
     if is_gpu(encoder.device) and isinstance(images, np.ndarray) and images.nbytes <= MAX_PINNED_BATCH_BYTES:
         # It stays a tensor, so that torch knows to keep the pinned block until its copies have ended.
@@ -82,7 +87,7 @@ def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
         images=images,
         image_rows=order if images is batch.images else None,
         tokens=batch.tokens[order],
-        image_ids=batch.image_ids[order],
+        image_ids=image_ids,
         caption_ids=captions[order],
         caption_targets=encoder.caption_targets(batch.tokens),
         keys=batch.keys,
@@ -90,12 +95,17 @@ def arrange(batch: Batch, encoder: Encoder) -> LocalBatch:
         epoch=batch.epoch,
         following=batch.following,
         extras=[batch.extras[row] for row in order],
+        pairs=[(batch.keys[row], batch.captions[row]) for row in order] if batch.captions else [],
+        annotations=negatives.annotate([batch.samples[i] for i in order], image_ids) if negatives else None,
     )
 
 
-def share(own: LocalBatch, group: Group) -> GlobalBatch:
-    parts = group.gather((own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped))
-    image_ids, caption_ids, targets, keys, skipped = zip(*parts, strict=True)
+def share(own: LocalBatch, group: Group, negatives: Negatives | None = None) -> GlobalBatch:
+    told = own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped, own.pairs
+    image_ids, caption_ids, targets, keys, skipped, pairs = zip(*group.gather(told), strict=True)
+    extra, place = None, (own.following.epoch, own.following.sample)
+    if negatives and own.annotations:
+        extra = negatives.for_batch(own.annotations, np.concatenate(caption_ids), place, group)
     return GlobalBatch(
         own=own,
         image_ids=np.concatenate(image_ids),
@@ -103,6 +113,8 @@ def share(own: LocalBatch, group: Group) -> GlobalBatch:
         caption_targets=sum(targets),
         keys=[key for part in keys for key in part],
         skipped=[skip for part in skipped for skip in part],
+        pairs=[pair for part in pairs for pair in part],
+        extra=extra,
     )
 
 
@@ -113,6 +125,7 @@ def feed(
     on_skips: Callable[[GlobalBatch], None],
     *,
     ahead: bool,
+    negatives: Negatives | None = None,
 ) -> Generator[GlobalBatch, None, None]:
     """With `ahead`, a thread has the next batch ready. What one rank's loader raises, all ranks raise."""
 
@@ -120,13 +133,13 @@ def feed(
         if is_gpu(encoder.device):  # or pinning from a new thread would open a context on the first GPU
             runtime(encoder.device).set_device(encoder.device)
         with contextlib.closing(batches):
-            yield from map(partial(arrange, encoder=encoder), batches)
+            yield from map(partial(arrange, encoder=encoder, negatives=negatives), batches)
 
     with contextlib.closing(_one_ahead(arranged()) if ahead else arranged()) as local:
         while True:
             with group.together():
                 own = next(local)
-            batch = share(own, group)
+            batch = share(own, group, negatives)
             if batch.skipped:
                 with group.together():
                     on_skips(batch)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from clipft.losses.objective import Objective
 from clipft.models.encoder import Chunk, Encoded, Encoder
+from clipft.optim.averaging import MovingAverage
 from clipft.optim.optimizer import Optimizer
 from clipft.parallel.strategies import Strategy
 from clipft.training.batch_loss import BatchLoss
@@ -25,6 +26,7 @@ class TrainStep:
     chunker: Chunker
     objective: Objective
     optimizer: Optimizer
+    average: MovingAverage | None = None
 
     def __call__(self, batch: GlobalBatch, number: int, lr: float) -> dict[str, Tensor]:
         """Make one update. If memory runs out, the batch is repeated in smaller chunks."""
@@ -33,7 +35,10 @@ class TrainStep:
             self.encoder.zero_grad()
             self.chunker.shrink(batch, number)
         with explaining_out_of_memory(f"in the update of step {number}", RESUME_ADVICE):
-            return metrics | self.optimizer.step(lr, metrics["loss"])
+            metrics |= self.optimizer.step(lr, metrics["loss"])
+        if self.average:
+            self.average.update(number)
+        return metrics
 
     def backward(self, batch: GlobalBatch, number: int) -> dict[str, Tensor]:
         """Leave the whole batch's gradient on the weights. Only the last chunk is encoded just once."""

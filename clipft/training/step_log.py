@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from clipft.reporting import console
 from clipft.reporting.journal import Journal
 from clipft.training.feed import GlobalBatch
 from clipft.training.health import Health
+from clipft.training.suspects import Suspects
 from clipft.util.devices import is_gpu, runtime
 from clipft.util.units import format_bytes, format_seconds
 
@@ -26,18 +28,21 @@ class PendingMetrics:
     """A step's numbers on their way to the host. Reading them waits for that step, and not for later ones."""
 
     def __init__(self, metrics: dict[str, Tensor]) -> None:
-        device, self._names = metrics["loss"].device, list(metrics)
-        values = torch.stack([value.float() for value in metrics.values()])
+        device, self._names = metrics["loss"].device, [name for name in metrics if name != "agreement"]
+        scalars = torch.stack([metrics[name].float() for name in self._names])
+        values = torch.cat([scalars, metrics["agreement"]])
         self._values, self._copied = values.to("cpu", non_blocking=is_gpu(device)), None
         if is_gpu(device):
             # A blocking event sleeps, where a plain one would spin on a core that the workers need.
             gpu = runtime(device)
             self._copied = gpu.current_stream(device).record_event(gpu.Event(blocking=True))
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> tuple[dict[str, float], list[float]]:
+        """The scalars by name, and each pair's agreement."""
         if self._copied is not None:
             self._copied.synchronize()
-        return dict(zip(self._names, self._values.tolist(), strict=True))
+        values = self._values.tolist()
+        return dict(zip(self._names, values, strict=False)), values[len(self._names) :]
 
 
 class StepLog:
@@ -49,12 +54,13 @@ class StepLog:
         state: RunState,
         journal: Journal,
         health: Health,
+        suspects: Suspects,
         read_ram: Callable[[], int],
     ) -> None:
         self.config, self.state, self.journal, self.health = config, state, journal, health
-        self.read_ram = read_ram
+        self.suspects, self.read_ram = suspects, read_ram
         self._advance: Callable[..., None] = lambda n=1, detail="": None
-        self._pending: deque[tuple[dict[str, Any], PendingMetrics]] = deque()
+        self._pending: deque[tuple[dict[str, Any], PendingMetrics, Callable[[list[float]], None]]] = deque()
         self._times: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._speed, self._chunk_size = 0.0, state.plan["chunk_size"]
         self._restart_clock()
@@ -82,7 +88,8 @@ class StepLog:
         if self.state.plan["chunk_size"] != self._chunk_size:
             line["chunk_size"] = self._chunk_size = self.state.plan["chunk_size"]
         self.health.remember(batch.own)
-        self._pending.append((line, PendingMetrics(metrics)))
+        note_agreement = partial(self.suspects.add, batch.pairs, batch.image_ids)
+        self._pending.append((line, PendingMetrics(metrics), note_agreement))
         self._read_pending(leave=is_gpu(device))
 
     def flush(self) -> None:
@@ -91,8 +98,10 @@ class StepLog:
 
     def _read_pending(self, leave: int = 0) -> None:
         while len(self._pending) > leave:
-            line, metrics = self._pending.popleft()
-            self._record(line, metrics.read())
+            line, pending, note_agreement = self._pending.popleft()
+            metrics, agreement = pending.read()
+            note_agreement(agreement)
+            self._record(line, metrics)
 
     def _restart_clock(self) -> None:
         self._since, self._samples, self._host_bytes = time.monotonic(), 0, 0

@@ -26,6 +26,7 @@ class StopConditions:
     checkpoints: CheckpointManager
     check_ram: Callable[[], str | None]  # returns why the run must stop
     group: Group
+    deadline_key: str
     step_seconds: float | None = None
 
     @contextlib.contextmanager
@@ -43,7 +44,7 @@ class StopConditions:
             if self.deadline and self.step_seconds is not None:
                 needed = self.step_seconds + self.checkpoints.seconds_to_save
                 if time.time() + 1.5 * needed > self.deadline:
-                    raise OutOfTime("train.max_time is reached.")
+                    raise OutOfTime(f"{self.deadline_key} is reached.")
             if reason := self.check_ram():
                 raise NearRamLimit(
                     f"{reason}\nThe run stopped before the system had to kill it. "

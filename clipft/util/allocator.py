@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from clipft.util.host import is_busy
 from clipft.util.units import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -27,6 +28,9 @@ def configure() -> None:
     # Chunks and captions change shape, and CUDA's fixed segments would be left with holes that fit nothing.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # OpenMP's threads spin while they wait, which on a busy machine keeps the awaited thread off its core.
+    if "torch" not in sys.modules and is_busy():
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     _set_thresholds(*_RETURNING)
 
 

@@ -112,3 +112,9 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def is_busy() -> bool:
+    """Whether other programs leave less room than the cores that this process will use."""
+    idle_cores = (os.cpu_count() or 1) * (1 - psutil.cpu_percent(interval=0.1) / 100)
+    return idle_cores < usable_cores() - 0.5

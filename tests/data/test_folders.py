@@ -34,7 +34,7 @@ def test_captions_beside_images(tmp_path, load):
 def test_class_folders(tmp_path, load, above):
     names = ["sea_lake/1.jpg", "sea_lake/deep/2.jpg", "forest/1.jpg", ".ipynb_checkpoints/1.jpg"]
     (batch,) = evaluate(load(write_files(tmp_path, [(above + name, JPEG) for name in names]), template="{}!"))
-    assert batch.labels == ["forest", "sea lake", "sea lake"]
+    assert batch.labels == [["forest"], ["sea lake"], ["sea lake"]]
     assert batch.captions == [["forest!"], ["sea lake!"], ["sea lake!"]]
 
 

@@ -40,7 +40,9 @@ def test_coco_keeps_all_its_captions_and_eurosat_its_classes(real_data, load):
         sum(len(own) for batch in evaluate(load(real_data / "coco/captions.csv")) for own in batch.captions)
         == 415
     )
-    labels = Counter(label for batch in evaluate(load(real_data / "eurosat/val")) for label in batch.labels)
+    labels = Counter(
+        label for batch in evaluate(load(real_data / "eurosat/val")) for (label,) in batch.labels
+    )
     assert (len(labels), labels["sea lake"]) == (10, 30)
 
 

@@ -122,7 +122,7 @@ def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, images):
 def test_a_peft_adapter_on_the_base_equals_the_merged_model(family, alpha, images):
     from peft import PeftModel
 
-    run = zoo.trained(family, "tune=lora", "tune.rank=2")
+    run = zoo.trained(family, "tune=lora", "tune.rank=2", *["train.blend=0.8"] * (alpha != 1))
     clipft.export(ckpt=run, format="peft", alpha=alpha, out="adapter")
     clipft.export(ckpt=run, alpha=alpha, out="merged")
     adapted = PeftModel.from_pretrained(zoo.plain(family), "adapter").eval()

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -94,8 +94,11 @@ class Loader:
             dataset, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch
         )
 
-    def eval_batches(self, dataset: Dataset, batch_size: int) -> Generator[EvalBatch, None, None]:
-        return self._run(dataset, dataset.in_order(), batch_size, lambda job: job, self._eval_batch)
+    def eval_batches(
+        self, dataset: Dataset, batch_size: int, cached: CachedImages | None = None
+    ) -> Generator[EvalBatch, None, None]:
+        with_cache = functools.partial(replace, cached=cached)
+        return self._run(dataset, dataset.in_order(), batch_size, with_cache, self._eval_batch)
 
     def shed(self) -> str | None:
         """Halve the prefetch, or else the workers, to free memory. Dropped batches are decoded again."""
@@ -188,20 +191,23 @@ class Loader:
 
     def _training_batch(self, job: _Job) -> Batch:
         images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        samples, captions = [job.samples[row] for row in kept], [job.captions[row] for row in kept]
         if job.tokens:
             tokens = job.tokens.result()[kept]
         elif kept:
-            tokens = self.preprocessing.tokenize([job.captions[row] for row in kept])
+            tokens = self.preprocessing.tokenize(captions)
         else:
             tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
-        keys, extras = [job.samples[row].key for row in kept], [job.samples[row].extras for row in kept]
-        return Batch(images, tokens, image_ids, keys, skipped, job.epoch, job.following, extras)
+        keys, extras = [sample.key for sample in samples], [sample.extras for sample in samples]
+        return Batch(
+            images, tokens, image_ids, keys, skipped, job.epoch, job.following, extras, samples, captions
+        )
 
     def _eval_batch(self, job: _Job) -> EvalBatch:
         images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
         samples = [job.samples[row] for row in kept]
         keys, captions = [sample.key for sample in samples], [list(sample.captions) for sample in samples]
-        return EvalBatch(images, image_ids, keys, captions, [sample.label for sample in samples], skipped)
+        return EvalBatch(images, image_ids, keys, captions, [sample.labels for sample in samples], skipped)
 
 
 def _caption(sample: Sample, seed: int, slot: Slot) -> str:

@@ -1,4 +1,4 @@
-"""Holds out a share of the pictures for `data.val_fraction`."""
+"""Choose pictures at random by their digests, so that a picture's captions and copies stay together."""
 
 import numpy as np
 import xxhash
@@ -6,41 +6,80 @@ import xxhash
 from clipft.data.sample import Sample
 from clipft.data.storage.part import FetchEvents, Part
 from clipft.errors import DataError
-from clipft.util.hashing import digest_of, scramble
+from clipft.util.hashing import digest_of, permutation, scramble
+
+Sources = list[list[Part]]  # the parts of each `data.train` entry
 
 
 class Selection(Part):
-    """Some rows of another part."""
+    """Some rows of another part, whose pictures have `digests`."""
 
-    def __init__(self, whole: Part, rows: np.ndarray) -> None:
-        self.whole, self.rows = whole, rows
-        self.source, self.count, self.staged = whole.source, len(rows), whole.staged
+    def __init__(self, whole: Part, digests: np.ndarray, rows: np.ndarray) -> None:
+        self.whole, self.digests, self.rows = whole, digests, rows
+        self.source, self.count, self.staged, self.remote = (
+            whole.source,
+            len(rows),
+            whole.staged,
+            whole.remote,
+        )
         self.identity = digest_of(whole.identity, xxhash.xxh3_64_hexdigest(rows.astype("<u8").tobytes()))
 
     def sample(self, row: int) -> Sample:
         return self.whole.sample(int(self.rows[row]))
 
     def open(self, events: FetchEvents) -> Part:
-        return Selection(self.whole.open(events), self.rows) if self.staged else self
+        if not self.staged:
+            return self
+        return Selection(self.whole.open(events), self.digests, self.rows)
+
+    def picture_digests(self) -> np.ndarray:
+        return self.digests[self.rows]
 
 
-def split_by_image(
-    sources: list[list[Part]], fraction: float, seed: int
-) -> tuple[list[list[Part]], list[list[Part]]]:
-    """Training and validation parts. The split is by a picture's digest, so its copies stay together."""
-    hashes = [[scramble(part.picture_digests(), seed, "split") for part in parts] for parts in sources]
-    distinct = np.unique(np.concatenate([part_hashes for source in hashes for part_hashes in source]))
-    if len(distinct) < 2:
+class ShuffledPictures:
+    """The distinct pictures in a seeded order. Slices of that order share no picture."""
+
+    def __init__(self, sources: Sources, *context: int | str) -> None:
+        self._parts = [[(part, part.picture_digests()) for part in parts] for parts in sources]
+        self._context = context
+        every = np.concatenate([digests for parts in self._parts for _, digests in parts])
+        self._hashes = np.unique(scramble(every, *context))
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def __getitem__(self, span: slice) -> Sources:
+        chosen = self._hashes[span]
+
+        def select(part: Part, digests: np.ndarray) -> Part:
+            hashes = scramble(digests, *self._context)
+            return Selection(part, digests, np.flatnonzero((chosen[0] <= hashes) & (hashes <= chosen[-1])))
+
+        return [[select(*pair) for pair in parts] for parts in self._parts]
+
+
+def sample_pictures(sources: Sources, wanted: int, seed: int) -> ShuffledPictures:
+    """Of each remote source, only as many shards are downloaded as hold `wanted` samples."""
+    return ShuffledPictures([_readable(parts, wanted, seed) for parts in sources], seed, "sample")
+
+
+def _readable(parts: list[Part], wanted: int, seed: int) -> list[Part]:
+    if not any(part.remote for part in parts):
+        return parts
+    chosen: list[Part] = []
+    events = FetchEvents()
+    events.needed.set()
+    for number in permutation(len(parts), seed, "shards"):
+        if sum(part.count or 0 for part in chosen) < wanted:
+            digests = parts[number].open(events).picture_digests()
+            chosen.append(Selection(parts[number], digests, np.arange(len(digests))))
+    return chosen
+
+
+def split_by_image(sources: Sources, fraction: float, seed: int) -> tuple[Sources, Sources]:
+    """Training and validation parts, for `data.val_fraction`."""
+    pictures = ShuffledPictures(sources, seed, "split")
+    if len(pictures) < 2:
         raise DataError("data.val_fraction needs two different images or more. Set data.val_fraction=0.")
-    first_kept = distinct[min(max(1, round(fraction * len(distinct))), len(distinct) - 1)]
-
-    def side(held_out: bool) -> list[list[Part]]:
-        return [
-            [
-                Selection(part, np.flatnonzero((part_hashes < first_kept) == held_out))
-                for part, part_hashes in zip(parts, source, strict=True)
-            ]
-            for parts, source in zip(sources, hashes, strict=True)
-        ]
-
-    return side(held_out=False), side(held_out=True)
+    held_out = min(max(1, round(fraction * len(pictures))), len(pictures) - 1)
+    return pictures[held_out:], pictures[:held_out]

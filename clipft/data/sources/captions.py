@@ -16,6 +16,7 @@ LABEL_NAMES = (
     {"label", "class", "cls", "category"},
     {"classid", "labelid", "categoryid", "classindex", "target"},
 )
+_LABEL_SEPARATORS = re.compile(r"[|;,\n]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -48,17 +49,36 @@ def texts_in(value: object) -> list[str]:
     return [text for text in texts if text]
 
 
+def labels_in(value: object, multi_label: bool) -> list[str]:
+    """With `multi_label`, one piece of text can hold several. The items of a list are never split."""
+    return texts_in(_LABEL_SEPARATORS.split(value) if multi_label and isinstance(value, str) else value)
+
+
+def several_labels_note(count: int) -> str:
+    return f"{count:,} images have several labels; the first of each is used, unless data.multi_label=true."
+
+
 def make_record(
-    key: str, location: object, digest: int, captions: Sequence[str], label: str | None, problem: str | None
+    key: str,
+    location: object,
+    digest: int,
+    captions: Sequence[str],
+    labels: Sequence[str],
+    problem: str | None,
+    negatives: Sequence[str] = (),
 ) -> Record:
     """A record, which gets a problem if it has no caption or label, or one that is too long."""
-    longest = max(map(len, [*captions, label or ""]))
+    longest = max(map(len, [*captions, *labels, *negatives]), default=0)
     if longest > MAX_CAPTION_CHARACTERS:
         too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
         return Record(key, location, digest, problem=problem or too_long)
-    if not captions and not label:
+    if not captions and not labels:
         problem = problem or "the caption is missing or empty"
-    return Record(key, location, digest, list(captions), label, problem)
+    extras = {"labels": labels} if len(labels) > 1 else {}
+    extras |= {"negatives": negatives} if negatives else {}
+    return Record(
+        key, location, digest, list(captions), labels[0] if labels else None, problem, extras or None
+    )
 
 
 def _strings(value: object, depth: int = 0) -> Iterator[str]:

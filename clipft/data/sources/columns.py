@@ -22,6 +22,7 @@ class Columns(NamedTuple):
     image: str
     captions: list[str]
     label: str | None
+    negatives: str | None
 
 
 def names_an_image(cell: str) -> bool:
@@ -57,7 +58,9 @@ def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
     """Choose by the `data` keys, else by the column names, else by the content of the first `rows`."""
     finder = _ColumnFinder(path, rows)
     image = finder.named("image_key", data.image_key) if data.image_key else finder.image_column()
-    others = [name for name in finder.names if name != image]
+    # Validation data is read with the same keys, and needs no wrong captions.
+    negatives = finder.spelt_like(data.negative_key) if data.negative_key else None
+    others = [name for name in finder.names if name not in (image, negatives)]
     labels = [finder.named("label_key", data.label_key)] if data.label_key else label_fields(others)
     captions = [finder.named("caption_key", wanted) for wanted in data.caption_key]
     others = [name for name in others if name not in labels]
@@ -70,9 +73,9 @@ def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
                 f"In {path}, the captions could be in '{prose[0]}', or come from the label '{labels[0]}'.\n"
                 "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
             )
-        return Columns(image, [], finder.only("label", labels))
+        return Columns(image, [], finder.only("label", labels), negatives)
     captions = captions or [finder.only("caption", finder.mostly(_has_letters, others))]
-    return Columns(image, captions, labels[0] if len(labels) == 1 else None)
+    return Columns(image, captions, labels[0] if len(labels) == 1 else None, negatives)
 
 
 class _ColumnFinder:
@@ -98,12 +101,15 @@ class _ColumnFinder:
         }
         return [name for name, cells in filled.items() if 2 * sum(map(test, cells)) > len(cells)]
 
+    def spelt_like(self, wanted: str) -> str | None:
+        alike = (name for name in self.names if normalized_name(name) == normalized_name(wanted))
+        return wanted if wanted in self.names else next(alike, None)
+
     def named(self, key: str, wanted: str) -> str:
-        alike = [name for name in self.names if normalized_name(name) == normalized_name(wanted)]
-        if not alike:
+        if (found := self.spelt_like(wanted)) is None:
             hint = did_you_mean(wanted, self.names)
             raise DataError(f"data.{key}={wanted} is not a column of {self.path}.{hint}\n{self._listing}")
-        return wanted if wanted in alike else alike[0]
+        return found
 
     def only(self, purpose: str, candidates: Sequence[str]) -> str:
         if len(candidates) == 1:

@@ -150,8 +150,8 @@ def _record(
             problem = problem or f"its caption file is past the limit of {MAX_TEXT_BYTES:,} bytes"
         else:
             captions = texts_in(decode_text(text, data.encoding, notes))
-    label = next(iter(texts_in(label)), None)
-    return make_record("/".join((*listing.parents, _stem(name))), path, digest, captions, label, problem)
+    key = "/".join((*listing.parents, _stem(name)))
+    return make_record(key, path, digest, captions, texts_in(label), problem)
 
 
 def _no_captions(root: str, images: int, tables: list[str]) -> DataError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from clipft.config.schema import DataConfig
 from clipft.data.io_errors import reading
-from clipft.data.sample import Sample
+from clipft.data.sample import BadSample, Sample
 from clipft.data.sources.text import decode_text
 from clipft.errors import DataError
 from clipft.reporting import console
@@ -34,18 +34,27 @@ class Labeller:
 
     def apply(self, sample: Sample) -> Sample:
         """Replace a class number with its name. A sample with no caption gets one from the template."""
-        label = sample.label
-        if label is None:
+        if sample.label is None:
             return sample
+        try:
+            labels = list(dict.fromkeys(map(self._name, sample.labels)))
+        except BadSample as problem:
+            return replace(sample, problem=str(problem))
+        return replace(
+            sample,
+            label=labels[0],
+            captions=sample.captions or tuple(self.template.replace("{}", label) for label in labels),
+            extras={**sample.extras, "labels": labels} if "labels" in sample.extras else sample.extras,
+        )
+
+    def _name(self, label: str) -> str:
         if self.class_names and is_class_number(label):
             if int(label) >= len(self.class_names):
-                problem = (
+                raise BadSample(
                     f"class {label} has no name: data.class_names covers 0 to {len(self.class_names) - 1}"
                 )
-                return replace(sample, problem=problem)
             label = self.class_names[int(label)]
-        label = " ".join(label.replace("_", " ").split())
-        return replace(sample, label=label, captions=sample.captions or (self.template.replace("{}", label),))
+        return " ".join(label.replace("_", " ").split())
 
 
 def is_class_number(label: str) -> bool:

@@ -12,7 +12,15 @@ from clipft.config.schema import DataConfig
 from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import reading
 from clipft.data.sample import MAX_TEXT_BYTES, BadSample, probe_digest, size_problem
-from clipft.data.sources.captions import caption_fields, label_fields, make_record, normalized_name, texts_in
+from clipft.data.sources.captions import (
+    caption_fields,
+    label_fields,
+    labels_in,
+    make_record,
+    normalized_name,
+    several_labels_note,
+    texts_in,
+)
 from clipft.data.sources.tar import DamagedTar, Member, members, open_tar
 from clipft.data.sources.text import decode_text
 from clipft.data.storage.index import IndexInfo, Record
@@ -32,6 +40,8 @@ class ShardOptions(NamedTuple):
     captions: tuple[str, ...] = ()
     label: str | None = None
     encoding: str | None = None
+    multi_label: bool = False
+    negatives: str | None = None
 
     @classmethod
     def from_config(cls, data: DataConfig) -> "ShardOptions":
@@ -39,16 +49,23 @@ class ShardOptions(NamedTuple):
             return name.lower().lstrip(".") if name else None
 
         captions = tuple(suffix(name) or "" for name in data.caption_key)
-        return cls(suffix(data.image_key), captions, suffix(data.label_key), data.encoding)
+        image, label, negatives = map(suffix, (data.image_key, data.label_key, data.negative_key))
+        return cls(image, captions, label, data.encoding, data.multi_label, negatives)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Leaves out the last two while they are unset, so that stored indexes and runs keep their names."""
+        return self if self.multi_label or self.negatives else self[:-2]
 
 
 @dataclass(slots=True, frozen=True)
 class _ParsedMember:
-    """What the index keeps of a member: an image's position, or captions and a label."""
+    """What the index keeps of a member: an image's position, or captions and labels."""
 
     image: tuple[int, int, int] | None = None  # offset, size, digest
     captions: Sequence[str] = ()
-    label: str | None = None
+    labels: Sequence[str] = ()
+    negatives: Sequence[str] = ()
     problem: str | None = None
     packed: bool = False  # written by `clipft pack`
     fields: Sequence[str] = ()  # listed in the error when a JSON member has no caption or label
@@ -67,14 +84,17 @@ def scan_shard(path: str, source: str, options: ShardOptions, info: IndexInfo) -
     except DamagedTar as damage:
         info.damage = str(damage)
     _merge_dotted_names(groups)
-    usable, first_problem = False, None
+    usable, first_problem, several_labels = False, None, 0
     for (key, _, _), group in groups.items():
         record = _record(key, group, options, ignored)
+        several_labels += any(len(member.labels) > 1 for member in group.values())
         usable, first_problem = usable or not record.problem, first_problem or record.problem
         yield record
     # In a tiny shard, every sample can be bad by chance.
     if not usable and not info.damage and (len(groups) > 2 or (ignored and not groups)):
         raise _unusable(source, groups, ignored, first_problem)
+    if several_labels and not options.multi_label:
+        info.notes.append(several_labels_note(several_labels))
     if ignored:
         info.notes.append(f"members of other kinds are not read: {_listing(ignored)}.")
 
@@ -113,7 +133,7 @@ def _read_groups(
 def _is_read(extension: str, options: ShardOptions) -> bool:
     known = (IMAGE_EXTENSIONS, TEXT_EXTENSIONS, LABEL_EXTENSIONS, ("json",))
     return any(extension in kind for kind in known) or _has_extension(
-        extension, (options.image, options.label, *options.captions)
+        extension, (options.image, options.label, options.negatives, *options.captions)
     )
 
 
@@ -139,8 +159,10 @@ def _read_member(
     text = decode_text(data, options.encoding, notes)
     if extension == "json":
         return _read_json(text, options)
-    texts = texts_in(text)
-    return _ParsedMember(captions=texts, label=texts[0] if texts else None)
+    lines = texts_in(text.splitlines()) if options.negatives else ()
+    return _ParsedMember(
+        captions=texts_in(text), labels=labels_in(text, options.multi_label), negatives=lines
+    )
 
 
 def _check_whole(file: IO[bytes], member: Member) -> None:
@@ -160,31 +182,31 @@ def _read_json(text: str, options: ShardOptions) -> _ParsedMember:
             problem=f"it is packed in format {version}, which needs a newer clipft", packed=True
         )
     named = [suffix for suffix in options.captions if not suffix.endswith("json")]
-    candidates = caption_fields(value) if not named else []
-    captions = _json_texts(value, named or (candidates[0] if candidates else []))
-    labels = _json_texts(value, [options.label] if options.label else label_fields(list(value))[:1])
+    unclaimed = (name for name in value if not options.negatives or name.lower() != options.negatives)
+    candidates = caption_fields(unclaimed) if not named else []
+    captions = [
+        text for name in named or next(iter(candidates), []) for text in texts_in(_field(value, name))
+    ]
+    label_name = options.label or next(iter(label_fields(list(value))), None)
+    labels = labels_in(_field(value, label_name), options.multi_label) if label_name else []
+    negatives = texts_in(_field(value, options.negatives)) if options.negatives else []
     if len(candidates) > 1:
         names = " or ".join(f"'{candidate[0]}'" for candidate in candidates)
         return _ParsedMember(
             problem=f"the caption could be the JSON field {names}; choose with data.caption_key"
         )
     fields = () if captions or labels else list(value)[:20]
-    return _ParsedMember(
-        captions=captions, label=labels[0] if labels else None, packed=version is not None, fields=fields
-    )
+    return _ParsedMember(None, captions, labels, negatives, packed=version is not None, fields=fields)
 
 
-def _json_texts(document: dict[str, object], names: Iterable[str]) -> list[str]:
+def _field(document: dict[str, object], name: str) -> object:
     """A name may be spelt in any case, start with `json.`, and reach into objects with dots."""
-    texts = []
-    for name in names:
-        value: object = document
-        for step in [name] if name in document else name.removeprefix("json.").split("."):
-            fields = value if isinstance(value, dict) else {}
-            alike = (field for field in fields if normalized_name(field) == normalized_name(step))
-            value = fields.get(step if step in fields else next(alike, step))
-        texts += texts_in(value)
-    return texts
+    value: object = document
+    for step in [name] if name in document else name.removeprefix("json.").split("."):
+        fields = value if isinstance(value, dict) else {}
+        alike = (field for field in fields if normalized_name(field) == normalized_name(step))
+        value = fields.get(step if step in fields else next(alike, step))
+    return value
 
 
 def _follow(link: Member, groups: dict[_GroupId, _Group]) -> _ParsedMember | None:
@@ -205,7 +227,7 @@ def _merge_dotted_names(groups: dict[_GroupId, _Group]) -> None:
     for group_id, group in groups.items():
         if match := _DOTTED_KEY.fullmatch(group_id[0]):
             has_image = any(content.image for content in group.values())
-            if not has_image or not any(content.captions or content.label for content in group.values()):
+            if not has_image or not any(content.captions or content.labels for content in group.values()):
                 incomplete.setdefault((match[1], *group_id[1:]), []).append((group_id, match[2].lower()))
     for owner, found in incomplete.items():
         if owner in groups or len(found) > 1:
@@ -224,13 +246,16 @@ def _record(key: str, group: _Group, options: ShardOptions, ignored: Counter[str
         ignored.update(other for other in images if other != suffix)
         offset, size, digest = group[suffix].image or (0, 0, 0)
         others = {name: member for name, member in group.items() if name not in images}
-        captions, label = _captions_and_label(others, options)
-        return make_record(key, [offset, size], digest, captions, label, group[suffix].problem)
+        wrong = _chosen(others, [options.negatives]) if options.negatives else []
+        documents = [name for name in others if _has_extension("json", [name])]
+        negatives = [text for name in (*wrong, *documents) for text in others[name].negatives]
+        captions, labels = _captions_and_labels({k: v for k, v in others.items() if k not in wrong}, options)
+        return make_record(key, [offset, size], digest, captions, labels, group[suffix].problem, negatives)
     except BadSample as reason:
         return Record(key, [offset, size], digest, problem=str(reason))
 
 
-def _captions_and_label(group: _Group, options: ShardOptions) -> tuple[Sequence[str], str | None]:
+def _captions_and_labels(group: _Group, options: ShardOptions) -> tuple[Sequence[str], Sequence[str]]:
     """Text members take priority over JSON, except in clipft's own shards, where the text is a copy."""
     documents = [suffix for suffix in group if _has_extension("json", [suffix])]
     if packed := [suffix for suffix in documents if group[suffix].packed]:
@@ -243,8 +268,8 @@ def _captions_and_label(group: _Group, options: ShardOptions) -> tuple[Sequence[
         label_suffixes = _chosen(others, [options.label])
     else:
         label_suffixes = [suffix for suffix in others if suffix.rpartition(".")[2] in LABEL_EXTENSIONS]
-    labels = (group[suffix].label for suffix in [_only(label_suffixes, "label"), *documents] if suffix)
-    label = next(filter(None, labels), None)
+    found = (group[suffix].labels for suffix in [_only(label_suffixes, "label"), *documents] if suffix)
+    labels = list(dict.fromkeys(next(filter(None, found), ())))
     if options.captions:
         suffixes = [*_chosen(others, options.captions), *documents]
     else:
@@ -257,7 +282,7 @@ def _captions_and_label(group: _Group, options: ShardOptions) -> tuple[Sequence[
         raise BadSample(problem)
     if options.captions and not captions:
         raise BadSample(f"the caption is missing or empty in {', '.join(options.captions)}")
-    return captions, label
+    return captions, labels if options.multi_label else labels[:1]
 
 
 def _chosen(suffixes: Iterable[str], names: Sequence[str | None]) -> list[str]:

@@ -39,11 +39,12 @@ class RemotePart(Part):
     ) -> None:
         self._url, self._entry, self._shard_cache, self._indexes = url, entry, shard_cache, indexes
         self._options, self._partial = ShardOptions.from_config(data), data.partial_shards
-        self._index_name = ("remote shard", url, self._options)
+        self._index_name = ("remote shard", url, self._options.identity)
         self._reported = False
         self.source, self.count = redact(url), entry.samples
         self._digest = entry.digest if self._options == ShardOptions() else None
-        self.identity = self._digest or digest_of(re.split(r"[/\s]", self.source)[-1], entry, self._options)
+        name = re.split(r"[/\s]", self.source)[-1]
+        self.identity = self._digest or digest_of(name, entry, self._options.identity)
 
     def sample(self, row: int) -> Sample:
         raise LookupError(f"{self.source} is read through the part that `open` gives.")

@@ -53,7 +53,7 @@ def shards_in(folder: str) -> list[str]:
 
 def index_shard(path: str, options: ShardOptions, indexes: IndexCache) -> Index:
     return indexes.get(
-        ("shard", path, options),
+        ("shard", path, options.identity),
         lambda _: file_stamp([path]),
         lambda info: scan_shard(path, path, options, info),
     )

@@ -64,7 +64,7 @@ class IndexedPart(Part):
             picture = ImageFile(location)
         else:
             picture = ShardMember(os.fspath(self.shard), location[0], location[1], digest)
-        return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {})
+        return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {}, digest)
 
     def picture_digests(self) -> np.ndarray:
         return self.index.picture_digests()

@@ -101,8 +101,7 @@ class Audit:
         self._formats[image.format] += 1
         height, width = self._preprocessing.image.size
         self._small += image.width < width or image.height < height
-        if sample.label:
-            self._labels[sample.label] += 1
+        self._labels.update(filter(None, sample.labels))
         lengths = [self._preprocessing.count_tokens(caption) for caption in sample.captions]
         self._tokens.update(lengths)
         self._caption_ids.extend(xxhash.xxh3_64_intdigest(caption.encode()) for caption in sample.captions)

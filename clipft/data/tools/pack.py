@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tarfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class PackOptions:
     seed: int = 0
     workers: int = 0
     overwrite: bool = False
+    multi_label: bool = False
 
 
 @dataclass
@@ -130,14 +131,17 @@ def _samples(
                 leave_out(Skip(sample.key, sample.source, image))
                 continue
             stored = slot.part.sample(slot.row)
-            label = sample.label if dataset.labeller.class_names else stored.label
-            yield _members(summary.samples, image, sample, {"captions": stored.captions, "label": label})
+            labels = (sample if dataset.labeller.class_names else stored).labels
+            # A list keeps a label whole where `data.multi_label` would split it at a comma.
+            label = labels if options.multi_label else next(iter(labels), None)
+            annotations = {"captions": stored.captions, "label": label, "negatives": stored.negatives}
+            yield _members(summary.samples, image, sample, annotations)
             summary.samples += 1
             summary.shrunk += image.shrunk
             summary.converted += image.converted
 
 
-def _members(number: int, image: RecodedImage, sample: Sample, annotations: dict[str, object]) -> _Members:
+def _members(number: int, image: RecodedImage, sample: Sample, annotations: Mapping[str, object]) -> _Members:
     """Named by number, since webdataset cuts a name at its first dot. The .txt is for other tools."""
     document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key} | {k: v for k, v in annotations.items() if v}
     contents = {

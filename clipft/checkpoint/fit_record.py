@@ -1,0 +1,78 @@
+"""`fit.json`: what `clipft fit` was asked, what it has tried, and what it chose. A resume goes on from it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from clipft.checkpoint.format import refuse_newer
+from clipft.errors import ConfigError
+from clipft.util.files import read_json, write_json
+
+FORMAT = 1
+FIT = "fit.json"
+
+Recipe = dict[str, Any]  # config keys and their values
+
+
+@dataclass
+class Candidate:
+    """A trial's weights at one blend, as the held-out pictures judge them."""
+
+    blend: float
+    accuracy: float
+    score: float
+    drift: float  # how far the embeddings have moved from the base model's
+    beats_base: bool
+
+
+@dataclass
+class Trial:
+    recipe: Recipe
+    failure: str | None = None
+    candidates: list[Candidate] = field(default_factory=list)
+    probability: list[float] = field(default_factory=list)  # by picture, of the candidate that scores highest
+    seconds: float = 0.0
+    step_seconds: float | None = None
+    overhead: float = 0.0  # to load the model and to score it
+
+    @property
+    def score(self) -> float:
+        return max((candidate.score for candidate in self.candidates), default=0.0)
+
+    @property
+    def beats_base(self) -> bool:
+        return any(candidate.beats_base for candidate in self.candidates)
+
+
+@dataclass
+class FitRecord:
+    typed: list[str]  # the user's overrides, without credentials
+    fixed: list[str]  # the keys that the user set
+    seconds: float = 0.0  # of all launches so far
+    data_fingerprint: str = ""
+    speed: dict[str, float] = field(default_factory=dict)
+    wanted: int = 0  # the pictures that the trials have time for
+    pictures: int = 0  # those that they use, the held-out ones included
+    held_out: int = 0
+    base: Candidate | None = None
+    trials: list[Trial] = field(default_factory=list)
+    winner: int | None = None  # among the trials; None is the base model
+    blend: float = 0.0  # the winner's
+    chosen: Recipe | None = None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / FIT, {"format": FORMAT} | asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "FitRecord | None":
+        if not (folder / FIT).exists():
+            return None
+        values = read_json(folder / FIT)
+        refuse_newer(folder / FIT, values, FORMAT)
+        try:
+            del values["format"]
+            return TypeAdapter(cls).validate_python(values)
+        except (KeyError, ValidationError):
+            raise ConfigError(f"{folder / FIT} is damaged. Copy it again, or start a new run.") from None

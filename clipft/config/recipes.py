@@ -1,0 +1,53 @@
+"""Apply the settings that `clipft fit` tries, and write settings out as a user would type them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from clipft.config.checks import LOCATION_KEYS, finalize
+from clipft.config.convert import lookup, replaced, walk
+from clipft.config.schema import Config
+from clipft.util.locations import redact
+
+# `finalize` fills these in by the tune mode, so another mode needs them unset again.
+MODE_DEFAULTS = (
+    "optim.lr",
+    "optim.warmup",
+    "optim.min_warmup_steps",
+    "data.augment",
+    "tune.image_blocks",
+    "tune.text_blocks",
+)
+
+
+def with_recipe(config: Config, fixed: Collection[str], recipe: Mapping[str, Any]) -> Config:
+    return finalize(replaced(config, {key: None for key in MODE_DEFAULTS if key not in fixed} | dict(recipe)))
+
+
+def changed_keys(config: Config) -> dict[str, Any]:
+    """The settings that turn the default config into this one."""
+    usual = with_recipe(config, (), {})
+    defaults = replaced(Config(), {key: lookup(usual, key) for key in MODE_DEFAULTS})
+    return {
+        key: value
+        for key, _, _ in walk(Config)
+        if (value := lookup(config, key)) != lookup(defaults, key) or key.startswith("model.")
+    }
+
+
+def as_overrides(settings: Mapping[str, Any]) -> list[str]:
+    """Credentials in an address are left out."""
+    return [f"{key.removesuffix('.mode')}={as_typed(key, value)}" for key, value in settings.items()]
+
+
+def as_typed(key: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        items = [as_typed(key, item) for item in value]
+        quoted = (_quoted(item) if set(item) & set(",[]'\"") else item for item in items)
+        return items[0] if len(items) == 1 else f"[{','.join(quoted)}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return redact(str(value)) if key in LOCATION_KEYS else str(value)
+
+
+def _quoted(text: str) -> str:
+    return f'"{text}"' if "'" in text else f"'{text}'"

@@ -1,0 +1,53 @@
+"""A data set's embeddings, and the three tasks that they are scored on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Task(NamedTuple):
+    queries: Tensor
+    candidates: Tensor
+    positives: np.ndarray  # (query, candidate) rows; every query has one
+
+
+@dataclass(frozen=True)
+class EmbeddedSet:
+    """Each distinct picture, and each caption that the model can tell from the others, has one row."""
+
+    keys: list[str]
+    image_ids: list[int]
+    images: Tensor
+    captions: list[str]
+    texts: Tensor
+    pairs: np.ndarray  # (picture, caption) rows
+    classes: list[str]
+    prompts: Tensor  # [classes, templates, width]
+    labelled: np.ndarray  # (picture, class) rows
+
+    @property
+    def labelled_pictures(self) -> np.ndarray:
+        """The picture behind each query of `zero_shot`."""
+        return np.unique(self.labelled[:, 0])
+
+    def tasks(self, size: int | None = None) -> dict[str, Task]:
+        """With `size`, the embeddings are truncated to it."""
+        image, text, prompts = (
+            F.normalize(rows[..., :size], dim=-1) if size else rows
+            for rows in (self.images, self.texts, self.prompts)
+        )
+        tasks = {
+            "image_to_text": Task(image, text, self.pairs),
+            "text_to_image": Task(text, image, self.pairs[:, ::-1]),
+        }
+        if self.classes:
+            pictures = self.labelled_pictures
+            positives = np.stack(
+                [np.searchsorted(pictures, self.labelled[:, 0]), self.labelled[:, 1]], axis=1
+            )
+            queries = image if len(pictures) == len(image) else image[pictures.tolist()]
+            tasks["zero_shot"] = Task(queries, F.normalize(prompts.mean(1)), positives)
+        return tasks

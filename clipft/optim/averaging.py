@@ -1,0 +1,73 @@
+"""The weights that a run hands back: a moving average of those it trains, and their blend with the base."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from clipft.models.encoder import Encoder
+from clipft.models.lora import UP
+from clipft.parallel.strategies import Strategy
+from clipft.util.tensorfile import LazyTensor, Tensors
+
+
+class MovingAverage:
+    """Corrected for its start as Adam's moments are, so a short run is not drawn back to the base."""
+
+    def __init__(self, decay: float, encoder: Encoder, strategy: Strategy) -> None:
+        self.decay, self.strategy, self.weights = decay, strategy, encoder.weights.trainable()
+        # On a resume the weights are not loaded yet, and the checkpoint fills these in too.
+        own = {name: strategy.local(weight) for name, weight in self.weights.items()}
+        self.values = {
+            name: torch.empty_like(part, device=strategy.device) if part.is_meta else part.clone()
+            for name, part in own.items()
+        }
+
+    def update(self, step: int) -> None:
+        current = [self.strategy.local(weight) for weight in self.weights.values()]
+        torch._foreach_lerp_(list(self.values.values()), current, (1 - self.decay) / (1 - self.decay**step))
+
+    def state_dict(self) -> Tensors:
+        return {
+            name: LazyTensor(
+                tuple(weight.shape),
+                weight.dtype,
+                partial(self.strategy.whole, self.values[name], self.strategy.span(weight)),
+            )
+            for name, weight in self.weights.items()
+        }
+
+    def load_state_dict(self, state: Tensors) -> None:
+        for name, weight in self.weights.items():
+            self.values[name].copy_(_own_part(state[name], weight, self.strategy))
+
+
+@contextlib.contextmanager
+def handed_back(
+    encoder: Encoder, strategy: Strategy, average: MovingAverage | None, base: Tensors, blend: float
+) -> Iterator[None]:
+    """In this block the encoder has the weights that `model/` would get. Its own wait on the host."""
+    frozen, waiting = encoder.weights.frozen(), []
+    try:
+        for name, weight in encoder.weights.items() if average or blend != 1 else ():
+            if name in frozen or not weight.is_floating_point():
+                continue
+            local = strategy.local(weight)
+            waiting.append((local, local.to("cpu", copy=True)))
+            if average and name in average.values:
+                local.copy_(average.values[name])
+            if name.endswith(UP):  # an adapter's update is linear in this half
+                local.mul_(blend)
+            elif blend != 1 and name in base:
+                local.copy_(_own_part(base[name], weight, strategy).to(local.device).lerp(local, blend))
+        yield
+    finally:
+        for local, values in waiting:
+            local.copy_(values)
+
+
+def _own_part(stored: LazyTensor, weight: Tensor, strategy: Strategy) -> Tensor:
+    span = strategy.span(weight)
+    return stored.read().reshape(-1)[span.start : span.stop]

@@ -1,0 +1,76 @@
+"""How a trial is judged.
+
+Accuracy on a hundred pictures moves in steps that are too coarse to choose by. The criterion is a smooth form
+of it: the probability that the model gives to a right answer, at the temperature that suits it best.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from clipft.inference.embedded import EmbeddedSet, Task
+from clipft.inference.scores import WAYS
+
+_SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
+# Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
+_STANDARD_ERRORS, _LEAST_GAIN = 2.5, 0.005
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The arrays have a value for each held-out picture."""
+
+    accuracy: float
+    probability: np.ndarray
+    above_chance: np.ndarray  # less what the same answers would earn with the pairs shuffled
+
+    @property
+    def score(self) -> float:
+        return float(self.probability.mean())
+
+    def beats(self, base: "Judgement") -> bool:
+        """A model that has only learnt which answers are common does not."""
+        gains = self.probability - base.probability, self.above_chance - base.above_chance
+        freedom = max(1, len(self.probability) - 1)
+        bar = _STANDARD_ERRORS * (1 + 2 / freedom + 16 / freedom**3)  # near the quantile of Student's t
+        return all(gain.mean() > max(_LEAST_GAIN, bar * standard_error(gain)) for gain in gains)
+
+
+def standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.inf
+
+
+def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
+    """By classification or by retrieval, whichever the run's verdict will use."""
+    tasks = embedded.tasks()
+    if "zero_shot" in tasks and (metric or "zero_shot").startswith("zero_shot"):
+        hits, *rest = _by_query(tasks["zero_shot"])
+    else:
+        by_picture, by_caption = (_by_query(tasks[way]) for way in WAYS)
+        pictures, captions = embedded.pairs.T
+        of_own_captions = [np.bincount(pictures, row[captions]) / np.bincount(pictures) for row in by_caption]
+        hits, *rest = (by_picture + of_own_captions) / 2
+    return Judgement(float(hits.mean()), *rest)
+
+
+def drift(embedded: EmbeddedSet, base: EmbeddedSet) -> float:
+    """One less the mean cosine with the base model's embeddings, added up over pictures and captions."""
+    sides = (embedded.images, base.images), (embedded.texts, base.texts)
+    return sum(1 - (now * before).sum(1).mean().item() for now, before in sides)
+
+
+def _by_query(task: Task) -> np.ndarray:
+    """Three rows: whether the top answer is right, a right answer's probability, and that above chance."""
+    cosines = (task.queries @ task.candidates.T).cpu()
+    is_right = torch.zeros_like(cosines, dtype=torch.bool)
+    is_right[tuple(torch.from_numpy(task.positives.copy()).T)] = True
+
+    def log_likelihood(scale: float) -> float:
+        return (scale * cosines).log_softmax(1).where(is_right, -torch.inf).logsumexp(1).sum().item()
+
+    probabilities = (max(_SCALES, key=log_likelihood) * cosines).softmax(1)
+    right, by_chance = (probabilities * is_right).sum(1), probabilities @ is_right.float().mean(0)
+    hits = is_right.gather(1, cosines.argmax(1, keepdim=True)).flatten()
+    return torch.stack([hits, right, right - by_chance]).double().numpy()

@@ -1,0 +1,244 @@
+"""Which recipes `fit` tries, and which one wins.
+
+Each tune mode gets short trials to find its loss and its rate. Only the best of those is trained for longer,
+and only while that helps. A resume runs the same search, and finds the earlier trials in the record.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipft.checkpoint.fit_record import Candidate, Recipe, Trial
+from clipft.config.checks import LEARNING_RATES
+from clipft.run.fit.costs import Costs
+from clipft.run.fit.criterion import standard_error
+
+TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
+_RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)]
+_FEWEST_STEPS, _SHORT_STEPS, _SHORT_EPOCHS = 12, 50, 2
+_LONGER = 3
+_MOST_LENGTHENINGS = 3
+_SHORT_TRIALS_IN_ALL = 12  # a mode's search and the final run take at least this many short trials' steps
+_MOST_EXTRA_CAPTIONS = 1024
+_GAIN_GIVEN_UP = 0.05  # the most that staying near the base may cost
+_MOST_GROWTH = 4  # of the final run over its trial; beyond that, the trial says little about it
+
+
+@dataclass(frozen=True)
+class Search:
+    costs: Costs
+    run_trial: Callable[[Recipe, float], Trial]  # takes the seconds that it may use, and records the trial
+    seconds_left: Callable[[], float]
+    has_logit_bias: bool
+    all_samples: int | None
+
+    def run(self) -> None:
+        leader = None
+        for mode in self.costs.modes:
+            best = self._explore(self._starting_recipe(mode))
+            if best and leader and not _is_clearly_better(best, leader):
+                break  # going deeper has stopped paying
+            # A head alone may have nothing to give where deeper layers do.
+            leader = best if best and (best.beats_base or mode != "head") else leader
+
+    @property
+    def winner(self) -> tuple[Trial, Candidate] | None:
+        """Of those that keep nearly all of the best gain, the one that has moved least. None is the base.
+
+        The last of the gain takes most of the movement, and what moves a model makes it forget.
+        """
+        trials = [trial for mode in self.costs.modes for trial in self._eligible(self._starting_recipe(mode))]
+        better = [(trial, each) for trial in trials for each in trial.candidates if each.beats_base]
+        if not (better and (base := self.costs.record.base)):
+            return None
+        best = max(each.score for _, each in better)
+        enough = best - _GAIN_GIVEN_UP * (best - base.score)
+        return min((pair for pair in better if pair[1].score >= enough), key=lambda pair: pair[1].drift)
+
+    def final_recipe(self) -> Recipe:
+        """The winner on all the data, or on as much as the time allows."""
+        costs, fixed = self.costs, self.costs.record.fixed
+        if not (winner := self.winner):
+            refused = [t.recipe for t in costs.record.trials if t.failure not in (None, DIVERGED, TOO_SLOW)]
+            usable = (
+                mode for mode in self.costs.modes if all(each.get("tune.mode") != mode for each in refused)
+            )
+            return self._unless_fixed({"tune.mode": next(usable, "full")}) | {
+                "train.steps": 1,
+                "train.blend": 0.0,
+            }
+        recipe = winner[0].recipe | self._unless_fixed({"train.blend": winner[1].blend})
+        recipe = {key: value for key, value in recipe.items() if value is not None}
+        stated = self._stated_steps(costs.samples)
+        steps, everything = stated or recipe["train.steps"], (self.all_samples or math.inf) / costs.samples
+        growth = min(everything, self._least_growth)
+        spare = max(0.0, self.seconds_left() - costs.final(recipe, round(steps * growth)))
+        price = steps * costs.step(recipe) + costs.samples * costs.speed.pair * costs.is_cached(recipe)
+        growth = min(everything, math.inf if stated else _MOST_GROWTH, growth + 0.7 * spare / price)
+        if growth < everything and costs.is_cached(recipe) and "data.max_pictures" not in fixed:
+            recipe["data.max_pictures"] = round(growth * (costs.record.pictures - costs.record.held_out))
+        recipe["train.steps"] = round(steps * growth)
+        return {key: value for key, value in recipe.items() if not (stated and key == "train.steps")}
+
+    def _explore(self, start: Recipe) -> Trial | None:
+        start = start | {"train.steps": self._short_length(start)}
+        first = self._attempt(start)
+        if first and first.failure == TOO_SLOW and not self._scored(start):  # now its speed is known
+            first = self._attempt(start := start | {"train.steps": self._short_length(start)})
+        if not first or first.failure not in (None, DIVERGED):
+            return None
+        best = first
+        for alternative in self._alternatives(start):
+            trial = self._attempt(best.recipe | alternative)
+            # Training the text tower on a few class prompts makes it forget, so that has to pay clearly.
+            if (
+                trial
+                and trial.score > best.score
+                and ("loss.kind" in alternative or _is_clearly_better(trial, best))
+            ):
+                best = trial
+        best = self._walk_rate(self._walk_rate(best, -1), +1)
+        wants_lower_rate = True
+        for count in range(_MOST_LENGTHENINGS):
+            steps = None if best.failure else self._longer(best.recipe)
+            if not (steps and (longer := self._attempt(best.recipe | {"train.steps": steps}))):
+                break
+            if wants_lower_rate:  # a longer run often does; once it has not, that is not tried again
+                lower = self._walk_rate(longer, -1)
+                longer, wants_lower_rate = lower, lower is not longer
+            # The first short trials can be too short to show anything.
+            if longer.score <= best.score and (count or best.beats_base) and not self._has_stated_length:
+                break
+            best = longer
+        return max(self._eligible(start), key=lambda trial: trial.score, default=None)
+
+    def _walk_rate(self, best: Trial, direction: int) -> Trial:
+        while "optim.lr" in best.recipe:
+            place = _RATES.index(best.recipe["optim.lr"]) + direction
+            if not 0 <= place < len(_RATES) or (best.failure and direction > 0):
+                break
+            trial = self._attempt(best.recipe | {"optim.lr": _RATES[place]})
+            if not trial or not (trial.score > best.score or best.failure == DIVERGED):
+                break
+            best = trial
+        return best
+
+    def _attempt(self, recipe: Recipe) -> Trial | None:
+        """None where the trial would leave no time for the final run."""
+        if not recipe["train.steps"]:
+            return None
+        for trial in self.costs.record.trials:
+            if trial.recipe == recipe:
+                return trial
+        seconds = self._seconds_for_trial(recipe, recipe["train.steps"])
+        is_first = not self.costs.record.trials  # a guess is no reason to try nothing at all
+        if seconds < (0 if is_first else self.costs.trial(recipe, recipe["train.steps"])):
+            return None
+        return self.run_trial(recipe, seconds)
+
+    def _seconds_for_trial(self, recipe: Recipe, steps: int) -> float:
+        """What is left once the final run has its time, whether this recipe wins or the best so far."""
+        candidates = [
+            recipe | {"train.steps": steps},
+            *([winner[0].recipe] if (winner := self.winner) else []),
+        ]
+        reserved = max(self.costs.final(each, self._final_steps(each)) for each in candidates)
+        if self._has_stated_length:  # it may not fit at all, and the rate should still be chosen
+            reserved = min(reserved, 0.7 * self.costs.config.fit.max_time)
+        return self.seconds_left() - reserved
+
+    def _final_steps(self, recipe: Recipe) -> int:
+        stated = self._stated_steps(self.all_samples or self.costs.samples)
+        return stated or round(recipe["train.steps"] * self._least_growth)
+
+    def _short_length(self, recipe: Recipe) -> int:
+        if scored := self._scored(recipe):
+            return scored[0].recipe["train.steps"]
+        costs, epoch = self.costs, math.ceil(self.costs.samples / self._batch_size)
+        spare = self._seconds_for_trial(recipe, 0) - costs.trial(recipe, 0)
+        affordable = int(spare / costs.step(recipe) / _SHORT_TRIALS_IN_ALL / (1 + costs.on_gpu))
+        if affordable < _FEWEST_STEPS and self.winner:
+            return 0  # so few steps would not catch up with a cheaper mode
+        steps = max(_FEWEST_STEPS, min(affordable, max(_SHORT_STEPS, _SHORT_EPOCHS * epoch)))
+        return min(steps, self._stated_steps(costs.samples) or steps)
+
+    def _longer(self, recipe: Recipe) -> int | None:
+        steps = recipe["train.steps"]
+        if later := [n for trial in self._scored(recipe) if (n := trial.recipe["train.steps"]) > steps]:
+            return min(later)
+        stated = self._stated_steps(self.costs.samples)
+        for wanted in (stated or _LONGER * steps, _LONGER * steps, 2 * steps):
+            is_in_range = steps < wanted <= (stated or wanted)
+            if is_in_range and self.costs.trial(recipe, wanted) <= self._seconds_for_trial(recipe, wanted):
+                return wanted
+        return None
+
+    def _scored(self, recipe: Recipe) -> list[Trial]:
+        """The trials of this recipe's tune mode that ran to their end."""
+        mode, trials = recipe.get("tune.mode"), self.costs.record.trials
+        return [
+            each
+            for each in trials
+            if each.recipe.get("tune.mode") == mode and each.failure in (None, DIVERGED)
+        ]
+
+    def _eligible(self, recipe: Recipe) -> list[Trial]:
+        """Where the user has set the length, only the trials that come nearest to it."""
+        trials = [trial for trial in self._scored(recipe) if not trial.failure]
+        longest = max((trial.recipe["train.steps"] for trial in trials), default=0)
+        return [
+            each for each in trials if each.recipe["train.steps"] == longest or not self._has_stated_length
+        ]
+
+    def _alternatives(self, start: Recipe) -> Iterator[Recipe]:
+        if self.has_logit_bias and "loss.kind" not in self.costs.record.fixed:
+            yield {"loss.kind": "softmax"}
+        if "tune.text_blocks" in start:
+            yield {"tune.text_blocks": None}
+
+    def _starting_recipe(self, mode: str) -> Recipe:
+        config, distinct = self.costs.config, self.costs.distinct_captions
+        # A model's preset may name a rate, as `tiny` does for its random weights.
+        is_preset = config.optim.lr != LEARNING_RATES[config.tune.mode]
+        usual = (is_preset and config.optim.lr) or LEARNING_RATES[mode]
+        rate = min(_RATES, key=lambda rate: abs(math.log(rate / usual)))
+        has_classes = self.costs.speed.captions_per_picture < 0.5
+        keeps_text = has_classes and mode != "full" and config.tune.image_blocks != 0
+        recipe = {"tune.mode": mode, "optim.lr": rate, "train.batch_size": self._batch_size}
+        recipe = self._unless_fixed(recipe | ({"tune.text_blocks": 0} if keeps_text else {}))
+        is_cheap = self.costs.has_free_texts(recipe) or distinct <= 3 * self._batch_size
+        if is_cheap and config.model.freeze_batch_norm and config.loss.contrastive_weight:
+            recipe |= self._unless_fixed({"loss.extra_captions": _MOST_EXTRA_CAPTIONS})
+        return recipe
+
+    @property
+    def _batch_size(self) -> int:
+        """Small data needs many steps more than it needs large batches."""
+        if "train.batch_size" in self.costs.record.fixed:
+            return self.costs.config.train.batch_size
+        return max(size for size in (32, 64, 128, 256) if size == 32 or 64 * size <= self.costs.samples)
+
+    @property
+    def _least_growth(self) -> float:
+        record = self.costs.record
+        return record.pictures / (record.pictures - record.held_out)
+
+    @property
+    def _has_stated_length(self) -> bool:
+        return self._stated_steps(1) is not None
+
+    def _stated_steps(self, samples: int) -> int | None:
+        train, fixed = self.costs.config.train, self.costs.record.fixed
+        if "train.steps" in fixed and train.steps:
+            return train.steps
+        return train.epochs * math.ceil(samples / self._batch_size) if "train.epochs" in fixed else None
+
+    def _unless_fixed(self, recipe: Recipe) -> Recipe:
+        return {key: value for key, value in recipe.items() if key not in self.costs.record.fixed}
+
+
+def _is_clearly_better(trial: Trial, other: Trial) -> bool:
+    gain = np.array(trial.probability) - (other.probability or 0.0)
+    return bool(gain.mean() > standard_error(gain))

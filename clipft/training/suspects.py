@@ -1,0 +1,45 @@
+"""Keep track of the training pairs whose picture and caption agree least. Many of them are mislabelled."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_KEPT = 500
+_SMALLEST_BATCH = 4  # agreement is measured against the batch's mean, which fewer pairs do not give
+
+
+class Suspect(NamedTuple):
+    key: str
+    caption: str
+    image_id: int
+    agreement: float
+
+
+class Suspects:
+    """Averages over every visit, because a model comes to memorise wrong pairs and then agrees with them."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str, int], tuple[float, int]] = {}
+
+    def add(
+        self, pairs: Sequence[tuple[str, str]], image_ids: np.ndarray, agreement: Sequence[float]
+    ) -> None:
+        if len(pairs) < _SMALLEST_BATCH or len(agreement) != len(pairs) or not np.isfinite(agreement).all():
+            return
+        for pair, image_id, value in zip(pairs, image_ids.tolist(), agreement, strict=True):
+            total, visits = self._sums.get((*pair, image_id), (0.0, 0))
+            self._sums[(*pair, image_id)] = total + value, visits + 1
+        if len(self._sums) > 4 * _KEPT:
+            self._sums = {each[:3]: self._sums[each[:3]] for each in self.worst(_KEPT)}
+
+    def worst(self, count: int) -> list[Suspect]:
+        means = (Suspect(*pair, total / visits) for pair, (total, visits) in self._sums.items())
+        return sorted(means, key=lambda suspect: suspect.agreement)[:count]
+
+    def state_dict(self) -> list[list[Any]]:
+        return [[*pair, *sums] for pair, sums in self._sums.items()]
+
+    def load_state_dict(self, state: list[list[Any]] | None) -> None:
+        """A checkpoint of the first release has none."""
+        self._sums = {(key, text, image_id): (total, n) for key, text, image_id, total, n in state or ()}
