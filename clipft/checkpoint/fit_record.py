@@ -23,7 +23,8 @@ class Candidate:
     blend: float
     accuracy: float
     score: float
-    drift: float  # how far the embeddings have moved from the base model's
+    drift: float  # how far the embeddings of unrelated pictures and captions have moved
+    merit: float  # the score, less what the drift costs; every choice goes by this
     beats_base: bool
 
 
@@ -32,14 +33,14 @@ class Trial:
     recipe: Recipe
     failure: str | None = None
     candidates: list[Candidate] = field(default_factory=list)
-    probability: list[float] = field(default_factory=list)  # by picture, of the candidate that scores highest
+    probability: list[float] = field(default_factory=list)  # by picture, of the best candidate
     seconds: float = 0.0
     step_seconds: float | None = None
     overhead: float = 0.0  # to load the model and to score it
 
     @property
-    def score(self) -> float:
-        return max((candidate.score for candidate in self.candidates), default=0.0)
+    def merit(self) -> float:
+        return max((candidate.merit for candidate in self.candidates), default=0.0)
 
     @property
     def beats_base(self) -> bool:

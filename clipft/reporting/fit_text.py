@@ -31,11 +31,11 @@ def trial_line(record: Record, seconds_left: float) -> str:
 
 
 def trial_rows(record: Record) -> list[list[str]]:
-    """Each trial at its best blend, and then the winner at the blend that was chosen."""
+    """Each trial at its best blend, and then the winner."""
     rows = [["", "the base model", *_figures(record["base"]), ""]] if record["base"] else []
     for number, trial in enumerate(record["trials"], 1):
         shown = {key: value for key, value in trial["recipe"].items() if key not in _SAME_IN_EVERY_TRIAL}
-        best = max(trial["candidates"], key=lambda candidate: candidate["score"], default=None)
+        best = max(trial["candidates"], key=lambda candidate: candidate["merit"], default=None)
         figures = _figures(best) if best else ["", trial["failure"], "", ""]
         settings = " ".join(as_overrides({key: value for key, value in shown.items() if value is not None}))
         rows.append([str(number), settings, *figures, format_seconds(trial["seconds"])])
@@ -58,7 +58,7 @@ def choice_lines(record: Record) -> list[str]:
         return [why_the_base(record)]
     lines = [
         f"Trial {record['winner'] + 1} wins at a blend of {record['blend']:g}, with a score of "
-        f"{_chosen_candidate(record)['score']:.3f}. Of the best, it moves the model least.",
+        f"{_chosen_candidate(record)['score']:.3f}.",
         f"Now training: {' '.join(as_overrides(record['chosen']))}",
     ]
     if limit := record["chosen"].get("data.max_pictures"):

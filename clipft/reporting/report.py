@@ -89,7 +89,8 @@ def _trials(fit: fit_text.Record | None) -> str:
         return ""
     note = (
         f"Each trial was judged on {fit['held_out']:,} pictures that were set aside from the training data. "
-        "The score is the probability given to a right answer, and drift is how far the embeddings moved. "
+        "The score is the probability given to a right answer, and drift is how far the embeddings of "
+        "unrelated pictures and captions moved. "
         "The winner was chosen by these figures, so they flatter it."
     )
     rows = (map(escape_html, row) for row in fit_text.trial_rows(fit))

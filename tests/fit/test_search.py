@@ -11,7 +11,7 @@ import clipft
 from clipft.checkpoint.fit_record import Candidate, FitRecord, Trial
 from clipft.inference.embedded import EmbeddedSet
 from clipft.run.fit.costs import Costs
-from clipft.run.fit.criterion import judge
+from clipft.run.fit.criterion import judge, merit
 from clipft.run.fit.driver import _pictures_in_time
 from clipft.run.fit.search import DIVERGED, TOO_SLOW, Search
 from clipft.run.fit.speed import Speed
@@ -25,9 +25,12 @@ STEP_SECONDS = {"head": 0.06, "last": 4, "lora": 20, "full": 20}
 class World:
     """`quality` gives a recipe's score, or None where it diverges. The base model scores 0.3."""
 
-    def __init__(self, quality, seconds, slowness=1, all_samples=500):
+    def __init__(self, quality, seconds, slowness=1, all_samples=500, drift=0):
+        self.drift = drift
         self.quality, self.left, self.slowness = quality, seconds, slowness
-        self.record = FitRecord([], [], pictures=500, held_out=100, base=Candidate(0, 0.3, 0.3, 0, False))
+        self.record = FitRecord(
+            [], [], pictures=500, held_out=100, base=Candidate(0, 0.3, 0.3, 0, 0.3, False)
+        )
         config = clipft.load_config("model=siglip-b-16", f"fit.max_time={seconds}")
         costs = Costs(config, self.record, SPEED, on_gpu=False, samples=400)
         self.search = Search(costs, self.run_trial, lambda: self.left, True, all_samples)
@@ -41,10 +44,9 @@ class World:
         if needed > seconds or score is None:
             trial.failure = TOO_SLOW if needed > seconds else DIVERGED
         else:
-            moved = recipe["optim.lr"] * recipe["train.steps"]
             for blend, share in ((0.5, 0.9), (0.8, 0.97), (1.0, 1.0)):
-                own = 0.3 + share * (score - 0.3)
-                trial.candidates.append(Candidate(blend, own, own, blend * moved, own > 0.35))
+                own, moved = 0.3 + share * (score - 0.3), blend**2 * self.drift
+                trial.candidates.append(Candidate(blend, own, own, moved, merit(own, 0.3, moved), own > 0.35))
             trial.probability = (
                 score + np.random.default_rng(len(self.record.trials)).normal(0, 0.01, 100)
             ).tolist()
@@ -89,10 +91,9 @@ def test_with_time_it_goes_deeper_while_that_pays(gain, mode, modes):
     assert (world.chosen["tune.mode"], len(set(world.tried("tune.mode")))) == (mode, modes)
 
 
-def test_it_gives_up_a_sliver_of_the_gain_to_stay_near_the_base():
-    world = World(lambda recipe: 0.8 - 0.1 / recipe["train.steps"], 900)
-    assert max(world.tried("train.steps")) > 1000
-    assert (world.chosen["train.steps"], world.chosen["train.blend"]) == (round(50 * 500 / 400), 0.8)
+@pytest.mark.parametrize(("drift", "blend"), [(0.05, 1), (0.1, 0.8), (0.2, 0.5), (2, 1)])
+def test_it_gives_up_a_little_of_the_gain_where_that_prevents_forgetting(drift, blend):
+    assert World(peaked(3e-4), 900, drift=drift).chosen["train.blend"] == blend
 
 
 def test_it_walks_down_from_rates_that_diverge():

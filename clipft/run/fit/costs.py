@@ -9,6 +9,7 @@ from clipft.config.schema import Config
 from clipft.run.fit.speed import Speed
 
 BLENDS, FEWER_BLENDS = (0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0), (0.4, 0.7, 1.0)
+UNRELATED_PICTURES = 15  # on which the drift is measured
 MARGIN = 1.2  # on the final run, since a shared machine's speed varies
 # The share of a forward pass that lies in the layers that train.
 _TRAINED_SHARE = {"head": 0.01, "last": 0.2, "lora": 1.0, "full": 1.0}
@@ -66,7 +67,7 @@ class Costs:
             return scored[-1] + steps * self.step(recipe)
         encoding = self.record.pictures * self.speed.pair * self.is_cached(recipe)
         each = self.speed.pair * self.speed.in_batches * self._forward_share(recipe)
-        scoring = (1 + len(self.blends(recipe))) * self.record.held_out * each
+        scoring = (1 + len(self.blends(recipe))) * (self.record.held_out + UNRELATED_PICTURES) * each
         is_encoded = any(trial.step_seconds for trial in self._alike(recipe))
         return self.speed.loading + encoding * (not is_encoded) + scoring + steps * self.step(recipe)
 

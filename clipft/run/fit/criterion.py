@@ -16,6 +16,8 @@ from clipft.inference.scores import WAYS
 _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
 # Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
 _STANDARD_ERRORS, _LEAST_GAIN = 2.5, 0.005
+# Beyond this drift, SigLIP began to forget. The cost is limited, so that a large gain can still pay for it.
+_SAFE_DRIFT, _FULL_COST_AT, _FULL_COST = 0.07, 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ def drift(embedded: EmbeddedSet, base: EmbeddedSet) -> float:
     """One less the mean cosine with the base model's embeddings, added up over pictures and captions."""
     sides = (embedded.images, base.images), (embedded.texts, base.texts)
     return sum(1 - (now * before).sum(1).mean().item() for now, before in sides)
+
+
+def merit(score: float, base_score: float, moved: float) -> float:
+    """The last of the gain takes most of the drift, so a drift that is not safe costs a share of the gain."""
+    cost = float(np.interp(moved, (_SAFE_DRIFT, _FULL_COST_AT), (0, _FULL_COST)))
+    return score - cost * max(0.0, score - base_score)
+
+
+def may_have_forgotten(moved: float) -> bool:
+    return moved >= _FULL_COST_AT
 
 
 def _by_query(task: Task) -> np.ndarray:

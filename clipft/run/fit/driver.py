@@ -21,6 +21,7 @@ from clipft.optim.schedule import total_steps
 from clipft.parallel.group import Group
 from clipft.reporting import console, fit_text
 from clipft.run.fit.costs import MARGIN, Costs
+from clipft.run.fit.criterion import may_have_forgotten
 from clipft.run.fit.search import Search
 from clipft.run.fit.speed import Speed, measure_speed
 from clipft.run.fit.trials import TrialRunner
@@ -55,8 +56,11 @@ def choose_recipe(
         with group.together():  # this also imports the model's library, which must not count as its loading
             has_bias = build.skeleton(config, build.stored_model(config, None).source).logit_bias is not None
         inner, costs = fit.plan(datasets, is_gpu(device))
+        minds_drift = bool(config.model.pretrained) and "train.blend" not in record.fixed
         with StopSignals() as signals:
-            runner = TrialRunner(inner, group, device, watchdog, signals, request.deadline, record.base)
+            runner = TrialRunner(
+                inner, group, device, watchdog, signals, request.deadline, record.base, minds_drift
+            )
             fit.search(runner, costs, has_bias, datasets.train.size)
             if signal := max(number or 0 for number in group.gather(signals.received)):
                 with group.together():
@@ -113,6 +117,11 @@ class _Fit:
             search.run()
             if winner := search.winner:
                 record.winner, record.blend = record.trials.index(winner[0]), winner[1].blend
+                if runner.minds_drift and may_have_forgotten(winner[1].drift):
+                    console.warn(
+                        "Only a large change to the model gave this gain, so it may have forgotten other "
+                        "subjects. eval.general measures that, and a lower train.blend limits it."
+                    )
             record.chosen = search.final_recipe()
         except (Interrupted, OutOfTime):
             self._save()

@@ -22,7 +22,6 @@ _LONGER = 3
 _MOST_LENGTHENINGS = 3
 _SHORT_TRIALS_IN_ALL = 12  # a mode's search and the final run take at least this many short trials' steps
 _MOST_EXTRA_CAPTIONS = 1024
-_GAIN_GIVEN_UP = 0.05  # the most that staying near the base may cost
 _MOST_GROWTH = 4  # of the final run over its trial; beyond that, the trial says little about it
 
 
@@ -45,17 +44,10 @@ class Search:
 
     @property
     def winner(self) -> tuple[Trial, Candidate] | None:
-        """Of those that keep nearly all of the best gain, the one that has moved least. None is the base.
-
-        The last of the gain takes most of the movement, and what moves a model makes it forget.
-        """
+        """None is the base model."""
         trials = [trial for mode in self.costs.modes for trial in self._eligible(self._starting_recipe(mode))]
         better = [(trial, each) for trial in trials for each in trial.candidates if each.beats_base]
-        if not (better and (base := self.costs.record.base)):
-            return None
-        best = max(each.score for _, each in better)
-        enough = best - _GAIN_GIVEN_UP * (best - base.score)
-        return min((pair for pair in better if pair[1].score >= enough), key=lambda pair: pair[1].drift)
+        return max(better, key=lambda pair: pair[1].merit, default=None)
 
     def final_recipe(self) -> Recipe:
         """The winner on all the data, or on as much as the time allows."""
@@ -95,7 +87,7 @@ class Search:
             # Training the text tower on a few class prompts makes it forget, so that has to pay clearly.
             if (
                 trial
-                and trial.score > best.score
+                and trial.merit > best.merit
                 and ("loss.kind" in alternative or _is_clearly_better(trial, best))
             ):
                 best = trial
@@ -109,10 +101,10 @@ class Search:
                 lower = self._walk_rate(longer, -1)
                 longer, wants_lower_rate = lower, lower is not longer
             # The first short trials can be too short to show anything.
-            if longer.score <= best.score and (count or best.beats_base) and not self._has_stated_length:
+            if longer.merit <= best.merit and (count or best.beats_base) and not self._has_stated_length:
                 break
             best = longer
-        return max(self._eligible(start), key=lambda trial: trial.score, default=None)
+        return max(self._eligible(start), key=lambda trial: trial.merit, default=None)
 
     def _walk_rate(self, best: Trial, direction: int) -> Trial:
         while "optim.lr" in best.recipe:
@@ -120,7 +112,7 @@ class Search:
             if not 0 <= place < len(_RATES) or (best.failure and direction > 0):
                 break
             trial = self._attempt(best.recipe | {"optim.lr": _RATES[place]})
-            if not trial or not (trial.score > best.score or best.failure == DIVERGED):
+            if not trial or not (trial.merit > best.merit or best.failure == DIVERGED):
                 break
             best = trial
         return best

@@ -9,12 +9,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from clipft.checkpoint.fit_record import Candidate, Trial
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.loading.loader import Loader
+from clipft.data.order.dataset import Collection, Dataset
+from clipft.data.order.split import Selection
+from clipft.data.sources.demo import DemoPart
+from clipft.data.sources.labels import Labeller
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.inference.embedded import EmbeddedSet
 from clipft.inference.session import build_evaluator
@@ -23,7 +28,8 @@ from clipft.memory.watch import Watchdog
 from clipft.parallel.group import Group
 from clipft.reporting import console
 from clipft.reporting.journal import Journal
-from clipft.run.fit.criterion import drift, judge
+from clipft.run.fit.costs import UNRELATED_PICTURES
+from clipft.run.fit.criterion import drift, judge, merit
 from clipft.run.fit.search import DIVERGED, TOO_SLOW
 from clipft.run.prepare import Prepared, open_batches, open_loader, prepare, schedule_of
 from clipft.run.request import Request
@@ -49,6 +55,7 @@ class TrialRunner:
     signals: StopSignals
     launch_deadline: float | None  # on `time.time()`
     base: Candidate | None  # the first trial judges it
+    minds_drift: bool
 
     def run(
         self, config: Config, trial: Trial, blends: Sequence[float], seconds: float, *, encodes_first: bool
@@ -113,28 +120,36 @@ class TrialRunner:
             between_batches=check,
         )
 
-        def embed(blend: float) -> EmbeddedSet:
+        def embed(blend: float) -> tuple[EmbeddedSet, EmbeddedSet]:
             with ready.handing_back(blend):
-                return evaluator.embed(encoder, held_out)
+                return evaluator.embed(encoder, held_out), evaluator.embed(encoder, _unrelated())
 
         if encodes_first and encoder.cached_images:  # so that the steps are timed at their true speed
             replace(evaluator, doing="Encoding", between_batches=check_launch).embed(
                 encoder, self.datasets.train
             )
-        untrained = embed(1.0)
+        untrained, unmoved = embed(1.0)
         base = self.group.first(partial(judge, untrained, config.eval.metric))
-        self.base = self.base or Candidate(0.0, base.accuracy, base.score, 0.0, beats_base=False)
+        self.base = self.base or Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
         _train(config, ready, loader, trial, check)
 
         trained, candidates, judgements = time.monotonic(), [], []
         for blend in blends:
-            embedded = embed(blend)
+            embedded, unrelated = embed(blend)
             judgements.append(own := self.group.first(partial(judge, embedded, config.eval.metric)))
-            candidates.append(
-                Candidate(blend, own.accuracy, own.score, drift(embedded, untrained), own.beats(base))
-            )
+            moved = drift(unrelated, unmoved)
+            worth = merit(own.score, base.score, moved) if self.minds_drift else own.score
+            candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
         trial.overhead, trial.candidates = loading + time.monotonic() - trained, candidates
-        trial.probability = max(judgements, key=lambda each: each.score).probability.round(4).tolist()
+        best = int(np.argmax([each.merit for each in candidates]))
+        trial.probability = judgements[best].probability.round(4).tolist()
+
+
+def _unrelated() -> Dataset:
+    """Drawn shapes stand in for all that the user's data is not about. Its own pictures are meant to move."""
+    demo = DemoPart(held_out=True)
+    rows = np.arange(UNRELATED_PICTURES) * 5  # this stride mixes the colours, the shapes and the backgrounds
+    return Collection([Selection(demo, demo.picture_digests(), rows)], Labeller("{}"))
 
 
 def _train(
