@@ -8,12 +8,9 @@ from typing import Any
 from clipft.commands import eval as eval_command
 from clipft.commands import export as export_command
 from clipft.commands import resume as resume_command
-from clipft.config.checks import finalize
 from clipft.config.compose import Item, Overrides, take_arguments
-from clipft.config.convert import lookup, walk
-from clipft.config.recipes import changed_keys
 from clipft.config.schema import Config
-from clipft.run.request import Request, for_fit, for_resume
+from clipft.run.request import config_of, for_fit, for_resume, for_train
 from clipft.run.start import start
 from clipft.util import allocator
 
@@ -23,21 +20,19 @@ Location = str | os.PathLike[str]
 
 def load_config(*overrides: Override, config_dir: Location | None = None) -> Config:
     """The checked, frozen config that `train` would use."""
-    return finalize(Overrides.parse(_flatten(overrides), config_dir).compose())
+    return config_of(Overrides.parse(_flatten(overrides), config_dir))
 
 
 def train(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
     """Fine-tune, and return what `summary.json` holds."""
     allocator.configure()
-    return start(Request(load_config(*overrides, config_dir=config_dir)))
+    return start(for_train(Overrides.parse(_flatten(overrides), config_dir)))
 
 
 def fit(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
     """Choose a recipe within `fit.max_time`, train it, and return what `summary.json` holds."""
     allocator.configure()
-    # A whole config holds every key, and only those that differ from their defaults were the user's choice.
-    stated = tuple(changed_keys(each) if isinstance(each, Config) else each for each in overrides)
-    return start(for_fit(Overrides.parse(_flatten(stated), config_dir)))
+    return start(for_fit(Overrides.parse(_flatten(overrides), config_dir)))
 
 
 def resume(
@@ -77,7 +72,7 @@ def _flatten(overrides: tuple[Override, ...], **keywords: Any) -> list[Item]:
     items: list[Item] = [(name, value) for name, value in keywords.items() if value is not None]
     for override in overrides:
         if isinstance(override, Config):
-            items += [(name, lookup(override, name)) for name, _, _ in walk(Config)]
+            items.append(override)
         elif isinstance(override, Mapping):
             items += override.items()
         else:

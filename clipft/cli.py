@@ -2,18 +2,22 @@
 
 import argparse
 import contextlib
+import errno
 import importlib
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from types import ModuleType
+from typing import Any
 
 from clipft.commands.call import Call
 from clipft.config.convert import walk
-from clipft.errors import ClipftError, ConfigError, did_you_mean
+from clipft.config.flags import unknown_flags
+from clipft.errors import AmbiguousData, ClipftError, ConfigError, did_you_mean
 from clipft.reporting import console
 from clipft.util import allocator
+from clipft.util.locations import is_command, redact, redact_text
 from clipft.version import __version__
 
 COMMANDS = {
@@ -34,21 +38,29 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or words[0] in ("-h", "--help", "help"):
-        print(_overview())
-        return 0
-    if words[0] == "--version":
-        print(f"clipft {__version__}")
-        return 0
-    return exit_code_of(lambda: _run(words[0], words[1:]))
+    output: Any = console.Output(sys.stdout)
+    errors: Any = console.Output(sys.stderr)
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            code = exit_code_of(lambda: _run(words), words)
+        finally:
+            output.flush()
+            if is_full := output.error and output.error.errno == errno.ENOSPC:
+                output.give_up()
+                console.fail(f"Cannot write the output: {output.error.strerror}.")
+            if errors.error:
+                errors.give_up()
+    # The result of a run is its folder, and not what it prints.
+    return code or int(bool(is_full) and words[:1] not in (["train"], ["fit"], ["resume"]))
 
 
-def exit_code_of(work: Callable[[], object]) -> int:
+def exit_code_of(work: Callable[[], object], words: Sequence[str] = ()) -> int:
     try:
         work()
     except ClipftError as error:
         if console.is_first_rank() or not error.on_every_rank:
-            console.fail(str(error))
+            typed = ["clipft", *map(_without_credentials, words)]
+            console.fail(error.for_command(typed) if isinstance(error, AmbiguousData) else str(error))
         return error.exit_code
     except KeyboardInterrupt:
         console.fail("Interrupted.")
@@ -56,13 +68,25 @@ def exit_code_of(work: Callable[[], object]) -> int:
     return 0
 
 
-def _run(name: str, words: list[str]) -> None:
+def _without_credentials(word: str) -> str:
+    key, equals, value = word.partition("=")
+    return redact_text(key + equals + (redact(value) if is_command(value) else value))
+
+
+def _run(words: list[str]) -> None:
+    name, *words = words or ["help"]
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"clipft {__version__}" if name == "--version" else _overview())
+        return
     if name not in COMMANDS:
         raise ConfigError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See clipft --help.")
     allocator.configure()
     command = importlib.import_module(f"clipft.commands.{name}")
-    options = parser_of(name, command).parse_intermixed_args(words)
+    parser = parser_of(name, command)
+    options, unknown = parser.parse_known_intermixed_args(words)
     call = Call(options, getattr(command, "Arguments", None), sys.stdout)
+    if unknown:
+        raise unknown_flags(words, unknown, call.own_keys, list(parser._option_string_actions))
     # Libraries print too, and --json promises one value on standard output.
     with contextlib.redirect_stdout(sys.stderr if call.json else sys.stdout):
         command.run(call)

@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
+import shlex
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -24,6 +25,25 @@ class DataError(ClipftError):
     """The data was refused."""
 
     exit_code = 2
+
+
+class AmbiguousData(DataError):
+    """The data has several sensible readings. Each is its meaning, and the overrides that choose it."""
+
+    def __init__(self, question: str, readings: Sequence[tuple[str, Sequence[str]]]) -> None:
+        super().__init__(question, readings)
+        self.question, self.readings = question, readings
+
+    def __str__(self) -> str:
+        return self.for_command([])
+
+    def for_command(self, typed: Sequence[str]) -> str:
+        lines = [f"{self.question} Choose one:"]
+        for meaning, overrides in self.readings:
+            replaced = {word.partition("=")[0] for word in overrides}
+            kept = [word for word in typed if word.partition("=")[0] not in replaced]
+            lines.append(f"For {meaning}:\n  {shlex.join([*kept, *overrides])}")
+        return "\n".join(lines)
 
 
 class DoesNotFitError(ClipftError):
@@ -49,10 +69,10 @@ class Interrupted(ClipftError):
         return f"Stopped by {signal.Signals(self.args[0]).name}."
 
 
-def did_you_mean(word: str, valid: Iterable[str]) -> str:
+def did_you_mean(word: str, valid: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence naming the nearest valid word, with a leading space; empty if none is near."""
     by_folded = {name.casefold(): name for name in valid}
-    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
     return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
 
 

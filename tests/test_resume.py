@@ -78,7 +78,7 @@ def test_every_lever_resumes_exactly(words):
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_saves_and_exits(number):
     process = stopped_at(3, number, *RUN, "run.dir=run")
     assert process.wait() == 128 + number
@@ -172,14 +172,6 @@ def test_other_changes_are_refused_with_the_reason(killed, word, reason, capsys)
     assert saved_steps(killed) == [2, 4]
 
 
-def test_changed_data_is_refused(capsys):
-    class_folders("train", 2)
-    assert cli("train", "model=tiny", "data=folder", "data.train=train", *ON_CPU) == 0
-    shutil.copy("train/blue/0.png", "train/green/0.png")
-    assert cli("resume", "train.epochs=2") == 2
-    assert "not what this run was trained on" in capsys.readouterr().err
-
-
 def test_a_finished_run_says_so_and_can_be_extended(runs, capsys):
     shutil.copytree(runs / "unbroken", "run")
     assert cli("resume", "ckpt=run") == 0
@@ -201,12 +193,6 @@ def test_an_extension_that_is_killed_before_it_saves_is_remembered(runs):
     assert processes.command("resume", "ckpt=run", "train.steps=10", prepare=kill).wait() == -signal.SIGKILL
     assert cli("resume", "ckpt=run") == 0
     assert summary("run")["steps"] == 10
-
-
-def test_other_validation_data_is_refused(killed, capsys):
-    class_folders("val", 1)
-    assert cli("resume", "data.val=val") == 2
-    assert "not what this run was scored on" in capsys.readouterr().err
 
 
 def test_a_signal_still_saves_when_the_reader_of_the_output_has_gone():

@@ -96,3 +96,19 @@ def stop_fit_in_trial(trial, number):
         train(*arguments)
 
     trials._train = stopping
+
+
+def close_terminal():
+    """The output then fails with EIO, as it does when a window is closed or ssh drops."""
+    from clipft.reporting import console
+
+    console.PLAIN_LINE_SECONDS = 0
+    window, terminal = os.openpty()
+    os.dup2(terminal, 1)
+    os.dup2(terminal, 2)
+    os.close(window)
+    send_self(signal.SIGHUP)
+
+
+def fill_output():
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 1)

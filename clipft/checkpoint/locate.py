@@ -1,13 +1,15 @@
 """Find the undamaged checkpoint that `ckpt=` names."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.format import MANIFEST, STATE, Checkpoint
-from clipft.checkpoint.run_folder import RUNS, RunFolder
+from clipft.checkpoint.run_folder import RUNS, RunFolder, slurm_job
 from clipft.errors import ConfigError
 from clipft.reporting import console
+from clipft.util import files
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,25 @@ def run_at(path: Path) -> RunFolder:
     return run
 
 
-def _newest_run() -> RunFolder:
+def runs_to_restart() -> list[RunFolder]:
+    """The newest first. Another Slurm job's run is never ours, even with the same settings."""
+    runs = _runs()
+    jobs = [files.read_json(run.path / "run.json").get("job") for run in runs]
+    own = [run for run, job in zip(runs, jobs, strict=True) if job == slurm_job()]
+    return own or [run for run, job in zip(runs, jobs, strict=True) if job is None]
+
+
+def _runs() -> list[RunFolder]:
     folders = (path for pattern in ("*", "*/*") for path in RUNS.absolute().glob(pattern))
     runs = [run for run in map(RunFolder, folders) if run.is_run]
-    if not runs:
+    return sorted(runs, key=lambda run: -max(path.stat().st_mtime for path in run.path.glob("[!.]*")))
+
+
+def _newest_run() -> RunFolder:
+    if not (runs := (int(os.environ.get("SLURM_RESTART_COUNT", 0)) and runs_to_restart()) or _runs()):
         raise ConfigError(f"There is no run under ./{RUNS}. Name one with ckpt=FOLDER.")
     # A start that failed before its first step must not hide the run before it.
-    trained = [run for run in runs if run.checkpoints() or run.summary.get("status") != "failed"]
-    return max(trained or runs, key=lambda run: max(path.stat().st_mtime for path in run.path.glob("[!.]*")))
+    return next((run for run in runs if run.checkpoints() or run.summary.get("status") != "failed"), runs[0])
 
 
 def _latest(run: RunFolder, with_optimizer: bool) -> Origin:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import shutil
 import time
@@ -14,6 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from clipft.checkpoint.format import Checkpoint, refuse_newer
+from clipft.config.yaml_files import check_limits
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.util import files
@@ -30,6 +32,11 @@ _OWN_NAMES = (
     "ranks.json",
     "fit.json",
 )
+
+
+def slurm_job() -> str | None:
+    """A requeued job keeps its id."""
+    return os.environ.get("SLURM_JOB_ID")
 
 
 @dataclass(frozen=True)
@@ -96,12 +103,13 @@ class RunFolder:
             raise ConfigError(f"{self.path} holds a {taken[0]} that is not clipft's. Choose another run.dir.")
 
     def write_config(self, config: dict[str, Any], withheld: list[str]) -> None:
-        self.note(withheld=withheld)
+        self.note(withheld=withheld, job=slurm_job())
         with files.replacing(self.path / "config.yaml") as temporary:
             temporary.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
 
     def read_config(self) -> tuple[Any, list[str]]:
         try:
+            check_limits(self.path / "config.yaml")
             return yaml.safe_load((self.path / "config.yaml").read_bytes()), self.header.get("withheld", [])
         except (OSError, yaml.YAMLError):
             raise ConfigError(f"{self.path} has no checkpoint and no readable config.yaml.") from None

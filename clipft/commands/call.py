@@ -21,7 +21,7 @@ class Call:
     def __init__(self, options: argparse.Namespace, arguments: type | None, stdout: TextIO) -> None:
         self.options = options
         self.json: bool = getattr(options, "json", False)
-        self._own = [name for name, _, _ in walk(arguments)] if arguments else []
+        self.own_keys = [name for name, _, _ in walk(arguments)] if arguments else []
         self._stdout = stdout
 
     def arguments(self, schema: type[T]) -> T:
@@ -32,13 +32,13 @@ class Call:
     def overrides(self) -> "Overrides":
         from clipft.config.compose import Overrides
 
-        words = [word for word in self.options.words if word.partition("=")[0] not in self._own]
+        words = [word for word in self.options.words if word.partition("=")[0] not in self.own_keys]
         return Overrides.parse(words, config_dir=self.options.config_dir)
 
     def config(self) -> Config:
-        from clipft.config.checks import finalize
+        from clipft.run.request import config_of
 
-        return finalize(self.overrides().compose())
+        return config_of(self.overrides())
 
     def emit(self, value: Any) -> None:
         print(json.dumps(value, indent=2, allow_nan=False), file=self._stdout, flush=True)

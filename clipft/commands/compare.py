@@ -8,7 +8,7 @@ from typing import Any
 
 from clipft.checkpoint.locate import run_at
 from clipft.commands.call import Call
-from clipft.config.convert import from_plain, lookup, walk
+from clipft.config.convert import lookup, walk
 from clipft.config.schema import Config
 from clipft.errors import ConfigError
 from clipft.reporting import console
@@ -21,15 +21,13 @@ WORDS = "RUN", "run folders"
 
 def run(call: Call) -> None:
     from clipft.config.recipes import as_typed
+    from clipft.config.saved import from_saved
 
     names = call.options.words
     if len(names) < 2:
         raise ConfigError("Name two run folders or more: clipft compare runs/first runs/second")
     runs = [run_at(Path(name)) for name in names]
-    configs, summaries = (
-        [from_plain(Config, run.read_config()[0]) for run in runs],
-        [run.summary for run in runs],
-    )
+    configs, summaries = [from_saved(run.read_config()[0]) for run in runs], [run.summary for run in runs]
     keys = [
         key for key, _, _ in walk(Config) if key != "run.dir" and len({lookup(c, key) for c in configs}) > 1
     ]

@@ -66,6 +66,8 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
     val, general = open_validation(config.data, config.cache, config.seed), open_general(config)
     if val is None:
         raise ConfigError("There is nothing to score on. Add data.val=….")
+    for note in (*val.notes, *(general.notes if general else ())):
+        console.warn(note)
     met: list[Skip] = []
     with open_inference(config, request.checkpoint, scored_samples(val, general)) as inference:
         evaluator = build_evaluator(

@@ -45,6 +45,8 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     config, checkpoint = request.config, request.checkpoint
     if arguments.alpha != 1 and not checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
+    if "://" in arguments.out:
+        raise ConfigError("out must be a folder on this machine, and not an address.")
 
     from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export

@@ -27,6 +27,7 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
+    from clipft.data.reading import refuse_idle_keys, show_reading
     from clipft.data.tools.audit import Audit, contact_sheet
     from clipft.data.tools.scan import scan_workers
     from clipft.models.build import stored_model
@@ -35,7 +36,9 @@ def run(call: Call) -> None:
     if arguments.sheet and not arguments.sheet.lower().endswith((".html", ".htm")):
         raise ConfigError(f"sheet={arguments.sheet} is not the name of a web page. End it in .html.")
     datasets = open_datasets(config.data, config.cache, config.seed)
+    refuse_idle_keys(config.data, datasets.train, datasets.val)
     preprocessing = stored_model(config, None).source.preprocessing
+    reading = show_reading({"Training data": datasets.train, "Validation data": datasets.val}, preprocessing)
     sets = {"train": datasets.train} | ({"val": datasets.val} if datasets.val else {})
     audits = {name: Audit(dataset, preprocessing) for name, dataset in sets.items()}
     for name, audit in audits.items():
@@ -49,7 +52,7 @@ def run(call: Call) -> None:
         }
         sheet = _write(arguments.sheet, contact_sheet(views, preprocessing, config.seed))
     if call.json:
-        call.emit({"train": reports["train"], "val": reports.get("val"), "overlap": overlap, "sheet": sheet})
+        call.emit({"val": None} | reports | {"overlap": overlap, "sheet": sheet, "reading": reading})
         return
     columns = [dict(_rows(report)) for report in reports.values()]
     console.table("Data", ["", *reports], ([row, *(column[row] for column in columns)] for row in columns[0]))
@@ -92,8 +95,6 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _say_findings(name: str, report: dict[str, Any], max_skipped: float) -> None:
-    for note in report["notes"]:
-        console.say(note)
     if report["duplicates"]["count"]:
         console.say(f"Images in {name} that repeat an earlier one: {_named(report['duplicates'])}.")
     if examples := report["captions"]["cut_examples"]:

@@ -28,9 +28,11 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.caption_bank import check_negatives
     from clipft.data.datasets import open_dataset
+    from clipft.data.reading import refuse_idle_keys, show_reading
+    from clipft.data.sources.choice import Role
     from clipft.data.tools.pack import SKIPPED, PackOptions, pack
     from clipft.data.tools.scan import scan_workers
-    from clipft.util.locations import absolute_locations, local_path
+    from clipft.util.locations import absolute_locations, is_remote, local_path
 
     arguments, config = call.arguments(Arguments), call.config()
     data, out = config.data, Path(local_path(arguments.out))
@@ -40,12 +42,12 @@ def run(call: Call) -> None:
             "`clipft pack` writes all of src= once. Give data.val, data.val_fraction, data.weights and "
             "data.max_pictures to `clipft train`."
         )
-    if not sources or str(out) in sources:
-        raise ConfigError("Name the data with src=, and another folder with out=.")
-    dataset = open_dataset(sources, data, config.cache)
-    for note in dataset.notes:
-        console.say(note)
+    if not sources or str(out) in sources or is_remote(arguments.out):
+        raise ConfigError("Name the data with src=, and another local folder with out=.")
+    dataset = open_dataset(sources, data, config.cache, Role("src", is_training=True))
+    refuse_idle_keys(data, dataset)
     check_negatives(dataset, config.seed, data.negative_key)
+    show_reading({"Data": dataset}, None)
     options = PackOptions(
         arguments.shard_size,
         arguments.shard_bytes,

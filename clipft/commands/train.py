@@ -26,15 +26,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(call: Call) -> None:
     import yaml
 
-    from clipft.config.checks import finalize
     from clipft.config.compose import Overrides
     from clipft.config.overrides import sweep
     from clipft.config.saved import to_saved
-    from clipft.run.request import Request
+    from clipft.run.request import Request, config_of, refuse_idle
     from clipft.run.start import start
 
     words = sweep(call.options.words) if call.options.multirun else [call.options.words]
-    configs = [finalize(Overrides.parse(each, call.options.config_dir).compose()) for each in words]
+    configs = [config_of(Overrides.parse(each, call.options.config_dir)) for each in words]
+    refuse_idle(configs)
     if call.options.cfg:
         plain = [to_saved(config)[0] for config in configs]
         print(yaml.safe_dump_all(plain, sort_keys=False, allow_unicode=True), end="")

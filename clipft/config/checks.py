@@ -8,7 +8,7 @@ from typing import Any
 from clipft.config.convert import lookup, replaced
 from clipft.config.schema import Config, ModelConfig
 from clipft.errors import ConfigError, did_you_mean
-from clipft.util.locations import DEFAULT_SHARDS, absolute_locations
+from clipft.util.locations import DEFAULT_SHARDS, absolute_locations, is_remote
 
 LOCATION_KEYS = ("data.train", "data.val", "eval.general")
 METRICS = (
@@ -64,11 +64,11 @@ def _absolute(path: str) -> str:
 
 def _problems(config: Config) -> Iterator[str]:
     data, tune, loss, scoring = config.data, config.tune, config.loss, config.eval
-    validated = bool(data.val or data.val_fraction or data.kind == "demo")
+    validated = _is_validated(config)
     prompts = [data.template, *(prompt for prompt in scoring.templates if prompt != "imagenet")]
     sharded, warmup = config.parallel.strategy == "fsdp", config.optim.warmup or 0
     blocks = {tune.image_blocks, tune.text_blocks}
-    rules = [
+    rules: list[tuple[object, str]] = [
         (not config.model.name, "This model needs a name: add model.name=…."),
         (
             not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", config.device),
@@ -125,4 +125,32 @@ def _problems(config: Config) -> Iterator[str]:
             f"Several processes cannot share device={config.device}. Use device=cuda or device=cpu.",
         ),
     ]
+    rules += [
+        (is_remote(lookup(config, key) or ""), f"{key} must be a folder on this machine, and not an address.")
+        for key in ("run.dir", "cache.dir", "memory.offload_dir", "data.image_root")
+    ]
     return (message for broken, message in rules if broken)
+
+
+def idle_settings(config: Config, *, is_fit: bool) -> dict[str, str]:
+    """A new run's settings that would have no effect, each with what it needs. Data has its own check."""
+    is_lora, is_adam = config.tune.mode == "lora", config.optim.name != "sgd"
+    needs = {
+        "fit.max_time": (is_fit, "`clipft fit`. For `clipft train`, use train.max_time"),
+        "tune.rank": (is_lora, "tune=lora"),
+        "tune.alpha": (is_lora, "tune=lora"),
+        "optim.beta2": (is_adam, "optim=adamw"),
+        "optim.eps": (is_adam, "optim=adamw"),
+        "memory.offload_dir": (config.memory.offload in (None, "disk"), "memory.offload=disk"),
+        "eval.metric": (is_fit or _is_validated(config), "data.val=… or data.val_fraction=0.1"),
+        "eval.templates": (is_fit or _is_validated(config), "data.val=… or data.val_fraction=0.1"),
+    }
+    return {
+        key: f"{key} has no effect without {need}."
+        for key, (is_met, need) in needs.items()
+        if not is_met and lookup(config, key) != lookup(Config(), key)
+    }
+
+
+def _is_validated(config: Config) -> bool:
+    return bool(config.data.val or config.data.val_fraction or config.data.kind == "demo")

@@ -1,8 +1,10 @@
 """Compose the config groups and the user's overrides with Hydra, into the typed schema."""
 
 import copy
+import functools
 import os
-from collections.abc import Container, Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,19 +19,23 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from clipft.config.convert import from_plain, lookup, takes_text, to_plain, unknown_key, walk
+from clipft.config.convert import from_plain, lookup, to_plain, unknown_key, walk
 from clipft.config.overrides import parse_value, split_word
+from clipft.config.recipes import MODE_DEFAULTS, changed_keys
 from clipft.config.schema import Config
+from clipft.config.yaml_files import GROUPS, KEY_TYPES, check_user_yaml, leaves
 from clipft.errors import ConfigError, did_you_mean
 
-GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
 # An experiment sets keys of any group. Saying so here spares its file the `# @package _global_` line.
 _PACKAGED = {"experiment": "experiment@_global_"}
 # `conf/` is inside the package once it is installed, and beside it in a clone.
 _PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
-KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
+_PROMPT_KEYS = ("data.template", "data.class_names", "eval.templates")
+_REFERENCE = re.compile(r"(?<!\\)\$\{([^{}]*)")
+_DURATION_KEYS = ("train.max_time", "fit.max_time")
+_LEAST_BARE_SECONDS = 300
 
-Item = str | tuple[str, Any]
+Item = str | tuple[str, Any] | Config
 Choices = tuple[tuple[str, str], ...]  # pairs of a group and its choice
 T = TypeVar("T")
 
@@ -41,22 +47,60 @@ class Overrides:
     choices: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     config_dir: str | None = None
+    inherited: set[str] = field(default_factory=set)  # keys of `values` that a whole config has set
+    defaults: set[str] = field(default_factory=set)  # those of them that it had left to their defaults
 
     @classmethod
     def parse(cls, items: Sequence[Item], config_dir: str | os.PathLike[str] | None = None) -> "Overrides":
-        """Each item is a `key=value` string, or a (key, Python value) pair. Later items win."""
+        """Each item is a `key=value` string, a (key, Python value) pair or a config. Later items win."""
         parsed = cls(config_dir=os.fspath(config_dir) if config_dir else None)
         for item in items:
+            if isinstance(item, Config):
+                parsed._inherit(item)
+                continue
             key, value = split_word(item) if isinstance(item, str) else item
             is_typed = not isinstance(item, str) or key not in KEY_TYPES
             parsed._add(key, value if is_typed else parse_value(value, KEY_TYPES[key]))
         return parsed
 
+    def _inherit(self, config: Config) -> None:
+        self.values.update({key: lookup(config, key) for key in KEY_TYPES})
+        self.inherited.update(KEY_TYPES)
+        self.defaults.update(KEY_TYPES.keys() - changed_keys(config))
+
+    def _choose(self, group: str, choice: str) -> None:
+        """A choice replaces what an earlier config said about the same things."""
+        self.choices[group] = choice
+        if self.inherited:
+            keys = Overrides({}, self.own_values, self.config_dir)._keys_set_by(group, choice)
+            keys |= {key for key in KEY_TYPES if group in ("model", "tune") and key.startswith(f"{group}.")}
+            keys |= self.defaults & {*MODE_DEFAULTS, "data.train"}
+            for key in keys & self.inherited:
+                self.values.pop(key, None)
+
+    @property
+    def own_values(self) -> dict[str, Any]:
+        """Without what a whole config only filled in."""
+        return {key: value for key, value in self.values.items() if key not in self.inherited}
+
+    @property
+    def doubts(self) -> list[str]:
+        """What is taken as typed, though it may not be what was meant."""
+        typed = {key: str(self._plain[key.partition(".")[0]]["max_time"]) for key in _DURATION_KEYS}
+        return [
+            f"{key}={text} means {text} seconds. If you meant minutes or hours, write {text}m or {text}h."
+            for key, text in typed.items()
+            if key not in self.inherited
+            and re.fullmatch(r"[\d.]+", text)
+            and float(text) < _LEAST_BARE_SECONDS
+        ]
+
     def _add(self, key: str, value: Any) -> None:
         if key in GROUPS and not isinstance(value, Mapping):
-            self.choices[key] = str(value)
+            self._choose(key, str(value))
         elif key in KEY_TYPES:
             self.values[key] = value
+            self.inherited.discard(key)
         elif isinstance(value, Mapping):
             for inner, item in value.items():
                 self._add(f"{key}.{inner}", item)
@@ -74,27 +118,30 @@ class Overrides:
     @property
     def stated(self) -> list[str]:
         """The keys that the user chose. What a built-in model or data preset sets is only a default."""
-        keys = set(self.values)
+        keys = set(self.values) - (self.defaults & self.inherited)
         for group, choice in self.choices.items():
             is_built_in = _find_choice(group, choice, self._folders()).is_relative_to(_PRESETS)
             keys |= set() if is_built_in and group in ("model", "data") else self._keys_set_by(group, choice)
         return [key for key in KEY_TYPES if key in keys]
 
     def compose(self) -> Config:
+        return from_plain(Config, self._plain)
+
+    @cached_property
+    def _plain(self) -> Any:
         folders, choices = self._folders(), tuple(sorted(self.choices.items()))
         try:
             for group, choice in choices:
                 if not (path := _find_choice(group, choice, folders)).is_relative_to(_PRESETS):
-                    _check_user_yaml(path, group, self.values)
+                    check_user_yaml(path, folders[-1], self.values, set())
             # The user's files may change between two calls. The presets do not.
             config = _run_hydra(choices, folders[1:]) if self.config_dir else copy.deepcopy(_presets(choices))
-            for key, value in self.values.items():
-                OmegaConf.update(config, key, _as_yaml_value(value))
-            plain = OmegaConf.to_container(config, resolve=True)
+            for key, value in (_text_in(config) | self.values).items():
+                OmegaConf.update(config, key, _as_yaml_value(value), merge=False)
+            return OmegaConf.to_container(config, resolve=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             detail = f"{error}\n{error.__cause__ or ''}".strip()
             raise ConfigError(f"The config could not be composed: {detail}") from None
-        return from_plain(Config, plain)
 
     def _keys_set_by(self, group: str, choice: str) -> set[str]:
         """The keys that the choice's file names, and any others that it changes from their defaults."""
@@ -107,9 +154,7 @@ class Overrides:
         plain: Any = OmegaConf.to_container(named)
         is_tuned = any("tune" in str(entry).partition(":")[0] for entry in plain.get("defaults", ()))
         return (
-            changed
-            | {key for key, _, _ in _leaves(plain, plain, "")}
-            | ({"tune.mode"} if is_tuned else set())
+            changed | {key for key, _, _ in leaves(plain, plain, "")} | ({"tune.mode"} if is_tuned else set())
         )
 
     def _folders(self) -> list[Path]:
@@ -124,8 +169,12 @@ class Overrides:
 def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item]]:
     """Split the items into the command's own arguments and the remaining config overrides."""
     types = {name: hint for name, _, hint in walk(schema)}
-    values, rest = {}, []
+    values: dict[str, Any] = {}
+    rest: list[Item] = []
     for item in items:
+        if isinstance(item, Config):
+            rest.append(item)
+            continue
         key, value = split_word(item) if isinstance(item, str) else item
         if key in types:
             values[key] = parse_value(value, types[key]) if isinstance(item, str) else value
@@ -164,7 +213,24 @@ def _as_yaml_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_yaml_value(item) for item in value]
     # Anything else, such as a path or a numpy number, becomes text that the key's type then parses.
-    return value if value is None or type(value) in (bool, int, float) else str(value)
+    if value is None or type(value) in (bool, int, float):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))  # escaped, so that it is not interpolated
+
+
+def _text_in(config: DictConfig) -> dict[str, Any]:
+    """The values of YAML files in which `${` is text: in a prompt, or where it refers to nothing known."""
+    plain: Any = OmegaConf.to_container(config)
+    keys = {
+        key
+        for key, value, _ in leaves(plain, plain, "")
+        for name in _REFERENCE.findall(str(value))
+        if key in _PROMPT_KEYS
+        or not (
+            name.strip() in KEY_TYPES or name[:1] == "." or OmegaConf.has_resolver(name.partition(":")[0])
+        )
+    }
+    return {key: functools.reduce(dict.__getitem__, key.split("."), plain) for key in keys & KEY_TYPES.keys()}
 
 
 def _find_choice(group: str, choice: str, folders: list[Path]) -> Path:
@@ -180,44 +246,3 @@ def _find_choice(group: str, choice: str, folders: list[Path]) -> Path:
         f"{group}={choice} is not a choice.{did_you_mean(choice, options)}\n"
         f"The choices are: {', '.join(options)}."
     )
-
-
-def _check_user_yaml(path: Path, group: str, overridden: Container[str]) -> None:
-    """Refuse what Hydra would silently read as something other than what the user meant."""
-    try:
-        parsed = OmegaConf.to_container(OmegaConf.load(path))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    as_text = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    if not isinstance(as_text, dict):
-        raise ConfigError(f"{path} holds no settings. Write each as `key: value`, with the space.")
-    for key, value, text in _leaves(parsed, as_text, "" if group in _PACKAGED else group):
-        if value == "???" and key not in overridden:
-            raise ConfigError(f"{path} marks {key} as required. Add {key}=….")
-        if key in GROUPS and isinstance(value, str):
-            raise ConfigError(f"In {path}, choose it with `- override /{key}: {value}` under `defaults:`.")
-        if type(value) in (int, float) and (fix := _misread_number_fix(key, value, text)):
-            raise ConfigError(f"In {path}, YAML reads `{key}: {text}` as the number {value}. {fix}")
-
-
-def _misread_number_fix(key: str, value: float, text: str) -> str | None:
-    if takes_text(KEY_TYPES.get(key)):
-        return None if str(value) == text else "Put it in quotes."
-    if text.count(":") == 1:  # YAML takes 11:30 for minutes and seconds
-        return "Give a duration with its units, like 11h30m."
-    if text.isdecimal() and int(text) != value:  # and 010 for an octal number
-        return "Remove the leading zero."
-    return None
-
-
-def _leaves(parsed: Any, as_text: Any, key: str) -> Iterator[tuple[str, Any, str]]:
-    """Each value in a YAML tree, with its dotted key and the text that it was read from."""
-    if isinstance(parsed, dict):
-        for name, value in parsed.items():
-            if name in as_text:  # a key that `<<` merged in is not
-                yield from _leaves(value, as_text[name], f"{key}.{name}".lstrip("."))
-    elif isinstance(parsed, list):
-        for item, text in zip(parsed, as_text, strict=True):
-            yield from _leaves(item, text, key)
-    else:
-        yield key, parsed, as_text

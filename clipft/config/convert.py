@@ -17,6 +17,53 @@ from clipft.util.units import Bytes, Seconds, parse_bytes, parse_seconds
 T = TypeVar("T")
 
 _LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_CHUNKS = "Set train.batch_size to the whole batch, and clipft splits it as the memory requires."
+_SIZES = "The samples are counted. For remote shards with no sizes.json, give train.steps."
+# What open_clip's trainer and transformers call a setting: its key here, or a sentence of advice.
+OTHER_NAMES = {
+    **dict.fromkeys(("lr", "learning_rate"), "optim.lr"),
+    **dict.fromkeys(("warmup", "warmup_steps", "warmup_ratio"), "optim.warmup"),
+    **dict.fromkeys(("grad_clip_norm", "max_grad_norm"), "optim.clip_norm"),
+    **dict.fromkeys(("lr_scheduler", "lr_scheduler_type"), "optim.schedule"),
+    **dict.fromkeys(("accum_freq", "gradient_accumulation_steps"), _CHUNKS),
+    **dict.fromkeys(("train_num_samples", "val_num_samples"), _SIZES),
+    **dict.fromkeys(("logs", "name", "output_dir"), "run.dir"),
+    **dict.fromkeys(("local_loss", "gather_with_grad"), "The loss is always exact over all processes."),
+    **dict.fromkeys(("val_frequency", "zeroshot_frequency", "eval_steps"), "eval.every_steps=STEPS"),
+    **dict.fromkeys(("save_frequency", "save_steps"), "checkpoint.every_steps=STEPS"),
+    "wd": "optim.weight_decay",
+    "opt": "optim",
+    "per_device_train_batch_size": "train.batch_size",
+    "num_train_epochs": "train.epochs",
+    "max_steps": "train.steps",
+    "train_data": "data.train",
+    "val_data": "data.val",
+    "imagenet_val": "data.val",
+    "train_data_upsampling_factors": "data.weights",
+    "dataset_type": "Write data=table, data=folder or data=shards.",
+    "csv_img_key": "data.image_key",
+    "csv_caption_key": "data.caption_key",
+    "csv_separator": "data.separator",
+    "model": "Write model=open-clip model.name=NAME, or choose a preset like model=vit-b-32.",
+    "precision": "Write precision=bf16, precision=fp16 or precision=fp32.",
+    "force_image_size": "model.image_size",
+    "force_context_length": "model.context_length",
+    "force_patch_dropout": "model.patch_dropout",
+    "lock_image": "Write tune=last tune.image_blocks=0.",
+    "lock_text": "Write tune=last tune.text_blocks=0.",
+    "lock_image_unlocked_groups": "tune.image_blocks",
+    "lock_text_unlocked_layers": "tune.text_blocks",
+    "lock_image_freeze_bn_stats": "model.freeze_batch_norm=true",
+    "grad_checkpointing": "memory.recompute_image_blocks=all",
+    "siglip": "loss.kind=sigmoid",
+    "coca_caption_loss_weight": "loss.caption_weight",
+    "coca_contrastive_loss_weight": "loss.contrastive_weight",
+    "torchcompile": "train.compile=true",
+    "report_to": "log.trackers",
+    "log_every_n_steps": "log.every_steps",
+    "resume": "Use the command `clipft resume ckpt=FOLDER`.",
+}
+_TRUTH = {"yes": True, "on": True, "no": False, "off": False}  # as YAML reads them
 
 
 def from_plain(schema: type[T], values: Any, prefix: str = "") -> T:
@@ -32,7 +79,7 @@ def from_plain(schema: type[T], values: Any, prefix: str = "") -> T:
             raise unknown_key(f"{prefix}{name}", [prefix + known for known in fields])
         if dataclasses.is_dataclass(hints[name]):
             typed[name] = from_plain(hints[name], value, f"{prefix}{name}.")
-        else:
+        elif value != "auto" or not _takes_auto(hints[name]):
             typed[name] = _checked(prefix + name, value, hints[name], fields[name].metadata.get("bounds", ()))
     for name, field in fields.items():
         if name not in typed and field.default is field.default_factory is dataclasses.MISSING:
@@ -78,7 +125,16 @@ def takes_list(hint: Any) -> bool:
     return tuple in (typing.get_origin(option) for option in (hint, *typing.get_args(hint)))
 
 
+def _takes_auto(hint: Any) -> bool:
+    """For a key that can be unset, `auto` leaves it at its default, which need not be off."""
+    return types.NoneType in typing.get_args(hint) and str not in typing.get_args(hint)
+
+
 def unknown_key(name: str, valid: list[str]) -> ConfigError:
+    if other := OTHER_NAMES.get(name.rpartition(".")[2].replace("-", "_")):
+        is_key = " " not in other
+        if other.partition("=")[0] in valid or not is_key:
+            return ConfigError(f"Unknown key '{name}'. " + (f"Did you mean '{other}'?" if is_key else other))
     same_leaf = [known for known in valid if known.rpartition(".")[2] == name.rpartition(".")[2]]
     hint = did_you_mean(name, same_leaf) or (f" Did you mean '{same_leaf[0]}'?" if same_leaf else "")
     return ConfigError(f"Unknown key '{name}'.{hint or did_you_mean(name, valid)}")
@@ -87,9 +143,6 @@ def unknown_key(name: str, valid: list[str]) -> ConfigError:
 def _checked(name: str, value: Any, hint: Any, bounds: Bounds) -> Any:
     from pydantic import ValidationError  # here, so that `--help` and `doctor` start without it
 
-    options = typing.get_args(hint)
-    if types.NoneType in options and str not in options and value == "auto":
-        return None
     try:
         return _adapter(hint, bounds).validate_python(value)
     except ValidationError as error:
@@ -118,7 +171,7 @@ def _adapter(hint: Any, bounds: Bounds) -> Any:
 
     in_range = Field(**dict(bounds))  # type: ignore[call-overload]
     scalars = {
-        bool: StrictBool,
+        bool: Annotated[StrictBool, BeforeValidator(lambda value: _TRUTH.get(str(value).lower(), value))],
         int: Annotated[int, in_range, BeforeValidator(_as_number)],
         float: Annotated[float, in_range, Field(allow_inf_nan=False), BeforeValidator(_as_number)],
         str: Annotated[StrictStr, BeforeValidator(_as_text)],

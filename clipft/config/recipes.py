@@ -6,7 +6,7 @@ from typing import Any
 from clipft.config.checks import LOCATION_KEYS, finalize
 from clipft.config.convert import lookup, replaced, walk
 from clipft.config.schema import Config
-from clipft.util.locations import redact
+from clipft.util.locations import DEFAULT_SHARDS, absolute_locations, redact
 
 # `finalize` fills these in by the tune mode, so another mode needs them unset again.
 MODE_DEFAULTS = (
@@ -27,6 +27,7 @@ def changed_keys(config: Config) -> dict[str, Any]:
     """The settings that turn the default config into this one."""
     usual = with_recipe(config, (), {})
     defaults = replaced(Config(), {key: lookup(usual, key) for key in MODE_DEFAULTS})
+    defaults = replaced(defaults, {"data.train": absolute_locations([DEFAULT_SHARDS])})
     return {
         key: value
         for key, _, _ in walk(Config)

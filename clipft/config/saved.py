@@ -9,13 +9,22 @@ from typing import Any
 
 from clipft.config.checks import LOCATION_KEYS, finalize
 from clipft.config.compose import Overrides
-from clipft.config.convert import lookup, replaced, to_plain, walk
+from clipft.config.convert import from_plain, lookup, replaced, to_plain, walk
 from clipft.config.schema import Config
 from clipft.errors import ConfigError
 from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
 _RESOLVED_KEYS = ("optim.lr", "optim.warmup", "optim.min_warmup_steps", "data.augment")
+# With `data.allow_changes`, the data may be read in another way too.
+_READING_KEYS = frozenset(name for name, _, _ in walk(Config) if name.startswith("data.")) - {"data.augment"}
+
+
+def from_saved(plain: Any) -> Config:
+    """A config that does not name its reader was saved before there were two."""
+    config = from_plain(Config, plain)
+    is_named = "reader_version" in plain.get("data", {})
+    return config if is_named else replaced(config, {"data.reader_version": 1})
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
@@ -28,13 +37,14 @@ def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Conf
     refused = [
         f"  {key}: {lookup(saved, key)!r} in the run, {lookup(config, key)!r} now"
         for key in changes
-        if _alters_training(key, saved, config)
+        if _alters_training(key, saved, config) and not (config.data.allow_changes and key in _READING_KEYS)
     ]
     if refused:
         raise ConfigError(
             "A resume continues the same training, and these changes would make it another one:\n"
             + "\n".join(refused)
-            + "\nLeave them out. To train differently from these weights, export them and start a new run."
+            + "\nLeave them out. To train differently from these weights, start a new run with "
+            "model.pretrained=THIS_RUN. To read the data in another way, add data.allow_changes=true."
         )
     _refuse_stored_locations(saved, withheld, changes, LOCATION_KEYS)
     return config
@@ -45,6 +55,7 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
     changes = dict(overrides.touched)
     if changes.get("data.val"):
         changes.setdefault("data.val_fraction", 0.0)
+        changes.setdefault("data.reader_version", Config().data.reader_version)
     if changes.get("data.val_fraction"):
         changes.setdefault("data.val", ())
     config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
@@ -61,7 +72,8 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
 def is_same_training(saved: Config, config: Config) -> bool:
     if saved.optim.min_warmup_steps is None:  # saved before this key existed; its state holds its warm-up
         saved = replaced(saved, {"optim.min_warmup_steps": config.optim.min_warmup_steps})
-    return not any(_alters_training(key, saved, config) for key, _, _ in walk(Config))
+    keys = (key for key, _, _ in walk(Config) if key != "data.reader_version")
+    return not any(_alters_training(key, saved, config) for key in keys)
 
 
 def to_saved(config: Config) -> tuple[dict[str, Any], list[str]]:
@@ -84,8 +96,8 @@ def _apply(saved: Config, changes: Mapping[str, Any]) -> Config:
             "and a saved config cannot allow that.\n"
             "If you trust the run and that code, add model.trust_remote_code=true."
         )
-    # The number of processes is chosen again at each launch.
-    return finalize(replaced(saved, {"parallel.procs": 1, **changes}))
+    # These are chosen again at each launch.
+    return finalize(replaced(saved, {"parallel.procs": 1, "data.allow_changes": False, **changes}))
 
 
 def _refuse_stored_locations(

@@ -66,6 +66,13 @@ class DataConfig:
         (), "The training data: a path, a glob, a brace range, a URL, or a list of these.", resumable=True
     )
     val: tuple[str, ...] = key((), "The validation data: shards, a table or a folder.", resumable=True)
+    split: tuple[str, ...] = key(
+        (), "Which of the data's own splits to train on, or `all`. The default is its training split."
+    )
+    val_split: tuple[str, ...] = key(
+        (),
+        "Which of the splits in `data.val` to score. The default is its validation split, or else its test.",
+    )
     val_fraction: float = key(
         0.0, "Hold out this share of the training images for validation.", at_least=0, below=1
     )
@@ -82,9 +89,20 @@ class DataConfig:
         None, "The column or shard member that holds the image. By default it is detected."
     )
     caption_key: tuple[str, ...] = key(
-        (), "The columns, shard members or JSON fields that hold captions. By default they are detected."
+        (),
+        "The columns, shard members, caption files or JSON fields that hold captions. By default they are "
+        "detected.",
     )
-    label_key: str | None = key(None, "The column, shard member or JSON field that holds a class label.")
+    caption_lines: Literal["each", "first", "whole"] | None = key(
+        None,
+        "Whether `each` line of a caption is a caption of its own, or only the `first` counts. By default "
+        "the lines are joined, as with `whole`, and there is a warning.",
+    )
+    label_key: str | None = key(
+        None,
+        "The column, shard member or JSON field that holds a class label. `folder` takes the names of the "
+        "images' folders.",
+    )
     multi_label: bool = key(
         False, "Use all the labels of a picture, and not only the first. One cell can list several."
     )
@@ -126,6 +144,17 @@ class DataConfig:
         at_least=0,
     )
     prefetch: int | None = key(None, "How many batches are decoded in advance.", resumable=True, at_least=0)
+    allow_changes: bool = key(
+        False, "Resume although the data has changed. It holds for one launch.", resumable=True
+    )
+    reader_version: int = key(
+        2, "The version of the rules for reading data. A run keeps its own.", at_least=1, at_most=2
+    )
+
+    @property
+    def is_version_1(self) -> bool:
+        """What this switches off would change the samples of a run that has already begun."""
+        return self.reader_version == 1
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,9 @@ class CaptionBank:
         for sample in _first_samples(dataset, seed):
             own = [rows.setdefault(caption, len(rows)) for caption in sample.captions]
             most_negatives = max(most_negatives, len(sample.negatives))
-            if sample.digest and digests[sample.digest] > 1:  # a digest covers only a part of the file
+            if (
+                sample.digest and digests[sample.digest] > 1
+            ):  # in version 1, it covers only a part of the file
                 with contextlib.suppress(BadSample):
                     of_copies[image_id(sample.picture.read())] += own
         return cls(list(rows), dict(of_copies), most_negatives)

@@ -11,9 +11,11 @@ from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
 from clipft.data.order.split import Sources, sample_pictures, split_by_image
 from clipft.data.sources import detect
+from clipft.data.sources.captions import is_class_number
+from clipft.data.sources.choice import TRAINING, VALIDATION, Role
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import open_pictures
-from clipft.data.sources.labels import Labeller, is_class_number
+from clipft.data.sources.labels import Labeller
 from clipft.data.storage.part import Part, Source
 from clipft.errors import DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, local_path, redact
@@ -27,6 +29,7 @@ class Datasets:
     val: Dataset | None
     shared_pictures: int = 0  # validation pictures whose files are also in the training data
     sources: Sources = field(default_factory=list)  # what `train` is made of
+    reading: Sequence[str] = ()  # the lines that told the user how they were read
 
 
 def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
@@ -60,12 +63,14 @@ def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset 
     if _holds_out_images(data):
         return open_datasets(data, cache, seed).val
     locations = data.val or ((DEMO,) if data.kind == "demo" else ())
-    return open_dataset(locations, data, cache) if locations else None
+    return open_dataset(locations, data, cache, VALIDATION) if locations else None
 
 
-def open_dataset(locations: tuple[str, ...], data: DataConfig, cache: CacheConfig) -> Dataset:
+def open_dataset(
+    locations: tuple[str, ...], data: DataConfig, cache: CacheConfig, role: Role = TRAINING
+) -> Dataset:
     """One dataset from all the locations, each of which may be shards, a table or a folder."""
-    sources = [detect.open_location(location, data, cache) for location in locations]
+    sources = [detect.open_location(location, data, cache, role) for location in locations]
     return _with_notes(_collect([part for source in sources for part in source.parts], data), sources)
 
 
@@ -98,7 +103,7 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
         if data.train:
             kind = detect.form_of(data.train[0], data.kind)
             raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
-        return [Source([DemoPart(held_out=False)])]
+        return [Source([DemoPart(held_out=False)], description="generated pictures")]
     if not (locations := data.train):
         raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
     if locations == (local_path(DEFAULT_SHARDS),) and not os.path.exists(locations[0]):
@@ -112,12 +117,14 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
             "Give one weight for each."
         )
     forms = [detect.form_of(location, data.kind) for location in locations]
-    if data.kind not in forms:
+    # A folder that holds tables can be called either.
+    is_either = os.path.isdir(locations[0]) and {data.kind, forms[0]} == {"table", "folder"}
+    if data.kind not in forms and not is_either:
         raise DataError(
             f"{redact(locations[0])} is {detect.DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
             f"read. Use data={forms[0]}."
         )
-    return [detect.open_location(location, data, cache) for location in locations]
+    return [detect.open_location(location, data, cache, TRAINING) for location in locations]
 
 
 def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:
@@ -134,7 +141,7 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     parts = [part for source in sources for part in source.parts]
     skipped = [skip for source in sources for skip in source.skipped]
     notes = [f"{skip.source}: {skip.reason}; only what is whole is used." for skip in skipped]
-    notes += [note for part in parts for note in part.notes]
+    notes += [note for source in sources for note in source.findings.notes]
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES:,} more notes like these."]
     first = next((part.sample(0) for part in parts if part.count and not part.remote), None)
@@ -148,9 +155,11 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
         notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
     dataset.notes += notes
     dataset.skipped += skipped
+    dataset.sources_read = sources
     return dataset
 
 
 def open_general(config: Config) -> Dataset | None:
     """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
-    return open_dataset(config.eval.general, DataConfig(), config.cache) if config.eval.general else None
+    data, role = DataConfig(reader_version=config.data.reader_version), Role("eval.general", False)
+    return open_dataset(config.eval.general, data, config.cache, role) if config.eval.general else None

@@ -1,6 +1,7 @@
 """Decodes image bytes to the upright RGB picture that a viewer shows."""
 
 import contextlib
+import functools
 import io
 import struct
 import warnings
@@ -17,6 +18,7 @@ IMAGE_EXTENSIONS = frozenset(
 )
 # Only decoders that start no other program: Pillow hands EPS to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")
+HEIC_ADVICE = 'HEIC needs an extra; install it with: pip install "clipft[heic]"'
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -76,14 +78,27 @@ def upright(image: Image.Image, exif_orientation: int) -> Image.Image:
     return image.transpose(_UPRIGHT[exif_orientation]) if exif_orientation in _UPRIGHT else image
 
 
+@functools.cache
+def reads_heic() -> bool:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError:
+        return False
+    pillow_heif.register_heif_opener(thumbnails=False)
+    return True
+
+
 def _open(data: bytes) -> Image.Image:
     if not data:
         raise BadSample("the image file is empty")
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow has no AVIF
-        if data[4:8] == b"ftyp":
-            raise BadSample("HEIC images and videos cannot be decoded; convert it to JPEG") from None
+        if data[4:8] == b"ftyp" and not reads_heic():
+            raise BadSample(HEIC_ADVICE) from None
+        with contextlib.suppress(UnidentifiedImageError):
+            if data[4:8] == b"ftyp":
+                return Image.open(io.BytesIO(data), formats=["HEIF"])
         raise BadSample(f"the file is not a readable image; it starts with {data[:12]!r}") from None
 
 

@@ -40,7 +40,8 @@ def with_retries(read: Callable[[], T], path: str) -> T:
     except OSError as error:
         raise DataError(
             f"Cannot read {path}: {error.strerror or error}.\n"
-            "Put the file back as it was, or mend its permissions or its disk, and run again."
+            "Put the file back as it was, or mend its permissions or its disk, and run again. To go on "
+            "without it, resume with data.allow_changes=true."
         ) from error
 
 

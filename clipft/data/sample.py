@@ -16,6 +16,9 @@ MAX_PIXELS = 200_000_000
 MAX_IMAGE_BYTES = 256 * MIB
 MAX_TEXT_BYTES = MIB  # a caption file, a JSON member, or one line of a table
 MAX_CAPTION_CHARACTERS = 20_000
+# A table past one of these is refused.
+MAX_CELL_BYTES = 16 * MIB
+MAX_NESTING = 100
 
 _PROBE_BYTES = 1024
 
@@ -37,7 +40,7 @@ class Sample:
     label: str | None = None
     problem: str | None = None  # why it is skipped, if indexing found a reason
     extras: Mapping[str, Any] = field(default_factory=dict)  # passed on unchanged to `Batch.extras`
-    digest: int = 0  # of the picture, where an index holds one; see `probe_digest`
+    digest: int = 0  # of the picture, where an index holds one; see `picture_digest`
 
     @property
     def labels(self) -> Sequence[str]:
@@ -78,7 +81,8 @@ class ShardMember:
         with open(self.path, "rb") as file:
             file.seek(self.offset)
             data = file.read(self.size)
-        if len(data) != self.size or probe_digest(io.BytesIO(data), 0, self.size) != self.digest:
+        digests = (picture_digest(io.BytesIO(data), 0, self.size, is_probe) for is_probe in (False, True))
+        if len(data) != self.size or self.digest not in digests:
             raise OSError("it changed after it was indexed")
         return data
 
@@ -89,11 +93,13 @@ def size_problem(size: int) -> str | None:
     return None
 
 
-def probe_digest(file: IO[bytes], offset: int, size: int) -> int:
-    """A hash of a picture's size, start, middle and end, so that indexing need not read all of it."""
+def picture_digest(file: IO[bytes], offset: int, size: int, is_probe: bool) -> int:
+    """A hash of a picture's bytes. The probe of version 1 covers only the start, the middle and the end."""
     digest = xxhash.xxh3_64(seed=size)
-    length = size if size <= 4 * _PROBE_BYTES else _PROBE_BYTES
-    for start in (0,) if length == size else (0, size // 2, size - length):
+    spans = [(start, min(MIB, size - start)) for start in range(0, min(size, MAX_IMAGE_BYTES), MIB)]
+    if (is_probe and size > 4 * _PROBE_BYTES) or size > MAX_IMAGE_BYTES:
+        spans = [(start, _PROBE_BYTES) for start in (0, size // 2, size - _PROBE_BYTES)]
+    for start, length in spans:
         file.seek(offset + start)
         digest.update(file.read(length))
     return digest.intdigest()

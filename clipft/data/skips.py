@@ -38,7 +38,9 @@ def check_skipped(
     if not _exceeded(skipped, seen, size, max_skipped):
         return
     examples = "".join(f"\n  {skip.key} in {skip.source}: {skip.reason}" for skip in latest[-3:])
-    fix = "Mend the data" if skipped >= seen else "Mend the data, or raise data.max_skipped"
+    fix = "Mend the data, and resume with data.allow_changes=true" + ", or raise data.max_skipped" * (
+        skipped < seen
+    )
     raise DataError(
         f"{skipped:,} of the {seen:,} samples read so far were left out; data.max_skipped is {max_skipped:g}."
         f"{examples}\n{fix}. `clipft inspect` lists the bad samples."

@@ -1,6 +1,7 @@
 """Terminal output. Control characters in captions and file names are escaped before printing."""
 
 import contextlib
+import errno
 import html
 import logging
 import os
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any, TextIO
 
 from rich import box
 from rich import progress as bars
@@ -107,12 +109,35 @@ def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..
         _live.clear()
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Keep running: Ctrl-C ends a piped `tee` at once, but the run still has to save."""
-        self.quiet = True
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), self.file.fileno())
+class Output:
+    """A stream whose failure stops nothing: a run must still save after its terminal or its `tee` is gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self.stream.flush)
+
+    def _attempt(self, operation: Callable[..., object], *arguments: str) -> None:
+        try:
+            operation(*arguments)
+        except OSError as error:
+            self.error = self.error or error
+            if error.errno != errno.ENOSPC:  # a full disk may have room again
+                self.give_up()
+
+    def give_up(self) -> None:
+        """Python would otherwise try the buffer again as it exits, and end with a traceback."""
+        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.stream.fileno())
 
 
 class _PlainLines:
@@ -139,12 +164,11 @@ def is_first_rank() -> bool:
 def _console(stderr: bool) -> Console:
     if _live:
         return _live[0]
-    stream = sys.stderr if stderr else sys.stdout
-    return _Console(file=stream, highlight=False, force_jupyter=False, width=None if stream.isatty() else 120)
+    stream: Any = Output(sys.stderr if stderr else sys.stdout)
+    return Console(file=stream, highlight=False, force_jupyter=False, width=None if stream.isatty() else 120)
 
 
 def _print(text: str, style: str, stderr: bool) -> None:
     console = _console(stderr)
     printable = escape(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-    with contextlib.suppress(OSError):  # a closed terminal, or a log on a full disk
-        console.print(Text(printable, style), soft_wrap=True)
+    console.print(Text(printable, style), soft_wrap=True)

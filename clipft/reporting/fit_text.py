@@ -83,5 +83,7 @@ def why_the_base(record: Record) -> str:
 def train_command(record: Record) -> str:
     chosen = as_overrides(record["chosen"])
     replaced = {word.partition("=")[0] for word in chosen}
+    if record["chosen"].get("tune.mode", "lora") != "lora":  # `train` refuses settings with no effect
+        replaced |= {"tune.rank", "tune.alpha"}
     typed = [word for word in record["typed"] if word.partition("=")[0] not in replaced]
     return shlex.join(["clipft", "train", *typed, *chosen])

@@ -25,11 +25,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield value
 
 
-def carry_over(source: Path, target: Path, step: int | None) -> None:
+def carry_over(source: Path, target: Path, step: int | None, *, outdates_scores: bool = False) -> None:
     """Start `target`'s logs with what `source`'s held at `step`; with None, empty."""
     for name in (METRICS, SKIPPED):
         with replacing(target / name) as temporary, temporary.open("w") as file:
             for line in read_lines(source / name) if step is not None else ():
+                if outdates_scores and "eval" in line:
+                    line["earlier_eval"] = line.pop("eval")
                 if line.get("step", 0) <= step:
                     file.write(json.dumps(line) + "\n")
 

@@ -22,7 +22,11 @@ _CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
 
 
 def write_report(
-    folder: Path, summary: Mapping[str, Any], verdict: Sequence[str], fit: fit_text.Record | None
+    folder: Path,
+    summary: Mapping[str, Any],
+    verdict: Sequence[str],
+    reading: Sequence[str],
+    fit: fit_text.Record | None,
 ) -> None:
     facts = (
         f"{summary['model']} · {summary['status'].replace('_', ' ')} at step {summary['steps']:,} of "
@@ -44,6 +48,7 @@ def write_report(
         _scores(summary),
         *example_sections(read_json(folder / EXAMPLES)),
         _trials(fit),
+        f"<h2>How the data was read</h2><pre>{escape_html(chr(10).join(reading))}</pre>",
         f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
         _skipped(folder),
         f"<details><summary>Config</summary><pre>{escape_html(config)}</pre></details>",

@@ -1,5 +1,6 @@
 """What a launch leaves behind: `model/`, `summary.json` and `report.html`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ class Ending:
     metric: str | None
     best_step: int | None
     shared_pictures: int
+    reading: Sequence[str]
 
     @property
     def best_score(self) -> float:
@@ -64,7 +66,7 @@ def conclude(request: Request, run: RunFolder, ending: Ending, watchdog: Watchdo
     verdict = verdict_lines(config, summary, ending.best_score, fit)
     try:
         files.write_json(run.path / "summary.json", summary)
-        write_report(run.path, summary, verdict, fit)
+        write_report(run.path, summary, verdict, ending.reading, fit)
     except ClipftError as error:
         if not ending.error:
             raise

@@ -35,7 +35,7 @@ def claim(request: Request, group: Group, stack: contextlib.ExitStack) -> tuple[
             )
     run = group.first(lambda: _lock(first, stack))
     request = replace(request, origin=first.origin, fit=first.fit)
-    if first.fit:  # a restart may have found the recipe chosen
+    if was_restarted:  # it may have found the recipe chosen, or an earlier reader
         request = replace(request, config=first.config)
     return request.in_folder(str(run.path)), run
 
@@ -56,7 +56,13 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
     else:  # a `fit` that failed to start in this folder must not be taken for this run's
         (run.path / FIT).unlink(missing_ok=True)
     has_history = request.checkpoint is not None and (earlier != run or _is_in_place(request, run))
-    carry_over(earlier.path, run.path, state.step if has_history else None)
+    is_rescored = request.checkpoint and request.checkpoint.state.validation_fingerprint not in (
+        "",
+        state.validation_fingerprint,
+    )
+    carry_over(earlier.path, run.path, state.step if has_history else None, outdates_scores=bool(is_rescored))
+    if is_rescored:
+        run.note(best_step=0)
     for stale in ("summary.json", "report.html"):
         (run.path / stale).unlink(missing_ok=True)
     console.say(f"Run: {run.path}" + (f", from step {state.step}" if request.origin else ""))

@@ -10,8 +10,7 @@ import torch
 from clipft.checkpoint.manager import CheckpointManager
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.config.schema import Config
-from clipft.data.caption_bank import check_negatives
-from clipft.data.datasets import Datasets, open_datasets
+from clipft.data.datasets import Datasets
 from clipft.data.loading.loader import Loader
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.inference.examples import write_review, write_suspects
@@ -26,7 +25,8 @@ from clipft.parallel.group import Group, joined
 from clipft.parallel.job import Job
 from clipft.reporting.journal import Journal
 from clipft.reporting.report import EXAMPLES
-from clipft.run import folder, messages
+from clipft.run import folder
+from clipft.run.data import open_data
 from clipft.run.ending import Ending, conclude, conclude_search
 from clipft.run.fit.driver import choose_recipe
 from clipft.run.prepare import Prepared, open_batches, open_loader, prepare, schedule_of
@@ -63,9 +63,7 @@ def launch(request: Request, job: Job) -> dict[str, Any]:
         ram_budget = memory.host_budget or (None if is_gpu(device) else memory.budget)
         watchdog = stack.enter_context(Watchdog(ram_budget, device, shares_machine=job.local_world > 1))
         with group.together():
-            datasets = open_datasets(request.config.data, request.config.cache, request.config.seed)
-            check_negatives(datasets.train, request.config.seed, request.config.data.negative_key)
-        messages.describe_data(request.config, datasets)
+            request, datasets = open_data(request)
         try:
             if request.fit and not request.checkpoint:
                 try:
@@ -115,7 +113,9 @@ def _train(
         elif group.is_first:
             readings.clear(run)
         best = loop.validator.metric, loop.validator.best_step
-        return Ending(state, ready.measured.limits, failure, *best, ready.datasets.shared_pictures)
+        return Ending(
+            state, ready.measured.limits, failure, *best, datasets.shared_pictures, datasets.reading
+        )
 
 
 def _write_suspects(run: RunFolder, ready: Prepared) -> None:

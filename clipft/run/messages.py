@@ -1,9 +1,8 @@
-"""What a launch says about its data, its model and its plan before the first step."""
+"""What a launch says about its model and its plan before the first step."""
 
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets
 from clipft.memory.forecast import forecast
 from clipft.memory.planner import Planner
 from clipft.memory.workload import Plan
@@ -11,20 +10,6 @@ from clipft.models.precision import choose_precision, fast_dtypes
 from clipft.reporting import console
 from clipft.util.devices import is_gpu, runtime
 from clipft.util.units import format_bytes
-
-
-def describe_data(config: Config, datasets: Datasets) -> None:
-    size, val = datasets.train.size, datasets.val
-    for note in (*datasets.train.notes, *(val.notes if val else ())):
-        console.warn(note)
-    if datasets.shared_pictures:
-        console.warn(f"{datasets.shared_pictures:,} of the validation pictures are in the training data too.")
-    if size and size < config.train.batch_size:
-        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
-    held_out = "none held out (data.val_fraction=0.1 would score the run)"
-    if val:
-        held_out = f"{val.size or 'some'} held out"
-    console.say(f"Data: {f'{size:,}' if size else 'an unstated number of'} samples, {held_out}")
 
 
 def describe_plan(config: Config, planner: Planner, plan: Plan, device: torch.device) -> None:

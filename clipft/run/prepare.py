@@ -11,11 +11,12 @@ import torch
 
 from clipft.checkpoint.format import AVERAGE, OPTIMIZER, WEIGHTS
 from clipft.checkpoint.state import RunState, Stateful
-from clipft.config.schema import Config
+from clipft.config.schema import Config, LossConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import Datasets
 from clipft.data.loading.loader import Loader
 from clipft.data.skips import check_skipped
+from clipft.errors import ConfigError
 from clipft.losses.objective import Objective
 from clipft.memory.dry_step import confirm_plan
 from clipft.memory.forecast import texts_per_pair, update_sizes
@@ -25,6 +26,7 @@ from clipft.memory.trimmer import held_to_forecast
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
+from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.precision import choose_precision
 from clipft.models.stored import StoredModel
@@ -82,6 +84,8 @@ def prepare(
         state = starting_state(request, datasets, choose_precision(config.precision, device).name)
         stored = build.stored_model(config, request.checkpoint)
         encoder = build.tuned_skeleton(config, stored.source)
+        if not request.checkpoint:
+            _refuse_idle_losses(config, encoder, datasets.train.size)
         measured = measure(config, stored.source, datasets, device, group.job)
         planner = measured.planner(config, encoder)
 
@@ -116,6 +120,23 @@ def prepare(
     step = replace(build_step(config, encoder, optimizer, work, plan, strategy), average=average)
     state = replace(state, plan=asdict(plan), planned_for=planned_for)
     return Prepared(state, datasets, measured, work, plan, step, stored, suspects, stateful)
+
+
+def _refuse_idle_losses(config: Config, encoder: Encoder, samples: int | None) -> None:
+    loss, has_decoder = config.loss, isinstance(encoder, CocaEncoder)
+    has_rivals = (
+        min(config.train.batch_size, samples or 2) > 1 or loss.extra_captions or config.data.negative_key
+    )
+    if (
+        not (has_rivals or (has_decoder and loss.caption_weight))
+        and build.loss_kind(config, encoder) == "softmax"
+    ):
+        raise ConfigError(
+            "With one pair in a batch, the softmax loss has nothing to contrast it with, and is always 0.\n"
+            "Use train.batch_size=2 or more, which is split to fit in memory, or loss.extra_captions=256."
+        )
+    if not has_decoder and loss.caption_weight not in (0, LossConfig().caption_weight):
+        raise ConfigError(f"loss.caption_weight needs a CoCa model, and {config.model.name} is none.")
 
 
 def load_encoder(
@@ -212,7 +233,8 @@ def open_batches(
     def record_skips(batch: GlobalBatch) -> None:
         journal.skips(batch.skipped)
         skipped, seen = state.skipped + len(batch.skipped), state.seen + len(batch.skipped) + batch.size
-        check_skipped(skipped, seen, train.size, config.data.max_skipped, batch.skipped)
+        if batch.skipped:  # those of data that has since been mended are no reason to stop
+            check_skipped(skipped, seen, train.size, config.data.max_skipped, batch.skipped)
 
     batches = loader.batches(
         train,

@@ -2,15 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from clipft.checkpoint.fit_record import FitRecord
 from clipft.checkpoint.format import Checkpoint
-from clipft.checkpoint.locate import Origin, locate
+from clipft.checkpoint.locate import Origin, locate, run_at, runs_to_restart
 from clipft.config import saved
-from clipft.config.checks import finalize
+from clipft.config.checks import finalize, idle_settings
 from clipft.config.compose import Overrides
-from clipft.config.convert import from_plain, replaced
+from clipft.config.convert import replaced
 from clipft.config.recipes import as_overrides, with_recipe
 from clipft.config.schema import Config, MemoryConfig
 from clipft.errors import ConfigError
@@ -43,12 +45,33 @@ class Request:
         return replace(self, config=replaced(self.config, {"run.dir": run_dir}))
 
 
+def config_of(overrides: Overrides) -> Config:
+    for doubt in overrides.doubts:
+        console.warn(doubt)
+    return finalize(overrides.compose())
+
+
+def refuse_idle(configs: Sequence[Config], *, is_fit: bool = False) -> None:
+    """In a sweep, a setting must have an effect on one of the runs."""
+    idle = [idle_settings(config, is_fit=is_fit) for config in configs]
+    if messages := [message for key, message in idle[0].items() if all(key in each for each in idle)]:
+        raise ConfigError("\n".join([*messages, "Add what it needs, or leave it out."]))
+
+
+def for_train(overrides: Overrides) -> Request:
+    request = Request(config_of(overrides))
+    refuse_idle([request.config])
+    return request
+
+
 def for_fit(overrides: Overrides) -> Request:
-    started, config = time.time(), finalize(overrides.compose())
-    own = {key: value for key, value in overrides.values.items() if key not in ("fit.max_time", "run.dir")}
+    started, config, stated = time.time(), config_of(overrides), overrides.stated
+    refuse_idle([config], is_fit=True)
+    own = {key: value for key, value in overrides.values.items() if key in stated}
+    own = {key: value for key, value in own.items() if key not in ("fit.max_time", "run.dir")}
     typed = as_overrides(overrides.choices | own)
     typed += [f"--config-dir={overrides.config_dir}"] if overrides.config_dir else []
-    return Request(config, started=started, fit=FitRecord(typed, overrides.stated))
+    return Request(config, started=started, fit=FitRecord(typed, stated))
 
 
 def for_resume(ckpt: str, overrides: Overrides) -> Request:
@@ -56,6 +79,8 @@ def for_resume(ckpt: str, overrides: Overrides) -> Request:
     origin = locate(ckpt, run_dir, with_optimizer=True)
     before, withheld = _last_launched(origin)
     config = saved.for_resume(before, withheld, overrides)
+    for doubt in overrides.doubts:
+        console.warn(doubt)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})
     fit = FitRecord.read(origin.run.path) if origin.run else None
     if fit:  # a length that is given now is no longer for `fit` to choose
@@ -79,7 +104,7 @@ def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -
         )
     plain, withheld = origin.saved_config()
     # The run's budgets still hold; its device and its memory settings say nothing about this job.
-    fresh, trained = Config(), from_plain(Config, plain)
+    fresh, trained = Config(), saved.from_saved(plain)
     budgets = MemoryConfig(budget=trained.memory.budget, host_budget=trained.memory.host_budget)
     before = replace(trained, device=fresh.device, precision=fresh.precision, memory=budgets)
     return Request(saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin)
@@ -88,12 +113,14 @@ def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -
 def _last_launched(origin: Origin) -> tuple[Config, list[str]]:
     """A launch that was killed before it saved may have changed the run's length, or the data's place."""
     plain, withheld = origin.saved_config()
-    in_checkpoint = from_plain(Config, plain)
+    in_checkpoint = saved.from_saved(plain)
     if origin.run and origin.checkpoint:
         with contextlib.suppress(ConfigError):
             plain, also_withheld = origin.run.read_config()
-            if saved.is_same_training(in_checkpoint, latest := from_plain(Config, plain)):
-                return latest, also_withheld
+            if saved.is_same_training(in_checkpoint, latest := saved.from_saved(plain)):
+                return replaced(
+                    latest, {"data.reader_version": in_checkpoint.data.reader_version}
+                ), also_withheld
         console.warn(f"{origin.run.path / 'config.yaml'} describes another training; using the checkpoint's.")
     return in_checkpoint, withheld
 
@@ -114,19 +141,28 @@ def _has_ended(origin: Origin, before: Config, config: Config) -> bool:
 
 def after_restart(request: Request) -> Request:
     """torchrun and Slurm repeat the command as it was typed, which must now mean: go on."""
-    try:
-        origin = locate("latest", request.config.run.dir, with_optimizer=True)
-        config, fit = request.config, FitRecord.read(origin.run.path) if origin.run and request.fit else None
-        if fit and fit.chosen and origin.checkpoint and not request.checkpoint:
-            config = with_recipe(config, fit.fixed, fit.chosen)
-        is_ours = saved.is_same_training(from_plain(Config, origin.saved_config()[0]), config)
-        is_ours = is_ours or bool(
-            fit and request.fit and fit.typed == request.fit.typed and not origin.checkpoint
-        )
-    except ConfigError:
-        return request
-    if not (is_ours and origin.run):
-        return request
-    return replace(request, config=config, origin=origin, fit=fit or request.fit).in_folder(
-        str(origin.run.path)
+    named = request.config.run.dir
+    for folder in [named] if named else [str(run.path) for run in runs_to_restart()]:
+        with contextlib.suppress(ConfigError):
+            if continued := _continuing(request, folder):
+                return continued
+    return request
+
+
+def _continuing(request: Request, folder: str) -> Request | None:
+    """None if that folder holds another training."""
+    config, fit = request.config, FitRecord.read(Path(folder).expanduser()) if request.fit else None
+    begun = saved.from_saved(run_at(Path(folder)).read_config()[0])
+    if fit and fit.chosen and not request.checkpoint:
+        config = with_recipe(config, fit.fixed, fit.chosen)
+    is_same_fit = bool(fit and request.fit and fit.typed == request.fit.typed)
+    # Jobs that differ only in their data are common, and the location is no part of the comparison.
+    is_same_data = request.config.run.dir or saved.to_saved(config)[0]["data"]["train"] == list(
+        begun.data.train
     )
+    if not (is_same_fit or (is_same_data and saved.is_same_training(begun, config))):
+        return None
+    origin = locate("latest", folder, with_optimizer=True)
+    config = config if origin.checkpoint else request.config
+    changes = {"run.dir": str(run_at(Path(folder)).path), "data.reader_version": begun.data.reader_version}
+    return replace(request, config=replaced(config, changes), origin=origin, fit=fit or request.fit)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets
+from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError, DataError
 from clipft.optim.schedule import total_steps, warmup_steps
 from clipft.reporting import console
@@ -21,16 +22,10 @@ def starting_state(request: Request, datasets: Datasets, precision: str) -> RunS
             plain, withheld, train.fingerprint, precision, warmup_steps(config.optim, total), total
         )
     if state.data_fingerprint != train.fingerprint:
-        raise DataError(
-            "The training data is not what this run was trained on: samples, captions or their order differ, "
-            "so the run cannot continue exactly.\n"
-            "Name the original data with data.train=…, or start a new run."
-        )
+        state = _on_changed_training_data(state, train, config.data.allow_changes)
+        total = total if config.train.steps else max(total, state.step)
     if val and state.validation_fingerprint not in ("", val.fingerprint):
-        raise DataError(
-            "The validation data is not what this run was scored on, so its scores could not be compared.\n"
-            "Name the original with data.val=…, or none with data.val=[]. `clipft eval` scores on any data."
-        )
+        state = _on_changed_validation_data(state, config.data.allow_changes)
     if total < state.step:
         raise ConfigError(
             f"This run is at step {state.step}, past the {total} asked for. "
@@ -46,3 +41,36 @@ def starting_state(request: Request, datasets: Datasets, precision: str) -> RunS
         precision=precision,
         validation_fingerprint=val.fingerprint if val else state.validation_fingerprint,
     )
+
+
+def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool) -> RunState:
+    if not is_allowed:
+        raise DataError(
+            "The training data is not what this run was trained on: samples, captions or their order differ, "
+            "so the run cannot continue exactly.\n"
+            "If you have mended the data, go on with data.allow_changes=true. If it has moved, name it with "
+            "data.train=…."
+        )
+    console.warn(
+        f"The training data has changed. The weights, the optimizer and the schedule go on from step "
+        f"{state.step}, but the run is no longer exact: the order is new, so this epoch repeats some samples "
+        "and misses others. A length in epochs follows the new size."
+    )
+    is_past_the_end = train.size is not None and state.sample >= train.size
+    position = {"epoch": state.epoch + 1, "sample": 0} if is_past_the_end else {}
+    return replace(state, data_fingerprint=train.fingerprint, **position)  # type: ignore[arg-type]
+
+
+def _on_changed_validation_data(state: RunState, is_allowed: bool) -> RunState:
+    if not is_allowed:
+        raise DataError(
+            "The validation data is not what this run was scored on, so its scores could not be compared.\n"
+            "Name the original with data.val=…, or none with data.val=[], or go on with "
+            "data.allow_changes=true. `clipft eval` scores on any data."
+        )
+    console.warn(
+        "The validation data has changed, so the scores so far no longer count, and there will be no "
+        "verdict. `clipft eval` compares the result with the base model. With data.val_fraction, a few of "
+        "the pictures that are now held out may have been trained on."
+    )
+    return replace(state, evaluations=[])

@@ -32,6 +32,8 @@ def atomically(path: Path, *, contested: bool = False) -> Iterator[Path]:
     `contested` makes the temporary name unique. Use it in a cache shared by machines, where a lock may not
     reach the others.
     """
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise OSError("it is not a regular file")  # the rename would replace a device
     own = f".{uuid.uuid4().hex[:8]}" if contested else ""
     temporary = path.with_name(f".{path.name}{own}{PARTIAL_SUFFIX}")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +66,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Empty where the file is missing or unreadable."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 

@@ -1,10 +1,12 @@
-"""SIGINT and SIGTERM only set a flag, which the loop reads between steps."""
+"""The signals that stop a run only set a flag, which the loop reads between steps."""
 
 import signal
 import threading
 import time
 from typing import Any, Self
 
+# Ctrl-C, `kill`, a closed terminal, and the warnings that schedulers send before a time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # `timeout` and torchrun deliver one signal twice; a person who insists comes later.
 _INSISTENT_AFTER_SECONDS = 2.0
 
@@ -17,8 +19,9 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._handle)
+            for number in STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup`
+                    self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -34,6 +34,10 @@ def parse_seconds(value: object) -> Seconds:
         return Seconds(float(text))
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         return Seconds(int(clock[1]) * 3600.0 + int(clock[2]) * 60 + int(clock[3]))
+    if slurm := re.fullmatch(r"(\d+)-(\d\d?)(?::(\d\d))?(?::(\d\d))?", text):
+        return Seconds(
+            sum(float(n or 0) * unit for n, unit in zip(slurm.groups(), (86400, 3600, 60, 1), strict=True))
+        )
     part = rf"{_NUMBER}(sec|min|[smhd])"
     if re.fullmatch(f"(?:{part})+", text):
         return Seconds(sum(float(count) * _TIME_UNITS[unit] for count, unit in re.findall(part, text)))

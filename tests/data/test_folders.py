@@ -56,7 +56,6 @@ def test_hugging_face_metadata(tmp_path, load, metadata):
     [
         (["a.jpg"], "no captions"),
         (["images/a.jpg", "captions.csv"], r"captions\.csv has the captions"),
-        (["train/cat/a.jpg", "val/cat/a.jpg"], "holds the splits train, val"),
         (["notes.md"], "no images"),
     ],
 )

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
-from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.sources.companions import Options
+from clipft.data.sources.members import scan_shard
 from clipft.data.storage.index import IndexInfo
 from clipft.errors import DataError
 from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
@@ -30,7 +31,7 @@ def shard(tmp_path, load):
 def scan(tmp_path_factory):
     def scan(content):
         path, info = write(folder / "0.tar", content), IndexInfo()
-        return list(scan_shard(str(path), "0.tar", ShardOptions(), info)), info
+        return list(scan_shard(str(path), "0.tar", Options(), info)), info
 
     folder = tmp_path_factory.mktemp("scan")
     return scan

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from clipft.config.schema import DataConfig
 from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources.rows import read_rows
+from clipft.data.storage.index import Findings
 from clipft.errors import DataError
 from data.kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files
 
@@ -38,7 +38,7 @@ def table(tmp_path, load):
 def cells_of(tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "t.csv"
     return lambda content: [
-        list(row.cells.values()) for row in read_rows(str(write(path, content)), DataConfig(), [])
+        list(row.cells.values()) for row in read_rows(str(write(path, content)), DataConfig(), Findings())
     ]
 
 
@@ -134,9 +134,7 @@ def test_numbered_caption_columns_and_labels(table):
     [
         ("image,title,description\nimg/a.jpg,x,y\n", r"(?s)'title' or 'description'.*data\.caption_key"),
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
-        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "in 'Satz', or come from the label"),
-        ("caption,image\nx,img/a.jpg\nred, green,img/b.jpg\n", "line 3, has 3 cells"),
-        ('image,caption\nimg/a.jpg,x\n"img/b.jpg","a 12" pizza"\n', "line 3, has quotes"),
+        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "'Satz' or the label 'label'"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
         ("url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),
         ("image,caption\n", "no rows"),
@@ -187,7 +185,7 @@ def test_images_are_found_from_any_working_directory(tmp_path, table, monkeypatc
 
 def test_two_folders_that_fit_are_refused(tmp_path, table):
     write(tmp_path / "masks/a.jpg", picture())
-    with pytest.raises(DataError, match=r"img or .*masks\. Choose with data\.image_root"):
+    with pytest.raises(DataError, match=r"(?s)img or .*masks\..*data\.image_root="):
         table("image,caption\na.jpg,x\n")
     assert table("image,caption\na.jpg,x\n", image_root=str(tmp_path / "masks")).size == 1
 
@@ -239,11 +237,8 @@ def test_whatever_a_csv_writer_saves_is_read_back(cells_of, texts, separator, qu
 @given(st.lists(st.text('ab ,"', min_size=1, max_size=10), min_size=1, max_size=8), st.sampled_from(",\t"))
 def test_no_quoting_typed_by_hand_loses_a_row(cells_of, texts, separator):
     rows = [(f"{number}.jpg", text) for number, text in enumerate(texts)]
-    try:
-        assert [row[0] for row in cells_of(typed(separator, rows))] == [name for name, _ in rows]
-    except DataError as error:
-        line = int(re.search(r"line (\d+), has quotes", str(error))[1])
-        assert texts[line - 2].count('"') >= 2
+    for (name, text), cells in zip(rows, cells_of(typed(separator, rows)), strict=True):
+        assert cells[0] == name if cells else text.count('"') >= 2  # with no cells, it is skipped by name
 
 
 @quick

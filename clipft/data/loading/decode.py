@@ -17,7 +17,7 @@ from clipft.util.units import MIB
 
 JPEG_QUALITY = 95
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
-_LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000")
+_LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
 
 class DecodedImage(NamedTuple):

@@ -20,6 +20,7 @@ import numpy as np
 
 from clipft.errors import ClipftError
 from clipft.util.preprocessing import Tokenize
+from clipft.util.signals import STOP_SIGNALS
 from clipft.util.units import MIB
 
 MAX_WORKERS = 16
@@ -145,7 +146,7 @@ class _Worker:
 
 def _block_stop_signals() -> None:
     """A worker inherits this mask, which protects it until it has started and ignores these signals."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 def _cause_of_death(status: int) -> str:

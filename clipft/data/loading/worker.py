@@ -8,12 +8,13 @@ import sys
 import traceback
 
 from clipft.errors import ClipftError
+from clipft.util.signals import STOP_SIGNALS
 
 
 def serve() -> None:
     # These signals reach the whole process group; the trainer saves first, and then closes the pipe.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a decoder that prints must not write into a reply
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):

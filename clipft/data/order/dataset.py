@@ -14,7 +14,7 @@ import numpy as np
 from clipft.data.batch import Position, Skip
 from clipft.data.sample import Sample
 from clipft.data.sources.labels import Labeller
-from clipft.data.storage.part import FetchEvents, Part
+from clipft.data.storage.part import FetchEvents, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw, permutation
 
@@ -58,6 +58,7 @@ class Dataset(ABC):
     skipped: list[Skip]  # missing or damaged shards; a bad sample is reported in its batch instead
     notes: list[str]
     labeller: Labeller
+    sources_read: Sequence[Source] = ()  # none for pictures that were held out of another dataset
 
     @abstractmethod
     def shuffled(self, seed: int, start: Position) -> Slots:
@@ -68,8 +69,18 @@ class Dataset(ABC):
         """Every sample once, as stored."""
 
     @abstractmethod
+    def typical_samples(self, count: int) -> Iterator[Sample]:
+        """At most so many, at random, bad ones included. One remote shard is downloaded at most."""
+
     def sample_captions(self, count: int) -> list[str]:
         """Typical captions for a batch of `count`, or fewer if the dataset is smaller."""
+        usable = (
+            sample for sample in self.typical_samples(2 * count) if sample.captions and not sample.problem
+        )
+        return [
+            sample.captions[number % len(sample.captions)]
+            for number, sample in enumerate(itertools.islice(usable, count))
+        ]
 
     def first_epoch(self, seed: int) -> Slots:
         with contextlib.closing(self.shuffled(seed, Position())) as slots:
@@ -115,7 +126,7 @@ class Collection(Dataset):
                 position += count
                 del parts
 
-    def sample_captions(self, count: int) -> list[str]:
+    def typical_samples(self, count: int) -> Iterator[Sample]:
         parts = [part for part in self.parts if not part.remote]
         if not parts:
             events = FetchEvents()
@@ -123,15 +134,10 @@ class Collection(Dataset):
             parts = [self.parts[0].open(events)]
         total = sum(part.count or 0 for part in parts)
         if total <= WINDOW_SAMPLES:
-            rows = permutation(total, "captions")[: 2 * count]
+            rows = permutation(total, "captions")[:count]
         else:
-            rows = np.array([draw("captions", number) % total for number in range(2 * count)])
-        samples = map(self.sample, _slots(Window(parts, 0, 0, True), parts, rows, 0))
-        usable = (sample for sample in samples if sample.captions and not sample.problem)
-        return [
-            sample.captions[number % len(sample.captions)]
-            for number, sample in enumerate(itertools.islice(usable, count))
-        ]
+            rows = np.array([draw("captions", number) % total for number in range(count)])
+        return map(self.sample, _slots(Window(parts, 0, 0, True), parts, rows, 0))
 
     def _default_window(self) -> int:
         if self.size is None or any(part.staged for part in self.parts):

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from clipft.data.batch import Position
 from clipft.data.order.dataset import Dataset, Slots
+from clipft.data.sample import Sample
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw
 
@@ -51,6 +52,10 @@ class Mixture(Dataset):
             for slot in source.in_order():
                 yield slot._replace(position=position, ends_epoch=position == self.length - 1)
                 position += 1
+
+    def typical_samples(self, count: int) -> Iterator[Sample]:
+        for source, size in zip(self.sources, self.sizes, strict=True):
+            yield from source.typical_samples(max(1, count * size // self.length))
 
     def sample_captions(self, count: int) -> list[str]:
         count = min(count, self.length)

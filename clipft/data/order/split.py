@@ -1,39 +1,12 @@
 """Choose pictures at random by their digests, so that a picture's captions and copies stay together."""
 
 import numpy as np
-import xxhash
 
-from clipft.data.sample import Sample
-from clipft.data.storage.part import FetchEvents, Part
+from clipft.data.storage.part import FetchEvents, Part, Selection
 from clipft.errors import DataError
-from clipft.util.hashing import digest_of, permutation, scramble
+from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
-
-
-class Selection(Part):
-    """Some rows of another part, whose pictures have `digests`."""
-
-    def __init__(self, whole: Part, digests: np.ndarray, rows: np.ndarray) -> None:
-        self.whole, self.digests, self.rows = whole, digests, rows
-        self.source, self.count, self.staged, self.remote = (
-            whole.source,
-            len(rows),
-            whole.staged,
-            whole.remote,
-        )
-        self.identity = digest_of(whole.identity, xxhash.xxh3_64_hexdigest(rows.astype("<u8").tobytes()))
-
-    def sample(self, row: int) -> Sample:
-        return self.whole.sample(int(self.rows[row]))
-
-    def open(self, events: FetchEvents) -> Part:
-        if not self.staged:
-            return self
-        return Selection(self.whole.open(events), self.digests, self.rows)
-
-    def picture_digests(self) -> np.ndarray:
-        return self.digests[self.rows]
 
 
 class ShuffledPictures:

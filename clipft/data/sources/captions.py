@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipft.data.sample import MAX_CAPTION_CHARACTERS
-from clipft.data.storage.index import Record
+from clipft.data.storage.index import Findings, Record
 
 CAPTION_NAMES = frozenset(
     {"caption", "captions", "text", "texts", "txt", "sentence", "sentences", "description", "descriptions"}
@@ -18,6 +18,19 @@ LABEL_NAMES = (
 )
 _LABEL_SEPARATORS = re.compile(r"[|;,\n]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_NOT_WORDS = re.compile(
+    r"[!-~]*\d{3}[!-~]*"  # an id
+    r"|[0-9a-f-]{16,}"
+    r"|[a-z][a-z0-9]+://\S+"
+    r"|(\S*|[^,]*[/\\][^,]*)\.(jpe?g|png|webp|gif|bmp|tiff?|heic|avif|json|txt|xml|npy|npz|mp4|pdf)"
+    r"|([a-z]:)?[/\\]\S+"
+    r"|[\d/.-]{8,10}([t ][\d:.,+-]+ ?[a-z]{0,4})?"
+    rf"|([a-z]{{3,9}},? )?(\d\d?(st|nd|rd|th)?[ -])?{_MONTH}[ .,-]+\d[\d:,. +-]*((st|nd|rd|th|am|pm|utc|gmt)"
+    r"[\d:,. +-]*){0,3}",
+    re.IGNORECASE,
+)
+_LONGEST_IDENTIFIER = 300
 
 
 def normalized_name(name: str) -> str:
@@ -45,8 +58,30 @@ def label_fields(names: Sequence[str]) -> list[str]:
 
 def texts_in(value: object) -> list[str]:
     """The non-empty strings in a cell or a JSON value. Each run of white space becomes one space."""
-    texts = (" ".join(_SURROGATES.sub("\ufffd", text).replace("\0", " ").split()) for text in _strings(value))
+    texts = map(_cleaned, (value,) if isinstance(value, str) else _strings(value))
     return [text for text in texts if text]
+
+
+def captions_in(value: object, lines: str | None) -> list[str]:
+    """`lines` is `data.caption_lines`."""
+    if lines not in ("each", "first"):
+        return texts_in(value)
+    most = 1 if lines == "first" else None
+    return [line for text in _strings(value) for line in texts_in(text.splitlines())[:most]]
+
+
+def is_identifier(text: str) -> bool:
+    """Whether it is an id, a date, a path or an address, none of which describes a picture."""
+    return len(text) <= _LONGEST_IDENTIFIER and bool(_NOT_WORDS.fullmatch(text))
+
+
+def is_class_number(label: str) -> bool:
+    return label.isascii() and label.isdigit() and len(label) < 10
+
+
+def note_label(record: Record, findings: Findings) -> None:
+    if record.label is not None and "data.class_names" not in findings.used_keys:
+        findings.uses("data.template", *["data.class_names"] * is_class_number(record.label))
 
 
 def labels_in(value: object, multi_label: bool) -> list[str]:
@@ -81,6 +116,10 @@ def make_record(
     )
 
 
+def _cleaned(text: str) -> str:
+    return " ".join((text if text.isascii() else _SURROGATES.sub("\ufffd", text)).replace("\0", " ").split())
+
+
 def _strings(value: object, depth: int = 0) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -90,5 +129,5 @@ def _strings(value: object, depth: int = 0) -> Iterator[str]:
         for item in value:
             yield from _strings(item, depth + 1)
     elif isinstance(value, dict) and depth < 3:
-        field = next((name for name in ("caption", "raw", "text") if name in value), None)
+        field = next((name for name in ("caption", "raw", "text", "choices") if name in value), None)
         yield from _strings(value.get(field), depth + 1)

@@ -1,49 +1,41 @@
-"""Which of a table's columns hold the image, the captions and the label."""
+"""Which of a table's columns hold the image, the captions, the label and the split."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from clipft.config.schema import DataConfig
-from clipft.data.images import is_image_name
-from clipft.data.sources.captions import caption_fields, label_fields, normalized_name, texts_in
+from clipft.data.sources.captions import (
+    caption_fields,
+    is_identifier,
+    label_fields,
+    normalized_name,
+    texts_in,
+)
+from clipft.data.sources.cells import Row, image_in, is_url, names_an_image
+from clipft.data.sources.choice import Reading, choose
+from clipft.data.sources.nested import is_answer
+from clipft.data.sources.splits import kind_of
+from clipft.data.storage.index import Findings
 from clipft.errors import DataError, did_you_mean
 
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png")
-
-
-class Row(NamedTuple):
-    place: str  # like "line 12"
-    cells: Mapping[str, object]
-    problem: str | None = None
+_FOLDER_COLUMN = re.compile(r"(image|img|file)?(sub)?(path|folder|dir|directory)(name)?")
+_BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|key|sku|hash|md5|sha256|date|time|timestamp|at|url|path)")
+_CHOICES = ("labels", "choice", "choices", "accept")  # labelling tools' names for a class
+_SPLIT_FLAGS = {
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
+    "istest": ("train", "test"),
+}
 
 
 class Columns(NamedTuple):
-    image: str
-    captions: list[str]
-    label: str | None
-    negatives: str | None
-
-
-def names_an_image(cell: str) -> bool:
-    return is_image_name(without_caption_number(cell.strip()))
-
-
-def without_caption_number(cell: str) -> str:
-    """Flickr8k and Flickr30k write `photo.jpg#3`."""
-    name, mark, number = cell.rpartition("#")
-    return name if mark and number.isdigit() and is_image_name(name) else cell
-
-
-def is_url(cell: str) -> bool:
-    return bool(re.match(r"(?!file:)[a-z][a-z0-9]+://", cell))
-
-
-def image_in(cell: object) -> str | bytes:
-    """The image's path, or its bytes, which Hugging Face's Parquet files store in the cell."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    return cell if isinstance(cell, bytes) else str(cell).strip() if isinstance(cell, str | int) else ""
+    captions: Sequence[str] = ()
+    label: str | None = None
+    flags: Sequence[str] = ()  # a column of 0 and 1 for each class
+    negatives: str | None = None
+    is_guess: bool = False  # only their content suggests the captions
 
 
 def is_known_column(name: str, data: DataConfig) -> bool:
@@ -54,71 +46,159 @@ def is_known_column(name: str, data: DataConfig) -> bool:
     return normalized_name(name) in chosen or bool(known)
 
 
-def choose_columns(path: str, rows: Sequence[Row], data: DataConfig) -> Columns:
-    """Choose by the `data` keys, else by the column names, else by the content of the first `rows`."""
-    finder = _ColumnFinder(path, rows)
-    image = finder.named("image_key", data.image_key) if data.image_key else finder.image_column()
-    # Validation data is read with the same keys, and needs no wrong captions.
-    negatives = finder.spelt_like(data.negative_key) if data.negative_key else None
-    others = [name for name in finder.names if name not in (image, negatives)]
-    labels = [finder.named("label_key", data.label_key)] if data.label_key else label_fields(others)
-    captions = [finder.named("caption_key", wanted) for wanted in data.caption_key]
-    others = [name for name in others if name not in labels]
-    if not captions and (candidates := caption_fields(others)):
-        finder.only("caption", [candidate[0] for candidate in candidates])
-        captions = candidates[0]
-    if not captions and labels:
-        if not data.label_key and (prose := finder.mostly(_is_prose, others)):
-            raise DataError(
-                f"In {path}, the captions could be in '{prose[0]}', or come from the label '{labels[0]}'.\n"
-                "Choose with data.caption_key=COLUMN or data.label_key=COLUMN."
-            )
-        return Columns(image, [], finder.only("label", labels), negatives)
-    captions = captions or [finder.only("caption", finder.mostly(_has_letters, others))]
-    return Columns(image, captions, labels[0] if len(labels) == 1 else None, negatives)
+def split_in(column: str, cell: object) -> str:
+    text = "".join(texts_in(cell))
+    if text and column.lower().startswith("is") and (flag := _SPLIT_FLAGS.get(normalized_name(column))):
+        return flag[text.lower() in ("1", "1.0", "true", "yes")]
+    return text
 
 
-class _ColumnFinder:
-    """Finds columns by their names and by the cells of a table's first rows."""
+class ColumnFinder:
+    """Chooses by the `data` keys, else by the columns' names, else by the cells of a table's first rows."""
 
-    def __init__(self, path: str, rows: Sequence[Row]) -> None:
-        self.path, self.rows = path, rows
-        self.names = list(dict.fromkeys(name for row in rows for name in row.cells))
-        self._listing = f"Its columns are: {', '.join(name[:40] for name in self.names[:30])}."
+    def __init__(self, path: str, rows: Sequence[Row], data: DataConfig, findings: Findings) -> None:
+        self.path, self.data, self.findings = path, data, findings
+        self._cells: dict[str, list[object]] = {}
+        for name, cell in (pair for row in rows for pair in row.cells.items()):
+            self._cells.setdefault(name, []).extend([] if cell in (None, "", []) else [cell])
+        self.names = list(self._cells)
+        outer = {name.partition(".")[0] for name in self.names if "." in name}
+        self._nested = {name for name in self.names if "." in name and name.partition(".")[0] in self._cells}
+        self.leaves = [name for name in self.names if data.is_version_1 or name not in outer]
+        self._listing = f"Its columns are: {', '.join(name[:60] for name in self.leaves[:30])}."
 
-    def image_column(self) -> str:
-        by_content = self.mostly(_is_local_image, self.names)
+    def image(self) -> str:
+        if self.data.image_key:
+            return self._only("image", [self._named("image_key", self.data.image_key)])
+        by_content = self._mostly(_is_local_image, self.names)
         by_name = [name for name in self.names if _is_image_column(name)]
-        addresses = self.mostly(lambda cell: is_url(str(cell)), self.names)[:1]
+        addresses = self._mostly(lambda cell: is_url(str(cell)), self.names)[:1]
         ids = [name for name in self.names if normalized_name(name) == "id"]
-        return self.only("image", by_content or by_name or addresses or ids)
+        if not self.data.is_version_1 and len(by_content) > 1:  # a title is often the name of the file
+            by_content = [name for name in by_content if not caption_fields([name])] or by_content
+        outermost = [name for name in by_content if name not in self._nested]
+        return self._only("image", outermost or by_content or by_name or addresses or ids)
 
-    def mostly(self, test: Callable[[object], bool], candidates: Sequence[str]) -> list[str]:
+    def split(self, image: str) -> str | None:
+        chosen = (image, *map(self._spelt_like, filter(None, (self.data.label_key, *self.data.caption_key))))
+        free = [name for name in self.leaves if name not in chosen and not self.data.is_version_1]
+        unknown = [name for name in free if not (caption_fields([name]) or label_fields([name]))]
+        by_name = [name for name in free if _last(name) == "split" or _last(name) in _SPLIT_FLAGS]
+        by_content = self._mostly(lambda cell: bool(isinstance(cell, str) and kind_of(cell)), unknown)
+        return next(iter(by_name or by_content), None)
+
+    def folders(self, image: str, split: str | None) -> list[str]:
+        """The columns that may name the folder of each image."""
+        named = [name for name in self.leaves if _FOLDER_COLUMN.fullmatch(normalized_name(name))]
+        label = self._spelt_like(self.data.label_key) if self.data.label_key else None
+        found = dict.fromkeys(filter(None, (*named, split, label, *label_fields(self.leaves))))
+        return [name for name in found if name != image and not self.data.is_version_1]
+
+    def annotations(self, taken: Sequence[str | None]) -> Columns:
+        data = self.data
+        # Validation data is read with the same keys, and needs no wrong captions.
+        negatives = self._spelt_like(data.negative_key) if data.negative_key else None
+        others = [name for name in self.leaves if name not in (*taken, negatives)]
+        labels = [self._named("label_key", data.label_key)] if data.label_key else self._labels(others)
+        others = [name for name in others if name not in labels]
+        stated = [self._named("caption_key", wanted) for wanted in data.caption_key]
+        if groups := [stated] if stated else self._named_captions(others, bool(labels)):
+            captions = self._choose("caption column", [_reading("caption", group) for group in groups])
+            if not (stated or data.is_version_1) and self._mostly(_is_identifier, captions):
+                self.findings.note(f"the captions in '{captions[0]}' look like ids. See data.caption_key.")
+            label = self._only("label", labels) if len(labels) == 1 else None
+            return Columns(captions, label, negatives=negatives)
+        worded = self._worded(others)
+        if labels:
+            prose = [] if data.label_key else self._mostly(_is_prose, worded)
+            rivals = [_reading("caption", [name]) for name in prose]
+            as_labels = [_reading("label", [name], "the label " * bool(rivals)) for name in labels]
+            (label,) = self._choose(
+                "source of the captions" if rivals else "label column", rivals + as_labels
+            )
+            return Columns(label=label, negatives=negatives)
+        if not worded and len(others) > 1 and all(map(self._is_flag, others)):
+            self.findings.state(f"labels: the columns that hold 1, of {_quoted(others[:10])}")
+            return Columns(flags=others, negatives=negatives)
+        return Columns([self._only("caption", worded, is_doubtful=True)], negatives=negatives, is_guess=True)
+
+    def _labels(self, names: Sequence[str]) -> list[str]:
+        outer = [name for name in names if name not in self._nested]
+        if (found := label_fields(outer)) or self.data.is_version_1:
+            return found
+        named = (name for name in names if _last(name) in _CHOICES or label_fields([_last(name)]))
+        return [name for name in named if self._cells[name]]
+
+    def _named_captions(self, names: Sequence[str], has_labels: bool) -> list[list[str]]:
+        if self.data.is_version_1:
+            return caption_fields(names)
+        ids = [name for name in self._mostly(_is_identifier, names) if not _last(name).startswith("caption")]
+        outer = caption_fields(name for name in names if name not in self._nested and name not in ids)
+        if outer and "caption" in outer[0][0].lower():
+            return outer
+        if found := outer + [[name] for name in names if is_answer(name)]:
+            return found
+        inner = (name for name in names if name in self._nested and name not in ids and self._cells[name])
+        is_outer_label = has_labels and label_fields(
+            [name for name in self.names if name not in self._nested]
+        )
+        return [[name] for name in inner if _is_inner_caption(name) and not is_outer_label]
+
+    def _worded(self, names: Sequence[str]) -> list[str]:
+        worded = self._mostly(_has_letters, names)
+        if self.data.is_version_1:
+            return worded
+        coded = self._mostly(lambda cell: _is_identifier(cell) or _is_code(cell), worded)
+        return [name for name in worded if name not in coded and not _BOOKKEEPING.fullmatch(name.lower())]
+
+    def _is_flag(self, name: str) -> bool:
+        return all(str(cell).strip() in ("0", "1") for cell in self._cells[name])
+
+    def _mostly(self, test: Callable[[object], bool], names: Iterable[str]) -> list[str]:
         """The columns in which most non-empty cells pass the test."""
-        filled = {
-            name: [cell for row in self.rows if (cell := row.cells.get(name)) not in (None, "")]
-            for name in candidates
-        }
-        return [name for name, cells in filled.items() if 2 * sum(map(test, cells)) > len(cells)]
+        return [name for name in names if 2 * sum(map(test, self._cells[name])) > len(self._cells[name])]
 
-    def spelt_like(self, wanted: str) -> str | None:
+    def _spelt_like(self, wanted: str) -> str | None:
         alike = (name for name in self.names if normalized_name(name) == normalized_name(wanted))
-        return wanted if wanted in self.names else next(alike, None)
+        return wanted if wanted in self._cells else next(alike, None)
 
-    def named(self, key: str, wanted: str) -> str:
-        if (found := self.spelt_like(wanted)) is None:
+    def _named(self, key: str, wanted: str) -> str:
+        if (found := self._spelt_like(wanted)) is None:
             hint = did_you_mean(wanted, self.names)
             raise DataError(f"data.{key}={wanted} is not a column of {self.path}.{hint}\n{self._listing}")
+        self.findings.uses(f"data.{key}")
         return found
 
-    def only(self, purpose: str, candidates: Sequence[str]) -> str:
-        if len(candidates) == 1:
-            return candidates[0]
-        options = " or ".join(f"'{name}'" for name in candidates)
-        problem = (
-            f"the {purpose} column could be {options}" if candidates else f"no {purpose} column is found"
-        )
-        raise DataError(f"In {self.path}, {problem}. {self._listing}\nChoose with data.{purpose}_key=COLUMN.")
+    def _only(self, purpose: str, names: Sequence[str], is_doubtful: bool = False) -> str:
+        if not names:
+            why = " Ids, dates and paths are not taken for captions." * (purpose == "caption")
+            raise DataError(
+                f"In {self.path}, no {purpose} column is found.{why} {self._listing}\n"
+                f"Choose with data.{purpose}_key=COLUMN."
+            )
+        return self._choose(f"{purpose} column", [_reading(purpose, [name]) for name in names], is_doubtful)[
+            0
+        ]
+
+    def _choose(self, what: str, readings: Sequence[Reading], is_doubtful: bool = False) -> list[str]:
+        return choose(what, readings, self.path, self.findings, is_doubtful=is_doubtful)
+
+
+def _reading(purpose: str, names: Sequence[str], prefix: str = "") -> Reading:
+    return Reading(list(names), prefix + _quoted(names), {f"data.{purpose}_key": list(names)})
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def _last(name: str) -> str:
+    return normalized_name(name.rpartition(".")[2])
+
+
+def _is_inner_caption(name: str) -> bool:
+    is_question = {"human", "user", "system", "later"} & set(name.split("."))
+    return bool(caption_fields([_last(name)]) or name.endswith("text_answer.content")) and not is_question
 
 
 def _is_image_column(name: str) -> bool:
@@ -132,6 +212,15 @@ def _is_local_image(cell: object) -> bool:
 
 def _has_letters(cell: object) -> bool:
     return any(re.search(r"[^\W\d_]", text) and not is_url(text) for text in texts_in(cell))
+
+
+def _is_identifier(cell: object) -> bool:
+    return any(map(is_identifier, texts_in(cell)))
+
+
+def _is_code(cell: object) -> bool:
+    """One word with a digit or a slash, which is a caption only in a column that says so."""
+    return any(text.isascii() and " " not in text and re.search(r"[\d/\\]", text) for text in texts_in(cell))
 
 
 def _is_prose(cell: object) -> bool:

@@ -5,26 +5,29 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from clipft.config.schema import DataConfig
 from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources.captions import caption_fields, normalized_name
-from clipft.data.sources.columns import Row, is_known_column, names_an_image
+from clipft.data.sources.cells import Row, names_an_image
+from clipft.data.sources.columns import is_known_column
 from clipft.data.sources.text import text_lines
+from clipft.data.storage.index import Findings
 from clipft.errors import DataError
 
 SEPARATORS = "\t;|,"  # on a tie the earlier wins, because it is rarer in captions
 _HEAD_LINES = 200
 _MAX_CELL_LINES = 1000
+_UNCLEAR_QUOTES = 'its quotes can be read in more than one way; inside a quoted cell, write " as ""'
 
 _Line = tuple[int, str]
 _Cells = tuple[int, list[str]]
 
 
-def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+def delimited_rows(path: str, data: DataConfig, findings: Findings) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_BYTES))
-    lines = enumerate(text_lines(path, data.encoding, notes), 1)
+    lines = enumerate(text_lines(path, data.encoding, findings.notes), 1)
     head = list(itertools.islice(lines, _HEAD_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE) if head else None
     head = head[1:] if declared else head
@@ -38,28 +41,39 @@ def delimited_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Ro
             f"{path} has one column, and a table needs an image and a caption. "
             "If it has more, name what stands between them with data.separator."
         )
+    findings.uses("data.separator")
+    findings.state(f"separator: {'tab' if separator == chr(9) else repr(separator)} (data.separator)")
     # People who type captions into the last column do not quote their commas.
-    ends_in_caption = bool(caption_fields(names[-1:])) or (
-        len(names) == 2 and any(names_an_image(cells[0]) for _, cells in first_rows)
+    ends_in_caption = (
+        bool(caption_fields(names[-1:]))
+        or normalized_name(names[-1]) in map(normalized_name, data.caption_key)
+        or (len(names) == 2 and any(names_an_image(cells[0]) for _, cells in first_rows))
     )
     body = (line for line in itertools.chain(head, lines) if line[0] >= header_line)
-    for number, cells in _records(body, separator, head, len(names), path):
+    unclear = _as_version_1 if data.is_version_1 else _no_cells
+    for number, cells in _records(body, separator, head, len(names), unclear):
         if number == header_line or [cell.strip() for cell in cells] == names:  # joined files repeat it
+            continue
+        if not cells:
+            yield Row(f"line {number}", {}, _UNCLEAR_QUOTES)
             continue
         if len(cells) > len(names):
             if not ends_in_caption:
-                raise DataError(
-                    f"{path}, line {number:,}, has {len(cells)} cells for {len(names)} columns.\n"
-                    f"Put the cell that holds {separator!r} in double quotes."
-                )
+                fix = f"put the cell that holds {separator!r} in double quotes"
+                yield Row(f"line {number}", {}, f"it has {len(cells)} cells for {len(names)} columns; {fix}")
+                continue
             cells[len(names) - 1 :] = [separator.join(cells[len(names) - 1 :])]
         yield Row(f"line {number}", dict(itertools.zip_longest(names, cells, fillvalue="")))
 
 
 def _records(
-    lines: Iterable[_Line], separator: str, head: Sequence[_Line], width: int = 0, path: str = ""
+    lines: Iterable[_Line],
+    separator: str,
+    head: Sequence[_Line],
+    width: int = 0,
+    unclear: Callable[[str, str], list[str]] | None = None,
 ) -> Iterator[_Cells]:
-    """Rows that are not blank, without their empty last cells. With a `path`, ambiguous quotes raise."""
+    """Rows that are not blank, without their empty last cells. `unclear` reads a line with bad quotes."""
     has_images = any(_has_image(text, separator) for _, text in head)
 
     def one_row(lines: Iterator[_Line]) -> Iterator[str]:
@@ -82,12 +96,10 @@ def _records(
             for _ in range(used - 1):
                 next(lines)
             cells = cells or _quoted([text.rstrip().replace('\\"', '""')], separator, width)[0]
-            if not cells and path and _has_quoted_cell(text, separator):
-                raise DataError(
-                    f"{path}, line {number:,}, has quotes that can be read in more than one way.\n"
-                    'Put each cell that holds a quote or a separator in quotes, and write " inside it as "".'
-                )
-        cells = cells or next(csv.reader([text], delimiter=separator, quoting=csv.QUOTE_NONE))
+            if not cells and unclear and _has_quoted_cell(text, separator):
+                yield number, unclear(text, separator)
+                continue
+        cells = cells or text.rstrip("\n").split(separator)
         while cells and not cells[-1].strip():
             cells.pop()
         if cells:
@@ -102,6 +114,20 @@ def _quoted(lines: Iterable[str], separator: str, width: int) -> tuple[list[str]
         if not (width and any(cell.strip() for cell in cells[width:])):
             return cells, reader.line_num
     return [], 0
+
+
+def _no_cells(text: str, separator: str) -> list[str]:
+    return []
+
+
+def _as_version_1(text: str, separator: str) -> list[str]:
+    """A quote that does not enclose a whole cell was a character like any other."""
+    gap = re.escape(separator)
+    end = rf" *+(?={gap}|\Z)"
+    with_bare_quotes = rf'(?:[^"{gap}]|"(?!{end})|{gap}(?! *")){{0,2000}}+'
+    cell = rf'(?:\A|{gap})(?: *+(?:"((?:[^"]|"")*+)"|"({with_bare_quotes})"){end}|([^{gap}]*))'
+    found = re.findall(cell, text.rstrip("\n" + separator))
+    return [plain or (quoted or bare).replace('""', '"').replace('\\"', '"') for quoted, bare, plain in found]
 
 
 def _has_quoted_cell(text: str, separator: str) -> bool:

@@ -6,86 +6,160 @@ import os
 import re
 import stat
 import unicodedata
+from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from urllib.parse import unquote
 
+import numpy as np
+
+from clipft.config.schema import DataConfig
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
-from clipft.data.sample import probe_digest, size_problem
-from clipft.data.sources.columns import is_url, without_caption_number
+from clipft.data.sample import picture_digest, size_problem
+from clipft.data.sources.cells import is_url, without_caption_number
+from clipft.data.sources.choice import Reading, choose
+from clipft.data.sources.listing import walk
+from clipft.data.storage.index import Findings
 from clipft.errors import DataError
 from clipft.util.hashing import draw
 from clipft.util.locations import local_path, redact
 
 _OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG")
 _MAX_SUBFOLDERS = 100
+# Label Studio names a file by the address that it serves it at, and puts a hash before an upload's name.
+_SERVED = re.compile(r"(https?://[^/]+)?/data/(upload|local-files/\?d=)/?")
+_UPLOAD_HASH = re.compile(r"[0-9a-f]{8}-")
 
 
-class ImageRoot(NamedTuple):
+@dataclass(frozen=True)
+class ImageRoot:
     folder: str
     tail: int = 0  # keep only this many components of a path from another machine; 0 keeps all
 
     def path(self, cell: str) -> str:
-        written = without_caption_number(cell)
-        written = local_path(written) if written.startswith(("file://", "~/")) else written.replace("\\", "/")
-        return os.path.normpath(
-            os.path.join(self.folder, *written.split("/")[-self.tail :])
-            if self.tail
-            else os.path.join(self.folder, written)
-        )
+        written = _as_path(cell)
+        parts = written.split("/")[-self.tail :] if self.tail else [written]
+        return os.path.normpath(os.path.join(self.folder, *parts))
 
     def find(self, cell: str) -> str | None:
-        return next(filter(os.path.isfile, _spellings(self.path(cell))), None)
+        return next(filter(os.path.isfile, self._spellings(cell)), None)
+
+    def _spellings(self, cell: str) -> Iterator[str]:
+        yield (path := self.path(cell))
+        if not path.isascii():  # macOS stores accents apart from their letters
+            yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+        if not is_image_name(path):
+            yield from (path + extension for extension in _OMITTED_EXTENSIONS)
+        if _SERVED.match(cell) and _UPLOAD_HASH.match(name := os.path.basename(path)):
+            yield os.path.join(os.path.dirname(path), _UPLOAD_HASH.sub("", name, count=1))
 
 
-def find_root(table: str, cells: Sequence[str], chosen: str | None) -> ImageRoot:
-    """The folder nearest the table in which most of these paths exist."""
-    cells = list(dict.fromkeys(filter(None, cells)))
-    best, most = None, 0
-    for tier in _candidates(table, chosen, any(re.match(r"[/\\]|[A-Za-z]:", cell) for cell in cells)):
-        hits = {root: sum(root.find(cell) is not None for cell in cells) for root in tier}
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Subfolders(ImageRoot):
+    """For a table that leaves the folders out. It keeps hashes, so that RAM hardly grows with the images."""
+
+    folders: Sequence[str]
+    stems: np.ndarray  # sorted
+    owners: np.ndarray
+
+    @classmethod
+    def of(cls, folder: str) -> "_Subfolders | None":
+        """None where two images share a name, as pictures and their masks do."""
+        folders, stems, owners = [], array("q"), array("I")
+        for listing in walk(folder):
+            stems.extend(hash(os.path.splitext(name)[0]) for name in listing.images)
+            owners.extend([len(folders)] * (len(stems) - len(owners)))
+            folders.append(listing.path)
+        distinct, firsts = np.unique(stems, return_index=True)
+        if len(distinct) < len(stems) or len(set(owners)) < 2:
+            return None
+        return cls(folder, folders=folders, stems=distinct, owners=np.asarray(owners)[firsts])
+
+    def path(self, cell: str) -> str:
+        name = _as_path(cell)
+        stem = hash(os.path.splitext(name)[0] if is_image_name(name) else name)
+        at = min(int(self.stems.searchsorted(stem)), len(self.stems) - 1)
+        return os.path.join(self.folders[self.owners[at]] if self.stems[at] == stem else self.folder, name)
+
+
+def find_root(
+    table: str, cells: Sequence[str], data: DataConfig, findings: Findings, within: str | None = None
+) -> ImageRoot:
+    """The folder nearest the table in which most of these paths exist. `within` settles a tie."""
+    cells, chosen = list(dict.fromkeys(filter(None, cells))), data.image_root
+    home = local_path(chosen) if chosen else os.path.dirname(table)
+    best, most = _best_roots(table, cells, chosen)
+    findings.uses("data.image_root")
+    is_below = all(root.folder.startswith(home + os.sep) for root in best)
+    is_bare = bool(cells) and not any("/" in _as_path(cell) for cell in cells)
+    if is_below and is_bare and not data.is_version_1 and (best or chosen or within):
+        anywhere = _Subfolders.of(home if best or chosen else within or home)
+        if anywhere and max(1, most) <= _hits(anywhere, cells):
+            findings.state(f"image folder: any below {anywhere.folder} (data.image_root)")
+            return anywhere
+    if not best:
+        raise _not_found(table, cells, home)
+    distinct = {os.path.realpath(root.folder): root for root in reversed(best)}.values()
+    roots = [root for root in distinct if root.folder == within] or list(distinct)[::-1]
+    readings = [Reading(root, root.folder, {"data.image_root": root.folder}) for root in roots]
+    is_elsewhere = not os.path.join(roots[0].folder, "").startswith(os.path.join(home, ""))
+    return choose("image folder", readings, table, findings, is_doubtful=is_elsewhere)
+
+
+def count_found(table: str, cells: Sequence[str], chosen: str | None) -> int:
+    return _best_roots(table, list(dict.fromkeys(cells)), chosen)[1]
+
+
+def digest_of_file(path: str, is_probe: bool = False) -> tuple[int, str | None]:
+    """An image file's digest, and the reason if it cannot be used."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return 0, "the image is not a regular file"
+        with open(path, "rb", buffering=0) as file:
+            return picture_digest(file, 0, status.st_size, is_probe), size_problem(status.st_size)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ELOOP):
+            return draw(ascii(os.path.basename(path))), "the image is a link to a file that does not exist"
+        with reading(path):
+            raise
+
+
+def _as_path(cell: str) -> str:
+    written = without_caption_number(cell) if "#" in cell else cell
+    if "/data/" in written and (served := _SERVED.match(written)) and not os.path.exists(written):
+        return "/" + unquote(written[served.end() :])
+    return local_path(written) if written.startswith(("file://", "~/")) else written.replace("\\", "/")
+
+
+def _hits(root: ImageRoot, cells: Sequence[str]) -> int:
+    return sum(root.find(cell) is not None for cell in cells)
+
+
+def _best_roots(table: str, cells: Sequence[str], chosen: str | None) -> tuple[list[ImageRoot], int]:
+    best: list[ImageRoot] = []
+    most = 0
+    for tier in _candidates(table, chosen, any(re.match(r"/|[A-Za-z]:", _as_path(cell)) for cell in cells)):
+        hits = {root: _hits(root, cells) for root in tier}
         if (top := max(hits.values(), default=0)) > most:
             best, most = [root for root in hits if hits[root] == top], top
         if 2 * most > len(cells):
             break
-    if best and len({os.path.realpath(root.folder) for root in best}) > 1:
-        folders = " or ".join(root.folder for root in best[:4])
-        raise DataError(f"The images of {table} could be in {folders}. Choose with data.image_root=FOLDER.")
-    if best:
-        return best[0]
+    return best, most
+
+
+def _not_found(table: str, cells: Sequence[str], home: str) -> DataError:
     if cells and is_url(cells[0]):
-        raise DataError(
+        return DataError(
             f"{table} names its images by address, like {redact(cells[0])}.\n"
             "Download them to shards with img2dataset, and use data=shards."
         )
     example = f", like '{cells[0][:200]}'," if cells else ""
-    raise DataError(
-        f"The images that {table} names{example} are not found from {chosen or os.path.dirname(table)}.\n"
+    return DataError(
+        f"The images that {table} names{example} are not found from {home}.\n"
         "Name their folder with data.image_root, or their column with data.image_key."
     )
-
-
-def probe_image_file(path: str) -> tuple[int, str | None]:
-    """An image file's digest, and the reason if it cannot be used."""
-    with reading(path):
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ELOOP):
-                raise
-            return draw(ascii(os.path.basename(path))), "the image is a link to a file that does not exist"
-        if not stat.S_ISREG(status.st_mode):
-            return 0, "the image is not a regular file"
-        with open(path, "rb", buffering=0) as file:
-            return probe_digest(file, 0, status.st_size), size_problem(status.st_size)
-
-
-def _spellings(path: str) -> Iterator[str]:
-    yield path
-    if not path.isascii():  # macOS stores accents apart from their letters
-        yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-    if not is_image_name(path):
-        yield from (path + extension for extension in _OMITTED_EXTENSIONS)
 
 
 def _candidates(table: str, chosen: str | None, absolute: bool) -> Iterator[list[ImageRoot]]:

@@ -11,13 +11,15 @@ import psutil
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import Sample
+from clipft.data.sources.choice import Role
+from clipft.data.sources.companions import MANIFEST_OPTIONS, Options
 from clipft.data.sources.manifest import MANIFEST, SIZES, ManifestEntry, listed_shards, read_stats
-from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.sources.members import scan_shard
 from clipft.data.sources.shards import unpack
+from clipft.data.sources.splits import are_splits, select_files
 from clipft.data.sources.tar import is_compressed, is_shard_name
-from clipft.data.sources.text import is_about_encoding
 from clipft.data.storage import transport
-from clipft.data.storage.index import Index, IndexCache
+from clipft.data.storage.index import Findings, Index, IndexCache
 from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
 from clipft.data.storage.shard_cache import Lease, ShardCache
 from clipft.data.storage.transport import Status, is_http, join_url, split_url
@@ -27,6 +29,7 @@ from clipft.util.hashing import digest_of
 from clipft.util.locations import is_command, natural_order, redact
 
 _PARALLEL_REQUESTS = 16
+_MIXED_SPLITS = "its samples mark several splits, and all are used. Download the shards to use only one."
 
 _ManifestOf = Callable[[str, str], dict[str, ManifestEntry]]
 
@@ -35,14 +38,19 @@ class RemotePart(Part):
     staged = remote = True
 
     def __init__(
-        self, url: str, entry: ManifestEntry, data: DataConfig, shard_cache: ShardCache, indexes: IndexCache
+        self,
+        url: str,
+        entry: ManifestEntry,
+        data: DataConfig,
+        shard_cache: ShardCache,
+        indexes: IndexCache,
+        said: set[str],
     ) -> None:
         self._url, self._entry, self._shard_cache, self._indexes = url, entry, shard_cache, indexes
-        self._options, self._partial = ShardOptions.from_config(data), data.partial_shards
-        self._index_name = ("remote shard", url, self._options.identity)
-        self._reported = False
+        self._options, self._partial = Options.from_config(data), data.partial_shards
+        self._reported, self._said = False, said  # the notes that any shard of the set has given
         self.source, self.count = redact(url), entry.samples
-        self._digest = entry.digest if self._options == ShardOptions() else None
+        self._digest = entry.digest if self._options._replace(is_version_1=True) == MANIFEST_OPTIONS else None
         name = re.split(r"[/\s]", self.source)[-1]
         self.identity = self._digest or digest_of(name, entry, self._options.identity)
 
@@ -52,7 +60,7 @@ class RemotePart(Part):
     def cached_count(self) -> int | None:
         if self.count is not None:
             return self.count
-        index = self._indexes.last_built(self._index_name)
+        index = self._indexes.last_built(self._index_name(self._options))
         return index.size if index and (self._partial or not index.info.damage) else None
 
     def open(self, events: FetchEvents) -> Part:
@@ -60,18 +68,26 @@ class RemotePart(Part):
         if None not in (status.size, self._entry.size) and status.size != self._entry.size:
             raise self._mismatch(f"{status.size:,} bytes", f"{self._entry.size:,}")
         lease = self._fetch(status, events)
-        index = self._indexes.get(
-            self._index_name,
-            lambda _: f"{status.version} {self._entry.digest} {os.path.getsize(lease.path)}",
-            lambda info: scan_shard(lease.path, self.source, self._options, info),
-        )
+        index = self._index(lease, status, self._options)
+        listed = self._index(lease, status, MANIFEST_OPTIONS) if self._digest else index
         try:
-            self._check(index)
+            self._check(index, listed.digest)
         except DataError:
             Path(lease).unlink(missing_ok=True)  # so that the next run sees a mended upload
             index.path.unlink(missing_ok=True)
+            listed.path.unlink(missing_ok=True)
             raise
         return IndexedPart(index, self.source, lease)
+
+    def _index_name(self, options: Options) -> object:
+        return "remote shard", self._url, options.identity
+
+    def _index(self, lease: Lease, status: Status, options: Options) -> Index:
+        return self._indexes.get(
+            self._index_name(options),
+            lambda _: f"{status.version} {self._entry.digest} {os.path.getsize(lease.path)}",
+            lambda info: scan_shard(lease.path, self.source, options, info),
+        )
 
     def _fetch(self, status: Status, events: FetchEvents) -> Lease:
         name = (self._url, status.version, self._entry.digest)
@@ -86,7 +102,7 @@ class RemotePart(Part):
         Path(lease).unlink(missing_ok=True)
         return plain
 
-    def _check(self, index: Index) -> None:
+    def _check(self, index: Index, digest: str) -> None:
         if index.info.damage and not self._partial:
             raise DataError(
                 f"Cannot use {self.source}: {index.info.damage}.\n"
@@ -94,14 +110,16 @@ class RemotePart(Part):
             )
         if self.count is not None and index.size != self.count:
             raise self._mismatch(f"{index.size:,} samples", f"{self.count:,}")
-        if self._digest and index.digest != self._digest:
+        if self._digest and digest != self._digest:
             raise self._mismatch("one set of samples", "another")
         if not self._reported:  # the dataset's notes were printed before this shard was fetched
             self._reported = True
             if index.info.damage:
                 console.warn(f"{self.source}: {index.info.damage}; only what is whole is used.")
-            for note in filter(is_about_encoding, index.info.notes):
-                console.warn(f"{self.source}: {note}")
+            for note in (*index.info.notes, *[_MIXED_SPLITS] * are_splits(index.info.splits)):
+                if note not in self._said:
+                    self._said.add(note)
+                    console.warn(f"{self.source}: {note}")
 
     def _mismatch(self, found: str, stated: str) -> DataError:
         return DataError(
@@ -110,14 +128,25 @@ class RemotePart(Part):
         )
 
 
-def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Source:
+def open_remote_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig, role: Role) -> Source:
     manifest_of = functools.cache(_manifest_of)
     urls = [url for location in locations for url in _shards_at(location, manifest_of)]
+    # What the shards hold is not known yet, so any key that can apply to one may do so.
+    keys = (
+        "image_key",
+        "caption_key",
+        "caption_lines",
+        "label_key",
+        "multi_label",
+        "template",
+        "class_names",
+    )
+    findings, said = Findings(used_keys=[f"data.{key}" for key in keys]), set[str]()
+    urls = select_files(urls, data, role, redact(locations[0]), findings)
     entries = [ManifestEntry()] * len(urls) if is_command(urls[0]) else _entries_of(urls, manifest_of)
     shard_cache, indexes = ShardCache(cache), IndexCache(cache)
-    return Source(
-        [RemotePart(url, entry, data, shard_cache, indexes) for url, entry in zip(urls, entries, strict=True)]
-    )
+    pairs = zip(urls, entries, strict=True)
+    return Source([RemotePart(*pair, data, shard_cache, indexes, said) for pair in pairs], findings=findings)
 
 
 def _manifest_of(folder: str, query: str) -> dict[str, ManifestEntry]:

@@ -1,20 +1,20 @@
 """The rows of a table, one at a time, whatever its format."""
 
-import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
-from types import SimpleNamespace
+from collections.abc import Generator, Iterator
 from typing import Any
-
-import ijson
+from xml.etree import ElementTree
 
 from clipft.config.schema import DataConfig
 from clipft.data.io_errors import reading
-from clipft.data.sources.columns import Row, names_an_image
+from clipft.data.sample import MAX_NESTING
+from clipft.data.sources.cells import Row
 from clipft.data.sources.delimited import delimited_rows
-from clipft.data.sources.text import file_encoding, text_lines, unicode_encoding
+from clipft.data.sources.json_rows import json_rows
+from clipft.data.sources.text import unicode_encoding
+from clipft.data.storage.index import Findings
 from clipft.errors import DataError, first_line, require
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
@@ -23,7 +23,6 @@ _UNREAD_FORMATS = {
     (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
 }
-_REMARKS = ("#", "//", "```")
 _PARQUET_BATCH_ROWS = 256  # few, because a row may hold a whole image
 
 
@@ -31,13 +30,12 @@ def is_table_name(name: str) -> bool:
     return name.lower().endswith(TABLE_EXTENSIONS)
 
 
-def read_rows(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
-    """A guess at the encoding is added to `notes`."""
+def read_rows(path: str, data: DataConfig, findings: Findings) -> Generator[Row, None, None]:
     with reading(path):
-        yield from _rows_by_format(path, data, notes)
+        yield from _rows_by_format(path, data, findings)
 
 
-def _rows_by_format(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+def _rows_by_format(path: str, data: DataConfig, findings: Findings) -> Iterator[Row]:
     """The content decides the format, because extensions are often wrong."""
     with open(path, "rb") as file:
         start = file.read(4096)
@@ -48,93 +46,31 @@ def _rows_by_format(path: str, data: DataConfig, notes: list[str]) -> Iterator[R
         return _parquet_rows(path)
     text = start.decode(unicode_encoding(start), "replace").lstrip()
     if text.count("\0") > 2 + len(text) // 500:  # a database may leave a stray zero byte in a caption
-        raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON and Parquet.")
+        raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON, XML and Parquet.")
     extension = os.path.splitext(path)[1].lower()
+    if extension == ".xml" or text.startswith("<?xml"):
+        return _xml_rows(path)
     if extension not in (".json", ".jsonl", ".ndjson") and not text.startswith(('{"', "[{")):
-        return delimited_rows(path, data, notes)
-    if text.startswith("[") or (text and not _is_json_lines(path, data)):
-        return _document_rows(path, is_list=text.startswith("["))
-    return _json_lines(path, data, notes)
+        return delimited_rows(path, data, findings)
+    return json_rows(path, text, data, findings.notes)
 
 
-def _is_json_lines(path: str, data: DataConfig) -> bool:
+def _xml_rows(path: str) -> Iterator[Row]:
+    """Each `<image>` element, as CVAT writes them, with its tags and their attributes."""
+    around: list[ElementTree.Element] = []
     try:
-        first = json.loads(next(filter(str.strip, text_lines(path, data.encoding, [])), ""))
-        if isinstance(first, dict) and not any(map(names_an_image, first)):
-            return not isinstance(first.get("images"), list)
-        return False
-    except (DataError, ValueError, RecursionError):
-        return not path.lower().endswith(".json")
-
-
-def _json_lines(path: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
-    for number, line in enumerate(text_lines(path, data.encoding, notes), 1):
-        if line.strip(", \t\n") and not line.lstrip().startswith(_REMARKS):
-            try:
-                value = json.loads(line.rstrip().removesuffix(","), strict=False)
-            except (ValueError, RecursionError):
-                value = None
-            yield _row(f"line {number}", value)
-
-
-def _row(place: str, value: object) -> Row:
-    return Row(place, value) if isinstance(value, dict) else Row(place, {}, "it is not a JSON object")
-
-
-def _document_rows(path: str, is_list: bool) -> Iterator[Row]:
-    """A list of objects, COCO's captions, or an object that maps each image to its captions."""
-    try:
-        if is_list:
-            values = _items(path, "item")
-        elif next(_items(path, "images.item"), None) is not None:
-            values = _coco_values(path)
-        else:
-            values = _mapping_values(path)
-        for number, value in enumerate(values, 1):
-            yield _row(f"entry {number}", value)
-    except (ijson.JSONError, UnicodeError) as error:
-        raise DataError(
-            f"{path} is not valid JSON: {first_line(error).rstrip('.')}. Mend it, and save it as UTF-8."
-        ) from error
-
-
-def _coco_values(path: str) -> Iterator[object]:
-    names, captioned = {}, set()
-    for image in _items(path, "images.item"):
-        if isinstance(image, dict) and "id" in image and "file_name" in image:
-            names[str(image["id"])] = image["file_name"]
-        else:  # Karpathy's splits keep the sentences with the image
-            yield image
-    for annotation in _items(path, "annotations.item") if names else ():
-        if not isinstance(annotation, dict) or ("category_id" in annotation and "caption" not in annotation):
-            raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
-        image_id = str(annotation.get("image_id"))
-        captioned.add(image_id)
-        yield {"file_name": names.get(image_id, f"image_id {image_id}"), "caption": annotation.get("caption")}
-    yield from ({"file_name": name, "caption": ""} for key, name in names.items() if key not in captioned)
-
-
-def _mapping_values(path: str) -> Iterator[object]:
-    with _as_utf8(path) as file:
-        for name, value in ijson.kvitems(file, "", use_float=True):
-            if isinstance(value, list) and value and isinstance(value[0], dict):
-                yield from value
-            elif isinstance(value, dict):
-                yield {"image": name, **value}
-            else:
-                yield {"image": name, "caption": value}
-
-
-def _items(path: str, prefix: str) -> Iterator[Any]:
-    with _as_utf8(path) as file:
-        yield from ijson.items(file, prefix, use_float=True)
-
-
-@contextlib.contextmanager
-def _as_utf8(path: str) -> Iterator[Any]:
-    """A reader for ijson, which takes only UTF-8 with no byte order mark."""
-    with open(path, encoding=file_encoding(path)) as text:
-        yield SimpleNamespace(read=lambda size: text.read(size // 4).encode())  # a character is up to 4 bytes
+        for event, element in ElementTree.iterparse(path, ("start", "end")):
+            if event == "start":
+                around.append(element)
+                if len(around) > MAX_NESTING:
+                    raise DataError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.")
+            elif around.pop().tag == "image" and around:
+                cells: dict[str, Any] = {"label": [tag.get("label") for tag in element.iterfind("tag")]}
+                cells |= {each.get("name", ""): each.text for each in element.iterfind("tag/attribute")}
+                yield Row(f"image {element.get('id')}", cells | {"image": element.get("name")})
+                del around[-1][:]
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise DataError(f"{path} is not valid XML: {first_line(error)}.") from error
 
 
 def _parquet_rows(path: str) -> Iterator[Row]:
@@ -149,7 +85,7 @@ def _parquet_rows(path: str) -> Iterator[Row]:
                     if isinstance(cells.get(column), int):
                         cells[column] = names.get(cells[column])
                 yield Row(f"row {number}", cells)
-    except arrow.ArrowException as error:
+    except (arrow.ArrowException, UnicodeError, OverflowError) as error:
         raise DataError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
 
 

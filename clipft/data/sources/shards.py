@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Skip
 from clipft.data.io_errors import reading
+from clipft.data.sources.choice import Role
+from clipft.data.sources.companions import Options
+from clipft.data.sources.listing import walk
 from clipft.data.sources.manifest import local_manifest
-from clipft.data.sources.members import ShardOptions, scan_shard
+from clipft.data.sources.members import scan_shard
+from clipft.data.sources.splits import select_files
 from clipft.data.sources.tar import DamagedTar, is_compressed, is_shard_name, open_tar
-from clipft.data.storage.index import Index, IndexCache, file_stamp
+from clipft.data.storage.index import Findings, Index, IndexCache, file_stamp
 from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
 from clipft.data.storage.shard_cache import CacheWriter, ShardCache
 from clipft.errors import DataError
@@ -51,7 +55,18 @@ def shards_in(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in sorted(names, key=natural_order)]
 
 
-def index_shard(path: str, options: ShardOptions, indexes: IndexCache) -> Index:
+def shards_under(folder: str) -> list[str]:
+    """The folder's own shards. If it has none, and no images, those of the folders in it."""
+    if found := shards_in(folder):
+        return found
+    for listing in walk(folder):
+        if listing.images:
+            return []
+        found += shards_in(listing.path) if any(map(is_shard_name, listing.files)) else []
+    return found
+
+
+def index_shard(path: str, options: Options, indexes: IndexCache) -> Index:
     return indexes.get(
         ("shard", path, options.identity),
         lambda _: file_stamp([path]),
@@ -59,12 +74,14 @@ def index_shard(path: str, options: ShardOptions, indexes: IndexCache) -> Index:
     )
 
 
-def open_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) -> Source:
+def open_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig, role: Role) -> Source:
     """Local shards are indexed here, so that a damaged one is refused before the first step."""
     if any(map(is_shard_name, locations)):  # a glob also matches the files that describe the shards
         locations = [path for path in locations if not path.endswith((".json", ".parquet"))]
-    paths = [shard for path in locations for shard in (shards_in(path) if os.path.isdir(path) else [path])]
-    options, indexes, shard_cache = ShardOptions.from_config(data), IndexCache(cache), ShardCache(cache)
+    paths = [shard for path in locations for shard in (shards_under(path) if os.path.isdir(path) else [path])]
+    findings = Findings()
+    paths = select_files(paths, data, role, os.path.commonpath(locations), findings)
+    options, indexes, shard_cache = Options.from_config(data), IndexCache(cache), ShardCache(cache)
     damaged = [Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)]
     _refuse_damage(damaged, data)
     parts: list[Part] = []
@@ -80,7 +97,7 @@ def open_shards(locations: Sequence[str], data: DataConfig, cache: CacheConfig) 
             )
             advance()
     _refuse_damage(damaged, data)
-    return Source(parts, damaged)
+    return Source(parts, damaged, findings)
 
 
 def _refuse_damage(damaged: Sequence[Skip], data: DataConfig) -> None:
@@ -90,5 +107,5 @@ def _refuse_damage(damaged: Sequence[Skip], data: DataConfig) -> None:
             lines.append(f"There are {len(damaged) - _MAX_NAMED:,} more such shards.")
         raise DataError(
             "\n".join(lines) + "\nFetch or write the data again, or train on what is whole with "
-            "data.partial_shards=true."
+            "data.partial_shards=true. A resume also needs data.allow_changes=true."
         )

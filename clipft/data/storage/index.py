@@ -33,7 +33,7 @@ _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 class Record(NamedTuple):
     key: str
     location: Any  # a file's path, or [offset, size] in a shard
-    digest: int  # of the picture; see `probe_digest`
+    digest: int  # of the picture; see `picture_digest`
     captions: Sequence[str] = ()
     label: str | None = None
     problem: str | None = None  # why the sample is skipped
@@ -41,13 +41,47 @@ class Record(NamedTuple):
 
 
 @dataclass
-class IndexInfo:
+class Findings:
+    """How a source was read, for the user to check."""
+
+    notes: list[str] = field(default_factory=list)  # shown as warnings
+    facts: list[str] = field(default_factory=list)
+    passed_over: dict[str, int] = field(default_factory=dict)  # how many of each kind of thing
+    used_keys: list[str] = field(default_factory=list)  # the `data` keys that have an effect on it
+
+    def note(self, text: str) -> None:
+        _add(self.notes, text)
+
+    def state(self, fact: str) -> None:
+        _add(self.facts, fact)
+
+    def uses(self, *keys: str) -> None:
+        _add(self.used_keys, *keys)
+
+    def pass_over(self, what: str, count: int = 1) -> None:
+        self.passed_over[what] = self.passed_over.get(what, 0) + count
+
+    def absorb(self, other: "Findings") -> None:
+        """All but the notes, which need the name of their file."""
+        _add(self.facts, *other.facts)
+        self.uses(*other.used_keys)
+        for what, count in other.passed_over.items():
+            self.pass_over(what, count)
+
+
+def _add(known: list[str], *texts: str) -> None:
+    known += [text for text in dict.fromkeys(texts) if text not in known]
+
+
+@dataclass
+class IndexInfo(Findings):
     """What an index stores about the source as a whole."""
 
     stamp: str = ""  # from `file_stamp`; the index is rebuilt when it changes
     watched: list[str] = field(default_factory=list)  # more paths that the stamp covers
-    notes: list[str] = field(default_factory=list)
     damage: str | None = None  # why a shard could not be read to its end
+    splits: list[str] = field(default_factory=list)  # the names that the data gives them
+    split_of_rows: str = ""  # see `SplitMarks`
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from clipft.data.batch import Skip
 from clipft.data.sample import ImageFile, Picture, Sample, ShardMember
-from clipft.data.storage.index import Index
+from clipft.data.storage.index import Findings, Index, IndexInfo
 from clipft.errors import DataError
+from clipft.util.hashing import digest_of
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Part(ABC):
     source: str  # shown to the user, so free of credentials
     identity: str  # a digest of the content, which moving the files does not change
     count: int | None
-    notes: Sequence[str] = ()
+    info: IndexInfo | None = None  # where it has an index of its own
     staged = False  # its pictures can be read only after `open` has put it in the shard cache
     remote = False  # its keys and captions, too, can be read only after `open`
 
@@ -52,16 +53,19 @@ class Part(ABC):
 class IndexedPart(Part):
     """Samples listed in an index. Their pictures are files, or byte ranges of the file `shard`."""
 
+    reads_heic = True
+
     def __init__(self, index: Index, source: str, shard: str | os.PathLike[str] = "") -> None:
         self.index, self.source, self.shard = index, source, shard
-        self.identity, self.count = index.digest, index.size
-        self.notes = [f"{source}: {note}" for note in index.info.notes]
+        self.identity, self.count, self.info = index.digest, index.size, index.info
 
     def sample(self, row: int) -> Sample:
         key, location, digest, captions, label, problem, extras = self.index.record(row)
         picture: Picture
         if isinstance(location, str):
             picture = ImageFile(location)
+            if not self.reads_heic and location.lower().endswith((".heic", ".heif")):
+                problem = problem or "HEIC was not read when this run began"
         else:
             picture = ShardMember(os.fspath(self.shard), location[0], location[1], digest)
         return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {}, digest)
@@ -70,8 +74,36 @@ class IndexedPart(Part):
         return self.index.picture_digests()
 
 
-class Source(NamedTuple):
+class Selection(Part):
+    """Some rows of another part, whose pictures have `digests`."""
+
+    def __init__(self, whole: Part, digests: np.ndarray, rows: np.ndarray) -> None:
+        self.whole, self.digests, self.rows = whole, digests, rows
+        self.source, self.count, self.staged, self.remote = (
+            whole.source,
+            len(rows),
+            whole.staged,
+            whole.remote,
+        )
+        self.identity = digest_of(whole.identity, xxhash.xxh3_64_hexdigest(rows.astype("<u8").tobytes()))
+
+    def sample(self, row: int) -> Sample:
+        return self.whole.sample(int(self.rows[row]))
+
+    def open(self, events: FetchEvents) -> Part:
+        if not self.staged:
+            return self
+        return Selection(self.whole.open(events), self.digests, self.rows)
+
+    def picture_digests(self) -> np.ndarray:
+        return self.digests[self.rows]
+
+
+@dataclass
+class Source:
     """What one location holds."""
 
     parts: list[Part]
     skipped: Sequence[Skip] = ()  # shards that are missing or damaged
+    findings: Findings = field(default_factory=Findings)
+    description: str = ""

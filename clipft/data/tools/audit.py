@@ -1,7 +1,6 @@
 """What `clipft inspect` shows: an audit that decodes every picture, and a contact sheet."""
 
 import base64
-import bisect
 import contextlib
 import io
 import itertools
@@ -18,6 +17,7 @@ from PIL import Image
 from clipft.data.batch import Skip
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.order.dataset import Dataset
+from clipft.data.reading import kept_of
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
 from clipft.data.tools.scan import scan_pictures
@@ -161,10 +161,6 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
 
 
 def _caption_html(caption: str, preprocessing: Preprocessing) -> str:
-    def is_cut(length: int) -> bool:
-        return preprocessing.count_tokens(caption[:length]) > preprocessing.context_length
-
-    if not is_cut(len(caption)):
+    if (kept := kept_of(caption, preprocessing)) == len(caption):
         return f"<p>{escape_html(caption)}</p>"
-    kept = bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
     return f"<p>{escape_html(caption[:kept])}<del>{escape_html(caption[kept : kept + 200])}</del></p>"

@@ -19,8 +19,9 @@ from clipft.data.loading.decode import RecodedImage, recode
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
+from clipft.data.sources.companions import MANIFEST_OPTIONS, PACKED_FIELD, PACKED_VERSION, Options
 from clipft.data.sources.manifest import MANIFEST, ManifestEntry, local_manifest, manifest_files
-from clipft.data.sources.members import PACKED_FIELD, PACKED_VERSION, ShardOptions, scan_shard
+from clipft.data.sources.members import scan_shard
 from clipft.data.sources.shards import index_shard, shards_in
 from clipft.data.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.tools.scan import scan_pictures
@@ -74,7 +75,7 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
         ) from error
     indexes = IndexCache(cache)
     for name in summary.shards:
-        index_shard(str(out / name), ShardOptions(), indexes)
+        index_shard(str(out / name), Options(), indexes)
     return summary
 
 
@@ -165,7 +166,9 @@ def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) 
         file.flush()
         os.fsync(file.fileno())
     info = IndexInfo()
-    index = write_index(path.with_name("index"), scan_shard(str(path), str(path), ShardOptions(), info), info)
+    index = write_index(
+        path.with_name("index"), scan_shard(str(path), str(path), MANIFEST_OPTIONS, info), info
+    )
     return ManifestEntry(index.size, path.stat().st_size, index.digest)
 
 

@@ -71,7 +71,9 @@ def choose_recipe(
     console.say("\n".join(fit_text.choice_lines(asdict(record))))
     if "data.max_pictures" in record.chosen:
         with group.together():
-            datasets = open_datasets(config.data, config.cache, config.seed)
+            datasets = replace(
+                open_datasets(config.data, config.cache, config.seed), reading=datasets.reading
+            )
     return replace(request, config=config, fit_deadline=deadline), datasets
 
 

@@ -17,9 +17,9 @@ from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.loading.loader import Loader
 from clipft.data.order.dataset import Collection, Dataset
-from clipft.data.order.split import Selection
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.labels import Labeller
+from clipft.data.storage.part import Selection
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.inference.embedded import EmbeddedSet
 from clipft.inference.session import build_evaluator

@@ -1,0 +1,128 @@
+"""Says how the data was read, before `train`, `fit`, `pack` or `inspect` does anything with it."""
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+
+from clipft.config.schema import DataConfig
+from clipft.data.batch import Skip
+from clipft.data.images import HEIC_ADVICE, reads_heic
+from clipft.data.order.dataset import Dataset
+from clipft.data.sample import ImageFile, Sample
+from clipft.data.skips import SkipTally
+from clipft.errors import DataError
+from clipft.reporting import console
+from clipft.util.preprocessing import Preprocessing
+
+_SAMPLES_COUNTED, _PAIRS_SHOWN, _LONGEST_SHOWN, _MOST_LINES = 5000, 3, 200, 12
+_NEEDS = {
+    "split": "marks its own splits",
+    "val_split": "marks its own splits",
+    "image_key": "is a table or shards",
+    "caption_key": "has a column, a member or caption files of that name",
+    "caption_lines": "has captions",
+    "label_key": "has a column, a member or files of that name",
+    "multi_label": "has labels in a table, in shards or in files",
+    "template": "has class labels",
+    "class_names": "has numbers for labels",
+    "image_root": "is a table of image paths",
+    "separator": "is a CSV or TSV table",
+    "partial_shards": "is in shards",
+    "shuffle_shards": "is in shards",
+}
+
+
+def show_reading(sets: Mapping[str, Dataset | None], inputs: Preprocessing | None) -> list[str]:
+    """Prints the reading of each set under its title, and returns the lines. `inputs` is the model's."""
+    shown = []
+    for title, dataset in sets.items():
+        if dataset:
+            samples = list(dataset.typical_samples(_SAMPLES_COUNTED))
+            lines = list(_description(title, dataset, samples, inputs))
+            console.say("\n".join(lines))
+            for warning in (warnings := [*dataset.notes, *_warnings(dataset, samples, inputs)]):
+                console.warn(warning)
+            shown += lines + [f"Warning: {warning}" for warning in warnings]
+    return shown
+
+
+def refuse_idle_keys(data: DataConfig, *datasets: Dataset | None) -> None:
+    """One set of keys serves all the sources, so a key must have an effect on one of them."""
+    sources = [source for dataset in datasets if dataset for source in dataset.sources_read]
+    used = {key for source in sources for key in source.findings.used_keys}
+    for name, need in _NEEDS.items():
+        if getattr(data, name) != getattr(DataConfig(), name) and f"data.{name}" not in used:
+            notes = "".join(f"\n{note}" for source in sources for note in source.findings.notes)
+            raise DataError(f"data.{name} has no effect: it needs data that {need}. Leave it out.{notes}")
+
+
+def kept_of(caption: str, inputs: Preprocessing) -> int:
+    """How many of its characters the model gets."""
+
+    def is_cut(length: int) -> bool:
+        return inputs.count_tokens(caption[:length]) > inputs.context_length
+
+    return (
+        bisect.bisect_left(range(1, len(caption)), True, key=is_cut) if is_cut(len(caption)) else len(caption)
+    )
+
+
+def _description(
+    title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None
+) -> Iterator[str]:
+    size = (
+        f"{dataset.size:,} sample{'s' * (dataset.size > 1)}"
+        if dataset.size
+        else "an unstated number of samples"
+    )
+    places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
+    yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
+    findings = [source.findings for source in dataset.sources_read]
+    facts = list(dict.fromkeys(fact for each in findings for fact in each.facts))
+    yield from (f"  {fact}" for fact in facts[:_MOST_LINES])
+    if len(facts) > _MOST_LINES:
+        yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"
+    if passed := [f"{count:,} {what}" for each in findings for what, count in each.passed_over.items()]:
+        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}{', and more' * (len(passed) > _MOST_LINES)}"
+    distinct = {
+        sample.captions[0]: sample for sample in reversed(samples) if sample.captions and not sample.problem
+    }
+    for sample in [
+        sample for sample in samples if sample.captions and distinct.get(sample.captions[0]) is sample
+    ][:_PAIRS_SHOWN]:
+        yield f"  {sample.key}: {_as_seen(sample, inputs)}"
+
+
+def _as_seen(sample: Sample, inputs: Preprocessing | None) -> str:
+    caption, more = sample.captions[0], len(sample.captions) - 1
+    seen = caption[: kept_of(caption, inputs)] if inputs else caption
+    half = _LONGEST_SHOWN // 2
+    text = seen if len(seen) <= _LONGEST_SHOWN else f"{seen[:half]} … {seen[-half:]}"
+    return f'"{text}"' + " (cut here)" * (seen != caption) + f" and {more} more" * bool(more)
+
+
+def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None) -> Iterator[str]:
+    among = "" if len(samples) == dataset.size else f"in a sample of {len(samples):,}, "
+    bad = SkipTally()
+    for sample in samples:
+        if sample.problem:
+            bad.add(Skip(sample.key, sample.source, sample.problem))
+    if bad.counts:
+        yield _sentence(f"{among}{bad.counts.total():,} samples will be skipped:\n{bad.describe()}")
+    captions = [caption for sample in samples for caption in sample.captions]
+    if inputs:
+        # A token holds a byte at least, so a short caption need not be tokenized.
+        long = [caption for caption in captions if len(caption.encode()) + 3 > inputs.context_length]
+        if cut := sum(inputs.count_tokens(caption) > inputs.context_length for caption in long):
+            yield _sentence(
+                f"{among}{cut:,} of {len(captions):,} captions are longer than the model's "
+                f"{inputs.context_length} tokens, and will be cut. model.context_length makes room for them."
+            )
+    if len(captions) > 1 == len(set(captions)):
+        yield f'Every caption is "{captions[0][:_LONGEST_SHOWN]}", so there is nothing to tell apart.'
+    files = (sample.picture.path for sample in samples if isinstance(sample.picture, ImageFile))
+    if (heic := sum(path.lower().endswith((".heic", ".heif")) for path in files)) and not reads_heic():
+        yield _sentence(f"{among}{heic:,} pictures will be skipped: {HEIC_ADVICE}")
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,0 +1,47 @@
+"""Gives each value inside a nested record a dotted name, so that it can be chosen like a column."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from clipft.data.sources.captions import caption_fields, texts_in
+
+_DEEPEST = 16
+_ANSWERING_ROLES = {"gpt", "assistant"}
+
+
+def flattened(cells: Mapping[str, object]) -> dict[str, object]:
+    """The items of a list share a name. A turn of a conversation is named after its speaker."""
+    leaves: dict[str, list[object]] = defaultdict(list)
+    for name, value in cells.items():
+        is_picture = isinstance(value, dict) and set(value) <= {"bytes", "path"}
+        if isinstance(value, dict | list) and not (
+            is_picture or (caption_fields([name]) and texts_in(value))
+        ):
+            _collect(name, value, leaves, 0)
+    inner = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
+    return dict(cells) | {name: value for name, value in inner.items() if name not in cells}
+
+
+def is_answer(name: str) -> bool:
+    """Only the first answer describes the picture. Later ones reply to other questions."""
+    return "." in name and name.removesuffix(".text").rpartition(".")[2].lower() in _ANSWERING_ROLES
+
+
+def _collect(name: str, value: object, leaves: dict[str, list[object]], depth: int) -> None:
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, dict):
+        for field, inner in value.items():
+            _collect(f"{name}.{field}", inner, leaves, depth + 1)
+    elif isinstance(value, list):
+        speakers = set()
+        for item in value:
+            speaker = item.get("from", item.get("role")) if isinstance(item, dict) else None
+            if isinstance(speaker, str):
+                turn = f"{name}.{speaker}{'.later' * (speaker in speakers)}"
+                _collect(turn, item.get("value", item.get("content")), leaves, depth + 1)
+                speakers.add(speaker)
+            else:
+                _collect(name, item, leaves, depth + 1)
+    elif value is not None:
+        leaves[name].append(value)
