@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import time
@@ -53,6 +54,11 @@ def command(*words, **options):
     from clipft.cli import main
 
     return Process(main, [str(word) for word in words], **options)
+
+
+def fresh(*words, env):
+    """A new interpreter, for libraries that read their settings as they are imported."""
+    return subprocess.run([sys.executable, "-m", "clipft", *words], env=os.environ | env, capture_output=True, text=True)
 
 
 def rank_environments(world=2):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 MANIFEST, STATE, BASE = "manifest.json", "state.json", "base"
 WEIGHTS, OPTIMIZER, AVERAGE = "weights.safetensors", "optimizer.safetensors", "average.safetensors"
+TOKEN_ROWS = "token_rows.safetensors"
 
 
 @dataclass(frozen=True)

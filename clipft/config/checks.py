@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from clipft.config.convert import lookup, replaced
+from clipft.config.model_folders import weights_folder
 from clipft.config.schema import Config, ModelConfig
 from clipft.errors import ConfigError, did_you_mean
 from clipft.util.locations import DEFAULT_SHARDS, absolute_locations, is_remote
@@ -55,6 +57,8 @@ def _absolute_model_paths(model: ModelConfig) -> dict[str, str]:
         changes["model.name"] = _absolute(name)
     if model.pretrained and os.path.isfile(os.path.expanduser(model.pretrained)):
         changes["model.pretrained"] = _absolute(model.pretrained)
+    elif model.pretrained and (folder := weights_folder(Path(_absolute(model.pretrained)))):
+        changes["model.pretrained"] = str(folder)
     return changes
 
 
@@ -135,8 +139,16 @@ def _problems(config: Config) -> Iterator[str]:
 def idle_settings(config: Config, *, is_fit: bool) -> dict[str, str]:
     """A new run's settings that would have no effect, each with what it needs. Data has its own check."""
     is_lora, is_adam = config.tune.mode == "lora", config.optim.name != "sgd"
+    model, name = config.model, config.model.name or ""
+    is_local = os.path.isabs(name) or name.startswith("local-dir:") or model.backend == "custom"
+    has_tag = model.pretrained and not os.path.isabs(model.pretrained)
+    is_named_there = name.startswith("hf-hub:") or model.backend == "transformers"
+    is_on_the_hub = not is_local and (has_tag or is_named_there) and not os.path.isdir(model.pretrained or "")
+    is_open_clip_file = not (is_local or is_named_there) and os.path.isfile(model.pretrained or "")
     needs = {
         "fit.max_time": (is_fit, "`clipft fit`. For `clipft train`, use train.max_time"),
+        "model.revision": (is_on_the_hub, "a model from the Hub"),
+        "model.pretrained_tag": (is_open_clip_file, "an open_clip registry name and model.pretrained=FILE"),
         "tune.rank": (is_lora, "tune=lora"),
         "tune.alpha": (is_lora, "tune=lora"),
         "optim.beta2": (is_adam, "optim=adamw"),

@@ -84,7 +84,7 @@ def to_saved(config: Config) -> tuple[dict[str, Any], list[str]]:
 
 def _alters_training(key: str, saved: Config, config: Config) -> bool:
     # The file may have moved. Its digest is compared later, when the weights are loaded.
-    if key == "model.pretrained" and saved.model.pretrained and os.path.isfile(config.model.pretrained or ""):
+    if key == "model.pretrained" and saved.model.pretrained and os.path.exists(config.model.pretrained or ""):
         return False
     return key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
 

@@ -41,8 +41,18 @@ class ModelConfig:
     )
     pretrained: str | None = key(
         "default",
-        "The starting weights: an open_clip tag or a file. `default` uses the model's own weights, and "
-        "`null` uses random ones.",
+        "The starting weights: an open_clip tag, a file, or an earlier run, its `model/` or a checkpoint. "
+        "`default` uses the model's own weights, and `null` uses random ones.",
+    )
+    pretrained_tag: str | None = key(
+        None, "For a weights file, the open_clip tag whose preprocessing and activation it was trained with."
+    )
+    revision: str | None = key(None, "The commit, tag or branch of a model on the Hub.")
+    image_size: int | None = key(
+        None, "The side of the model's input, in pixels. The default is the model's own.", at_least=1
+    )
+    context_length: int | None = key(
+        None, "The most tokens in a caption. The default is the model's own.", at_least=3
     )
     patch_dropout: float = key(0.0, "The share of image patches dropped in training.", at_least=0, below=1)
     trust_remote_code: bool = key(
@@ -55,6 +65,10 @@ class ModelConfig:
     @property
     def runs_own_code(self) -> bool:
         return self.trust_remote_code or self.backend == "custom"
+
+    @property
+    def is_resized(self) -> bool:
+        return bool(self.image_size or self.context_length)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The training captions that `loss.extra_captions` draws from."""
+"""What is known of the training captions in advance: some to contrast with, and the tokens of all."""
 
 import contextlib
 import itertools
@@ -6,12 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from clipft.data.loading.decode import image_id
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import BadSample, Sample
 from clipft.errors import DataError
+from clipft.reporting import console
+from clipft.util.preprocessing import Preprocessing
 
 SAMPLES_READ = 20_000
+_MOST_TOKENIZED, _AT_ONCE = 1_000_000, 512
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,21 @@ class CaptionBank:
                 with contextlib.suppress(BadSample):
                     of_copies[image_id(sample.picture.read())] += own
         return cls(list(rows), dict(of_copies), most_negatives)
+
+
+def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
+    """None where that would take a download, or too long."""
+    parts = dataset.parts
+    if any(part.remote for part in parts) or sum(part.count or 0 for part in parts) > _MOST_TOKENIZED:
+        return None
+    samples = (dataset.labeller.apply(part.sample(row)) for part in parts for row in range(part.count or 0))
+    used = np.zeros(0, np.int64)
+    with console.progress("Reading the captions", sum(part.count or 0 for part in parts)) as advance:
+        while some := list(itertools.islice(samples, _AT_ONCE)):
+            texts = {text for sample in some for text in (*sample.captions, *sample.negatives)}
+            used = np.union1d(used, inputs.tokenize(list(texts)))
+            advance(len(some))
+    return used
 
 
 def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:

@@ -52,7 +52,8 @@ def reference_outputs(exported: ExportedModel) -> Outputs:
 
 def scale_and_bias(model: Any) -> tuple[float, float]:
     bias = getattr(model, "logit_bias", None)
-    return model.logit_scale.exp().item(), 0.0 if bias is None else bias.item()
+    scale = model.logit_scale.exp() if hasattr(model, "logit_scale") else 1 / model.temperature
+    return scale.item(), 0.0 if bias is None else bias.item()
 
 
 def lowest_cosine(ours: Tensor, theirs: Tensor) -> float:

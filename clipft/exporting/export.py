@@ -51,9 +51,10 @@ def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> C
     own = (
         "Leave out format= for its own" if exported.backend == "custom" else f"Use format={exported.backend}"
     )
+    has_onnx = format != "onnx" and not exported.source.preprocessing.image.patches
     return ConfigError(
         f"{exported.source.config.name} ({exported.backend}) cannot be written as {format}: {reason}.\n"
-        f"{own}{', or format=onnx' * (format != 'onnx')}."
+        f"{own}{', or format=onnx' * has_onnx}."
     )
 
 

@@ -45,6 +45,8 @@ class _Tower(nn.Module):
 
 def write(exported: ExportedModel, folder: Path) -> None:
     source, inputs = exported.source, exported.source.preprocessing
+    if inputs.image.patches:
+        raise ConversionError("its pictures keep their shapes, and the graphs take one size")
     if source.tokenizer is not None:
         write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
     model, weights = source.skeleton().requires_grad_(False).eval(), exported.weights()

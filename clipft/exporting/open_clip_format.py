@@ -6,6 +6,8 @@ from typing import Any
 
 import open_clip
 import torch
+from open_clip.transform import PreprocessCfg, naflex_eval_transform_v2
+from torch.utils.data import default_collate
 
 from clipft.config.schema import ModelConfig
 from clipft.exporting import comparison
@@ -39,17 +41,19 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
         f"local-dir:{folder}", load_weights=False, pretrained_text=False
     )
     load_into(model.eval(), folder / OpenClipSource.weights_file)
-    pixels = torch.stack([preprocess(picture) for picture in comparison.pictures()])
+    if (spec := exported.source.preprocessing.image).patches:
+        preprocess = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))(spec.patches, spec.size[1])
+    images = [model.encode_image(default_collate([preprocess(picture)])) for picture in comparison.pictures()]
     tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(comparison.CAPTIONS)
     return comparison.Outputs(
-        model.encode_image(pixels), model.encode_text(tokens), comparison.scale_and_bias(model)
+        torch.cat(images), model.encode_text(tokens), comparison.scale_and_bias(model)
     )
 
 
 def _convert(exported: ExportedModel, folder: Path) -> None:
     source: Any = exported.source
-    if exported.backend != "transformers" or source.is_remote:
-        raise ConversionError("only ViT CLIP and SigLIP have a counterpart there")
+    if exported.backend != "transformers" or source.is_remote or source.kind not in ("clip", "siglip"):
+        raise ConversionError("only ViT CLIP and SigLIP of a fixed size have a counterpart there")
     config, inputs = source.skeleton().config, source.preprocessing
     kind, vision, text = config.model_type, config.vision_config, config.text_config
     settings = _clip(vision, text, config.projection_dim) if kind == "clip" else _siglip(vision, text)

@@ -7,6 +7,7 @@ from clipft.errors import require
 from clipft.exporting import comparison, transformers_format
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.models.backends.transformers.source import TransformersSource
+from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.models.lora import DOWN, UP
 from clipft.util.tensorfile import write_tensors
 
@@ -17,10 +18,6 @@ from transformers import AutoModel, AutoProcessor
 model = PeftModel.from_pretrained(AutoModel.from_pretrained(base_model), folder)
 processor = AutoProcessor.from_pretrained(folder)
 """
-_HEADS = {
-    "clip": ["visual_projection", "text_projection"],
-    "siglip": ["vision_model.head", "text_model.head"],
-}
 _PREFIX = "base_model.model."
 
 
@@ -31,8 +28,10 @@ def write(exported: ExportedModel, folder: Path) -> None:
     if not adapted:
         raise ConversionError("it has no adapters, which only tune=lora makes")
     if exported.backend != "transformers" or source.is_remote or source.config.pretrained != "default":
-        raise ConversionError("the base must be a transformers CLIP or SigLIP with its own weights")
-    heads, rank = _HEADS[source.settings["model_type"]], tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
+        raise ConversionError("the base must be a model of transformers, with its own weights")
+    if source.config.is_resized or source.kind == "align":
+        raise ConversionError("an adapter cannot hold its resized positions or its temperature")
+    heads, rank = _heads(source), tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
     whole = (*heads, "logit_")
     weights = {name: lazy for name, lazy in exported.weights().items() if name.startswith(whole)}
     for module in adapted:
@@ -47,6 +46,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
         target_modules=adapted,
         modules_to_save=heads,
         base_model_name_or_path=source.config.name,
+        revision=source.config.revision,
         inference_mode=True,
     ).save_pretrained(folder)
     source.write_config(folder)
@@ -57,8 +57,17 @@ def write(exported: ExportedModel, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+def _heads(source: Any) -> list[str]:
+    """The modules that train whole beside the adapters."""
+    if source.kind in SIGLIPS:
+        return ["vision_model.head", "text_model.head"]
+    layers = [tower.layers for tower in source.wrap(source.skeleton()).towers.values()]
+    names = (name for each in layers for name, depth in each.depths.items() if depth == each.head)
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
-    base = TransformersSource(exported.source.config, exported.source.seed).folder
+    base = TransformersSource(exported.source.config, exported.source.seed).weights_path().parent
     model = _library().PeftModel.from_pretrained(
         transformers_format.load_model(exported, base), folder, torch_device="cpu"
     )

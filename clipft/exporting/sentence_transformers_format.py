@@ -6,6 +6,7 @@ from typing import Any
 from clipft.errors import require
 from clipft.exporting import comparison, transformers_format
 from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.util import files
 
 USAGE = """
@@ -23,7 +24,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
         raise ConversionError("it needs its own code, whose files transformers' format keeps")
     transformers_format.write(exported, folder)
     files.write_json(folder / "modules.json", [_MODULE])
-    is_siglip = files.read_json(folder / "config.json")["model_type"] == "siglip"
+    is_siglip = files.read_json(folder / "config.json")["model_type"] in SIGLIPS
     # The library pads to the longest caption by default, but SigLIP needs the full length.
     padding = {"padding": "max_length", "max_length": exported.source.preprocessing.context_length}
     settings = {"processing_kwargs": {"text": padding}} if is_siglip else {}

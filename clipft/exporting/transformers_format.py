@@ -12,6 +12,7 @@ from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.renaming import convert_weights, weight_pairs
 from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.models.backends.transformers.inputs import pillow_processor
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
 from clipft.util.preprocessing import ImageSpec
@@ -68,17 +69,15 @@ def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.O
         comparison.CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
     )
     tokens.pop("token_type_ids", None)
-    pixels = processor(comparison.pictures(), return_tensors="pt")["pixel_values"]
-    features = model.get_image_features(pixel_values=pixels), model.get_text_features(**tokens)
+    pixels = processor(comparison.pictures(), return_tensors="pt")
+    pixels = pixels if exported.source.preprocessing.image.patches else {"pixel_values": pixels["pixel_values"]}
+    features = model.get_image_features(**pixels), model.get_text_features(**tokens)
     image, text = (getattr(output, "pooler_output", output) for output in features)
     return comparison.Outputs(image, text, comparison.scale_and_bias(model))
 
 
 def image_processor(folder: Path, trust: bool = False) -> Any:
-    """Use Pillow, as training does. The torchvision processor gives slightly different pixels."""
-    library = _library()
-    pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
-    return library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust, **pillow)
+    return pillow_processor(_library(), folder, trust)
 
 
 def _library() -> Any:

@@ -32,6 +32,7 @@ class Footprint:
     buffer_bytes: int
     largest_tensor: int
     workspace_bytes: int
+    token_table: int  # the weights of a table of which only some rows train
 
     def total(self, count: Callable[[Stage], int]) -> int:
         return sum(map(count, self.stages))
@@ -79,4 +80,5 @@ def footprint(encoder: Encoder, profile: Profile) -> Footprint:
         buffer_bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         largest_tensor=max(weight.numel() for weight in parameters.values()),
         workspace_bytes=encoder.workspace_bytes,
+        token_table=parameters[encoder.token_rows.table].numel() if encoder.token_rows else 0,
     )

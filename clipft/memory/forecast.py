@@ -69,12 +69,12 @@ def forecast(work: Workload, plan: Plan) -> Forecast:
 
 def checkpoint_parts(work: Workload) -> dict[str, int]:
     trained = work.model.trained
-    frozen = 0 if work.has_stored_base else work.model.weights - sum(trained)
+    frozen = 0 if work.has_stored_base and not work.model.token_table else work.model.weights - sum(trained)
     return {
         "trained weights": 4 * sum(trained) + work.model.buffer_bytes,
         "frozen weights": 4 * frozen,
         "optimizer state": sum(map(work.state_bytes, trained)),
-    } | ({"averaged weights": 4 * sum(trained)} if work.has_average else {})
+    } | ({"averaged weights": 4 * (sum(trained) + work.model.token_table)} if work.has_average else {})
 
 
 def update_sizes(work: Workload, plan: Plan) -> tuple[int | None, int | None]:
@@ -179,9 +179,8 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     yield from _training_moments(work, plan)
     # One tensor in transit: widened from 16 bits as it loads, or saved, gathered or restored.
     largest = work.model.largest_tensor
-    yield Parts(
-        {"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * max(work.model.trained))}
-    )
+    passing = max(*work.model.trained, work.model.token_table * (work.is_blended or work.has_average))
+    yield Parts({"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * passing)})
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
         scoring = scoring_bytes(work.validation_size, work.model.embedding_size, forward)

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.caption_bank import SAMPLES_READ, CaptionBank
+from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, used_tokens
 from clipft.data.datasets import Datasets, open_general
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError
@@ -45,10 +45,13 @@ class Measurements:
     captions: Sequence[str]
     runtime_bytes: int
     limits: Limits
+    used_tokens: Callable[[], np.ndarray | None]  # by the training captions, where that can be known
     bank: CaptionBank | None = None  # only where a batch needs more than its own pairs
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
-        encoder = encoder or build.tuned_skeleton(config, self.source)
+        if encoder is None:
+            encoder = build.tuned_skeleton(config, self.source)
+            build.keep_to_used_rows(config, encoder, self.used_tokens, None)
         algorithm, precision = choose_algorithm(config.optim), choose_precision(config.precision, self.device)
         encoder.run_on(self.device, precision)
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
@@ -130,8 +133,9 @@ def measure(
     allocator.trim()
     limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
     runtime_bytes = psutil.Process().memory_info().rss
+    used = functools.cache(lambda: used_tokens(datasets.train, source.preprocessing) if datasets else None)
     return Measurements(
-        source, datasets, general, device, job, activations, captions, runtime_bytes, limits, bank
+        source, datasets, general, device, job, activations, captions, runtime_bytes, limits, used, bank
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from clipft.errors import ConfigError, first_line
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.layers import STEM
 from clipft.models.weights import overwrite
@@ -53,7 +54,15 @@ def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
     chunk = Chunk.blank(inputs, "word " * inputs.context_length)
     hooks = torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda nothing: nothing)
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), hooks, recorder:
-        out = encoder.train()(chunk)
+        try:
+            out = encoder.train()(chunk)
+        except (RuntimeError, AssertionError, ValueError, IndexError, TypeError, AttributeError) as error:
+            raise ConfigError(
+                f"The model cannot embed a picture of {inputs.image.side} pixels and a caption of "
+                f"{inputs.context_length} tokens: {first_line(error)}"
+            ) from error
+    if out.image.ndim != 2 or out.image.shape != out.text.shape:
+        raise ConfigError("The model's two towers do not each give one embedding of the same size.")
     return Profile(dict(recorder.places), out.image.shape[-1])
 
 

@@ -1,24 +1,32 @@
 """Build a model from a config: as stored in files, as a skeleton with no weights, and with its caches."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import PIL
 import torch
 from torch import Tensor
 
-from clipft.checkpoint.format import AVERAGE, WEIGHTS, Checkpoint
-from clipft.config.schema import Config
+from clipft.checkpoint.format import AVERAGE, TOKEN_ROWS, WEIGHTS, Checkpoint
+from clipft.config.convert import replaced
+from clipft.config.saved import from_saved
+from clipft.config.schema import Config, ModelConfig
 from clipft.errors import ConfigError
 from clipft.models.backends import open_source
 from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder
 from clipft.models.feature_cache import FeatureCache
+from clipft.models.layers import STEM
 from clipft.models.lora import lora_scale
+from clipft.models.positions import is_position_table
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
+from clipft.models.token_rows import TokenRows, big_table
 from clipft.models.tuning import apply_tuning
 from clipft.models.weights import digest_of_weights
 from clipft.parallel.strategies import Strategy
@@ -28,12 +36,24 @@ from clipft.util.tensorfile import LazyTensor, Tensors
 
 
 def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
+    source = open_source(config.model, config.seed, checkpoint.base if checkpoint else None)
+    source.read_checkpoint = partial(_earlier_weights, config.model)
+    source.check_size()
     if checkpoint is None:
-        return StoredModel(open_source(config.model, config.seed))
-    source = open_source(config.model, config.seed, checkpoint.base)
+        return StoredModel(source)
     tuned = {**checkpoint.tensors(WEIGHTS), **(checkpoint.tensors(AVERAGE) if config.train.ema else {})}
     digest = checkpoint.state.frozen_digest
     return StoredModel(source, tuned, digest, lora_scale(config.tune), config.train.blend)
+
+
+def _earlier_weights(model: ModelConfig, path: Path) -> Tensors:
+    """What the checkpoint's run would hand back. Its config has no say in what code may run."""
+    checkpoint = Checkpoint(path)
+    if damage := checkpoint.damage(with_optimizer=False):
+        raise ConfigError(f"model.pretrained={path} is damaged: {damage}.")
+    changes: dict[str, Any] = {"model.trust_remote_code": model.trust_remote_code, "model.backend": model.backend}
+    changes |= {"model.name": model.name} if model.backend == "custom" else {}
+    return stored_model(replaced(from_saved(checkpoint.state.config), changes), checkpoint).weights()
 
 
 def skeleton(config: Config, source: ModelSource) -> Encoder:
@@ -53,6 +73,28 @@ def tuned_skeleton(config: Config, source: ModelSource) -> Encoder:
         unused.append("logit_bias")
     apply_tuning(encoder, config.tune, config.seed, unused)
     return encoder
+
+
+def keep_to_used_rows(
+    config: Config, encoder: Encoder, used_tokens: Callable[[], np.ndarray | None], checkpoint: Checkpoint | None
+) -> None:
+    """A run that began with the whole table goes on with it. Unknown code may read its table directly."""
+    is_whole = config.model.runs_own_code or (checkpoint and not (checkpoint.path / TOKEN_ROWS).exists())
+    if is_whole or not (table := big_table(encoder.weights)):
+        return
+    earlier = checkpoint.tensors(TOKEN_ROWS)[table].read().numpy() if checkpoint else np.zeros(0, np.int64)
+    if (used := used_tokens()) is None:
+        if not checkpoint:
+            return
+        used = np.arange(len(encoder.weights[table]))
+    encoder.token_rows = TokenRows.split_off(encoder.weights, table, used, earlier)
+    encoder.text.layers.depths[encoder.token_rows.name] = STEM
+
+
+def left_to_the_base(config: Config, encoder: Encoder) -> list[str]:
+    """The frozen weights. A resized table is not among them, since another machine may round it otherwise."""
+    frozen = () if encoder.token_rows else encoder.weights.frozen()
+    return [name for name in frozen if not (config.model.is_resized and is_position_table(name))]
 
 
 def loss_kind(config: Config, encoder: Encoder) -> str:
@@ -105,15 +147,15 @@ class TrainedWeights:
 
     encoder: Encoder
     strategy: Strategy
-    leaves_out_frozen: bool
+    left_out: Collection[str]
 
     def state_dict(self) -> Tensors:
-        left_out = self.encoder.weights.frozen() if self.leaves_out_frozen else {}
-        return {
+        tensors = {
             name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(self._gathered, tensor))
             for name, tensor in self.encoder.weights.items()
-            if name not in left_out
+            if name not in self.left_out
         }
+        return self.encoder.without_rows(tensors, self.strategy)
 
     def load_state_dict(self, state: Tensors) -> None:
         self.encoder.load(state, self.strategy.place)

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clipft.models.precision import Precision
+from clipft.models.token_rows import TokenRows
 from clipft.models.towers import Images, Tower
 from clipft.models.weights import WeightTable, overwrite
+from clipft.parallel.strategies import Strategy
 from clipft.util.cached_images import CachedImages
 from clipft.util.devices import to_device
 from clipft.util.preprocessing import Preprocessing
@@ -66,6 +68,7 @@ class Encoder(nn.Module):
         self.device = torch.device("cpu")
         self.precision = Precision()
         self.freeze_batch_norm = True
+        self.token_rows: TokenRows | None = None
         self.initial_log_scale = 0.0  # SigLIP starts above CLIP's limit on the scale, and may stay there
 
     def forward(self, chunk: Chunk) -> Encoded:
@@ -143,12 +146,20 @@ class Encoder(nn.Module):
 
     def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Fill the model from `source` one tensor at a time, and move its other tensors to the device."""
-        for name, tensor in self.weights.items():
+        source = self.with_rows(source)
+        # Backwards, so that token rows are taken from their table before that is in memory too.
+        for name, tensor in self.weights.items()[:: -1 if self.token_rows else 1]:
             if name in source:
                 overwrite(tensor, place(tensor, source[name].read().to(tensor.dtype)))
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.device.type not in (self.device.type, "meta"):
                 overwrite(tensor, tensor.detach().to(self.device))
+
+    def with_rows(self, stored: Tensors) -> Tensors:
+        return self.token_rows.with_rows(stored) if self.token_rows else stored
+
+    def without_rows(self, tensors: Tensors, strategy: Strategy) -> Tensors:
+        return self.token_rows.without_rows(tensors, strategy) if self.token_rows else tensors
 
     def recompute(self, image_blocks: int, text_blocks: int) -> None:
         for name, tower in self.towers.items():

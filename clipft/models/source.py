@@ -1,17 +1,23 @@
 """The base class of the back ends. To add one, subclass it and add a YAML file to `conf/model`."""
 
 import abc
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
+from clipft.checkpoint.format import BASE
+from clipft.config.model_folders import is_checkpoint
 from clipft.config.schema import ModelConfig
+from clipft.errors import ConfigError
+from clipft.models import positions
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
-from clipft.models.weights import WeightTable, parameters_on_meta
+from clipft.models.weights import WeightTable, emptied, parameters_on_meta
 from clipft.util.preprocessing import Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
 
@@ -27,6 +33,7 @@ class ModelSource(abc.ABC):
 
     def __init__(self, config: ModelConfig, seed: int, saved: Path | None = None) -> None:
         self.config, self.seed, self.saved = config, seed, saved
+        self.read_checkpoint: Callable[[Path], Tensors] | None = None  # for `model.pretrained`
 
     @abc.abstractmethod
     def build(self) -> nn.Module:
@@ -61,6 +68,24 @@ class ModelSource(abc.ABC):
         return WeightTable(self.skeleton())
 
     @property
+    def earlier(self) -> Path | None:
+        """If `model.pretrained` is a checkpoint or a model's folder, the files there that describe it."""
+        path = Path(self.config.pretrained or "")
+        if not (path.is_absolute() and path.is_dir()):
+            return None
+        return path / BASE if is_checkpoint(path) else path
+
+    @cached_property
+    def at_own_size(self) -> Self:
+        config = replace(self.config, image_size=None, context_length=None)
+        return type(self)(config, self.seed) if self.config.is_resized else self
+
+    @property
+    def pools_last_position(self) -> bool:
+        """Whether a caption's embedding comes from the end of its padding."""
+        return False
+
+    @property
     def is_remote(self) -> bool:
         """Whether it is a transformers model that comes with its own code."""
         return False
@@ -77,13 +102,28 @@ class ModelSource(abc.ABC):
 
     def skeleton(self) -> nn.Module:
         """The model with its parameters on the meta device."""
-        with parameters_on_meta():
-            return self._build_seeded().float()
+        try:
+            with parameters_on_meta():
+                return self._build_seeded().float()
+        except (ConfigError, RuntimeError):  # some constructors run their layers, to learn a shape
+            return emptied(self._build_seeded())
+
+    def check_size(self) -> None:
+        """Refuses a size that the weights cannot be brought to, before they are downloaded."""
+        if self.config.is_resized and self.has_stored_base and not self.saved:
+            positions.refuse_other_changes(self.at_own_size.table, self.table, self.config)
 
     def base_weights(self) -> Tensors:
-        if self.has_stored_base:
-            return self.pretrained_weights()
-        return {name: LazyTensor.of(tensor) for name, tensor in self._build_seeded().state_dict().items()}
+        if not self.has_stored_base:
+            return {name: LazyTensor.of(tensor) for name, tensor in self._build_seeded().state_dict().items()}
+        if self.earlier and self.read_checkpoint and is_checkpoint(path := Path(self.config.pretrained or "")):
+            return self.resized(self.read_checkpoint(path))
+        return self.resized(self.pretrained_weights())
+
+    def resized(self, tensors: Tensors) -> Tensors:
+        if not self.config.is_resized:
+            return tensors
+        return positions.resized(tensors, self.table, self.config, self.pools_last_position)
 
     def _build_seeded(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,27 @@ class Pixels:
         return to_device(images, device).float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
 
 
+class Patches(NamedTuple):
+    """NaFlex's input, on the device."""
+
+    pixels: Tensor  # [n, patches, pixels × 3]
+    is_used: Tensor  # [n, patches]
+    grids: Tensor  # [n, 2]: the rows and columns
+
+    @classmethod
+    def maker(cls, spec: ImageSpec) -> Callable[[Images, torch.device], "Patches"]:
+        normalise = Pixels(spec)
+
+        def make(images: Images, device: torch.device) -> Patches:
+            images = images if isinstance(images, Tensor) else np.asarray(images)
+            grids = spec.grids(images.numpy() if isinstance(images, Tensor) else images)
+            is_used = to_device(np.arange(spec.patches) < grids.prod(1, keepdims=True), device)
+            pixels = normalise(images, device).permute(0, 2, 3, 1).reshape(len(grids), spec.patches + 1, -1)
+            return cls(pixels[:, :-1] * is_used.unsqueeze(-1), is_used, to_device(grids, device))
+
+        return make
+
+
 class CheckpointedForward:
     """Replaces a block's `forward`, so that checkpointing needs no support from the library."""
 
@@ -53,8 +74,8 @@ class Tower:
     def __init__(
         self,
         layers: Layers,
-        encode: Callable[[Tensor], Tensor],
-        prepare: Callable[[Images, torch.device], Tensor] = to_device,
+        encode: Callable[[Any], Tensor],
+        prepare: Callable[[Images, torch.device], Any] = to_device,
     ) -> None:
         self.layers, self.encode, self.prepare = layers, encode, prepare
         self.device = torch.device("cpu")

@@ -53,6 +53,12 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
     torch.utils.swap_tensors(tensor, value)
 
 
+def emptied(model: nn.Module) -> nn.Module:
+    for parameter in model.float().cpu().parameters():
+        overwrite(parameter, parameter.detach().to("meta"))
+    return model
+
+
 class WeightTable:
     def __init__(self, model: nn.Module) -> None:
         self.slots: dict[str, tuple[nn.Module, str]] = {}

@@ -17,7 +17,8 @@ class MovingAverage:
     """Corrected for its start as Adam's moments are, so a short run is not drawn back to the base."""
 
     def __init__(self, decay: float, encoder: Encoder, strategy: Strategy) -> None:
-        self.decay, self.strategy, self.weights = decay, strategy, encoder.weights.trainable()
+        self.decay, self.encoder, self.strategy = decay, encoder, strategy
+        self.weights = encoder.weights.trainable()
         # On a resume the weights are not loaded yet, and the checkpoint fills these in too.
         own = {name: strategy.local(weight) for name, weight in self.weights.items()}
         self.values = {
@@ -30,7 +31,7 @@ class MovingAverage:
         torch._foreach_lerp_(list(self.values.values()), current, (1 - self.decay) / (1 - self.decay**step))
 
     def state_dict(self) -> Tensors:
-        return {
+        tensors = {
             name: LazyTensor(
                 tuple(weight.shape),
                 weight.dtype,
@@ -38,8 +39,10 @@ class MovingAverage:
             )
             for name, weight in self.weights.items()
         }
+        return self.encoder.without_rows(tensors, self.strategy)
 
     def load_state_dict(self, state: Tensors) -> None:
+        state = self.encoder.with_rows(state)
         for name, weight in self.weights.items():
             self.values[name].copy_(_own_part(state[name], weight, self.strategy))
 
@@ -49,7 +52,7 @@ def handed_back(
     encoder: Encoder, strategy: Strategy, average: MovingAverage | None, base: Tensors, blend: float
 ) -> Iterator[None]:
     """In this block the encoder has the weights that `model/` would get. Its own wait on the host."""
-    frozen, waiting = encoder.weights.frozen(), []
+    frozen, waiting, base = encoder.weights.frozen(), [], encoder.with_rows(base)
     try:
         for name, weight in encoder.weights.items() if average or blend != 1 else ():
             if name in frozen or not weight.is_floating_point():

@@ -16,6 +16,7 @@ def describe_plan(config: Config, planner: Planner, plan: Plan, device: torch.de
     work, expected, limits = planner.work, forecast(planner.work, plan), planner.limits
     name = f"{config.model.name}{' with random weights' * (config.model.pretrained is None)}"
     trained = f"{sum(work.model.trained) / 1e6:.1f}M of {work.model.weights / 1e6:.1f}M weights"
+    trained += " (the others are of tokens that no caption uses)" * bool(work.model.token_table)
     devices = f"{work.world} x " * (work.world > 1) + device.type
     console.say(f"Model: {name}, training {trained} in {work.precision} on {devices}")
     memory = f"{format_bytes(expected.host_peak)} of {format_bytes(limits.host)} RAM"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from clipft.checkpoint.format import AVERAGE, OPTIMIZER, WEIGHTS
+from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS
 from clipft.checkpoint.state import RunState, Stateful
 from clipft.config.schema import Config, LossConfig
 from clipft.data.batch import Position
@@ -87,6 +87,7 @@ def prepare(
         if not request.checkpoint:
             _refuse_idle_losses(config, encoder, datasets.train.size)
         measured = measure(config, stored.source, datasets, device, group.job)
+        build.keep_to_used_rows(config, encoder, measured.used_tokens, request.checkpoint)
         planner = measured.planner(config, encoder)
 
     work, planned_for = planner.work, f"{group.world} x {device.type}"
@@ -98,14 +99,15 @@ def prepare(
     with group.together():
         optimizer = build_optimizer(config, encoder, work, plan, strategy, stack)
     average = MovingAverage(config.train.ema, encoder, strategy) if config.train.ema else None
-    suspects = Suspects()
+    suspects, left_out = Suspects(), build.left_to_the_base(config, encoder) if state.leaves_out_frozen else ()
     stateful: dict[str, Stateful] = {
-        WEIGHTS: build.TrainedWeights(encoder, strategy, state.leaves_out_frozen),
+        WEIGHTS: build.TrainedWeights(encoder, strategy, set(left_out)),
         OPTIMIZER: optimizer,
         "updates": optimizer.updates,
         "scaler": optimizer.scaler,
         "suspects": suspects,
         **({AVERAGE: average} if average else {}),
+        **({TOKEN_ROWS: encoder.token_rows} if encoder.token_rows else {}),
     }
     if request.checkpoint:
         request.checkpoint.restore(stateful)
@@ -154,7 +156,7 @@ def load_encoder(
     if stored.tuned is None:
         state = replace(
             state,
-            frozen_digest=digest_of_weights(base, encoder.weights.frozen()),
+            frozen_digest=digest_of_weights(base, build.left_to_the_base(config, encoder)),
             leaves_out_frozen=stored.source.has_stored_base,
             initial_log_scale=base["logit_scale"].read().item(),
         )

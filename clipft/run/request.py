@@ -13,6 +13,7 @@ from clipft.config import saved
 from clipft.config.checks import finalize, idle_settings
 from clipft.config.compose import Overrides
 from clipft.config.convert import replaced
+from clipft.config.model_folders import model_in, weights_folder
 from clipft.config.recipes import as_overrides, with_recipe
 from clipft.config.schema import Config, MemoryConfig
 from clipft.errors import ConfigError
@@ -48,7 +49,22 @@ class Request:
 def config_of(overrides: Overrides) -> Config:
     for doubt in overrides.doubts:
         console.warn(doubt)
-    return finalize(overrides.compose())
+    config = overrides.compose()
+    if config.model.pretrained and (folder := weights_folder(Path(config.model.pretrained).expanduser())):
+        config = _with_model_in(folder.absolute(), config, is_named="model.name" in overrides.touched)
+    return finalize(config)
+
+
+def _with_model_in(folder: Path, config: Config, is_named: bool) -> Config:
+    """Earlier weights bring their model with them."""
+    (backend, name), model = model_in(folder), config.model
+    if is_named and model.name:
+        if backend != model.backend:
+            raise ConfigError(f"{folder} holds a model for {backend}, which {model.name} is not. Leave out model=.")
+        return config
+    if backend == "custom" and not model.trust_remote_code:
+        raise ConfigError(f"{folder} needs the code of {name}. If you trust it, add model.trust_remote_code=true.")
+    return replaced(config, {"model.backend": backend, "model.name": name})
 
 
 def refuse_idle(configs: Sequence[Config], *, is_fit: bool = False) -> None:
@@ -95,8 +111,9 @@ def for_resume(ckpt: str, overrides: Overrides) -> Request:
 def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -> Request:
     """A checkpoint's model, or with no `ckpt` the model that the overrides name."""
     touched = overrides.touched
-    if ckpt is None and any(key in touched for key in ("model.name", "model.backend")):
-        return Request(finalize(overrides.compose()))
+    is_folder = Path(touched.get("model.pretrained") or "none").expanduser().is_dir()
+    if ckpt is None and (is_folder or any(key in touched for key in ("model.name", "model.backend"))):
+        return Request(config_of(overrides))
     origin = locate(ckpt or "latest", touched.get("run.dir"), with_optimizer=False)
     if origin.checkpoint is None:
         raise ConfigError(

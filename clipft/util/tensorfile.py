@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from clipft.errors import ConfigError, first_line
+from clipft.util.torchscript import Inert, is_torchscript, torchscript_tensors
 from clipft.util.units import MIB
 
 _DTYPES = {
@@ -31,6 +33,10 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _REMAP_AFTER = 64 * MIB
+_EXTRAS = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+)
 
 
 @dataclass(frozen=True)
@@ -55,16 +61,23 @@ Tensors = Mapping[str, LazyTensor]
 
 
 def open_tensors(path: Path) -> dict[str, LazyTensor]:
-    """A safetensors file, an index of shards, or a torch pickle (of which only weights are read)."""
+    """A safetensors file, an index of shards, or a torch file, of which only the weights are read."""
     try:
         if path.name.endswith(".index.json"):
             shards = sorted(set(json.loads(path.read_text())["weight_map"].values()))
             return {k: v for shard in shards for k, v in open_tensors(path.parent / shard).items()}
         if path.suffix == ".safetensors":
             return _open_safetensors(path)
+        if is_torchscript(path):
+            return {name: LazyTensor(*described) for name, *described in torchscript_tensors(path)}  # type: ignore[arg-type]
         return _TorchFile(path).tensors()
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError) as error:
         raise ConfigError(f"{path} cannot be read as plain weights: {first_line(error)}") from None
+
+
+def ignoring_extras() -> AbstractContextManager[None]:
+    """Lets `torch.load` pass over what older trainers saved beside the weights, without building it."""
+    return torch.serialization.safe_globals([(Inert, name) for name in _EXTRAS])
 
 
 def load_into(model: torch.nn.Module, path: Path) -> None:
@@ -116,7 +129,8 @@ class _TorchFile:
         self._map()
 
     def _map(self) -> None:
-        saved = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self.mappable)
+        with ignoring_extras():
+            saved = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self.mappable)
         saved = saved.get("state_dict", saved) if isinstance(saved, dict) else {}
         self.state = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
         self.touched = 0

@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
-from clipft.models.backends.transformers.source import _warn_of_licence, snapshot
+from clipft.models.backends.transformers.source import _warn_of_licence
 from clipft.models.build import stored_model
+from clipft.util.hub import snapshot
 from models import zoo
 from support import ON_CPU, built_step, cli, random_batch, shared
 

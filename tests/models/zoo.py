@@ -7,6 +7,7 @@ import json
 import re
 import runpy
 import shutil
+import string
 import tempfile
 from pathlib import Path
 
@@ -76,6 +77,8 @@ OPEN_CLIP = {
 }
 TRANSFORMERS = ("clip", "siglip", "sentence-transformers", "remote")
 FAMILIES = (*OPEN_CLIP, *TRANSFORMERS, "custom")
+# These are held to their library through its own processor too.
+DUAL_ENCODERS = ("siglip2", "naflex", "metaclip_2", "chinese_clip", "altclip", "dual", "align", "owlvit")
 SHORT_RUN = ("data=demo", "train.batch_size=6", "optim.lr=1e-2", "optim.warmup=0")
 
 
@@ -103,6 +106,8 @@ def folder(family):
     torch.manual_seed(0)
     if family in OPEN_CLIP:
         write_open_clip(path, OPEN_CLIP[family])
+    elif family in DUAL_ENCODERS:
+        _dual_encoder(path, family)
     else:
         writers = {"clip": _clip, "siglip": _siglip, "remote": _remote, "custom": _custom}
         writers.get(family, _sentence_transformers)(path)
@@ -233,6 +238,56 @@ def _siglip(path):
     text = _sizes(vocab_size=48, max_position_embeddings=24, bos_token_id=None, eos_token_id=1)
     config = transformers.SiglipConfig(text_config=text, vision_config=_sizes(image_size=32, patch_size=8))
     _with_noise(transformers.SiglipModel(config)).save_pretrained(path)
+
+
+def _dual_encoder(path, family):
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    text = _sizes(vocab_size=64, max_position_embeddings=20, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    vision, tokenizer = _sizes(image_size=32, patch_size=8), _word_tokenizer()
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    kind, more = {"siglip2": "siglip", "naflex": "siglip2"}.get(family, family), {"projection_dim": 12}
+    if kind.startswith("siglip"):
+        tokenizer, more = _gemma_tokenizer(), {}
+        text["vocab_size"] = len(tokenizer)
+        processor = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    if family == "naflex":
+        vision = _sizes(num_patches=16, patch_size=8)
+        processor = transformers.Siglip2ImageProcessor(patch_size=8, max_num_patches=16)
+    if family in ("chinese_clip", "altclip", "dual", "align"):
+        text |= still | ({"project_dim": 16} if family == "altclip" else {})
+    if family == "dual":
+        kind, text, vision = "vision-text-dual-encoder", text | {"model_type": "bert"}, vision | {"model_type": "vit"}
+        processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    if family == "align":
+        vision = {"image_size": 32, "kernel_sizes": [3, 3], "in_channels": [32, 8], "out_channels": [8, 16]}
+        vision |= {"strides": [1, 2], "num_block_repeats": [1, 1], "expand_ratios": [1, 2], "hidden_dim": 16}
+        vision |= {"width_coefficient": 1.0, "depth_coefficient": 1.0, "drop_connect_rate": 0.0}
+        more = {"projection_dim": 16, "temperature_init_value": 0.5, "initializer_range": 0.3}
+        vision["initializer_range"] = 0.3
+        sizes = {"size": {"height": 40, "width": 40}, "crop_size": {"height": 32, "width": 32}}
+        options = {"rescale_offset": True, "rescale_factor": 1 / 127.5, "do_normalize": False, "include_top": False}
+        processor = transformers.EfficientNetImageProcessor(do_center_crop=True, resample=2, **sizes, **options)
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **more)
+    for part in (_with_noise(transformers.AutoModel.from_config(config)), tokenizer, processor):
+        part.save_pretrained(path)
+
+
+def _gemma_tokenizer():
+    """As SigLIP 2 is published: it tells capitals apart, whatever `do_lower_case` says."""
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters, *string.digits]
+    options = {"add_bos_token": False, "add_eos_token": True, "do_lower_case": True, "padding_side": "right"}
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    return transformers.GemmaTokenizer(vocabulary, [], model_input_names=["input_ids"], **options)
+
+
+def through_its_library(path, pictures, captions, length):
+    """The model in a folder, and its embeddings, with nothing of clipft's."""
+    model = transformers.AutoModel.from_pretrained(path, use_kernels=False).eval()
+    pixels = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(pictures, return_tensors="pt")
+    options = {"padding": "max_length", "truncation": True, "max_length": length, "return_tensors": "pt"}
+    tokens = transformers.AutoTokenizer.from_pretrained(path)(captions, **options)
+    outputs = model.get_image_features(**pixels), model.get_text_features(**tokens)
+    return model, *(F.normalize(output.pooler_output) for output in outputs)
 
 
 def _sentence_transformers(path):

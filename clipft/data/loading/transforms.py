@@ -6,6 +6,7 @@ import random
 from PIL import Image
 
 from clipft.data.images import as_viewed, orientation, to_rgb, upright
+from clipft.data.loading.patches import as_patches
 from clipft.util.preprocessing import ImageSpec
 
 CROP_AREA = (0.9, 1.0)
@@ -18,6 +19,8 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
     image = as_viewed(image)
+    if spec.patches:
+        return as_patches(image, spec)
     height, width = spec.size
     resized = _resized_size(image.size, spec)
     left, top = _crop_start(resized[0], width, spec), _crop_start(resized[1], height, spec)
@@ -35,6 +38,9 @@ def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image
 
     The crop does not depend on the orientation, so only the small result is rotated.
     """
+    if spec.patches:
+        rng = random.Random(seed)
+        return as_patches(as_viewed(image), spec, CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random(), rng)
     exif_orientation = orientation(image)
     width, height = spec.size if exif_orientation >= 5 else spec.size[::-1]
     full_width, full_height = image.size

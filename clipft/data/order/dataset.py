@@ -58,6 +58,7 @@ class Dataset(ABC):
     skipped: list[Skip]  # missing or damaged shards; a bad sample is reported in its batch instead
     notes: list[str]
     labeller: Labeller
+    parts: Sequence[Part]
     sources_read: Sequence[Source] = ()  # none for pictures that were held out of another dataset
 
     @abstractmethod

@@ -29,6 +29,7 @@ class Mixture(Dataset):
         self.size = self.length = sum(self.sizes)
         self.quotas = _apportion(self.length, weights)
         self.labeller = sources[0].labeller
+        self.parts = [part for source in sources for part in source.parts]
         self.fingerprint = digest_of([source.fingerprint for source in sources], self.quotas)
         self.skipped = []
         shares = (f"{quota:,} from {size:,}" for quota, size in zip(self.quotas, self.sizes, strict=True))

@@ -16,6 +16,7 @@ from PIL import Image
 
 from clipft.data.batch import Skip
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
+from clipft.data.loading.patches import as_picture
 from clipft.data.order.dataset import Dataset
 from clipft.data.reading import kept_of
 from clipft.data.sample import Sample
@@ -99,7 +100,8 @@ class Audit:
         self._widths[image.width] += 1
         self._heights[image.height] += 1
         self._formats[image.format] += 1
-        height, width = self._preprocessing.image.size
+        spec = self._preprocessing.image
+        height, width = (spec.side, spec.side) if spec.patches else spec.size
         self._small += image.width < width or image.height < height
         self._labels.update(filter(None, sample.labels))
         lengths = [self._preprocessing.count_tokens(caption) for caption in sample.captions]
@@ -153,7 +155,7 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
             if isinstance(decoded, str):
                 continue
             file = io.BytesIO()
-            Image.frombytes("RGB", spec.size[::-1], decoded.pixels).save(file, "PNG")
+            as_picture(decoded.pixels, spec).save(file, "PNG")
             source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             captions = "".join(_caption_html(caption, preprocessing) for caption in sample.captions[:5])
             key = escape_html(sample.key)

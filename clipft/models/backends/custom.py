@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from clipft.errors import ConfigError, first_line
@@ -22,7 +23,7 @@ from clipft.models.encoder import Encoder
 from clipft.models.layers import find_layers, under
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.towers import Pixels, Tower
-from clipft.models.weights import overwrite
+from clipft.models.weights import emptied
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors, write_tensors
 
@@ -88,10 +89,11 @@ class CustomSource(ModelSource):
 
     def skeleton(self) -> nn.Module:
         # The factory may load weights itself, which fails on the meta device, so they move there afterwards.
-        model = self.build().float().cpu()
-        for parameter in model.parameters():
-            overwrite(parameter, parameter.detach().to("meta"))
-        return model
+        return emptied(self.build())
+
+    def check_size(self) -> None:
+        if self.config.is_resized:
+            raise ConfigError("The factory sets a custom model's image size and context length. Change it there.")
 
     def wrap(self, model: nn.Module) -> Encoder:
         if self.config.patch_dropout:
@@ -130,8 +132,11 @@ class CustomSource(ModelSource):
         )
 
     def pretrained_weights(self) -> Tensors:
-        scale = LazyTensor.of(torch.tensor(_INITIAL_LOG_SCALE))
-        return {"logit_scale": scale, **open_tensors(Path(self.config.pretrained or ""))}
+        path = self.earlier / self.weights_file if self.earlier else Path(self.config.pretrained or "")
+        tensors = open_tensors(path)
+        metadata = safe_open(path, "pt").metadata() if path.suffix == ".safetensors" else None
+        scale = float((metadata or {}).get("logit_scale", _INITIAL_LOG_SCALE))
+        return {"logit_scale": LazyTensor.of(torch.tensor(scale)), **tensors}
 
     def write_config(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,15 +13,18 @@ from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from torch import nn
 
 from clipft.errors import ConfigError, did_you_mean, first_line, require
+from clipft.models.backends.open_clip import settings as changes
+from clipft.models.backends.open_clip.settings import CONFIG_FILE
 from clipft.models.backends.open_clip.towers import wrap_open_clip
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder
+from clipft.models.positions import check_patches
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
+from clipft.util.hub import SMALL_FILES, snapshot
 from clipft.util.preprocessing import ImageSpec, Preprocessing
-from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors
+from clipft.util.tensorfile import LazyTensor, Tensors, ignoring_extras, open_tensors
 
-CONFIG_FILE = "open_clip_config.json"
 TINY = {
     "embed_dim": 64,
     "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 96, "head_width": 24, "layers": 2},
@@ -43,9 +46,8 @@ class OpenClipSource(ModelSource):
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The contents of an `open_clip_config.json`."""
-        folder = self.saved or self._local_folder()
         try:
-            if folder:
+            if folder := self._folder:
                 found = json.loads((folder / CONFIG_FILE).read_text())
             elif self.name.startswith("hf-hub:"):
                 found = json.loads(Path(hub.download_pretrained_from_hf(self._repo, CONFIG_FILE)).read_text())
@@ -62,11 +64,23 @@ class OpenClipSource(ModelSource):
             raise ConfigError(
                 f"{self.name} runs its own code. If you trust it, add model.trust_remote_code=true."
             )
-        traits = open_clip.traits_from_config(model)
-        if traits.family.value not in ("clip", "coca") or traits.requires_naflex_data or traits.variable_text:
-            raise ConfigError(f"{self.name} is not a two-tower model of fixed-size images and text.")
+        changes.refuse_unsupported(self.name, model)
+        if self.config.image_size:
+            changes.set_image_size(model, self.config.image_size)
+        if self.config.context_length:
+            changes.set_context_length(model, self.config.context_length)
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
-        return {"model_cfg": model, "preprocess_cfg": preprocess}
+        # A checkpoint without this mark is of a run that began on square pictures.
+        is_naflex = found.get("keeps_shapes") if self.saved else changes.is_naflex(model)
+        return {"model_cfg": model, "preprocess_cfg": preprocess} | ({"keeps_shapes": True} if is_naflex else {})
+
+    @property
+    def _folder(self) -> Path | None:
+        """Of the config and the tokenizer, unless open_clip finds them by the name."""
+        folder = self.saved or self._local_folder()
+        if not folder and self.config.revision and self.name.startswith("hf-hub:"):
+            return snapshot(self._repo, SMALL_FILES, self.config.revision)
+        return folder
 
     def _registry_settings(self) -> dict[str, Any]:
         model = copy.deepcopy(TINY) if self.name == "tiny" else open_clip.get_model_config(self.name)
@@ -80,12 +94,16 @@ class OpenClipSource(ModelSource):
 
     def _tag(self) -> dict[str, Any] | None:
         wanted = self.config.pretrained
-        if wanted is None or Path(wanted).is_file():
+        if wanted is None:
             return None
+        if Path(wanted).is_file():
+            if not self.config.pretrained_tag:
+                return changes.tag_of_file(self.name, Path(wanted))
+            wanted = self.config.pretrained_tag
         if tag := open_clip.get_pretrained_cfg(self.name, wanted):
             return tag
         tags = open_clip.list_pretrained_tags_by_model(self.name)
-        problem = f"model.pretrained={wanted} is neither a file nor a tag of {self.name}."
+        problem = f"{wanted} is neither a file, an earlier run nor a tag of {self.name}."
         problem = f"{self.name} needs model.pretrained=…." if wanted == "default" else problem
         raise ConfigError(f"{problem}{did_you_mean(wanted, tags)}\n{self._alternatives()}")
 
@@ -97,7 +115,20 @@ class OpenClipSource(ModelSource):
         )
 
     def _local_folder(self) -> Path | None:
-        return Path(self.name.removeprefix("local-dir:")) if self.name.startswith("local-dir:") else None
+        is_local = self.name.startswith("local-dir:")
+        return self.earlier or (Path(self.name.removeprefix("local-dir:")) if is_local else None)
+
+    @property
+    def pools_last_position(self) -> bool:
+        text = self.settings["model_cfg"]["text_cfg"]
+        return text.get("pool_type") == "last" or bool(text.get("embed_cls"))
+
+    def check_size(self) -> None:
+        side = self.config.image_size
+        is_new = side and not self.saved and side != self.at_own_size.settings["preprocess_cfg"]["size"]
+        if side and is_new and (patch := changes.patch_size(self.at_own_size.skeleton().visual)):
+            check_patches(side, patch)
+        super().check_size()
 
     @property
     def _repo(self) -> str:
@@ -119,7 +150,7 @@ class OpenClipSource(ModelSource):
         kind = open_clip.CustomTextCLIP if custom else open_clip.CLIP
         try:
             return (open_clip.CoCa if "multimodal_cfg" in settings else kind)(**settings)
-        except (OSError, TypeError, ValueError, RuntimeError) as error:
+        except (OSError, TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise ConfigError(f"open_clip cannot build {self.name}: {first_line(error)}") from None
 
     def wrap(self, model: nn.Module) -> Encoder:
@@ -131,13 +162,14 @@ class OpenClipSource(ModelSource):
     @cached_property
     def tokenizer(self) -> Any:
         text = self.settings["model_cfg"]["text_cfg"]
-        if self.name == "tiny":
+        if self.name == "tiny" and not self.earlier:
             return _tiny_tokenizer(text["context_length"])
         if text.get("hf_tokenizer_name"):
             require("transformers", "transformers", f"The tokenizer of {self.name}")
         try:
-            return open_clip.get_tokenizer(f"local-dir:{self.saved}" if self.saved else self.name)
-        except (OSError, ValueError) as error:
+            name = f"local-dir:{self._folder}" if self._folder else self.name
+            return open_clip.get_tokenizer(name, context_length=text.get("context_length"))
+        except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
 
     @cached_property
@@ -151,6 +183,10 @@ class OpenClipSource(ModelSource):
             interpolation="bilinear" if settings["interpolation"] == "bilinear" else "bicubic",
             fill=settings["fill_color"],
         )
+        if self.settings.get("keeps_shapes"):
+            patch = changes.patch_size(self.skeleton().visual) or 1
+            count = self.settings["model_cfg"]["vision_cfg"].get("image_seq_len") or (image.side // patch) ** 2
+            image = ImageSpec.of_patches(count, patch, image.mean, image.std, image.interpolation)
         words = _BoundedTokenizer(self.tokenizer)
         return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length, True)
 
@@ -159,14 +195,15 @@ class OpenClipSource(ModelSource):
         is_numpy = path.suffix in (".npz", ".npy")
         if not is_numpy:
             tensors = {_own_name(name, table): lazy for name, lazy in open_tensors(path).items()}
-            if not table.mismatches(tensors):
+            if not table.mismatches(self.resized(tensors)):
                 return tensors
         # Other layouts and resolutions need open_clip's converters, which work in RAM. The one for numpy
         # files copies into a real model. The others load the whole file, and a skeleton takes its tensors.
-        model: Any = self.build() if is_numpy else self.skeleton()
+        model: Any = self.at_own_size.build() if is_numpy else self.at_own_size.skeleton()
         model.load_state_dict = partial(model.load_state_dict, assign=True)
         try:
-            open_clip.load_checkpoint(model, str(path))
+            with ignoring_extras():
+                open_clip.load_checkpoint(model, str(path))
         except (RuntimeError, KeyError, AssertionError, ValueError) as error:
             detail = " ".join(str(error).split())[:300]
             raise ConfigError(f"The weights in {path} do not fit {self.name}: {detail}") from None
@@ -178,7 +215,7 @@ class OpenClipSource(ModelSource):
         wanted = self.config.pretrained or ""
         if Path(wanted).is_file():
             return Path(wanted)
-        if ":" in self.name and wanted != "default":
+        if ":" in self.name and wanted != "default" and not self.earlier:
             raise ConfigError(
                 f"model.pretrained={wanted} is not a file, and {self.name} brings its own weights.\n"
                 "Use model=open-clip with that name, or add model.pretrained=default."
@@ -190,6 +227,9 @@ class OpenClipSource(ModelSource):
             raise ConfigError(f"{folder} holds no weights.\n{self._alternatives()}")
         tag = {"hf_hub": self._repo + "/"} if self.name.startswith("hf-hub:") else self._tag()
         try:
+            if self.config.revision:
+                repo, _, file = (tag or {}).get("hf_hub", "").rpartition("/")
+                return Path(hub.download_pretrained_from_hf(repo, file or None, self.config.revision))
             return Path(open_clip.download_pretrained(tag))
         except (OSError, RuntimeError) as error:
             raise ConfigError(

@@ -1,5 +1,6 @@
 """open_clip's towers. Plain transformers use clipft's blocks, and the rest use open_clip's forward."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
-from clipft.models.towers import Pixels, Tower
+from clipft.models.towers import Patches, Pixels, Tower
 from clipft.models.transformer_towers import TextTower, VisionTower, first_of, highest_token, project
 from clipft.util.preprocessing import ImageSpec
 
@@ -31,12 +32,20 @@ def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder
     image = (
         None if is_coca else _optimised_image_tower(model.visual, image_layers, Pixels(spec), patch_dropout)
     )
+    if spec.patches:
+        image = Tower(image_layers, partial(_encode_patches, model), Patches.maker(spec))
     text = None if is_coca else _optimised_text_tower(model, text_layers)
     return (CocaEncoder if is_coca else Encoder)(
         model,
         image or Tower(image_layers, model.encode_image, Pixels(spec)),
         text or Tower(text_layers, model.encode_text),
     )
+
+
+def _encode_patches(model: Any, patches: Patches) -> Tensor:
+    numbers, columns = torch.arange(patches.is_used.shape[1], device=patches.grids.device), patches.grids[:, 1:]
+    places = torch.stack([numbers // columns, numbers % columns], dim=-1) * patches.is_used.unsqueeze(-1)
+    return model.encode_image({"patches": patches.pixels, "patch_coord": places, "patch_valid": patches.is_used})
 
 
 def _optimised_image_tower(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:

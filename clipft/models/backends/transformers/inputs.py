@@ -1,18 +1,28 @@
 """A transformers model's inputs: its image processor's settings, and captions through its tokenizer."""
 
 import json
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from clipft.errors import ConfigError
 from clipft.models.source import height_and_width
 from clipft.util.preprocessing import ImageSpec
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 _PIL_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def pillow_processor(library: Any, folder: Path, trust: bool = False) -> Any:
+    """Training resizes with Pillow. The torchvision processor gives slightly different pixels."""
+    pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
+    return library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust, **pillow)
 
 
 def tokenize(tokenizer: Any, length: int, captions: Sequence[str]) -> np.ndarray:
@@ -23,9 +33,28 @@ def tokenize(tokenizer: Any, length: int, captions: Sequence[str]) -> np.ndarray
     return np.array(batch["input_ids"], np.int64)
 
 
+def usable_positions(text_config: Any) -> int | None:
+    """RoBERTa's positions start after its padding id."""
+    if not (rows := getattr(text_config, "max_position_embeddings", None)):
+        return None
+    is_roberta = re.search("roberta|camembert|mpnet|altclip|xmod", text_config.model_type)
+    return rows - (text_config.pad_token_id + 1 if is_roberta else 0)
+
+
+def as_measured(spec: ImageSpec, processor: Any) -> ImageSpec:
+    """Processors normalise in many ways, and a black and a white picture tell how."""
+    pictures = [Image.new("RGB", (60, 30), colour) for colour in ("black", "white")]
+    pixels = processor(pictures, return_tensors="pt")["pixel_values"].double().numpy()
+    if pixels.shape != (2, 3, *spec.size) or np.ptp(pixels, axis=(2, 3)).max() > 1e-3:
+        raise ConfigError(f"clipft resizes and crops pictures, and {type(processor).__name__} does something else.")
+    black, white = pixels[:, :, 0, 0]
+    mean, std = (-black / (white - black)).round(6), (1 / (white - black)).round(6)
+    return replace(spec, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+
+
 def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
-    settings = _processor_settings(folder)
-    is_siglip = model_type == "siglip"
+    settings = processor_settings(folder)
+    is_siglip = model_type in ("siglip", "siglip2")
     mean: tuple[float, ...]
     std: tuple[float, ...]
     mean, std = ((0.5,) * 3, (0.5,) * 3) if is_siglip else (CLIP_MEAN, CLIP_STD)
@@ -36,17 +65,24 @@ def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
         mean, std = (0.0,) * 3, (1.0,) * 3
     size = settings.get("size", 224)
     interpolation = settings.get("interpolation") or _PIL_FILTERS.get(settings.get("resample", 3), "bicubic")
+    if model_type == "siglip2":
+        patches = settings.get("max_num_patches", 256), settings.get("patch_size", 16)
+        return ImageSpec.of_patches(*patches, mean, std, _PIL_FILTERS.get(settings.get("resample", 2)))
     if "resize_mode" in settings:  # processors modelled on open_clip's, such as jina's
         return ImageSpec(height_and_width(size), mean, std, settings["resize_mode"], interpolation)
     if size.get("height") if isinstance(size, dict) else is_siglip:
-        return ImageSpec(height_and_width(size), mean, std, "squash", interpolation)
+        size = height_and_width(size)
+        crop = height_and_width(settings["crop_size"]) if settings.get("do_center_crop") and settings.get("crop_size") else size
+        if crop == size:
+            return ImageSpec(size, mean, std, "squash", interpolation)
+        return ImageSpec(crop, mean, std, "squash", interpolation, resize_to=size[0], crop_offset="floor")
     shortest = size["shortest_edge"] if isinstance(size, dict) else size
     crop = height_and_width(settings.get("crop_size") or shortest)
     return ImageSpec(crop, mean, std, "shortest", interpolation, resize_to=shortest, crop_offset="floor")
 
 
-def _processor_settings(folder: Path) -> dict[str, Any]:
-    combined, separate = folder / "processor_config.json", folder / "preprocessor_config.json"
+def processor_settings(folder: Path) -> dict[str, Any]:
+    combined, separate = (folder / name for name in PROCESSOR_FILES)
     if combined.exists() and (nested := json.loads(combined.read_text()).get("image_processor")):
         return nested
     if not separate.exists():

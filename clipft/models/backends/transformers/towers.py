@@ -1,6 +1,7 @@
-"""transformers' towers. CLIP and SigLIP use clipft's blocks, and the rest use `get_*_features`."""
+"""transformers' towers. CLIP, MetaCLIP 2 and SigLIP use clipft's blocks, and the rest use `get_*_features`."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,48 +12,69 @@ from clipft.models.blocks import Block, TensorFn
 from clipft.models.encoder import Encoder
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
-from clipft.models.towers import Pixels, Tower
+from clipft.models.towers import Patches, Pixels, Tower
 from clipft.models.transformer_towers import TextTower, VisionTower, first_of, highest_token
 from clipft.util.preprocessing import ImageSpec
 
 _IMAGE = under("vision", "visual", "image")
+SIGLIPS = ("siglip", "siglip2")  # the second is NaFlex; SigLIP 2 at a fixed size is of the first type
+TUNED_TEXT = ("clip", "metaclip_2", *SIGLIPS)
 LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
 
 
-def wrap_native(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
-    image_layers, text_layers = _layers(model)
-    if model.config.vision_config.attention_dropout or model.config.text_config.attention_dropout:
-        return _wrap_feature_functions(model, spec, None)
-    vision, text = model.vision_model, model.text_model
-    is_clip = model.config.model_type == "clip"
-    eos = model.config.text_config.eos_token_id
+def wrap_model(model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any) -> Encoder:
+    for needed in ("get_image_features", "get_text_features", "logit_scale"):
+        if not hasattr(model, needed):
+            raise ConfigError(f"{type(model).__name__} has no {needed}. Wrap it in a factory: model=custom.")
+    for module in model.modules():
+        # jina's stores its indices on a module that all blocks share, which breaks activation checkpointing.
+        if type(module).__name__ == "PatchDropout":
+            module.prob = 0.0
+    (image_layers, text_layers), config = _layers(model), model.config
+    encode_image, encode_text = feature_functions(model, tokenizer)
+    is_tuned = config.model_type in TUNED_TEXT and not (
+        config.vision_config.attention_dropout or config.text_config.attention_dropout
+    )
+    if spec.patches:
+        image = Tower(image_layers, encode_image, Patches.maker(spec))
+    elif is_tuned:
+        image = _image_tower(model, image_layers, spec, patch_dropout)
+    else:
+        image = Tower(image_layers, encode_image, Pixels(spec))
+    return Encoder(model, image, _text_tower(model, text_layers) if is_tuned else Tower(text_layers, encode_text))
 
-    def image_head(x: Tensor) -> Tensor:
+
+def _image_tower(model: Any, layers: Layers, spec: ImageSpec, patch_dropout: float) -> Tower:
+    vision, is_clip = model.vision_model, model.config.model_type not in SIGLIPS
+
+    def head(x: Tensor) -> Tensor:
         x = vision.post_layernorm(x)
         return model.visual_projection(x) if is_clip else _attention_pool(vision.head, x)
 
-    def text_head(x: Tensor) -> Tensor:
-        return (model.text_projection if is_clip else text.head)(text.final_layer_norm(x))
-
-    def text_stem(ids: Tensor, positions: Tensor) -> Tensor:
-        return text.embeddings.token_embedding(ids) + text.embeddings.position_embedding(positions)
-
-    image_tower = VisionTower(
-        image_layers,
-        _blocks(image_layers),
+    return VisionTower(
+        layers,
+        _blocks(layers),
         pixels=Pixels(spec),
         stem=(lambda x: vision.pre_layrnorm(vision.embeddings(x))) if is_clip else vision.embeddings,
         patches=vision.embeddings.num_patches,
         class_token=is_clip,
         pool="first" if is_clip else None,
-        head=image_head,
+        head=head,
         patch_dropout=patch_dropout,
     )
-    find_end = None if not is_clip else highest_token if eos == LEGACY_EOS else first_of(eos)
-    text_tower = TextTower(
-        text_layers, _blocks(text_layers), stem=text_stem, find_end=find_end, head=text_head
-    )
-    return Encoder(model, image_tower, text_tower)
+
+
+def _text_tower(model: Any, layers: Layers) -> Tower:
+    text, kind, eos = model.text_model, model.config.model_type, model.config.text_config.eos_token_id
+
+    def head(x: Tensor) -> Tensor:
+        return (text.head if kind in SIGLIPS else model.text_projection)(text.final_layer_norm(x))
+
+    def stem(ids: Tensor, positions: Tensor) -> Tensor:
+        return text.embeddings.token_embedding(ids) + text.embeddings.position_embedding(positions)
+
+    find_end = highest_token if (kind, eos) == ("clip", LEGACY_EOS) else first_of(eos)
+    return TextTower(layers, _blocks(layers), stem=stem, find_end=None if kind in SIGLIPS else find_end, head=head)
 
 
 def _attention_pool(head: Any, x: Tensor) -> Tensor:
@@ -68,35 +90,30 @@ def _attention_pool(head: Any, x: Tensor) -> Tensor:
     return pooled + head.mlp(head.layernorm(pooled))
 
 
-def wrap_remote(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
-    for needed in ("get_image_features", "get_text_features", "logit_scale"):
-        if not hasattr(model, needed):
-            raise ConfigError(f"{type(model).__name__} has no {needed}. Wrap it in a factory: model=custom.")
-    for module in model.modules():
-        # jina's stores its indices on a module that all blocks share, which breaks activation checkpointing.
-        if type(module).__name__ == "PatchDropout":
-            module.prob = 0.0
-    return _wrap_feature_functions(model, spec, pad_id)
+def feature_functions(model: Any, tokenizer: Any) -> tuple[Callable[[Any], Tensor], TensorFn]:
+    """The text tower gets a mask if its tokenizer would give it one. CLIP needs none, and SigLIP had none."""
+    pad = tokenizer.pad_token_id
+    takes_mask = (
+        model.config.model_type not in TUNED_TEXT
+        and pad is not None
+        and "attention_mask" in tokenizer.model_input_names
+        and "attention_mask" in inspect.signature(model.get_text_features).parameters
+    )
+    end_is_padding = pad == tokenizer.eos_token_id
 
-
-def feature_functions(model: Any, pad_id: int | None) -> tuple[TensorFn, TensorFn]:
-    """With `pad_id`, a text tower that takes a mask gets one."""
-    takes_mask = "attention_mask" in inspect.signature(model.get_text_features).parameters
-
-    def encode_image(pixels: Tensor) -> Tensor:
+    def encode_image(pixels: Tensor | Patches) -> Tensor:
+        if isinstance(pixels, Patches):
+            shapes = {"pixel_attention_mask": pixels.is_used, "spatial_shapes": pixels.grids}
+            return _pooled(model.get_image_features(pixel_values=pixels.pixels, **shapes))
         return _pooled(model.get_image_features(pixel_values=pixels))
 
     def encode_text(ids: Tensor) -> Tensor:
-        mask = {"attention_mask": ids.ne(pad_id).long()} if pad_id is not None and takes_mask else {}
-        return _pooled(model.get_text_features(input_ids=ids, **mask))
+        if not takes_mask:
+            return _pooled(model.get_text_features(input_ids=ids))
+        mask = ids.eq(pad).cumsum(1) <= 1 if end_is_padding else ids.ne(pad)
+        return _pooled(model.get_text_features(input_ids=ids, attention_mask=mask.long()))
 
     return encode_image, encode_text
-
-
-def _wrap_feature_functions(model: Any, spec: ImageSpec, pad_id: int | None) -> Encoder:
-    image_layers, text_layers = _layers(model)
-    encode_image, encode_text = feature_functions(model, pad_id)
-    return Encoder(model, Tower(image_layers, encode_image, Pixels(spec)), Tower(text_layers, encode_text))
 
 
 def _pooled(features: Any) -> Tensor:

@@ -1,0 +1,46 @@
+"""What a folder of weights is: a run, a checkpoint, or a model in a library's own format."""
+
+from pathlib import Path
+
+from clipft.errors import ConfigError
+from clipft.util.files import read_json
+
+_BACKENDS = {
+    "open_clip_config.json": "open_clip",
+    "config.json": "transformers",
+    "modules.json": "transformers",
+    "custom_model.json": "custom",
+}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "state.json").is_file()
+
+
+def backend_of(folder: Path) -> str | None:
+    """None unless it is a model in a library's own format."""
+    return next((backend for name, backend in _BACKENDS.items() if (folder / name).is_file()), None)
+
+
+def weights_folder(path: Path) -> Path | None:
+    """Of a run, this is its result, or else its last checkpoint."""
+    if is_checkpoint(path) or backend_of(path):
+        return path
+    if not (path / "run.json").is_file():
+        return None
+    has_ended = read_json(path / "summary.json").get("status") in ("finished", "stopped_early")
+    if has_ended and backend_of(path / "model"):
+        return path / "model"
+    if not (checkpoints := sorted(filter(is_checkpoint, path.glob("checkpoints/step-*")))):
+        raise ConfigError(f"{path} has no checkpoint yet. Continue it with `clipft resume ckpt={path}`.")
+    return checkpoints[-1]
+
+
+def model_in(folder: Path) -> tuple[str, str]:
+    """The `model.backend` and the `model.name` of these weights."""
+    if is_checkpoint(folder):
+        model = read_json(folder / "state.json").get("config", {}).get("model", {})
+        return model.get("backend"), model.get("name")
+    if (backend := backend_of(folder) or "") == "custom":
+        return backend, read_json(folder / "custom_model.json").get("factory", "")
+    return backend, f"local-dir:{folder}" if backend == "open_clip" else str(folder)

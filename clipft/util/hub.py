@@ -1,0 +1,35 @@
+"""Download some files of a repository on the Hugging Face Hub."""
+
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.utils import tqdm
+
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py")
+_SILENT_SECONDS = 3.0
+
+
+class _DelayedProgressBar(tqdm):
+    """Appears only after a few seconds, because the hub also draws bars for cached files."""
+
+    monitor_interval = 0  # its thread would outlive the download
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._shown_from = time.monotonic() + _SILENT_SECONDS
+        super().__init__(*args, **options | {"delay": _SILENT_SECONDS})
+
+    def display(self, *args: Any, **options: Any) -> bool:
+        return time.monotonic() >= self._shown_from and super().display(*args, **options)
+
+
+@cache
+def snapshot(name: str, patterns: tuple[str, ...], revision: str | None, kind: str = "model") -> Path:
+    """Cached, so that a run keeps to one revision and does not wait for the hub at every save."""
+    return Path(
+        huggingface_hub.snapshot_download(
+            name, repo_type=kind, revision=revision, allow_patterns=list(patterns), tqdm_class=_DelayedProgressBar
+        )
+    )

@@ -1,0 +1,2 @@
+backend: transformers
+name: google/siglip2-base-patch16-224

@@ -1,0 +1,115 @@
+"""Weights from a file, from an earlier run or from the Hub keep their meaning."""
+
+import argparse
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import clipft
+import processes
+from clipft.models.build import stored_model
+from clipft.util.tensorfile import open_tensors
+from hub_server import HubServer
+from models import zoo
+from support import ON_CPU, cli, final_weights, summary
+
+
+def source_of(*words):
+    return stored_model(clipft.load_config(*words), None).source
+
+
+def read(path):
+    return {name: lazy.read() for name, lazy in open_tensors(Path(path)).items()}
+
+
+def scripted(path):
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Sequential(torch.nn.BatchNorm1d(4))).half()
+        model[0].weight = torch.nn.Parameter(torch.randn(3, 4).half().T)
+        torch.jit.script(model).save(path)
+    return model.state_dict()
+
+
+def test_a_name_with_one_kind_of_weights_settles_a_files_preprocessing(capsys):
+    Path("mine.pt").touch()
+    named = "model=open-clip", "model.name=PE-Core-T-16-384"
+    image = source_of(*named, "model.pretrained=mine.pt").preprocessing.image
+    assert image == source_of(*named, "model.pretrained=meta").preprocessing.image
+    assert (image.mean, image.resize_mode, capsys.readouterr().err) == ((0.5,) * 3, "squash", "")
+
+
+@pytest.mark.parametrize(
+    ("file", "words", "tag"),
+    [
+        ("epoch_3.pt", ["model.pretrained_tag=laion2b_s32b_b82k"], "laion2b_s32b_b82k"),
+        ("CLIP-ViT-L-14-laion2B-s32B-b82K.bin", [], "laion2b_s32b_b82k"),
+        ("ViT-L-14.pt", [], "openai"),
+    ],
+)
+def test_a_key_or_the_file_itself_settles_it(file, words, tag, capsys):
+    scripted(file) if tag == "openai" else Path(file).touch()
+    ours = source_of("model=vit-l-14", f"model.pretrained={file}", *words).settings
+    assert ours == source_of("model=vit-l-14", f"model.pretrained={tag}").settings
+    assert not capsys.readouterr().err
+
+
+def test_otherwise_a_warning_names_the_key(capsys):
+    Path("epoch_3.pt").touch()
+    assert source_of("model=vit-l-14", "model.pretrained=epoch_3.pt").settings
+    told = capsys.readouterr().err
+    assert "model.pretrained_tag" in told and "laion2b_s32b_b82k" in told
+
+
+def test_torchscript_gives_its_weights_without_being_loaded(monkeypatch):
+    expected = scripted("model.pt")
+    monkeypatch.delattr(torch.jit, "load")
+    torch.testing.assert_close(read("model.pt"), dict(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_what_older_trainers_saved_beside_the_weights_is_passed_over(is_zip):
+    extras = {"lr": np.float64(0.1), "losses": np.ones(3), "args": argparse.Namespace(epochs=3)}
+    torch.save({"state_dict": {"a": torch.ones(2)}, **extras}, "old.pt", _use_new_zipfile_serialization=is_zip)
+    torch.testing.assert_close(read("old.pt"), {"a": torch.ones(2)})
+
+
+@pytest.mark.parametrize("inner", ["", "model", "checkpoints/step-00000002"])
+@pytest.mark.parametrize("family", ["vit", "siglip", "custom"])
+def test_an_earlier_run_gives_its_model_and_its_weights(family, inner):
+    run = zoo.trained(family, "tune=lora" if family != "custom" else "tune=head")
+    earlier = shutil.copytree(run, "earlier")
+    words = [f"model.pretrained={earlier}/{inner}", *["model.trust_remote_code=true"] * (family == "custom")]
+    assert cli("train", *words, *ON_CPU, *zoo.SHORT_RUN, "train.steps=1", "optim.lr=0", "run.dir=next") == 0
+    torch.testing.assert_close(final_weights("next"), final_weights(run), rtol=0, atol=0)
+    assert summary("next")["before"] == summary(run)["after"]
+    shutil.rmtree(earlier)  # every weight trained, so the new run stands on its own
+    assert cli("resume", "ckpt=next", "train.steps=2", *words[1:]) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "words", "told"),
+    [("custom", [], "trust_remote_code"), ("remote", [], "trust_remote_code"), ("clip", ["model=tiny"], "model=")],
+)
+def test_an_earlier_run_brings_no_code_and_fits_no_other_library(family, words, told, capsys):
+    assert cli("export", *words, f"model.pretrained={zoo.trained(family)}", "out=out") == 2
+    assert told in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["clip", "vit"])
+def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
+    files = {path.name: path.read_bytes() for path in zoo.folder(family).iterdir()}
+    (own,) = (name for name in files if name.endswith(".safetensors"))
+    others = ["model.fp16.safetensors", "pytorch_model.bin", "open_clip_pytorch_model.bin", "onnx/model.onnx"]
+    others += ["open_clip_model.safetensors", "model.safetensors"]
+    files = dict.fromkeys(others, b"another") | files
+    words = ["model=transformers", "model.name=a/b"] if family == "clip" else ["model=open-clip", "model.name=hf-hub:a/b"]
+    with HubServer({"a/b@v1": files, "a/b@main": dict.fromkeys(files, b"newer")}) as hub:
+        process = processes.fresh("export", *words, "model.revision=v1", "out=out", env=hub.environment)
+    assert process.returncode == 0, process.stderr
+    assert [name for name in hub.downloaded if name in others] == [own]
+    torch.testing.assert_close(load_file(f"out/{own}"), load_file(zoo.folder(family) / own))
