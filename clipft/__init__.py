@@ -7,7 +7,7 @@ from clipft.errors import ClipftError, ConfigError, DataError, DivergedError, Do
 from clipft.version import __version__
 
 if TYPE_CHECKING:
-    from clipft.api import evaluate, export, fit, load_config, resume, train
+    from clipft.api import evaluate, export, fit, load, load_config, resume, train
 
 __all__ = [
     "ClipftError",
@@ -20,6 +20,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "load",
     "load_config",
     "resume",
     "train",

@@ -1,18 +1,26 @@
 """The Python API. Each function takes the same `key=value` overrides as its command, or dicts of them."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clipft.commands import eval as eval_command
 from clipft.commands import export as export_command
 from clipft.commands import resume as resume_command
 from clipft.config.compose import Item, Overrides, take_arguments
 from clipft.config.schema import Config
-from clipft.run.request import config_of, for_fit, for_resume, for_train
+from clipft.errors import ClipftError
+from clipft.reporting.in_python import called_from_python, worded
+from clipft.reporting.report import Summary
+from clipft.run.request import Request, config_of, for_fit, for_resume, for_train
 from clipft.run.start import start
 from clipft.util import allocator
+
+if TYPE_CHECKING:
+    from clipft.inference.model import Model
 
 Override = str | Mapping[str, Any] | list[str] | tuple[str, ...] | Config
 Location = str | os.PathLike[str]
@@ -23,34 +31,38 @@ def load_config(*overrides: Override, config_dir: Location | None = None) -> Con
     return config_of(Overrides.parse(_flatten(overrides), config_dir))
 
 
-def train(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
-    """Fine-tune, and return what `summary.json` holds."""
-    allocator.configure()
-    return start(for_train(Overrides.parse(_flatten(overrides), config_dir)))
+def train(
+    *overrides: Override, data: Any = None, val: Any = None, config_dir: Location | None = None
+) -> dict[str, Any]:
+    """Fine-tune, and return what `summary.json` holds. `data` and `val` are locations or pairs."""
+    with _as_a_guest():
+        return Summary(start(_request(for_train, _flatten(overrides), data, val, config_dir)))
 
 
-def fit(*overrides: Override, config_dir: Location | None = None) -> dict[str, Any]:
-    """Choose a recipe within `fit.max_time`, train it, and return what `summary.json` holds."""
-    allocator.configure()
-    return start(for_fit(Overrides.parse(_flatten(overrides), config_dir)))
+def fit(
+    *overrides: Override, data: Any = None, val: Any = None, config_dir: Location | None = None
+) -> dict[str, Any]:
+    """As `train`, with a recipe that is chosen within `fit.max_time`."""
+    with _as_a_guest():
+        return Summary(start(_request(for_fit, _flatten(overrides), data, val, config_dir)))
 
 
 def resume(
     *overrides: Override, ckpt: Location = "latest", config_dir: Location | None = None
 ) -> dict[str, Any]:
     """Continue a run, and return what `summary.json` holds."""
-    allocator.configure()
-    arguments, rest = take_arguments(resume_command.Arguments, _flatten(overrides, ckpt=ckpt))
-    return start(for_resume(arguments.ckpt, Overrides.parse(rest, config_dir)))
+    with _as_a_guest():
+        arguments, rest = take_arguments(resume_command.Arguments, _flatten(overrides, ckpt=ckpt))
+        return Summary(start(for_resume(arguments.ckpt, Overrides.parse(rest, config_dir))))
 
 
 def evaluate(
     *overrides: Override, ckpt: Location | None = None, config_dir: Location | None = None
 ) -> dict[str, Any]:
     """Score a checkpoint or a base model, and return what `clipft eval --json` prints."""
-    allocator.configure()
-    arguments, rest = take_arguments(eval_command.Arguments, _flatten(overrides, ckpt=ckpt))
-    return eval_command.evaluate(arguments, Overrides.parse(rest, config_dir))
+    with _as_a_guest():
+        arguments, rest = take_arguments(eval_command.Arguments, _flatten(overrides, ckpt=ckpt))
+        return eval_command.evaluate(arguments, Overrides.parse(rest, config_dir))
 
 
 def export(
@@ -59,13 +71,54 @@ def export(
     format: str | None = None,
     out: Location | None = None,
     alpha: float | None = None,
+    push: str | None = None,
     config_dir: Location | None = None,
 ) -> Path:
     """Write a model for other tools, and return its folder."""
-    allocator.configure()
-    items = _flatten(overrides, ckpt=ckpt, format=format, out=out, alpha=alpha)
-    arguments, rest = take_arguments(export_command.Arguments, items)
-    return export_command.export(arguments, Overrides.parse(rest, config_dir))
+    with _as_a_guest():
+        items = _flatten(overrides, ckpt=ckpt, format=format, out=out, alpha=alpha, push=push)
+        arguments, rest = take_arguments(export_command.Arguments, items)
+        return export_command.export(arguments, Overrides.parse(rest, config_dir))
+
+
+def load(ckpt: Location = "latest", *overrides: Override) -> "Model":
+    """A run, a checkpoint or an exported folder, with `encode_images` and `encode_texts`."""
+    with _as_a_guest():
+        from clipft.run import loading
+
+        return loading.load(os.fspath(ckpt), Overrides.parse(_flatten(overrides)))[0].model
+
+
+def _request(
+    kind: Callable[[Overrides], Request], items: list[Item], data: Any, val: Any, config_dir: Location | None
+) -> Request:
+    def make(more: list[Item]) -> Request:
+        return kind(Overrides.parse([*items, *more], config_dir))
+
+    if data is None and val is None:
+        return make([])
+    from clipft.run.own_data import request_with
+
+    return request_with(data, val, make, list(Overrides.parse(items, config_dir).own_values))
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """The caller's environment is put back. A notebook keeps its last error, which must not hold a model."""
+    before = dict(os.environ)
+    with called_from_python():
+        try:
+            allocator.configure()
+            yield
+        except (ClipftError, KeyboardInterrupt) as error:
+            traceback.clear_frames(error.__traceback__)
+            error.args = tuple(worded(part) if isinstance(part, str) else part for part in error.args)
+            raise
+        finally:
+            for name in os.environ.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+            allocator.give_back()
 
 
 def _flatten(overrides: tuple[Override, ...], **keywords: Any) -> list[Item]:

@@ -32,6 +32,7 @@ COMMANDS = {
     "export": "Write a model for other tools.",
     "caption": "Caption images with a CoCa model.",
     "embed": "Write image or text embeddings to a file.",
+    "search": "Find the pictures that are nearest to a text or a picture.",
     "doctor": "Check the environment.",
 }
 

@@ -2,8 +2,8 @@
 
     python scripts/check_families.py [NAME ...]
 
-Each runs in a process of its own, at its real size with random weights. clipft's embeddings and one step's
-gradients, in two chunks and without dropout, are compared with open_clip's. Then the model makes a real update.
+Each runs in a process of its own, at its real size with random weights. clipft's embeddings and one
+step's gradients, in two chunks and without dropout, are compared with open_clip's. Then it makes an update.
 A tokenizer that cannot be downloaded is replaced by CLIP's, and the table says so.
 """
 
@@ -108,8 +108,13 @@ def _within_reach(name: str, config: dict[str, Any]) -> list[str]:
     except (OSError, ValueError):
         remarks.append("With CLIP's tokenizer.")
         words = open_clip.SimpleTokenizer(context_length=text.get("context_length", 77))
-        words.encoder = {token: number % text.get("vocab_size", 30000) for token, number in words.encoder.items()}
-        words.sot_token_id, words.eot_token_id = words.encoder["<start_of_text>"], text.get("eos_id") or words.encoder["<end_of_text>"]
+        words.encoder = {
+            token: number % text.get("vocab_size", 30000) for token, number in words.encoder.items()
+        }
+        words.sot_token_id, words.eot_token_id = (
+            words.encoder["<start_of_text>"],
+            text.get("eos_id") or words.encoder["<end_of_text>"],
+        )
         open_clip.get_tokenizer = lambda *_, **__: words
     return remarks
 
@@ -136,7 +141,9 @@ def _compare(name: str) -> tuple[float, float]:
     from clipft.training.feed import arrange, share
 
     words = f"model.name={name}", "model.pretrained=null", "precision=fp32", "memory.chunk_size=1"
-    config = clipft.load_config("model=open-clip", *words, "train.batch_size=2", "loss.caption_weight=0", "optim=sgd")
+    config = clipft.load_config(
+        "model=open-clip", *words, "train.batch_size=2", "loss.caption_weight=0", "optim=sgd"
+    )
     stored, group, cpu = build.stored_model(config, None), Group(), torch.device("cpu")
     encoder, inputs = build.tuned_skeleton(config, stored.source), stored.source.preprocessing
     planner = measure(config, stored.source, None, cpu, group.job).planner(config, encoder)
@@ -157,7 +164,9 @@ def _compare(name: str) -> tuple[float, float]:
     images = np.stack([np.asarray(evaluation_view(picture, inputs.image)) for picture in shown])
     batch = Batch(images, inputs.tokenize(CAPTIONS), np.arange(2), ["a", "b"], [], 0, Position(), [{}] * 2)
     with contextlib.ExitStack() as stack:
-        step = build_step(config, encoder.train(False), build_optimizer(config, encoder, *parts, stack), *parts)
+        step = build_step(
+            config, encoder.train(False), build_optimizer(config, encoder, *parts, stack), *parts
+        )
         with torch.no_grad():
             ours = encoder(Chunk(batch.images, batch.tokens))
         step.backward(share(arrange(batch, encoder), group), 1)

@@ -69,10 +69,14 @@ class _Handler(BaseHTTPRequestHandler):
         if files is None:
             self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         elif action == "tree":
-            self.reply([{"type": "file", "path": n, "size": len(c), "oid": _sha(c)} for n, c in files.items()])
+            self.reply(
+                [{"type": "file", "path": n, "size": len(c), "oid": _sha(c)} for n, c in files.items()]
+            )
         elif api:
             siblings = [{"rfilename": name} for name in files]
-            self.reply({"id": repo, "sha": commit, "private": self.server.private.get(repo), "siblings": siblings})
+            self.reply(
+                {"id": repo, "sha": commit, "private": self.server.private.get(repo), "siblings": siblings}
+            )
         elif file[4] in files:
             self.server.downloaded += [file[4]] * (self.command == "GET")
             self.reply(files[file[4]], X_Repo_Commit=commit, ETag=f'"{_sha(files[file[4]])}"')
@@ -90,16 +94,26 @@ class _Handler(BaseHTTPRequestHandler):
             repo = f"{asked['organization']}/{asked['name']}"
             status = 409 if f"{repo}@main" in self.server.repos else 200
             self.server.repos.setdefault(f"{repo}@main", {})
-            self.server.private.setdefault(repo, bool(asked.get("private")) or asked.get("visibility") == "private")
+            self.server.private.setdefault(
+                repo, bool(asked.get("private")) or asked.get("visibility") == "private"
+            )
             self.reply({"url": f"{self.server.url}/{repo}"}, status)
         elif "/preupload/" in path:
             files = json.loads(body)["files"]
-            self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+            self.reply(
+                {
+                    "files": [
+                        {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files
+                    ]
+                }
+            )
         elif "/commit/" in path:
             repo = "/".join(path.split("/")[3:5])
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    self.server.repos[f"{repo}@main"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    self.server.repos[f"{repo}@main"][line["value"]["path"]] = base64.b64decode(
+                        line["value"]["content"]
+                    )
             self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40})
         else:
             self.reply({})

@@ -58,7 +58,9 @@ def command(*words, **options):
 
 def fresh(*words, env):
     """A new interpreter, for libraries that read their settings as they are imported."""
-    return subprocess.run([sys.executable, "-m", "clipft", *words], env=os.environ | env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "clipft", *words], env=os.environ | env, capture_output=True, text=True
+    )
 
 
 def rank_environments(world=2):

@@ -12,7 +12,9 @@ from support import TINY, cli
 def from_yaml(key, text):
     section, _, name = key.rpartition(".")
     Path("experiment").mkdir(exist_ok=True)
-    Path("experiment/mine.yaml").write_text(f"{section}:\n  {name}: {text}\n" if section else f"{key}: {text}")
+    Path("experiment/mine.yaml").write_text(
+        f"{section}:\n  {name}: {text}\n" if section else f"{key}: {text}"
+    )
     return lookup(clipft.load_config("experiment=mine", config_dir="."), key)
 
 
@@ -86,7 +88,7 @@ def test_auto_is_the_default_and_not_off():
         (["loss.caption_weight=1"], "CoCa"),
         (["eval.metric=zero_shot_top1"], "class labels"),
         (["cache.dir=s3://bucket/cache"], "a folder on this machine"),
-        (["run.dir=s3://bucket/run"], "a folder on this machine"),
+        (["run.dir=s3://me:secret@bucket/run"], "in the environment"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_with_the_fix(words, hint, capsys):
@@ -102,5 +104,7 @@ def test_one_pair_a_batch_is_allowed_where_it_has_rivals():
 def test_a_group_applies_after_a_whole_config():
     config = clipft.load_config("model=vit-l-14", "seed=3")
     assert clipft.load_config(config, "model=tiny") == clipft.load_config("model=tiny", "seed=3")
-    assert clipft.load_config(config, "tune=head") == clipft.load_config("model=vit-l-14", "seed=3", "tune=head")
+    assert clipft.load_config(config, "tune=head") == clipft.load_config(
+        "model=vit-l-14", "seed=3", "tune=head"
+    )
     assert clipft.load_config(config) == config

@@ -47,7 +47,9 @@ def test_a_requeued_job_with_no_run_dir_continues_its_own_run(monkeypatch):
     assert_same_run(runs["7"], "unbroken")
 
 
-@pytest.mark.parametrize("mend", [Path.unlink, partial(shutil.copy, "train/green/0.png")], ids=["gone", "new"])
+@pytest.mark.parametrize(
+    "mend", [Path.unlink, partial(shutil.copy, "train/green/0.png")], ids=["gone", "new"]
+)
 def test_after_the_data_that_stopped_a_run_is_mended_it_goes_on(mend, capsys):
     class_folders("train", 8)
     (bad := Path("train/blue/5.png")).write_bytes(b"?")

@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import signal
+import threading
 
 from clipft.errors import DataError
 from clipft.training.step import TrainStep
@@ -112,3 +113,21 @@ def close_terminal():
 
 def fill_output():
     os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+
+
+def die_in_upload_of_step_4():
+    """Training waits for step 2 to be in the bucket, and later for the kill."""
+    from clipft.checkpoint.bucket import Bucket
+
+    write, is_uploaded = Bucket.write, threading.Event()
+
+    def dying(self, name, file):
+        write(self, name, file)
+        if name.endswith("step-00000002/manifest.json"):
+            is_uploaded.set()
+        if name.endswith("step-00000004/optimizer.safetensors"):
+            send_self(signal.SIGKILL)
+
+    Bucket.write = dying
+    at_step(3, is_uploaded.wait, 60)
+    at_step(5, threading.Event().wait, 60)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clipft.checkpoint.bucket import Bucket, is_bucket
 from clipft.checkpoint.format import MANIFEST, STATE, Checkpoint
 from clipft.checkpoint.run_folder import RUNS, RunFolder, slurm_job
 from clipft.errors import ConfigError
@@ -28,14 +29,22 @@ class Origin:
 
 def locate(ckpt: str, run_dir: str | None, *, with_optimizer: bool) -> Origin:
     if ckpt in ("latest", "best"):
-        run = run_at(Path(run_dir)) if run_dir else _newest_run()
+        run = run_named(run_dir) if run_dir else _newest_run()
         return _best(run, with_optimizer) if ckpt == "best" else _latest(run, with_optimizer)
+    if is_bucket(ckpt):
+        url, _, step = ckpt.rstrip("/").partition("/checkpoints/step-")
+        run = Bucket(url).fetch(int(step) if step.isdecimal() else None)
+        ckpt = str(run.path / f"checkpoints/step-{step}" if step else run.path)
     path = Path(ckpt).expanduser().absolute()
     if not ((path / MANIFEST).exists() or (path / STATE).exists()):
         return _latest(run_at(path), with_optimizer)
     around = RunFolder(path.parent.parent)
     is_in_a_run = path.parent.name == "checkpoints" and around.header
     return Origin(around if is_in_a_run else None, _whole(Checkpoint(path), with_optimizer))
+
+
+def run_named(location: str) -> RunFolder:
+    return run_at(Bucket(location).fetch().path if is_bucket(location) else Path(location))
 
 
 def run_at(path: Path) -> RunFolder:

@@ -22,6 +22,7 @@ from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")
+OWN_DATA = "own-data"  # the shards of data that came as Python objects
 _OWN_NAMES = (
     "config.yaml",
     "metrics.jsonl",

@@ -10,7 +10,7 @@ from clipft.config.schema import Config
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
 
-CKPT_HELP = "As for `resume`. Without it, the model of `model=…`, else the latest run."
+CKPT_HELP = "As for `resume`, or a model's folder. Without it, the model of `model=…`, else the latest run."
 
 T = TypeVar("T")
 

@@ -3,10 +3,9 @@
 clipft compare runs/first runs/second
 """
 
-from pathlib import Path
 from typing import Any
 
-from clipft.checkpoint.locate import run_at
+from clipft.checkpoint.locate import run_named
 from clipft.commands.call import Call
 from clipft.config.convert import lookup, walk
 from clipft.config.schema import Config
@@ -26,7 +25,7 @@ def run(call: Call) -> None:
     names = call.options.words
     if len(names) < 2:
         raise ConfigError("Name two run folders or more: clipft compare runs/first runs/second")
-    runs = [run_at(Path(name)) for name in names]
+    runs = [run_named(name) for name in names]
     configs, summaries = [from_saved(run.read_config()[0]) for run in runs], [run.summary for run in runs]
     keys = [
         key for key, _, _ in walk(Config) if key != "run.dir" and len({lookup(c, key) for c in configs}) > 1

@@ -32,6 +32,8 @@ class Arguments:
     alpha: float = key(
         1.0, "Blend with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
     )
+    push: str | None = key(None, "Also upload it to this repository of the Hugging Face Hub: OWNER/NAME.")
+    private: bool = key(True, "With `false`, the repository that `push` creates is public.")
 
 
 def run(call: Call) -> None:
@@ -48,6 +50,10 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     if "://" in arguments.out:
         raise ConfigError("out must be a folder on this machine, and not an address.")
 
+    if not (arguments.private or arguments.push):
+        raise ConfigError("private=false has no effect without push=OWNER/NAME.")
+
+    from clipft.exporting import push
     from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export
     from clipft.exporting.exported_model import ExportedModel
@@ -56,9 +62,13 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
 
     out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
     refuse_to_overwrite(out)
+    if arguments.push:
+        push.check_target(arguments.push)
     exported = ExportedModel(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
     cosine = write_export(exported, format, out, check=has_room_to_check(config, exported, format))
     console.say(f"Wrote {out}. {verdict(cosine)}")
+    if arguments.push:
+        console.say(f"Uploaded it to {push.push(out, arguments.push, arguments.private)}")
     return out
 
 

@@ -17,7 +17,7 @@ class Arguments:
     ckpt: str = key(
         "latest",
         "`latest` or `best` (of `run.dir`, else of the newest run under ./runs), "
-        "a run folder or a checkpoint.",
+        "a run folder or a checkpoint, here or in a bucket.",
     )
 
 

@@ -10,7 +10,7 @@ from clipft.config.convert import lookup, replaced
 from clipft.config.model_folders import weights_folder
 from clipft.config.schema import Config, ModelConfig
 from clipft.errors import ConfigError, did_you_mean
-from clipft.util.locations import DEFAULT_SHARDS, absolute_locations, is_remote
+from clipft.util.locations import DEFAULT_SHARDS, HUB_DATA, absolute_locations, is_hub_name, is_remote, redact
 
 LOCATION_KEYS = ("data.train", "data.val", "eval.general")
 METRICS = (
@@ -42,6 +42,9 @@ def finalize(config: Config) -> Config:
     changes = {key: value for key, value in defaults.items() if lookup(config, key) is None}
     if config.data.kind == "shards" and not config.data.train:
         config = replaced(config, {"data.train": (DEFAULT_SHARDS,)})
+    for key in ("data.train", "data.val") if config.data.kind == "hub" else ():
+        names = tuple(HUB_DATA * is_hub_name(each) + each for each in lookup(config, key))
+        config = replaced(config, {key: names})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
     return replaced(config, changes | _absolute_model_paths(config.model))
 
@@ -77,6 +80,11 @@ def _problems(config: Config) -> Iterator[str]:
         (
             not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", config.device),
             f"device={config.device} is not a device. Use auto, cpu, mps, cuda or cuda:N.",
+        ),
+        (
+            redact(config.run.dir or "") != (config.run.dir or "")
+            or re.search(r"://.*\?", config.run.dir or ""),
+            "run.dir cannot hold credentials, which would be saved. Give them in the environment.",
         ),
         (data.val and data.val_fraction, "Give data.val or data.val_fraction, not both."),
         (
@@ -131,7 +139,7 @@ def _problems(config: Config) -> Iterator[str]:
     ]
     rules += [
         (is_remote(lookup(config, key) or ""), f"{key} must be a folder on this machine, and not an address.")
-        for key in ("run.dir", "cache.dir", "memory.offload_dir", "data.image_root")
+        for key in ("cache.dir", "memory.offload_dir", "data.image_root")
     ]
     return (message for broken, message in rules if broken)
 

@@ -73,7 +73,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    kind: Literal["shards", "table", "folder", "demo"] = key(
+    kind: Literal["shards", "table", "folder", "hub", "demo"] = key(
         "shards", "How the training data is stored. `data=` sets it."
     )
     train: tuple[str, ...] = key(
@@ -387,7 +387,9 @@ class ParallelConfig:
 @dataclass(frozen=True)
 class RunConfig:
     dir: str | None = key(
-        None, "The run's folder. The default is `runs/<date-time>-<model>`.", resumable=True
+        None,
+        "The run's folder, or a bucket's URL. The default is `runs/<date-time>-<model>`.",
+        resumable=True,
     )
 
 

@@ -18,7 +18,7 @@ from clipft.data.sources.folder import open_pictures
 from clipft.data.sources.labels import Labeller
 from clipft.data.storage.part import Part, Source
 from clipft.errors import DataError
-from clipft.util.locations import DEFAULT_SHARDS, DEMO, local_path, redact
+from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
 
 MAX_NOTES = 12
 
@@ -119,7 +119,7 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
     forms = [detect.form_of(location, data.kind) for location in locations]
     # A folder that holds tables can be called either.
     is_either = os.path.isdir(locations[0]) and {data.kind, forms[0]} == {"table", "folder"}
-    if data.kind not in forms and not is_either:
+    if data.kind not in forms and not is_either and not locations[0].startswith(HUB_DATA):
         raise DataError(
             f"{redact(locations[0])} is {detect.DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
             f"read. Use data={forms[0]}."

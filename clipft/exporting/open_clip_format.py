@@ -42,12 +42,12 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     )
     load_into(model.eval(), folder / OpenClipSource.weights_file)
     if (spec := exported.source.preprocessing.image).patches:
-        preprocess = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))(spec.patches, spec.size[1])
+        preprocess = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))(
+            spec.patches, spec.size[1]
+        )
     images = [model.encode_image(default_collate([preprocess(picture)])) for picture in comparison.pictures()]
     tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(comparison.CAPTIONS)
-    return comparison.Outputs(
-        torch.cat(images), model.encode_text(tokens), comparison.scale_and_bias(model)
-    )
+    return comparison.Outputs(torch.cat(images), model.encode_text(tokens), comparison.scale_and_bias(model))
 
 
 def _convert(exported: ExportedModel, folder: Path) -> None:

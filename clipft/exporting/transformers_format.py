@@ -70,7 +70,9 @@ def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.O
     )
     tokens.pop("token_type_ids", None)
     pixels = processor(comparison.pictures(), return_tensors="pt")
-    pixels = pixels if exported.source.preprocessing.image.patches else {"pixel_values": pixels["pixel_values"]}
+    pixels = (
+        pixels if exported.source.preprocessing.image.patches else {"pixel_values": pixels["pixel_values"]}
+    )
     features = model.get_image_features(**pixels), model.get_text_features(**tokens)
     image, text = (getattr(output, "pooler_output", output) for output in features)
     return comparison.Outputs(image, text, comparison.scale_and_bias(model))

@@ -51,7 +51,10 @@ def _earlier_weights(model: ModelConfig, path: Path) -> Tensors:
     checkpoint = Checkpoint(path)
     if damage := checkpoint.damage(with_optimizer=False):
         raise ConfigError(f"model.pretrained={path} is damaged: {damage}.")
-    changes: dict[str, Any] = {"model.trust_remote_code": model.trust_remote_code, "model.backend": model.backend}
+    changes: dict[str, Any] = {
+        "model.trust_remote_code": model.trust_remote_code,
+        "model.backend": model.backend,
+    }
     changes |= {"model.name": model.name} if model.backend == "custom" else {}
     return stored_model(replaced(from_saved(checkpoint.state.config), changes), checkpoint).weights()
 
@@ -76,7 +79,10 @@ def tuned_skeleton(config: Config, source: ModelSource) -> Encoder:
 
 
 def keep_to_used_rows(
-    config: Config, encoder: Encoder, used_tokens: Callable[[], np.ndarray | None], checkpoint: Checkpoint | None
+    config: Config,
+    encoder: Encoder,
+    used_tokens: Callable[[], np.ndarray | None],
+    checkpoint: Checkpoint | None,
 ) -> None:
     """A run that began with the whole table goes on with it. Unknown code may read its table directly."""
     is_whole = config.model.runs_own_code or (checkpoint and not (checkpoint.path / TOKEN_ROWS).exists())

@@ -37,7 +37,13 @@ class FeatureCache:
             )
             self.database = database
 
-    def rows(self, inputs: Any, compute: Callable[[Any], Sequence[Tensor]], device: torch.device) -> Tensor:
+    def rows(
+        self,
+        inputs: Any,
+        compute: Callable[[Any], Sequence[Tensor]],
+        device: torch.device,
+        alone: bool = True,
+    ) -> Tensor:
         """Each sample's [rows, width] features, concatenated. Missing ones are computed and stored."""
         is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
         if isinstance(inputs, LazyImages):
@@ -49,7 +55,9 @@ class FeatureCache:
         missing = [key for key in places if key not in found]
         # Rounding on a CPU depends on the batch size. Computing one sample at a time keeps a resume exact
         # even if the cache is lost.
-        groups = [[key] for key in missing] if device.type == "cpu" else [missing] if missing else []
+        groups = (
+            [[key] for key in missing] if alone and device.type == "cpu" else [missing] if missing else []
+        )
         for group in groups:
             with torch.no_grad():
                 computed = compute(inputs[[places[key] for key in group]])

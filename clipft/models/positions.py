@@ -31,7 +31,9 @@ def resized(tensors: Tensors, table: WeightTable, config: ModelConfig, pools_las
         if not stored or stored.shape == shape or not _can_resize(name, stored.shape, shape):
             continue
         if config.image_size if _is_for_images(name) else config.context_length:
-            resize = _resized_grid if _is_for_images(name) else partial(_resized_sequence, pools_last=pools_last)
+            resize = (
+                _resized_grid if _is_for_images(name) else partial(_resized_sequence, pools_last=pools_last)
+            )
             changed[name] = LazyTensor(shape, torch.float32, partial(_read, stored, shape, resize))
     return {**tensors, **changed}
 

@@ -116,7 +116,11 @@ class ModelSource(abc.ABC):
     def base_weights(self) -> Tensors:
         if not self.has_stored_base:
             return {name: LazyTensor.of(tensor) for name, tensor in self._build_seeded().state_dict().items()}
-        if self.earlier and self.read_checkpoint and is_checkpoint(path := Path(self.config.pretrained or "")):
+        if (
+            self.earlier
+            and self.read_checkpoint
+            and is_checkpoint(path := Path(self.config.pretrained or ""))
+        ):
             return self.resized(self.read_checkpoint(path))
         return self.resized(self.pretrained_weights())
 

@@ -1,7 +1,7 @@
 """Train only those rows of a big token table that the captions use.
 
-Token tables have no weight decay, so an optimizer never moves a row that has had no gradient. The rows that can
-have one become a small parameter of their own, and the table is frozen. Files hold the whole table.
+Token tables have no weight decay, so an optimizer never moves a row that has had no gradient. The rows that
+can have one become a small parameter of their own, and the table is frozen. Files hold the whole table.
 """
 
 from dataclasses import dataclass
@@ -39,12 +39,16 @@ class TokenRows:
     ids: Tensor  # the token of each row
 
     @classmethod
-    def split_off(cls, weights: WeightTable, table: str, used: np.ndarray, earlier: np.ndarray) -> "TokenRows":
+    def split_off(
+        cls, weights: WeightTable, table: str, used: np.ndarray, earlier: np.ndarray
+    ) -> "TokenRows":
         """The `earlier` rows of a checkpoint keep their places, and so their optimizer state."""
         module: Any = weights.slots[table][0]
         free = np.setdiff1d(np.arange(module.num_embeddings), [*earlier, *{module.padding_idx} - {None}])
         is_used = np.isin(free, used)
-        ids = torch.from_numpy(np.concatenate([earlier, free[is_used], free[~is_used][: -is_used.sum() % _MULTIPLE]]))
+        ids = torch.from_numpy(
+            np.concatenate([earlier, free[is_used], free[~is_used][: -is_used.sum() % _MULTIPLE]])
+        )
         places = torch.full((module.num_embeddings,), -1)
         places[ids] = torch.arange(len(ids))
         module.register_buffer("places", places, persistent=False)

@@ -18,7 +18,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from clipft.reporting.in_python import notebook, worded
+
 PLAIN_LINE_SECONDS = 10.0
+_REDRAW_SECONDS = 0.5
 
 # Control characters, text-direction overrides, and the surrogates of undecodable file names.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -82,12 +85,15 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(n=1, detail="")`. Shows a bar in a terminal, and otherwise occasional lines."""
+    """Yields `advance(n=1, detail="")`. Shows a bar in a terminal or a notebook, and else some lines."""
     if not is_first_rank() or _live:
         yield lambda n=1, detail="": None
     elif sys.stdout.isatty():
         with _bar(escape(description), total, done) as advance:
             yield advance
+    elif notebook():
+        with contextlib.closing(_NotebookBar(description, total, done)) as bar:
+            yield bar
     else:
         yield _PlainLines(description, total, done)
 
@@ -157,6 +163,35 @@ class _PlainLines:
             say(f"{self.description} {count}  {detail}".rstrip())
 
 
+class _NotebookBar:
+    """Plain HTML, which needs no widgets. Like the lines, it stays away from short and silent jobs."""
+
+    def __init__(self, description: str, total: int | None, done: int) -> None:
+        self.description, self.total, self.done, self.detail = description, total, done, ""
+        self.due = time.monotonic() + 2 * _REDRAW_SECONDS
+        self.handle: Any = None
+
+    def __call__(self, n: int = 1, detail: str = "") -> None:
+        self.done, self.detail = self.done + n, detail or self.detail
+        if time.monotonic() >= self.due or (detail and not self.handle):
+            self._draw()
+
+    def close(self) -> None:
+        if self.handle:
+            self._draw()
+
+    def _draw(self) -> None:
+        from IPython.display import DisplayHandle
+
+        bar = f'<progress value="{self.done}" max="{self.total}"></progress>' if self.total else ""
+        count = f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
+        page = {"text/html": f"{escape_html(self.description)} {bar} {count} {escape_html(self.detail)}"}
+        page["text/plain"] = escape(f"{self.description} {count}  {self.detail}")
+        show = self.handle.update if self.handle else (handle := DisplayHandle()).display
+        show(page, raw=True)
+        self.handle, self.due = self.handle or handle, time.monotonic() + _REDRAW_SECONDS
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -170,5 +205,5 @@ def _console(stderr: bool) -> Console:
 
 def _print(text: str, style: str, stderr: bool) -> None:
     console = _console(stderr)
-    printable = escape(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    printable = escape(worded(text)).encode(console.encoding, "backslashreplace").decode(console.encoding)
     console.print(Text(printable, style), soft_wrap=True)

@@ -13,12 +13,19 @@ from clipft.reporting.console import escape_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
 from clipft.reporting.report_examples import example_sections, table
 from clipft.reporting.score_table import score_name, score_rows
+from clipft.reporting.verdict_text import headline
 from clipft.util.files import read_json, replacing
 from clipft.util.units import GIB, format_bytes, format_seconds
 
 EXAMPLES = "examples.json"
 _SKIPS_SHOWN = 200
 _CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
+_IN_A_NOTEBOOK = (
+    ".clipft figure {display: inline-block; width: 20em; max-width: 100%; margin: 0 1em 1em 0} "
+    ".clipft text {font-size: 16px; fill: currentColor} .clipft circle {fill: #3b82f6} "
+    ".clipft polyline {fill: none; stroke: #3b82f6; stroke-width: 2} .clipft .grid {stroke: #8884} "
+    ".clipft .limit {stroke: #ea580c; stroke-dasharray: 6 4}"
+)
 
 
 def write_report(
@@ -55,6 +62,22 @@ def write_report(
     ]
     with replacing(folder / "report.html") as temporary:
         temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
+
+
+class Summary(dict[str, Any]):
+    """What `summary.json` holds. A notebook shows it as the verdict and the curves."""
+
+    def _repr_html_(self) -> str:
+        said = (
+            headline(self)
+            if self.get("verdict")
+            else f"No verdict. The run is {self['status'].replace('_', ' ')}."
+        )
+        charts = _charts(Path(self["run_dir"]), self) if "metric" in self else ""
+        return (
+            f'<div class="clipft"><style>{_IN_A_NOTEBOOK}</style><p><b>{escape_html(said)}</b></p>{charts}'
+            f"<p>The report is {escape_html(Path(self['run_dir']) / 'report.html')}</p></div>"
+        )
 
 
 def _charts(folder: Path, summary: Mapping[str, Any]) -> str:

@@ -25,14 +25,17 @@ def verdict_lines(
         ]
     if not summary["verdict"]:
         return [f"There is no verdict, since only one end of the run was scored. Run: {evaluate}"]
+    return [headline(summary), *_doubts(summary), *_advice(config, summary, best_score)]
+
+
+def headline(summary: Mapping[str, Any]) -> str:
     metric, change = summary["metric"], summary["change"]
     before, after = (summary[when][metric] for when in ("before", "after"))
     low, high = change["interval"]
-    headline = (
+    return (
         f"{summary['verdict'].capitalize()}: {score_name(metric)} went from {before:.3f} to {after:.3f}, "
         f"a change of {change['value']:+.3f} (95% interval {low:+.3f} to {high:+.3f})."
     )
-    return [headline, *_doubts(summary), *_advice(config, summary, best_score)]
 
 
 def _doubts(summary: Mapping[str, Any]) -> Iterator[str]:

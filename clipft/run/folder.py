@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from clipft.checkpoint.bucket import Bucket, is_bucket
 from clipft.checkpoint.fit_record import FIT
-from clipft.checkpoint.run_folder import RunFolder
+from clipft.checkpoint.mirror import Mirror
+from clipft.checkpoint.run_folder import OWN_DATA, RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import LogConfig
 from clipft.errors import ConfigError
@@ -20,6 +22,7 @@ from clipft.reporting import console
 from clipft.reporting.journal import METRICS, Journal, carry_over, read_lines
 from clipft.reporting.report import EXAMPLES
 from clipft.reporting.trackers import Trackers
+from clipft.run.placing import folder_for, refuse_if_used
 from clipft.run.request import Request, after_restart
 from clipft.util import files
 
@@ -80,13 +83,16 @@ def open_journal(
 
 
 def _lock(request: Request, stack: contextlib.ExitStack) -> RunFolder:
-    if named := request.config.run.dir:
-        run = RunFolder(Path(named).expanduser().absolute())
-    else:
-        run = RunFolder.named_after(request.config.model.name or "")
+    run, named = folder_for(request.config), request.config.run.dir
     stack.enter_context(run.locked())
-    if not _is_in_place(request, run):
-        run.refuse_if_used()
+    if not (is_in_place := _is_in_place(request, run)):
+        refuse_if_used(run, named)
+        if request.origin and request.origin.run and (data := request.origin.run.path / OWN_DATA).is_dir():
+            _link_folder(data, run.path / OWN_DATA)
+    if named and is_bucket(named):
+        Bucket(named).mark()
+    if bucket := Bucket.of(run):
+        stack.enter_context(Mirror(run, bucket, request.config.checkpoint.keep, is_in_place))
     return run
 
 
@@ -101,14 +107,18 @@ def _bring_along(checkpoint: Path, earlier: RunFolder, run: RunFolder, step: int
     if best in earlier.checkpoints() and best <= step:
         sources[best] = earlier.checkpoint_path(best)
     for number, source in sources.items():
-        with files.replacing(run.checkpoint_path(number)) as target:
-            for file in filter(Path.is_file, source.rglob("*")):
-                _link_or_copy(file, target / file.relative_to(source))
+        _link_folder(source, run.checkpoint_path(number))
     if best in sources:
         run.note(best_step=best)
     for name in (EXAMPLES, RANKS):
         # Written even if empty, since a start that failed in this folder may have left another model's.
         files.write_json(run.path / name, files.read_json(earlier.path / name) if earlier != run else {})
+
+
+def _link_folder(source: Path, path: Path) -> None:
+    with files.replacing(path) as target:
+        for file in filter(Path.is_file, source.rglob("*")):
+            _link_or_copy(file, target / file.relative_to(source))
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -99,7 +99,10 @@ def prepare(
     with group.together():
         optimizer = build_optimizer(config, encoder, work, plan, strategy, stack)
     average = MovingAverage(config.train.ema, encoder, strategy) if config.train.ema else None
-    suspects, left_out = Suspects(), build.left_to_the_base(config, encoder) if state.leaves_out_frozen else ()
+    suspects, left_out = (
+        Suspects(),
+        build.left_to_the_base(config, encoder) if state.leaves_out_frozen else (),
+    )
     stateful: dict[str, Stateful] = {
         WEIGHTS: build.TrainedWeights(encoder, strategy, set(left_out)),
         OPTIMIZER: optimizer,

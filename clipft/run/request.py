@@ -8,12 +8,13 @@ from pathlib import Path
 
 from clipft.checkpoint.fit_record import FitRecord
 from clipft.checkpoint.format import Checkpoint
-from clipft.checkpoint.locate import Origin, locate, run_at, runs_to_restart
+from clipft.checkpoint.locate import Origin, locate, run_named, runs_to_restart
+from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config import saved
 from clipft.config.checks import finalize, idle_settings
 from clipft.config.compose import Overrides
 from clipft.config.convert import replaced
-from clipft.config.model_folders import model_in, weights_folder
+from clipft.config.model_folders import backend_of, model_in, weights_folder
 from clipft.config.recipes import as_overrides, with_recipe
 from clipft.config.schema import Config, MemoryConfig
 from clipft.errors import ConfigError
@@ -60,10 +61,14 @@ def _with_model_in(folder: Path, config: Config, is_named: bool) -> Config:
     (backend, name), model = model_in(folder), config.model
     if is_named and model.name:
         if backend != model.backend:
-            raise ConfigError(f"{folder} holds a model for {backend}, which {model.name} is not. Leave out model=.")
+            raise ConfigError(
+                f"{folder} holds a model for {backend}, which {model.name} is not. Leave out model=."
+            )
         return config
     if backend == "custom" and not model.trust_remote_code:
-        raise ConfigError(f"{folder} needs the code of {name}. If you trust it, add model.trust_remote_code=true.")
+        raise ConfigError(
+            f"{folder} needs the code of {name}. If you trust it, add model.trust_remote_code=true."
+        )
     return replaced(config, {"model.backend": backend, "model.name": name})
 
 
@@ -94,7 +99,7 @@ def for_resume(ckpt: str, overrides: Overrides) -> Request:
     started, run_dir = time.time(), overrides.touched.get("run.dir")
     origin = locate(ckpt, run_dir, with_optimizer=True)
     before, withheld = _last_launched(origin)
-    config = saved.for_resume(before, withheld, overrides)
+    config = saved.for_resume(_with_own_data(before, origin), withheld, overrides)
     for doubt in overrides.doubts:
         console.warn(doubt)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})
@@ -110,6 +115,8 @@ def for_resume(ckpt: str, overrides: Overrides) -> Request:
 
 def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -> Request:
     """A checkpoint's model, or with no `ckpt` the model that the overrides name."""
+    if ckpt and backend_of(Path(ckpt).expanduser()):
+        ckpt, overrides = None, replace(overrides, values=overrides.values | {"model.pretrained": ckpt})
     touched = overrides.touched
     is_folder = Path(touched.get("model.pretrained") or "none").expanduser().is_dir()
     if ckpt is None and (is_folder or any(key in touched for key in ("model.name", "model.backend"))):
@@ -121,10 +128,19 @@ def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -
         )
     plain, withheld = origin.saved_config()
     # The run's budgets still hold; its device and its memory settings say nothing about this job.
-    fresh, trained = Config(), saved.from_saved(plain)
+    fresh, trained = Config(), _with_own_data(saved.from_saved(plain), origin)
     budgets = MemoryConfig(budget=trained.memory.budget, host_budget=trained.memory.host_budget)
     before = replace(trained, device=fresh.device, precision=fresh.precision, memory=budgets)
     return Request(saved.for_inference(before, withheld, overrides, reads_data=reads_data), origin)
+
+
+def _with_own_data(config: Config, origin: Origin) -> Config:
+    """Data that belongs to a run has moved with it."""
+    for name in ("train", "val") if origin.run else ():
+        places, own = getattr(config.data, name), origin.run and origin.run.path / OWN_DATA / name
+        if len(places) == 1 and places[0].endswith(f"/{OWN_DATA}/{name}") and own and own.is_dir():
+            config = replaced(config, {f"data.{name}": (str(own),)})
+    return config
 
 
 def _last_launched(origin: Origin) -> tuple[Config, list[str]]:
@@ -168,8 +184,9 @@ def after_restart(request: Request) -> Request:
 
 def _continuing(request: Request, folder: str) -> Request | None:
     """None if that folder holds another training."""
-    config, fit = request.config, FitRecord.read(Path(folder).expanduser()) if request.fit else None
-    begun = saved.from_saved(run_at(Path(folder)).read_config()[0])
+    run = run_named(folder)
+    config, fit = request.config, FitRecord.read(run.path) if request.fit else None
+    begun = saved.from_saved(run.read_config()[0])
     if fit and fit.chosen and not request.checkpoint:
         config = with_recipe(config, fit.fixed, fit.chosen)
     is_same_fit = bool(fit and request.fit and fit.typed == request.fit.typed)
@@ -179,7 +196,7 @@ def _continuing(request: Request, folder: str) -> Request | None:
     )
     if not (is_same_fit or (is_same_data and saved.is_same_training(begun, config))):
         return None
-    origin = locate("latest", folder, with_optimizer=True)
+    origin = locate("latest", str(run.path), with_optimizer=True)
     config = config if origin.checkpoint else request.config
-    changes = {"run.dir": str(run_at(Path(folder)).path), "data.reader_version": begun.data.reader_version}
+    changes = {"run.dir": str(run.path), "data.reader_version": begun.data.reader_version}
     return replace(request, config=replaced(config, changes), origin=origin, fit=fit or request.fit)

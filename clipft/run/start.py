@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from clipft.checkpoint.bucket import Bucket
+from clipft.checkpoint.mirror import Mirror
 from clipft.parallel.job import Job
 from clipft.parallel.local import run_ranks
 from clipft.reporting import console
@@ -18,6 +20,9 @@ def start(request: Request) -> dict[str, Any]:
             f"This run has already finished, at step {steps}; its model is in {run.path / 'model'}.\n"
             f"To extend it: clipft resume ckpt={run.path} {longer}   (or a higher train.epochs)"
         )
+        if bucket := Bucket.of(run):  # its last upload may have failed
+            with run.locked(), Mirror(run, bucket, request.config.checkpoint.keep, is_resumed=True):
+                pass
         return run.summary
     procs = request.config.parallel.procs
     if procs > 1 and Job.from_environment().world == 1:

@@ -30,6 +30,10 @@ def snapshot(name: str, patterns: tuple[str, ...], revision: str | None, kind: s
     """Cached, so that a run keeps to one revision and does not wait for the hub at every save."""
     return Path(
         huggingface_hub.snapshot_download(
-            name, repo_type=kind, revision=revision, allow_patterns=list(patterns), tqdm_class=_DelayedProgressBar
+            name,
+            repo_type=kind,
+            revision=revision,
+            allow_patterns=list(patterns),
+            tqdm_class=_DelayedProgressBar,
         )
     )

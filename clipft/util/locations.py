@@ -13,6 +13,7 @@ from clipft.errors import DataError
 
 DEMO = "demo"
 DEFAULT_SHARDS = "shards"
+HUB_DATA = "hf://datasets/"
 MAX_EXPANSION = 1_000_000
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+://)(?:[^/\s]*@)?(?P<rest>[^?\s]*)(?:\?\S*)?")
@@ -24,6 +25,12 @@ def is_command(location: str) -> bool:
 
 def is_remote(location: str) -> bool:
     return is_command(location) or (bool(_URL.match(location)) and not location.startswith("file://"))
+
+
+def is_hub_name(location: str) -> bool:
+    """Like `owner/name`, where there is no such path, and no folder `owner` in which it could be a slip."""
+    is_name = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[^/]+)?(/[\w./=-]*)?", location, re.ASCII)
+    return bool(is_name) and not os.path.exists(location.partition("/")[0])
 
 
 def redact(location: str) -> str:

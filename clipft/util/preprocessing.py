@@ -33,7 +33,9 @@ class ImageSpec:
     crop_offset: Literal["round", "floor"] = "round"
 
     @classmethod
-    def of_patches(cls, count: int, patch: int, mean: tuple[float, ...], std: tuple[float, ...], interpolation: Any) -> "ImageSpec":
+    def of_patches(
+        cls, count: int, patch: int, mean: tuple[float, ...], std: tuple[float, ...], interpolation: Any
+    ) -> "ImageSpec":
         return cls(((count + 1) * patch, patch), mean, std, "patches", interpolation)
 
     @property

@@ -40,7 +40,28 @@ def test_validation_takes_its_own_split_and_a_key_overrides(name, cache):
         read(location, cache, split=("spring",))
 
 
-WORDS = "train test 007 None café 猫 a,b \"quoted\" it's <b> ${x} {} 12/3 photo.jpg #1 [x] \\n ; | dog".split(" ")
+WORDS = [
+    "train",
+    "test",
+    "007",
+    "None",
+    "café",
+    "猫",
+    "a,b",
+    '"quoted"',
+    "it's",
+    "<b>",
+    "${x}",
+    "{}",
+    "12/3",
+    "photo.jpg",
+    "#1",
+    "[x]",
+    "\\n",
+    ";",
+    "|",
+    "dog",
+]
 
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)

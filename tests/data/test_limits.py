@@ -59,7 +59,11 @@ PAST_A_LIMIT = {
     "deep line": ("t.jsonl", lambda: '{"a":' * 50_000, f"limit of {MAX_NESTING} levels"),
     "deep xml": ("t.xml", lambda: "<a>" * 50_000, f"limit of {MAX_NESTING} levels"),
     "long cell": ("t.json", lambda: json.dumps([{"text": "x" * (MAX_CELL_BYTES + 1)}]), "limit of 16 MiB"),
-    "long line": ("t.csv", lambda: "image,caption\na.jpg," + "x" * MAX_TEXT_BYTES, "line 2, is past the limit"),
+    "long line": (
+        "t.csv",
+        lambda: "image,caption\na.jpg," + "x" * MAX_TEXT_BYTES,
+        "line 2, is past the limit",
+    ),
     "deep yaml": ("experiment/e.yaml", lambda: "a: " + "[" * 50_000, "limit of 20 levels"),
     "yaml aliases": (
         "experiment/e.yaml",
@@ -83,7 +87,9 @@ def test_past_a_limit_the_refusal_is_quick_and_names_it(case):
 
 def test_below_the_limit_a_long_cell_takes_linear_time_and_costs_only_its_row():
     def seconds(length):
-        put("t.json", json.dumps([{"image": "0.jpg", "text": 'x"' * length}, {"image": "1.jpg", "text": "y"}]))
+        put(
+            "t.json", json.dumps([{"image": "0.jpg", "text": 'x"' * length}, {"image": "1.jpg", "text": "y"}])
+        )
         began = time.process_time()
         assert len(list(json_rows("t.json", "[", DataConfig(), []))) == 2
         return time.process_time() - began

@@ -24,7 +24,9 @@ def table():
 @pytest.mark.parametrize("name", ["train", "fit", "inspect", "pack"])
 def test_each_command_shows_the_reading(name, table, command, capsys):
     words = [*TRAIN, "data=table", f"data.train={table}", *["tune=full", "optim.lr=1e-4"] * (name == "fit")]
-    assert command(name, *([f"src={table}", "out=packed", "data.workers=0"] if name == "pack" else words)) == 0
+    assert (
+        command(name, *([f"src={table}", "out=packed", "data.workers=0"] if name == "pack" else words)) == 0
+    )
     said = capsys.readouterr()
     for line in (
         f"12 samples from {Path(table).absolute()}, a table",

@@ -46,7 +46,9 @@ def observe(folder, cache, form):
     for number, letters in enumerate(["abc", "de", "fgh", "i", "jkl"]):
         write(folder / f"first/{number}.tar", compress(shard(letters)))
     write(folder / "second/0.tar", shard("vwxyz"))
-    data = DataConfig(train=(str(folder / "first"), str(folder / "second")), reader_version=1, **OPTIONS[form])
+    data = DataConfig(
+        train=(str(folder / "first"), str(folder / "second")), reader_version=1, **OPTIONS[form]
+    )
     dataset = open_datasets(data, cache, SEED).train
     batches = train(dataset, epochs=2, batch_size=4, seed=SEED)
     slots = itertools.islice(dataset.shuffled(SEED, Position()), 2 * dataset.size)

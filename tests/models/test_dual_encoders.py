@@ -39,7 +39,9 @@ def test_a_step_in_chunks_gives_the_librarys_gradient(family):
         images = np.stack([np.asarray(evaluation_view(picture, inputs.image)) for picture in PICTURES])
         loss, ours = step_gradients(step, replace(random_batch(source), images=images))
         is_tuned = isinstance(step.encoder.text, TextTower)
-    model, image, text = zoo.through_its_library(zoo.folder(family), PICTURES, CAPTIONS, inputs.context_length)
+    model, image, text = zoo.through_its_library(
+        zoo.folder(family), PICTURES, CAPTIONS, inputs.context_length
+    )
     if family == "align":
         model.logit_scale = torch.nn.Parameter(-model.temperature.detach().log())
     scale, bias = model.logit_scale.exp(), getattr(model, "logit_bias", None)
@@ -113,7 +115,9 @@ def test_the_end_token_is_pooled_though_tokens_were_added():
 def test_remote_code_for_an_older_transformers_names_the_version(capsys):
     code = Path(shutil.copytree(zoo.folder("remote"), "older")) / "remote_code.py"
     code.write_text("from transformers.models.clip.modeling_clip import clip_loss\n" + code.read_text())
-    assert cli("export", "model=transformers", "model.name=older", "model.trust_remote_code=true", "out=o") == 2
+    assert (
+        cli("export", "model=transformers", "model.name=older", "model.trust_remote_code=true", "out=o") == 2
+    )
     assert 'pip install "transformers>=4.56,<5"' in capsys.readouterr().err
 
 
@@ -126,7 +130,11 @@ def test_what_is_no_dual_encoder_is_refused_by_its_config_alone(capsys):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("CLAP-HTSAT-tiny", "sound"), ("naflexgenlip_test", "only writes"), ("mammut2_ViT-B-32", "one text tower")],
+    [
+        ("CLAP-HTSAT-tiny", "sound"),
+        ("naflexgenlip_test", "only writes"),
+        ("mammut2_ViT-B-32", "one text tower"),
+    ],
 )
 def test_open_clips_other_kinds_are_refused_with_the_reason(name, reason, capsys):
     assert cli("export", "model=open-clip", f"model.name={name}", "model.pretrained=null", "out=out") == 2

@@ -24,7 +24,9 @@ def stored(*words):
 
 
 def texts(model, captions):
-    return model.encoder(torch.device("cpu"))(Chunk(tokens=model.source.preprocessing.tokenize(captions))).text
+    return model.encoder(torch.device("cpu"))(
+        Chunk(tokens=model.source.preprocessing.tokenize(captions))
+    ).text
 
 
 @pytest.mark.parametrize("family", ["vit", "clip", "coca", "metaclip_2", "chinese_clip", "altclip"])
@@ -79,7 +81,14 @@ def test_at_248_tokens_a_model_learns_what_comes_after_token_77():
     for colour in ("red", "green", "blue", "yellow"):
         Image.new("RGB", (32, 32), colour).save(f"set/{colour}.png")
         Path(f"set/{colour}.txt").write_text("a plain tile " * 40 + colour)
-    words = "model=open-clip", "model.name=local-dir:.", "data=folder", "data.train=set", "data.val=set", *ON_CPU
+    words = (
+        "model=open-clip",
+        "model.name=local-dir:.",
+        "data=folder",
+        "data.train=set",
+        "data.val=set",
+        *ON_CPU,
+    )
     for length in (77, 248):
         more = f"model.context_length={length}", "train.steps=80", "optim.lr=5e-3", f"run.dir={length}"
         assert cli("train", *words, *more) == 0

@@ -29,7 +29,9 @@ def read(path):
 
 def scripted(path):
     with warnings.catch_warnings(action="ignore"):
-        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Sequential(torch.nn.BatchNorm1d(4))).half()
+        model = torch.nn.Sequential(
+            torch.nn.Linear(3, 4), torch.nn.Sequential(torch.nn.BatchNorm1d(4))
+        ).half()
         model[0].weight = torch.nn.Parameter(torch.randn(3, 4).half().T)
         torch.jit.script(model).save(path)
     return model.state_dict()
@@ -74,7 +76,9 @@ def test_torchscript_gives_its_weights_without_being_loaded(monkeypatch):
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_what_older_trainers_saved_beside_the_weights_is_passed_over(is_zip):
     extras = {"lr": np.float64(0.1), "losses": np.ones(3), "args": argparse.Namespace(epochs=3)}
-    torch.save({"state_dict": {"a": torch.ones(2)}, **extras}, "old.pt", _use_new_zipfile_serialization=is_zip)
+    torch.save(
+        {"state_dict": {"a": torch.ones(2)}, **extras}, "old.pt", _use_new_zipfile_serialization=is_zip
+    )
     torch.testing.assert_close(read("old.pt"), {"a": torch.ones(2)})
 
 
@@ -93,7 +97,11 @@ def test_an_earlier_run_gives_its_model_and_its_weights(family, inner):
 
 @pytest.mark.parametrize(
     ("family", "words", "told"),
-    [("custom", [], "trust_remote_code"), ("remote", [], "trust_remote_code"), ("clip", ["model=tiny"], "model=")],
+    [
+        ("custom", [], "trust_remote_code"),
+        ("remote", [], "trust_remote_code"),
+        ("clip", ["model=tiny"], "model="),
+    ],
 )
 def test_an_earlier_run_brings_no_code_and_fits_no_other_library(family, words, told, capsys):
     assert cli("export", *words, f"model.pretrained={zoo.trained(family)}", "out=out") == 2
@@ -107,7 +115,11 @@ def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
     others = ["model.fp16.safetensors", "pytorch_model.bin", "open_clip_pytorch_model.bin", "onnx/model.onnx"]
     others += ["open_clip_model.safetensors", "model.safetensors"]
     files = dict.fromkeys(others, b"another") | files
-    words = ["model=transformers", "model.name=a/b"] if family == "clip" else ["model=open-clip", "model.name=hf-hub:a/b"]
+    words = (
+        ["model=transformers", "model.name=a/b"]
+        if family == "clip"
+        else ["model=open-clip", "model.name=hf-hub:a/b"]
+    )
     with HubServer({"a/b@v1": files, "a/b@main": dict.fromkeys(files, b"newer")}) as hub:
         process = processes.fresh("export", *words, "model.revision=v1", "out=out", env=hub.environment)
     assert process.returncode == 0, process.stderr

@@ -28,7 +28,10 @@ def data():
 
 @pytest.mark.parametrize(
     "words",
-    [(), ("memory.chunk_size=1", "memory.offload=disk", "train.ema=0.5", "train.blend=0.5", "data.val=train")],
+    [
+        (),
+        ("memory.chunk_size=1", "memory.offload=disk", "train.ema=0.5", "train.blend=0.5", "data.val=train"),
+    ],
 )
 def test_the_result_is_dense_adamws_and_a_resume_is_exact(words, monkeypatch):
     assert cli("train", *RUN, *words, "run.dir=dense") == 0

@@ -256,7 +256,11 @@ def _dual_encoder(path, family):
     if family in ("chinese_clip", "altclip", "dual", "align"):
         text |= still | ({"project_dim": 16} if family == "altclip" else {})
     if family == "dual":
-        kind, text, vision = "vision-text-dual-encoder", text | {"model_type": "bert"}, vision | {"model_type": "vit"}
+        kind, text, vision = (
+            "vision-text-dual-encoder",
+            text | {"model_type": "bert"},
+            vision | {"model_type": "vit"},
+        )
         processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
     if family == "align":
         vision = {"image_size": 32, "kernel_sizes": [3, 3], "in_channels": [32, 8], "out_channels": [8, 16]}
@@ -265,8 +269,15 @@ def _dual_encoder(path, family):
         more = {"projection_dim": 16, "temperature_init_value": 0.5, "initializer_range": 0.3}
         vision["initializer_range"] = 0.3
         sizes = {"size": {"height": 40, "width": 40}, "crop_size": {"height": 32, "width": 32}}
-        options = {"rescale_offset": True, "rescale_factor": 1 / 127.5, "do_normalize": False, "include_top": False}
-        processor = transformers.EfficientNetImageProcessor(do_center_crop=True, resample=2, **sizes, **options)
+        options = {
+            "rescale_offset": True,
+            "rescale_factor": 1 / 127.5,
+            "do_normalize": False,
+            "include_top": False,
+        }
+        processor = transformers.EfficientNetImageProcessor(
+            do_center_crop=True, resample=2, **sizes, **options
+        )
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **more)
     for part in (_with_noise(transformers.AutoModel.from_config(config)), tokenizer, processor):
         part.save_pretrained(path)
@@ -283,7 +294,9 @@ def _gemma_tokenizer():
 def through_its_library(path, pictures, captions, length):
     """The model in a folder, and its embeddings, with nothing of clipft's."""
     model = transformers.AutoModel.from_pretrained(path, use_kernels=False).eval()
-    pixels = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(pictures, return_tensors="pt")
+    pixels = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(
+        pictures, return_tensors="pt"
+    )
     options = {"padding": "max_length", "truncation": True, "max_length": length, "return_tensors": "pt"}
     tokens = transformers.AutoTokenizer.from_pretrained(path)(captions, **options)
     outputs = model.get_image_features(**pixels), model.get_text_features(**tokens)

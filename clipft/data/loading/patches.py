@@ -9,7 +9,9 @@ from PIL import Image
 from clipft.util.preprocessing import ImageSpec
 
 
-def as_patches(image: Image.Image, spec: ImageSpec, area: float = 1.0, rng: random.Random | None = None) -> Image.Image:
+def as_patches(
+    image: Image.Image, spec: ImageSpec, area: float = 1.0, rng: random.Random | None = None
+) -> Image.Image:
     """With `rng`, a random crop of the same shape and of this share of the area."""
     patch, (rows, columns) = spec.size[1], _grid(image.height, image.width, spec)
     across, down = (side * math.sqrt(area) for side in image.size)

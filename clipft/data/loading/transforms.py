@@ -40,7 +40,9 @@ def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image
     """
     if spec.patches:
         rng = random.Random(seed)
-        return as_patches(as_viewed(image), spec, CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random(), rng)
+        return as_patches(
+            as_viewed(image), spec, CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random(), rng
+        )
     exif_orientation = orientation(image)
     width, height = spec.size if exif_orientation >= 5 else spec.size[::-1]
     full_width, full_height = image.size

@@ -23,7 +23,7 @@ def splits_of(folders: Collection[Folder]) -> dict[Folder, str]:
 
 def classes_of(folders: Collection[Folder], split_of: dict[Folder, str]) -> dict[Folder, str]:
     """Within a split, classes begin at the first level where the images' paths differ."""
-    classes = {}
+    classes: dict[Folder, str] = {}
     for split in set(split_of.values()) or {""}:
         own = [folder for folder in folders if split_of.get(folder, "") == split]
         depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*own, strict=False))))

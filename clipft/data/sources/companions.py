@@ -181,6 +181,10 @@ def _parse_json(text: str, options: Options, where: str) -> Companion:
         return Companion(captions=texts_in(value) if isinstance(value, str | list) else ())
     if (version := value.get(PACKED_FIELD)) is not None and version != PACKED_VERSION:
         return Companion(problem=f"it is packed in format {version}, which needs a newer clipft", packed=True)
+    if version and "problem" in value:  # of an item that could not be stored
+        return Companion(
+            problem=str(value["problem"]), packed=True, split="".join(texts_in(value.get("split")))
+        )
     named = [suffix for suffix in options.captions if not suffix.endswith("json")]
     if not named and (candidates := _caption_candidates(value, options)):
         readings = [Reading(names, f"'{names[0]}'", {"data.caption_key": names}) for names in candidates]

@@ -13,6 +13,7 @@ from clipft.data.sources.cells import image_in
 from clipft.data.sources.choice import Reading, Role, choose
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.folder import open_folder
+from clipft.data.sources.hub import HubFolder
 from clipft.data.sources.labels import NamedClasses
 from clipft.data.sources.listing import holds_images, walk
 from clipft.data.sources.remote import open_remote_shards
@@ -31,6 +32,7 @@ DESCRIPTIONS = {
     "shards": "a set of tar shards",
     "table": "a table",
     "folder": "a folder of images",
+    "hub": "a data set on the Hub",
     "demo": "the demo's held-out set",
 }
 
@@ -39,6 +41,8 @@ def form_of(location: str, kind: str) -> str:
     """`kind` decides only for a folder that holds both images and tar files."""
     if location == DEMO:
         return "demo"
+    if HubFolder.at(location):
+        return "hub"
     if is_remote(location):
         if is_table_name(redact(location)):
             raise DataError(f"{redact(location)} is a remote table. Download it: only shards can be remote.")
@@ -56,6 +60,8 @@ def open_location(location: str, data: DataConfig, cache: CacheConfig, role: Rol
     if form == "demo":
         return Source([DemoPart(held_out=True)], description="generated pictures")
     paths, where = expand(location), redact(location)
+    if hub := HubFolder.at(location):
+        return _open_hub(hub, data, cache, role, where)
     if form == "shards":
         source = (open_remote_shards if is_remote(location) else open_shards)(paths, data, cache, role)
         source.findings.uses("data.partial_shards", "data.shuffle_shards")
@@ -66,6 +72,24 @@ def open_location(location: str, data: DataConfig, cache: CacheConfig, role: Rol
     source.parts = splits.select_rows(source.parts, data, role, where, source.findings)
     if "data.class_names" in source.findings.used_keys and not (data.is_version_1 or is_remote(location)):
         source.parts = _with_class_names(source, paths[0], data)
+    return source
+
+
+def _open_hub(hub: HubFolder, data: DataConfig, cache: CacheConfig, role: Role, where: str) -> Source:
+    """Of Parquet files and shards, only those of the chosen subset and split are fetched."""
+    names, findings = hub.names, Findings()
+    tables = [hub.url + name for name in names if name.endswith(".parquet") and "metadata." not in name]
+    if shards := [hub.url + name for name in names if is_shard_name(name)]:
+        source = open_remote_shards(shards, data, cache, role)
+    elif tables and sum(map(is_image_name, names)) <= _FEW_IMAGES:
+        chosen = splits.select_files(_one_subset(tables, role, where, findings), data, role, where, findings)
+        root = hub.download(names := [url.removeprefix(hub.url) for url in chosen])
+        source = Source([open_table(str(root / name), data, cache) for name in names], findings=findings)
+    else:
+        return open_location(str(hub.download() / hub.inner), data, cache, role)
+    source.description = f"{where}, {DESCRIPTIONS['hub']}"
+    _gather_findings(source)
+    source.parts = splits.select_rows(source.parts, data, role, where, source.findings)
     return source
 
 

@@ -66,7 +66,8 @@ class _Subfolders(ImageRoot):
     @classmethod
     def of(cls, folder: str) -> "_Subfolders | None":
         """None where two images share a name, as pictures and their masks do."""
-        folders, stems, owners = [], array("q"), array("I")
+        folders: list[str] = []
+        stems, owners = array("q"), array("I")
         for listing in walk(folder):
             stems.extend(hash(os.path.splitext(name)[0]) for name in listing.images)
             owners.extend([len(folders)] * (len(stems) - len(owners)))

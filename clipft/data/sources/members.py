@@ -147,16 +147,21 @@ def _record(
     images = [suffix for suffix, content in group.items() if content.image]
     offset, size, digest = 0, 0, 0
     try:
-        suffix = only(chosen(images, [options.image]) if options.image else images, "image", where)
+        packed = (
+            None if options.is_version_1 else next((each for each in group.values() if each.packed), None)
+        )
+        suffix = only(
+            chosen(images, [options.image]) if options.image and not packed else images, "image", where
+        )
         if suffix is None:
-            raise BadSample(f"there is no image, only {', '.join(group)}")
+            raise BadSample((packed and packed.problem) or f"there is no image, only {', '.join(group)}")
         for other in (other for other in images if other != suffix):
             findings.pass_over(f".{other} files")
         offset, size, digest = group[suffix].image or (0, 0, 0)
         others = {name: member for name, member in group.items() if name not in images}
         captions, labels, negatives = annotations_of(others, options, where, findings)
         labels, problem = labels if options.multi_label else labels[:1], group[suffix].problem
-        return make_record(key, [offset, size], digest, captions, labels, problem and str(problem), negatives)
+        return make_record(key, [offset, size], digest, captions, labels, str(problem or "") or None, negatives)
     except BadSample as reason:
         return Record(key, [offset, size], digest, problem=str(reason))
     except AmbiguousData as ambiguity:

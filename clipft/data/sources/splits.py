@@ -77,7 +77,7 @@ def select_rows(parts: list[Part], data: DataConfig, role: Role, where: str, fou
     for names, rows in marks:
         counts.update(dict(zip(names, np.bincount(rows, minlength=len(names)).tolist(), strict=True)))
     del counts[EVERY_SPLIT]
-    chosen = _chosen(+counts, "samples", data, role, where, found) | {EVERY_SPLIT}
+    chosen = chosen_splits(+counts, "samples", data, role, where, found) | {EVERY_SPLIT}
     if chosen >= set(+counts):
         return parts
     kept = (np.flatnonzero(np.array([name in chosen for name in names])[rows]) for names, rows in marks)
@@ -92,7 +92,7 @@ def select_files(paths: list[str], data: DataConfig, role: Role, where: str, fou
     is_asked_for = set(names) & set(role.splits_in(data))
     if data.is_version_1 or not (are_splits(names) or is_asked_for):
         return paths
-    chosen = _chosen(Counter(names), "files", data, role, where, found)
+    chosen = chosen_splits(Counter(names), "files", data, role, where, found)
     return [path for path, name in zip(paths, names, strict=True) if name in chosen]
 
 
@@ -103,7 +103,7 @@ def _marks_of(part: Part) -> tuple[list[str], np.ndarray]:
     return part.info.splits, np.frombuffer(zlib.decompress(packed), np.uint8)
 
 
-def _chosen(
+def chosen_splits(
     counts: Mapping[str, int], unit: str, data: DataConfig, role: Role, where: str, found: Findings
 ) -> set[str]:
     """The empty name stands for what no split claims."""

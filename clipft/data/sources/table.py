@@ -145,7 +145,7 @@ class Table:
 
     def _cell(self, row: Row, folder: str | None) -> str:
         cell = str(image_in(row.cells.get(self._image)))
-        return f"{above}/{cell}" if folder and cell and (above := image_in(row.cells.get(folder))) else cell
+        return f"{above}/{cell}" if folder and cell and (above := str(image_in(row.cells.get(folder)))) else cell
 
     def _folder_column(self, head: Sequence[Row]) -> str | None:
         """The column that completes the paths, unless they are complete as they stand."""
@@ -164,7 +164,7 @@ class Table:
         remarks, example = 0, ""
         split_of_folder = functools.lru_cache(1024)(self._split_of_folder)
         for row in rows:
-            cell, annotations = self._cell(row, self._folder), self._annotations(row)
+            cell, annotations = self._cell(row, self._folder), annotations_in(row, self.columns, self.data)
             if not row.problem and not (any(annotations[:2]) or names_an_image(cell) or root.find(cell)):
                 remarks, example = remarks + 1, example or row.place  # a footer or a comment
             elif cell:
@@ -190,7 +190,13 @@ class Table:
                     self._split_of(row),
                 )
                 digest = picture_digest(io.BytesIO(image), 0, len(image), self.data.is_version_1)
-                entry = _Entry(key, split, [file.tell(), file.write(image)], digest, *self._annotations(row))
+                entry = _Entry(
+                    key,
+                    split,
+                    [file.tell(), file.write(image)],
+                    digest,
+                    *annotations_in(row, self.columns, self.data),
+                )
                 yield f"{split}/{xxhash.xxh3_128_hexdigest(image)}", entry
 
     def _without_image(self, row: Row) -> _Entry:
@@ -217,25 +223,26 @@ class Table:
             problem = f"the image is not found at {path}"
         return _Entry(entry.key, entry.split, path, digest, *entry[4:7], problem)
 
-    def _annotations(self, row: Row) -> tuple[list[str], list[str], list[str]]:
-        """The captions, the labels and the wrong captions."""
-        columns, cells, data = self.columns, row.cells, self.data
-        lists = ("['", '["') if data.is_version_1 else ("['", '["', '{"text"', '{"choices"')
-        parsed = (_parse_list(cells.get(name), lists) for name in columns.captions)
-        captions = [text for cell in parsed for text in captions_in(cell, data.caption_lines)]
-        negatives = texts_in(_parse_list(cells.get(columns.negatives), "[")) if columns.negatives else []
-        if not columns.label:
-            return (
-                captions,
-                [name for name in columns.flags if str(cells.get(name)).strip() == "1"],
-                negatives,
-            )
-        label = cells.get(columns.label)
-        if isinstance(label, float) and label.is_integer():
-            label = int(label)
-        elif data.multi_label or not data.is_version_1:
-            label = _parse_list(label, ("[", *lists) if data.multi_label else lists)
-        return captions, labels_in(label, data.multi_label), negatives
+
+def annotations_in(row: Row, columns: Columns, data: DataConfig) -> tuple[list[str], list[str], list[str]]:
+    """The captions, the labels and the wrong captions."""
+    cells = row.cells
+    lists = ("['", '["') if data.is_version_1 else ("['", '["', '{"text"', '{"choices"')
+    parsed = (_parse_list(cells.get(name), lists) for name in columns.captions)
+    captions = [text for cell in parsed for text in captions_in(cell, data.caption_lines)]
+    negatives = texts_in(_parse_list(cells.get(columns.negatives), "[")) if columns.negatives else []
+    if not columns.label:
+        return (
+            captions,
+            [name for name in columns.flags if str(cells.get(name)).strip() == "1"],
+            negatives,
+        )
+    label = cells.get(columns.label)
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    elif data.multi_label or not data.is_version_1:
+        label = _parse_list(label, ("[", *lists) if data.multi_label else lists)
+    return captions, labels_in(label, data.multi_label), negatives
 
 
 def _merged(group: list[_Entry]) -> _Entry:
@@ -243,7 +250,8 @@ def _merged(group: list[_Entry]) -> _Entry:
     if len(group) == 1 and max(map(len, first[4:7])) < 2:
         return first
     captions, labels, negatives = (
-        list(dict.fromkeys(text for entry in group for text in entry[field])) for field in (4, 5, 6)
+        list(dict.fromkeys(text for entry in group for text in getattr(entry, field)))
+        for field in ("captions", "labels", "negatives")
     )
     return first._replace(captions=captions, labels=labels, negatives=negatives)
 

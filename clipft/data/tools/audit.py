@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from PIL import Image
 
 from clipft.data.batch import Skip
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe

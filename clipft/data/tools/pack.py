@@ -63,7 +63,7 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
             with contextlib.closing(_samples(dataset, options, summary, staging / SKIPPED)) as samples:
                 for number, first in enumerate(samples):
                     name = f"{number:06d}.tar"
-                    summary.shards[name] = _write_shard(
+                    summary.shards[name] = write_shard(
                         _staged_path(staging, name), itertools.chain([first], samples), options
                     )
             if not summary.samples:
@@ -153,7 +153,7 @@ def _members(number: int, image: RecodedImage, sample: Sample, annotations: Mapp
     return {f"{number:09d}.{extension}": content for extension, content in contents.items()}
 
 
-def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -> ManifestEntry:
+def write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -> ManifestEntry:
     with open(path, "wb") as file:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for members in itertools.islice(samples, options.shard_size):
@@ -169,6 +169,7 @@ def _write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) 
     index = write_index(
         path.with_name("index"), scan_shard(str(path), str(path), MANIFEST_OPTIONS, info), info
     )
+    index.path.unlink()
     return ManifestEntry(index.size, path.stat().st_size, index.digest)
 
 

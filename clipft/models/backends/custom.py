@@ -93,7 +93,9 @@ class CustomSource(ModelSource):
 
     def check_size(self) -> None:
         if self.config.is_resized:
-            raise ConfigError("The factory sets a custom model's image size and context length. Change it there.")
+            raise ConfigError(
+                "The factory sets a custom model's image size and context length. Change it there."
+            )
 
     def wrap(self, model: nn.Module) -> Encoder:
         if self.config.patch_dropout:

@@ -43,7 +43,9 @@ def tag_of_file(name: str, path: Path) -> dict[str, Any]:
     names = open_clip.list_pretrained_tags_by_model(name)
     tags = {tag: _meaning(open_clip.get_pretrained_cfg(name, tag)) for tag in names}
     spelt = re.sub(r"[\W_]+", "_", "_" + path.stem.lower() + "_")
-    named = ["openai"] if "openai" in tags and is_torchscript(path) else [t for t in tags if f"_{t}_" in spelt]
+    named = (
+        ["openai"] if "openai" in tags and is_torchscript(path) else [t for t in tags if f"_{t}_" in spelt]
+    )
     meanings = [tags[tag] for tag in ([max(named, key=len)] if named else tags)]
     if all(meaning == meanings[0] for meaning in meanings):
         return meanings[0] if meanings else {}

@@ -72,7 +72,9 @@ class OpenClipSource(ModelSource):
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
         # A checkpoint without this mark is of a run that began on square pictures.
         is_naflex = found.get("keeps_shapes") if self.saved else changes.is_naflex(model)
-        return {"model_cfg": model, "preprocess_cfg": preprocess} | ({"keeps_shapes": True} if is_naflex else {})
+        return {"model_cfg": model, "preprocess_cfg": preprocess} | (
+            {"keeps_shapes": True} if is_naflex else {}
+        )
 
     @property
     def _folder(self) -> Path | None:
@@ -185,7 +187,9 @@ class OpenClipSource(ModelSource):
         )
         if self.settings.get("keeps_shapes"):
             patch = changes.patch_size(self.skeleton().visual) or 1
-            count = self.settings["model_cfg"]["vision_cfg"].get("image_seq_len") or (image.side // patch) ** 2
+            count = (
+                self.settings["model_cfg"]["vision_cfg"].get("image_seq_len") or (image.side // patch) ** 2
+            )
             image = ImageSpec.of_patches(count, patch, image.mean, image.std, image.interpolation)
         words = _BoundedTokenizer(self.tokenizer)
         return Preprocessing(image, words.tokenize, words.count, self.tokenizer.context_length, True)

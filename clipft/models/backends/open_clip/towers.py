@@ -43,9 +43,14 @@ def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder
 
 
 def _encode_patches(model: Any, patches: Patches) -> Tensor:
-    numbers, columns = torch.arange(patches.is_used.shape[1], device=patches.grids.device), patches.grids[:, 1:]
+    numbers, columns = (
+        torch.arange(patches.is_used.shape[1], device=patches.grids.device),
+        patches.grids[:, 1:],
+    )
     places = torch.stack([numbers // columns, numbers % columns], dim=-1) * patches.is_used.unsqueeze(-1)
-    return model.encode_image({"patches": patches.pixels, "patch_coord": places, "patch_valid": patches.is_used})
+    return model.encode_image(
+        {"patches": patches.pixels, "patch_coord": places, "patch_valid": patches.is_used}
+    )
 
 
 def _optimised_image_tower(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:

@@ -96,14 +96,20 @@ def _set_length(folder: Path, config: Any, length: int) -> None:
             settings["processing_kwargs"].setdefault("text", {})["max_length"] = length
     lacking = length - (usable_positions(config.text_config) or length)
     if lacking > 0 or (lacking and config.model_type in TUNED_TEXT):
-        _set(folder, "text_config", max_position_embeddings=config.text_config.max_position_embeddings + lacking)
+        _set(
+            folder,
+            "text_config",
+            max_position_embeddings=config.text_config.max_position_embeddings + lacking,
+        )
 
 
 def _set_image_size(folder: Path, config: Any, side: int) -> None:
     vision, processor = config.vision_config, processor_settings(folder)
     patch = getattr(vision, "patch_size", None)
     if not isinstance(patch, int):
-        raise ConfigError(f"model.image_size needs an image tower of patches, and {vision.model_type} is none.")
+        raise ConfigError(
+            f"model.image_size needs an image tower of patches, and {vision.model_type} is none."
+        )
     if side != getattr(vision, "image_size", None):
         check_patches(side, patch)
     if config.model_type == "siglip2":
@@ -123,7 +129,11 @@ def _set_image_size(folder: Path, config: Any, side: int) -> None:
 def _scaled(size: Any, factor: float) -> Any:
     if isinstance(size, dict):
         return {name: _scaled(value, factor) for name, value in size.items()}
-    return [_scaled(value, factor) for value in size] if isinstance(size, list) else size and round(size * factor)
+    return (
+        [_scaled(value, factor) for value in size]
+        if isinstance(size, list)
+        else size and round(size * factor)
+    )
 
 
 def _set(folder: Path, tower: str, **values: int) -> None:

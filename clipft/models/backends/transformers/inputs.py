@@ -46,7 +46,9 @@ def as_measured(spec: ImageSpec, processor: Any) -> ImageSpec:
     pictures = [Image.new("RGB", (60, 30), colour) for colour in ("black", "white")]
     pixels = processor(pictures, return_tensors="pt")["pixel_values"].double().numpy()
     if pixels.shape != (2, 3, *spec.size) or np.ptp(pixels, axis=(2, 3)).max() > 1e-3:
-        raise ConfigError(f"clipft resizes and crops pictures, and {type(processor).__name__} does something else.")
+        raise ConfigError(
+            f"clipft resizes and crops pictures, and {type(processor).__name__} does something else."
+        )
     black, white = pixels[:, :, 0, 0]
     mean, std = (-black / (white - black)).round(6), (1 / (white - black)).round(6)
     return replace(spec, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
@@ -72,7 +74,11 @@ def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
         return ImageSpec(height_and_width(size), mean, std, settings["resize_mode"], interpolation)
     if size.get("height") if isinstance(size, dict) else is_siglip:
         size = height_and_width(size)
-        crop = height_and_width(settings["crop_size"]) if settings.get("do_center_crop") and settings.get("crop_size") else size
+        crop = (
+            height_and_width(settings["crop_size"])
+            if settings.get("do_center_crop") and settings.get("crop_size")
+            else size
+        )
         if crop == size:
             return ImageSpec(size, mean, std, "squash", interpolation)
         return ImageSpec(crop, mean, std, "squash", interpolation, resize_to=size[0], crop_offset="floor")

@@ -1,4 +1,4 @@
-"""transformers models, from the hub or a folder: any dual encoder, sentence-transformers' CLIP, remote code."""
+"""transformers models, from the hub or a folder: dual encoders, sentence-transformers' CLIP, remote code."""
 
 import importlib.util
 import json
@@ -28,7 +28,9 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _OPTIONAL_KERNELS = {"use_text_flash_attn": "flash_attn", "use_vision_xformers": "xformers"}
 _NON_COMMERCIAL = {"jina-clip-v2": "cc-by-nc-4.0"}
 _USUAL_CONTEXT_LENGTH = 77  # a tower made for 512 tokens would spend most of its time on padding
-_OLDER_LIBRARY = 'Its code may be written for transformers 4, as jina\'s is: pip install "transformers>=4.56,<5"'
+_OLDER_LIBRARY = (
+    'Its code may be written for transformers 4, as jina\'s is: pip install "transformers>=4.56,<5"'
+)
 _ALTERNATIVES = (
     "Check the name and the network, or use a folder (model.name=DIR), a weights file "
     "(model.pretrained=FILE), another model (model=siglip-b-16), or random weights (model.pretrained=null).\n"
@@ -85,7 +87,7 @@ class TransformersSource(ModelSource):
         return read_json(self.folder / files.CONFIG)
 
     @cached_property
-    def is_remote(self) -> bool:  # type: ignore[override]
+    def is_remote(self) -> bool:
         if not (settings := read_json(self.original / files.CONFIG)):
             raise ConfigError(
                 f"{self.config.name} has no readable config.json.\n"
@@ -108,7 +110,9 @@ class TransformersSource(ModelSource):
 
     def check_size(self) -> None:
         if self.config.image_size and self.is_remote:
-            raise ConfigError(f"The code of {self.config.name} decides its image size. Leave out model.image_size.")
+            raise ConfigError(
+                f"The code of {self.config.name} decides its image size. Leave out model.image_size."
+            )
         super().check_size()
 
     def identity(self) -> str:
@@ -167,7 +171,9 @@ class TransformersSource(ModelSource):
         image = inputs.image_spec(self.folder, self.kind)
         if not self.is_remote and self.kind not in TUNED_TEXT:
             image = inputs.as_measured(image, inputs.pillow_processor(self.library, self.folder))
-        return Preprocessing(image, partial(inputs.tokenize, tokenizer, length), count, length, not self.is_remote)
+        return Preprocessing(
+            image, partial(inputs.tokenize, tokenizer, length), count, length, not self.is_remote
+        )
 
     def _context_length(self) -> int:
         stated = self.config.context_length or self.tokenizer.init_kwargs.get("context_length")
@@ -193,9 +199,13 @@ class TransformersSource(ModelSource):
         options = {"output_loading_info": True, "use_kernels": False, "ignore_mismatched_sizes": True}
         with console.without_logged_warnings():
             state = {name: lazy.read() for name, lazy in tensors.items()}
-            model, report = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, **options)
+            model, report = type(skeleton).from_pretrained(
+                None, config=skeleton.config, state_dict=state, **options
+            )
         made_up = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
-        return {name: LazyTensor.of(value) for name, value in model.state_dict().items() if name not in made_up}
+        return {
+            name: LazyTensor.of(value) for name, value in model.state_dict().items() if name not in made_up
+        }
 
     def weights_path(self) -> Path:
         """Downloads one set of weights, whatever other formats and precisions the repository holds."""

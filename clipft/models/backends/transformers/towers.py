@@ -1,4 +1,4 @@
-"""transformers' towers. CLIP, MetaCLIP 2 and SigLIP use clipft's blocks, and the rest use `get_*_features`."""
+"""transformers' towers. CLIP, MetaCLIP 2 and SigLIP use clipft's blocks; the rest use `get_*_features`."""
 
 import inspect
 from collections.abc import Callable
@@ -41,7 +41,9 @@ def wrap_model(model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any
         image = _image_tower(model, image_layers, spec, patch_dropout)
     else:
         image = Tower(image_layers, encode_image, Pixels(spec))
-    return Encoder(model, image, _text_tower(model, text_layers) if is_tuned else Tower(text_layers, encode_text))
+    return Encoder(
+        model, image, _text_tower(model, text_layers) if is_tuned else Tower(text_layers, encode_text)
+    )
 
 
 def _image_tower(model: Any, layers: Layers, spec: ImageSpec, patch_dropout: float) -> Tower:
@@ -74,7 +76,9 @@ def _text_tower(model: Any, layers: Layers) -> Tower:
         return text.embeddings.token_embedding(ids) + text.embeddings.position_embedding(positions)
 
     find_end = highest_token if (kind, eos) == ("clip", LEGACY_EOS) else first_of(eos)
-    return TextTower(layers, _blocks(layers), stem=stem, find_end=None if kind in SIGLIPS else find_end, head=head)
+    return TextTower(
+        layers, _blocks(layers), stem=stem, find_end=None if kind in SIGLIPS else find_end, head=head
+    )
 
 
 def _attention_pool(head: Any, x: Tensor) -> Tensor:

@@ -1,0 +1,160 @@
+"""Copy a run folder to its bucket while it trains. Nothing that goes wrong here reaches the run."""
+
+import contextlib
+import io
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from typing import IO, Self
+
+from clipft.checkpoint.bucket import Bucket, checkpoint_files, checkpoint_name, complete_steps
+from clipft.checkpoint.format import MANIFEST
+from clipft.checkpoint.run_folder import OWN_DATA, RunFolder
+from clipft.errors import ClipftError
+from clipft.reporting import console
+
+RETRY_SECONDS = (1.0, 4.0, 15.0)
+_LOOK_SECONDS, _LOG_SECONDS = 0.2, 60.0
+_NOT_LOOSE = ("checkpoints", "wandb")
+_SUMMARY = "summary.json"  # it says that the run has ended, so it goes up last
+
+
+class Mirror:
+    """Uploads the newest checkpoint and the best, so a slow connection only makes it pass over some."""
+
+    def __init__(self, run: RunFolder, bucket: Bucket, keep: int, is_resumed: bool) -> None:
+        self.run, self.bucket, self.keep = run, bucket, keep
+        self._may_hold_data = is_resumed
+        self._sent: dict[str, tuple[int, int]] = {}  # each file's size and time
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="clipft-mirror", daemon=True)
+
+    def __enter__(self) -> Self:
+        console.say(f"Mirror: {self.bucket.url}")
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        for pause in (*RETRY_SECONDS, None):
+            if not (failure := self._attempt()):
+                return
+            time.sleep(pause or 0)
+        console.warn(
+            f"{failure}\nThe run is whole in {self.run.path}, but the bucket is behind. "
+            f"To upload it: clipft resume ckpt={self.bucket.url}"
+        )
+
+    def _follow(self) -> None:
+        mirrored, due, failures = None, 0.0, 0
+        while not self._stop.wait((_LOOK_SECONDS, *RETRY_SECONDS)[min(failures, len(RETRY_SECONDS))]):
+            state = self.run.is_run, list(self.run.checkpoints())
+            if state == mirrored and time.monotonic() < due:
+                continue
+            if failure := self._attempt():
+                if not failures:
+                    console.warn(f"{failure}\nTraining goes on, and the upload is tried again.")
+                failures += 1
+            else:
+                mirrored, due, failures = state, time.monotonic() + _LOG_SECONDS, 0
+
+    def _attempt(self) -> str | None:
+        try:
+            with self.bucket.explained("upload to"):
+                if (self.run.path / "run.json").exists():
+                    self._synchronise()
+        except ClipftError as error:
+            return str(error)
+        return None
+
+    def _synchronise(self) -> None:
+        listing, checkpoints = self.bucket.listing(), list(self.run.checkpoints())
+        local = self._loose_files()  # after the checkpoints, so that the logs reach as far as they do
+        is_same_end = _SUMMARY in local and _SUMMARY in listing and self._holds(_SUMMARY)
+        if _SUMMARY in listing and not is_same_end:
+            self.bucket.remove(_SUMMARY)
+        for name, stamp in local.items():
+            if (
+                self._may_hold_data
+                and listing.get(name) == stamp[0]
+                and (is_same_end or name.startswith(OWN_DATA))
+            ):
+                self._sent.setdefault(name, stamp)
+        results = [name for name in local if name.startswith(("model/", "report.html", _SUMMARY))]
+        # The data comes before the header, which makes the bucket a run that can be resumed.
+        self._send_files(sorted(local.keys() - results, key=lambda name: (name == "run.json", name)), local)
+        best = self.run.header.get("best_step")
+        for step in dict.fromkeys([*checkpoints[-1:], *(step for step in checkpoints if step == best)]):
+            if not self._send_checkpoint(step, checkpoints):
+                return
+        self._send_files(sorted(results, key=lambda name: name == _SUMMARY), local)
+        if checkpoints:
+            self._prune(checkpoints[-1], best)
+
+    def _loose_files(self) -> dict[str, tuple[int, int]]:
+        found = {}
+        for folder, folders, names in os.walk(self.run.path):
+            inner = Path(folder).relative_to(self.run.path)
+            folders[:] = [name for name in folders if name[0] != "." and str(inner / name) not in _NOT_LOOSE]
+            for name in (name for name in names if name[0] != "."):
+                with contextlib.suppress(FileNotFoundError):
+                    status = (self.run.path / inner / name).stat()
+                    found[str(inner / name)] = status.st_size, status.st_mtime_ns
+        return found
+
+    def _send_files(self, names: list[str], local: dict[str, tuple[int, int]]) -> None:
+        for name in (name for name in names if self._sent.get(name) != local[name]):
+            if file := _opened(self.run.path / name):
+                with file:
+                    self.bucket.write(name, file)
+                self._sent[name] = local[name]
+
+    def _holds(self, name: str) -> bool:
+        return self.bucket.read(name) == (self.run.path / name).read_bytes()
+
+    def _send_checkpoint(self, step: int, local_steps: list[int]) -> bool:
+        """False if the run has deleted it meanwhile. Once its files are open, that no longer matters."""
+        folder, prefix = self.run.checkpoint_path(step), checkpoint_name(step)
+        if not (manifest := _opened(folder / MANIFEST)):
+            return False
+        with contextlib.ExitStack() as stack:
+            content = stack.enter_context(manifest).read()
+            complete = complete_steps(self.bucket.listing())
+            if step in complete and self.bucket.read(f"{prefix}/{MANIFEST}") == content:
+                return True
+            opened = {name: _opened(folder / name) for name in json.loads(content)["files"]}
+            files = {name: stack.enter_context(file) for name, file in opened.items() if file}
+            if len(files) < len(opened):
+                return False
+            if complete == [step]:  # it is about to be overwritten, so another must stand in for it
+                others = [other for other in local_steps if other != step]
+                if not (others and self._send_checkpoint(others[-1], [])):
+                    raise ClipftError(
+                        f"{self.bucket.url} holds only another {prefix}, which is left as it is."
+                    )
+            if step in complete:
+                self.bucket.remove(f"{prefix}/{MANIFEST}")
+            for name, file in (files | {MANIFEST: io.BytesIO(content)}).items():
+                self.bucket.write(f"{prefix}/{name}", file)
+        return True
+
+    def _prune(self, newest: int, best: int | None) -> None:
+        """Later steps are those that a resume from an earlier one has set aside."""
+        listing = self.bucket.listing()
+        kept = [*[step for step in complete_steps(listing) if step <= newest][-self.keep :], best]
+        for step, names in checkpoint_files(listing).items() if newest in kept else ():
+            is_set_aside = any(
+                name.startswith("set-aside/") and f"/step-{step:08d}/" in name for name in listing
+            )
+            if step not in kept and (step < newest or is_set_aside or MANIFEST not in names):
+                for name in sorted(names, key=lambda name: name != MANIFEST):
+                    self.bucket.remove(f"{checkpoint_name(step)}/{name}")
+
+
+def _opened(path: Path) -> IO[bytes] | None:
+    with contextlib.suppress(FileNotFoundError):
+        return path.open("rb")
+    return None

@@ -1,0 +1,136 @@
+"""Runs in a bucket, against moto's S3 server on loopback."""
+
+import os
+import shutil
+import signal
+import threading
+import uuid
+from pathlib import Path
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+import clipft
+import processes
+import troubles
+from clipft.checkpoint import mirror
+from clipft.checkpoint.bucket import Bucket, complete_steps
+from data.kit import noise
+from support import ON_CPU, TINY, assert_same_run, cli, saved_steps
+
+RUN = (*TINY, "train.steps=6", "checkpoint.every_steps=2", "checkpoint.keep=1")
+SECRET = "dummy-secret-key"
+
+
+@pytest.fixture(scope="module")
+def server():
+    store = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    store.start()
+    yield "http://{}:{}".format(*store.get_host_and_port())
+    store.stop()
+
+
+@pytest.fixture
+def aws(server, monkeypatch):
+    settings = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": SECRET, "DEFAULT_REGION": "us-east-1"}
+    settings |= {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull, "ENDPOINT_URL": server}
+    environment = {f"AWS_{name}": value for name, value in settings.items()} | {"NO_PROXY": "127.0.0.1"}
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(mirror, "RETRY_SECONDS", (0.01,) * 3)
+    return environment
+
+
+@pytest.fixture
+def url(aws):
+    boto3.client("s3").create_bucket(Bucket=(name := uuid.uuid4().hex))
+    return f"s3://{name}/runs/shop"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return clipft.train(*RUN, f"run.dir={tmp_path_factory.mktemp('unbroken')}")["run_dir"]
+
+
+def steps_in(url):
+    return complete_steps(Bucket(url).listing())
+
+
+def test_killed_in_mid_upload_it_resumes_on_an_empty_machine(url, aws, unbroken):
+    process = processes.command(
+        "train", *RUN, f"run.dir={url}", env=aws, prepare=troubles.die_in_upload_of_step_4
+    )
+    assert process.wait() == -signal.SIGKILL, process.output
+    assert steps_in(url) == [2] and any("step-00000004/" in name for name in Bucket(url).listing())
+    shutil.rmtree("runs")
+    assert cli("train", *RUN, f"run.dir={url}") == 2
+    assert cli("resume", f"ckpt={url}") == 0
+    shutil.rmtree("runs")
+    assert_same_run(Bucket(url).fetch().path, unbroken)
+    assert {name.split("/")[1] for name in Bucket(url).listing() if "step-" in name} == {"step-00000006"}
+    assert not any(SECRET.encode() in Bucket(url).read(name) for name in Bucket(url).listing())
+
+
+def test_failed_uploads_are_retried_and_cost_neither_the_run_nor_the_last_checkpoint(
+    url, capsys, monkeypatch
+):
+    assert cli("train", *RUN, "train.steps=2", f"run.dir={url}") == 0
+    write, attempts = Bucket.write, []
+
+    def failing(self, name, file):
+        if name.endswith("weights.safetensors"):
+            attempts.append(name)
+            raise ConnectionError(f"lost http://me:{SECRET}@127.0.0.1/x?X-Amz-Signature={SECRET}")
+        write(self, name, file)
+
+    with monkeypatch.context() as offline:
+        offline.setattr(Bucket, "write", failing)
+        assert cli("resume", "train.steps=6") == 0
+    told = capsys.readouterr().err
+    assert "the bucket is behind" in told and SECRET not in told and len(attempts) >= 4
+    assert (steps_in(url), saved_steps(Bucket(url).local.path)) == ([2], [6])
+    assert "summary.json" not in Bucket(url).listing()
+    assert cli("resume", f"ckpt={url}") == 0
+    assert steps_in(url) == [6] and "model/open_clip_model.safetensors" in Bucket(url).listing()
+    assert "clipft-mirror" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_python_objects_go_to_the_bucket_too(url):
+    pairs, words = (
+        [(noise(n), f"tile {n}") for n in range(6)],
+        ("model=tiny", *ON_CPU, "optim.schedule=constant"),
+    )
+    clipft.train(*words, "train.steps=2", f"run.dir={url}", data=pairs)
+    shutil.rmtree("runs")
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
+    resumed = clipft.resume("train.steps=4", ckpt=url)
+    assert_same_run(resumed["run_dir"], clipft.train(*words, "train.steps=4", data=pairs)["run_dir"])
+    assert clipft.load(url).encode_texts("a").shape == (1, 64)
+
+
+def test_a_local_copy_that_is_behind_follows_the_bucket(unbroken):
+    url = f"file://{Path('bucket').absolute()}"
+    assert cli("train", *RUN, "train.max_time=0.01s", f"run.dir={url}") == 0
+    Path("runs").rename("first-machine")
+    assert cli("resume", f"ckpt={url}", "train.max_time=null") == 0
+    shutil.rmtree("runs")
+    Path("first-machine").rename("runs")
+    assert cli("resume", f"ckpt={url}") == 0
+    assert_same_run(Bucket(url).local.path, unbroken)
+
+
+def test_a_damaged_checkpoint_in_the_bucket_falls_back_to_the_one_before(unbroken):
+    shutil.copytree(unbroken, "bucket", ignore=shutil.ignore_patterns("summary.json"))
+    shutil.copytree("bucket/checkpoints/step-00000006", "bucket/checkpoints/step-00000008")
+    Path("bucket/checkpoints/step-00000008/state.json").write_text("{}")
+    assert clipft.resume("train.steps=7", ckpt=f"file://{Path('bucket').absolute()}")["steps"] == 7
+
+
+@pytest.mark.parametrize(
+    "words", [("train", *RUN, "run.dir=s3://no-such-bucket/run"), ("resume", "ckpt=s3://none/a")]
+)
+def test_a_bucket_that_is_not_there_is_refused_at_once(words, aws, capsys):
+    assert cli(*words) == 2
+    assert "s3://no" in capsys.readouterr().err and not list(Path().glob("runs/*"))
