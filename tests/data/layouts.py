@@ -86,7 +86,7 @@ def table_above_the_folder(train, _):
 
 @layout
 def table_of_bare_names(train, _):
-    rows = [(put(f"set/img/{n % 3}/{n}.jpg", image), text) for n, (image, text) in enumerate(train)]
+    rows = [(put(f"set/{n % 3}/{n}.jpg", image), text) for n, (image, text) in enumerate(train)]
     return put("set/t.csv", as_csv(("image", "caption"), [(Path(path).name, text) for path, text in rows]))
 
 
@@ -259,7 +259,8 @@ def label_studio(train, _):
         result = {"from_name": "caption", "to_name": "image", "type": "textarea", "value": {"text": [text]}}
         annotation = {"id": number, "result": [result], "created_at": "2024-05-01T10:00:00Z"}
         address = f"/data/upload/3/0a1b2c3d-{Path(path).name}"
-        return {"id": number, "data": {"image": address}, "annotations": [annotation]}
+        cancelled = {"result": [result | {"value": {"text": ["no good"]}}], "was_cancelled": True}
+        return {"id": number, "data": {"image": address}, "annotations": [cancelled, annotation]}
 
     rows = enumerate(stored(train, "set/images/{}.jpg"))
     return put("set/project-3.json", json.dumps([task(number, *row) for number, row in rows]))
@@ -285,3 +286,68 @@ def cvat(train, _):
         ElementTree.SubElement(tag, "attribute", name="caption").text = text
     put("set/annotations.xml", ElementTree.tostring(root, "utf-8", xml_declaration=True))
     return "set"
+
+
+@split_layout
+def a_folder_for_each_flag(train, test):
+    rows = [
+        (*row, flag)
+        for pairs, name, flag in ((train, "train", "N"), (test, "val", "Y"))
+        for row in below(f"set/{name}", stored(pairs, f"set/{name}/{{}}.jpg"))
+    ]
+    return put("set/t.csv", as_csv(("image", "caption", "is_valid"), rows))
+
+
+@layout
+def a_column_names_the_folder(train, _):
+    rows = [
+        (*row, name)
+        for name, pairs in (("cat", train[::2]), ("dog", train[1::2]))
+        for row in below(f"set/{name}", stored(pairs, f"set/{name}/{{}}.jpg"))
+    ]
+    return put("set/t.csv", as_csv(("image", "caption_en", "title"), rows))
+
+
+@split_layout
+def split_folders_with_longer_names(train, test):
+    for name, pairs, _ in by_split(train, test):
+        for path, text in stored(pairs, f"set/flowers_{name}/{{}}.jpg"):
+            put(path.replace(".jpg", ".txt"), text)
+    return "set"
+
+
+@split_layout
+def tables_beside_folders_of_equal_names(train, test):
+    for name, pairs, _ in by_split(train, test):
+        rows = below(f"set/{name}_images", stored(pairs, f"set/{name}_images/{{}}.jpg"))
+        put(f"set/{name}.csv", as_csv(("image", "caption"), rows))
+    return "set/*.csv"
+
+
+@split_layout
+def json_by_split(train, test):
+    document = {
+        name: [
+            {"image": path, "text": text, "hash": 2**64, "score": 0.5}
+            for path, text in below("set", stored(pairs, "set/{}.jpg", start))
+        ]
+        for name, pairs, start in by_split(train, test)
+    }
+    return put("set/t.json", json.dumps(document, indent=1))
+
+
+@layout
+def table_in_a_folder_beside(train, test):
+    return coco(train, test) + "/train2017"
+
+
+@layout
+def questions_and_answers(train, _):
+    later = {"user": "Is it square?", "assistant": "Yes."}
+    rows = below("set", stored(train, "set/{}.jpg"))
+    return put(
+        "set/t.jsonl",
+        as_lines(
+            {"image": path, "texts": [{"user": "What?", "assistant": text}, later]} for path, text in rows
+        ),
+    )

@@ -33,7 +33,7 @@ def test_a_layout_gives_its_training_pairs_as_it_is(name, cache):
 @pytest.mark.parametrize("name", sorted(WITH_SPLITS))
 def test_validation_takes_its_own_split_and_a_key_overrides(name, cache):
     location = LAYOUTS[name](TRAIN, TEST)
-    other = "val" if name == "split_flag" else "test"
+    other = "val" if "flag" in name else "test"
     assert read(location, cache, VALIDATION) == read(location, cache, split=(other,)) == sorted(TEST)
     assert read(location, cache, split=("all",)) == sorted(PAIRS)
     with pytest.raises(DataError, match="Its splits are"):
@@ -127,6 +127,33 @@ def test_ids_dates_and_paths_are_never_taken_for_captions(load, cell):
     put("t.csv", as_csv(("image", "other"), [(path, cell) for path, _ in stored(TRAIN, "{}.jpg")]))
     with pytest.raises(DataError, match="no caption column is found"):
         load(Path("t.csv").absolute())
+
+
+def test_ids_that_name_a_split_are_no_split_column(tmp_path, load):
+    put("a.jpg", picture())
+    put(
+        "t.csv",
+        as_csv(("record", "image", "text"), [(f"train_{n:04}", "a.jpg", f"x {n}") for n in range(300)]),
+    )
+    assert [len(texts) for texts in captions(load(tmp_path / "t.csv")).values()] == [300]
+
+
+@pytest.mark.parametrize("cell", ["['a dog' \"it's\"]", '["a dog", null, "it\'s"]'])
+def test_a_list_in_a_cell_as_numpy_and_json_write_it(tmp_path, load, cell):
+    path = put("t.csv", as_csv(("image", "caption"), [(put("a.jpg", picture()), cell)]))
+    assert captions(load(tmp_path / path)) == {"a.jpg": ["a dog", "it's"]}
+
+
+def test_half_an_emoji_costs_only_itself(tmp_path, load):
+    rows = [{"image": put("a.jpg", picture()), "text": text} for text in ("a \ude00", "b 😀", "c \\ude00")]
+    found = captions(load(tmp_path / put("t.json", json.dumps(rows))))
+    assert found == {"a.jpg": ["a \ufffd", "b 😀", "c \\ude00"]}
+
+
+def test_a_prompt_is_not_taken_for_the_caption_beside_its_response(tmp_path, load):
+    rows = [(put("a.jpg", picture()), "Describe this.", "a tile")]
+    with pytest.raises(AmbiguousData, match="'prompt' or 'response'"):
+        load(tmp_path / put("t.csv", as_csv(("image", "prompt", "response"), rows)))
 
 
 def test_a_caption_file_is_chosen_by_its_key(tmp_path, load):

@@ -110,7 +110,7 @@ def test_a_pack_that_fails_leaves_no_shard_and_keeps_the_earlier_ones(
 ):
     pack(classes, "shard_size=15")
     before = {path.name: path.read_bytes() for path in out.iterdir()}
-    write_shard = packing._write_shard
+    write_shard = packing.write_shard
 
     def until_the_disk_is_full(path, *arguments):
         stated = write_shard(path, *arguments)
@@ -118,7 +118,7 @@ def test_a_pack_that_fails_leaves_no_shard_and_keeps_the_earlier_ones(
             raise OSError(28, "No space left on device")
         return stated
 
-    monkeypatch.setattr(packing, "_write_shard", until_the_disk_is_full)
+    monkeypatch.setattr(packing, "write_shard", until_the_disk_is_full)
     assert pack(classes, "shard_size=4", "overwrite=true") == 1
     assert "No space left" in capsys.readouterr().err
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before

@@ -68,8 +68,8 @@ def test_member_layouts(shard, members, options, expected):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"jpg": JPEG, "en.txt": "dog", "de.txt": "Hund"}, "en.txt or de.txt; choose with data.caption_key"),
-        ({"jpg": JPEG, "png": JPEG, "txt": "dog"}, "jpg or png; choose with data.image_key"),
+        ({"jpg": JPEG, "en.txt": "dog", "de.txt": "Hund"}, "(?s)en.txt or de.txt.*data.caption_key=de.txt"),
+        ({"jpg": JPEG, "png": JPEG, "txt": "dog"}, "(?s)jpg or png.*data.image_key=png"),
         ({"jpg": JPEG, "json": '{"title": "t", "text": "x"}'}, "'title' or 'text'"),
         ({"jpg": JPEG, "json": '{"blip": "b"}'}, r"jpg \(3\), json \(3\). Its JSON fields are: blip"),
         ({"npy": b"?"}, r"Its members are: npy \(3\)"),
@@ -157,7 +157,7 @@ def test_bad_samples_are_skipped_by_name(shard):
         "mute": ([("jpg", JPEG)], "missing or empty"),
         "blank": ([("jpg", JPEG), ("txt", " \n")], "missing or empty"),
         "blind": ([("txt", "x")], "no image"),
-        "broken": ([("jpg", JPEG), ("json", "[" * 100_000)], "not valid JSON"),
+        "broken": ([("jpg", JPEG), ("json", "[" * 100_000)], "limit of 100 levels"),
         "wordy": ([("jpg", JPEG), ("txt", "x" * (MAX_CAPTION_CHARACTERS + 1))], "past the limit"),
         "huge": ([("jpg", JPEG), ("txt", "x" * (MAX_TEXT_BYTES + 1))], "past the limit"),
     }
@@ -179,7 +179,7 @@ def test_pickles_are_never_decoded(tmp_path, shard):
     trap = pickle.dumps(_Trap(tmp_path / "sprung"))
     dataset = shard([*pairs([0]), ("0.pkl", trap), ("0.pth", trap)])
     assert keys(train(dataset)) == ["0"]
-    assert "pkl (1), pth (1)" in dataset.notes[0]
+    assert dataset.sources_read[0].findings.passed_over == {".pkl files": 1, ".pth files": 1}
     assert not (tmp_path / "sprung").exists()
 
 

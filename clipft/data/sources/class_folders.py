@@ -18,6 +18,9 @@ _REPEATS = re.compile(r"\d{1,4}_(?=\D)")  # kohya's `10_sks dog`
 
 def splits_of(folders: Collection[Folder]) -> dict[Folder, str]:
     names = {folder: splits.in_folders(folder) for folder in folders}
+    loose = {folder: names[folder] or max(map(splits.in_file_name, folder), default="") for folder in folders}
+    if all(loose.values()) and splits.are_splits(loose.values()):  # like `flowers_train` and `test_public`
+        return loose
     return names if splits.are_splits(names.values()) or len(set(names.values())) == 1 else {}
 
 

@@ -1,7 +1,7 @@
 """Which of a table's columns hold the image, the captions, the label and the split."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from clipft.config.schema import DataConfig
@@ -23,6 +23,12 @@ _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(im
 _FOLDER_COLUMN = re.compile(r"(image|img|file)?(sub)?(path|folder|dir|directory)(name)?")
 _BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|key|sku|hash|md5|sha256|date|time|timestamp|at|url|path)")
 _CHOICES = ("labels", "choice", "choices", "accept")  # labelling tools' names for a class
+_MOST_UNNAMED_SPLITS = 6
+_SPLIT_NAMES = ("subset", "set", "phase", "partition", "fold")  # if a cell names a split
+_TRUTHS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "f", "no", "n"), False
+)
+_ANSWERS = ("response", "answer", "output", "completion")
 _SPLIT_FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
     **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
@@ -48,8 +54,10 @@ def is_known_column(name: str, data: DataConfig) -> bool:
 
 def split_in(column: str, cell: object) -> str:
     text = "".join(texts_in(cell))
-    if text and column.lower().startswith("is") and (flag := _SPLIT_FLAGS.get(normalized_name(column))):
-        return flag[text.lower() in ("1", "1.0", "true", "yes")]
+    if text.lower() in _TRUTHS and (
+        flag := _SPLIT_FLAGS.get(_last(column)) or _SPLIT_FLAGS.get(f"is{_last(column)}")
+    ):
+        return flag[_TRUTHS[text.lower()]]
     return text
 
 
@@ -84,14 +92,31 @@ class ColumnFinder:
         free = [name for name in self.leaves if name not in chosen and not self.data.is_version_1]
         unknown = [name for name in free if not (caption_fields([name]) or label_fields([name]))]
         by_name = [name for name in free if _last(name) == "split" or _last(name) in _SPLIT_FLAGS]
+        by_name += filter(self._marks_splits, free)
+        # An id like `train_0007` names a split too, but it is no mark that rows share.
+        unknown = [
+            name
+            for name in unknown
+            if not (_BOOKKEEPING.fullmatch(name.lower()) or "caption" in name.lower())
+        ]
+        unknown = [name for name in unknown if len(set(map(str, self._cells[name]))) <= _MOST_UNNAMED_SPLITS]
         by_content = self._mostly(lambda cell: bool(isinstance(cell, str) and kind_of(cell)), unknown)
         return next(iter(by_name or by_content), None)
 
-    def folders(self, image: str, split: str | None) -> list[str]:
+    def _marks_splits(self, name: str) -> bool:
+        """A column `train` of 0 and 1 may as well be a class."""
+        cells = {str(cell).strip().lower() for cell in self._cells[name]}
+        if _last(name) in ("train", "training", "test"):
+            return bool(cells) and cells <= {"true", "false"}
+        is_numbered = _last(name) == "partition" and bool(cells) and cells <= {"0", "1", "2"}
+        return is_numbered or (_last(name) in _SPLIT_NAMES and any(map(kind_of, cells)))
+
+    def folders(self, image: str, split: str | None, nearby: Container[str]) -> list[str]:
         """The columns that may name the folder of each image."""
         named = [name for name in self.leaves if _FOLDER_COLUMN.fullmatch(normalized_name(name))]
         label = self._spelt_like(self.data.label_key) if self.data.label_key else None
-        found = dict.fromkeys(filter(None, (*named, split, label, *label_fields(self.leaves))))
+        by_content = self._mostly(lambda cell: isinstance(cell, str) and cell.strip() in nearby, self.leaves)
+        found = dict.fromkeys(filter(None, (*named, split, label, *label_fields(self.leaves), *by_content)))
         return [name for name in found if name != image and not self.data.is_version_1]
 
     def annotations(self, taken: Sequence[str | None]) -> Columns:
@@ -136,7 +161,11 @@ class ColumnFinder:
         outer = caption_fields(name for name in names if name not in self._nested and name not in ids)
         if outer and "caption" in outer[0][0].lower():
             return outer
-        if found := outer + [[name] for name in names if is_answer(name)]:
+        worded = [name for name in self._worded(names) if name not in self._nested]
+        if named := [[name] for name in worded if "caption" in name.lower()]:  # like `caption_en`
+            return named
+        replies = [name for name in worded if outer == [["prompt"]] and _last(name) in _ANSWERS]
+        if found := outer + [[name] for name in names if is_answer(name) or name in replies]:
             return found
         inner = (name for name in names if name in self._nested and name not in ids and self._cells[name])
         is_outer_label = has_labels and label_fields(
@@ -224,4 +253,6 @@ def _is_code(cell: object) -> bool:
 
 
 def _is_prose(cell: object) -> bool:
-    return any(text.count(" ") >= 3 for text in texts_in(cell))
+    return any(
+        text.count(" ") >= 3 or re.search("[\u0e00-\u0e7f\u3040-\u9fff]{8}", text) for text in texts_in(cell)
+    )

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import is_image_name
@@ -26,7 +25,6 @@ from clipft.data.storage.part import Part, Source
 from clipft.errors import DataError, did_you_mean
 from clipft.util.locations import DEMO, expand, is_remote, natural_order, redact
 
-_CLASS_FILES = ("classnames.txt", "classes.txt")
 _FEW_IMAGES = 100  # a data set's card may have some
 DESCRIPTIONS = {
     "shards": "a set of tar shards",
@@ -155,13 +153,8 @@ def _gather_findings(source: Source) -> None:
 def _with_class_names(source: Source, path: str, data: DataConfig) -> list[Part]:
     """CLIP_benchmark lists the names beside the folders of its splits."""
     folder = path if os.path.isdir(path) else os.path.dirname(path)
-    folders: Sequence[str] = [
-        folder,
-        *[os.path.dirname(folder)] * bool(splits.kind_of(os.path.basename(folder))),
-    ]
-    files = [
-        file for each in folders for name in _CLASS_FILES if os.path.isfile(file := os.path.join(each, name))
-    ]
+    folders = [folder, *[os.path.dirname(folder)] * bool(splits.kind_of(os.path.basename(folder)))]
+    files = [file for each in folders if os.path.isfile(file := os.path.join(each, "classnames.txt"))]
     if data.class_names or not files:
         return source.parts
     readings = [Reading(file, file, {"data.class_names": file}) for file in files]

@@ -208,7 +208,10 @@ class _Folder:
         labels = concepts if concepts and is_distinct else self.classes
         if names := sorted(set(labels.values())):
             meaning = f"the names of {len(names):,} folders, like {', '.join(map(repr, names[:3]))}"
-            is_doubtful = not is_literal and any(map(class_folders.is_container, names))
+            has_texts = any(
+                self.others[end] for end in (".txt", ".caption", ".csv", ".tsv", ".json", ".jsonl")
+            )
+            is_doubtful = not is_literal and (has_texts or any(map(class_folders.is_container, names)))
             reading = Reading(None, meaning, {"data.label_key": FOLDER_NAMES})
             choose("label", [reading], self.root, self.info, is_doubtful=is_doubtful)
             self.info.uses(*["data.label_key"] * self.by_name)

@@ -18,6 +18,7 @@ from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Hugging Face's
+_TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
 _LEVELS_ABOVE, _MOST_ABOVE, _MOST_NAMED = 2, 50, 3
 # Files of these kinds are tables only now and then.
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
@@ -28,21 +29,33 @@ def may_be_table(name: str) -> bool:
     return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and name != "skipped.jsonl"
 
 
-def tables_above(root: str) -> list[str]:
-    found: list[str] = []
+def tables_above(start: str) -> list[str]:
+    root, found = start, list[str]()
     for _ in range(_LEVELS_ABOVE):
         root = os.path.dirname(root)
-        with contextlib.suppress(OSError), os.scandir(root) as entries:
-            paths = [each.path for each in entries if may_be_table(each.name) and each.name[0] != "."]
-            # A table is far likelier among these, and no more than so many files are opened.
-            paths.sort(key=lambda path: (path.lower().endswith(_SELDOM_TABLES), path))
-            found += filter(os.path.isfile, paths[:_MOST_ABOVE])
+        found += _tables_in(root)
+        beside = (os.path.join(root, name) for name in _TABLE_FOLDERS)
+        found += (
+            path
+            for folder in beside
+            if not f"{start}/".startswith(f"{folder}/")
+            for path in _tables_in(folder)
+        )
     return found
+
+
+def _tables_in(folder: str) -> list[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        paths = [each.path for each in entries if may_be_table(each.name) and each.name[0] != "."]
+        # A table is far likelier among these, and no more than so many files are opened.
+        paths.sort(key=lambda path: (path.lower().endswith(_SELDOM_TABLES), path))
+        return list(filter(os.path.isfile, paths[:_MOST_ABOVE]))
+    return []
 
 
 def is_inside(root: str) -> Callable[[str], bool]:
     starts = os.path.join(root, ""), os.path.join(os.path.realpath(root), "")
-    real = functools.lru_cache(1024)(os.path.realpath)
+    real = functools.lru_cache(1024)(lambda folder: os.path.realpath(folder.replace("\0", "")))
     return lambda path: path.startswith(starts) or (real(os.path.dirname(path)) + os.sep).startswith(starts)
 
 

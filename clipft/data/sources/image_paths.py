@@ -17,6 +17,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.sample import picture_digest, size_problem
+from clipft.data.sources import splits
 from clipft.data.sources.cells import is_url, without_caption_number
 from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.listing import walk
@@ -27,6 +28,7 @@ from clipft.util.locations import local_path, redact
 
 _OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG")
 _MAX_SUBFOLDERS = 100
+_IMAGE_FOLDERS = ("images", "imgs", "img", "photos", "pictures", "data")
 # Label Studio names a file by the address that it serves it at, and puts a hash before an upload's name.
 _SERVED = re.compile(r"(https?://[^/]+)?/data/(upload|local-files/\?d=)/?")
 _UPLOAD_HASH = re.compile(r"[0-9a-f]{8}-")
@@ -105,7 +107,35 @@ def find_root(
     roots = [root for root in distinct if root.folder == within] or list(distinct)[::-1]
     readings = [Reading(root, root.folder, {"data.image_root": root.folder}) for root in roots]
     is_elsewhere = not os.path.join(roots[0].folder, "").startswith(os.path.join(home, ""))
-    return choose("image folder", readings, table, findings, is_doubtful=is_elsewhere)
+    is_doubtful = is_elsewhere or (roots[0].folder != home and _has_namesakes(roots[0], table, cells))
+    return choose("image folder", readings, table, findings, is_doubtful=is_doubtful)
+
+
+def nearby_folders(table: str, chosen: str | None) -> set[str]:
+    """The names of the folders that a column could name."""
+    home = local_path(chosen) if chosen else os.path.dirname(table)
+    near = [*_subfolders(home), *_subfolders(os.path.dirname(home))]
+    inner = (
+        path
+        for folder in near
+        if os.path.basename(folder).lower() in _IMAGE_FOLDERS
+        for path in _subfolders(folder)
+    )
+    return set(map(os.path.basename, (*near, *inner)))
+
+
+def _has_namesakes(root: ImageRoot, table: str, cells: Sequence[str]) -> bool:
+    """The first rows chose this folder, and later ones may mean the same names in another."""
+    others = set(_subfolders(os.path.dirname(root.folder))) - {root.folder}
+    return not _is_named_alike(root.folder, table) and any(
+        _hits(ImageRoot(path, root.tail), cells) for path in others
+    )
+
+
+def _is_named_alike(folder: str, table: str) -> bool:
+    """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
+    name, kind = os.path.basename(folder), splits.kind_of(splits.in_file_name(table))
+    return name in os.path.basename(table) or bool(kind and kind == splits.kind_of(splits.in_paths([name])))
 
 
 def count_found(table: str, cells: Sequence[str], chosen: str | None) -> int:
@@ -174,9 +204,9 @@ def _candidates(table: str, chosen: str | None, absolute: bool) -> Iterator[list
             )
         for folder in (home,) if chosen else (home, parent):
             near = _subfolders(folder)
-            # COCO keeps annotations/captions_val2017.json beside val2017/.
-            alike = [path for path in near if os.path.basename(path) in os.path.basename(table)]
-            yield from ([ImageRoot(path, tail) for path in paths] for paths in (alike, near))
+            named = [path for path in near if os.path.basename(path) in os.path.basename(table)]
+            alike = [path for path in near if _is_named_alike(path, table)]
+            yield from ([ImageRoot(path, tail) for path in paths] for paths in (named, alike, near))
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import IO, Any
 
 import ijson
@@ -12,6 +13,7 @@ import numpy as np
 from clipft.config.schema import DataConfig
 from clipft.data.sample import MAX_CELL_BYTES, MAX_NESTING
 from clipft.data.sources.cells import Row, names_an_image
+from clipft.data.sources.splits import kind_of
 from clipft.data.sources.text import file_encoding, text_lines
 from clipft.errors import DataError, first_line
 from clipft.util.units import format_bytes
@@ -21,13 +23,15 @@ _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _NOT_A_NUMBER = re.compile(rb"NaN|-?Infinity")  # Python writes these, though JSON has none
+# The second half of an emoji, alone. Its first half could lie before the start of a read.
+_HALF_A_PAIR = re.compile(rb"\\u[dD][c-fC-F]..(?<=.{12})(?<!\\u[dD][89abAB].{8})(?<!\\.{6})", re.DOTALL)
 _CUT_TOKEN = re.compile(r"([-NI][afinty]{0,7}|-I[finty]{0,7}|\\)\Z")
 
 
 def json_rows(path: str, start: str, data: DataConfig, notes: list[str]) -> Iterator[Row]:
     """`start` is the beginning of the text."""
     if start.startswith("[") or (start and not _is_json_lines(path, data)):
-        return _document_rows(path, start)
+        return _document_rows(path, start, data.is_version_1)
     return _json_lines(path, data, notes)
 
 
@@ -63,7 +67,7 @@ def _row(place: str, value: object) -> Row:
     return Row(place, value) if isinstance(value, dict) else Row(place, {}, "it is not a JSON object")
 
 
-def _document_rows(path: str, start: str) -> Iterator[Row]:
+def _document_rows(path: str, start: str, is_version_1: bool) -> Iterator[Row]:
     """A list of objects, COCO's captions, or an object that maps each image to its captions."""
     try:
         if start.startswith("["):
@@ -71,10 +75,14 @@ def _document_rows(path: str, start: str) -> Iterator[Row]:
         elif not names_an_image([*start.split('"'), ""][1]) and any(
             True for _ in _items(path, "images.item")
         ):
-            values = _coco_values(path)
+            values = _coco_values(path, is_version_1)
         else:
-            values = _mapping_values(path)
+            values = _mapping_values(path, is_version_1)
         for number, value in enumerate(values, 1):
+            if isinstance(value, dict):  # ijson's own floats cannot be had together with large integers
+                value = {
+                    name: float(cell) if isinstance(cell, Decimal) else cell for name, cell in value.items()
+                }
             yield _row(f"entry {number}", value)
     except (ijson.JSONError, UnicodeError) as error:
         raise DataError(
@@ -82,27 +90,37 @@ def _document_rows(path: str, start: str) -> Iterator[Row]:
         ) from error
 
 
-def _coco_values(path: str) -> Iterator[object]:
+def _coco_values(path: str, is_version_1: bool) -> Iterator[object]:
     names, captioned = {}, set()
+    splits: dict[str, dict[str, object]] = {}
+    is_annotated = is_version_1 or any(True for _ in _items(path, "annotations.item"))
     for image in _items(path, "images.item"):
-        if isinstance(image, dict) and "id" in image and "file_name" in image:
-            names[str(image["id"])] = image["file_name"]
+        if is_annotated and isinstance(image, dict) and "id" in image and "file_name" in image:
+            names[key := str(image["id"])] = image["file_name"]
+            splits |= {key: {"split": image["split"]}} if "split" in image and not is_version_1 else {}
         else:  # Karpathy's splits keep the sentences with the image
             yield image
+
+    def row(key: str, caption: object) -> dict[str, object]:
+        return {"file_name": names.get(key, f"image_id {key}"), "caption": caption} | splits.get(key, {})
+
     for annotation in _items(path, "annotations.item") if names else ():
-        if not isinstance(annotation, dict) or ("category_id" in annotation and "caption" not in annotation):
+        if not isinstance(annotation, dict):
+            yield annotation
+        elif "category_id" in annotation and "caption" not in annotation:
             raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
-        image_id = str(annotation.get("image_id"))
-        captioned.add(image_id)
-        yield {"file_name": names.get(image_id, f"image_id {image_id}"), "caption": annotation.get("caption")}
-    yield from ({"file_name": name, "caption": ""} for key, name in names.items() if key not in captioned)
+        else:
+            captioned.add(key := str(annotation.get("image_id")))
+            yield row(key, annotation.get("caption"))
+    yield from (row(key, "") for key in names if key not in captioned)
 
 
-def _mapping_values(path: str) -> Iterator[object]:
+def _mapping_values(path: str, is_version_1: bool) -> Iterator[object]:
     with _as_utf8(path) as file:
-        for name, value in ijson.kvitems(file, "", use_float=True):
+        for name, value in ijson.kvitems(file, ""):
             if isinstance(value, list) and value and isinstance(value[0], dict):
-                yield from value
+                own = {"split": name} if kind_of(name) else {"image": name} if names_an_image(name) else {}
+                yield from (own | row if isinstance(row, dict) and not is_version_1 else row for row in value)
             elif isinstance(value, dict):
                 yield {"image": name, **value}
             else:
@@ -111,7 +129,7 @@ def _mapping_values(path: str) -> Iterator[object]:
 
 def _items(path: str, prefix: str) -> Iterator[Any]:
     with _as_utf8(path) as file:
-        yield from ijson.items(file, prefix, use_float=True)
+        yield from ijson.items(file, prefix)
 
 
 @contextlib.contextmanager
@@ -135,7 +153,7 @@ class _BoundedReader:
             text += self.text.read(1) if _CUT_TOKEN.search(text[-10:]) and not text.endswith("\\") else ""
         if (len(text) - len(text.rstrip("\\"))) % 2:
             text += self.text.read(1)
-        chunk = text.encode()
+        chunk = _HALF_A_PAIR.sub(rb"\\ufffd", text.encode()) if "\\u" in text else text.encode()
         pieces = chunk.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"')
         first = int(self.is_in_string)
         self._check(pieces, structure := b" ".join(pieces[first::2]))

@@ -161,7 +161,9 @@ def _record(
         others = {name: member for name, member in group.items() if name not in images}
         captions, labels, negatives = annotations_of(others, options, where, findings)
         labels, problem = labels if options.multi_label else labels[:1], group[suffix].problem
-        return make_record(key, [offset, size], digest, captions, labels, str(problem or "") or None, negatives)
+        return make_record(
+            key, [offset, size], digest, captions, labels, str(problem or "") or None, negatives
+        )
     except BadSample as reason:
         return Record(key, [offset, size], digest, problem=str(reason))
     except AmbiguousData as ambiguity:

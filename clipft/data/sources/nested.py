@@ -15,7 +15,7 @@ def flattened(cells: Mapping[str, object]) -> dict[str, object]:
     for name, value in cells.items():
         is_picture = isinstance(value, dict) and set(value) <= {"bytes", "path"}
         if isinstance(value, dict | list) and not (
-            is_picture or (caption_fields([name]) and texts_in(value))
+            is_picture or (caption_fields([name]) and texts_in(value) and not _is_conversation(value))
         ):
             _collect(name, value, leaves, 0)
     inner = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
@@ -24,7 +24,15 @@ def flattened(cells: Mapping[str, object]) -> dict[str, object]:
 
 def is_answer(name: str) -> bool:
     """Only the first answer describes the picture. Later ones reply to other questions."""
-    return "." in name and name.removesuffix(".text").rpartition(".")[2].lower() in _ANSWERING_ROLES
+    return (
+        "." in name
+        and ".later." not in name
+        and name.removesuffix(".text").rpartition(".")[2].lower() in _ANSWERING_ROLES
+    )
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) and "role" in turn for turn in value)
 
 
 def _collect(name: str, value: object, leaves: dict[str, list[object]], depth: int) -> None:
@@ -35,13 +43,16 @@ def _collect(name: str, value: object, leaves: dict[str, list[object]], depth: i
             _collect(f"{name}.{field}", inner, leaves, depth + 1)
     elif isinstance(value, list):
         speakers = set()
-        for item in value:
-            speaker = item.get("from", item.get("role")) if isinstance(item, dict) else None
+        for number, item in enumerate(value):
+            fields = item if isinstance(item, dict) else {}
+            speaker = fields.get("from", fields.get("role"))
             if isinstance(speaker, str):
                 turn = f"{name}.{speaker}{'.later' * (speaker in speakers)}"
-                _collect(turn, item.get("value", item.get("content")), leaves, depth + 1)
+                _collect(turn, item.get("value", item.get("content", item.get("text"))), leaves, depth + 1)
                 speakers.add(speaker)
-            else:
-                _collect(name, item, leaves, depth + 1)
+            elif "from_name" in fields:  # Label Studio's name for a field of its form
+                _collect(f"{name}.{fields['from_name']}", fields.get("value"), leaves, depth + 1)
+            elif not fields.get("was_cancelled"):
+                _collect(name + ".later" * bool(number and "assistant" in fields), item, leaves, depth + 1)
     elif value is not None:
         leaves[name].append(value)

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,13 +43,20 @@ def in_file_name(path: str) -> str:
     return words[0] if len({_KINDS[word] for word in words}) == 1 else ""
 
 
+def in_paths(names: Sequence[str]) -> str:
+    """As `in_folders`, and `train` for `flowers_train` too."""
+    return in_folders(names) or next(
+        (words[-1] for words in map(_words, names) if words and words[-1] in _KINDS), ""
+    )
+
+
 def are_splits(names: Iterable[str]) -> bool:
     """Among folders and files, one such name alone may be chance: `train` is also a class of vehicle."""
     return len(set(map(kind_of, names)) - {None}) > 1
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
+    return re.findall(r"[^\W\d_]+", unicodedata.normalize("NFKC", name).lower())
 
 
 class SplitMarks:
@@ -118,6 +126,7 @@ def chosen_splits(
 
     everything, kinds = reading([*names, ""]), ("train",) if role.is_training else ("val", "test")
     own = next(filter(None, ([name for name in names if kind_of(name) == kind] for kind in kinds)), [])
+    own = [name for name in own if "trainval" not in name.lower()] or own  # it repeats train, and holds val
     if asked:
         matches = (name for word in asked for name in _matching(word, names, role, where))
         readings = [everything if asked == ("all",) else reading(list(dict.fromkeys(matches)))]
@@ -128,6 +137,10 @@ def chosen_splits(
         readings = [*(reading([name]) for name in names), *[everything] * (len(counts) > 1)]
     is_doubtful = role.is_training and not (asked or own) and any(map(kind_of, names))
     chosen: set[str] = choose("split", readings, where, found, is_doubtful=is_doubtful)
+    if not asked and (odd := [name for name in names if name not in chosen and not kind_of(name)]):
+        found.note(
+            f"'{odd[0]}' is taken for another split, and left out. {role.split_key}=all uses everything."
+        )
     for name in counts:
         if name not in chosen:
             found.pass_over(f"{unit} of the split {name}" if name else f"{unit} in no split", counts[name])

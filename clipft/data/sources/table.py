@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from clipft.data.sources import splits
 from clipft.data.sources.captions import captions_in, labels_in, make_record, several_labels_note, texts_in
 from clipft.data.sources.cells import Row, image_in, names_an_image
 from clipft.data.sources.columns import ColumnFinder, Columns, split_in
-from clipft.data.sources.image_paths import ImageRoot, count_found, digest_of_file, find_root
+from clipft.data.sources.image_paths import ImageRoot, count_found, digest_of_file, find_root, nearby_folders
 from clipft.data.sources.indexing import grouped, index_files
 from clipft.data.sources.nested import flattened
 from clipft.data.sources.rows import read_rows
@@ -31,6 +32,8 @@ from clipft.util.files import atomically
 from clipft.util.hashing import draw
 
 _HEAD_ROWS = 100
+_STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
+_LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
 MAX_WATCHED = 20_000  # image files, and as many folders, that are checked for changes at each start
 
 
@@ -67,7 +70,8 @@ class Table:
         self._finder = ColumnFinder(path, head, data, self.findings)
         self._image = self._finder.image()
         self._split = self._finder.split(self._image)
-        self._named_split = splits.in_file_name(path)
+        folders = os.path.relpath(os.path.dirname(path), within).split(os.sep) if within else ()
+        self._named_split = splits.in_file_name(path) or splits.in_folders(folders)
         self._folder: str | None = None
         self.root: ImageRoot | None = None  # None where the table holds the pictures
         if not any(isinstance(image_in(row.cells.get(self._image)), bytes) for row in head):
@@ -95,7 +99,6 @@ class Table:
         rows = self._wanted(self._rows(is_nested=any("." in name for name in used)))
         entries = self._file_entries(rows, self.root) if self.root else self._stored_entries(rows, images)
         info.watched += [] if self.root else [str(images)]
-        marks.are_stated |= bool(self._split)
         folders: set[str] = set()
         several_labels = 0
         for group in grouped(((name, tuple(entry)) for name, entry in entries), images.parent):
@@ -113,6 +116,7 @@ class Table:
             marks.add(split)
             yield make_record(key, location, digest or 0, texts, labels, problem, wrong)
         info.watched += sorted(folders)
+        marks.are_stated |= bool(self._split)
         if several_labels:
             self.findings.note(several_labels_note(several_labels))
         self._report(info, used)
@@ -140,16 +144,31 @@ class Table:
             is_absent = not (self.root or self.data.is_version_1 or row.cells.get(self._image))
             if is_absent and str(row.cells.get("status")).startswith("failed"):
                 self.findings.pass_over("rows whose download had failed")
+            elif row.cells.get("answer") in ("reject", "ignore") and not self.data.is_version_1:  # Prodigy
+                self.findings.pass_over("rows that were rejected")
             else:
                 yield row
 
     def _cell(self, row: Row, folder: str | None) -> str:
         cell = str(image_in(row.cells.get(self._image)))
-        return f"{above}/{cell}" if folder and cell and (above := str(image_in(row.cells.get(folder)))) else cell
+        above = str(image_in(row.cells.get(folder))) if folder and cell else ""
+        if above and folder == self._split and above not in self._nearby:  # a flag, or `val` for `valid/`
+            above = self._split_folders.get(splits.kind_of(self._split_of(row)), above)
+        return f"{above}/{cell}" if above else cell
+
+    @functools.cached_property
+    def _nearby(self) -> set[str]:
+        return nearby_folders(self.path, self.data.image_root)
+
+    @functools.cached_property
+    def _split_folders(self) -> dict[str | None, str]:
+        """By the kind of split, where only one folder is of that kind."""
+        kinds = [(splits.kind_of(splits.in_paths([name])), name) for name in self._nearby]
+        return {kind: name for kind, name in kinds if kind and [each for each, _ in kinds].count(kind) == 1}
 
     def _folder_column(self, head: Sequence[Row]) -> str | None:
         """The column that completes the paths, unless they are complete as they stand."""
-        candidates = self._finder.folders(self._image, self._split)
+        candidates = self._finder.folders(self._image, self._split, self._nearby)
         plain = [self._cell(row, None) for row in head] if candidates else []
         if all(map(ImageRoot(self.data.image_root or os.path.dirname(self.path)).find, filter(None, plain))):
             return None
@@ -207,10 +226,12 @@ class Table:
         return _Entry(row.place, split, "", draw(row.place), problem=row.problem or why)
 
     def _split_of(self, row: Row) -> str:
+        if not self._split and row.cells.get("split") and not self.data.is_version_1:
+            self._split = "split"  # JSON may mark only some rows, and none of the first
         return split_in(self._split, row.cells.get(self._split)) if self._split else self._named_split
 
     def _split_of_folder(self, folder: str) -> str:
-        return splits.in_folders(os.path.relpath(folder or os.sep, os.path.dirname(self.path)).split(os.sep))
+        return splits.in_paths(os.path.relpath(folder or os.sep, os.path.dirname(self.path)).split(os.sep))
 
     def _located(self, entry: _Entry) -> _Entry:
         if entry.digest is not None or not self.root:
@@ -227,8 +248,11 @@ class Table:
 def annotations_in(row: Row, columns: Columns, data: DataConfig) -> tuple[list[str], list[str], list[str]]:
     """The captions, the labels and the wrong captions."""
     cells = row.cells
-    lists = ("['", '["') if data.is_version_1 else ("['", '["', '{"text"', '{"choices"')
-    parsed = (_parse_list(cells.get(name), lists) for name in columns.captions)
+    lists = ("['", '["') if data.is_version_1 else ("['", '["', '{"text"', '{"caption"', '{"choices"')
+    listed = (
+        cells.get(name) if data.is_version_1 else _as_python(cells.get(name)) for name in columns.captions
+    )
+    parsed = (_parse_list(cell, lists) for cell in listed)
     captions = [text for cell in parsed for text in captions_in(cell, data.caption_lines)]
     negatives = texts_in(_parse_list(cells.get(columns.negatives), "[")) if columns.negatives else []
     if not columns.label:
@@ -254,6 +278,13 @@ def _merged(group: list[_Entry]) -> _Entry:
         for field in ("captions", "labels", "negatives")
     )
     return first._replace(captions=captions, labels=labels, negatives=negatives)
+
+
+def _as_python(cell: object) -> object:
+    """numpy leaves the commas out of a list, and Python would join its strings. JSON writes `null`."""
+    if isinstance(cell, str) and cell.startswith("[") and _LIST_OF_STRINGS.fullmatch(cell):
+        return f"[{', '.join(re.findall(_STRING, cell))}]"
+    return cell
 
 
 def _parse_list(cell: object, opening: str | tuple[str, ...]) -> object:

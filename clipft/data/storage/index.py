@@ -27,6 +27,7 @@ from clipft.util.host import cache_root
 INDEX_VERSION = 1
 _MAGIC = b"clipftix"
 _HEADER = struct.Struct("<8sIQQ16s")  # magic, version, samples, where the offsets start, content digest
+_FIRST_FIELDS = ("stamp", "watched", "notes", "damage")  # of `IndexInfo`; the others are left out if empty
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
@@ -151,7 +152,11 @@ def write_index(path: Path, records: Iterable[Record], info: IndexInfo) -> Index
             content.update(_SORTED_JSON.encode(identity + optional).encode())
         for column in (offsets, digests):
             file.write(np.asarray(column, "<u8").data)
-        file.write(json.dumps(asdict(info)).encode())
+        stored = asdict(info)
+        described = {name: stored.pop(name) for name in _FIRST_FIELDS} | {
+            k: v for k, v in stored.items() if v
+        }
+        file.write(json.dumps(described).encode())
         header = _HEADER.pack(_MAGIC, INDEX_VERSION, len(digests), offsets[-1], content.digest())
         file.seek(0)
         file.write(header)
