@@ -4,7 +4,7 @@
 
 Each runs in a process of its own, at its real size with random weights. clipft's embeddings and one
 step's gradients, in two chunks and without dropout, are compared with open_clip's. Then it makes an update.
-A tokenizer that cannot be downloaded is replaced by CLIP's, and the table says so.
+A tokenizer or a text tower's config that cannot be downloaded gets a stand-in, and the table says so.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import logging
 import re
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 from harness import row
@@ -54,12 +55,14 @@ FAMILIES = {
     "vit_relpos_medium_patch16_cls_224": "relpos",
 }
 CAPTIONS = ["a dog", "two cats asleep on a very old red sofa"]
+STAND_INS = {"mt5-base-ViT-B-32": "mt5", "nllb-clip-base": "m2m_100"}
 MOST_BLOCKS = 2  # for the families whose smallest member is large
 
 
 def main() -> int:
     if sys.argv[1:2] == ["--one"]:
-        print(" | ".join(check(sys.argv[2])))
+        with tempfile.TemporaryDirectory() as scratch:
+            print(" | ".join(check(sys.argv[2], scratch)))
         return 0
     import open_clip
 
@@ -78,13 +81,13 @@ def main() -> int:
     return int(failed or bool(unclaimed))
 
 
-def check(name: str) -> tuple[str, str, str]:
+def check(name: str, scratch: str) -> tuple[str, str, str]:
     import open_clip
 
     from clipft.errors import ConfigError, first_line
 
     logging.disable(logging.WARNING)
-    remarks = _within_reach(name, open_clip.factory._MODEL_CONFIGS[name])
+    remarks = _within_reach(name, open_clip.factory._MODEL_CONFIGS[name], scratch)
     try:
         cosine, error = _compare(name)
     except ConfigError as refusal:
@@ -93,7 +96,7 @@ def check(name: str) -> tuple[str, str, str]:
     return f"{cosine:.6f}", f"{error:.0e}", " ".join(remarks)
 
 
-def _within_reach(name: str, config: dict[str, Any]) -> list[str]:
+def _within_reach(name: str, config: dict[str, Any], scratch: str) -> list[str]:
     """Changes the registry's entry, for clipft and for open_clip alike."""
     import open_clip
 
@@ -102,6 +105,15 @@ def _within_reach(name: str, config: dict[str, Any]) -> list[str]:
         remarks.append(f"Cut to {MOST_BLOCKS} blocks.")
         vision |= {"timm_model_kwargs": {"depth": MOST_BLOCKS}} if "timm_model_name" in vision else {}
         vision["layers"] = text["layers"] = MOST_BLOCKS
+    if kind := STAND_INS.get(name):
+        from transformers import AutoConfig
+
+        try:
+            AutoConfig.from_pretrained(text["hf_model_name"])
+        except OSError:
+            remarks.append(f"With a small `{kind}` text tower.")
+            text["hf_model_name"] = scratch
+            AutoConfig.for_model(kind, d_model=128, num_layers=2, encoder_layers=2).save_pretrained(scratch)
     try:
         if text.get("hf_tokenizer_name"):
             open_clip.get_tokenizer(name)

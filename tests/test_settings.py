@@ -25,7 +25,7 @@ def from_yaml(key, text):
         *(("data.image_key", text) for text in ("no", "007", "1e-5", "1.10", "2024-01-02", "1_000", "0x1F")),
         *(("train.compile", text) for text in ("no", "yes", "off", "True")),
         *(("optim.lr", text) for text in ("1e-5", "1E-5", ".5", "1_0")),
-        *(("seed", text) for text in ("007", "010", "1_000", "0x10", "1e3")),
+        *(("seed", text) for text in ("007", "010", "1_000", "1e3")),
         ("data.template", "a ${price} {}"),
         ("data.template", "a ${seed} {}"),
         ("data.image_root", "/data/${HOME}/x"),

@@ -26,6 +26,10 @@ def weights_folder(path: Path) -> Path | None:
     """Of a run, this is its result, or else its last checkpoint."""
     if is_checkpoint(path) or backend_of(path):
         return path
+    if (path / "adapter_config.json").is_file() or (path / "image.onnx").is_file():
+        raise ConfigError(
+            f"{path} is a peft or ONNX export, which only `search` and `load` read. Name its run."
+        )
     if not (path / "run.json").is_file():
         return None
     has_ended = read_json(path / "summary.json").get("status") in ("finished", "stopped_early")
@@ -36,11 +40,21 @@ def weights_folder(path: Path) -> Path | None:
     return checkpoints[-1]
 
 
+def run_around(weights: Path) -> Path | None:
+    run = weights.parent.parent if is_checkpoint(weights) else weights.parent
+    return (
+        run if (is_checkpoint(weights) or weights.name == "model") and (run / "run.json").is_file() else None
+    )
+
+
 def model_in(folder: Path) -> tuple[str, str]:
     """The `model.backend` and the `model.name` of these weights."""
     if is_checkpoint(folder):
         model = read_json(folder / "state.json").get("config", {}).get("model", {})
         return model.get("backend"), model.get("name")
-    if (backend := backend_of(folder) or "") == "custom":
+    backend, run = backend_of(folder) or "", run_around(folder)
+    if run and (name := read_json(run / "summary.json").get("model")):  # which also tells the licence
+        return backend, name
+    if backend == "custom":
         return backend, read_json(folder / "custom_model.json").get("factory", "")
     return backend, f"local-dir:{folder}" if backend == "open_clip" else str(folder)

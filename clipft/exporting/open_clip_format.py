@@ -25,6 +25,16 @@ import open_clip
 model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{folder}")
 tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
 """
+NAFLEX_USAGE = """
+import open_clip
+from open_clip.transform import PreprocessCfg, naflex_eval_transform_v2
+from torch.utils.data import default_collate
+
+model = open_clip.create_model(f"local-dir:{folder}")
+tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
+preprocess = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))(%d, %d)
+embedding = model.encode_image(default_collate([preprocess(image)]))  # each picture keeps its shape
+"""
 _TANH = "gelu_pytorch_tanh"
 
 

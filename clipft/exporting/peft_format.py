@@ -9,6 +9,7 @@ from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.models.lora import DOWN, UP
+from clipft.util.files import read_json
 from clipft.util.tensorfile import write_tensors
 
 USAGE = """
@@ -31,6 +32,12 @@ def write(exported: ExportedModel, folder: Path) -> None:
         raise ConversionError("the base must be a model of transformers, with its own weights")
     if source.config.is_resized or source.kind == "align":
         raise ConversionError("an adapter cannot hold its resized positions or its temperature")
+    end = [
+        each.get("text_config", {}).get("eos_token_id")
+        for each in (source.settings, read_json(_base(exported) / "config.json"))
+    ]
+    if end[0] != end[1]:
+        raise ConversionError("its base would pool an added token, and an adapter cannot mend that config")
     heads, rank = _heads(source), tuned[f"{adapted[0]}.weight{DOWN}"].shape[0]
     whole = (*heads, "logit_")
     weights = {name: lazy for name, lazy in exported.weights().items() if name.startswith(whole)}
@@ -57,6 +64,10 @@ def write(exported: ExportedModel, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+def _base(exported: ExportedModel) -> Path:
+    return TransformersSource(exported.source.config, exported.source.seed).weights_path().parent
+
+
 def _heads(source: Any) -> list[str]:
     """The modules that train whole beside the adapters."""
     if source.kind in SIGLIPS:
@@ -67,7 +78,7 @@ def _heads(source: Any) -> list[str]:
 
 
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
-    base = TransformersSource(exported.source.config, exported.source.seed).weights_path().parent
+    base = _base(exported)
     model = _library().PeftModel.from_pretrained(
         transformers_format.load_model(exported, base), folder, torch_device="cpu"
     )

@@ -1,6 +1,7 @@
 """The base class of the back ends. To add one, subclass it and add a YAML file to `conf/model`."""
 
 import abc
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -102,11 +103,12 @@ class ModelSource(abc.ABC):
 
     def skeleton(self) -> nn.Module:
         """The model with its parameters on the meta device."""
-        try:
-            with parameters_on_meta():
-                return self._build_seeded().float()
-        except (ConfigError, RuntimeError):  # some constructors run their layers, to learn a shape
-            return emptied(self._build_seeded())
+        # Some constructors run their layers to learn a shape, and some compute a buffer beside a weight.
+        with contextlib.suppress(ConfigError, RuntimeError), parameters_on_meta():
+            model = self._build_seeded().float()
+            if not any(buffer.is_meta for buffer in model.buffers()):
+                return model
+        return emptied(self._build_seeded())
 
     def check_size(self) -> None:
         """Refuses a size that the weights cannot be brought to, before they are downloaded."""

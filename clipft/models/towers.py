@@ -33,6 +33,10 @@ class Pixels:
         scale, shift = self._constants_on(device)
         return to_device(images, device).float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
 
+    def for_any_layer(self, images: Images, device: torch.device) -> Tensor:
+        """On a CPU, torch's backward pass through FastViT corrupts the heap in channels-last."""
+        return self(images, device) if is_gpu(device) else self(images, device).contiguous()
+
 
 class Patches(NamedTuple):
     """NaFlex's input, on the device."""

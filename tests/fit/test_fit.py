@@ -170,4 +170,4 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
     steps = f"train.steps={summary('run')['steps'] + 1}"
     capsys.readouterr()
     assert not any(word.startswith("train.steps") for word in clipft.resume(steps, ckpt="run")["chosen"])
-    assert steps in capsys.readouterr().out.partition("Chosen: ")[2].split()
+    assert repr(steps) in capsys.readouterr().out.partition("Chosen: clipft.train(")[2].splitlines()[0]

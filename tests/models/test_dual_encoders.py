@@ -13,6 +13,7 @@ import transformers
 from open_clip.loss import ClipLoss, SigLipLoss
 
 import clipft
+import processes
 from clipft.data.loading.patches import as_picture
 from clipft.data.loading.transforms import evaluation_view, training_view
 from clipft.models.build import stored_model
@@ -145,14 +146,29 @@ def test_open_clips_other_kinds_are_refused_with_the_reason(name, reason, capsys
     ("name", "sizes"),
     [
         ("MobileCLIP-S1", {"layers": [1, 1, 1, 1], "embed_dims": [32, 32, 32, 32]}),
-        ("MobileCLIP-B", {"embed_dim": 24, "depth": 1, "num_heads": 2}),
+        ("MobileCLIP-B", {"depth": 1}),
+        ("swin_base_patch4_window7_224", {"embed_dim": 8, "depths": [2, 1], "num_heads": [1, 1]}),
     ],
 )
-def test_mobileclip_trains(name, sizes):
-    import processes
-
+def test_timm_towers_with_odd_constructors_and_kernels_train(name, sizes):
     vision = open_clip.get_model_config(name)["vision_cfg"] | {"timm_model_kwargs": sizes}
     zoo.write_open_clip(Path.cwd(), {"custom_text": True, "vision_cfg": vision, "text_cfg": zoo.WORD_TEXT})
     words = "model=open-clip", "model.name=local-dir:.", *ON_CPU, "data=demo", "train.batch_size=2"
     process = processes.command("train", *words, "train.steps=2", "data.val_fraction=0.001", "run.dir=run")
     assert process.wait() == 0, process.output
+
+
+@pytest.mark.parametrize("size", [32, [32, 32]])
+def test_an_older_processor_file_is_read_as_the_library_reads_it(size):
+    folder = Path(shutil.copytree(zoo.folder("dual"), "older"))
+    settings = {"image_processor_type": "ViTImageProcessor", "size": size}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    spec = source_of("model=transformers", "model.name=older", "model.image_size=48").preprocessing.image
+    assert (spec.size, spec.resize_mode, spec.interpolation) == ((48, 48), "squash", "bilinear")
+
+
+def test_a_processor_that_does_more_is_refused(capsys):
+    shutil.copytree(zoo.folder("dual"), "cropped")
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.7).save_pretrained("cropped")
+    assert cli("export", "model=transformers", "model.name=cropped", "out=out") == 2
+    assert "cannot resize and crop" in capsys.readouterr().err

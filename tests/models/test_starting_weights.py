@@ -91,8 +91,10 @@ def test_an_earlier_run_gives_its_model_and_its_weights(family, inner):
     assert cli("train", *words, *ON_CPU, *zoo.SHORT_RUN, "train.steps=1", "optim.lr=0", "run.dir=next") == 0
     torch.testing.assert_close(final_weights("next"), final_weights(run), rtol=0, atol=0)
     assert summary("next")["before"] == summary(run)["after"]
-    shutil.rmtree(earlier)  # every weight trained, so the new run stands on its own
-    assert cli("resume", "ckpt=next", "train.steps=2", *words[1:]) == 0
+    shutil.rmtree(earlier)
+    Path("next").rename("moved")
+    assert cli("export", "ckpt=moved", "alpha=0.5", "out=blend", *words[1:]) == 0
+    assert cli("resume", "ckpt=moved", "train.steps=2", *words[1:]) == 0
 
 
 @pytest.mark.parametrize(

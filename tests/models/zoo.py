@@ -266,8 +266,7 @@ def _dual_encoder(path, family):
         vision = {"image_size": 32, "kernel_sizes": [3, 3], "in_channels": [32, 8], "out_channels": [8, 16]}
         vision |= {"strides": [1, 2], "num_block_repeats": [1, 1], "expand_ratios": [1, 2], "hidden_dim": 16}
         vision |= {"width_coefficient": 1.0, "depth_coefficient": 1.0, "drop_connect_rate": 0.0}
-        more = {"projection_dim": 16, "temperature_init_value": 0.5, "initializer_range": 0.3}
-        vision["initializer_range"] = 0.3
+        more = {"projection_dim": 16, "temperature_init_value": 0.5}
         sizes = {"size": {"height": 40, "width": 40}, "crop_size": {"height": 32, "width": 32}}
         options = {
             "rescale_offset": True,
@@ -279,7 +278,13 @@ def _dual_encoder(path, family):
             do_center_crop=True, resample=2, **sizes, **options
         )
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **more)
-    for part in (_with_noise(transformers.AutoModel.from_config(config)), tokenizer, processor):
+    model = transformers.AutoModel.from_config(config)
+    for module in (
+        model.modules() if family == "align" else ()
+    ):  # its own start gives every picture one embedding
+        if isinstance(module, torch.nn.Conv2d | torch.nn.BatchNorm2d | torch.nn.Linear):
+            module.reset_parameters()
+    for part in (_with_noise(model), tokenizer, processor):
         part.save_pretrained(path)
 
 

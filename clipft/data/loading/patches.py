@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from clipft.util.preprocessing import ImageSpec
+from clipft.util.resizing import pil_filter
 
 
 def as_patches(
@@ -17,7 +18,7 @@ def as_patches(
     across, down = (side * math.sqrt(area) for side in image.size)
     left, top = (rng.random() * spare if rng else 0 for spare in (image.width - across, image.height - down))
     box = left, top, min(image.width, left + across), min(image.height, top + down)
-    image = image.resize((columns * patch, rows * patch), Image.Resampling[spec.interpolation.upper()], box)
+    image = image.resize((columns * patch, rows * patch), pil_filter(spec), box)
     column = np.zeros((spec.patches + 1, patch, patch, 3), np.uint8)
     cut = np.asarray(image).reshape(rows, patch, columns, patch, 3).swapaxes(1, 2)
     column[: rows * columns] = cut.reshape(-1, patch, patch, 3)

@@ -37,7 +37,7 @@ def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder
     text = None if is_coca else _optimised_text_tower(model, text_layers)
     return (CocaEncoder if is_coca else Encoder)(
         model,
-        image or Tower(image_layers, model.encode_image, Pixels(spec)),
+        image or Tower(image_layers, model.encode_image, Pixels(spec).for_any_layer),
         text or Tower(text_layers, model.encode_text),
     )
 

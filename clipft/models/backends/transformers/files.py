@@ -14,7 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from clipft.errors import ConfigError, require
-from clipft.models.backends.transformers.inputs import PROCESSOR_FILES, processor_settings, usable_positions
+from clipft.models.backends.transformers.inputs import (
+    PROCESSOR_FILES,
+    image_spec,
+    processor_settings,
+    usable_positions,
+)
 from clipft.models.backends.transformers.towers import LEGACY_EOS, SIGLIPS, TUNED_TEXT
 from clipft.models.positions import check_patches
 from clipft.util.files import read_json
@@ -56,6 +61,13 @@ def _adjusted(stamp: tuple[tuple[Path, int, int], ...], image_size: int | None, 
         _set_image_size(folder, config, image_size)
     if length or config.model_type in TUNED_TEXT:
         _set_length(folder, config, length or config.text_config.max_position_embeddings)
+    if config.model_type == "siglip2":
+        # NaFlex's combined processor has fixed sizes, and only the tokenizer's settings override them.
+        sizes = {
+            k: v for k, v in processor_settings(folder).items() if k in ("max_num_patches", "patch_size")
+        }
+        with editing(folder / TOKENIZER_CONFIG) as options:
+            options |= sizes | {"max_length": options["model_max_length"]}
     return folder
 
 
@@ -90,7 +102,7 @@ def _name_the_end_token(folder: Path) -> None:
 def _set_length(folder: Path, config: Any, length: int) -> None:
     with editing(folder / TOKENIZER_CONFIG) as options:
         options["model_max_length"] = length
-        options |= {} if config.model_type in TUNED_TEXT else {"context_length": length}
+        options |= {} if config.model_type in TUNED_TEXT else {"context_length": length, "max_length": length}
     if "processing_kwargs" in read_json(path := folder / "sentence_bert_config.json"):
         with editing(path) as settings:
             settings["processing_kwargs"].setdefault("text", {})["max_length"] = length
@@ -116,8 +128,9 @@ def _set_image_size(folder: Path, config: Any, side: int) -> None:
         processor["max_num_patches"] = (side // patch) ** 2
     else:
         _set(folder, "vision_config", image_size=side)
+        factor = side / image_spec(processor, config.model_type).side
         for name in {"size", "crop_size"} & processor.keys():
-            processor[name] = _scaled(processor[name], side / vision.image_size)
+            processor[name] = _scaled(processor[name], factor)
         processor.setdefault("size", side)
     combined, separate = (folder / name for name in PROCESSOR_FILES)
     if "image_processor" in read_json(combined):

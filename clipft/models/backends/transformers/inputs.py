@@ -13,6 +13,7 @@ from PIL import Image
 from clipft.errors import ConfigError
 from clipft.models.source import height_and_width
 from clipft.util.preprocessing import ImageSpec
+from clipft.util.resizing import resized_view
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
@@ -41,21 +42,24 @@ def usable_positions(text_config: Any) -> int | None:
     return rows - (text_config.pad_token_id + 1 if is_roberta else 0)
 
 
-def as_measured(spec: ImageSpec, processor: Any) -> ImageSpec:
-    """Processors normalise in many ways, and a black and a white picture tell how."""
-    pictures = [Image.new("RGB", (60, 30), colour) for colour in ("black", "white")]
-    pixels = processor(pictures, return_tensors="pt")["pixel_values"].double().numpy()
-    if pixels.shape != (2, 3, *spec.size) or np.ptp(pixels, axis=(2, 3)).max() > 1e-3:
-        raise ConfigError(
-            f"clipft resizes and crops pictures, and {type(processor).__name__} does something else."
-        )
-    black, white = pixels[:, :, 0, 0]
-    mean, std = (-black / (white - black)).round(6), (1 / (white - black)).round(6)
-    return replace(spec, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+def measured_spec(processor: Any) -> ImageSpec:
+    """Processors normalise in many ways, which a black and a white picture reveal. A third checks it all."""
+    spec = image_spec(json.loads(processor.to_json_string()), None)
+    probe = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 12, 3), np.uint8)).resize(
+        (480, 240)
+    )
+    pictures = [*(Image.new("RGB", probe.size, colour) for colour in ("black", "white")), probe]
+    black, white, pixels = (
+        processor(pictures, return_tensors="pt")["pixel_values"].movedim(1, -1).double().numpy()
+    )
+    low, span = black[0, 0], white[0, 0] - black[0, 0]
+    ours = np.asarray(resized_view(probe, spec))
+    if ours.shape != pixels.shape or np.abs(255 * (pixels - low) / span - ours).mean() > 1:
+        raise ConfigError(f"clipft cannot resize and crop pictures as this {type(processor).__name__} does.")
+    return replace(spec, mean=tuple((-low / span).round(6).tolist()), std=tuple((1 / span).round(6).tolist()))
 
 
-def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
-    settings = processor_settings(folder)
+def image_spec(settings: dict[str, Any], model_type: str | None) -> ImageSpec:
     is_siglip = model_type in ("siglip", "siglip2")
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -72,7 +76,7 @@ def image_spec(folder: Path, model_type: str | None) -> ImageSpec:
         return ImageSpec.of_patches(*patches, mean, std, _PIL_FILTERS.get(settings.get("resample", 2)))
     if "resize_mode" in settings:  # processors modelled on open_clip's, such as jina's
         return ImageSpec(height_and_width(size), mean, std, settings["resize_mode"], interpolation)
-    if size.get("height") if isinstance(size, dict) else is_siglip:
+    if size.get("height") if isinstance(size, dict) else is_siglip or isinstance(size, list):
         size = height_and_width(size)
         crop = (
             height_and_width(settings["crop_size"])

@@ -76,7 +76,8 @@ class TransformersSource(ModelSource):
         if self.earlier or Path(name).is_dir():
             return self.earlier or Path(name)
         try:
-            return snapshot(name, tuple(patterns), self.config.revision)
+            with console.without_logged_warnings():  # of each name that the repository does not have
+                return snapshot(name, tuple(patterns), self.config.revision)
         except Exception as error:  # the hub client's errors share no base class across versions
             raise ConfigError(
                 f"{name} is not a folder, and could not be downloaded: {first_line(error)}\n{_ALTERNATIVES}"
@@ -168,9 +169,9 @@ class TransformersSource(ModelSource):
         def count(caption: str) -> int:
             return len(tokenizer(caption, verbose=False)["input_ids"])
 
-        image = inputs.image_spec(self.folder, self.kind)
+        image = inputs.image_spec(inputs.processor_settings(self.folder), self.kind)
         if not self.is_remote and self.kind not in TUNED_TEXT:
-            image = inputs.as_measured(image, inputs.pillow_processor(self.library, self.folder))
+            image = inputs.measured_spec(inputs.pillow_processor(self.library, self.folder))
         return Preprocessing(
             image, partial(inputs.tokenize, tokenizer, length), count, length, not self.is_remote
         )
@@ -216,7 +217,7 @@ class TransformersSource(ModelSource):
             raise ConfigError(
                 f"model.pretrained={wanted} is not found. Use a file, an earlier run, default or null."
             )
-        root = self._fetch(["modules.json"])
+        root = self._fetch(SMALL_FILES)
         inner = _module_folder(root).relative_to(root)
         for name in (inner / f"{name}{end}" for name in _WEIGHT_FILES for end in ("", ".index.json")):
             if (path := self._fetch([str(name)]) / name).exists():

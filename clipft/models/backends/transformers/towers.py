@@ -40,7 +40,7 @@ def wrap_model(model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any
     elif is_tuned:
         image = _image_tower(model, image_layers, spec, patch_dropout)
     else:
-        image = Tower(image_layers, encode_image, Pixels(spec))
+        image = Tower(image_layers, encode_image, Pixels(spec).for_any_layer)
     return Encoder(
         model, image, _text_tower(model, text_layers) if is_tuned else Tower(text_layers, encode_text)
     )
