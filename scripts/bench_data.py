@@ -1,8 +1,8 @@
 """Shows that the data stream's RAM does not grow with the data, or with time.
 
-    python scripts/bench_data.py [growth] [epochs] [million]
+    python scripts/bench_data.py [growth] [epochs] [million] [objects]
 
-Each figure comes from a fresh process that runs the loader with two workers, and no model. The data is
+Each figure but the last comes from a fresh process that runs the loader with two workers. The data is
 generated, and repeats through links, so that a million samples need little disk. The exit code is 1 where
 a target is missed.
 """
@@ -26,6 +26,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
+import harness
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
@@ -35,10 +36,17 @@ from clipft.util.preprocessing import ImageSpec, Preprocessing
 
 BATCH_SIZE, WORKERS, PREFETCH = 32, 2, 2
 MB = 10**6
+FROM_A_GENERATOR = """
+import sys, clipft
+from PIL import Image
+cloud = lambda: Image.effect_noise((32, 32), 60).convert("RGB").resize((1024, 1024))
+pairs = ((cloud(), f"cloud {number}") for number in range(int(sys.argv[1])))
+clipft.train("model=tiny", "train.batch_size=20", "data.workers=1", f"run.dir={sys.argv[2]}", data=pairs)
+"""
 
 
 def main() -> int:
-    checks = {"growth": growth, "epochs": epochs, "million": million}
+    checks = {"growth": growth, "epochs": epochs, "million": million, "objects": objects}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -91,6 +99,16 @@ def million(folder: Path) -> bool:
         )
         met.append(verdict(summary, warm["start"] < 10 and added < 150))
     return all(met)
+
+
+def objects(folder: Path) -> bool:
+    """A whole run of the tiny model, on a generator of pictures that exist only in memory."""
+    peaks = [
+        harness.measure([sys.executable, "-c", FROM_A_GENERATOR, count, folder / str(count)]).host_peak
+        for count in (100, 1000)
+    ]
+    print(f"A generator of 100 and of 1,000 pictures: peak {peaks[0] / MB:.1f} MB and {peaks[1] / MB:.1f} MB")
+    return verdict(f"growth {peaks[1] / peaks[0] - 1:+.1%}, target at most 5%", peaks[1] <= 1.05 * peaks[0])
 
 
 def verdict(text: str, met: bool) -> bool:

@@ -134,3 +134,39 @@ def test_a_damaged_checkpoint_in_the_bucket_falls_back_to_the_one_before(unbroke
 def test_a_bucket_that_is_not_there_is_refused_at_once(words, aws, capsys):
     assert cli(*words) == 2
     assert "s3://no" in capsys.readouterr().err and not list(Path().glob("runs/*"))
+
+
+def on_machine(name):
+    (folder := Path.cwd().parent / name if Path.cwd().name in "ABC" else Path(name)).mkdir(exist_ok=True)
+    os.chdir(folder)
+
+
+def test_an_old_local_copy_never_overwrites_later_work(unbroken):
+    url = f"file://{Path('bucket').absolute()}"
+    on_machine("A")
+    assert cli("train", *RUN, "train.max_time=0.01s", f"run.dir={url}") == 0
+    on_machine("B")
+    assert cli("resume", f"ckpt={url}", "train.max_time=null") == 0
+    on_machine("A")
+    assert cli("resume") == 0
+    on_machine("C")
+    assert_same_run(Bucket(url).fetch().path, unbroken)
+
+
+def test_going_back_to_an_earlier_step_sets_the_later_ones_aside_in_the_bucket(capsys):
+    url = f"file://{Path('bucket').absolute()}"
+    assert cli("train", *RUN, "checkpoint.keep=3", "run.dir=bucket") == 0
+    on_machine("A")
+    assert cli("resume", f"ckpt={url}/checkpoints/step-00000002", "train.steps=3") == 0
+    assert steps_in(url) == [2, 3] and "set-aside/1/step-00000004/manifest.json" in Bucket(url).listing()
+    on_machine("B")
+    assert cli("resume", f"ckpt={url}", "train.steps=4") == 0
+    assert "killed" not in capsys.readouterr().err
+
+
+def test_the_data_of_a_start_that_failed_does_not_stay():
+    url, words = f"file://{Path('bucket').absolute()}", ("model=tiny", *ON_CPU)
+    Path("bucket/own-data/train").mkdir(parents=True)
+    Path("bucket/own-data/train/000001.tar").touch()
+    clipft.train(*words, f"run.dir={url}", data=[(noise(n), f"tile {n}") for n in range(4)])
+    assert [path.name for path in Path("bucket").rglob("*.tar")] == ["000000.tar"]

@@ -44,6 +44,11 @@ def one_buffer():
         yield buffer, caption
 
 
+def one_file():
+    for image, caption in paired(IMAGES):
+        yield write(Path("files/frame.png"), encoded(image)), caption
+
+
 class Indexed(torch.utils.data.Dataset):
     def __len__(self):
         return 6
@@ -67,12 +72,14 @@ KINDS = {
     "bytes": lambda: paired(map(encoded, IMAGES)),
     "opened": lambda: paired(map(Image.open, files())),
     "generator": one_buffer,
+    "one file": one_file,
     "frame": lambda: pandas.DataFrame(
         {"Photo": files(), "words": CAPTIONS, "price": [1.5, *[pandas.NA] * 5]}
     ),
     "datasets": of_datasets,
     "splits": lambda: datasets.DatasetDict(test=of_datasets().select([0]), train=of_datasets()),
     "streaming": lambda: of_datasets().to_iterable_dataset(),
+    "filtered": lambda: of_datasets().to_iterable_dataset().filter(bool),
     "torch": Indexed,
     "torch stream": Streamed,
 }
@@ -170,6 +177,13 @@ def test_labels_keys_and_splits_work_as_in_a_table():
     )
     result = clipft.train(*RUN, *keys, "train.steps=1", data=rows, val=rows)
     assert (result["samples"], result["after"]["images"], result["after"]["classes"]) == (4, 2, 2)
+
+
+def test_a_subset_keeps_the_names_of_its_classes():
+    whole = torch.utils.data.TensorDataset(torch.rand(4, 3, 8, 8), torch.tensor([[0], [1], [1], [0]]))
+    whole.classes = ["cat", "dog"]
+    result = clipft.train(*RUN, "train.steps=1", data=torch.utils.data.Subset(whole, [1, 3]))
+    assert [sample.label for sample in stored(result["run_dir"])] == ["dog", "cat"]
 
 
 def test_a_mistake_in_the_overrides_does_not_cost_the_generator():

@@ -2,9 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from clipft.util.hashing import digest_of
 from clipft.util.locations import redact, redact_text
 from clipft.util.units import MIB
 
+SUMMARY = "summary.json"
 _ADDRESS = ".bucket"  # in the local copy
 _BLOCK_BYTES = 16 * MIB
 _IN_A_CHECKPOINT = re.compile(r"checkpoints/step-(\d{8,})/(.+)")
@@ -44,18 +45,19 @@ def checkpoint_name(step: int) -> str:
 
 
 class Bucket:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, runs: Path = RUNS) -> None:
         if redact(url) != url or "?" in url:
             raise ConfigError(f"{redact_text(url)} is given with credentials. Put them in the environment.")
         self.url = url.rstrip("/")
+        self.is_abandoned = False  # ends an upload at its next block
         name = re.sub(r"[^\w.-]+", "-", self.url.rpartition("/")[2]).lstrip(".")
-        self.local = RunFolder(RUNS.absolute() / f"{name}-{digest_of(self.url)[:8]}")
+        self.local = RunFolder(runs.absolute() / f"{name}-{digest_of(self.url)[:8]}")
 
     @classmethod
     def of(cls, run: RunFolder) -> "Bucket | None":
         """A copy of the local folder under another name is a run of its own."""
         url = files.read_json(run.path / _ADDRESS).get("url")
-        return bucket if url and (bucket := cls(url)).local.path.name == run.path.name else None
+        return bucket if url and (bucket := cls(url, run.path.parent)).local == run else None
 
     def mark(self) -> None:
         files.write_json(self.local.path / _ADDRESS, {"url": self.url})
@@ -100,12 +102,15 @@ class Bucket:
         system, root = self._system
         if "s3" not in system.protocol:  # there it would create a mistyped bucket
             system.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
-        if len(start := file.read(_BLOCK_BYTES)) < _BLOCK_BYTES:
-            system.pipe_file(f"{root}/{name}", start)
+        if len(block := file.read(_BLOCK_BYTES)) < _BLOCK_BYTES:
+            system.pipe_file(f"{root}/{name}", block)
             return
         with system.open(f"{root}/{name}", "wb", block_size=_BLOCK_BYTES) as target:
-            target.write(start)
-            shutil.copyfileobj(file, target, _BLOCK_BYTES)
+            while block and not self.is_abandoned:
+                target.write(block)
+                block = file.read(_BLOCK_BYTES)
+        if block:
+            raise InterruptedError("the upload was interrupted")
 
     def remove(self, name: str) -> None:
         system, root = self._system
@@ -116,7 +121,7 @@ class Bucket:
         """It also writes, so that a run which could never be mirrored does not start."""
         with self.explained("write to"):
             listing = self.listing()
-            if complete_steps(listing) or self._header(listing).get("has_trained"):
+            if complete_steps(listing) or self.header(listing).get("has_trained"):
                 raise ConfigError(
                     f"{self.url} already holds a run, and is left as it is.\n"
                     f"Continue it with `clipft resume ckpt={self.url}`, or choose another run.dir."
@@ -126,38 +131,60 @@ class Bucket:
             self.write(".probe", io.BytesIO())
             self.remove(".probe")
 
-    def fetch(self, step: int | None = None) -> RunFolder:
-        """Brings the local copy up to date, with the newest whole checkpoint, the best, and `step`."""
+    def fetch(self, step: int | None = None, *, keeps_local: bool = False) -> RunFolder:
+        """Brings the local copy up to date: the newest whole checkpoint, the best, and all from `step` on.
+
+        Where the two are different runs, `keeps_local` says which of them was asked for.
+        """
         run = self.local
         try:
             with self.explained("read"):
-                self._fetch(step)
+                self._fetch(step, keeps_local)
         except ConfigError as error:
             if not run.is_run:
                 raise
             console.warn(f"{error}\nGoing by the local copy in {run.path}.")
         return run
 
-    def _header(self, listing: dict[str, int]) -> dict[str, Any]:
+    def header(self, listing: dict[str, int]) -> dict[str, Any]:
         return json.loads(self.read("run.json")) if "run.json" in listing else {}
 
-    def _fetch(self, step: int | None) -> None:
+    def holds_another_run(self, header: dict[str, Any]) -> bool:
+        return len({header.get("id"), self.local.header.get("id")} - {None}) > 1
+
+    def live_steps(self, listing: dict[str, int]) -> list[int]:
+        """The complete steps, without those that a resume from an earlier one has set aside here."""
+
+        def is_set_aside(step: int) -> bool:
+            copies = self.local.path.glob(f"set-aside/*/step-{step:08d}/{MANIFEST}")
+            return any(
+                copy.read_bytes() == self.read(f"{checkpoint_name(step)}/{MANIFEST}") for copy in copies
+            )
+
+        return list(itertools.filterfalse(is_set_aside, complete_steps(listing)))
+
+    def _fetch(self, step: int | None, keeps_local: bool) -> None:
         run, listing = self.local, self.listing()
-        header, steps = self._header(listing), complete_steps(listing)
-        if not header:
+        if not (header := self.header(listing)):
             raise ConfigError(f"{self.url} holds no run. Check the address and the credentials.")
-        if run.is_run and run.header.get("id") and header.get("id") not in (None, run.header["id"]):
+        if self.holds_another_run(header):
+            if keeps_local:
+                (run.path / _ADDRESS).unlink()
+                console.warn(f"{self.url} now holds another run, so this one is no longer mirrored.")
+                return
             with run.locked():
                 earlier = run.path.rename(run.path.with_name(f"{run.path.name}-{run.header['id']}"))
             console.warn(f"{self.url} now holds another run. The earlier local copy is kept in {earlier}.")
+        steps, best = self.live_steps(listing), header.get("best_step")
         is_behind = not run.is_run or max(steps, default=0) > max(run.checkpoints(), default=0)
-        wanted = ({step, header.get("best_step") if is_behind else None} & set(steps)) - set(
-            run.checkpoints()
-        )
+        wanted = [number for number in steps if (is_behind and number == best) or (step and number >= step)]
+        wanted = [number for number in wanted if number not in run.checkpoints()]
         if not (is_behind or wanted):
             return
         with run.locked():
             self.mark()
+            if is_behind:  # it would say that the run has ended, with an older model
+                (run.path / SUMMARY).unlink(missing_ok=True)
             # The logs first and the header last, so that a download that is cut off is made again.
             others = [
                 name for name in listing if not name.startswith(("checkpoints/", "set-aside/", "run.json"))

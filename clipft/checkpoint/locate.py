@@ -30,17 +30,28 @@ class Origin:
 def locate(ckpt: str, run_dir: str | None, *, with_optimizer: bool) -> Origin:
     if ckpt in ("latest", "best"):
         run = run_named(run_dir) if run_dir else _newest_run()
+        if with_optimizer and not is_bucket(run_dir or ""):
+            _catch_up(run, None)
         return _best(run, with_optimizer) if ckpt == "best" else _latest(run, with_optimizer)
-    if is_bucket(ckpt):
+    if is_remote := is_bucket(ckpt):
         url, _, step = ckpt.rstrip("/").partition("/checkpoints/step-")
         run = Bucket(url).fetch(int(step) if step.isdecimal() else None)
         ckpt = str(run.path / f"checkpoints/step-{step}" if step else run.path)
     path = Path(ckpt).expanduser().absolute()
-    if not ((path / MANIFEST).exists() or (path / STATE).exists()):
-        return _latest(run_at(path), with_optimizer)
-    around = RunFolder(path.parent.parent)
+    is_checkpoint = (path / MANIFEST).exists() or (path / STATE).exists()
+    around = RunFolder(path.parent.parent) if is_checkpoint else run_at(path)
+    if with_optimizer and not is_remote:
+        _catch_up(around, Checkpoint(path) if is_checkpoint else None)
+    if not is_checkpoint:
+        return _latest(around, with_optimizer)
     is_in_a_run = path.parent.name == "checkpoints" and around.header
     return Origin(around if is_in_a_run else None, _whole(Checkpoint(path), with_optimizer))
+
+
+def _catch_up(run: RunFolder, checkpoint: Checkpoint | None) -> None:
+    """Another machine may have continued a run that is kept in a bucket."""
+    if bucket := Bucket.of(run):
+        bucket.fetch(checkpoint.state.step if checkpoint else None, keeps_local=True)
 
 
 def run_named(location: str) -> RunFolder:

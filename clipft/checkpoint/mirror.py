@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
-from clipft.checkpoint.bucket import Bucket, checkpoint_files, checkpoint_name, complete_steps
+from clipft.checkpoint.bucket import SUMMARY, Bucket, checkpoint_files, checkpoint_name, complete_steps
 from clipft.checkpoint.format import MANIFEST
 from clipft.checkpoint.run_folder import OWN_DATA, RunFolder
 from clipft.errors import ClipftError
@@ -18,7 +18,6 @@ from clipft.reporting import console
 RETRY_SECONDS = (1.0, 4.0, 15.0)
 _LOOK_SECONDS, _LOG_SECONDS = 0.2, 60.0
 _NOT_LOOSE = ("checkpoints", "wandb")
-_SUMMARY = "summary.json"  # it says that the run has ended, so it goes up last
 
 
 class Mirror:
@@ -26,7 +25,7 @@ class Mirror:
 
     def __init__(self, run: RunFolder, bucket: Bucket, keep: int, is_resumed: bool) -> None:
         self.run, self.bucket, self.keep = run, bucket, keep
-        self._may_hold_data = is_resumed
+        self._is_resumed = is_resumed
         self._sent: dict[str, tuple[int, int]] = {}  # each file's size and time
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="clipft-mirror", daemon=True)
@@ -38,15 +37,21 @@ class Mirror:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join()
-        for pause in (*RETRY_SECONDS, None):
-            if not (failure := self._attempt()):
-                return
-            time.sleep(pause or 0)
-        console.warn(
-            f"{failure}\nThe run is whole in {self.run.path}, but the bucket is behind. "
-            f"To upload it: clipft resume ckpt={self.bucket.url}"
-        )
+        failure: str | None = "The upload was interrupted."
+        try:
+            self._thread.join()
+            for pause in (*RETRY_SECONDS, 0):
+                if not (failure := self._attempt()):
+                    return
+                time.sleep(pause)
+        finally:
+            self.bucket.is_abandoned = True
+            self._thread.join()
+            if failure:
+                console.warn(
+                    f"{failure}\nThe run is whole in {self.run.path}, but the bucket is behind. "
+                    f"To upload it: clipft resume ckpt={self.bucket.url}"
+                )
 
     def _follow(self) -> None:
         mirrored, due, failures = None, 0.0, 0
@@ -71,35 +76,47 @@ class Mirror:
         return None
 
     def _synchronise(self) -> None:
-        listing, checkpoints = self.bucket.listing(), list(self.run.checkpoints())
+        listing, checkpoints, header = self.bucket.listing(), list(self.run.checkpoints()), self.run.header
+        remote = self.bucket.header(listing)
+        is_ahead = max(self.bucket.live_steps(listing), default=0) > max(checkpoints, default=0)
+        if is_ahead or (complete_steps(listing) and self.bucket.holds_another_run(remote)):
+            raise ClipftError(f"{self.bucket.url} holds later work or another run, which is left as it is.")
         local = self._loose_files()  # after the checkpoints, so that the logs reach as far as they do
-        is_same_end = _SUMMARY in local and _SUMMARY in listing and self._holds(_SUMMARY)
-        if _SUMMARY in listing and not is_same_end:
-            self.bucket.remove(_SUMMARY)
-        for name, stamp in local.items():
-            if (
-                self._may_hold_data
-                and listing.get(name) == stamp[0]
-                and (is_same_end or name.startswith(OWN_DATA))
-            ):
-                self._sent.setdefault(name, stamp)
-        results = [name for name in local if name.startswith(("model/", "report.html", _SUMMARY))]
-        # The data comes before the header, which makes the bucket a run that can be resumed.
-        self._send_files(sorted(local.keys() - results, key=lambda name: (name == "run.json", name)), local)
-        best = self.run.header.get("best_step")
+        self._drop_stale(listing, local)
+        results = [name for name in local if name.startswith(("model/", "report.html", SUMMARY))]
+        self._send_files(sorted(local.keys() - results), local)
+        # The header makes the bucket a run, so it follows the data. It names only a best step that is there.
+        self._send_header(header | {"best_step": remote.get("best_step", 0)})
+        best = header.get("best_step")
         for step in dict.fromkeys([*checkpoints[-1:], *(step for step in checkpoints if step == best)]):
             if not self._send_checkpoint(step, checkpoints):
                 return
-        self._send_files(sorted(results, key=lambda name: name == _SUMMARY), local)
-        if checkpoints:
-            self._prune(checkpoints[-1], best)
+        if not best or best in checkpoints:
+            self._send_header(header)
+            self._send_files(sorted(results, key=lambda name: name == SUMMARY), local)
+            self._prune(max(checkpoints, default=0), best)
+
+    def _drop_stale(self, listing: dict[str, int], local: dict[str, tuple[int, int]]) -> None:
+        """The summary says that the run has ended, so it is the first to go and the last to come."""
+        is_same_end = SUMMARY in local and SUMMARY in listing and self._holds(SUMMARY)
+        if SUMMARY in listing and not is_same_end:
+            self.bucket.remove(SUMMARY)
+        for name, size in listing.items():
+            is_data = name.startswith(f"{OWN_DATA}/")
+            if is_data and name not in local and not self._is_resumed:  # of a start that failed
+                self.bucket.remove(name)
+            elif self._is_resumed and (is_same_end or is_data) and local.get(name, [None])[0] == size:
+                self._sent.setdefault(name, local[name])
+
+    def _send_header(self, header: dict[str, Any]) -> None:
+        self.bucket.write("run.json", io.BytesIO(json.dumps(header, indent=2).encode()))
 
     def _loose_files(self) -> dict[str, tuple[int, int]]:
         found = {}
         for folder, folders, names in os.walk(self.run.path):
             inner = Path(folder).relative_to(self.run.path)
             folders[:] = [name for name in folders if name[0] != "." and str(inner / name) not in _NOT_LOOSE]
-            for name in (name for name in names if name[0] != "."):
+            for name in (name for name in names if not name.startswith((".", "memory.", "run.json"))):
                 with contextlib.suppress(FileNotFoundError):
                     status = (self.run.path / inner / name).stat()
                     found[str(inner / name)] = status.st_size, status.st_mtime_ns
@@ -142,14 +159,14 @@ class Mirror:
         return True
 
     def _prune(self, newest: int, best: int | None) -> None:
-        """Later steps are those that a resume from an earlier one has set aside."""
         listing = self.bucket.listing()
-        kept = [*[step for step in complete_steps(listing) if step <= newest][-self.keep :], best]
-        for step, names in checkpoint_files(listing).items() if newest in kept else ():
-            is_set_aside = any(
-                name.startswith("set-aside/") and f"/step-{step:08d}/" in name for name in listing
-            )
-            if step not in kept and (step < newest or is_set_aside or MANIFEST not in names):
+        live = self.bucket.live_steps(listing)
+        kept = [*live[-self.keep :], best]
+        for step, names in checkpoint_files(listing).items() if newest in live else ():
+            # A step that was set aside goes only once its copy is up.
+            is_later = step > newest and MANIFEST in names
+            has_copy = any(name.startswith("set-aside/") and f"/step-{step:08d}/" in name for name in listing)
+            if step not in kept and (has_copy or not is_later):
                 for name in sorted(names, key=lambda name: name != MANIFEST):
                     self.bucket.remove(f"{checkpoint_name(step)}/{name}")
 

@@ -22,7 +22,8 @@ from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")
-OWN_DATA = "own-data"  # the shards of data that came as Python objects
+OWN_DATA = "own-data"  # what came as Python objects, and starting weights that came from another run
+OWN_WEIGHTS = f"{OWN_DATA}/weights"
 _OWN_NAMES = (
     "config.yaml",
     "metrics.jsonl",

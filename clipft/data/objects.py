@@ -79,7 +79,7 @@ def _from_array(value: Any) -> Image.Image:
 
 def rows_of(items: Any, what: str) -> Iterator[Row]:
     """A picture's cell holds its bytes or its path. It is encoded at once, since a generator may reuse it."""
-    classes, position = getattr(items, "classes", ()), 0
+    classes, position = _classes_of(items), 0
     items, convert = _undecoded(items)
     try:
         for item in _items(items):
@@ -95,6 +95,13 @@ def rows_of(items: Any, what: str) -> Iterator[Row]:
         raise DataError(
             f"{what} raised {type(error).__name__} at item {position}: {first_line(error)}"
         ) from error
+
+
+def _classes_of(items: Any) -> Sequence[str]:
+    """torch's subsets and concatenations wrap the data set that knows them."""
+    inner = [items.dataset] if hasattr(items, "dataset") else getattr(items, "datasets", [])
+    found = {tuple(_classes_of(each)) for each in inner} if isinstance(inner, list) else set()
+    return list(getattr(items, "classes", found.pop() if len(found) == 1 else ()))
 
 
 def _items(items: Any) -> Iterable[Any]:
@@ -122,12 +129,15 @@ def _undecoded(items: Any) -> tuple[Any, Callable[[Any], Any]]:
     pictures = [
         name for name, kind in features.items() if type(kind).__name__ == "Image" and not is_transformed
     ]
-    names = {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
+    names = {name: kind.names for name, kind in kinds.items() if hasattr(kind, "names")}
     for name in pictures:
         items = items.cast_column(name, type(features[name])(decode=False))
 
     def convert(item: Any) -> Any:
-        for name in (name for name in pictures if item[name] and is_url(item[name]["path"] or "")):
+        for name in (
+            name for name in pictures if isinstance(item[name], dict) and is_url(item[name]["path"] or "")
+        ):
             import fsspec
 
             item[name] = item[name]["bytes"] or fsspec.open(item[name]["path"]).open().read()
@@ -141,20 +151,18 @@ def _undecoded(items: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def _class_name(number: Any, names: Sequence[str]) -> Any:
-    number = _plain(number)
-    return (
-        number
-        if not (isinstance(number, int) and names)
-        else names[number]
-        if 0 <= number < len(names)
-        else None
-    )
+    if isinstance(number := _plain(number), list):
+        return [_class_name(each, names) for each in number]
+    if not (isinstance(number, int) and names):
+        return number
+    return names[number] if 0 <= number < len(names) else None
 
 
 def _row(position: int, item: Any, classes: Sequence[str]) -> Row:
     place = f"item {position}"
     if isinstance(item, tuple | list) and len(item) == 2 and not hasattr(item, "_asdict"):
-        is_label = isinstance(_plain(item[1]), int)
+        values = value if isinstance(value := _plain(item[1]), list) else [value]
+        is_label = bool(values) and all(isinstance(each, int) for each in values)
         item = (
             {"image": item[0], "label": _class_name(item[1], classes)}
             if is_label

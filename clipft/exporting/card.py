@@ -22,7 +22,7 @@ def model_card(exported: ExportedModel, format: str, usage: str, cosine: float |
         "pipeline_tag": "zero-shot-image-classification",
         "tags": ["clip", "clipft"],
     }
-    weights = PurePath(config.pretrained or "random").name
+    weights = "fine-tuned" if exported.source.earlier else PurePath(config.pretrained or "random").name
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
         f"# {base}{', fine-tuned' if exported.state else ''}",

@@ -6,6 +6,9 @@ from pathlib import Path
 import huggingface_hub
 
 from clipft.errors import ClipftError, ConfigError, first_line
+from clipft.reporting import console
+
+_OF_A_MODEL = re.compile(r"[^/]+\.(json|safetensors|bin|onnx)")
 
 
 def check_target(repo: str) -> None:
@@ -21,12 +24,18 @@ def push(folder: Path, repo: str, private: bool) -> str:
     api = huggingface_hub.HfApi()
     try:
         url = api.create_repo(repo, private=private, exist_ok=True)
-        if private and not api.model_info(repo).private:
+        before = api.model_info(repo)
+        if private and not before.private:
             raise ValueError("it exists and is public, and only private=false publishes a model")
+        names = (file.rfilename for file in before.siblings or ())
+        if stale := [name for name in names if _OF_A_MODEL.fullmatch(name) and not (folder / name).exists()]:
+            raise ValueError(f"it holds {stale[0]} of another export, which would be loaded with this one")
         api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload a model written by clipft")
     except Exception as error:  # the hub client's errors share no base class across versions
         raise ClipftError(
             f"Nothing was uploaded to {repo}: {first_line(error)}\n"
-            f"The export is whole, and `hf upload {repo} {folder}{' --private' * private}` uploads it."
+            f"The export is whole, and `hf upload OWNER/NAME {folder}{' --private' * private}` uploads it."
         ) from None
+    if before.private and not private:
+        console.warn(f"{repo} was private, and stays so. Change that in its settings on the Hub.")
     return str(url)

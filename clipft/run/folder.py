@@ -5,14 +5,18 @@ import os
 import shutil
 import uuid
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.bucket import Bucket, is_bucket
 from clipft.checkpoint.fit_record import FIT
+from clipft.checkpoint.format import OPTIMIZER
 from clipft.checkpoint.mirror import Mirror
-from clipft.checkpoint.run_folder import OWN_DATA, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, RunFolder
 from clipft.checkpoint.state import RunState
+from clipft.config.convert import replaced
+from clipft.config.model_folders import run_around
 from clipft.config.schema import LogConfig
 from clipft.errors import ConfigError
 from clipft.inference.verdict import RANKS
@@ -38,6 +42,8 @@ def claim(request: Request, group: Group, stack: contextlib.ExitStack) -> tuple[
             )
     run = group.first(lambda: _lock(first, stack))
     request = replace(request, origin=first.origin, fit=first.fit)
+    if not first.origin and (kept := group.first(partial(_keep_starting_weights, request, run))):
+        first = request = replace(request, config=replaced(request.config, {"model.pretrained": kept}))
     if was_restarted:  # it may have found the recipe chosen, or an earlier reader
         request = replace(request, config=first.config)
     return request.in_folder(str(run.path)), run
@@ -96,6 +102,15 @@ def _lock(request: Request, stack: contextlib.ExitStack) -> RunFolder:
     return run
 
 
+def _keep_starting_weights(request: Request, run: RunFolder) -> str | None:
+    """The run that they come from overwrites its `model/` and deletes its checkpoints if it goes on."""
+    weights = Path(request.config.model.pretrained or "")
+    if not (weights.is_absolute() and weights.is_dir() and run_around(weights)):
+        return None
+    _link_folder(weights, run.path / OWN_WEIGHTS, without=OPTIMIZER)
+    return str(run.path / OWN_WEIGHTS)
+
+
 def _is_in_place(request: Request, run: RunFolder) -> bool:
     return bool(request.origin and request.origin.run and request.origin.run.path.samefile(run.path))
 
@@ -115,9 +130,9 @@ def _bring_along(checkpoint: Path, earlier: RunFolder, run: RunFolder, step: int
         files.write_json(run.path / name, files.read_json(earlier.path / name) if earlier != run else {})
 
 
-def _link_folder(source: Path, path: Path) -> None:
+def _link_folder(source: Path, path: Path, without: str = "") -> None:
     with files.replacing(path) as target:
-        for file in filter(Path.is_file, source.rglob("*")):
+        for file in (file for file in source.rglob("*") if file.is_file() and file.name != without):
             _link_or_copy(file, target / file.relative_to(source))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from clipft.checkpoint.run_folder import OWN_DATA
@@ -35,8 +36,9 @@ def request_with(data: Any, val: Any, make: Callable[[list[Item]], Request], sta
     if not objects:
         return make(items)
     with console.quiet():  # so that a mistake in the overrides does not cost a generator
-        config = make(items).config
-    return make(items + _stored(objects, config, is_all=len(objects) == 1 + bool(config.data.val)))
+        first = make(items)
+    items += _stored(objects, first.config, is_all=len(objects) == 1 + bool(first.config.data.val))
+    return replace(make(items), started=first.started)
 
 
 def _location(value: str | os.PathLike[str]) -> str:

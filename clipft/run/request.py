@@ -1,6 +1,7 @@
 """What a command asks for: a config, and the run or checkpoint that it starts from. Imports no torch."""
 
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from clipft.checkpoint.fit_record import FitRecord
 from clipft.checkpoint.format import Checkpoint
 from clipft.checkpoint.locate import Origin, locate, run_named, runs_to_restart
-from clipft.checkpoint.run_folder import OWN_DATA
+from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS
 from clipft.config import saved
 from clipft.config.checks import finalize, idle_settings
 from clipft.config.compose import Overrides
@@ -60,11 +61,11 @@ def _with_model_in(folder: Path, config: Config, is_named: bool) -> Config:
     """Earlier weights bring their model with them."""
     (backend, name), model = model_in(folder), config.model
     if is_named and model.name:
-        if backend != model.backend:
-            raise ConfigError(
-                f"{folder} holds a model for {backend}, which {model.name} is not. Leave out model=."
-            )
-        return config
+        are_public = not any(os.path.isabs(each.removeprefix("local-dir:")) for each in (name, model.name))
+        if backend == model.backend == "custom":
+            return config
+        if backend != model.backend or (are_public and name != model.name and not os.path.exists(model.name)):
+            raise ConfigError(f"{folder} holds {name}, and not {model.name}. Leave out model=.")
     if backend == "custom" and not model.trust_remote_code:
         raise ConfigError(
             f"{folder} needs the code of {name}. If you trust it, add model.trust_remote_code=true."
@@ -135,7 +136,10 @@ def for_inference(ckpt: str | None, overrides: Overrides, *, reads_data: bool) -
 
 
 def _with_own_data(config: Config, origin: Origin) -> Config:
-    """Data that belongs to a run has moved with it."""
+    """What belongs to a run has moved with it."""
+    is_own = (config.model.pretrained or "").endswith(f"/{OWN_WEIGHTS}")
+    if is_own and origin.run and (weights := origin.run.path / OWN_WEIGHTS).is_dir():
+        config = replaced(config, {"model.pretrained": str(weights)})
     for name in ("train", "val") if origin.run else ():
         places, own = getattr(config.data, name), origin.run and origin.run.path / OWN_DATA / name
         if len(places) == 1 and places[0].endswith(f"/{OWN_DATA}/{name}") and own and own.is_dir():
@@ -199,4 +203,6 @@ def _continuing(request: Request, folder: str) -> Request | None:
     origin = locate("latest", str(run.path), with_optimizer=True)
     config = config if origin.checkpoint else request.config
     changes = {"run.dir": str(run.path), "data.reader_version": begun.data.reader_version}
+    if (pretrained := _with_own_data(begun, origin).model.pretrained or "").endswith(OWN_WEIGHTS):
+        changes["model.pretrained"] = pretrained
     return replace(request, config=replaced(config, changes), origin=origin, fit=fit or request.fit)

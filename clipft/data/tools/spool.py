@@ -1,5 +1,6 @@
 """Writes Python objects to shards, in one pass and in their own order."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clipft.config.schema import DataConfig
-from clipft.data.images import opened
+from clipft.data.images import is_image_name, opened
 from clipft.data.objects import picture_bytes, rows_of
 from clipft.data.sample import BadSample
 from clipft.data.sources.cells import Row
@@ -29,6 +30,7 @@ from clipft.util.units import GIB, MIB
 MOST_UNCOUNTED = 100_000  # items of an iterable with no length, unless the user gives a limit
 _HEAD_ROWS, _LEAST_FREE_DISK = 16, GIB
 _SHARDS = PackOptions(shard_size=1000, shard_bytes=256 * MIB)
+_CONTENT = "\0"  # before the name of a column, for the bytes of the file that it names
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -85,7 +87,7 @@ def _samples(
     rows: Iterator[Row], data: DataConfig, what: str, findings: Findings, advance: Any
 ) -> Iterator[dict[str, bytes]]:
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
-    head = list(itertools.islice(rows, _HEAD_ROWS))
+    head = [_with_files(row, data) for row in itertools.islice(rows, _HEAD_ROWS)]
     if not any(row.cells for row in head):
         raise DataError(
             f"{what} has no usable item: {head[0].problem}."
@@ -118,14 +120,28 @@ def _emptying(head: list[Row], rest: Iterable[Row]) -> Iterator[Row]:
     yield from rest
 
 
+def _with_files(row: Row, data: DataConfig) -> Row:
+    """A generator may write every picture to one file, so a row that waits must keep its own."""
+    contents = {}
+    for name, cell in row.cells.items():
+        if isinstance(cell, str) and (name == "image" or is_image_name(cell)):
+            with contextlib.suppress(BadSample):
+                contents[_CONTENT + name] = picture_bytes(cell, data.image_root)
+    return row._replace(cells={**row.cells, **contents})
+
+
 def _without_failures(row: Row) -> Row:
     return row._replace(
-        cells={name: None if isinstance(c, BadSample) else c for name, c in row.cells.items()}
+        cells={
+            name: None if isinstance(c, BadSample) else c
+            for name, c in row.cells.items()
+            if not name.startswith(_CONTENT)
+        }
     )
 
 
 def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
-    cell = row.cells.get(column)
+    cell = row.cells.get(_CONTENT + column, row.cells.get(column))
     if row.problem or isinstance(cell, BadSample) or not cell:
         raise BadSample(row.problem or str(cell or "the image is missing"))
     with opened(content := picture_bytes(cell, data.image_root)) as image:
