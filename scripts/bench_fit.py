@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--methods", default=",".join(METHODS))
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--general", type=Path, required=True, help="pairs that show what a model forgets")
+    parser.add_argument("--template", default="a photo of a {}.", help="the prompt for class folders")
     parser.add_argument("--keep", type=Path, help="a folder to move the runs of `fit` to")
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     parser.add_argument("folders", nargs="+", type=Path)
@@ -54,6 +55,7 @@ def main() -> None:
 class Bench:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
+        self.template = f"data.template={options.template}"
 
     def fit(self, folder: Path, shuffled: bool = False) -> list[object]:
         train = self._table(folder, shuffled=True) if shuffled else part(folder, "train")
@@ -61,7 +63,8 @@ class Bench:
         if not shuffled:
             shutil.rmtree(os.environ["CLIPFT_CACHE"], ignore_errors=True)
         limit = f"fit.max_time={minutes / 3 if shuffled else minutes}m"
-        took = measure(clipft("fit", *overrides(train, folder), limit, f"run.dir={run}"), every=1)
+        words = *overrides(train, folder), self.template, limit, f"run.dir={run}"
+        took = measure(clipft("fit", *words), every=1)
         result = json.loads((run / "summary.json").read_text())
         general = "" if shuffled else self.general(f"ckpt={run}", "base=false")
         if self.options.keep:
@@ -89,7 +92,7 @@ class Bench:
         steps, out = int((60 * self.options.minutes - overhead) / step), self.scratch / "peer"
         took = measure(peer_command(python, self._table(folder), steps, out), every=1)
         model = "model=transformers", f"model.name={out}"
-        scores = clipft_json("eval", *model, f"data.val={part(folder, 'val')}")
+        scores = clipft_json("eval", *model, self.template, f"data.val={part(folder, 'val')}")
         cells = [round(took.seconds), "", score(scores), self.general(*model), f"{steps} steps of 16"]
         shutil.rmtree(out)
         return cells
@@ -106,7 +109,7 @@ class Bench:
         return step, took.seconds - PROBE_STEPS * step
 
     def _table(self, folder: Path, shuffled: bool = False) -> Path:
-        samples = list(harness.usable_samples(part(folder, "train")))
+        samples = list(harness.usable_samples(part(folder, "train"), template=self.options.template))
         captions = [sample.captions[0] for sample in samples]
         if shuffled:
             random.Random(0).shuffle(captions)

@@ -92,13 +92,13 @@ def clipft_json(*words: object) -> Any:
     return json.loads(done.stdout or sys.exit(done.stderr))
 
 
-def usable_samples(source: Path) -> Iterator[Any]:
+def usable_samples(source: Path, **data: Any) -> Iterator[Any]:
     from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.datasets import open_dataset
 
     if not source.exists():
         sys.exit(f"{source} is missing. Name captioned photographs with --data.")
-    dataset = open_dataset((str(source.absolute()),), DataConfig(), CacheConfig())
+    dataset = open_dataset((str(source.absolute()),), DataConfig(**data), CacheConfig())
     return (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
 
 
