@@ -15,9 +15,10 @@ TOKEN = "hf_dummy_token"
 class HubServer(ThreadingHTTPServer):
     """`repos` maps `owner/name@revision` to its files."""
 
-    def __init__(self, repos=None):
+    def __init__(self, repos=None, lists_trees=True):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.private, self.downloaded = repos or {}, {}, []
+        self.lists_trees = lists_trees
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {
             "HF_ENDPOINT": self.url,
@@ -68,6 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = self.server.find(repo, revision or "main")
         if files is None:
             self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
+        elif action == "tree" and not self.server.lists_trees:
+            self.reply({}, 404)
         elif action == "tree":
             self.reply(
                 [{"type": "file", "path": n, "size": len(c), "oid": _sha(c)} for n, c in files.items()]

@@ -1,12 +1,13 @@
 """Download some files of a repository on the Hugging Face Hub."""
 
+import inspect
 import time
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py")
 _SILENT_SECONDS = 3.0
@@ -28,6 +29,8 @@ class _DelayedProgressBar(tqdm):
 @cache
 def snapshot(name: str, patterns: tuple[str, ...], revision: str | None, kind: str = "model") -> Path:
     """Cached, so that a run keeps to one revision and does not wait for the hub at every save."""
+    if kind == "model" and (folder := _file_by_file(name, patterns, revision)):
+        return folder
     return Path(
         huggingface_hub.snapshot_download(
             name,
@@ -37,3 +40,19 @@ def snapshot(name: str, patterns: tuple[str, ...], revision: str | None, kind: s
             tqdm_class=_DelayedProgressBar,
         )
     )
+
+
+def _file_by_file(name: str, patterns: tuple[str, ...], revision: str | None) -> Path | None:
+    """Some mirrors serve a model's files, but not the listing that `snapshot_download` asks for."""
+    try:
+        names = [
+            each.rfilename for each in huggingface_hub.model_info(name, revision=revision).siblings or ()
+        ]
+    except Exception:  # `snapshot_download` then uses an earlier download, or gives the reason
+        return None
+    download, folder = huggingface_hub.hf_hub_download, None
+    takes_bar = "tqdm_class" in inspect.signature(download).parameters  # not under transformers 4
+    bar: dict[str, Any] = {"tqdm_class": _DelayedProgressBar} if takes_bar else {}
+    for file in filter_repo_objects(names, allow_patterns=list(patterns)):
+        folder = Path(download(name, file, revision=revision, **bar)).parents[file.count("/")]
+    return folder

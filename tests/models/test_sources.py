@@ -37,6 +37,7 @@ def no_network(monkeypatch):
     snapshot.cache_clear()
     monkeypatch.setattr(open_clip, "download_pretrained", fail)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
 
 
 @pytest.mark.parametrize(("tag", "is_quick"), [("openai", True), ("laion2b_s34b_b79k", False)])

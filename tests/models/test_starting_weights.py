@@ -127,3 +127,15 @@ def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
     assert process.returncode == 0, process.stderr
     assert [name for name in hub.downloaded if name in others] == [own]
     torch.testing.assert_close(load_file(f"out/{own}"), load_file(zoo.folder(family) / own))
+
+
+def test_a_model_comes_from_a_mirror_that_lists_no_trees_and_then_from_the_cache():
+    files = {path.name: path.read_bytes() for path in zoo.folder("clip").iterdir()}
+    words = "export", "model=transformers", "model.name=a/b"
+    with HubServer({"a/b@main": files}, lists_trees=False) as hub:
+        online = processes.fresh(*words, "out=online", env=hub.environment)
+    offline = processes.fresh(*words, "out=offline", env=hub.environment | {"HF_HUB_OFFLINE": "1"})
+    expected = load_file(zoo.folder("clip") / "model.safetensors")
+    for process, out in ((online, "online"), (offline, "offline")):
+        assert process.returncode == 0, process.stderr
+        torch.testing.assert_close(load_file(f"{out}/model.safetensors"), expected)
