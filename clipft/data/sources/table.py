@@ -168,9 +168,10 @@ class Table:
 
     def _folder_column(self, head: Sequence[Row]) -> str | None:
         """The column that completes the paths, unless they are complete as they stand."""
-        candidates = self._finder.folders(self._image, self._split, self._nearby)
-        plain = [self._cell(row, None) for row in head] if candidates else []
+        plain = [self._cell(row, None) for row in head]
         if all(map(ImageRoot(self.data.image_root or os.path.dirname(self.path)).find, filter(None, plain))):
+            return None
+        if not (candidates := self._finder.folders(self._image, self._split, self._nearby)):
             return None
         found = {
             name: count_found(self.path, [self._cell(row, name) for row in head], self.data.image_root)
