@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 import harness
+from clipft.config.schema import DataConfig
 from harness import clipft, clipft_json, measure, row
 
 MODEL = "google/siglip-base-patch16-224"
@@ -36,7 +37,7 @@ def main() -> None:
     parser.add_argument("--methods", default=",".join(METHODS))
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--general", type=Path, required=True, help="pairs that show what a model forgets")
-    parser.add_argument("--template", default="a photo of a {}.", help="the prompt for class folders")
+    parser.add_argument("--template", default=DataConfig.template, help="the prompt for class folders")
     parser.add_argument("--keep", type=Path, help="a folder to move the runs of `fit` to")
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     parser.add_argument("folders", nargs="+", type=Path)

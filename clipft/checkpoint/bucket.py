@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from clipft.checkpoint.format import MANIFEST, Checkpoint
-from clipft.checkpoint.run_folder import OWN_DATA, RUNS, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, RUNS, SUMMARY, RunFolder
 from clipft.errors import ClipftError, ConfigError, first_line, require
 from clipft.reporting import console
 from clipft.util import files
@@ -19,7 +19,6 @@ from clipft.util.hashing import digest_of
 from clipft.util.locations import redact, redact_text
 from clipft.util.units import MIB
 
-SUMMARY = "summary.json"
 _ADDRESS = ".bucket"  # in the local copy
 _BLOCK_BYTES = 16 * MIB
 _IN_A_CHECKPOINT = re.compile(r"checkpoints/step-(\d{8,})/(.+)")

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import IO, Any, Self
 
-from clipft.checkpoint.bucket import SUMMARY, Bucket, checkpoint_files, checkpoint_name, complete_steps
+from clipft.checkpoint.bucket import Bucket, checkpoint_files, checkpoint_name, complete_steps
 from clipft.checkpoint.format import MANIFEST
-from clipft.checkpoint.run_folder import OWN_DATA, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, SUMMARY, RunFolder
 from clipft.errors import ClipftError
 from clipft.reporting import console
 

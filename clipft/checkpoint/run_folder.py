@@ -22,13 +22,14 @@ from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")
+SUMMARY = "summary.json"
 OWN_DATA = "own-data"  # what came as Python objects, and starting weights that came from another run
 OWN_WEIGHTS = f"{OWN_DATA}/weights"
 _OWN_NAMES = (
     "config.yaml",
     "metrics.jsonl",
     "skipped.jsonl",
-    "summary.json",
+    SUMMARY,
     "report.html",
     "examples.json",
     "ranks.json",
@@ -68,7 +69,7 @@ class RunFolder:
 
     @property
     def summary(self) -> dict[str, Any]:
-        return files.read_json(self.path / "summary.json")
+        return files.read_json(self.path / SUMMARY)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

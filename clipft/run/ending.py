@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from clipft.checkpoint.run_folder import RunFolder
+from clipft.checkpoint.run_folder import SUMMARY, RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
@@ -65,7 +65,7 @@ def conclude(request: Request, run: RunFolder, ending: Ending, watchdog: Watchdo
         summary["chosen"] = as_overrides(fit["chosen"])
     verdict = verdict_lines(config, summary, ending.best_score, fit)
     try:
-        files.write_json(run.path / "summary.json", summary)
+        files.write_json(run.path / SUMMARY, summary)
         write_report(run.path, summary, verdict, ending.reading, fit)
     except ClipftError as error:
         if not ending.error:
@@ -81,7 +81,7 @@ def conclude_search(config: Config, run: RunFolder, stop: ClipftError, group: Gr
     """For a launch of `fit` that stops before it has chosen."""
     summary = {"status": _STATUSES[type(stop)], "verdict": None, "chosen": None, "steps": 0}
     summary |= {"model": config.model.name, "run_dir": str(run.path), "message": str(stop)}
-    group.first(partial(files.write_json, run.path / "summary.json", summary))
+    group.first(partial(files.write_json, run.path / SUMMARY, summary))
     console.say(
         f"The trials so far are saved. Continue with: {command(config, 'resume', f'ckpt={run.path}')}"
     )

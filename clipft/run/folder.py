@@ -13,7 +13,7 @@ from clipft.checkpoint.bucket import Bucket, is_bucket
 from clipft.checkpoint.fit_record import FIT
 from clipft.checkpoint.format import OPTIMIZER
 from clipft.checkpoint.mirror import Mirror
-from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, SUMMARY, RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.convert import replaced
 from clipft.config.model_folders import run_around
@@ -72,7 +72,7 @@ def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, A
     carry_over(earlier.path, run.path, state.step if has_history else None, outdates_scores=bool(is_rescored))
     if is_rescored:
         run.note(best_step=0)
-    for stale in ("summary.json", "report.html"):
+    for stale in (SUMMARY, "report.html"):
         (run.path / stale).unlink(missing_ok=True)
     console.say(f"Run: {run.path}" + (f", from step {state.step}" if request.origin else ""))
     logged = [line for line in read_lines(run.path / METRICS) if "eval" in line]

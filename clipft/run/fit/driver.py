@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from clipft.checkpoint.fit_record import FitRecord, Recipe, Trial
-from clipft.checkpoint.run_folder import RunFolder
+from clipft.checkpoint.run_folder import SUMMARY, RunFolder
 from clipft.config.recipes import with_recipe
 from clipft.config.saved import to_saved
 from clipft.config.schema import Config
@@ -199,4 +199,4 @@ def _set_aside(config: Config, datasets: Datasets, record: FitRecord) -> Dataset
 def _begin(config: Config, record: FitRecord, run: RunFolder) -> None:
     record.write(run.path)  # first, or a kill would leave what looks like a plain run
     run.write_config(*to_saved(config))
-    (run.path / "summary.json").unlink(missing_ok=True)
+    (run.path / SUMMARY).unlink(missing_ok=True)
