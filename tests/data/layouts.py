@@ -47,6 +47,11 @@ def below(folder, rows):
     return [(path.removeprefix(f"{folder}/"), text) for path, text in rows]
 
 
+def stored_in(folder, pairs):
+    """Every folder gets the same bare names."""
+    return below(folder, stored(pairs, f"{folder}/{{}}.jpg"))
+
+
 def as_csv(header, rows, **dialect):
     file = io.StringIO()
     csv.writer(file, **dialect).writerows([header, *rows])
@@ -196,7 +201,7 @@ def hub_metadata_above_the_split(train, test):
 @split_layout
 def hub_metadata_in_each_split(train, test):
     for name, pairs, _ in by_split(train, test):
-        rows = below(f"set/{name}", stored(pairs, f"set/{name}/{{}}.jpg"))
+        rows = stored_in(f"set/{name}", pairs)
         put(f"set/{name}/metadata.csv", as_csv(("file_name", "text"), rows))
     return "set"
 
@@ -293,7 +298,7 @@ def a_folder_for_each_flag(train, test):
     rows = [
         (*row, flag)
         for pairs, name, flag in ((train, "train", "N"), (test, "val", "Y"))
-        for row in below(f"set/{name}", stored(pairs, f"set/{name}/{{}}.jpg"))
+        for row in stored_in(f"set/{name}", pairs)
     ]
     return put("set/t.csv", as_csv(("image", "caption", "is_valid"), rows))
 
@@ -303,7 +308,7 @@ def a_column_names_the_folder(train, _):
     rows = [
         (*row, name)
         for name, pairs in (("cat", train[::2]), ("dog", train[1::2]))
-        for row in below(f"set/{name}", stored(pairs, f"set/{name}/{{}}.jpg"))
+        for row in stored_in(f"set/{name}", pairs)
     ]
     return put("set/t.csv", as_csv(("image", "caption_en", "title"), rows))
 
@@ -319,7 +324,7 @@ def split_folders_with_longer_names(train, test):
 @split_layout
 def tables_beside_folders_of_equal_names(train, test):
     for name, pairs, _ in by_split(train, test):
-        rows = below(f"set/{name}_images", stored(pairs, f"set/{name}_images/{{}}.jpg"))
+        rows = stored_in(f"set/{name}_images", pairs)
         put(f"set/{name}.csv", as_csv(("image", "caption"), rows))
     return "set/*.csv"
 

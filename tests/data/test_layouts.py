@@ -129,6 +129,14 @@ def test_ids_dates_and_paths_are_never_taken_for_captions(load, cell):
         load(Path("t.csv").absolute())
 
 
+def test_bare_names_two_folders_down_are_refused_until_the_image_folder_is_named(tmp_path, load):
+    names = [Path(put(f"set/img/{n % 3}/{n}.jpg", picture())).name for n in range(4)]
+    table = tmp_path / put("set/t.csv", as_csv(("image", "caption"), [(name, "a tile") for name in names]))
+    with pytest.raises(DataError, match=r"data\.image_root"):
+        load(table)
+    assert len(captions(load(table, image_root=str(tmp_path / "set/img")))) == 4
+
+
 def test_ids_that_name_a_split_are_no_split_column(tmp_path, load):
     put("a.jpg", picture())
     put(
