@@ -87,8 +87,22 @@ class DataConfig:
         (),
         "Which of the splits in `data.val` to score. The default is its validation split, or else its test.",
     )
-    val_fraction: float = key(
-        0.0, "Hold out this share of the training images for validation.", at_least=0, below=1
+    val_fraction: float | None = key(
+        None,
+        "Hold out this share of the training pictures for validation. By default only `fit` holds some out.",
+        at_least=0,
+        below=1,
+    )
+    group_key: str | None = key(
+        None,
+        "The column or field that names a picture's group, such as a patient. For a folder, give a regular "
+        "expression whose first group is taken from the path. No group is on both sides of a hold-out.",
+    )
+    find_copies: bool | None = key(
+        None,
+        "Look for resized and converted copies of the validation pictures in the training data. This is on "
+        "by default, but large remote data needs a choice.",
+        resumable=True,
     )
     weights: tuple[float, ...] = key(
         (), "One weight for each `data.train` entry, which sets its share of an epoch.", above=0

@@ -37,7 +37,7 @@ def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
     parts_by_source = [source.parts for source in sources]
     val: Dataset | None
     if _holds_out_images(data):
-        parts_by_source, held_out = split_by_image(parts_by_source, data.val_fraction, seed)
+        parts_by_source, held_out = split_by_image(parts_by_source, data.val_fraction or 0, seed)
         val = combine(held_out, data)
     else:
         val = open_validation(data, cache, seed)
@@ -95,7 +95,7 @@ def _picture_digests(parts: Sequence[Part]) -> np.ndarray:
 
 
 def _holds_out_images(data: DataConfig) -> bool:
-    return data.val_fraction > 0 and not data.val
+    return bool(data.val_fraction) and not data.val
 
 
 def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:

@@ -50,6 +50,10 @@ class Sample:
     def negatives(self) -> Sequence[str]:
         return self.extras.get("negatives", ())
 
+    @property
+    def group(self) -> str | None:
+        return self.extras.get("group")
+
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
