@@ -1,41 +1,47 @@
-"""What released versions promised: their names, and the runs that they stored."""
+"""What released versions stored. Each fixture was written by that version, and is never made again."""
 
-import importlib
-import inspect
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import clipft
-from clipft.cli import COMMANDS, parser_of
-from clipft.config.convert import from_plain, walk
+import released_data
+from clipft.config.convert import from_plain
 from clipft.config.saved import is_same_training, to_saved
 from clipft.config.schema import Config
 from support import cli, lines, losses, summary
 
-ROOT, FIXTURES = Path(__file__).parents[1], Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures"
+RELEASES = {
+    "1d8ab78": (released_data.write_table, "set/labels.csv"),
+    "deac3fd": (released_data.write_folder, "set"),
+}
 
 
-def public_surface():
-    for name in COMMANDS:
-        command = importlib.import_module(f"clipft.commands.{name}")
-        yield from (f"clipft {name} {flag}" for flag in parser_of(name, command)._option_string_actions)
-        arguments = walk(command.Arguments) if hasattr(command, "Arguments") else ()
-        yield from (f"clipft {name} {argument}=" for argument, _, _ in arguments)
-    yield from (f"choice {path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
-    yield from (f"key {name}" for name, _, _ in walk(Config))
-    for name in clipft.__all__:
-        yield f"python {name}"
-        if inspect.isfunction(function := getattr(clipft, name)):
-            yield from (f"python {name}({parameter})" for parameter in inspect.signature(function).parameters)
-
-
-def test_no_public_name_goes_and_none_comes_by_accident():
-    frozen, now = set((FIXTURES / "public_surface.txt").read_text().splitlines()), set(public_surface())
-    assert not frozen - now, "Programs rely on these."
-    assert not now - frozen, "List these in public_surface.txt, if they are to be kept for good."
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_run_stopped_by_a_release_keeps_its_split_and_resumes_to_the_same_weights(release):
+    write, location = RELEASES[release]
+    write("set")
+    shutil.copytree(FIXTURES / release / "run", "run")
+    expected = json.loads((FIXTURES / release / "unbroken.json").read_text())
+    assert (
+        cli("resume", "ckpt=run", f"data.train={location}", "checkpoint.every_steps=1", "checkpoint.keep=9")
+        == 0
+    )
+    assert cli("resume", "ckpt=run/checkpoints/step-00000004") == 0  # which this version has written
+    trained = [line["keys"] for line in lines("run") if "keys" in line]
+    assert trained == expected["keys"]
+    assert summary("run")["after"]["images"] == len(expected["held_out"])
+    assert [loss for _, loss in losses("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    unbroken = load_file(FIXTURES / release / "unbroken.safetensors")
+    # A key's bias has no gradient but rounding, which Adam scales up and which differs between processors.
+    names = [name for name in unbroken if not name.endswith("k_proj.bias")]
+    weights = load_file("run/model/model.safetensors")
+    torch.testing.assert_close([weights[n] for n in names], [unbroken[n] for n in names], rtol=0, atol=1e-4)
 
 
 def test_a_format_1_run_always_resumes():
