@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects, tqdm
+
+from clipft.errors import ConfigError, first_line
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py")
 _SILENT_SECONDS = 3.0
@@ -29,17 +32,30 @@ class _DelayedProgressBar(tqdm):
 @cache
 def snapshot(name: str, patterns: tuple[str, ...], revision: str | None, kind: str = "model") -> Path:
     """Cached, so that a run keeps to one revision and does not wait for the hub at every save."""
-    if kind == "model" and (folder := _file_by_file(name, patterns, revision)):
-        return folder
-    return Path(
-        huggingface_hub.snapshot_download(
-            name,
-            repo_type=kind,
-            revision=revision,
-            allow_patterns=list(patterns),
-            tqdm_class=_DelayedProgressBar,
+    try:
+        if kind == "model" and (folder := _file_by_file(name, patterns, revision)):
+            return folder
+        return Path(
+            huggingface_hub.snapshot_download(
+                name,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=list(patterns),
+                tqdm_class=_DelayedProgressBar,
+            )
         )
-    )
+    except Exception as error:  # the client's errors share no base class across versions
+        raise ConfigError(reason_of(error)) from None
+
+
+def reason_of(error: BaseException) -> str:
+    """One line with what the Hub said. The client's own first line has only the status."""
+    answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    if isinstance(answer, GatedRepoError):
+        return "The repository is gated. Accept its terms on the Hub, and log in with `hf auth login`."
+    if isinstance(answer, HfHubHTTPError) and answer.server_message:
+        return f"The Hub answered {answer.response.status_code}: {' '.join(answer.server_message.split())}"
+    return first_line(error)
 
 
 def _file_by_file(name: str, patterns: tuple[str, ...], revision: str | None) -> Path | None:

@@ -16,7 +16,10 @@ DEFAULT_SHARDS = "shards"
 HUB_DATA = "hf://datasets/"
 MAX_EXPANSION = 1_000_000
 
-_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+://)(?:[^/\s]*@)?(?P<rest>[^?\s]*)(?:\?\S*)?")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S*")
+# A password may hold `/` and `@`. Only in http is a name alone a secret: Azure writes `container@account`.
+_PASSWORD = re.compile(r"\A[^/:]*:[^@]*@([^/]*@)?")
+_HTTP_LOGIN = re.compile(r"\A[^/?]*@|\A[^/:?\[]*:(?!\d+[/?])[^@]*@([^/?]*@)?")
 
 
 def is_command(location: str) -> bool:
@@ -37,20 +40,25 @@ def redact(location: str) -> str:
     """The location with no credentials: URLs lose user, password and query, and commands their arguments."""
     if is_command(location):
         words = location.removeprefix("pipe:").split()
-        shown = [redact_text(word.strip("'\"")) for word in words[1:] if re.search(r"\.(tar|tgz)\b", word)]
+        shards = [word.strip("'\"") for word in words[1:] if re.search(r"\.(tar|tgz)\b", word)]
+        shown = [redact_text(word) if "://" in word else _without_secrets(word, "") for word in shards]
         program = [word for word in words[:1] if "=" not in word]
         return "pipe:" + " ".join(program + shown)
     if not is_remote(location):
         return location
     scheme, rest = location.split("://", 1)
-    if scheme.lower() in ("http", "https"):
-        rest = rest.split("?")[0]
-    return f"{scheme}://{re.sub(r'^[^/]*@', '', rest)}"
+    return f"{scheme}://{_without_secrets(rest, scheme.lower())}"
+
+
+def _without_secrets(address: str, scheme: str) -> str:
+    if scheme in ("http", "https", ""):
+        return _HTTP_LOGIN.sub("", address).partition("?")[0]
+    return re.sub(r"\?[^/?]*=.*", "", _PASSWORD.sub("", address))  # a `?` alone belongs to a glob
 
 
 def redact_text(text: str) -> str:
     """A library's message, with the credentials taken out of every URL in it."""
-    return _URL.sub(r"\g<scheme>\g<rest>", text)
+    return _URL.sub(lambda url: redact(url[0]), text)
 
 
 def absolute_locations(locations: Iterable[str]) -> tuple[str, ...]:
