@@ -116,6 +116,15 @@ def make_record(
     )
 
 
+def group_in(value: object) -> str:
+    """Spellings that may mean one patient or product give one group."""
+    return " ".join(texts_in(value)).casefold().removesuffix(".0")
+
+
+def with_group(record: Record, group: str) -> Record:
+    return record._replace(extras={**(record.extras or {}), "group": group}) if group else record
+
+
 def _cleaned(text: str) -> str:
     return " ".join((text if text.isascii() else _SURROGATES.sub("\ufffd", text)).replace("\0", " ").split())
 

@@ -1,6 +1,7 @@
 """A folder of images, whose captions are in tables, in files beside them, or in the names of subfolders."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.sample import MAX_TEXT_BYTES, BadSample
 from clipft.data.sources import class_folders, companions
-from clipft.data.sources.captions import make_record, texts_in
+from clipft.data.sources.captions import group_in, make_record, texts_in, with_group
 from clipft.data.sources.choice import Reading, Role, choose
 from clipft.data.sources.class_folders import Folder
 from clipft.data.sources.companions import Companion, Options
@@ -190,7 +191,8 @@ class _Folder:
                 record, split = self._record(listing, name, beside, label, fallback)
                 marks.add(split or self.split_of.get(listing.parents, ""))
                 marks.are_stated |= bool(split)
-                yield record
+                match = re.search(self.data.group_key or "", "/".join((*listing.parents, name)))
+                yield with_group(record, group_in(match[1]) if match and match.groups() else "")
 
     def _folder_annotations(self) -> tuple[dict[Folder, str], dict[Folder, str]]:
         """Each folder's label, and the caption for those of its images that have none."""

@@ -31,6 +31,7 @@ def index_files(
     root = data.image_root and os.path.abspath(data.image_root)
     keys = [data.image_key, data.caption_key, data.label_key, root, data.separator, data.encoding]
     added = [data.multi_label, data.negative_key, data.caption_lines, not data.is_version_1]
+    added += [data.group_key] if data.group_key else []
     indexes, name = IndexCache(cache), (kind, path, [*keys, *added] if any(added) else keys)
     images = indexes.images_path(name)
 

@@ -17,7 +17,15 @@ import xxhash
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, picture_digest
 from clipft.data.sources import splits
-from clipft.data.sources.captions import captions_in, labels_in, make_record, several_labels_note, texts_in
+from clipft.data.sources.captions import (
+    captions_in,
+    group_in,
+    labels_in,
+    make_record,
+    several_labels_note,
+    texts_in,
+    with_group,
+)
 from clipft.data.sources.cells import Row, image_in, names_an_image
 from clipft.data.sources.columns import ColumnFinder, Columns, split_in
 from clipft.data.sources.image_paths import ImageRoot, count_found, digest_of_file, find_root, nearby_folders
@@ -48,6 +56,7 @@ class _Entry(NamedTuple):
     labels: Sequence[str] = ()
     negatives: Sequence[str] = ()
     problem: str | None = None
+    group: str = ""
 
 
 def open_table(path: str, data: DataConfig, cache: CacheConfig) -> Part:
@@ -110,11 +119,11 @@ class Table:
                     info.watched.append(entry.location)
                 elif len(folders) < MAX_WATCHED:
                     folders.add(entry.location.rpartition(os.sep)[0])
-            key, split, location, digest, texts, labels, wrong, problem = entry
+            key, split, location, digest, texts, labels, wrong, problem, owner = entry
             if len(labels) > 1 and not (self.data.multi_label or flags):
                 labels, several_labels = labels[:1], several_labels + 1
             marks.add(split)
-            yield make_record(key, location, digest or 0, texts, labels, problem, wrong)
+            yield with_group(make_record(key, location, digest or 0, texts, labels, problem, wrong), owner)
         info.watched += sorted(folders)
         marks.are_stated |= bool(self._split)
         if several_labels:
@@ -192,7 +201,18 @@ class Table:
                 split = self._split_of(row)
                 if not (split or self._split or self.data.is_version_1):
                     split = split_of_folder(path.rpartition(os.sep)[0])
-                yield f"{split}/{path}", _Entry(cell, split, path, None, *annotations)
+                yield (
+                    f"{split}/{path}",
+                    _Entry(
+                        cell,
+                        split,
+                        path,
+                        None,
+                        *annotations,
+                        None,
+                        group_in(row.cells.get(self.data.group_key or "")),
+                    ),
+                )
             else:
                 yield row.place, self._without_image(row)
         if remarks:
@@ -243,7 +263,7 @@ class Table:
         else:
             path, digest = entry.location, draw(ascii(entry.key))
             problem = f"the image is not found at {path}"
-        return _Entry(entry.key, entry.split, path, digest, *entry[4:7], problem)
+        return _Entry(entry.key, entry.split, path, digest, *entry[4:7], problem, entry.group)
 
 
 def annotations_in(row: Row, columns: Columns, data: DataConfig) -> tuple[list[str], list[str], list[str]]:
