@@ -34,9 +34,7 @@ def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool
             ours = ours or _reference_outputs(exported)
             cosine = _compare(ours, writer.reload(exported, folder), format)
             allocator.give_back()
-        usage, spec = writer.USAGE, exported.source.preprocessing.image
-        if spec.patches and hasattr(writer, "NAFLEX_USAGE"):
-            usage = writer.NAFLEX_USAGE % (spec.patches, spec.size[1])
+        usage = writer.usage(exported, folder) if hasattr(writer, "usage") else writer.USAGE
         (folder / "README.md").write_text(model_card(exported, format, usage, cosine), encoding="utf-8")
         refuse_to_overwrite(out)  # again, since minutes may have passed
     return cosine

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from clipft.errors import first_line, require
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
-from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.exporting.tokenizer_files import TOKENIZER_FILE, write_standalone_tokenizer
 from clipft.models.weights import WeightTable, overwrite
 from clipft.util import allocator, files
 from clipft.util.preprocessing import ImageSpec
@@ -24,13 +24,23 @@ runtime = require("onnxruntime", "onnx", "format=onnx")
 FORMAT = 1
 LEAKS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
-USAGE = """
+_USAGE = """
+import numpy as np
 import onnxruntime
+{tokens}
 
-# inputs.json says how to resize and normalise the pictures, and how to pad the tokens.
-(images,) = onnxruntime.InferenceSession(f"{folder}/image.onnx").run(None, {"pixel_values": pixels})
-(texts,) = onnxruntime.InferenceSession(f"{folder}/text.onnx").run(None, {"input_ids": tokens})
+# inputs.json says how to resize and normalise the pictures.
+(images,) = onnxruntime.InferenceSession(f"{{folder}}/image.onnx").run(None, {{"pixel_values": pixels}})
+(captions,) = onnxruntime.InferenceSession(f"{{folder}}/text.onnx").run(None, {{"input_ids": tokens}})
 """
+_STANDALONE = """from tokenizers import Tokenizer
+
+# tokenizer.json does all that the model needs: any lower-casing and removal of punctuation, and the padding.
+tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+tokens = np.array([each.ids for each in tokenizer.encode_batch(texts)], np.int64)"""
+_IN_PYTHON = """
+# The tokenizer is Python code. Cut and pad its rows to the context_length and pad_id of inputs.json.
+tokens = np.array(tokenize(texts), np.int64)"""
 _INPUT_NAMES = {"image": "pixel_values", "text": "input_ids"}
 
 
@@ -47,8 +57,9 @@ def write(exported: ExportedModel, folder: Path) -> None:
     source, inputs = exported.source, exported.source.preprocessing
     if inputs.image.patches:
         raise ConversionError("its pictures keep their shapes, and the graphs take one size")
+    text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
     if source.tokenizer is not None:
-        write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=False)
+        write_standalone_tokenizer(source.tokenizer, folder, *text.values())
     model, weights = source.skeleton().requires_grad_(False).eval(), exported.weights()
     for name, tensor in WeightTable(model).items():
         if name in weights:
@@ -62,7 +73,6 @@ def write(exported: ExportedModel, folder: Path) -> None:
             raise ConversionError(f"torch cannot export its {side} tower ({cause})") from None
         allocator.give_back()
     scale, bias = comparison.scale_and_bias(model)
-    text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
     described = {
         "image": dataclasses.asdict(inputs.image),
         "text": text,
@@ -73,6 +83,10 @@ def write(exported: ExportedModel, folder: Path) -> None:
     # The exporter's caches outlive this call, and they hold the model.
     for parameter in model.parameters():
         parameter.data = torch.empty(0)
+
+
+def usage(exported: ExportedModel, folder: Path) -> str:
+    return _USAGE.format(tokens=_STANDALONE if (folder / TOKENIZER_FILE).exists() else _IN_PYTHON)
 
 
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
@@ -107,6 +121,11 @@ def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:
 
 
 def _tokens(exported: ExportedModel, folder: Path, context_length: int, pad_id: int) -> np.ndarray:
+    if (folder / TOKENIZER_FILE).exists():
+        from tokenizers import Tokenizer
+
+        encoded = Tokenizer.from_file(str(folder / TOKENIZER_FILE)).encode_batch(comparison.CAPTIONS)
+        return np.array([each.ids for each in encoded], np.int64)
     if exported.backend == "custom":  # its tokenizer is the factory's own code
         return exported.source.preprocessing.tokenize(comparison.CAPTIONS)
     library = require("transformers", "transformers", "format=onnx")

@@ -45,6 +45,11 @@ def write(exported: ExportedModel, folder: Path) -> None:
         _convert(exported, folder)
 
 
+def usage(exported: ExportedModel, folder: Path) -> str:
+    spec = exported.source.preprocessing.image
+    return NAFLEX_USAGE % (spec.patches, spec.size[1]) if spec.patches else USAGE
+
+
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     # open_clip's loader would hold the whole file in RAM beside the model.
     model, _, preprocess = open_clip.create_model_and_transforms(

@@ -1,10 +1,10 @@
 """Each format, loaded as its users load it and compared with the run's own `model/` in its own library."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import open_clip
 import pytest
 import torch
@@ -12,8 +12,11 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 import clipft
+from clipft.exporting.tokenizer_files import write_standalone_tokenizer
+from clipft.models.build import stored_model
 from models import zoo
 from support import ON_CPU, cli, losses
 
@@ -104,18 +107,27 @@ def test_a_run_from_an_old_sentence_transformers_folder_still_loads_there(images
 @pytest.mark.parametrize("family", ["vit", "siglip"])
 def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, images):
     assert export(family, "format=onnx") == 0
-    described = json.loads(Path("out/inputs.json").read_text())
-    spec, text = described["image"], described["text"]
+    spec = json.loads(Path("out/inputs.json").read_text())["image"]
     crops = spec["resize_mode"] == "shortest"
     views = np.stack([image.crop((16, 0, 48, 32)) if crops else image.resize((32, 32)) for image in images])
     pixels = ((views / 255 - spec["mean"]) / spec["std"]).transpose(0, 3, 1, 2).astype(np.float32)
-    rows = transformers.AutoTokenizer.from_pretrained("out")(TEXTS, truncation=True)["input_ids"]
-    tokens = np.array([row + [text["pad_id"]] * (text["context_length"] - len(row)) for row in rows])
+    card = re.search(r"```python\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)[1]
     expected = through_own_library(family, images)
     for count in (1, 3):
-        image = onnxruntime.InferenceSession("out/image.onnx").run(None, {"pixel_values": pixels[:count]})
-        text = onnxruntime.InferenceSession("out/text.onnx").run(None, {"input_ids": tokens[:count]})
-        assert_same_embeddings((*image, *text), [rows[:count] for rows in expected])
+        exec(card, names := {"folder": "out", "pixels": pixels[:count], "texts": TEXTS[:count]})
+        found = names["images"], names["captions"]
+        assert_same_embeddings(found, [rows[:count] for rows in expected])
+    assert_same_embeddings([clipft.load("out").encode_texts(TEXTS)], expected[1:])
+
+
+@pytest.mark.parametrize("family", ["siglip", "siglip2", "clip", "timm"])
+def test_tokenizer_json_alone_gives_the_tokens_that_trained(family):
+    source = stored_model(clipft.load_config(*zoo.words(family)), None).source
+    texts = [*TEXTS, "", " ...", "  Two\tDOGS,\n(asleep) ", "ﬁve Cafés — 42", "a dog " * 50]
+    expected = source.preprocessing.tokenize(texts)
+    write_standalone_tokenizer(source.tokenizer, Path(), expected.shape[1], int(expected[3, -1]))
+    found = Tokenizer.from_file("tokenizer.json").encode_batch(texts)
+    assert [each.ids for each in found] == expected.tolist()
 
 
 @pytest.mark.parametrize(("family", "alpha"), [("clip", 1), ("siglip", 0.5)])
