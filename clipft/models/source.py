@@ -78,7 +78,9 @@ class ModelSource(abc.ABC):
 
     @cached_property
     def at_own_size(self) -> Self:
-        config = replace(self.config, image_size=None, context_length=None)
+        """For the shapes of the stored weights, which do not depend on the file that they are in."""
+        pretrained = None if Path(self.config.pretrained or "").is_file() else self.config.pretrained
+        config = replace(self.config, image_size=None, context_length=None, pretrained=pretrained)
         return type(self)(config, self.seed) if self.config.is_resized else self
 
     @property

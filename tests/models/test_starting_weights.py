@@ -1,14 +1,16 @@
 """Weights from a file, from an earlier run or from the Hub keep their meaning."""
 
 import argparse
+import re
 import shutil
 import warnings
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import clipft
 import processes
@@ -16,7 +18,7 @@ from clipft.models.build import stored_model
 from clipft.util.tensorfile import open_tensors
 from hub_server import HubServer
 from models import zoo
-from support import ON_CPU, cli, final_weights, summary
+from support import ON_CPU, TINY, cli, final_weights, summary
 
 
 def source_of(*words):
@@ -60,11 +62,25 @@ def test_a_key_or_the_file_itself_settles_it(file, words, tag, capsys):
     assert not capsys.readouterr().err
 
 
-def test_otherwise_a_warning_names_the_key(capsys):
+def test_otherwise_it_stops_and_lists_the_tags(capsys):
     Path("epoch_3.pt").touch()
-    assert source_of("model=vit-l-14", "model.pretrained=epoch_3.pt").settings
+    assert cli("train", "model=vit-l-14", "model.pretrained=epoch_3.pt", "data=demo", *ON_CPU) == 2
     told = capsys.readouterr().err
-    assert "model.pretrained_tag" in told and "laion2b_s32b_b82k" in told
+    assert "model.pretrained_tag" in told and re.search(r"GELU, mean 0.50.*: laion2b_s32b_b82k\n", told)
+    assert re.search(r"QuickGELU.*: openai", told)
+
+
+def test_a_run_that_began_from_such_a_file_still_resumes(monkeypatch):
+    """Its tags agreed when it began. The file is of another size, so open_clip's converter reads it."""
+    tags = {"one": {}}
+    monkeypatch.setattr(open_clip, "list_pretrained_tags_by_model", lambda name: list(tags))
+    monkeypatch.setattr(open_clip, "get_pretrained_cfg", lambda name, tag: tags[tag])
+    save_file(source_of("model=tiny", "model.image_size=16").build().state_dict(), "mine.safetensors")
+    words = (*TINY, "model.pretrained=mine.safetensors", "model.context_length=30", "tune=head")
+    assert cli("train", *words, "train.steps=1") == 0
+    tags["other"] = {"quick_gelu": True}
+    assert cli("train", *words, "train.steps=1", "run.dir=new") == 2
+    assert cli("resume", "train.steps=2") == 0
 
 
 def test_torchscript_gives_its_weights_without_being_loaded(monkeypatch):

@@ -1,7 +1,6 @@
 """Changes to the contents of an `open_clip_config.json`: a weights file's preprocessing, and other sizes."""
 
 import re
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import timm
 from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 
 from clipft.errors import ConfigError
-from clipft.reporting import console
 from clipft.util.files import read_json
 from clipft.util.torchscript import is_torchscript
 
@@ -35,9 +33,8 @@ def is_naflex(model: dict[str, Any]) -> bool:
     return "multimodal_cfg" not in model and "naflex" in (model["vision_cfg"].get("timm_model_name") or "")
 
 
-@cache
 def tag_of_file(name: str, path: Path) -> dict[str, Any]:
-    """How the weights in a file expect their input. Cached, so that a doubt is told once."""
+    """How the weights in a file expect their input."""
     if "model_cfg" in (beside := read_json(path.with_name(CONFIG_FILE))):
         return beside.get("preprocess_cfg", {}) | {"quick_gelu": beside["model_cfg"].get("quick_gelu")}
     names = open_clip.list_pretrained_tags_by_model(name)
@@ -49,13 +46,17 @@ def tag_of_file(name: str, path: Path) -> dict[str, Any]:
     meanings = [tags[tag] for tag in ([max(named, key=len)] if named else tags)]
     if all(meaning == meanings[0] for meaning in meanings):
         return meanings[0] if meanings else {}
-    others = [tag for tag in tags if tags[tag] != _meaning({})]
-    console.warn(
-        f"{path.name} does not say how its pictures were prepared, so it gets open_clip's usual mean, resize "
-        f"and GELU. The weights of {', '.join(others)} need others. If yours come from one of those, name it "
-        "with model.pretrained_tag=…."
+    alike: dict[str, list[str]] = {}
+    for tag, meaning in tags.items():
+        activation = "QuickGELU" if meaning["quick_gelu"] else "GELU"
+        described = f"{activation}, mean {meaning['mean'][0]:.2f}, resize {meaning['resize_mode']}"
+        alike.setdefault(f"{described} ({meaning['interpolation']})", []).append(tag)
+    raise ConfigError(
+        f"{path.name} does not say which activation and preprocessing it was trained with, and the weights "
+        f"of {name} differ in them.\n"
+        "Add model.pretrained_tag=…, with the tag that it came from, or one like it:\n"
+        + "\n".join(f"  {described}: {', '.join(group)}" for described, group in alike.items())
     )
-    return {}
 
 
 def _meaning(tag: dict[str, Any]) -> dict[str, Any]:
