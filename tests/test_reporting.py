@@ -158,3 +158,13 @@ def test_a_tracker_that_fails_does_not_stop_training(monkeypatch, capsys, method
     assert cli("train", *TINY, "train.steps=2", "log.trackers=[tensorboard]", "run.dir=run") == 0
     assert capsys.readouterr().err.count("no route") == 1
     assert len(losses("run")) == 2
+
+
+def test_a_contact_sheet_replaces_an_earlier_one_but_no_other_page():
+    Path("index.html").write_text("<title>My shop</title>")
+    assert [cli("inspect", *TINY, "limit=2", f"sheet={name}.html") for name in ("a", "a", "index")] == [
+        0,
+        0,
+        2,
+    ]
+    assert Path("index.html").read_text() == "<title>My shop</title>"

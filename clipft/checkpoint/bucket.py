@@ -4,14 +4,16 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import re
+import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from clipft.checkpoint.format import MANIFEST, Checkpoint
-from clipft.checkpoint.run_folder import OWN_DATA, RUNS, SUMMARY, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, RUNS, SUMMARY, RunFolder, is_header
 from clipft.errors import ClipftError, ConfigError, first_line, require
 from clipft.reporting import console
 from clipft.util import files
@@ -21,6 +23,7 @@ from clipft.util.units import MIB
 
 _ADDRESS = ".bucket"  # in the local copy
 _BLOCK_BYTES = 16 * MIB
+_PROBE_BYTES = 2 * MIB  # the least that says more of the connection's speed than of its latency
 _IN_A_CHECKPOINT = re.compile(r"checkpoints/step-(\d{8,})/(.+)")
 
 
@@ -49,6 +52,7 @@ class Bucket:
             raise ConfigError(f"{redact_text(url)} is given with credentials. Put them in the environment.")
         self.url = url.rstrip("/")
         self.is_abandoned = False  # ends an upload at its next block
+        self.bytes_per_second, self.latency = 5e6, 0.2  # a slow connection's, until they are measured
         name = re.sub(r"[^\w.-]+", "-", self.url.rpartition("/")[2]).lstrip(".")
         self.local = RunFolder(runs.absolute() / f"{name}-{digest_of(self.url)[:8]}")
 
@@ -97,19 +101,46 @@ class Bucket:
         return system.cat_file(f"{root}/{name}")
 
     def write(self, name: str, file: IO[bytes]) -> None:
-        """A small file is sent in one piece, and so is never left half written."""
-        system, root = self._system
-        if "s3" not in system.protocol:  # there it would create a mistyped bucket
-            system.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
-        if len(block := file.read(_BLOCK_BYTES)) < _BLOCK_BYTES:
-            system.pipe_file(f"{root}/{name}", block)
-            return
-        with system.open(f"{root}/{name}", "wb", block_size=_BLOCK_BYTES) as target:
-            while block and not self.is_abandoned:
+        """The file arrives whole, or not at all."""
+        started, block, size = time.monotonic(), file.read(_BLOCK_BYTES), 0
+        with self._uploading(name, is_large=len(block) == _BLOCK_BYTES) as target:
+            while block:
+                if self.is_abandoned and name[0] != ".":
+                    raise InterruptedError("the upload was interrupted")
                 target.write(block)
-                block = file.read(_BLOCK_BYTES)
-        if block:
-            raise InterruptedError("the upload was interrupted")
+                size, block = size + len(block), file.read(_BLOCK_BYTES)
+        seconds = time.monotonic() - started
+        if size >= _PROBE_BYTES:
+            self.bytes_per_second = size / seconds
+        elif size < MIB / 16:
+            self.latency += (seconds - self.latency) / 4
+
+    @contextlib.contextmanager
+    def _uploading(self, name: str, is_large: bool) -> Iterator[IO[bytes]]:
+        system, root = self._system
+        path = f"{root}/{name}"
+        if getattr(system, "local_file", False):  # fsspec would stage it in /tmp, and copy it from there
+            with files.atomically(Path(path), contested=name[0] == ".") as part, part.open("wb") as target:
+                yield target
+            return
+        if "s3" not in system.protocol:  # there it would create a mistyped bucket
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if not is_large:
+            yield (buffer := io.BytesIO())
+            system.pipe_file(path, buffer.getvalue())
+            return
+        staged = system.open(path, "wb", block_size=_BLOCK_BYTES, autocommit=False)
+        try:
+            with staged:
+                yield staged
+        except BaseException:
+            staged.discard()
+            raise
+        staged.commit()
+
+    def measure_speed(self) -> None:
+        self.write(".probe", io.BytesIO(os.urandom(_PROBE_BYTES)))
+        self.remove(".probe")
 
     def remove(self, name: str) -> None:
         system, root = self._system
@@ -125,7 +156,7 @@ class Bucket:
                     f"{self.url} already holds a run, and is left as it is.\n"
                     f"Continue it with `clipft resume ckpt={self.url}`, or choose another run.dir."
                 )
-            if listing and "run.json" not in listing and not all(n.startswith(OWN_DATA) for n in listing):
+            if not self.header(listing) and not all(name.startswith(OWN_DATA) for name in listing):
                 raise ConfigError(f"{self.url} holds files that are not clipft's. Choose another run.dir.")
             self.write(".probe", io.BytesIO())
             self.remove(".probe")
@@ -133,7 +164,7 @@ class Bucket:
     def fetch(self, step: int | None = None, *, keeps_local: bool = False) -> RunFolder:
         """Brings the local copy up to date: the newest whole checkpoint, the best, and all from `step` on.
 
-        Where the two are different runs, `keeps_local` says which of them was asked for.
+        `keeps_local` says that the local copy was asked for, and not the bucket.
         """
         run = self.local
         try:
@@ -142,11 +173,20 @@ class Bucket:
         except ConfigError as error:
             if not run.is_run:
                 raise
+            if not keeps_local:
+                raise ConfigError(
+                    f"{error}\nThis machine has a copy, which may be older. To use that, name {run.path}."
+                ) from None
             console.warn(f"{error}\nGoing by the local copy in {run.path}.")
         return run
 
     def header(self, listing: dict[str, int]) -> dict[str, Any]:
-        return json.loads(self.read("run.json")) if "run.json" in listing else {}
+        """Empty unless it is clipft's."""
+        try:
+            header = json.loads(self.read("run.json")) if "run.json" in listing else {}
+        except ValueError:
+            return {}
+        return header if is_header(header) else {}
 
     def holds_another_run(self, header: dict[str, Any]) -> bool:
         return len({header.get("id"), self.local.header.get("id")} - {None}) > 1

@@ -1,4 +1,4 @@
-"""Copy a run folder to its bucket while it trains. Nothing that goes wrong here reaches the run."""
+"""Copy a run folder to its bucket while it trains. Nothing that goes wrong here stops the training."""
 
 import contextlib
 import io
@@ -11,12 +11,14 @@ from typing import IO, Any, Self
 
 from clipft.checkpoint.bucket import Bucket, checkpoint_files, checkpoint_name, complete_steps
 from clipft.checkpoint.format import MANIFEST
+from clipft.checkpoint.lease import Lease
 from clipft.checkpoint.run_folder import OWN_DATA, SUMMARY, RunFolder
 from clipft.errors import ClipftError
 from clipft.reporting import console
 
 RETRY_SECONDS = (1.0, 4.0, 15.0)
 _LOOK_SECONDS, _LOG_SECONDS = 0.2, 60.0
+_REQUESTS_A_CHECKPOINT = 40  # its files, the logs, the listings, and removing the one before
 _NOT_LOOSE = ("checkpoints", "wandb")
 
 
@@ -27,53 +29,72 @@ class Mirror:
         self.run, self.bucket, self.keep = run, bucket, keep
         self._is_resumed = is_resumed
         self._sent: dict[str, tuple[int, int]] = {}  # each file's size and time
-        self._stop = threading.Event()
+        self._sending: int | None = None  # a checkpoint's step
+        self._unsent_bytes, self._lacks_best = 0, False
+        self._lease, self._stop = Lease(bucket), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="clipft-mirror", daemon=True)
 
     def __enter__(self) -> Self:
+        self._lease.acquire()
         console.say(f"Mirror: {self.bucket.url}")
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        failure: str | None = "The upload was interrupted."
+    def __exit__(self, failed: type[BaseException] | None, *_: object) -> None:
         try:
-            self._thread.join()
-            for pause in (*RETRY_SECONDS, 0):
-                if not (failure := self._attempt()):
-                    return
-                time.sleep(pause)
+            self._finish()
+        except ClipftError as error:
+            message = (
+                f"{error}\nThe run is whole in {self.run.path}, but the bucket is behind. "
+                f"To upload it: clipft resume ckpt={self.run.path}"
+            )
+            if not failed:  # a script must not take the run for safe, and let the machine go
+                raise ClipftError(message) from None
+            console.warn(message)
         finally:
             self.bucket.is_abandoned = True
             self._thread.join()
-            if failure:
-                console.warn(
-                    f"{failure}\nThe run is whole in {self.run.path}, but the bucket is behind. "
-                    f"To upload it: clipft resume ckpt={self.bucket.url}"
-                )
+            self._lease.release()
+
+    def seconds_to_finish(self, checkpoint_bytes: int) -> float:
+        """How long the last upload would take, if a checkpoint of this size were saved now."""
+        checkpoints = 2 if self._lacks_best else 1
+        size, requests = checkpoints * checkpoint_bytes + self._unsent_bytes, _REQUESTS_A_CHECKPOINT
+        return size / self.bucket.bytes_per_second + checkpoints * requests * self.bucket.latency
+
+    def _finish(self) -> None:
+        from tenacity import Retrying, stop_after_attempt, wait_chain, wait_fixed
+
+        self._stop.set()
+        wanted = None, max(self.run.checkpoints(), default=None), self.run.header.get("best_step")
+        self.bucket.is_abandoned = self._sending not in wanted  # a later checkpoint needs the time
+        self._thread.join()
+        self.bucket.is_abandoned = False
+        pauses = wait_chain(*map(wait_fixed, RETRY_SECONDS))
+        attempts = 1 if self._lease.is_lost else 1 + len(RETRY_SECONDS)
+        Retrying(stop=stop_after_attempt(attempts), wait=pauses, reraise=True)(self._upload)
 
     def _follow(self) -> None:
-        mirrored, due, failures = None, 0.0, 0
-        while not self._stop.wait((_LOOK_SECONDS, *RETRY_SECONDS)[min(failures, len(RETRY_SECONDS))]):
+        with contextlib.suppress(ClipftError), self.bucket.explained("upload to"):
+            self.bucket.measure_speed()
+        mirrored, due, has_failed = None, 0.0, False
+        while not self._stop.wait(RETRY_SECONDS[1] if has_failed else _LOOK_SECONDS):
             state = self.run.is_run, list(self.run.checkpoints())
             if state == mirrored and time.monotonic() < due:
                 continue
-            if failure := self._attempt():
-                if not failures:
-                    console.warn(f"{failure}\nTraining goes on, and the upload is tried again.")
-                failures += 1
-            else:
-                mirrored, due, failures = state, time.monotonic() + _LOG_SECONDS, 0
+            try:
+                self._upload()
+                mirrored, due, has_failed = state, time.monotonic() + _LOG_SECONDS, False
+            except ClipftError as error:
+                if not (has_failed or self._stop.is_set()):
+                    console.warn(f"{error}\nTraining goes on, and the upload is tried again.")
+                has_failed = True
 
-    def _attempt(self) -> str | None:
-        try:
-            with self.bucket.explained("upload to"):
-                if (self.run.path / "run.json").exists():
-                    self._synchronise()
-        except ClipftError as error:
-            return str(error)
-        return None
+    def _upload(self) -> None:
+        self._lease.claim()
+        with self.bucket.explained("upload to"):
+            if (self.run.path / "run.json").exists():
+                self._synchronise()
 
     def _synchronise(self) -> None:
         listing, checkpoints, header = self.bucket.listing(), list(self.run.checkpoints()), self.run.header
@@ -84,13 +105,16 @@ class Mirror:
         local = self._loose_files()  # after the checkpoints, so that the logs reach as far as they do
         self._drop_stale(listing, local)
         results = [name for name in local if name.startswith(("model/", "report.html", SUMMARY))]
+        best = header.get("best_step")
+        self._lacks_best = best in checkpoints and best not in complete_steps(listing)
         self._send_files(sorted(local.keys() - results), local)
         # The header makes the bucket a run, so it follows the data. It names only a best step that is there.
         self._send_header(header | {"best_step": remote.get("best_step", 0)})
-        best = header.get("best_step")
         for step in dict.fromkeys([*checkpoints[-1:], *(step for step in checkpoints if step == best)]):
+            self._sending = step
             if not self._send_checkpoint(step, checkpoints):
                 return
+        self._sending, self._lacks_best = None, False
         if not best or best in checkpoints:
             self._send_header(header)
             self._send_files(sorted(results, key=lambda name: name == SUMMARY), local)
@@ -123,11 +147,14 @@ class Mirror:
         return found
 
     def _send_files(self, names: list[str], local: dict[str, tuple[int, int]]) -> None:
-        for name in (name for name in names if self._sent.get(name) != local[name]):
+        unsent = [name for name in names if self._sent.get(name) != local[name]]
+        self._unsent_bytes = sum(local[name][0] for name in unsent)
+        for name in unsent:
             if file := _opened(self.run.path / name):
                 with file:
                     self.bucket.write(name, file)
                 self._sent[name] = local[name]
+            self._unsent_bytes -= local[name][0]
 
     def _holds(self, name: str) -> bool:
         return self.bucket.read(name) == (self.run.path / name).read_bytes()

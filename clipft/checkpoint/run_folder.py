@@ -25,7 +25,7 @@ RUNS = Path("runs")
 SUMMARY = "summary.json"
 OWN_DATA = "own-data"  # what came as Python objects, and starting weights that came from another run
 OWN_WEIGHTS = f"{OWN_DATA}/weights"
-_OWN_NAMES = (
+_RECORDS = (
     "config.yaml",
     "metrics.jsonl",
     "skipped.jsonl",
@@ -34,7 +34,18 @@ _OWN_NAMES = (
     "examples.json",
     "ranks.json",
     "fit.json",
+    "layout.json",
+    "pictures.npz",
 )
+_OWN_NAMES = (
+    *("run.json", *_RECORDS, "memory.json", "memory.ran-out"),
+    *("model", "checkpoints", "set-aside", "tensorboard", "wandb"),
+)
+
+
+def is_header(header: object) -> bool:
+    """Whether this is what clipft writes to `run.json`, a name that other tools use too."""
+    return isinstance(header, dict) and isinstance(header.get("format"), int) and "withheld" in header
 
 
 def slurm_job() -> str | None:
@@ -65,7 +76,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "run.json").is_file() or bool(self.checkpoints())
+        return is_header(files.read_json(self.path / "run.json")) or bool(self.checkpoints())
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -85,7 +96,7 @@ class RunFolder:
                     "or choose another run.dir."
                 ) from None
         try:
-            for folder in (self.path, self.path / "checkpoints"):
+            for folder in (self.path, self.path / "checkpoints") if self.is_run else ():
                 files.remove_partials(folder)
             yield
         finally:
@@ -97,13 +108,21 @@ class RunFolder:
 
     def refuse_if_used(self) -> None:
         """A run that never finished a step has not used its folder up."""
+        if not self.is_run and (foreign := self._foreign_names()):
+            raise ConfigError(
+                f"{self.path} holds a {foreign[0]} that is not clipft's. Choose another run.dir."
+            )
         if self.checkpoints() or (self.path / "model").exists() or self.header.get("has_trained"):
             raise ConfigError(
                 f"{self.path} already holds a run, and is left as it is.\n"
                 f"Continue it with `clipft resume ckpt={self.path}`, or choose another run.dir."
             )
-        if not self.is_run and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
-            raise ConfigError(f"{self.path} holds a {taken[0]} that is not clipft's. Choose another run.dir.")
+
+    def _foreign_names(self) -> list[str]:
+        """Of a folder that is no run yet. Only Python objects and starting weights come before `run.json`."""
+        stored = {path.name for path in self.path.glob(f"{OWN_DATA}/[!.]*")}
+        names = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+        return names + [f"{OWN_DATA}/{name}" for name in sorted(stored - {"train", "val", "weights"})]
 
     def write_config(self, config: dict[str, Any], withheld: list[str]) -> None:
         self.note(withheld=withheld, job=slurm_job())
@@ -118,7 +137,7 @@ class RunFolder:
             raise ConfigError(f"{self.path} has no checkpoint and no readable config.yaml.") from None
 
     def note(self, **facts: Any) -> None:
-        files.write_json(self.path / "run.json", {"format": FORMAT} | self.header | facts)
+        files.write_json(self.path / "run.json", {"format": FORMAT, "withheld": []} | self.header | facts)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
@@ -148,7 +167,7 @@ class RunFolder:
             shelf.mkdir(parents=True)
             for path in (*(checkpoint.path for checkpoint in later), *self.path.glob("model")):
                 path.rename(shelf / path.name)
-            for path in (self.path / name for name in _OWN_NAMES if (self.path / name).exists()):
+            for path in (self.path / name for name in _RECORDS if (self.path / name).exists()):
                 shutil.copyfile(path, shelf / path.name)
         if self.header.get("best_step", 0) > step:
             self.note(best_step=0)

@@ -35,6 +35,10 @@ def run(call: Call) -> None:
     arguments, config = call.arguments(Arguments), call.config()
     if arguments.sheet and not arguments.sheet.lower().endswith((".html", ".htm")):
         raise ConfigError(f"sheet={arguments.sheet} is not the name of a web page. End it in .html.")
+    if arguments.sheet and _is_another_page(Path(arguments.sheet).expanduser()):
+        raise ConfigError(
+            f"{arguments.sheet} exists, and is no contact sheet. Name another file with sheet=."
+        )
     datasets = open_datasets(config.data, config.cache, config.seed)
     refuse_idle_keys(config.data, datasets.train, datasets.val)
     preprocessing = stored_model(config, None).source.preprocessing
@@ -64,6 +68,11 @@ def run(call: Call) -> None:
         console.say("No image file is in both train and val.")
     if sheet:
         console.say(f"The contact sheet is {sheet}.")
+
+
+def _is_another_page(path: Path) -> bool:
+    start = path.read_bytes()[:500] if path.is_file() else b""
+    return bool(start) and b"<title>Contact sheet</title>" not in start
 
 
 def _write(name: str, page: str) -> str:
