@@ -221,3 +221,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch, capsys)
     monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
     assert cli("train", *TINY, "optim=adamw-8bit") == 2
     assert 'pip install "clipft[8bit]"' in capsys.readouterr().err
+
+
+def test_a_notebook_keeps_a_checkpoint_that_its_drive_has_had_time_to_upload():
+    assert clipft.load_config("experiment=notebook").checkpoint.keep == 2

@@ -6,13 +6,16 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import clipft
 from clipft.config.schema import PrecisionConfig
 from clipft.models.encoder import Encoder
 from clipft.models.precision import choose_precision, cuda_arithmetic
-from clipft.util import allocator
-from support import TINY, cli
+from clipft.parallel import group
+from clipft.parallel.job import Job
+from clipft.util import allocator, devices
+from support import TINY, built_step, cli, random_batch, step_gradients
 
 
 @pytest.mark.parametrize(("generation", "expected"), [(6, "fp32"), (7, "fp16"), (8, "bf16")])
@@ -48,14 +51,82 @@ def test_eval_scores_in_the_precision_that_is_asked_for(monkeypatch, precision, 
     assert used == {expected}
 
 
-def test_tf32_is_set_and_put_back_beside_a_program_that_uses_the_new_switches(request):
-    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "tf32"  # after this, torch refuses to read `allow_tf32`
-    with cuda_arithmetic(tf32=False):
-        assert (matmul.fp32_precision, convolution.fp32_precision) == ("ieee", "ieee")
-        assert not matmul.allow_fp16_reduced_precision_reduction
-    assert matmul.fp32_precision == "tf32" and matmul.allow_fp16_reduced_precision_reduction
+def switches():
+    def read(switch):
+        try:
+            return switch()
+        except RuntimeError:
+            return "refused"
+
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    old = (lambda: matmul.allow_tf32, lambda: cudnn.allow_tf32, torch.get_float32_matmul_precision)
+    new = [each.fp32_precision for each in (matmul, cudnn.conv, torch.backends.mkldnn.matmul)]
+    return [*map(read, old), *new, matmul.allow_fp16_reduced_precision_reduction]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: None,
+        partial(setattr, torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        partial(setattr, torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        partial(setattr, torch.backends.cuda.matmul, "allow_tf32", True),
+        partial(setattr, torch.backends.cudnn, "allow_tf32", False),
+        partial(torch.set_float32_matmul_precision, "medium"),
+    ],
+)
+def test_both_sets_of_tf32_switches_agree_and_are_put_back(program):
+    with cuda_arithmetic(tf32=False):  # undoes the program, for the other tests
+        torch.backends.cudnn.allow_tf32 = True
+        program()
+        before = switches()
+        with cuda_arithmetic(tf32=True):
+            assert switches() == [True, True, "high", "tf32", "tf32", "ieee", False]
+            with cuda_arithmetic(tf32=False):
+                assert switches() == [False, False, "highest", "ieee", "ieee", "ieee", False]
+            assert switches()[:3] == [True, True, "high"]
+        assert switches() == before
+
+
+@pytest.mark.parametrize(
+    ("message", "is_memory"),
+    [
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("GET was unable to find an engine to execute this computation", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", False),
+    ],
+)
+def test_the_libraries_ways_of_running_out_of_memory_are_known(message, is_memory):
+    assert devices.is_out_of_memory(RuntimeError(message)) == is_memory
+
+
+def test_only_attention_for_one_query_is_kept_from_cudnn(monkeypatch):
+    attend, seen = F.scaled_dot_product_attention, set()
+
+    def recording(query, *others, **options):
+        seen.add((query.shape[2] == 1, torch.backends.cuda.cudnn_sdp_enabled()))
+        return attend(query, *others, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
+    with built_step(*TINY) as (step, source):
+        step_gradients(step, random_batch(source))
+    assert seen == {(True, False), (False, True)}
+
+
+def test_nccl_is_told_its_device_so_that_it_connects_at_once(monkeypatch):
+    given = {}
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(group, "_store", lambda *_: None)
+    monkeypatch.setattr(
+        group.dist, "init_process_group", lambda name, **options: given.update({name: options})
+    )
+    monkeypatch.setattr(group.dist, "new_group", lambda **_: None)
+    for device in ("cuda:1", "cpu"):
+        with group.joined(Job(rank=1, world=2), torch.device(device), 10):
+            pass
+    assert (given["nccl"]["device_id"], given["gloo"]["device_id"]) == (torch.device("cuda:1"), None)
 
 
 @pytest.mark.parametrize(("load", "policy"), [(0.0, None), (100.0, "PASSIVE")])

@@ -1,4 +1,5 @@
 import json
+import os
 import platform
 import re
 import time
@@ -13,7 +14,9 @@ import torch
 import clipft
 import processes
 import troubles
+from clipft.checkpoint.run_folder import RunFolder
 from clipft.data.datasets import open_datasets
+from clipft.memory import readings
 from clipft.memory.forecast import PARTS, forecast
 from clipft.memory.measure import measure
 from clipft.memory.planner import HEADROOM
@@ -332,3 +335,17 @@ def test_a_budget_above_the_machines_ram_binds_a_plan_but_not_a_run(capsys):
     assert plan_json(capsys, *TINY, "memory.host_budget=900TiB")[1]["host_limit_bytes"] == 900 * 2**40
     result = clipft.train(*TINY, "train.steps=1", "memory.host_budget=900TiB")
     assert result["host_limit_bytes"] <= 2 * psutil.virtual_memory().total
+
+
+def test_a_reading_is_written_only_when_it_tells_a_resume_something(monkeypatch):
+    run, written = RunFolder(Path()), []
+    monkeypatch.setattr(host, "oom_kills", lambda: 0)
+    for used in (40, 41, 44, 30, 42, 86, 87, 60):
+        readings.leave_reading(run, {"chunk_size": 8}, used, 100)
+        written.append(json.loads(Path("memory.json").read_text())["host_bytes"])
+    assert written == [40, 40, 40, 40, 40, 86, 86, 86]
+    os.utime("memory.json", (0, 0))
+    readings.leave_reading(run, {"chunk_size": 8}, 60, 100)
+    assert readings.report_last_launch(run).short_of is None
+    readings.leave_reading(run, {"chunk_size": 4}, 60, 100)
+    assert readings.report_last_launch(run).plan == {"chunk_size": 4}

@@ -1,6 +1,7 @@
 """The memory reading that a launch leaves in its run folder, for a resume to learn how it ended."""
 
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from clipft.util.units import format_bytes
 _READING = "memory.json"
 _RAN_OUT = "memory.ran-out"  # apart, since any rank may write it while the first rewrites the reading
 _NEAR_CEILING = 0.85
+_FALL_SECONDS = 300  # a rise is written at once, and a fall only this long after the last reading
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,25 @@ class LastLaunch:
 
 
 def leave_reading(run: RunFolder, plan: dict[str, Any], host_bytes: int, ceiling: int) -> None:
+    """Only if it tells a resume something new, since a mounted drive uploads each version of a file."""
     reading = {
         "host_bytes": host_bytes,
         "ceiling_bytes": ceiling,
         "oom_kills": host.oom_kills(),
         "plan": plan,
     }
-    with contextlib.suppress(ClipftError):  # a full disk is the checkpoint's to report
-        write_json(run.path / _READING, reading)
+    path = run.path / _READING
+    with contextlib.suppress(ClipftError, OSError):  # a full disk is the checkpoint's to report
+        if (last := read_json(path)) and all(last[name] == reading[name] for name in ("plan", "oom_kills")):
+            rise = _level(reading) - _level(last)
+            if rise == 0 or (rise < 0 and time.time() - path.stat().st_mtime < _FALL_SECONDS):
+                return
+        write_json(path, reading)
+
+
+def _level(reading: dict[str, Any]) -> int:
+    """In twentieths of the ceiling, on which the thresholds of `report_last_launch` fall."""
+    return 20 * reading["host_bytes"] // reading["ceiling_bytes"]
 
 
 def note_ran_out(run: RunFolder, side: str) -> None:

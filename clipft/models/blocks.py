@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from clipft.models.linear import Linear, Projection, cast_and_fuse
 from clipft.util.devices import is_gpu, to_device
@@ -18,6 +19,8 @@ from clipft.util.devices import is_gpu, to_device
 Pool = Literal["first", "last"] | None
 TensorFn = Callable[[Tensor], Tensor]
 _LENGTH_MULTIPLE = 8
+# cuDNN's attention has given NaN gradients for a single query, and for some masks.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TokenLayout(NamedTuple):
@@ -120,10 +123,11 @@ class Block:
             k, v = layout.padded(qkv[0](x, slice(width, None))).chunk(2, dim=-1)
         else:
             q, k, v = qkv[0](pooled), layout.padded(qkv[1](x)), layout.padded(qkv[2](x))
-        attended = F.scaled_dot_product_attention(
-            q.reshape(layout.samples, self.heads, 1, -1),
-            layout.split_heads(k, self.heads),
-            layout.split_heads(v, self.heads),
-            attn_mask=layout.is_token,
-        )
+        with sdpa_kernel(_NOT_CUDNN):
+            attended = F.scaled_dot_product_attention(
+                q.reshape(layout.samples, self.heads, 1, -1),
+                layout.split_heads(k, self.heads),
+                layout.split_heads(v, self.heads),
+                attn_mask=layout.is_token,
+            )
         return attended.reshape(layout.samples, -1)

@@ -43,20 +43,36 @@ def choose_precision(config: PrecisionConfig, device: torch.device) -> Precision
 def cuda_arithmetic(*, tf32: bool) -> Iterator[None]:
     """Sets TF32, and keeps the partial sums of 16-bit products in fp32.
 
-    The switches are global, so a notebook's own code gets them back as it left them. Only the
-    `fp32_precision` ones are used, because torch refuses to read `allow_tf32` once anyone has set those.
+    The switches are global, so a notebook's own code gets them back as it left them. torch has an old and a
+    new set for TF32, and refuses to read the old while the two disagree. Its compiler reads the old.
     """
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
     wanted: dict[tuple[Any, str], object] = {
-        (owner, "fp32_precision"): "tf32" if tf32 else "ieee"
-        for owner in (matmul, cudnn.conv, cudnn.rnn)  # type: ignore[attr-defined]
+        (owner, "fp32_precision"): "tf32" if tf32 else "ieee" for owner in (matmul, cudnn.conv, cudnn.rnn)
     }
+    wanted[backends.mkldnn.matmul, "fp32_precision"] = "ieee"  # the old switch for matmul sets the CPU's too
     wanted |= {(matmul, f"allow_{name}_reduced_precision_reduction"): False for name in ("fp16", "bf16")}
-    with contextlib.ExitStack() as stack:
-        for (owner, switch), value in wanted.items():
-            stack.callback(setattr, owner, switch, getattr(owner, switch))
-            setattr(owner, switch, value)
+    before = {switch: getattr(*switch) for switch in wanted}
+    # Where an old switch cannot be read, the program has set only the new one, and left this at its default.
+    old_matmul, old_cudnn = "highest", True
+    with contextlib.suppress(RuntimeError):
+        old_matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        old_cudnn = cudnn.allow_tf32
+    _set_switches("high" if tf32 else "highest", tf32, wanted)
+    try:
         yield
+    finally:
+        _set_switches(old_matmul, old_cudnn, before)
+
+
+def _set_switches(old_matmul: str, old_cudnn: bool, new: dict[tuple[Any, str], object]) -> None:
+    """The old ones first, because setting them overwrites the new."""
+    torch.set_float32_matmul_precision(old_matmul)
+    torch.backends.cudnn.allow_tf32 = old_cudnn
+    for (owner, name), value in new.items():
+        setattr(owner, name, value)
 
 
 def fast_dtypes(device: torch.device) -> list[str]:

@@ -79,9 +79,15 @@ def joined(job: Job, device: torch.device, timeout: float) -> Iterator[Group]:
     os.environ["RANK"] = str(job.rank)  # the console speaks for the first rank only
     wait, is_together = timedelta(seconds=timeout), False
     try:
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        # With `device_id`, NCCL connects and takes its buffers now, before the free memory is read.
+        backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(
-            backend, store=_store(job, wait), rank=job.rank, world_size=job.world, timeout=wait
+            backend,
+            store=_store(job, wait),
+            rank=job.rank,
+            world_size=job.world,
+            timeout=wait,
+            device_id=bound,
         )
         yield Group(job, dist.new_group(backend="gloo", timeout=wait))
         is_together = True

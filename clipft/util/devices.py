@@ -15,6 +15,14 @@ from clipft.util import nvidia
 from clipft.util.units import MIB
 
 MAX_PINNED_BATCH_BYTES = 256 * MIB  # a larger batch is pinned one chunk at a time
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "alloc_failed",  # cuBLAS, and cuDNN 8
+    "allocation_failed",  # cuDNN 9
+    "unable to find an engine",  # torch passes over each cuDNN engine whose workspace does not fit
+    "unable to find a valid cudnn algorithm",
+)
 _STATE_A_BUDGET = (
     "Something else may be using it. State what is really free with memory.budget or memory.host_budget."
 )
@@ -108,9 +116,8 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "alloc_failed")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
     )
 
 
