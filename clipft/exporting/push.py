@@ -5,8 +5,9 @@ from pathlib import Path
 
 import huggingface_hub
 
-from clipft.errors import ClipftError, ConfigError, first_line
+from clipft.errors import ClipftError, ConfigError
 from clipft.reporting import console
+from clipft.util.hub import reason_of
 
 _OF_A_MODEL = re.compile(r"[^/]+\.(json|safetensors|bin|onnx)")
 
@@ -32,9 +33,10 @@ def push(folder: Path, repo: str, private: bool) -> str:
             raise ValueError(f"it holds {stale[0]} of another export, which would be loaded with this one")
         api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload a model written by clipft")
     except Exception as error:  # the hub client's errors share no base class across versions
+        command = f"hf upload OWNER/NAME {folder}" + (" --private" if private else "")
         raise ClipftError(
-            f"Nothing was uploaded to {repo}: {first_line(error)}\n"
-            f"The export is whole, and `hf upload OWNER/NAME {folder}{' --private' * private}` uploads it."
+            f"Nothing was uploaded to {repo}: {reason_of(error)}\n"
+            f"The export is whole, and `{command}` uploads it."
         ) from None
     if before.private and not private:
         console.warn(f"{repo} was private, and stays so. Change that in its settings on the Hub.")

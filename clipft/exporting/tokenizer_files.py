@@ -52,7 +52,7 @@ def _as_fast(tokenizer: Any, library: Any) -> Any:
     """transformers has SigLIP's tokenizer only as Python code round a SentencePiece model."""
     if type(tokenizer).__name__ != "SiglipTokenizer" or hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
     model, end = ModelProto.FromString(tokenizer.sp_model.serialized_model_proto()), tokenizer.eos_token

@@ -21,7 +21,7 @@ from clipft.models.encoder import Encoder
 from clipft.models.positions import check_patches
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
-from clipft.util.hub import SMALL_FILES, snapshot
+from clipft.util.hub import SMALL_FILES, reason_of, snapshot
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, ignoring_extras, open_tensors
 
@@ -57,7 +57,7 @@ class OpenClipSource(ModelSource):
             model = found["model_cfg"]
         except (OSError, ValueError, KeyError) as error:
             raise ConfigError(
-                f"model.name={self.name} has no readable {CONFIG_FILE}: {first_line(error)}\n"
+                f"model.name={self.name} has no readable {CONFIG_FILE}: {_reason(error)}\n"
                 "Check the name and the network. For a transformers model, use model=transformers."
             ) from None
         if _asks_for_code(model) and not self.config.trust_remote_code:
@@ -237,7 +237,7 @@ class OpenClipSource(ModelSource):
             return Path(open_clip.download_pretrained(tag))
         except (OSError, RuntimeError) as error:
             raise ConfigError(
-                f"The weights of {self.name} ({wanted}) could not be downloaded: {first_line(error)}\n"
+                f"The weights of {self.name} ({wanted}) could not be downloaded: {_reason(error)}\n"
                 + self._alternatives()
             ) from None
 
@@ -273,6 +273,11 @@ class _BoundedTokenizer:
         if len(getattr(self.tokenizer, "cache", ())) > _BPE_CACHE_WORDS:
             special = [self.tokenizer.decoder[number] for number in self.tokenizer.all_special_ids]
             self.tokenizer.cache = {token: token for token in special}
+
+
+def _reason(error: Exception) -> str:
+    """open_clip raises an error of its own while it handles the Hub's."""
+    return reason_of(error.__context__ or error)
 
 
 def _asks_for_code(settings: Any) -> bool:

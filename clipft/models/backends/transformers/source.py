@@ -78,9 +78,9 @@ class TransformersSource(ModelSource):
         try:
             with console.without_logged_warnings():  # of each name that the repository does not have
                 return snapshot(name, tuple(patterns), self.config.revision)
-        except Exception as error:  # the hub client's errors share no base class across versions
+        except ConfigError as error:
             raise ConfigError(
-                f"{name} is not a folder, and could not be downloaded: {first_line(error)}\n{_ALTERNATIVES}"
+                f"{name} is not a folder, and could not be downloaded: {error}\n{_ALTERNATIVES}"
             ) from None
 
     @cached_property
