@@ -13,7 +13,8 @@ from typing import Any
 
 from clipft.commands.call import Call
 from clipft.config.convert import walk
-from clipft.config.flags import unknown_flags
+from clipft.config.schema import Config
+from clipft.config.suggestions import unknown_flags
 from clipft.errors import AmbiguousData, ClipftError, ConfigError, did_you_mean
 from clipft.reporting import console
 from clipft.util import allocator
@@ -87,7 +88,8 @@ def _run(words: list[str]) -> None:
     options, unknown = parser.parse_known_intermixed_args(words)
     call = Call(options, getattr(command, "Arguments", None), sys.stdout)
     if unknown:
-        raise unknown_flags(words, unknown, call.own_keys, list(parser._option_string_actions))
+        keys = [*call.own_keys, *(key for key, _, _ in walk(Config))]
+        raise unknown_flags(words, unknown, keys, list(parser._option_string_actions))
     # Libraries print too, and --json promises one value on standard output.
     with contextlib.redirect_stdout(sys.stderr if call.json else sys.stdout):
         command.run(call)
@@ -114,9 +116,9 @@ def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
 def _argument_help(command: ModuleType) -> str:
     lines = []
     for name, field, _ in walk(command.Arguments) if hasattr(command, "Arguments") else ():
-        shown = field.default not in (MISSING, None, ())
-        default = f" (default: {field.default})" if shown else " (required)" * (field.default is MISSING)
-        text = f"  {name + '=':<20}  {field.metadata['doc']}{default}"
+        text = f"  {name + '=':<20}  {field.metadata['doc']}"
+        if field.default not in (None, ()):
+            text += " (required)" if field.default is MISSING else f" (default: {field.default})"
         lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 24))
     return "arguments:\n" + "\n".join(lines) if lines else ""
 

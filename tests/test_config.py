@@ -57,10 +57,10 @@ def test_every_choice_composes_into_a_frozen_config(path):
         ("model=vit-b32", "vit-b-32"),
         ("optim.schedule=cosin", "cosine"),
         ("precision=bf-16", "bf16"),
-        ("train.batch_size=0", "at least 1"),
-        ("train.batch_size=many", "a whole number"),
+        ("train.batch_size=0", "greater than or equal to 1"),
+        ("train.batch_size=many", "a valid integer"),
         ("memory.budget=16", "like 3GiB"),
-        ("optim.lr=nan", "a number"),
+        ("optim.lr=nan", "a finite number"),
         ("device=gpu", "cuda"),
         ("tune.image_blocks=2", "tune=last"),
         ("eval.patience=2", "eval.every_steps"),
@@ -130,26 +130,29 @@ def test_plain_values_get_the_type_of_their_key(key, value, expected):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("train.batch_size", True, "expected a whole number."),
-        ("train.batch_size", 1.5, "expected a whole number."),
-        ("train.batch_size", None, "expected a whole number."),
-        ("optim.lr", True, "expected a number."),
-        ("train.compile", 1, "expected true or false."),
-        ("model.name", False, "expected text."),
-        ("data.weights", [1, 0], "it must be above 0."),
-        ("data.val_fraction", 1, "it must be below 1."),
-        ("data.max_skipped", 2, "it must be at most 1."),
-        ("memory.budget", "0GiB", "it must be above 0."),
-        ("memory.recompute_text_blocks", -1, "it must be at least 0."),
-        ("memory.recompute_text_blocks", "al", "expected a whole number, or one of all. Did you mean 'all'?"),
-        ("log.trackers", ["wand"], "expected one of tensorboard, wandb. Did you mean 'wandb'?"),
-        ("train.max_time", "soon", "expected a duration, like 90s, 45m, 11h30m or 11:30:00."),
+        ("train.batch_size", True, "a valid integer."),
+        ("train.batch_size", 1.5, "a valid integer."),
+        ("train.batch_size", None, "a valid integer."),
+        ("optim.lr", True, "a valid number."),
+        ("train.compile", "maybe", "a valid boolean."),
+        ("model.name", False, "a valid string."),
+        ("data.weights", [1, 0], "greater than 0."),
+        ("data.val_fraction", 1, "less than 1."),
+        ("data.max_skipped", 2, "less than or equal to 1."),
+        ("memory.budget", 0, "greater than 0."),
+        ("memory.recompute_text_blocks", -1, "greater than or equal to 0, or 'all'."),
+        ("memory.recompute_text_blocks", "al", "a valid integer, or 'all'. Did you mean 'all'?"),
+        ("log.trackers", ["wand"], "'tensorboard' or 'wandb'. Did you mean 'wandb'?"),
+        ("train.max_time", "soon", "a duration, like 90s, 45m, 11h30m or 11:30:00."),
     ],
 )
 def test_a_bad_value_is_refused_with_its_key_and_what_was_expected(key, value, message):
     with pytest.raises(clipft.ConfigError) as caught:
         with_value(key, value)
-    assert str(caught.value) == f"{key}={value!r} is not valid: {message}"
+    shown = value[-1] if isinstance(value, list) else value
+    assert str(caught.value).replace(
+        "'", ""
+    ) == f"{key}={shown} is not valid: it should be {message}".replace("'", "")
 
 
 def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
@@ -167,10 +170,11 @@ def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
     ("name", "text", "told"),
     [
         ("experiment/mine.yaml", "# nothing yet", "holds no settings"),
-        ("experiment/mine.yaml", "train:\n  max_time: 11:30", "`train.max_time: 11:30` as the number 690"),
-        ("experiment/mine.yaml", "seed: 010", "Remove the leading zero"),
-        ("experiment/mine.yaml", "data:\n  class_names: [001, 002]", "Put it in quotes"),
-        ("model/mine.yaml", "name: 1.10", "`model.name: 1.10` as the number 1.1"),
+        ("experiment/mine.yaml", "train:\n  max_time: 11:30", "train.max_time='11:30' is not valid"),
+        ("experiment/mine.yaml", "seed: 1\nseed: 2", "duplicate key seed"),
+        ("experiment/mine.yaml", "train:\n\tepochs: 2", "line 2"),
+        ("experiment/mine.yaml", "a: &a [*a]", "recursion"),
+        ("experiment/mine.yaml", "seed:\xa01\ndevice: cpu", "no-break spaces"),
         ("experiment/mine.yaml", "# café\nseed: 1", "not UTF-8"),
         ("experiment/mine.yaml", "data:\n  train: ???", "marks data.train as required"),
         ("experiment/mine.yaml", "model: tiny", "- override /model: tiny"),
@@ -183,9 +187,21 @@ def test_users_add_their_own_yaml_and_its_mistakes_are_caught(tmp_path):
 def test_yaml_that_would_be_misread_is_refused(name, text, told):
     path = Path(name)
     path.parent.mkdir()
-    path.write_text(text, "cp1252")
+    path.write_text(text, "cp1252" if told == "not UTF-8" else "utf-8")
     with pytest.raises(clipft.ConfigError, match=told):
         clipft.load_config(f"{path.parent}={path.stem}", config_dir=".")
+
+
+def test_included_files_and_group_files_are_read_as_typed_too():
+    for name, text in {
+        "experiment/mine": "\ufeff# @package _global_\r\ndefaults: [base, override /model: mine]\r\n",
+        "experiment/base": "data:\n  class_names: [001, no, 1.10]",
+        "model/mine": "name: 1.10",
+    }.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(f"{name}.yaml").write_text(text, "utf-8")
+    config = clipft.load_config("experiment=mine", config_dir=".")
+    assert (config.model.name, config.data.class_names) == ("1.10", ("001", "no", "1.10"))
 
 
 def test_overrides_reach_interpolations_and_do_not_outlive_their_call():

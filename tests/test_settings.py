@@ -19,28 +19,23 @@ def from_yaml(key, text):
 
 
 @pytest.mark.parametrize(
-    ("key", "text"),
+    ("key", "meanings"),
     [
-        *(("train.max_time", text) for text in ("11:30", "11:30:00", "0:30:00", "1-12:00:00", "1-12", "90m")),
-        *(("data.image_key", text) for text in ("no", "007", "1e-5", "1.10", "2024-01-02", "1_000", "0x1F")),
-        *(("train.compile", text) for text in ("no", "yes", "off", "True")),
-        *(("optim.lr", text) for text in ("1e-5", "1E-5", ".5", "1_0")),
-        *(("seed", text) for text in ("007", "010", "1_000", "1e3")),
-        ("data.template", "a ${price} {}"),
-        ("data.template", "a ${seed} {}"),
-        ("data.image_root", "/data/${HOME}/x"),
-        ("optim.clip_norm", "auto"),
+        ("train.max_time", {"11:30:00": 41400, "0:30:00": 1800, "1-12:00:00": 129600, "90m": 5400}),
+        (
+            "data.image_key",
+            {text: text for text in ("no", "007", "1e-5", "1.10", "2024-01-02", "1_000", "0x1F")},
+        ),
+        ("train.compile", {"no": False, "yes": True, "off": False, "True": True}),
+        ("optim.lr", {"1e-5": 1e-5, "1E-5": 1e-5, ".5": 0.5, "1_0": 10.0}),
+        ("seed", {"007": 7, "010": 10, "1_000": 1000, "1e3": 1000, str(2**63 - 1): 2**63 - 1}),
+        ("data.image_root", {"/data/${HOME}/x": "/data/${HOME}/x"}),
+        ("optim.clip_norm", {"auto": 1.0, "null": None, "NULL": None}),
     ],
 )
-def test_yaml_means_what_the_command_line_does_or_is_refused(key, text):
-    def meaning(read):
-        try:
-            return [read()]
-        except clipft.ConfigError:
-            return []
-
-    typed = meaning(lambda: lookup(clipft.load_config(f"{key}={text}"), key))
-    assert meaning(lambda: from_yaml(key, text)) in (typed, [])
+def test_a_value_means_the_same_in_yaml_and_on_the_command_line(key, meanings):
+    assert {text: from_yaml(key, text) for text in meanings} == meanings
+    assert {text: lookup(clipft.load_config(f"{key}={text}"), key) for text in meanings} == meanings
 
 
 @pytest.mark.parametrize("text", ["a ${price} {}", "a ${seed} {}", "${oc.env:HOME} {}"])

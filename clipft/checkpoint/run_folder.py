@@ -15,7 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from clipft.checkpoint.format import Checkpoint, refuse_newer
-from clipft.config.yaml_files import check_limits
+from clipft.config.yaml_files import read_yaml
 from clipft.errors import ConfigError
 from clipft.reporting import console
 from clipft.util import files
@@ -130,11 +130,9 @@ class RunFolder:
             temporary.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
 
     def read_config(self) -> tuple[Any, list[str]]:
-        try:
-            check_limits(self.path / "config.yaml")
-            return yaml.safe_load((self.path / "config.yaml").read_bytes()), self.header.get("withheld", [])
-        except (OSError, yaml.YAMLError):
-            raise ConfigError(f"{self.path} has no checkpoint and no readable config.yaml.") from None
+        if not (self.path / "config.yaml").is_file():
+            raise ConfigError(f"{self.path} has no checkpoint and no config.yaml.")
+        return read_yaml(self.path / "config.yaml"), self.header.get("withheld", [])
 
     def note(self, **facts: Any) -> None:
         files.write_json(self.path / "run.json", {"format": FORMAT, "withheld": []} | self.header | facts)

@@ -1,7 +1,6 @@
 """Compose the config groups and the user's overrides with Hydra, into the typed schema."""
 
 import copy
-import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,28 +9,34 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from clipft.config.convert import from_plain, lookup, to_plain, unknown_key, walk
+from clipft.config.convert import from_plain, lookup, to_plain, walk
 from clipft.config.overrides import parse_value, split_word
 from clipft.config.recipes import MODE_DEFAULTS, changed_keys
 from clipft.config.schema import Config
-from clipft.config.yaml_files import GROUPS, KEY_TYPES, check_user_yaml, leaves
+from clipft.config.suggestions import unknown_key
+from clipft.config.yaml_files import TextLoader, leaves, read_yaml
 from clipft.errors import ConfigError, did_you_mean
 
+GROUPS = ("model", "data", "precision", "memory", "tune", "optim", "parallel", "experiment")
+KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 # An experiment sets keys of any group. Saying so here spares its file the `# @package _global_` line.
 _PACKAGED = {"experiment": "experiment@_global_"}
 # `conf/` is inside the package once it is installed, and beside it in a clone.
 _PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
-_PROMPT_KEYS = ("data.template", "data.class_names", "eval.templates")
+_PROMPT_KEYS = ("template", "class_names", "templates")
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^{}]*)")
+_REQUIRED = "<required>"  # stands for `???`, which Hydra would replace by the default
 _DURATION_KEYS = ("train.max_time", "fit.max_time")
 _LEAST_BARE_SECONDS = 300
 
@@ -132,30 +137,29 @@ class Overrides:
         folders, choices = self._folders(), tuple(sorted(self.choices.items()))
         try:
             for group, choice in choices:
-                if not (path := _find_choice(group, choice, folders)).is_relative_to(_PRESETS):
-                    check_user_yaml(path, folders[-1], self.values, set())
+                _find_choice(group, choice, folders)
             # The user's files may change between two calls. The presets do not.
             config = _run_hydra(choices, folders[1:]) if self.config_dir else copy.deepcopy(_presets(choices))
-            for key, value in (_text_in(config) | self.values).items():
+            for key, value in self.values.items():
                 OmegaConf.update(config, key, _as_yaml_value(value), merge=False)
-            return OmegaConf.to_container(config, resolve=True)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            plain = OmegaConf.to_container(config, resolve=True)
+        except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
             detail = f"{error}\n{error.__cause__ or ''}".strip()
             raise ConfigError(f"The config could not be composed: {detail}") from None
+        if missing := [key for key, value in leaves(plain) if value == _REQUIRED]:
+            raise ConfigError(f"The config marks {missing[0]} as required. Add {missing[0]}=….")
+        return plain
 
     def _keys_set_by(self, group: str, choice: str) -> set[str]:
         """The keys that the choice's file names, and any others that it changes from their defaults."""
         chosen = Overrides({group: choice}, self.values, self.config_dir).compose()
         default = Overrides().compose()
         changed = {key for key in KEY_TYPES if lookup(chosen, key) != lookup(default, key)}
-        named = OmegaConf.load(_find_choice(group, choice, self._folders()))
+        named = read_yaml(_find_choice(group, choice, self._folders()), TextLoader)
         if group not in _PACKAGED:
             return changed | {f"{group}.{name!s}" for name in named}
-        plain: Any = OmegaConf.to_container(named)
-        is_tuned = any("tune" in str(entry).partition(":")[0] for entry in plain.get("defaults", ()))
-        return (
-            changed | {key for key, _, _ in leaves(plain, plain, "")} | ({"tune.mode"} if is_tuned else set())
-        )
+        is_tuned = any("tune" in str(entry).partition(":")[0] for entry in named.get("defaults", ()))
+        return changed | {key for key, _ in leaves(named)} | ({"tune.mode"} if is_tuned else set())
 
     def _folders(self) -> list[Path]:
         if not self.config_dir:
@@ -185,6 +189,20 @@ def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item
     return from_plain(schema, values), rest
 
 
+class _UserFiles(FileConfigSource):
+    """Gives Hydra the user's YAML with each value as it was typed."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "clipft"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        config = OmegaConf.create(_with_text_escaped(read_yaml(path, TextLoader)))
+        header = self._get_header_dict(path.read_text("utf-8-sig"))
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+
 @cache
 def _presets(choices: Choices) -> DictConfig:
     """Cached, because Hydra is slow and one command composes the same choices several times."""
@@ -193,7 +211,8 @@ def _presets(choices: Choices) -> DictConfig:
 
 def _run_hydra(choices: Choices, user_folders: list[Path]) -> DictConfig:
     overrides = [f"{_PACKAGED.get(group, group)}={_quoted(choice)}" for group, choice in choices]
-    overrides += [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in user_folders]
+    overrides += [f"hydra.searchpath=[{_quoted(f'clipft://{folder}')}]" for folder in user_folders]
+    Plugins.instance().register(_UserFiles)
     ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
     # The program that calls us may be using Hydra itself, so its instance is put back afterwards.
     callers_hydra = GlobalHydra.instance().hydra
@@ -218,19 +237,27 @@ def _as_yaml_value(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))  # escaped, so that it is not interpolated
 
 
-def _text_in(config: DictConfig) -> dict[str, Any]:
-    """The values of YAML files in which `${` is text: in a prompt, or where it refers to nothing known."""
-    plain: Any = OmegaConf.to_container(config)
-    keys = {
-        key
-        for key, value, _ in leaves(plain, plain, "")
-        for name in _REFERENCE.findall(str(value))
-        if key in _PROMPT_KEYS
+def _with_text_escaped(tree: Any, key: str = "") -> Any:
+    """In a file, `${` is text in a prompt, and wherever it refers to nothing known."""
+    if isinstance(tree, dict):
+        return {
+            name: value
+            if name == "defaults"
+            else _with_text_escaped(value, key if key in _PROMPT_KEYS else name)
+            for name, value in tree.items()
+        }
+    if isinstance(tree, list):
+        return [_with_text_escaped(item, key) for item in tree]
+    if tree == "???":
+        return _REQUIRED
+    is_text = any(
+        key in _PROMPT_KEYS
         or not (
             name.strip() in KEY_TYPES or name[:1] == "." or OmegaConf.has_resolver(name.partition(":")[0])
         )
-    }
-    return {key: functools.reduce(dict.__getitem__, key.split("."), plain) for key in keys & KEY_TYPES.keys()}
+        for name in _REFERENCE.findall(str(tree))
+    )
+    return _as_yaml_value(tree) if is_text else tree
 
 
 def _find_choice(group: str, choice: str, folders: list[Path]) -> Path:

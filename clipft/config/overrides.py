@@ -1,18 +1,16 @@
 """Parse `key=value` overrides without Hydra's quoting rules, which refuse most paths and prompts."""
 
-import functools
 import itertools
+import typing
 from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from clipft.config.convert import takes_list, takes_text
 from clipft.errors import ConfigError
 
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
-_parser = functools.cache(OverridesParser.create)
 
 
 def split_word(word: str) -> tuple[str, str]:
@@ -23,13 +21,11 @@ def split_word(word: str) -> tuple[str, str]:
 
 
 def parse_value(text: str, hint: Any) -> Any:
-    """Text stays as typed where the key takes text; anything else is read by Hydra's grammar."""
-    if text == "null":
-        return None
-    if takes_list(hint) and text.startswith("[") and text.endswith("]"):
-        items = [item.strip() for item in _split_commas(text[1:-1]) if item.strip()]
-        return [_unquoted(item) if takes_text(hint) else _hydra_value(item) for item in items]
-    return _unquoted(text) if takes_text(hint) else _hydra_value(text)
+    """Text, or a list of texts where the key takes one. The key's type converts it later."""
+    takes_list = any(typing.get_origin(option) is tuple for option in (hint, *typing.get_args(hint)))
+    if takes_list and text.startswith("[") and text.endswith("]"):
+        return [_unquoted(item.strip()) for item in _split_commas(text[1:-1]) if item.strip()]
+    return None if text == "null" else _unquoted(text)
 
 
 def sweep(words: Iterable[str]) -> list[list[str]]:
@@ -38,22 +34,13 @@ def sweep(words: Iterable[str]) -> list[list[str]]:
     for key, text in map(split_word, words):
         if text.startswith(("range(", "choice(")):
             try:
-                values = list(_parser().parse_override(f"x={text}").sweep_string_iterator())
+                values = list(OverridesParser.create().parse_override(f"x={text}").sweep_string_iterator())
             except HydraException as error:
                 raise ConfigError(f"{key}={text} is not a sweep that Hydra reads: {error}") from None
         else:
             values = _split_commas(text)
         axes.append([f"{key}={value}" for value in values])
     return [list(combination) for combination in itertools.product(*axes)]
-
-
-def _hydra_value(text: str) -> Any:
-    try:
-        override = _parser().parse_override(f"x={text}")
-    except HydraException:
-        return text
-    value = text if override.is_sweep_override() else override.value()
-    return text if isinstance(value, dict | list) else value
 
 
 def _unquoted(text: str) -> str:
