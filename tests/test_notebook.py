@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import pickle
+import re
 import signal
 import threading
 from pathlib import Path
@@ -42,11 +43,8 @@ def test_the_example_runs_in_a_real_kernel_and_an_interrupted_cell_saves(monkeyp
     _, trained, searched, _, stopped = (
         json.dumps(c.outputs) for c in notebook.cells if c.cell_type == "code"
     )
-    assert (
-        '<progress value=\\"60\\" max=\\"60\\">' in trained
-        and "<b>Better: " in trained
-        and "<polyline" in trained
-    )
+    assert "60/60" in trained and not re.search(r"\b1/60", trained)  # redrawn in place
+    assert "<b>Better: " in trained and "<polyline" in trained
     assert "Found: a blue ball on black" in searched
     assert "The kernel lives." in stopped and "Continue with: clipft.resume(ckpt='" in stopped
     assert summary("stopped")["status"] == "interrupted" and list(Path("stopped/checkpoints").iterdir())

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import shutil
 import signal
 import time
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from clipft.reporting import trackers
+from clipft.reporting import console, trackers
 from processes import stopped_at
 from support import ON_CPU, TINY, class_folders, cli, losses, summary
 
@@ -168,3 +170,32 @@ def test_a_contact_sheet_replaces_an_earlier_one_but_no_other_page():
         2,
     ]
     assert Path("index.html").read_text() == "<title>My shop</title>"
+
+
+def count_to(total):
+    with console.progress("Counting [bold]", total) as advance:
+        for number in range(total):
+            advance(detail=f"at {number}\x1b[2J")
+    with console.progress("Brief", None) as advance:
+        advance()
+
+
+def test_progress_in_a_log_is_a_few_plain_lines(capsys):
+    count_to(500)
+    assert [line.split() for line in capsys.readouterr().out.splitlines()] == [
+        ["Counting", "[bold]", count, "at", f"{last}\\x1b[2J"]
+        for count, last in (("1/500", 0), ("500/500", 499))
+    ]
+
+
+def test_progress_in_a_terminal_is_a_bar_that_ends_full(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    window, terminal = os.openpty()
+    with open(terminal, "w", encoding="utf-8") as stream, contextlib.redirect_stdout(stream):
+        count_to(500)
+        print("<end>", flush=True)
+        drawn = b""
+        while b"<end>" not in drawn:
+            drawn += os.read(window, 2**16)
+    os.close(window)
+    assert "━".encode() in drawn and b"500/500" in drawn and b"\x1b[2J" not in drawn

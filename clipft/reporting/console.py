@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import html
 import logging
 import os
 import re
@@ -31,10 +30,6 @@ _is_quiet = ContextVar("is_quiet", default=False)
 
 def escape(text: object) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
-
-
-def escape_html(text: object) -> str:
-    return html.escape(escape(text))
 
 
 @contextlib.contextmanager
@@ -85,34 +80,49 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(n=1, detail="")`. Shows a bar in a terminal or a notebook, and else some lines."""
+    """Yields `advance(n=1, detail="")`. Outside a terminal, short jobs with no detail stay silent."""
     if not is_first_rank() or _live:
         yield lambda n=1, detail="": None
-    elif sys.stdout.isatty():
-        with _bar(escape(description), total, done) as advance:
-            yield advance
-    elif notebook():
-        with contextlib.closing(_NotebookBar(description, total, done)) as bar:
-            yield bar
-    else:
-        yield _PlainLines(description, total, done)
-
-
-@contextlib.contextmanager
-def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..., None]]:
+        return
+    is_terminal = sys.stdout.isatty()
+    is_log = not (is_terminal or notebook())
     columns = (
         bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(bar_width=None),
+        *([] if is_log else [bars.BarColumn(bar_width=None)]),
         bars.MofNCompleteColumn(),
         bars.TextColumn("{task.fields[detail]}", markup=False),
     )
-    _live.append(_console(stderr=False))
-    try:
-        with bars.Progress(*columns, console=_live[0], refresh_per_second=2) as display:
-            task = display.add_task(description, total=total, completed=done, detail="")
-            yield lambda n=1, detail="": display.update(task, advance=n, detail=escape(detail))
-    finally:
-        _live.clear()
+    display = bars.Progress(*columns, console=_console(stderr=False), refresh_per_second=2)
+    task = display.add_task(escape(description), total=total, completed=done, detail="")
+    interval = PLAIN_LINE_SECONDS if is_log else _REDRAW_SECONDS
+    due, latest, shown, cell = time.monotonic() + interval, "", None, None
+
+    def show() -> None:
+        nonlocal due, shown, cell
+        display.update(task, completed=done, detail=escape(latest))
+        due, shown = time.monotonic() + interval, done
+        if is_log:
+            say(" ".join(str(column(display.tasks[0])).strip() for column in columns).rstrip())
+        elif cell:
+            cell.update(display.make_tasks_table(display.tasks))
+        elif not is_terminal:  # rich's own redrawing in a notebook needs ipywidgets
+            from IPython.display import display as new_cell
+
+            cell = new_cell(display.make_tasks_table(display.tasks), display_id=True)
+
+    def advance(n: int = 1, detail: str = "") -> None:
+        nonlocal done, latest
+        done, latest = done + n, detail or latest
+        if time.monotonic() >= due or (detail and (shown is None or done == total)):
+            show()
+
+    with contextlib.ExitStack() as stack:
+        if is_terminal:
+            _live.append(stack.enter_context(display).console)
+            stack.callback(_live.clear)
+        yield advance
+        if shown != done and (is_terminal or cell):
+            show()
 
 
 class Output:
@@ -144,52 +154,6 @@ class Output:
         """Python would otherwise try the buffer again as it exits, and end with a traceback."""
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), self.stream.fileno())
-
-
-class _PlainLines:
-    def __init__(self, description: str, total: int | None, done: int) -> None:
-        self.description, self.total, self.done = description, total, done
-        self.last_line: float | None = None
-
-    def __call__(self, n: int = 1, detail: str = "") -> None:
-        self.done += n
-        now = time.monotonic()
-        if self.last_line is None and not detail:
-            self.last_line = now  # short jobs with nothing to report stay silent
-        due = self.last_line is None or now - self.last_line >= PLAIN_LINE_SECONDS
-        if due or (detail and self.done == self.total):
-            self.last_line = now
-            count = f"{self.done}/{self.total}" if self.total else str(self.done)
-            say(f"{self.description} {count}  {detail}".rstrip())
-
-
-class _NotebookBar:
-    """Plain HTML, which needs no widgets. Like the lines, it stays away from short and silent jobs."""
-
-    def __init__(self, description: str, total: int | None, done: int) -> None:
-        self.description, self.total, self.done, self.detail = description, total, done, ""
-        self.due = time.monotonic() + 2 * _REDRAW_SECONDS
-        self.handle: Any = None
-
-    def __call__(self, n: int = 1, detail: str = "") -> None:
-        self.done, self.detail = self.done + n, detail or self.detail
-        if time.monotonic() >= self.due or (detail and not self.handle):
-            self._draw()
-
-    def close(self) -> None:
-        if self.handle:
-            self._draw()
-
-    def _draw(self) -> None:
-        from IPython.display import DisplayHandle
-
-        bar = f'<progress value="{self.done}" max="{self.total}"></progress>' if self.total else ""
-        count = f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
-        page = {"text/html": f"{escape_html(self.description)} {bar} {count} {escape_html(self.detail)}"}
-        page["text/plain"] = escape(f"{self.description} {count}  {self.detail}")
-        show = self.handle.update if self.handle else (handle := DisplayHandle()).display
-        show(page, raw=True)
-        self.handle, self.due = self.handle or handle, time.monotonic() + _REDRAW_SECONDS
 
 
 def is_first_rank() -> bool:

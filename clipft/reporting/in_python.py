@@ -34,9 +34,10 @@ def worded(text: str) -> str:
 
 
 def _as_call(match: re.Match[str]) -> str:
-    name, rest, quote = match[1] or match[3], match[2] or match[4] or "", "`" * bool(match[1])
+    name, rest = match[1] or match[3], match[2] or match[4] or ""
+    quote, shell = "`" if match[1] else "", "!" if notebook() else ""
     if name not in _FUNCTIONS:
-        return f"{quote}{'!' * bool(notebook())}clipft {name}{rest}{quote}"
+        return f"{quote}{shell}clipft {name}{rest}{quote}"
     try:
         words = shlex.split(rest)
     except ValueError:

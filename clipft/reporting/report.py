@@ -1,31 +1,32 @@
 """`report.html`: one self-contained page, made from the other files of a run folder."""
 
 import itertools
+import math
+import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from clipft.reporting import fit_text
-from clipft.reporting.charts import line_chart
-from clipft.reporting.console import escape_html
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
-from clipft.reporting.report_examples import example_sections, table
+from clipft.reporting.pages import render
 from clipft.reporting.score_table import score_name, score_rows
 from clipft.reporting.verdict_text import headline
 from clipft.util.files import read_json, replacing
-from clipft.util.units import GIB, format_bytes, format_seconds
+from clipft.util.units import GIB, format_bytes
 
 EXAMPLES = "examples.json"
-_SKIPS_SHOWN = 200
-_CURVES = ("loss", "lr", "samples_per_second", "host_bytes", "device_bytes")
-_IN_A_NOTEBOOK = (
-    ".clipft figure {display: inline-block; width: 20em; max-width: 100%; margin: 0 1em 1em 0} "
-    ".clipft text {font-size: 16px; fill: currentColor} .clipft circle {fill: #3b82f6} "
-    ".clipft polyline {fill: none; stroke: #3b82f6; stroke-width: 2} .clipft .grid {stroke: #8884} "
-    ".clipft .limit {stroke: #ea580c; stroke-dasharray: 6 4}"
-)
+_SKIPS_SHOWN, _MAX_POINTS = 200, 400
+
+
+class Section(NamedTuple):
+    """A further table in the report, as plain text."""
+
+    title: str
+    note: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    command: str = ""
 
 
 def write_report(
@@ -33,106 +34,94 @@ def write_report(
     summary: Mapping[str, Any],
     verdict: Sequence[str],
     reading: Sequence[str],
-    fit: fit_text.Record | None,
+    sections: Any,
 ) -> None:
-    facts = (
-        f"{summary['model']} · {summary['status'].replace('_', ' ')} at step {summary['steps']:,} of "
-        f"{summary['total_steps']:,} · {format_seconds(summary['seconds'])} · "
-        f"peak RAM {format_bytes(summary['host_peak_bytes'])}"
+    if not isinstance(sections, Sequence):  # the contents of fit.json, or None
+        sections = [_trials(sections)] if sections else []
+    examples, retrievals = read_json(folder / EXAMPLES), defaultdict(list)
+    for when in ("before", "after"):
+        for found in examples.get(when) or ():
+            retrievals[found["query"]].append((when, found))
+    scored = [when for when in ("before", "after") if summary[when]]
+    skips = (
+        [line.get(name) for name in ("key", "source", "reason")] for line in read_lines(folder / SKIPPED)
     )
-    config = (folder / "config.yaml").read_text("utf-8")
-    page = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
-        """style-src 'unsafe-inline'">""",
-        f"<title>{escape_html(folder.name)} · clipft</title>",
-        f"<style>{resources.files('clipft.reporting').joinpath('report.css').read_text()}</style>",
-        f"<h1>{escape_html(folder.name)}</h1><p>{escape_html(facts)}</p>",
-        f'<div class="verdict {summary["verdict"] or ""}">',
-        *(f"<p>{escape_html(line)}</p>" for line in verdict),
-        "</div>",
-        _scores(summary),
-        *example_sections(read_json(folder / EXAMPLES)),
-        _trials(fit),
-        f"<h2>How the data was read</h2><pre>{escape_html(chr(10).join(reading))}</pre>",
-        f'<h2>Training, by step</h2><div class="charts">{_charts(folder, summary)}</div>',
-        _skipped(folder),
-        f"<details><summary>Config</summary><pre>{escape_html(config)}</pre></details>",
-    ]
+    page = render(
+        "report.html",
+        name=folder.name,
+        summary=summary,
+        verdict=verdict,
+        scored=scored,
+        scores=scored and score_rows(*(summary[when] for when in scored)),
+        examples=examples,
+        retrievals=retrievals,
+        sections=sections,
+        reading=reading,
+        charts=_charts(folder, summary),
+        skips=(shown := list(itertools.islice(skips, _SKIPS_SHOWN))),
+        skip_count=len(shown) + sum(1 for _ in skips),
+        config=(folder / "config.yaml").read_text("utf-8"),
+    )
     with replacing(folder / "report.html") as temporary:
-        temporary.write_text("\n".join(page) + "</html>\n", "utf-8")
+        temporary.write_text(page, "utf-8")
 
 
-class Summary(dict[str, Any]):
-    """What `summary.json` holds. A notebook shows it as the verdict and the curves."""
+def _trials(fit: Any) -> Section:
+    from clipft.reporting import fit_text
 
-    def _repr_html_(self) -> str:
-        said = (
-            headline(self)
-            if self.get("verdict")
-            else f"No verdict. The run is {self['status'].replace('_', ' ')}."
-        )
-        charts = _charts(Path(self["run_dir"]), self) if "metric" in self else ""
-        return (
-            f'<div class="clipft"><style>{_IN_A_NOTEBOOK}</style><p><b>{escape_html(said)}</b></p>{charts}'
-            f"<p>The report is {escape_html(Path(self['run_dir']) / 'report.html')}</p></div>"
-        )
-
-
-def _charts(folder: Path, summary: Mapping[str, Any]) -> str:
-    curves: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for line in read_lines(folder / METRICS):
-        values = {name: line.get(name) for name in _CURVES} | {
-            "score": line.get("eval", {}).get(summary["metric"])
-        }
-        for name, value in values.items():
-            if isinstance(value, int | float):
-                curves[name].append((line["step"], value / GIB if name.endswith("bytes") else value))
-    charts = [
-        line_chart("Loss", curves["loss"]),
-        line_chart(f"Validation: {score_name(summary['metric'])}", curves["score"])
-        if curves["score"]
-        else "",
-        line_chart("Learning rate", curves["lr"]),
-        line_chart("Samples a second", curves["samples_per_second"]),
-    ]
-    for side, name in (("host", "RAM"), ("device", "GPU memory")):
-        if limit := summary[f"{side}_limit_bytes"]:
-            title = f"{name} in GiB, of {format_bytes(limit)}"
-            charts.append(line_chart(title, curves[f"{side}_bytes"], limit=limit / GIB, keep_peaks=True))
-    return "".join(charts)
-
-
-def _scores(summary: Mapping[str, Any]) -> str:
-    names = [name for name in ("before", "after") if summary[name]]
-    if not names:
-        return ""
-    rows = ([escape_html(cell) for cell in row] for row in score_rows(*(summary[name] for name in names)))
-    return "<h2>Scores</h2><p>Brackets hold the 95% interval.</p>" + table(["", *names], rows)
-
-
-def _trials(fit: fit_text.Record | None) -> str:
-    if not fit:
-        return ""
     note = (
         f"Each trial was judged on {fit['held_out']:,} pictures that were set aside from the training data. "
         "The score is the probability given to a right answer, and drift is how far the embeddings of "
         "unrelated pictures and captions moved. "
         "The winner was chosen by these figures, so they flatter it."
     )
-    rows = (map(escape_html, row) for row in fit_text.trial_rows(fit))
-    command = f"<pre>{escape_html(fit_text.train_command(fit))}</pre>" if fit["winner"] is not None else ""
-    return f"<h2>What fit tried</h2><p>{note}</p>{table(fit_text.TRIAL_HEADINGS, rows)}{command}"
+    command = fit_text.train_command(fit) if fit["winner"] is not None else ""
+    return Section("What fit tried", note, fit_text.TRIAL_HEADINGS, fit_text.trial_rows(fit), command)
 
 
-def _skipped(folder: Path) -> str:
-    lines = read_lines(folder / SKIPPED)
-    shown = [
-        [escape_html(line.get(name)) for name in ("key", "source", "reason")]
-        for line in itertools.islice(lines, _SKIPS_SHOWN)
-    ]
-    if not shown:
-        return "<h2>Skipped samples</h2><p>None.</p>"
-    note = f"<p>{len(shown) + sum(1 for _ in lines):,} in all; {SKIPPED} lists every one.</p>"
-    return "<h2>Skipped samples</h2>" + note + table(["key", "source", "reason"], shown)
+class Summary(dict[str, Any]):
+    """What `summary.json` holds. A notebook shows it as the verdict and the curves."""
+
+    def _repr_html_(self) -> str:
+        charts = _charts(Path(self["run_dir"]), self) if "metric" in self else ()
+        return render(
+            "notebook.html", summary=self, headline=self.get("verdict") and headline(self), charts=charts
+        )
+
+
+def _charts(folder: Path, summary: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    titles = {"loss": "Loss", "score": f"Validation: {summary['metric'] and score_name(summary['metric'])}"}
+    titles |= {"lr": "Learning rate", "samples_per_second": "Samples a second"}
+    limits = {}
+    for side, memory in (("host", "RAM"), ("device", "GPU memory")):
+        if limit := summary[f"{side}_limit_bytes"]:
+            titles[f"{side}_bytes"] = f"{memory} in GiB, of {format_bytes(limit)}"
+            limits[f"{side}_bytes"] = limit / GIB
+    curves = defaultdict(list)
+    for line in read_lines(folder / METRICS):
+        line["score"] = line.get("eval", {}).get(summary["metric"])
+        for name in titles:
+            if isinstance(value := line.get(name), int | float):
+                curves[name].append((line["step"], value / GIB if name in limits else value))
+    return (
+        _chart(title, curves[name], limits.get(name, 0)) for name, title in titles.items() if curves[name]
+    )
+
+
+def _chart(title: str, points: list[tuple[int, float]], limit: float) -> dict[str, Any]:
+    """A curve with a limit keeps its peaks. The limit is drawn unless it would flatten the curve."""
+    size, merge = math.ceil(len(points) / _MAX_POINTS), max if limit else statistics.fmean
+    groups = [points[start : start + size] for start in range(0, len(points), size)]
+    points = [(group[-1][0], merge([value for _, value in group])) for group in groups]
+    highest, last_step = max(value for _, value in points), max(points[-1][0], 1)
+    limit = limit if limit < 4 * highest else 0
+    ticks = {"x_ticks": _ticks(last_step, least=1), "y_ticks": _ticks(max(highest, limit))}
+    return {"title": title, "points": points, "limit": limit, "last_step": last_step, **ticks}
+
+
+def _ticks(highest: float, least: float = 0) -> list[float]:
+    """Round values from 0 to `highest` or just past it."""
+    rough = (highest if highest > 0 else 1) / 5
+    power = 10 ** math.floor(math.log10(rough))
+    step = max(least, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough))
+    return [step * count for count in range(max(1, math.ceil(highest / step - 1e-9)) + 1)]

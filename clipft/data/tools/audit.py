@@ -22,17 +22,12 @@ from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
 from clipft.data.tools.scan import scan_pictures
 from clipft.reporting import console
-from clipft.reporting.console import escape_html
+from clipft.reporting.pages import render
 from clipft.util.preprocessing import Preprocessing
 
 MAX_EXAMPLES = 10
 MAX_LISTED_SKIPS = 1000  # of each kind
 SHEET_PAIRS = 48
-_STYLE = (
-    "body{font:14px sans-serif;margin:2em}section{display:flex;flex-wrap:wrap;gap:1em}"
-    "figure{margin:0;width:224px;overflow-wrap:anywhere}img{width:100%;image-rendering:pixelated}"
-    "small{color:#666}del{color:#b00}p{margin:.3em 0}"
-)
 
 
 class Audit:
@@ -130,20 +125,11 @@ def contact_sheet(
     datasets: Mapping[str, tuple[Dataset, bool]], preprocessing: Preprocessing, seed: int
 ) -> str:
     """An HTML page of pairs as the model sees them. Each dataset's flag turns on random crops."""
-    page = [
-        f'<!doctype html><meta charset="utf-8"><title>Contact sheet</title><style>{_STYLE}</style>',
-        "<h1>Contact sheet</h1><p>Words that the tokenizer cuts off are <del>struck out</del>.</p>",
-    ]
-    for title, (dataset, augment) in datasets.items():
-        page += [
-            f"<h2>{escape_html(title)}</h2><section>",
-            *_figures(dataset, augment, preprocessing, seed),
-            "</section>",
-        ]
-    return "\n".join(page)
+    sets = {title: _pairs(*shown, preprocessing, seed) for title, shown in datasets.items()}
+    return render("contact_sheet.html", sets=sets)
 
 
-def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: int) -> Iterator[str]:
+def _pairs(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: int) -> Iterator[object]:
     """The first pairs of the run, with the crops that they will get."""
     spec = preprocessing.image
     with contextlib.closing(dataset.first_epoch(seed)) as slots:
@@ -155,13 +141,5 @@ def _figures(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed
                 continue
             file = io.BytesIO()
             as_picture(decoded.pixels, spec).save(file, "PNG")
-            source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-            captions = "".join(_caption_html(caption, preprocessing) for caption in sample.captions[:5])
-            key = escape_html(sample.key)
-            yield f'<figure><img alt="" src="{source}"><small>{key}</small>{captions}</figure>'
-
-
-def _caption_html(caption: str, preprocessing: Preprocessing) -> str:
-    if (kept := kept_of(caption, preprocessing)) == len(caption):
-        return f"<p>{escape_html(caption)}</p>"
-    return f"<p>{escape_html(caption[:kept])}<del>{escape_html(caption[kept : kept + 200])}</del></p>"
+            captions = [(caption, kept_of(caption, preprocessing)) for caption in sample.captions[:5]]
+            yield sample.key, base64.b64encode(file.getvalue()).decode(), captions
