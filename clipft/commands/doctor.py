@@ -28,4 +28,4 @@ def run(call: Call) -> None:
             fix = f"\n{'':9}Fix: {finding.fix}" if finding.fix else ""
             console.say(f"{finding.status:9}{finding.check}: {finding.detail}{fix}")
     if problems:
-        raise ClipftError(f"Found {problems} problem{'s' * (problems > 1)}.")
+        raise ClipftError("Found 1 problem." if problems == 1 else f"Found {problems} problems.")

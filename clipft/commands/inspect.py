@@ -111,7 +111,7 @@ def _say_findings(name: str, report: dict[str, Any], max_skipped: float) -> None
         console.say(f"Captions in {name} that are cut: {_named(cut)}.")
     if bad := report["bad"]["samples"]:
         rows = ((skip["key"], Path(skip["source"]).name, skip["reason"]) for skip in bad[:_SHOWN_SKIPS])
-        more = f" (the first {_SHOWN_SKIPS}; --json lists more)" * (len(bad) > _SHOWN_SKIPS)
+        more = f" (the first {_SHOWN_SKIPS}; --json lists more)" if len(bad) > _SHOWN_SKIPS else ""
         console.table(f"Bad samples in {name}{more}", ["key", "source", "reason"], rows)
     if name == "train" and report["bad"]["count"] > max_skipped * report["samples"]:
         console.warn(

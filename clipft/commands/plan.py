@@ -88,9 +88,9 @@ def _show(result: dict[str, Any]) -> None:
         for total in ("peak", "limit")
     ]
     title = f"Batch {result['batch_size']} in {result['precision']} on {result['device']}"
-    console.table(
-        title + " (an estimate: that device is not here)" * result["is_estimate"], ["", *sides.values()], rows
-    )
+    if result["is_estimate"]:
+        title += " (an estimate: that device is not here)"
+    console.table(title, ["", *sides.values()], rows)
     settings = [f"memory.{name}={str(result[name]).lower()}" for name in _MEMORY_KEYS if name in result]
     settings += [f"data.{name}={result[name]}" for name in ("workers", "prefetch")]
     console.say(f"{'Chosen' if result['fits'] else 'Leanest'} settings:\n  " + "\n  ".join(settings))

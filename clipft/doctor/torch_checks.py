@@ -17,10 +17,8 @@ def main() -> None:
     _attempt("import open_clip", lambda: importlib.import_module("open_clip").__version__)
     import torch
 
-    gpus = (
-        [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    )
-    for device in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()):
+    gpus = [f"cuda:{index}" for index in range(len(_describe_torch()["gpus"]))]
+    for device in ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu", *gpus]:
         for dtype in _TOLERANCES:
             _attempt(f"attention on {device} in {dtype}", partial(_check_attention, device, dtype))
 

@@ -47,13 +47,11 @@ def _reference_outputs(exported: ExportedModel) -> comparison.Outputs:
 
 
 def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> ConfigError:
-    own = (
-        "Leave out format= for its own" if exported.backend == "custom" else f"Use format={exported.backend}"
-    )
-    has_onnx = format != "onnx" and not exported.source.preprocessing.image.patches
+    fix = "Leave out format=" if exported.backend == "custom" else f"Use format={exported.backend}"
+    if format != "onnx" and not exported.source.preprocessing.image.patches:
+        fix += ", or use format=onnx"
     return ConfigError(
-        f"{exported.source.config.name} ({exported.backend}) cannot be written as {format}: {reason}.\n"
-        f"{own}{', or format=onnx' * has_onnx}."
+        f"{exported.source.config.name} ({exported.backend}) cannot be written as {format}: {reason}.\n{fix}."
     )
 
 

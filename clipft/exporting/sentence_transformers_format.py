@@ -6,6 +6,7 @@ from typing import Any
 from clipft.errors import require
 from clipft.exporting import comparison, transformers_format
 from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.models.backends.transformers.inputs import pillow_processor
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.util import files
 
@@ -34,7 +35,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     with transformers_format.without_progress_bars():
         model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
-    model[0].processor.image_processor = transformers_format.image_processor(folder)
+    model[0].processor.image_processor = pillow_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
         for inputs in (comparison.pictures(), comparison.CAPTIONS)

@@ -7,12 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from clipft.errors import require
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.renaming import convert_weights, weight_pairs
 from clipft.exporting.tokenizer_files import write_tokenizer
-from clipft.models.backends.transformers.inputs import pillow_processor
+from clipft.models.backends.transformers.inputs import import_transformers, pillow_processor
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
 from clipft.util.preprocessing import ImageSpec
@@ -40,7 +39,7 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
 
 
 def load_model(exported: ExportedModel, folder: Path) -> Any:
-    library, trust = _library(), exported.source.is_remote
+    library, trust = import_transformers(), exported.source.is_remote
     config = library.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.update(missing_kernels(config))
     options = {"trust_remote_code": trust, "dtype": "float32", "use_kernels": False}
@@ -50,7 +49,7 @@ def load_model(exported: ExportedModel, folder: Path) -> Any:
 
 @contextlib.contextmanager
 def without_progress_bars() -> Iterator[None]:
-    switches = _library().utils.logging
+    switches = import_transformers().utils.logging
     were_on = switches.is_progress_bar_enabled()
     switches.disable_progress_bar()
     try:
@@ -61,8 +60,8 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.Outputs:
-    library, trust = _library(), exported.source.is_remote
-    processor = image_processor(folder, trust)
+    library, trust = import_transformers(), exported.source.is_remote
+    processor = pillow_processor(folder, trust)
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     length = exported.source.preprocessing.context_length
     tokens = tokenizer(
@@ -78,17 +77,9 @@ def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.O
     return comparison.Outputs(image, text, comparison.scale_and_bias(model))
 
 
-def image_processor(folder: Path, trust: bool = False) -> Any:
-    return pillow_processor(_library(), folder, trust)
-
-
-def _library() -> Any:
-    return require("transformers", "transformers", "This format")
-
-
 def _convert(exported: ExportedModel, folder: Path) -> None:
     source: Any = exported.source
-    library, model, inputs = _library(), source.skeleton(), source.preprocessing
+    library, model, inputs = import_transformers(), source.skeleton(), source.preprocessing
     kind, text = _kind(exported, model), getattr(model, "text", model)
     tokenizer = write_tokenizer(source.tokenizer, folder, inputs.context_length, with_mask=kind == "clip")
     _processor_for(kind, inputs.image).save_pretrained(folder)
@@ -149,7 +140,7 @@ def _vision_config(kind: str, visual: Any) -> dict[str, Any]:
 
 
 def _sizes(blocks: Any, norm: Any, fc1: Any, activation: Any) -> dict[str, Any]:
-    name = type(activation).__name__ + "Tanh" * (getattr(activation, "approximate", None) == "tanh")
+    name = "GELUTanh" if getattr(activation, "approximate", None) == "tanh" else type(activation).__name__
     if name not in _ACTIVATIONS:
         raise ConversionError(f"its activation is {name}")
     return {
@@ -166,7 +157,7 @@ def _processor_for(kind: str, spec: ImageSpec) -> Any:
     side = spec.size[0]
     if spec.resize_mode == "longest" or spec.size != (side, side):
         raise ConversionError("its pictures are padded, or are not square")
-    library, square = _library(), {"height": side, "width": side}
+    library, square = import_transformers(), {"height": side, "width": side}
     crops = spec.resize_mode == "shortest"
     # SigLIP's own processor cannot crop.
     return (library.CLIPImageProcessor if crops or kind == "clip" else library.SiglipImageProcessor)(

@@ -81,7 +81,7 @@ def does_not_fit(planner: Planner, plan: Plan, fitting: list[str]) -> DoesNotFit
         f"{part} {format_bytes(parts[part])}" for part in sorted(parts, key=parts.__getitem__)[:-4:-1]
     )
     needed = f"{format_bytes(sum(parts.values()))} of {'GPU memory' if on_device else 'RAM'}"
-    spare = f", of which {1 - HEADROOM:.0%} is kept spare" * planner.memory.auto
+    spare = f", of which {1 - HEADROOM:.0%} is kept spare" if planner.memory.auto else ""
     return DoesNotFitError(
         f"This run needs {needed} at the least ({largest}), and the limit is {format_bytes(limit)}{spare}.\n"
         "It would fit with any one of:\n" + "\n".join(f"  {override}" for override in fitting)

@@ -35,10 +35,9 @@ def has_room_to_check(config: Config, exported: ExportedModel, format: str) -> b
     if is_own and writing <= limit:
         console.warn(f"The export is not reloaded to check it: that {shortage}.\n{advice}.")
         return False
-    unconverted = f", or leave out format= to write it as {exported.backend}" * (
-        not is_own and writing <= limit
-    )
-    raise DoesNotFitError(f"This export {shortage}.\n{advice}{unconverted}.")
+    if writing <= limit:
+        advice += f", or leave out format= to write it as {exported.backend}"
+    raise DoesNotFitError(f"This export {shortage}.\n{advice}.")
 
 
 def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, int]:
@@ -50,4 +49,4 @@ def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, i
     held += max(sizes) * (3 if is_blend else 1)
     # Random weights lie in no file, and are made all at once.
     made = 0 if source.has_stored_base or (exported.stored.tuned and not is_blend) else sum(sizes)
-    return held + made, held + sum(sizes) + forward + made * is_blend
+    return held + made, held + sum(sizes) + forward + (made if is_blend else 0)

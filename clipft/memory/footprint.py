@@ -61,8 +61,10 @@ def footprint(encoder: Encoder, profile: Profile) -> Footprint:
         side = places[name][0]
         stage = stages.setdefault(places[name], Stage(side))
         stage.weights += weight.numel()
-        stage.trained += [weight.numel()] * weight.requires_grad
-        stage.frozen_matrices += weight.numel() * (name in narrowable)
+        if weight.requires_grad:
+            stage.trained.append(weight.numel())
+        if name in narrowable:
+            stage.frozen_matrices += weight.numel()
         if name + lora.UP in parameters and not isinstance(encoder.towers[side], TransformerTower):
             stage.multiplied_out += weight.numel()
     for (side, depth), stage in stages.items():

@@ -103,7 +103,7 @@ def texts_per_pair(work: Workload) -> int:
     """How many captions of full length keep about as much for the backward pass as one pair does."""
     kept = Counter[str]()
     for stage in work.model.stages:
-        kept[stage.side] += stage.activations.saved * stage.keeps_graph
+        kept[stage.side] += stage.activations.saved if stage.keeps_graph else 0
     return max(1, min(_MOST_TEXTS_PER_PAIR, kept["image"] // max(1, kept["text"])))
 
 
@@ -114,7 +114,9 @@ def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
     """
     first = min(chunk_size, work.own_batch)
     later = min(first, work.own_batch - first)
-    return [(first, False)] * (first > later) + [(later, True)] * (later > 0)
+    if not later:
+        return [(first, False)]
+    return [(first, False), (later, True)] if first > later else [(later, True)]
 
 
 def scoring_batch(work: Workload, plan: Plan) -> int:
@@ -128,15 +130,22 @@ def scoring_bytes(samples: int, embedding_size: int, forward: int) -> int:
     return _embedding_bytes(samples, embedding_size) + max(forward, min(RANKING_BYTES, 6 * samples**2))
 
 
+def _trained_bytes(work: Workload) -> int:
+    return 4 * sum(work.model.trained) // work.shards
+
+
 def _state_bytes(work: Workload) -> int:
     return sum(map(work.state_bytes, work.model.trained)) // work.shards
 
 
 def _resident(work: Workload, plan: Plan) -> Parts:
     model = work.model
-    weights = 4 * model.weights - 2 * plan.frozen_bf16 * model.total(lambda stage: stage.frozen_matrices)
-    weights += 4 * sum(model.trained) * work.has_average
-    state = _state_bytes(work) * (plan.offload == "none")
+    weights = 4 * model.weights
+    if plan.frozen_bf16:
+        weights -= 2 * model.total(lambda stage: stage.frozen_matrices)
+    if work.has_average:
+        weights += 4 * sum(model.trained)
+    state = _state_bytes(work) if plan.offload == "none" else 0
     parts = Parts({"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state})
     if work.world > 1 and not work.is_sharded:
         parts["gradients"] = 4 * sum(model.trained)  # DDP's buckets
@@ -155,12 +164,12 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
             ),
         }
     )
-    parts["loader"] += TOKENIZER_WORKER_BYTES * plan.tokenizer_worker
+    parts["loader"] += TOKENIZER_WORKER_BYTES if plan.tokenizer_worker else 0
     if work.has_own_memory:
         batch, chunk = sample * work.own_batch, sample * min(plan.chunk_size, work.own_batch)
         pinned = pinned_bytes(batch if batch <= MAX_PINNED_BATCH_BYTES else chunk)
         # One pinned block is being copied, one is in use and one is being filled, from one more batch.
-        parts["waiting batch"] += 3 * pinned + batch * bool(plan.workers)
+        parts["waiting batch"] += 3 * pinned + (batch if plan.workers else 0)
     if plan.offload == "host":
         state = _state_bytes(work)
         # A block is pinned at its full size, and is at least three quarters full.
@@ -179,18 +188,18 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     yield from _training_moments(work, plan)
     # One tensor in transit: widened from 16 bits as it loads, or saved, gathered or restored.
     largest = work.model.largest_tensor
-    passing = max(*work.model.trained, work.model.token_table * (work.is_blended or work.has_average))
+    passing = max(*work.model.trained, work.model.token_table if work.is_blended or work.has_average else 0)
     yield Parts({"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * passing)})
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
         scoring = scoring_bytes(work.validation_size, work.model.embedding_size, forward)
-        yield Parts(scoring=scoring + _waiting_weights(work) * (not work.has_own_memory))
+        yield Parts(scoring=scoring if work.has_own_memory else scoring + _waiting_weights(work))
 
 
 def _waiting_weights(work: Workload) -> int:
     """While an average or a blend is scored, the trained weights wait on the host."""
     is_swapped = work.validation_size and (work.has_average or work.is_blended)
-    return 4 * sum(work.model.trained) // work.shards * bool(is_swapped)
+    return _trained_bytes(work) if is_swapped else 0
 
 
 def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
@@ -200,7 +209,7 @@ def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     if work.extra_texts:
         texts = min(-(-work.extra_texts // work.world), plan.chunk_size * texts_per_pair(work))
         yield from _chunk_moments(work, plan, {"image": 0, "text": texts, "decoder": 0}, True)
-    gradients = 4 * sum(work.model.trained) // work.shards * (not work.is_in_buckets(plan))
+    gradients = 0 if work.is_in_buckets(plan) else _trained_bytes(work)
     yield Parts({"gradients": gradients, "optimizer state": update_bytes(work, plan)})
 
 
@@ -217,7 +226,7 @@ def _chunk_moments(
     embeddings = 4 * 2 * work.batch_size * work.model.embedding_size
     yield Parts(activations=sum(kept), loss=loss_bytes(work, plan))
 
-    earlier = gradients = 4 * sum(work.model.trained) // work.shards * holds_gradients
+    earlier = gradients = _trained_bytes(work) if holds_gradients else 0
     for index, stage in reversed(list(enumerate(stages))):
         count, gathered = counts[stage.side], _unsharded(work, stage)
         forward = _forward_bytes(work, stage, count)
@@ -233,7 +242,7 @@ def _passing_backward(work: Workload, plan: Plan, stage: Stage, count: float, re
     """What exists only while the backward pass is in this stage."""
     activations = _forward_bytes(work, stage, count) // 2
     activations += _kept(work, plan, stage, count, False) if recomputed else 0
-    activations += work.model.workspace_bytes * (stage is work.model.stages[-1])
+    activations += work.model.workspace_bytes if stage is work.model.stages[-1] else 0
     bytes_each = 6 if work.precision != "fp32" and stage.is_block else 4  # autocast's 16-bit gradient too
     return Parts(activations=activations, gradients=bytes_each * max(stage.trained, default=0))
 
@@ -257,7 +266,7 @@ def _kept(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bo
     if work.precision == "fp32" or not stage.is_block:
         return int(stage.activations.saved * count) + 4 * stage.multiplied_out
     # Autocast keeps a 16-bit copy of each matrix that it has had to cast.
-    casts = stage.weights - plan.frozen_bf16 * (stage.frozen_matrices - stage.multiplied_out)
+    casts = stage.weights - (stage.frozen_matrices - stage.multiplied_out if plan.frozen_bf16 else 0)
     return int(stage.activations.saved * count * MIXED_SHARE) + 2 * casts
 
 
@@ -275,7 +284,7 @@ def _unsharded(work: Workload, stage: Stage) -> Parts:
     outside = [other for other in work.model.stages if not other.is_block]
     block = max((other.weights for other in work.model.stages if other.is_block), default=0)
     whole = 4 * (sum(other.weights for other in outside) + 2 * block)
-    gradients = 4 * (sum(sum(other.trained) for other in outside) + 2 * block * bool(stage.trained))
+    gradients = 4 * (sum(sum(other.trained) for other in outside) + (2 * block if stage.trained else 0))
     return Parts({"weights": whole, "gradients": gradients})
 
 

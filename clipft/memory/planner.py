@@ -67,7 +67,7 @@ class Planner:
         for stage in (stage for stage in work.model.stages if stage.is_block):
             side = "image" if stage.side == "image" else "text"
             again = min(1, recomputed[side] / max(1, work.model.blocks_with_graph(stage.side)))
-            passes = 2 - chunk / batch + (2 + again) * stage.keeps_graph
+            passes = 2 - chunk / batch + (2 + again if stage.keeps_graph else 0)
             rows = stage.activations.rows * (text_share if stage.side == "text" else 1)
             total += stage.weights * passes * (batch * rows + -(-batch // chunk) * _CHUNK_ROWS[work.device])
         state = 2 * sum(map(work.state_bytes, work.model.trained)) / work.shards

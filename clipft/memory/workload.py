@@ -30,7 +30,7 @@ class Plan:
             recomputed and f"{recomputed} blocks recomputed",
             self.offload != "none" and f"optimizer state on {self.offload}",
             self.frozen_bf16 and "frozen weights in bf16",
-            f"{self.workers} worker{'s' * (self.workers != 1)}",
+            "1 worker" if self.workers == 1 else f"{self.workers} workers",
         )
         return ", ".join(str(choice) for choice in choices if choice)
 

@@ -31,6 +31,9 @@ class ModelSource(abc.ABC):
 
     weights_file: ClassVar[str] = "model.safetensors"
     tokenizer: Any = None  # the library's own, where there is one
+    licence: str | None = None  # if it is known to restrict use
+    is_remote = False  # whether it is a transformers model that comes with its own code
+    pools_last_position = False  # whether a caption's embedding comes from the end of its padding
 
     def __init__(self, config: ModelConfig, seed: int, saved: Path | None = None) -> None:
         self.config, self.seed, self.saved = config, seed, saved
@@ -82,21 +85,6 @@ class ModelSource(abc.ABC):
         pretrained = None if Path(self.config.pretrained or "").is_file() else self.config.pretrained
         config = replace(self.config, image_size=None, context_length=None, pretrained=pretrained)
         return type(self)(config, self.seed) if self.config.is_resized else self
-
-    @property
-    def pools_last_position(self) -> bool:
-        """Whether a caption's embedding comes from the end of its padding."""
-        return False
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether it is a transformers model that comes with its own code."""
-        return False
-
-    @property
-    def licence(self) -> str | None:
-        """The licence, if it is known to restrict use."""
-        return None
 
     @property
     def has_stored_base(self) -> bool:

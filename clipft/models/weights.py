@@ -101,7 +101,9 @@ class WeightTable:
     def select(self, source: Tensors, origin: str) -> dict[str, LazyTensor]:
         """The tensors of `source` that this model has, under its names and in its shapes and dtypes."""
         if problems := self.mismatches(source):
-            listed = "; ".join(problems[:3]) + f"; and {len(problems) - 3} more" * (len(problems) > 3)
+            listed = "; ".join(
+                problems if len(problems) <= 3 else [*problems[:3], f"and {len(problems) - 3} more"]
+            )
             raise ConfigError(f"The weights in {origin} do not fit this model: {listed}.")
         return {
             name: stored.as_type(tuple(tensor.shape), tensor.dtype)

@@ -64,10 +64,6 @@ class ProcessTree:
             members = [self.root, *self.root.children(recursive=True)]
             self.others = [process for process in members if process != self.me]
 
-    def memory(self) -> tuple[int, int]:
-        """Resident bytes of this process, and of the others."""
-        return self.own_memory(), self.others_memory()
-
     def own_memory(self) -> int:
         return self.me.memory_info().rss
 
@@ -83,11 +79,14 @@ class ProcessTree:
 
     def ceiling(self) -> int:
         """The resident size that the tree could reach. Mapped libraries are both resident and available."""
-        return sum(self.memory()) - getattr(self.me.memory_info(), "shared", 0) + available_memory()
+        resident = self.own_memory() + self.others_memory()
+        return resident - getattr(self.me.memory_info(), "shared", 0) + available_memory()
 
 
 def tree_memory() -> tuple[int, int]:
-    return ProcessTree().memory()
+    """Resident bytes of this process, and of its descendants."""
+    tree = ProcessTree()
+    return tree.own_memory(), tree.others_memory()
 
 
 def oom_kills() -> int | None:

@@ -120,7 +120,7 @@ class OpenClipSource(ModelSource):
         is_local = self.name.startswith("local-dir:")
         return self.earlier or (Path(self.name.removeprefix("local-dir:")) if is_local else None)
 
-    @property
+    @cached_property
     def pools_last_position(self) -> bool:
         text = self.settings["model_cfg"]["text_cfg"]
         return text.get("pool_type") == "last" or bool(text.get("embed_cls"))

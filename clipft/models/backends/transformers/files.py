@@ -13,10 +13,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from clipft.errors import ConfigError, require
+from clipft.errors import ConfigError
 from clipft.models.backends.transformers.inputs import (
     PROCESSOR_FILES,
     image_spec,
+    import_transformers,
     processor_settings,
     usable_positions,
 )
@@ -50,7 +51,7 @@ def _adjusted(stamp: tuple[tuple[Path, int, int], ...], image_size: int | None, 
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for path, _, _ in stamp:
         shutil.copyfile(path, folder / path.name)
-    config = _library().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if not (hasattr(config, "text_config") and hasattr(config, "vision_config")):
         raise ValueError(f"a '{config.model_type}' model is no dual encoder of pictures and text")
     if config.model_type in SIGLIPS:
@@ -71,10 +72,6 @@ def _adjusted(stamp: tuple[tuple[Path, int, int], ...], image_size: int | None, 
     return folder
 
 
-def _library() -> Any:
-    return require("transformers", "transformers", "This model")
-
-
 def _lower_case(folder: Path) -> None:
     """SigLIP 2 was trained on lower case, but its Gemma tokenizer ignores `do_lower_case`."""
     from tokenizers import Tokenizer, normalizers
@@ -83,7 +80,7 @@ def _lower_case(folder: Path) -> None:
         if not options.get("tokenizer_class", "").startswith("Gemma"):
             return
         if not (path := folder / "tokenizer.json").exists():
-            _library().AutoTokenizer.from_pretrained(folder).backend_tokenizer.save(str(path))
+            import_transformers().AutoTokenizer.from_pretrained(folder).backend_tokenizer.save(str(path))
         core = Tokenizer.from_file(str(path))
         core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [core.normalizer])])
         core.save(str(path), pretty=False)
@@ -94,7 +91,7 @@ def _lower_case(folder: Path) -> None:
 
 def _name_the_end_token(folder: Path) -> None:
     """With the legacy id transformers pools the highest token, which an added token would be."""
-    tokenizer = _library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if tokenizer.eos_token_id not in (None, len(tokenizer) - 1):
         _set(folder, "text_config", eos_token_id=tokenizer.eos_token_id)
 

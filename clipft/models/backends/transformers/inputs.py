@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from clipft.errors import ConfigError
+from clipft.errors import ConfigError, require
 from clipft.models.source import height_and_width
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.resizing import resized_view
@@ -20,8 +20,13 @@ PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 _PIL_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
-def pillow_processor(library: Any, folder: Path, trust: bool = False) -> Any:
+def import_transformers() -> Any:
+    return require("transformers", "transformers", "This model or format")
+
+
+def pillow_processor(folder: Path, trust: bool = False) -> Any:
     """Training resizes with Pillow. The torchvision processor gives slightly different pixels."""
+    library = import_transformers()
     pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
     return library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=trust, **pillow)
 

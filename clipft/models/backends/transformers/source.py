@@ -45,7 +45,7 @@ class TransformersSource(ModelSource):
         logging.getLogger("transformers.configuration_utils").addFilter(_is_not_about_unused_ids)
         return library
 
-    @property
+    @cached_property
     def licence(self) -> str | None:
         return _NON_COMMERCIAL.get(Path(self.config.name or "").name)
 
@@ -105,7 +105,7 @@ class TransformersSource(ModelSource):
     def kind(self) -> str:
         return self.settings.get("model_type", "")
 
-    @property
+    @cached_property
     def pools_last_position(self) -> bool:
         return self.kind in SIGLIPS
 
@@ -134,10 +134,10 @@ class TransformersSource(ModelSource):
             model = library.AutoModel.from_config(settings, attn_implementation=attention, dtype="float32")
         except Exception as error:  # remote code can raise anything
             is_newer = self.is_remote and not library.__version__.startswith("4.")
-            raise ConfigError(
+            problem = (
                 f"transformers {library.__version__} cannot build {self.config.name}: {first_line(error)}"
-                + f"\n{_OLDER_LIBRARY}" * is_newer
-            ) from None
+            )
+            raise ConfigError(f"{problem}\n{_OLDER_LIBRARY}" if is_newer else problem) from None
         if self.kind == "align":  # it learns the temperature itself, and not the logarithm of its inverse
             del model.temperature
             model.logit_scale = nn.Parameter(-torch.tensor(float(settings.temperature_init_value)).log())
@@ -171,7 +171,7 @@ class TransformersSource(ModelSource):
 
         image = inputs.image_spec(inputs.processor_settings(self.folder), self.kind)
         if not self.is_remote and self.kind not in TUNED_TEXT:
-            image = inputs.measured_spec(inputs.pillow_processor(self.library, self.folder))
+            image = inputs.measured_spec(inputs.pillow_processor(self.folder))
         return Preprocessing(
             image, partial(inputs.tokenize, tokenizer, length), count, length, not self.is_remote
         )
