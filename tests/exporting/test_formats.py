@@ -104,9 +104,9 @@ def test_a_run_from_an_old_sentence_transformers_folder_still_loads_there(images
     assert_same_embeddings((model.encode(images), model.encode(TEXTS)), through_transformers(folder, images))
 
 
-@pytest.mark.parametrize("family", ["vit", "siglip"])
-def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, images):
-    assert export(family, "format=onnx") == 0
+@pytest.mark.parametrize(("family", "words"), [("vit", ["model.context_length=20"]), ("siglip", [])])
+def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, words, images):
+    assert export(family, "format=onnx", *words) == 0
     spec = json.loads(Path("out/inputs.json").read_text())["image"]
     crops = spec["resize_mode"] == "shortest"
     views = np.stack([image.crop((16, 0, 48, 32)) if crops else image.resize((32, 32)) for image in images])

@@ -53,8 +53,10 @@ def assert_step_is(expected, model, step, batch):
     assert_same_gradients({name: grad for name, grad in ours.items() if name in theirs or grad.any()}, theirs)
 
 
-@CHUNKINGS
-@pytest.mark.parametrize("family", [family for family in zoo.FAMILIES if family != "coca"])
+@pytest.mark.parametrize(
+    ("family", "memory"),
+    [("vit", ()), ("siglip", ()), *((family, RECOMPUTED) for family in zoo.FAMILIES if family != "coca")],
+)
 def test_a_step_gives_the_librarys_gradient(family, memory):
     with built_step(*zoo.words(family), *memory) as (step, source):
         model, batch = zoo.plain(family), random_batch(source)

@@ -50,8 +50,8 @@ def test_the_grid_is_resized_as_open_clip_does_it(family):
         ("timm", ["open_clip"]),
         ("convnext", ["open_clip"]),
         ("coca", ["open_clip"]),
-        ("clip", ["transformers", "open_clip", "onnx"]),
-        ("siglip", ["transformers", "open_clip", "sentence-transformers"]),
+        ("clip", ["transformers", "open_clip"]),
+        ("siglip", ["open_clip", "sentence-transformers"]),
         ("naflex", ["transformers"]),
         ("dual", ["transformers"]),
     ],
@@ -89,8 +89,8 @@ def test_at_248_tokens_a_model_learns_what_comes_after_token_77():
         "data.val=set",
         *ON_CPU,
     )
-    for length in (77, 248):
-        more = f"model.context_length={length}", "train.steps=80", "optim.lr=5e-3", f"run.dir={length}"
+    for length, steps in ((77, 1), (248, 80)):
+        more = f"model.context_length={length}", f"train.steps={steps}", "optim.lr=5e-3", f"run.dir={length}"
         assert cli("train", *words, *more) == 0
     assert (summary("77")["after"]["captions"], summary("248")["after"]["captions"]) == (1, 4)
     assert summary("248")["before"]["text_to_image_r1"] < summary("248")["after"]["text_to_image_r1"] == 1

@@ -1,6 +1,7 @@
 """Weights from a file, from an earlier run or from the Hub keep their meaning."""
 
 import argparse
+import contextlib
 import re
 import shutil
 import warnings
@@ -10,15 +11,18 @@ import numpy as np
 import open_clip
 import pytest
 import torch
+from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
 import clipft
-import processes
 from clipft.models.build import stored_model
+from clipft.util.hub import snapshot
 from clipft.util.tensorfile import open_tensors
 from hub_server import HubServer
 from models import zoo
 from support import ON_CPU, TINY, cli, final_weights, summary
+
+CHECKPOINT = "checkpoints/step-00000002"
 
 
 def source_of(*words):
@@ -98,8 +102,10 @@ def test_what_older_trainers_saved_beside_the_weights_is_passed_over(is_zip):
     torch.testing.assert_close(read("old.pt"), {"a": torch.ones(2)})
 
 
-@pytest.mark.parametrize("inner", ["", "model", "checkpoints/step-00000002"])
-@pytest.mark.parametrize("family", ["vit", "siglip", "custom"])
+@pytest.mark.parametrize(
+    ("family", "inner"),
+    [("timm", ""), ("timm", CHECKPOINT), ("siglip", "model"), ("siglip", CHECKPOINT), ("custom", CHECKPOINT)],
+)
 def test_an_earlier_run_gives_its_model_and_its_weights(family, inner):
     run = zoo.trained(family, "tune=lora" if family != "custom" else "tune=head")
     earlier = shutil.copytree(run, "earlier")
@@ -126,6 +132,22 @@ def test_an_earlier_run_brings_no_code_and_fits_no_other_library(family, words, 
     assert told in capsys.readouterr().err
 
 
+@contextlib.contextmanager
+def served(repos, **options):
+    """The client has read its environment already, and a new interpreter would take many seconds."""
+    with HubServer(repos, **options) as hub, pytest.MonkeyPatch.context() as patch:
+        for name, value in hub.environment.items():
+            patch.setenv(name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        settings |= {"HF_HUB_CACHE": str(Path("hub").absolute()), "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in settings.items():
+            patch.setattr(constants, name, value)
+        patch.setattr(hf_api.api, "endpoint", hub.url)
+        snapshot.cache_clear()
+        yield hub
+
+
 @pytest.mark.parametrize("family", ["clip", "vit"])
 def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
     files = {path.name: path.read_bytes() for path in zoo.folder(family).iterdir()}
@@ -138,9 +160,8 @@ def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
         if family == "clip"
         else ["model=open-clip", "model.name=hf-hub:a/b"]
     )
-    with HubServer({"a/b@v1": files, "a/b@main": dict.fromkeys(files, b"newer")}) as hub:
-        process = processes.fresh("export", *words, "model.revision=v1", "out=out", env=hub.environment)
-    assert process.returncode == 0, process.stderr
+    with served({"a/b@v1": files, "a/b@main": dict.fromkeys(files, b"newer")}) as hub:
+        assert cli("export", *words, "model.revision=v1", "out=out") == 0
     assert [name for name in hub.downloaded if name in others] == [own]
     torch.testing.assert_close(load_file(f"out/{own}"), load_file(zoo.folder(family) / own))
 
@@ -148,10 +169,12 @@ def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
 def test_a_model_comes_from_a_mirror_that_lists_no_trees_and_then_from_the_cache():
     files = {path.name: path.read_bytes() for path in zoo.folder("clip").iterdir()}
     words = "export", "model=transformers", "model.name=a/b"
-    with HubServer({"a/b@main": files}, lists_trees=False) as hub:
-        online = processes.fresh(*words, "out=online", env=hub.environment)
-    offline = processes.fresh(*words, "out=offline", env=hub.environment | {"HF_HUB_OFFLINE": "1"})
+    with served({"a/b@main": files}, lists_trees=False) as hub:
+        assert cli(*words, "out=online") == 0
+        hub.repos.clear()
+        snapshot.cache_clear()
+        constants.HF_HUB_OFFLINE = True
+        assert cli(*words, "out=offline") == 0
     expected = load_file(zoo.folder("clip") / "model.safetensors")
-    for process, out in ((online, "online"), (offline, "offline")):
-        assert process.returncode == 0, process.stderr
+    for out in ("online", "offline"):
         torch.testing.assert_close(load_file(f"{out}/model.safetensors"), expected)

@@ -79,13 +79,25 @@ TRANSFORMERS = ("clip", "siglip", "sentence-transformers", "remote")
 FAMILIES = (*OPEN_CLIP, *TRANSFORMERS, "custom")
 # These are held to their library through its own processor too.
 DUAL_ENCODERS = ("siglip2", "naflex", "metaclip_2", "chinese_clip", "altclip", "dual", "align", "owlvit")
-SHORT_RUN = ("data=demo", "train.batch_size=6", "optim.lr=1e-2", "optim.warmup=0")
+
+
+def _captioned(name, scenes):
+    (path := Path(_home.name) / name).mkdir()
+    for picture in (DemoPicture(scene, 0) for scene in scenes):
+        (path / f"{picture.caption}.png").write_bytes(picture.read())
+        (path / f"{picture.caption}.txt").write_text(picture.caption)
+    return path
+
+
+# Reading and scoring all of the demo's pictures would be half of such a run's time.
+SHORT_RUN = ("data=folder", f"data.train={_captioned('train', range(0, 72, 6))}", "train.batch_size=6")
+SHORT_RUN += (f"data.val={_captioned('val', range(1, 72, 13))}", "optim.lr=1e-2", "optim.warmup=0")
 
 
 def words(family):
     """The overrides that name this family's model."""
     gc.freeze()  # or each collection in a command would spend half a second on the libraries' objects
-    path, trust = folder(family), ["model.trust_remote_code=true"] * (family in ("remote", "custom"))
+    path, trust = folder(family), ["model.trust_remote_code=true"] if family in ("remote", "custom") else []
     if family == "custom":
         named = [
             "model=custom",
@@ -342,7 +354,7 @@ def _remote(path):
 
 def _custom(path):
     """The example in the manual, as it stands there."""
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    manual = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
     (path / "towers.py").write_text(re.search(r"```python\n(# towers\.py.*?)```", manual, re.DOTALL)[1])
     model = runpy.run_path(str(path / "towers.py"))["make"]()["model"]
     save_file(model.state_dict(), path / "model.safetensors")

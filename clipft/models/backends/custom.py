@@ -1,4 +1,4 @@
-"""Any two-tower module, from a factory that the user names. `docs/models.md` has an example."""
+"""Any two-tower module, from a factory that the user names. `docs/custom-models.md` has an example."""
 
 import importlib
 import importlib.util
