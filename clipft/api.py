@@ -2,20 +2,23 @@
 
 import contextlib
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clipft.checkpoint.resolve import new_config
 from clipft.commands import eval as eval_command
 from clipft.commands import export as export_command
 from clipft.commands import resume as resume_command
 from clipft.config.compose import Item, Overrides, take_arguments
 from clipft.config.schema import Config
 from clipft.errors import ClipftError
+from clipft.fitting.start import config_for_fit, start_fit
 from clipft.reporting.in_python import called_from_python, worded
 from clipft.reporting.report import Summary
-from clipft.run.request import Request, config_of, for_fit, for_resume, for_train
+from clipft.run.request import Request, for_train
 from clipft.run.start import start
 from clipft.util import allocator
 
@@ -28,7 +31,7 @@ Location = str | os.PathLike[str]
 
 def load_config(*overrides: Override, config_dir: Location | None = None) -> Config:
     """The checked, frozen config that `train` would use."""
-    return config_of(Overrides.parse(_flatten(overrides), config_dir))
+    return new_config(Overrides.parse(_flatten(overrides), config_dir))
 
 
 def train(
@@ -36,7 +39,8 @@ def train(
 ) -> dict[str, Any]:
     """Fine-tune, and return what `summary.json` holds. `data` and `val` are locations or pairs."""
     with _as_a_guest():
-        return Summary(start(_request(for_train, _flatten(overrides), data, val, config_dir)))
+        started, asked = time.time(), _with_data(_flatten(overrides), data, val, config_dir, for_train)
+        return Summary(start(Request(for_train(asked), started=started)))
 
 
 def fit(
@@ -44,7 +48,11 @@ def fit(
 ) -> dict[str, Any]:
     """As `train`, with a recipe that is chosen within `fit.max_time`."""
     with _as_a_guest():
-        return Summary(start(_request(for_fit, _flatten(overrides), data, val, config_dir)))
+        started, asked = (
+            time.time(),
+            _with_data(_flatten(overrides), data, val, config_dir, config_for_fit),
+        )
+        return Summary(start_fit(asked, started))
 
 
 def resume(
@@ -53,13 +61,13 @@ def resume(
     """Continue a run, and return what `summary.json` holds."""
     with _as_a_guest():
         arguments, rest = take_arguments(resume_command.Arguments, _flatten(overrides, ckpt=ckpt))
-        return Summary(start(for_resume(arguments.ckpt, Overrides.parse(rest, config_dir))))
+        return Summary(resume_command.resume(arguments.ckpt, Overrides.parse(rest, config_dir)))
 
 
 def evaluate(
     *overrides: Override, ckpt: Location | None = None, config_dir: Location | None = None
 ) -> dict[str, Any]:
-    """Score a checkpoint or a base model, and return what `clipft eval --json` prints."""
+    """Score a run, a checkpoint or a base model, and return what `clipft eval --json` prints."""
     with _as_a_guest():
         arguments, rest = take_arguments(eval_command.Arguments, _flatten(overrides, ckpt=ckpt))
         return eval_command.evaluate(arguments, Overrides.parse(rest, config_dir))
@@ -84,22 +92,23 @@ def export(
 def load(ckpt: Location = "latest", *overrides: Override) -> "Model":
     """A run, a checkpoint or an exported folder, with `encode_images` and `encode_texts`."""
     with _as_a_guest():
-        from clipft.run import loading
+        from clipft.inference.model import Model
+        from clipft.inference.open_model import open_model
 
-        return loading.load(os.fspath(ckpt), Overrides.parse(_flatten(overrides)))[0].model
+        with open_model(os.fspath(ckpt), Overrides.parse(_flatten(overrides))).features(
+            is_kept=False
+        ) as store:
+            return Model(store)
 
 
-def _request(
-    kind: Callable[[Overrides], Request], items: list[Item], data: Any, val: Any, config_dir: Location | None
-) -> Request:
-    def make(more: list[Item]) -> Request:
-        return kind(Overrides.parse([*items, *more], config_dir))
+def _with_data(
+    items: list[Item], data: Any, val: Any, config_dir: Location | None, check: Callable[[Overrides], Config]
+) -> Overrides:
+    if data is not None or val is not None:
+        from clipft.run.own_data import data_items
 
-    if data is None and val is None:
-        return make([])
-    from clipft.run.own_data import request_with
-
-    return request_with(data, val, make, list(Overrides.parse(items, config_dir).own_values))
+        items += data_items(data, val, items, config_dir, check)
+    return Overrides.parse(items, config_dir)
 
 
 @contextlib.contextmanager

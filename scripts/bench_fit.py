@@ -8,7 +8,6 @@ classes, and otherwise the mean of the two R@1. `shuffled` is `fit` with the cap
 """
 
 import argparse
-import contextlib
 import csv
 import functools
 import json
@@ -126,27 +125,16 @@ def overrides(train: Path, folder: Path) -> list[str]:
 
 
 def labelled_embeddings(folder: Path) -> Iterator[tuple[np.ndarray, list[str]]]:
-    """The base model's, of the training and the validation set. They come from the cache that `fit` left."""
-    import torch
-
-    from clipft import load_config
+    """The base model's, of the training and the validation set."""
+    from clipft.config.compose import Overrides
     from clipft.data.datasets import open_datasets
-    from clipft.inference.session import build_evaluator
-    from clipft.memory.watch import Watchdog
-    from clipft.parallel.group import Group
-    from clipft.reporting import console
-    from clipft.run.prepare import open_loader, prepare
-    from clipft.run.request import Request
+    from clipft.inference.open_model import open_model
 
-    config, cpu = load_config(*overrides(folder / "train", folder), "tune=head"), torch.device("cpu")
-    with contextlib.ExitStack() as stack, console.quiet():
-        datasets = open_datasets(config.data, config.cache, config.seed)
-        ready = prepare(Request(config), datasets, Group(), cpu, Watchdog(None, cpu, False), stack)
-        loader = open_loader(ready, stack)
-        for dataset in (datasets.train, datasets.val):
-            evaluator = build_evaluator(config, loader, 16, in_fp32=dataset is datasets.val)
-            found = evaluator.embed(ready.step.encoder, dataset)
-            yield found.images.numpy()[found.labelled[:, 0]], [found.classes[n] for n in found.labelled[:, 1]]
+    model = open_model(None, Overrides.parse(overrides(folder / "train", folder)))
+    datasets = open_datasets(model.config.data, model.config.cache, model.config.seed)
+    with model.features() as store:
+        for found in map(store.images, (datasets.train, datasets.val)):
+            yield found.embeddings, [sample.label for sample in found.samples]
 
 
 def peer_command(python: Path | None, table: Path, steps: int, out: Path) -> list[object]:

@@ -72,10 +72,10 @@ print(json.dumps(torch.cuda.max_memory_allocated() - before if device == "cuda" 
 """
 RANKING = """
 import json, numpy as np, psutil, torch
-from clipft.inference.ranking import ranks
+from clipft.inference.scores import Task, rank
 images, texts = torch.randn(100_000, 512), torch.randn(100_000, 512)
 before = psutil.Process().memory_info().rss
-ranks(images, texts, np.arange(100_000).repeat(2).reshape(-1, 2))
+rank(Task(images, texts, np.arange(100_000).repeat(2).reshape(-1, 2), None), (1, 5, 10), range(100_000))
 print(json.dumps(before))
 """
 

@@ -140,16 +140,15 @@ def _compare(name: str) -> tuple[float, float]:
     from torch.utils.data import default_collate
 
     import clipft
-    from clipft.checkpoint.state import RunState
     from clipft.data.batch import Batch, Position
     from clipft.data.loading.transforms import evaluation_view
     from clipft.exporting.comparison import pictures
-    from clipft.memory.measure import measure
+    from clipft.memory.launch_plan import plan_memory
     from clipft.models import build
     from clipft.models.encoder import Chunk
     from clipft.parallel.group import Group
     from clipft.parallel.strategies import Strategy
-    from clipft.run.prepare import build_optimizer, build_step, load_encoder
+    from clipft.run.parts import build_encoder, build_optimizer, build_step
     from clipft.training.feed import arrange, share
 
     words = f"model.name={name}", "model.pretrained=null", "precision=fp32", "memory.chunk_size=1"
@@ -157,10 +156,9 @@ def _compare(name: str) -> tuple[float, float]:
         "model=open-clip", *words, "train.batch_size=2", "loss.caption_weight=0", "optim=sgd"
     )
     stored, group, cpu = build.stored_model(config, None), Group(), torch.device("cpu")
-    encoder, inputs = build.tuned_skeleton(config, stored.source), stored.source.preprocessing
-    planner = measure(config, stored.source, None, cpu, group.job).planner(config, encoder)
-    parts = planner.work, planner.choose(), Strategy(group, cpu)
-    load_encoder(config, encoder, stored, *parts, RunState({}, [], "", "", 0, 0))
+    memory, strategy = plan_memory(config, None, stored.source, None, cpu, group), Strategy(group, cpu)
+    inputs, stack = stored.source.preprocessing, contextlib.ExitStack()
+    encoder = build_encoder(config, stored, None, memory, strategy, stack)
 
     model, _, transform = open_clip.create_model_and_transforms(name, pretrained_text=False)
     model.eval().load_state_dict(encoder.model.state_dict())
@@ -174,11 +172,12 @@ def _compare(name: str) -> tuple[float, float]:
     (ClipLoss()(*logits) if model.logit_bias is None else SigLipLoss()(*logits, model.logit_bias)).backward()
 
     images = np.stack([np.asarray(evaluation_view(picture, inputs.image)) for picture in shown])
-    batch = Batch(images, inputs.tokenize(CAPTIONS), np.arange(2), ["a", "b"], [], 0, Position(), [{}] * 2)
-    with contextlib.ExitStack() as stack:
-        step = build_step(
-            config, encoder.train(False), build_optimizer(config, encoder, *parts, stack), *parts
-        )
+    batch = Batch(
+        images, inputs.tokenize(CAPTIONS), np.arange(2), ["a", "b"], [], 0, Position(), np.arange(2)
+    )
+    with stack:
+        optimizer = build_optimizer(config, encoder.train(False), memory, strategy, stack)
+        step = build_step(config, optimizer, None, memory.work, memory.plan, strategy)
         with torch.no_grad():
             ours = encoder(Chunk(batch.images, batch.tokens))
         step.backward(share(arrange(batch, encoder), group), 1)

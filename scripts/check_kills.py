@@ -100,7 +100,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Runs fork from a process that has the libraries loaded, so that the kills fall in clipft's own work.
-    libraries = ["clipft.run.launch", "clipft.models.backends.open_clip.source", "webdataset"]
+    libraries = ["clipft.run.trainer", "clipft.models.backends.open_clip.source", "webdataset"]
     multiprocessing.set_forkserver_preload(libraries)
     counts = run_trials(options.kills, options.seed)
     print(json.dumps(counts))

@@ -231,7 +231,7 @@ def _choose_device(name: str, *_: Any, **__: Any) -> torch.device:
 def _modules_that_choose_a_device() -> list[Any]:
     return [
         importlib.import_module(f"clipft.{name}")
-        for name in ("util.devices", "run.launch", "inference.session")
+        for name in ("util.devices", "run.launch", "inference.open_model")
     ]
 
 
@@ -296,14 +296,14 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: A
 
 def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
     """Plans for CUDA, and counts the second step. Captions are of full length, as `clipft plan` assumes."""
-    from clipft.checkpoint.state import RunState
     from clipft.config.compose import Overrides
     from clipft.data.batch import Batch, Position
     from clipft.memory.forecast import forecast
+    from clipft.memory.launch_plan import MemoryPlan
     from clipft.memory.measure import measure
     from clipft.models import build
     from clipft.parallel import group, job, strategies
-    from clipft.run import prepare
+    from clipft.run.parts import build_encoder, build_optimizer, build_step
     from clipft.training.feed import arrange, share
     from clipft.training.step_log import PendingMetrics
     from clipft.util.tensorfile import LazyTensor
@@ -312,9 +312,8 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         cache = ("cache.dir", stack.enter_context(tempfile.TemporaryDirectory()))  # its features are zeros
         config = Overrides.parse(["memory.budget=80GiB", *overrides, cache]).compose()
         stored, device = build.stored_model(config, None), torch.device("cuda:99")  # a GPU that is not here
-        encoder = build.tuned_skeleton(config, stored.source)
         measured = measure(config, stored.source, None, device, job.Job(), is_for_here=False)
-        planner = measured.planner(config, encoder)
+        planner = measured.planner(config)
         plan, work, inputs, size = planner.choose(), planner.work, planner.work.inputs, planner.work.own_batch
         # The device keeps no values, so the weights need neither a download nor an initialisation.
         blank = {
@@ -324,13 +323,14 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         stack.enter_context(mock.patch.object(stored.source, "base_weights", return_value=blank))
         tally = stack.enter_context(simulated_gpu())
         strategy = strategies.Strategy(group.Group(), torch.device(GPU))
-        prepare.load_encoder(config, encoder, stored, work, plan, strategy, RunState({}, [], "", "", 0, 0))
-        optimizer = prepare.build_optimizer(config, encoder, work, plan, strategy, stack)
-        train = prepare.build_step(config, encoder, optimizer, work, plan, strategy)
+        memory = MemoryPlan(measured, planner, plan, is_inherited=False)
+        encoder = build_encoder(config, stored, None, memory, strategy, stack)
+        optimizer = build_optimizer(config, encoder, memory, strategy, stack)
+        train = build_step(config, optimizer, None, work, plan, strategy)
         for step in range(2):
             images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
             tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])
-            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position(), [{}] * size)
+            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position(), np.arange(size))
             tally.reset()
             PendingMetrics(train(share(arrange(batch, encoder), strategy.group), step, lr=1e-5))
     counts = ("kernels", "casts", "syncs", "sync_sites", "transfers", "transfer_bytes", "peak_bytes")

@@ -16,7 +16,8 @@ import troubles
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preloaded"])
 _ROOT = Path(__file__).parents[1]
-os.environ["PYTHONPATH"] = f"{_ROOT / 'tests'}{os.pathsep}{_ROOT / 'scripts'}"  # the server ignores sys.path
+# The server ignores sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(str(_ROOT / name) for name in ("", "tests", "scripts"))
 PATIENCE_SECONDS = 120
 
 

@@ -12,15 +12,15 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import clipft
-from clipft.checkpoint.state import RunState
 from clipft.cli import main
 from clipft.data.batch import Batch, Position
-from clipft.memory.measure import measure
+from clipft.inference.scores import CUTS, Outcomes, Scores
+from clipft.memory.launch_plan import plan_memory
 from clipft.models import build
 from clipft.models.backends.open_clip.source import TINY as TINY_MODEL
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import choose_strategy
-from clipft.run.prepare import build_optimizer, build_step, load_encoder
+from clipft.run.parts import build_encoder, build_optimizer, build_step
 from clipft.training.feed import arrange, share
 from clipft.util import devices
 
@@ -77,6 +77,17 @@ def final_weights(run):
     return load_file(path)
 
 
+def scores_of(clusters=None, **ranks):
+    """From the ranks of each task, where every answer is equally common."""
+    some = next(iter(ranks.values()))
+    ranks, outcomes = {"image_to_text": some, "text_to_image": some} | ranks, {}
+    for task, each in ranks.items():
+        count = len(each)
+        own = np.arange(count) if clusters is None else clusters
+        outcomes[task] = Outcomes(each, np.zeros((count, len(CUTS[task]))), own, np.ones(count))
+    return Scores(outcomes)
+
+
 def assert_same_run(one, other):
     assert losses(one) == losses(other)
     torch.testing.assert_close(final_weights(one), final_weights(other), rtol=0, atol=0)
@@ -87,14 +98,15 @@ def built_step(*words, group=None):
     """The step that `clipft train` would build, with its model source."""
     config, group = clipft.load_config(*words), group or Group()
     device = devices.choose_device(config.device)
-    stored = build.stored_model(config, None)
-    encoder = build.tuned_skeleton(config, stored.source)
-    planner = measure(config, stored.source, None, device, group.job).planner(config, encoder)
-    parts = planner.work, planner.choose(), choose_strategy(config.parallel.strategy, group, device)
-    load_encoder(config, encoder, stored, *parts, RunState({}, [], "", "", 0, 0))
+    stored, strategy = (
+        build.stored_model(config, None),
+        choose_strategy(config.parallel.strategy, group, device),
+    )
+    memory = plan_memory(config, None, stored.source, None, device, group)
     with contextlib.ExitStack() as stack:
-        optimizer = build_optimizer(config, encoder, *parts, stack)
-        yield build_step(config, encoder, optimizer, *parts), stored.source
+        encoder = build_encoder(config, stored, None, memory, strategy, stack)
+        optimizer = build_optimizer(config, encoder, memory, strategy, stack)
+        yield build_step(config, optimizer, None, memory.work, memory.plan, strategy), stored.source
 
 
 def random_batch(source, captions=CAPTIONS, rows=slice(None)):
@@ -110,7 +122,7 @@ def random_batch(source, captions=CAPTIONS, rows=slice(None)):
         [],
         0,
         Position(),
-        [{}] * len(ids),
+        ids,
     )
 
 
@@ -160,10 +172,10 @@ def dense_gradients():
 COLOURS = {"deep_red": (200, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 200)}
 
 
-def class_folders(root, each):
+def class_folders(root, each, suffix="png"):
     noise = np.random.default_rng(each)
     for name, colour in COLOURS.items():
         Path(root, name).mkdir(parents=True)
         for number in range(each):
             pixels = np.array(colour) + noise.integers(-20, 20, (32, 32, 3))
-            Image.fromarray(pixels.astype(np.uint8)).save(f"{root}/{name}/{number}.png")
+            Image.fromarray(pixels.astype(np.uint8)).save(f"{root}/{name}/{number}.{suffix}")

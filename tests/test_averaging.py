@@ -11,7 +11,7 @@ import clipft
 import processes
 from support import ON_CPU, TINY, assert_same_run, cli, final_weights, losses, summary
 
-RUN = (*TINY, "train.steps=4", "optim=sgd", "optim.lr=0.3", "eval.every_steps=2")
+RUN = (*TINY, "train.steps=4", "optim=sgd", "optim.lr=0.3")
 BOTH = ("train.ema=0.5", "train.blend=0.6")
 
 

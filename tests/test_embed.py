@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from clipft.inference.embedding import write_embeddings
+from clipft.inference.embeddings_file import write_embeddings
 from models import zoo
 from support import ON_CPU, cli
 

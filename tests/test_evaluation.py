@@ -12,25 +12,32 @@ from scipy.stats import binomtest, rankdata
 from sklearn.metrics import top_k_accuracy_score
 
 import clipft
-from clipft.inference import ranking
-from clipft.inference.scores import Scores, wilson_interval
-from support import ON_CPU, TINY, cli, summary
+from clipft.inference.scores import Task, rank, wilson_interval
+from support import ON_CPU, TINY, cli, scores_of, summary
 
 FIVE_EACH = np.array([(text // 5, text) for text in range(100)])
 
 
+def ranks(queries, candidates, positives):
+    return rank(Task(queries, candidates, positives, None), (1,), range(len(queries)))[0]
+
+
+def wilson(hits, count):
+    return wilson_interval((np.arange(count) < hits).astype(float), np.arange(count), np.ones(count))
+
+
 def test_blockwise_ranks_match_scipy_and_scikit_learn(monkeypatch):
-    monkeypatch.setattr(ranking, "BLOCK_SCORES", 300)
+    monkeypatch.setattr("clipft.inference.scores.BLOCK_SCORES", 300)
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(20, 8, generator=generator)
     texts = images.repeat_interleave(5, 0) + 2 * torch.randn(100, 8, generator=generator)
     similarity = (images @ texts.T).numpy()
     to_text, to_image = (
-        ranking.ranks(images, texts, FIVE_EACH),
-        ranking.ranks(texts, images, FIVE_EACH[:, ::-1]),
+        ranks(images, texts, FIVE_EACH),
+        ranks(texts, images, FIVE_EACH[:, ::-1]),
     )
     assert to_text.tolist() == [min(rankdata(-row)[5 * n : 5 * n + 5]) for n, row in enumerate(similarity)]
-    scores = Scores({"image_to_text": to_text, "text_to_image": to_image}).plain()
+    scores = scores_of(image_to_text=to_text, text_to_image=to_image).plain()
     for k in (1, 5, 10):
         assert scores[f"text_to_image_r{k}"] == top_k_accuracy_score(FIVE_EACH[:, 0], similarity.T, k=k)
     assert scores["image_to_text_median_rank"] == np.median(to_text)
@@ -38,23 +45,23 @@ def test_blockwise_ranks_match_scipy_and_scikit_learn(monkeypatch):
 
 def test_perfect_embeddings_score_one_and_ties_score_nothing():
     images = torch.eye(20)
-    assert set(ranking.ranks(images, images.repeat_interleave(5, 0), FIVE_EACH)) == {1}
-    assert set(ranking.ranks(torch.ones(20, 4), torch.ones(100, 4), FIVE_EACH)) == {96}
+    assert set(ranks(images, images.repeat_interleave(5, 0), FIVE_EACH)) == {1}
+    assert set(ranks(torch.ones(20, 4), torch.ones(100, 4), FIVE_EACH)) == {96}
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 10), (43, 100), (300, 300)])
 def test_intervals_match_scipy(hits, count):
-    assert wilson_interval(hits, count) == pytest.approx(
+    assert wilson(hits, count) == pytest.approx(
         binomtest(hits, count).proportion_ci(method="wilson"), abs=1e-6
     )
 
 
 def test_a_paired_change_is_surer_than_two_separate_scores():
     before = np.array([1] * 50 + [20] * 50)
-    base, tuned = (Scores({"zero_shot": ranks}) for ranks in (before, np.where(np.arange(100) < 58, 1, 20)))
+    base, tuned = (scores_of(zero_shot=each) for each in (before, np.where(np.arange(100) < 58, 1, 20)))
     change = tuned.change_from(base)["zero_shot_top1"]
     assert change["value"] == pytest.approx(0.08) and 0 < change["interval"][0] < 0.08
-    assert wilson_interval(58, 100)[0] < wilson_interval(50, 100)[1]
+    assert wilson(58, 100)[0] < wilson(50, 100)[1]
 
 
 @pytest.fixture(scope="module")

@@ -68,7 +68,7 @@ def test_a_cached_picture_is_decoded_again_only_if_the_cache_loses_it(monkeypatc
     class_folders("train", 2)
     words = ("train", "model=tiny", "data=folder", "data.train=train", "tune=head", "train.epochs=3", *ON_CPU)
     view, decoded = decode.evaluation_view, []
-    monkeypatch.setattr("clipft.inference.examples._add_thumbnails", lambda *_: None)  # they decode too
+    monkeypatch.setattr("clipft.run.examples._add_thumbnails", lambda *_: None)  # they decode too
     monkeypatch.setattr(decode, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
     assert cli(*words, "cache.dir=cache", "run.dir=cached") == 0
     assert len(decoded) == 6

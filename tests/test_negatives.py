@@ -145,7 +145,9 @@ def test_any_of_a_pictures_labels_is_a_right_answer():
     rows = ({"image": f"{number}.png", "label": ["cat", "dog", "sea"]} for number in range(8))
     Path("val.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert cli("train", *DATA, BOTH[1], "data.val=val.jsonl", "run.dir=run") == 0
-    assert (summary("run")["before"]["zero_shot_top1"], summary("run")["before"]["classes"]) == (1, 3)
+    assert summary("run")["shared_pictures"] == 8
+    scores = clipft.evaluate("model=tiny", "data.val=val.jsonl", "data.multi_label=true")
+    assert (scores["zero_shot_top1"], scores["classes"]) == (1, 3)
 
 
 def test_a_key_that_names_no_wrong_captions_is_refused(capsys):

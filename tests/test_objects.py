@@ -212,5 +212,5 @@ def test_a_data_set_on_the_hub_works_by_name_and_only_its_split_is_fetched():
     with HubServer({"me/tiles@main": tables, "me/loose@main": folder}) as hub:
         process = processes.fresh("train", *RUN, *words, "train.steps=1", "run.dir=run", env=hub.environment)
     assert process.returncode == 0, process.stderr
-    assert (summary("run")["samples"], summary("run")["after"]["images"]) == (10, 2)
+    assert (summary("run")["samples"], summary("run")["shared_pictures"]) == (10, 2)  # me/loose has all six
     assert not [name for name in hub.downloaded if "test" in name]

@@ -34,14 +34,16 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
     rows = ["image\tcaption", "<img src=x>\x1b[2J.png\tmissing"]
     for number in range(3):
         Image.new("RGB", (40, 40), (80 * number, 0, 0)).save(f"{number}.png")
+        Image.new("RGB", (40, 40), (80 * number, 0, 90)).save(f"{number}.bmp")
         rows.append(f"{number}.png\t{number} {HOSTILE}")
     Path("pairs.tsv").write_text("\n".join(rows))
+    Path("others.tsv").write_text("\n".join(rows).replace(".png\t", ".bmp\t").replace("J.bmp", "J.png"))
     words = (
         "train",
         "model=tiny",
         "data=table",
         "data.train=pairs.tsv",
-        "data.val=pairs.tsv",
+        "data.val=others.tsv",
         *ON_CPU,
         "run.dir=run",
     )

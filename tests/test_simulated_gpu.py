@@ -18,7 +18,7 @@ import processes
 import simulate_gpu
 from clipft.memory import dry_step
 from clipft.optim.optimizer import Optimizer
-from clipft.run import prepare
+from clipft.run import parts
 from clipft.training.loop import Loop
 from clipft.util.tensorfile import LazyTensor
 from simulate_gpu import GPU, simulated_gpu
@@ -191,7 +191,7 @@ def test_the_dry_step_and_the_forecast_reach_the_real_peak(chunk):
         dry_step.confirm_plan(*arguments)
         sys.exit(not 0.98 <= tally.peak_bytes / real["peak_bytes"] <= 1.1 and f"{tally.peak_bytes} {real}")
 
-    with simulated_gpu() as tally, mock.patch.object(prepare, "confirm_plan", measured):
+    with simulated_gpu() as tally, mock.patch.object(parts, "confirm_plan", measured):
         cli("train", *words, "device=cuda")
     pytest.fail("There was no dry step.")
 
@@ -253,6 +253,6 @@ def test_the_dry_step_leaves_room_for_ddps_buckets(chunk):
         # With one chunk, the buckets take the place of the few gradients that exist at the peak.
         sys.exit(peaks[1] - peaks[0] < (0.9 if chunk == 16 else 1) * buckets and f"{peaks} {buckets}")
 
-    with simulated_gpu() as tally, mock.patch.object(prepare, "confirm_plan", alone_and_as_one_of_two):
+    with simulated_gpu() as tally, mock.patch.object(parts, "confirm_plan", alone_and_as_one_of_two):
         cli("train", *words)
     pytest.fail("There was no dry step.")

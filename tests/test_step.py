@@ -151,32 +151,6 @@ def test_800_copies_of_a_caption_give_as_exact_a_gradient_as_one():
     assert errors[1] < 1.5 * errors[0] < 0.03
 
 
-def test_extras_reach_their_chunk_and_further_embeddings_get_the_dense_gradient():
-    wrong = [[f"not {caption}"] * (number % 3) for number, caption in enumerate(CAPTIONS)]
-    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
-        batch = replace(
-            random_batch(source),
-            extras=[{"caption": c, "wrong": w} for c, w in zip(CAPTIONS, wrong, strict=True)],
-        )
-        encoder, tokenize, encode = step.encoder, source.preprocessing.tokenize, step.encoder._encode
-
-        def with_negatives(chunk):
-            assert (tokenize([extras["caption"] for extras in chunk.extras]) == chunk.tokens).all()
-            texts = [text for extras in chunk.extras for text in extras["wrong"]]
-            negatives = encoder.text(tokenize([*texts, "a"]))[:-1]
-            return encode(chunk)[0] | {"negatives": negatives}, None
-
-        encoder._encode = with_negatives
-        gradients = step_gradients(step, batch)[1]
-        out = encoder(Chunk(batch.images, batch.tokens, extras=batch.extras))
-        logits, labels = (
-            out.scale * out.image @ torch.cat([out.text, out.embeddings["negatives"]]).T,
-            torch.arange(7),
-        )
-        ((F.cross_entropy(logits, labels) + F.cross_entropy(logits.T[:7], labels)) / 2).backward()
-        assert_same_gradients(gradients, {name: w.grad for name, w in step.optimizer.weights.items()})
-
-
 def test_shared_pictures_and_captions_are_positives_in_a_step():
     captions, pictures = ["b", "a", "c", "a", "d", "e"], np.array([0, 1, 2, 3, 4, 0])
     with built_step(*TINY, "memory.chunk_size=4") as (step, source):

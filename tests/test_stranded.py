@@ -86,4 +86,4 @@ def test_scores_on_other_validation_data_are_not_compared(capsys):
     assert "not what this run was scored on" in capsys.readouterr().err
     assert cli("resume", "ckpt=run", "train.epochs=2", "data.allow_changes=true") == 0
     assert [line["step"] for line in lines("run") if "eval" in line] == [4]
-    assert summary("run")["verdict"] is None
+    assert (summary("run")["before"]["images"], summary("run")["after"]["images"]) == (2, 2)

@@ -215,7 +215,7 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_pipe():
         "with progress('Training', 2) as advance: advance(2, 'loss 1.0 [red]')"
     )
     piped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert piped == "Training 2/2  loss 1.0 [red]\n"
+    assert piped == "Training 2/2 loss 1.0 [red]\n"
     screen, terminal = pty.openpty()
     subprocess.run(
         [sys.executable, "-c", script], stdout=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"}

@@ -77,7 +77,7 @@ def exhaust_device():
 
 def shorten_fit(patch=setattr):
     """Few and short trials, from a rate at which they learn."""
-    from clipft.run.fit import costs, search
+    from clipft.fitting import costs, search
 
     for name, value in {"_SHORT_STEPS": 6, "_FEWEST_STEPS": 6, "_MOST_LENGTHENINGS": 1}.items():
         patch(search, name, value)
@@ -86,17 +86,17 @@ def shorten_fit(patch=setattr):
 
 
 def stop_fit_in_trial(trial, number):
-    from clipft.run.fit import trials
+    from clipft.fitting.trials import TrialRunner
 
     shorten_fit()
-    train, count = trials._train, itertools.count(1)
+    run, count = TrialRunner.run, itertools.count(1)
 
     def stopping(*arguments):
         if next(count) == trial:
             os.kill(os.getpid(), number)
-        train(*arguments)
+        run(*arguments)
 
-    trials._train = stopping
+    TrialRunner.run = stopping
 
 
 def close_terminal():

@@ -27,31 +27,54 @@ class Origin:
         return self.run.read_config()
 
 
-def locate(ckpt: str, run_dir: str | None, *, with_optimizer: bool) -> Origin:
+def locate(ckpt: str, run_dir: str | None) -> Origin:
+    """Where `resume` goes on from. For a run, that is its last checkpoint that is whole."""
+    origin = find(ckpt, run_dir, to_resume=True)
+    if origin.run and not origin.checkpoint:
+        return Origin(origin.run, _latest(origin.run, with_optimizer=True))
+    return origin
+
+
+def find(ckpt: str, run_dir: str | None, *, to_resume: bool = False) -> Origin:
+    """It has a checkpoint only if `ckpt` names one."""
+    is_remote, checkpoint = is_bucket(ckpt), None
     if ckpt in ("latest", "best"):
-        run = run_named(run_dir) if run_dir else _newest_run()
-        if with_optimizer and not is_bucket(run_dir or ""):
-            _catch_up(run, None)
-        return _best(run, with_optimizer) if ckpt == "best" else _latest(run, with_optimizer)
-    if is_remote := is_bucket(ckpt):
-        url, _, step = ckpt.rstrip("/").partition("/checkpoints/step-")
-        run = Bucket(url).fetch(int(step) if step.isdecimal() else None)
-        ckpt = str(run.path / f"checkpoints/step-{step}" if step else run.path)
-    path = Path(ckpt).expanduser().absolute()
-    is_checkpoint = (path / MANIFEST).exists() or (path / STATE).exists()
-    around = RunFolder(path.parent.parent) if is_checkpoint else run_at(path)
-    if with_optimizer and not is_remote:
-        _catch_up(around, Checkpoint(path) if is_checkpoint else None)
-    if not is_checkpoint:
-        return _latest(around, with_optimizer)
-    is_in_a_run = path.parent.name == "checkpoints" and around.header
-    return Origin(around if is_in_a_run else None, _whole(Checkpoint(path), with_optimizer))
-
-
-def _catch_up(run: RunFolder, checkpoint: Checkpoint | None) -> None:
-    """Another machine may have continued a run that is kept in a bucket."""
-    if bucket := Bucket.of(run):
+        run, is_remote = run_named(run_dir) if run_dir else _newest_run(), is_bucket(run_dir or "")
+    else:
+        path = _fetched(ckpt) if is_remote else Path(ckpt).expanduser().absolute()
+        if (path / MANIFEST).exists() or (path / STATE).exists():
+            run, checkpoint = RunFolder(path.parent.parent), Checkpoint(path)
+        else:
+            run = run_at(path)
+    if to_resume and not is_remote and (bucket := Bucket.of(run)):  # another machine may have continued it
         bucket.fetch(checkpoint.state.step if checkpoint else None, keeps_local=True)
+    if ckpt == "best" and not (checkpoint := _best(run)):
+        raise ConfigError(
+            f"No checkpoint of {run.path} has been scored, so none is the best. Use ckpt=latest.\n"
+            "A run with data.val and eval.every_steps keeps its best one."
+        )
+    if not checkpoint:
+        return Origin(run, None)
+    if damage := checkpoint.damage(with_optimizer=to_resume):
+        raise ConfigError(
+            f"{checkpoint.path} is damaged: {damage}.\nName its run folder to use an earlier one."
+        )
+    return Origin(run if checkpoint.path.parent.name == "checkpoints" and run.header else None, checkpoint)
+
+
+def best_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """The one that scored best, or else the last."""
+    if best := _best(run):
+        if not (damage := best.damage(with_optimizer=False)):
+            return best
+        console.warn(f"{best.path} scored best, but is damaged: {damage}.")
+    return _latest(run, with_optimizer=False)
+
+
+def _fetched(url: str) -> Path:
+    url, _, step = url.rstrip("/").partition("/checkpoints/step-")
+    run = Bucket(url).fetch(int(step) if step.isdecimal() else None)
+    return run.path / f"checkpoints/step-{step}" if step else run.path
 
 
 def run_named(location: str) -> RunFolder:
@@ -90,34 +113,20 @@ def _newest_run() -> RunFolder:
     return next((run for run in runs if run.checkpoints() or run.summary.get("status") != "failed"), runs[0])
 
 
-def _latest(run: RunFolder, with_optimizer: bool) -> Origin:
+def _latest(run: RunFolder, with_optimizer: bool) -> Checkpoint | None:
     damaged: list[str] = []
     for checkpoint in reversed(run.checkpoints().values()):
         if not (damage := checkpoint.damage(with_optimizer=with_optimizer)):
             for problem in damaged:
                 console.warn(f"{problem}. Falling back to {checkpoint.path.name}.")
-            return Origin(run, checkpoint)
+            return checkpoint
         damaged.append(f"{checkpoint.path} is damaged: {damage}")
     if damaged:
         raise ConfigError(
             "\n".join([*damaged, "No checkpoint of this run is whole. Copy it again from its source."])
         )
-    return Origin(run, None)
+    return None
 
 
-def _best(run: RunFolder, with_optimizer: bool) -> Origin:
-    checkpoint = run.checkpoints().get(run.header.get("best_step") or -1)
-    if not checkpoint:
-        raise ConfigError(
-            f"No checkpoint of {run.path} has been scored, so none is the best. Use ckpt=latest.\n"
-            "A run with data.val and eval.every_steps keeps its best one."
-        )
-    return Origin(run, _whole(checkpoint, with_optimizer))
-
-
-def _whole(checkpoint: Checkpoint, with_optimizer: bool) -> Checkpoint:
-    if damage := checkpoint.damage(with_optimizer=with_optimizer):
-        raise ConfigError(
-            f"{checkpoint.path} is damaged: {damage}.\nName its run folder to use an earlier one."
-        )
-    return checkpoint
+def _best(run: RunFolder) -> Checkpoint | None:
+    return run.checkpoints().get(run.header.get("best_step") or -1)

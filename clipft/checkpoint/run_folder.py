@@ -25,7 +25,7 @@ RUNS = Path("runs")
 SUMMARY = "summary.json"
 OWN_DATA = "own-data"  # what came as Python objects, and starting weights that came from another run
 OWN_WEIGHTS = f"{OWN_DATA}/weights"
-_RECORDS = (
+RECORDS = (
     "config.yaml",
     "metrics.jsonl",
     "skipped.jsonl",
@@ -38,7 +38,7 @@ _RECORDS = (
     "pictures.npz",
 )
 _OWN_NAMES = (
-    *("run.json", *_RECORDS, "memory.json", "memory.ran-out"),
+    *("run.json", *RECORDS, "memory.json", "memory.ran-out"),
     *("model", "checkpoints", "set-aside", "tensorboard", "wandb"),
 )
 
@@ -165,7 +165,7 @@ class RunFolder:
             shelf.mkdir(parents=True)
             for path in (*(checkpoint.path for checkpoint in later), *self.path.glob("model")):
                 path.rename(shelf / path.name)
-            for path in (self.path / name for name in _RECORDS if (self.path / name).exists()):
+            for path in (self.path / name for name in RECORDS if (self.path / name).exists()):
                 shutil.copyfile(path, shelf / path.name)
         if self.header.get("best_step", 0) > step:
             self.note(best_step=0)

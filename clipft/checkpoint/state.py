@@ -24,6 +24,7 @@ class RunState:
     warmup_steps: int
     total_steps: int
     validation_fingerprint: str = ""
+    catalog: dict[str, Any] = field(default_factory=dict)  # how the data was read
     step: int = 0
     epoch: int = 0
     sample: int = 0  # with `epoch`, the whole state of the data stream

@@ -10,7 +10,7 @@ from clipft.config.schema import Config
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
 
-CKPT_HELP = "As for `resume`, or a model's folder. Without it, the model of `model=…`, else the latest run."
+CKPT_HELP = "A run, a checkpoint or an export. Without it, the model of `model=…`, or else the newest run."
 
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ class Call:
         return Overrides.parse(words, config_dir=self.options.config_dir)
 
     def config(self) -> Config:
-        from clipft.run.request import config_of
+        from clipft.checkpoint.resolve import new_config
 
-        return config_of(self.overrides())
+        return new_config(self.overrides())
 
     def emit(self, value: Any) -> None:
         print(json.dumps(value, indent=2, allow_nan=False), file=self._stdout, flush=True)

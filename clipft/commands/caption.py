@@ -43,34 +43,42 @@ def run(call: Call) -> None:
 
 
 def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str, list[str]]]:
-    from clipft.data.datasets import open_images
-    from clipft.run.request import for_inference
-
-    request = for_inference(arguments.ckpt, overrides, reads_data=False)
-    config = request.config
-    pictures = open_images(arguments.images, config.cache)
-
     import numpy as np
 
+    from clipft.data.datasets import open_images
+    from clipft.data.loading.loader import Loader
     from clipft.inference.captioning import Captioner, SearchOptions
-    from clipft.inference.pictures import readable_batches
-    from clipft.inference.session import open_inference
+    from clipft.inference.features import readable
+    from clipft.inference.open_model import open_model
+    from clipft.memory.inference import plan_inference
     from clipft.models.coca import CocaEncoder
+    from clipft.util.devices import choose_device, explaining_out_of_memory
 
+    model = open_model(arguments.ckpt, overrides)
+    config, pictures, source = (
+        model.config,
+        open_images(arguments.images, model.config.cache),
+        model.stored.source,
+    )
+    if not any(name.startswith("text_decoder.") for name in source.table.slots):
+        raise ConfigError(
+            f"{config.model.name} has no caption decoder. Use a CoCa model, like model=coca-vit-b-32."
+        )
     names = ("method", "num", "top_p", "top_k", "beams", "temperature")
     search = SearchOptions(**{name: getattr(arguments, name) for name in names}, seed=config.seed)
-    with open_inference(config, request.checkpoint) as inference:
-        if not any(name.startswith("text_decoder.") for name in inference.stored.table.slots):
-            raise ConfigError(
-                f"{config.model.name} has no caption decoder. Use a CoCa model, like model=coca-vit-b-32."
-            )
-        encoder = inference.encoder()
-        assert isinstance(encoder, CocaEncoder)
-        captioner = Captioner(encoder, inference.stored.source.tokenizer, search)
-        size = max(1, inference.batch_size // search.width)
-        for batch in readable_batches(inference.loader, pictures, size, "Captioning"):
+    size, workers, prefetch = plan_inference(config, source, choose_device(config.device), 0)
+    encoder = model.encoder()
+    assert isinstance(encoder, CocaEncoder)
+    captioner = Captioner(encoder, source.tokenizer, search)
+    with (
+        Loader(source.preprocessing, workers, prefetch) as loader,
+        console.progress("Captioning", pictures.size) as advance,
+        explaining_out_of_memory("in the model"),
+    ):
+        for batch in readable(loader.eval_batches(pictures, max(1, size // search.width))):
             found = captioner(np.asarray(batch.images), batch.image_ids.tolist())
-            for image, captions in zip(batch.keys, found, strict=True):
+            for sample, captions in zip(batch.samples, found, strict=True):
                 if len(captions) < search.num:
-                    console.warn(f"The model found only {len(captions)} different captions for {image}.")
-                yield image, captions
+                    console.warn(f"The model found only {len(captions)} different captions for {sample.key}.")
+                yield sample.key, captions
+            advance(len(batch.samples) + len(batch.skipped))

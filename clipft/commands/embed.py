@@ -1,6 +1,6 @@
 """Write unit-length embeddings of images or of texts to a file that `numpy.load` reads.
 
-    clipft embed ckpt=best images=photos/ out=photos.npz
+    clipft embed ckpt=runs/shop images=photos/ out=photos.npz
     clipft embed model=siglip-b-16 texts=queries.txt out=queries.npz
 
 The file holds `embeddings`, and `keys`: each image's path, or each text's line number.
@@ -10,11 +10,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
+
+if TYPE_CHECKING:
+    from clipft.inference.features import FeatureStore
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,6 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.data.datasets import open_images
-    from clipft.run.request import for_inference
-
     arguments = call.arguments(Arguments)
     out, texts = Path(arguments.out).expanduser(), Path(arguments.texts or "").expanduser()
     if bool(arguments.images) == bool(arguments.texts):
@@ -37,24 +38,34 @@ def run(call: Call) -> None:
         raise ConfigError(f"{out} exists, and is not overwritten. Name another out=.")
     if out.suffix == ".npy":
         raise ConfigError(f"A .npy file has no room for the keys. Use out={out.with_suffix('.npz')}.")
-    request = for_inference(arguments.ckpt, call.overrides(), reads_data=False)
-    config = request.config
-    pictures = open_images(arguments.images, config.cache) if arguments.images else None
-    lines = _lines(texts, config.data.encoding)
-    first = [] if pictures else list(itertools.islice(lines, 1))
-    if not (pictures or first):
-        raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
 
-    from clipft.inference.embedding import embed_images, embed_texts, write_embeddings
-    from clipft.inference.session import open_inference
+    from clipft.data.datasets import open_images
+    from clipft.inference.embeddings_file import write_embeddings
+    from clipft.inference.features import readable
+    from clipft.inference.open_model import open_model
 
-    with open_inference(config, request.checkpoint) as inference:
-        if pictures:
-            batches = embed_images(inference, pictures)
-        else:
-            batches = embed_texts(inference, itertools.chain(first, lines))
-        count, size = write_embeddings(out, batches)
+    model = open_model(arguments.ckpt, call.overrides())
+    if arguments.images:
+        pictures = open_images(arguments.images, model.config.cache)
+        with model.features() as store:
+            batches = readable(store.image_batches(pictures))
+            keyed = (([sample.key for sample in each.samples], each.embeddings) for each in batches)
+            count, size = write_embeddings(out, keyed)
+    else:
+        lines = _lines(texts, model.config.data.encoding)
+        if not (first := next(lines, None)):
+            raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
+        with model.features(is_kept=False) as store:
+            count, size = write_embeddings(out, _embedded(store, itertools.chain([first], lines)))
     console.say(f"Wrote {count:,} embeddings of {size} dimensions to {out}.")
+
+
+def _embedded(store: "FeatureStore", lines: Iterator[tuple[str, str]]) -> Iterator[tuple[list[str], Any]]:
+    with console.progress("Embedding", None) as advance:
+        while batch := dict(itertools.islice(lines, store.batch_size)):
+            embeddings, rows = store.texts(list(batch.values()))
+            yield list(batch), embeddings[rows]
+            advance(len(batch))
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
-"""Score a checkpoint beside its base model, or a base model alone.
+"""Score a run or a checkpoint beside its base model, or a base model alone.
 
-clipft eval ckpt=best data.val=held-out.csv
+clipft eval ckpt=runs/shop data.val=held-out.csv
 clipft eval model=siglip-b-16 data.val=photos/ eval.templates=imagenet
 clipft eval ckpt=latest eval.general=coco.csv alpha=[0.25,0.5,0.75]
 """
@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import key
-from clipft.errors import ConfigError
+from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
 from clipft.reporting.score_table import score_name, score_rows
-from clipft.reporting.verdict_text import size_doubts
+from clipft.reporting.verdict_text import left_out, size_doubts
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
-    from clipft.data.batch import Skip
 
 JSON = True
 
@@ -52,35 +51,26 @@ def run(call: Call) -> None:
 
 
 def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
-    from clipft.run.request import for_inference
+    from clipft.inference.open_model import open_model
+    from clipft.run.data import open_scored
+    from clipft.run.verdict import picked_from, score_blends
 
-    request = for_inference(arguments.ckpt, overrides, reads_data=True)
-    config, with_base = request.config, bool(request.checkpoint and arguments.base)
-    if arguments.alpha and not request.checkpoint:
+    model = open_model(arguments.ckpt, overrides, with_base=True, reads_data=True)
+    if arguments.alpha and not model.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
-
-    from clipft.data.datasets import open_general, open_validation
-    from clipft.inference.session import build_evaluator, open_inference
-    from clipft.memory.measure import scored_samples
-
-    val, general = open_validation(config.data, config.cache, config.seed), open_general(config)
-    if val is None:
+    validation, with_base = open_scored(model), bool(model.checkpoint and arguments.base)
+    if not validation.scored and validation.shared:
+        raise DataError(f"{left_out(validation.shared_pictures, 0)} Name other pictures with data.val=….")
+    if not validation.scored:
         raise ConfigError("There is nothing to score on. Add data.val=….")
-    for note in (*val.notes, *(general.notes if general else ())):
-        console.warn(note)
-    met: list[Skip] = []
-    with open_inference(config, request.checkpoint, scored_samples(val, general)) as inference:
-        evaluator = build_evaluator(
-            config, inference.loader, inference.batch_size, in_fp32=False, on_skips=met.extend
-        )
-        wanted = dict.fromkeys([1.0, *[0.0] * with_base, *arguments.alpha])
-        scores = {alpha: evaluator.score(inference.encoder(alpha), val, general) for alpha in wanted}
-    skipped = list(dict.fromkeys(met))  # each blend meets the same ones
-    for skip in skipped[:5]:
-        console.warn(f"Left out {skip.key} in {skip.source}: {skip.reason} ({len(skipped)} in all)")
+    if validation.shared:
+        console.warn(left_out(validation.shared_pictures, len(validation.clusters)))
+
+    scores = score_blends(model, validation, [1.0, *([0.0] if with_base else []), *arguments.alpha])
     result = scores[1.0].plain()
     if with_base:
-        result |= {"base": scores[0.0].plain(), "change": scores[1.0].change_from(scores[0.0])}
+        change = scores[1.0].change_from(scores[0.0], picked_from(model, validation))
+        result |= {"base": scores[0.0].plain(), "change": change}
     if arguments.alpha:
         result["blends"] = [{"alpha": alpha, **scores[alpha].plain()} for alpha in arguments.alpha]
     return result

@@ -1,6 +1,6 @@
 """Write a model for other tools, and check that they compute the same embeddings from it.
 
-clipft export ckpt=best format=transformers out=my-clip
+clipft export ckpt=runs/shop format=transformers out=my-clip
 clipft export ckpt=latest format=onnx alpha=0.5 out=blended
 clipft export model=siglip-b-16 format=open_clip out=siglip
 """
@@ -16,8 +16,8 @@ from clipft.errors import ConfigError
 from clipft.reporting import console
 
 if TYPE_CHECKING:
-    from clipft.checkpoint.locate import Origin
     from clipft.config.compose import Overrides
+    from clipft.inference.open_model import OpenModel
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,8 @@ def run(call: Call) -> None:
 
 
 def export(arguments: Arguments, overrides: "Overrides") -> Path:
-    from clipft.run.request import for_inference
-
-    request = for_inference(arguments.ckpt, overrides, reads_data=False)
-    config, checkpoint = request.config, request.checkpoint
-    if arguments.alpha != 1 and not checkpoint:
-        raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
     if "://" in arguments.out:
         raise ConfigError("out must be a folder on this machine, and not an address.")
-
     if not (arguments.private or arguments.push):
         raise ConfigError("private=false has no effect without push=OWNER/NAME.")
 
@@ -57,14 +50,18 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export
     from clipft.exporting.exported_model import ExportedModel
+    from clipft.inference.open_model import open_model
     from clipft.memory.export import has_room_to_check
-    from clipft.models.build import stored_model
 
+    model = open_model(arguments.ckpt, overrides, with_base=True)
+    config = model.config
+    if arguments.alpha != 1 and not model.checkpoint:
+        raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
     out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
     refuse_to_overwrite(out)
     if arguments.push:
         push.check_target(arguments.push)
-    exported = ExportedModel(stored_model(config, checkpoint), arguments.alpha, _scored_state(request.origin))
+    exported = ExportedModel(model.stored, arguments.alpha, _scored_state(model))
     cosine = write_export(exported, format, out, check=has_room_to_check(config, exported, format))
     console.say(f"Wrote {out}. {verdict(cosine)}")
     if arguments.push:
@@ -72,11 +69,11 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     return out
 
 
-def _scored_state(origin: "Origin | None") -> RunState | None:
+def _scored_state(model: "OpenModel") -> RunState | None:
     """The checkpoint's state with its scores, which are only in the log because it is saved first."""
     from clipft.reporting.journal import METRICS, read_lines
 
-    if not (origin and origin.checkpoint):
+    if not model.checkpoint:
         return None
-    state, log = origin.checkpoint.state, read_lines(origin.run.path / METRICS) if origin.run else ()
+    state, log = model.checkpoint.state, read_lines(model.run.path / METRICS) if model.run else ()
     return replace(state, evaluations=[*state.evaluations, *(line for line in log if "eval" in line)])

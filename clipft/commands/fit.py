@@ -9,7 +9,6 @@ from clipft.commands.call import Call
 
 
 def run(call: Call) -> None:
-    from clipft.run.request import for_fit
-    from clipft.run.start import start
+    from clipft.fitting.start import start_fit
 
-    start(for_fit(call.overrides()))
+    start_fit(call.overrides())

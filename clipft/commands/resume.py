@@ -7,9 +7,13 @@ Workers, memory settings, the device, the data's location and the run's length m
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import Call
 from clipft.config.schema import key
+
+if TYPE_CHECKING:
+    from clipft.config.compose import Overrides
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,13 @@ class Arguments:
 
 
 def run(call: Call) -> None:
+    resume(call.arguments(Arguments).ckpt, call.overrides())
+
+
+def resume(ckpt: str, overrides: "Overrides") -> dict[str, Any]:
+    from clipft.fitting.start import continuation
     from clipft.run.request import for_resume
     from clipft.run.start import start
 
-    start(for_resume(call.arguments(Arguments).ckpt, call.overrides()))
+    request = for_resume(ckpt, overrides)
+    return start(request, continuation(request, overrides))

@@ -6,7 +6,10 @@
 The embeddings are cached, so a later search embeds only the files that have changed.
 """
 
+import contextlib
+import heapq
 import os
+import sys
 from dataclasses import dataclass
 
 from clipft.commands.call import CKPT_HELP, Call
@@ -27,24 +30,31 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.images import is_image_name
-    from clipft.data.sources.listing import walk
 
     arguments = call.arguments(Arguments)
-    folder, file = map(os.path.expanduser, (arguments.images, arguments.query))
+    file = os.path.expanduser(arguments.query)
     if not arguments.query.strip() or (is_image_name(file) and not os.path.isfile(file)):
         raise DataError(f"query={arguments.query} is neither a text nor an image file that exists.")
-    listings = walk(folder) if os.path.isdir(folder) else ()
-    paths = [os.path.join(listing.path, name) for listing in listings for name in listing.images]
-    if not (paths or os.path.isfile(folder)):
-        raise DataError(f"{folder} holds no images. Name a folder of images.")
 
-    from clipft.inference.search import nearest
-    from clipft.run.loading import load
+    from clipft.data.datasets import open_images
+    from clipft.inference.features import readable
+    from clipft.inference.model import Model
+    from clipft.inference.open_model import open_model
 
-    loaded, config = load(arguments.ckpt, call.overrides())
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the results
+        opened = open_model(arguments.ckpt, call.overrides())
+    pictures = open_images(os.path.expanduser(arguments.images), opened.config.cache)
     is_picture = is_image_name(file) or (os.sep in file and os.path.isfile(file))
-    (query,) = loaded.model.encode_images(file) if is_picture else loaded.model.encode_texts(arguments.query)
-    found = nearest(loaded, paths or [folder], query, arguments.top, config.cache)
+    with opened.features() as store:
+        (query,) = (
+            Model(store).encode_images(file) if is_picture else Model(store).encode_texts(arguments.query)
+        )
+        scored = (
+            (sample.key, score)
+            for batch in readable(store.image_batches(pictures))
+            for sample, score in zip(batch.samples, (batch.embeddings @ query).tolist(), strict=True)
+        )
+        found = heapq.nlargest(arguments.top, scored, key=lambda pair: pair[1])
     if call.json:
         call.emit([{"image": path, "score": score} for path, score in found])
     else:

@@ -26,14 +26,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(call: Call) -> None:
     import yaml
 
+    from clipft.checkpoint.resolve import new_config
+    from clipft.config.checks import refuse_idle
     from clipft.config.compose import Overrides
     from clipft.config.overrides import sweep
     from clipft.config.saved import to_saved
-    from clipft.run.request import Request, config_of, refuse_idle
+    from clipft.run.request import Request
     from clipft.run.start import start
 
     words = sweep(call.options.words) if call.options.multirun else [call.options.words]
-    configs = [config_of(Overrides.parse(each, call.options.config_dir)) for each in words]
+    configs = [new_config(Overrides.parse(each, call.options.config_dir)) for each in words]
     refuse_idle(configs)
     if call.options.cfg:
         plain = [to_saved(config)[0] for config in configs]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ METRICS = (
     "mean_recall",
     "zero_shot_top1",
     "zero_shot_top5",
+    "balanced_top1",
     *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image") for k in (1, 5, 10)),
 )
 LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
@@ -144,7 +145,14 @@ def _problems(config: Config) -> Iterator[str]:
     return (message for broken, message in rules if broken)
 
 
-def idle_settings(config: Config, *, is_fit: bool) -> dict[str, str]:
+def refuse_idle(configs: Sequence[Config]) -> None:
+    """In a sweep, a setting must have an effect on one of the runs."""
+    idle = [_idle_settings(config) for config in configs]
+    if messages := [message for key, message in idle[0].items() if all(key in each for each in idle)]:
+        raise ConfigError("\n".join([*messages, "Add what it needs, or leave it out."]))
+
+
+def _idle_settings(config: Config) -> dict[str, str]:
     """A new run's settings that would have no effect, each with what it needs. Data has its own check."""
     is_lora, is_adam = config.tune.mode == "lora", config.optim.name != "sgd"
     model, name = config.model, config.model.name or ""
@@ -154,7 +162,7 @@ def idle_settings(config: Config, *, is_fit: bool) -> dict[str, str]:
     is_on_the_hub = not is_local and (has_tag or is_named_there) and not os.path.isdir(model.pretrained or "")
     is_open_clip_file = not (is_local or is_named_there) and os.path.isfile(model.pretrained or "")
     needs = {
-        "fit.max_time": (is_fit, "`clipft fit`. For `clipft train`, use train.max_time"),
+        "fit.max_time": (False, "`clipft fit`. For `clipft train`, use train.max_time"),
         "model.revision": (is_on_the_hub, "a model from the Hub"),
         "model.pretrained_tag": (is_open_clip_file, "an open_clip registry name and model.pretrained=FILE"),
         "tune.rank": (is_lora, "tune=lora"),
@@ -162,8 +170,8 @@ def idle_settings(config: Config, *, is_fit: bool) -> dict[str, str]:
         "optim.beta2": (is_adam, "optim=adamw"),
         "optim.eps": (is_adam, "optim=adamw"),
         "memory.offload_dir": (config.memory.offload in (None, "disk"), "memory.offload=disk"),
-        "eval.metric": (is_fit or _is_validated(config), "data.val=… or data.val_fraction=0.1"),
-        "eval.templates": (is_fit or _is_validated(config), "data.val=… or data.val_fraction=0.1"),
+        "eval.metric": (_is_validated(config), "data.val=… or data.val_fraction=0.1"),
+        "eval.templates": (_is_validated(config), "data.val=… or data.val_fraction=0.1"),
     }
     return {
         key: f"{key} has no effect without {need}."

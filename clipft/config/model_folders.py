@@ -23,21 +23,25 @@ def backend_of(folder: Path) -> str | None:
 
 
 def weights_folder(path: Path) -> Path | None:
-    """Of a run, this is its result, or else its last checkpoint."""
+    """Of a run, this is its result, or while it is unfinished its best checkpoint or its last."""
     if is_checkpoint(path) or backend_of(path):
         return path
     if (path / "adapter_config.json").is_file() or (path / "image.onnx").is_file():
-        raise ConfigError(
-            f"{path} is a peft or ONNX export, which only `search` and `load` read. Name its run."
-        )
+        raise ConfigError(f"{path} is a peft or ONNX export, which cannot be trained. Name its run.")
     if not (path / "run.json").is_file():
         return None
-    has_ended = read_json(path / "summary.json").get("status") in ("finished", "stopped_early")
-    if has_ended and backend_of(path / "model"):
-        return path / "model"
+    if result := result_of(path):
+        return result
     if not (checkpoints := sorted(filter(is_checkpoint, path.glob("checkpoints/step-*")))):
         raise ConfigError(f"{path} has no checkpoint yet. Continue it with `clipft resume ckpt={path}`.")
-    return checkpoints[-1]
+    best = path / f"checkpoints/step-{read_json(path / 'run.json').get('best_step', 0):08d}"
+    return best if best in checkpoints else checkpoints[-1]
+
+
+def result_of(run: Path) -> Path | None:
+    """The `model/` of a run that has ended."""
+    has_ended = read_json(run / "summary.json").get("status") in ("finished", "stopped_early")
+    return run / "model" if has_ended and backend_of(run / "model") else None
 
 
 def run_around(weights: Path) -> Path | None:

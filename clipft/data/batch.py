@@ -1,8 +1,7 @@
 """What the data stream hands to training and to evaluation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -36,18 +35,16 @@ class Batch:
     skipped: list[Skip]
     epoch: int
     following: Position  # where the next batch starts
-    extras: list[Mapping[str, Any]]  # each sample's, as its source gave them
+    patch_seeds: np.ndarray  # int64 [n], for patch dropout
     samples: Sequence[Sample] = ()  # none in a made-up batch
     captions: Sequence[str] = ()  # the one that was drawn for each sample
 
 
 @dataclass(frozen=True)
 class EvalBatch:
-    """Pictures under the model's evaluation transform, each with all its captions."""
+    """Pictures under the model's evaluation transform."""
 
     images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
     image_ids: np.ndarray
-    keys: list[str]
-    captions: list[list[str]]  # for a labelled picture with no caption, the filled-in template
-    labels: list[Sequence[str]]  # underscores as spaces
+    samples: list[Sample]
     skipped: list[Skip]

@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from clipft.config.schema import CacheConfig, Config, DataConfig
+from clipft.data.holdout import History, Validation, hold_out, without_copies
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
-from clipft.data.order.split import Sources, sample_pictures, split_by_image
+from clipft.data.order.split import Sources, sample_pictures
 from clipft.data.sources import detect
 from clipft.data.sources.captions import is_class_number
 from clipft.data.sources.choice import TRAINING, VALIDATION, Role
@@ -26,31 +25,30 @@ MAX_NOTES = 12
 @dataclass(frozen=True)
 class Datasets:
     train: Dataset
-    val: Dataset | None
-    shared_pictures: int = 0  # validation pictures whose files are also in the training data
+    validation: Validation
     sources: Sources = field(default_factory=list)  # what `train` is made of
     reading: Sequence[str] = ()  # the lines that told the user how they were read
 
+    @property
+    def val(self) -> Dataset | None:
+        return self.validation.scored
 
-def open_datasets(data: DataConfig, cache: CacheConfig, seed: int) -> Datasets:
+
+def open_datasets(
+    data: DataConfig, cache: CacheConfig, seed: int, history: History | None = None
+) -> Datasets:
     sources = _open_training(data, cache)
     parts_by_source = [source.parts for source in sources]
-    val: Dataset | None
     if _holds_out_images(data):
-        parts_by_source, held_out = split_by_image(parts_by_source, data.val_fraction or 0, seed)
-        val = combine(held_out, data)
-    else:
-        val = open_validation(data, cache, seed)
+        parts_by_source, validation = hold_out(parts_by_source, data, cache, seed, history)
     if data.max_pictures:
         parts_by_source = _sampled(parts_by_source, data.max_pictures, data.weights, seed)
-    shared = 0
-    if data.val and isinstance(val, Collection) and data.kind != "demo":
-        training = [part for parts in parts_by_source for part in parts]
-        shared = len(np.intersect1d(_picture_digests(training), _picture_digests(val.parts)))
     train = _with_notes(combine(parts_by_source, data, data.weights), sources)
+    if not _holds_out_images(data):
+        validation = without_copies(_open_val(data, cache), train.parts, data, cache, history)
     if data.max_pictures:
         train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
-    return Datasets(train, val, shared, parts_by_source)
+    return Datasets(train, validation, parts_by_source)
 
 
 def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
@@ -59,9 +57,14 @@ def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -
     return _collect([part for parts in sources for part in parts], data)
 
 
-def open_validation(data: DataConfig, cache: CacheConfig, seed: int) -> Dataset | None:
+def open_validation(data: DataConfig, cache: CacheConfig, seed: int, history: History | None) -> Validation:
+    """To score a stored model, which has trained on the pictures of `history`."""
     if _holds_out_images(data):
-        return open_datasets(data, cache, seed).val
+        return open_datasets(data, cache, seed, history).validation
+    return without_copies(_open_val(data, cache), [], data, cache, history)
+
+
+def _open_val(data: DataConfig, cache: CacheConfig) -> Dataset | None:
     locations = data.val or ((DEMO,) if data.kind == "demo" else ())
     return open_dataset(locations, data, cache, VALIDATION) if locations else None
 
@@ -87,11 +90,6 @@ def _sampled(sources: Sources, count: int, weights: Sequence[float], seed: int) 
         return sample_pictures(sources, count, seed)[:count]
     shares = (max(1, int(count * weight / sum(weights))) for weight in weights)
     return [_sampled([parts], share, (), seed)[0] for parts, share in zip(sources, shares, strict=True)]
-
-
-def _picture_digests(parts: Sequence[Part]) -> np.ndarray:
-    """Remote shards are left out, since they would have to be downloaded first."""
-    return np.concatenate([np.zeros(0, np.uint64), *(p.picture_digests() for p in parts if not p.remote)])
 
 
 def _holds_out_images(data: DataConfig) -> bool:

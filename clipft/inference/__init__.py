@@ -1,1 +1,1 @@
-"""What a loaded model is used for: embedding, scoring and captioning."""
+"""Open a stored model, and use it: embed, score and caption."""

@@ -1,4 +1,4 @@
-"""A loaded model that embeds pictures and texts, for `clipft.load` and `clipft search`."""
+"""A loaded model that embeds pictures and texts: what `clipft.load` returns."""
 
 import itertools
 import os
@@ -13,17 +13,18 @@ from clipft.data.loading.transforms import evaluation_view
 from clipft.data.objects import picture_of
 from clipft.data.sample import BadSample
 from clipft.errors import DataError, first_line
-from clipft.util.preprocessing import Preprocessing
-
-Embed = Callable[[str, np.ndarray], np.ndarray]
-"""A side, `image` or `text`, and a batch of uint8 pictures or of tokens, to unit rows."""
+from clipft.inference.features import FeatureStore
 
 
 class Model:
     """Each method takes one input or any iterable of them, and returns a float32 unit row for each."""
 
-    def __init__(self, inputs: Preprocessing, embed: Embed, batch_size: int) -> None:
-        self._inputs, self._embed, self._batch_size = inputs, embed, batch_size
+    def __init__(self, store: FeatureStore) -> None:
+        self._inputs, self._embed, self._batch_size = (
+            store.loader.preprocessing,
+            store.embed,
+            store.batch_size,
+        )
 
     def encode_images(self, images: Any) -> np.ndarray:
         """An image is a path, bytes, a PIL image or an array."""
@@ -40,7 +41,10 @@ class Model:
 
     def _view(self, position: int, image: Any) -> np.ndarray:
         try:
-            return view_of(image, self._inputs)
+            if not isinstance(picture := picture_of(image), bytes):
+                return np.asarray(evaluation_view(picture, self._inputs.image))
+            with opened(picture) as decoded:
+                return np.asarray(evaluation_view(decoded, self._inputs.image))
         except (BadSample, OSError) as reason:
             raise DataError(f"Image {position} cannot be used: {first_line(reason)}.") from None
 
@@ -48,13 +52,6 @@ class Model:
         items = iter(items)
         rows = list(map(embed, iter(lambda: list(itertools.islice(items, self._batch_size)), [])))
         return np.concatenate(rows) if rows else self.encode_texts("a")[:0]
-
-
-def view_of(image: Any, inputs: Preprocessing) -> np.ndarray:
-    if not isinstance(picture := picture_of(image), bytes):
-        return np.asarray(evaluation_view(picture, inputs.image))
-    with opened(picture) as decoded:
-        return np.asarray(evaluation_view(decoded, inputs.image))
 
 
 def _has_channels(array: Any) -> bool:

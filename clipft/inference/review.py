@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from clipft.inference.embedded import EmbeddedSet, Task
-from clipft.inference.ranking import BLOCK_SCORES
+from clipft.inference.embedded_set import EmbeddedSet
+from clipft.inference.scores import BLOCK_SCORES, Outcomes, Task
 
 _QUERIES, _RETRIEVED, _WEAKEST, _CONFUSIONS, _MISSES = 6, 5, 12, 3, 60
 
 
-def review(embedded: EmbeddedSet, ranks: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
     """Plain values. A picture is a dict of its `key` and `id`."""
     name = "zero_shot" if embedded.classes else "image_to_text"
-    task, missed = embedded.tasks()[name], np.flatnonzero(ranks[name] > 1).tolist()
+    task, ranks = embedded.tasks()[name], outcomes[name].ranks
+    missed = np.flatnonzero(ranks > 1).tolist()
     answers = embedded.classes or embedded.captions
     pictures = embedded.labelled_pictures if embedded.classes else np.arange(len(embedded.keys))
     right: dict[int, list[int]] = defaultdict(list)
@@ -29,7 +30,7 @@ def review(embedded: EmbeddedSet, ranks: Mapping[str, np.ndarray]) -> dict[str, 
             "guess": answers[guesses[query]],
             "right": [answers[answer] for answer in right[query][:_CONFUSIONS]],
         }
-        for query in sorted(missed, key=lambda query: -ranks[name][query])[:_MISSES]
+        for query in sorted(missed, key=lambda query: -ranks[query])[:_MISSES]
     ]
     return {
         "retrievals": _retrievals(embedded),

@@ -1,74 +1,182 @@
-"""From ranks to the scores that users read, with their uncertainty."""
+"""Rank each query's right answer, and turn the ranks into scores with their uncertainty."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-Z_95 = 1.959964
+BLOCK_SCORES = 2**23
 WAYS = ("image_to_text", "text_to_image")
-_CUTS = {**dict.fromkeys(WAYS, ("r", (1, 5, 10))), "zero_shot": ("top", (1, 5))}
+CUTS = {**dict.fromkeys(WAYS, (1, 5, 10)), "zero_shot": (1, 5)}
+
+Change = dict[str, Any]  # a `value` and its `interval`
+
+
+class Task(NamedTuple):
+    queries: Tensor
+    candidates: Tensor
+    positives: np.ndarray  # (query, candidate) rows; every query has one
+    clusters: np.ndarray  # of the queries. Those of one picture, its copies or its group are not independent
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        """The share of the queries that each candidate is right for."""
+        counts = np.bincount(np.unique(self.positives, axis=0)[:, 1], minlength=len(self.candidates))
+        return counts / len(self.queries)
+
+    @property
+    def balancing_weights(self) -> np.ndarray:
+        """With these weights on the queries, every candidate counts the same."""
+        queries, candidates = np.unique(self.positives, axis=0).T
+        return np.bincount(queries, 1 / self.frequencies[candidates])
+
+
+class Outcomes(NamedTuple):
+    """A value for each query of a task."""
+
+    ranks: np.ndarray
+    by_chance: np.ndarray  # for each cut, how often this query's top answers would suit a random query
+    clusters: np.ndarray
+    balancing_weights: np.ndarray
+
+
+def rank(task: Task, cuts: tuple[int, ...], rows: range) -> tuple[np.ndarray, np.ndarray]:
+    """`ranks` and `by_chance` for these queries. Ranks count from 1, and a tie with a wrong answer loses."""
+    positives, frequencies = task.positives[np.argsort(task.positives[:, 0], kind="stable")], task.frequencies
+    ranks, by_chance = np.empty(len(rows), np.int64), np.zeros((len(rows), len(cuts)))
+    size, depths = max(1, BLOCK_SCORES // len(frequencies)), np.minimum(cuts, len(frequencies))
+    for start in rows[::size]:
+        scores = task.queries[start : min(start + size, rows.stop)] @ task.candidates.T
+        block = slice(start - rows.start, start - rows.start + len(scores))
+        if np.ptp(frequencies):  # otherwise chance is the same for every model
+            top = scores.topk(depths[-1]).indices.cpu().numpy()
+            by_chance[block] = frequencies[top].cumsum(1)[:, depths - 1].clip(max=1)
+        first, last = np.searchsorted(positives[:, 0], [start, start + len(scores)])
+        query, candidate = torch.from_numpy(positives[first:last] - [start, 0]).to(scores.device).T
+        best = scores.new_full((len(scores),), -torch.inf)
+        best.scatter_reduce_(0, query, scores[query, candidate], "amax")
+        scores[query, candidate] = -torch.inf
+        ranks[block] = 1 + scores.ge_(best[:, None]).sum(1).cpu().numpy()
+    return ranks, by_chance
+
+
+class _Hits(NamedTuple):
+    hits: np.ndarray
+    by_chance: np.ndarray
+    clusters: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass
 class Scores:
-    ranks: dict[str, np.ndarray]  # one for each query, by task
+    outcomes: dict[str, Outcomes]  # by task
     pictures_digest: str = ""  # of the pictures that could be read, in order
+    classes: int = 0
+    shared_pictures: int = 0  # that were left out
     by_size: dict[int, "Scores"] = field(default_factory=dict)
     general: "Scores | None" = None
-    classes: int = 0
     review: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def hits(self) -> dict[str, np.ndarray]:
-        return {
-            f"{task}_{_CUTS[task][0]}{cut}": ranks <= cut
-            for task, ranks in self.ranks.items()
-            for cut in _CUTS[task][1]
-        }
-
     def plain(self) -> dict[str, Any]:
-        hits = self.hits
-        result: dict[str, Any] = {name: float(hit.mean()) for name, hit in hits.items()}
-        result["mean_recall"] = float(np.mean([result[name] for name in hits if name.startswith(WAYS)]))
-        result |= {f"{way}_median_rank": float(np.median(self.ranks[way])) for way in WAYS}
-        result |= {"images": len(self.ranks["image_to_text"]), "captions": len(self.ranks["text_to_image"])}
+        named, ranks = dict(self._hits()), {way: self.outcomes[way].ranks for way in WAYS}
+        result: dict[str, Any] = {
+            name: float(np.average(each.hits, weights=each.weights)) for name, each in named.items()
+        }
+        result["mean_recall"] = float(np.mean([result[name] for name in named if name.startswith(WAYS)]))
+        result |= {f"{way}_median_rank": float(np.median(ranks[way])) for way in WAYS}
+        result |= {"images": len(ranks["image_to_text"]), "captions": len(ranks["text_to_image"])}
+        result["groups"] = len(np.unique(self.outcomes["image_to_text"].clusters))
+        result["shared_pictures"] = self.shared_pictures
         result |= {"classes": self.classes} if self.classes else {}
-        result["intervals"] = {name: wilson_interval(int(hit.sum()), len(hit)) for name, hit in hits.items()}
+        result["intervals"] = {
+            name: wilson_interval(each.hits, each.clusters, each.weights) for name, each in named.items()
+        }
         if self.by_size:
             result["by_size"] = {str(size): scores.plain() for size, scores in self.by_size.items()}
         if self.general:
             result["general"] = self.general.plain()
         return result
 
-    def change_from(self, base: "Scores") -> dict[str, dict[str, Any]]:
-        """Both saw the same queries, so each is compared with itself; that narrows the interval."""
-        before = base.hits
-        gains = {name: hit.astype(float) - before[name] for name, hit in self.hits.items()}
-        changes = {name: _paired_change(gained) for name, gained in gains.items()}
-        ways = [[gained for name, gained in gains.items() if name.startswith(way)] for way in WAYS]
-        if all(ways):
-            # The two ways rank the same pairs, so their errors are taken to add up and not to cancel.
-            both = [_paired_change(np.mean(gained, axis=0)) for gained in ways]
-            changes["mean_recall"] = {
-                key: np.mean([way[key] for way in both], axis=0).tolist() for key in both[0]
-            }
-        return changes
+    def change_from(self, base: "Scores", picked_from: int = 1) -> dict[str, Change]:
+        """Both saw the same queries, so each is compared with itself; that narrows the interval.
+
+        `beyond_chance` is the change less what the same answers would earn with the pictures shuffled.
+        `picked_from` counts the models of which this one scored best on these queries.
+        """
+        z, before, changes = z_score(picked_from), dict(base._hits()), {}
+        gains = {}
+        for name, now in self._hits():
+            gain = now.hits - before[name].hits
+            gains[name] = np.stack([gain, gain - (now.by_chance - before[name].by_chance)])
+            changes[name] = [_paired_change(row, now.clusters, now.weights, z) for row in gains[name]]
+        by_way = []
+        for way in WAYS:
+            mean, own = np.mean([gains[f"{way}_r{cut}"] for cut in CUTS[way]], axis=0), before[f"{way}_r1"]
+            by_way.append([_paired_change(row, own.clusters, own.weights, z) for row in mean])
+        # The two ways rank the same pairs, so their errors are taken to add up and not to cancel.
+        changes["mean_recall"] = np.mean(by_way, axis=0).tolist()
+        return {
+            name: {"value": value, "interval": ends, "beyond_chance": {"value": beyond, "interval": its_ends}}
+            for name, ((value, *ends), (beyond, *its_ends)) in changes.items()
+        }
+
+    def _hits(self) -> Iterator[tuple[str, _Hits]]:
+        for task, (ranks, by_chance, clusters, balancing_weights) in self.outcomes.items():
+            for column, cut in enumerate(CUTS[task]):
+                name = f"{task}_r{cut}" if task in WAYS else f"{task}_top{cut}"
+                hits = (ranks <= cut).astype(float)
+                yield name, _Hits(hits, by_chance[:, column], clusters, np.ones(len(hits)))
+                if name == "zero_shot_top1":
+                    yield "balanced_top1", _Hits(hits, np.zeros(len(hits)), clusters, balancing_weights)
 
 
-def _paired_change(gained: np.ndarray) -> dict[str, Any]:
-    # Half a query each way (Agresti and Min) keeps the interval open when nothing changed.
-    count, squares = len(gained) + 2, np.square(gained).sum() + 1
-    centre = float(gained.sum() / count)
-    margin = Z_95 * math.sqrt(squares - gained.sum() ** 2 / count) / count
-    return {
-        "value": float(gained.mean()),
-        "interval": [max(-1.0, centre - margin), min(1.0, centre + margin)],
-    }
+def verdict_of(change: Mapping[str, Any]) -> str:
+    """Learning which answers are common is no gain, and forgetting that is no loss."""
+    (low, high), is_real = change["interval"], change["beyond_chance"]["interval"][0] > 0
+    if low > 0 and is_real:
+        return "better"
+    return "worse" if high < 0 and not is_real else "unclear"
 
 
-def wilson_interval(hits: int, count: int) -> list[float]:
-    centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
-    margin = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
-    return [max(0.0, centre - margin), min(1.0, centre + margin)]
+def z_score(comparisons: int = 1) -> float:
+    """For 95% intervals that hold for all the comparisons at once (Bonferroni)."""
+    return NormalDist().inv_cdf(1 - 0.025 / comparisons)
+
+
+def by_cluster(
+    values: np.ndarray, clusters: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cluster's part of the weighted mean, and its share of the weight."""
+    numbers, shares = np.unique(clusters, return_inverse=True)[1], weights / weights.sum()
+    return np.bincount(numbers, values * shares), np.bincount(numbers, shares)
+
+
+def wilson_interval(hits: np.ndarray, clusters: np.ndarray, weights: np.ndarray) -> list[float]:
+    """At the number of independent queries that would be as certain as these."""
+    parts, shares = by_cluster(hits, clusters, weights)
+    score, z = min(1.0, float(parts.sum())), z_score()
+    # One more cluster that is all hits or all misses keeps the count honest where the others agree.
+    typical = np.square(shares).sum()
+    variance = np.square(parts - score * shares).sum() + score * (1 - score) * typical**2
+    count = score * (1 - score) * (1 + typical) / variance if 1e-9 < score < 1 - 1e-9 else 1 / typical
+    count = min(count, weights.sum() ** 2 / np.square(weights).sum())
+    centre = (score * count + z**2 / 2) / (count + z**2)
+    margin = z * math.sqrt(score * (1 - score) * count + z**2 / 4) / (count + z**2)
+    return [max(0.0, float(centre - margin)), min(1.0, float(centre + margin))]
+
+
+def _paired_change(gains: np.ndarray, clusters: np.ndarray, weights: np.ndarray, z: float) -> list[float]:
+    """The mean gain, and the ends of its interval."""
+    parts, shares = by_cluster(gains, clusters, weights)
+    # Two more clusters, with half a gain and half a loss between them (Agresti and Min), keep the interval
+    # open when nothing changed, and wide when the clusters are few.
+    value, typical = float(parts.sum()), float(np.square(shares).sum())
+    centre = value / (1 + 2 * typical)
+    squares = np.square(parts - centre * shares).sum() + typical**2 * (1 + 2 * centre**2)
+    margin = z * math.sqrt(squares) / (1 + 2 * typical)
+    return [value, max(-1.0, centre - margin), min(1.0, centre + margin)]

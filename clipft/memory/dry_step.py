@@ -80,7 +80,7 @@ def _made_up(step: TrainStep, work: Workload, captions: Sequence[str], count: in
     # On a CPU the longest captions would themselves take the run past the peak that it was forecast.
     if work.has_own_memory:
         tokens = _longest_allowed(step, work, tokens)
-    return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position(), [{}] * count)
+    return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position(), np.arange(count))
 
 
 def _longest_allowed(step: TrainStep, work: Workload, tokens: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from torch import Tensor
 from clipft.checkpoint.format import AVERAGE, TOKEN_ROWS, WEIGHTS, Checkpoint
 from clipft.config.convert import replaced
 from clipft.config.saved import from_saved
-from clipft.config.schema import Config, ModelConfig
+from clipft.config.schema import Config, LossConfig, ModelConfig
 from clipft.errors import ConfigError
 from clipft.models.backends import open_source
 from clipft.models.coca import CocaEncoder
@@ -31,7 +31,6 @@ from clipft.models.tuning import apply_tuning
 from clipft.models.weights import digest_of_weights
 from clipft.parallel.strategies import Strategy
 from clipft.util.devices import is_gpu
-from clipft.util.host import cache_root
 from clipft.util.tensorfile import LazyTensor, Tensors
 
 
@@ -112,6 +111,20 @@ def loss_kind(config: Config, encoder: Encoder) -> str:
     return config.loss.kind or ("sigmoid" if has_bias else "softmax")
 
 
+def refuse_idle_losses(config: Config, encoder: Encoder, samples: int | None) -> None:
+    loss, has_decoder = config.loss, isinstance(encoder, CocaEncoder)
+    has_rivals = (
+        min(config.train.batch_size, samples or 2) > 1 or loss.extra_captions or config.data.negative_key
+    )
+    if not (has_rivals or (has_decoder and loss.caption_weight)) and loss_kind(config, encoder) == "softmax":
+        raise ConfigError(
+            "With one pair in a batch, the softmax loss has nothing to contrast it with, and is always 0.\n"
+            "Use train.batch_size=2 or more, which is split to fit in memory, or loss.extra_captions=256."
+        )
+    if not has_decoder and loss.caption_weight not in (0, LossConfig().caption_weight):
+        raise ConfigError(f"loss.caption_weight needs a CoCa model, and {config.model.name} is none.")
+
+
 def can_chunk(config: Config, encoder: Encoder) -> bool:
     return config.model.freeze_batch_norm or not encoder.batch_norms()
 
@@ -137,14 +150,23 @@ def attach_feature_caches(
 ) -> None:
     """A tower's cache depends on its own frozen weights alone, so runs that differ elsewhere share it."""
     arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
-    folder, weights = cache_root(config.cache.dir) / "features", stored.unmerged() if sides else {}
+    weights = stored.unmerged() if sides else {}
     for side, in_training in sides.items():
         tower = encoder.towers[side]
         frozen = (name for name, depth in tower.layers.depths.items() if depth < tower.frozen_depth)
         digest = digest_of_weights(weights, frozen)
         identity = (stored.source.identity(), digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
-        tower.cache = FeatureCache(folder, repr(identity), config.cache.features)
+        tower.cache = FeatureCache(config.cache, repr(identity))
         tower.cache_in_training = in_training
+
+
+def image_identity(source: ModelSource, encoder: Encoder) -> str:
+    """It differs if a picture's embedding could."""
+    weights = {
+        name: LazyTensor(tuple(each.shape), each.dtype, each.cpu) for name, each in encoder.weights.items()
+    }
+    digest = digest_of_weights(weights, weights.keys() - encoder.text.layers.depths.keys())
+    return repr((source.identity(), digest, encoder.device.type, encoder.precision.name, PIL.__version__))
 
 
 @dataclass(frozen=True)

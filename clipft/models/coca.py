@@ -1,5 +1,6 @@
 """CoCa: a contrastive model with a caption decoder on top of both towers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from torch import Tensor
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.layers import find_layers, under
 from clipft.models.towers import Tower
-from clipft.util.cached_images import CachedImages
 from clipft.util.devices import to_device
 
 IGNORED = -100
@@ -44,8 +44,8 @@ class CocaEncoder(Encoder):
         return chunk if self.trains_captions else super().trained_part(chunk)
 
     @property
-    def cached_images(self) -> CachedImages | None:
-        return None if self.trains_captions else super().cached_images
+    def is_cached(self) -> Callable[[int], bool] | None:
+        return None if self.trains_captions else super().is_cached
 
     def caption_targets(self, tokens: np.ndarray) -> int:
         return int((tokens[:, 1:] != self.model.pad_id).sum()) if self.trains_captions else 0

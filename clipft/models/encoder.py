@@ -2,9 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from clipft.models.token_rows import TokenRows
 from clipft.models.towers import Images, Tower
 from clipft.models.weights import WeightTable, overwrite
 from clipft.parallel.strategies import Strategy
-from clipft.util.cached_images import CachedImages
 from clipft.util.devices import to_device
 from clipft.util.preprocessing import Preprocessing
 from clipft.util.tensorfile import Tensors
@@ -31,12 +31,11 @@ class Chunk:
     images: Images | None = None
     tokens: np.ndarray | None = None
     seeds: np.ndarray | None = None  # for patch dropout
-    extras: Sequence[Mapping[str, Any]] = ()  # whatever else the data source gave
 
     @classmethod
     def blank(cls, inputs: Preprocessing, caption: str = "a") -> "Chunk":
         picture = np.zeros((1, *inputs.image.size, 3), np.uint8)
-        return cls(picture, inputs.tokenize([caption]), np.zeros(1, np.uint64), [{}])
+        return cls(picture, inputs.tokenize([caption]), np.zeros(1, np.uint64))
 
 
 class Encoded(NamedTuple):
@@ -114,10 +113,10 @@ class Encoder(nn.Module):
         )
 
     @property
-    def cached_images(self) -> CachedImages | None:
+    def is_cached(self) -> Callable[[int], bool] | None:
         """What tells the loader which pictures training will find in the feature cache."""
         if self.image.cache and self.image.cache_in_training:
-            return CachedImages(self.image.cache.path, self.precision.is_mixed)
+            return partial(self.image.cache.holds, is_mixed=self.precision.is_mixed)
         return None
 
     def caption_targets(self, tokens: np.ndarray) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import sqlite3
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from clipft.util.cached_images import CachedImages
+from clipft.config.schema import CacheConfig
 from clipft.util.devices import to_device
+from clipft.util.host import cache_root
 from clipft.util.preprocessing import LazyImages
 from clipft.util.tensorfile import raw_bytes
 
@@ -22,15 +22,16 @@ FORMAT = 2
 class FeatureCache:
     """One SQLite file for each set of frozen layers. After any error, the features are computed again."""
 
-    def __init__(self, folder: Path, identity: str, limit: int) -> None:
+    def __init__(self, config: CacheConfig, identity: str) -> None:
+        folder = cache_root(config.dir) / "features"
         self.path = folder / f"features-{xxhash.xxh3_128_hexdigest(f'{FORMAT}{identity}'.encode())}.sqlite"
-        self.limit = limit
+        self.limit = config.features
         self.has_room = True
         self.database: sqlite3.Connection | None = None
         with contextlib.suppress(OSError, sqlite3.Error):
             folder.mkdir(parents=True, exist_ok=True)
             self.path.touch()  # marks it as recently used
-            database = sqlite3.connect(self.path, timeout=60)
+            database = sqlite3.connect(self.path, timeout=60, check_same_thread=False)  # the loader asks too
             database.executescript(
                 "PRAGMA page_size=32768; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
                 "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, rows INT, sum BLOB, data BLOB);"
@@ -47,7 +48,7 @@ class FeatureCache:
         """Each sample's [rows, width] features, concatenated. Missing ones are computed and stored."""
         is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
         if isinstance(inputs, LazyImages):
-            keys = [CachedImages(self.path, is_mixed).key(image_id) for image_id in inputs.ids.tolist()]
+            keys = [_key(image_id, is_mixed) for image_id in inputs.ids.tolist()]
         else:
             keys = [xxhash.xxh3_128_digest(row.data, is_mixed) for row in np.ascontiguousarray(inputs)]
         places = {key: index for index, key in enumerate(keys)}
@@ -65,6 +66,12 @@ class FeatureCache:
             found |= zip(group, on_host.split([len(part) for part in computed]), strict=True)
         self._write({key: found[key] for key in missing})
         return to_device(torch.cat([found[key] for key in keys]), device)
+
+    def holds(self, image_id: int, is_mixed: bool = False) -> bool:
+        with contextlib.suppress(sqlite3.Error):
+            query, key = "SELECT 1 FROM features WHERE key = ?", _key(image_id, is_mixed)
+            return bool(self.database and self.database.execute(query, (key,)).fetchone())
+        return False
 
     def close(self) -> None:
         if self.database:
@@ -104,3 +111,7 @@ class FeatureCache:
                 path.unlink(missing_ok=True)
                 used -= files[path].st_size
         return used + wanted <= self.limit
+
+
+def _key(image_id: int, is_mixed: bool) -> bytes:
+    return image_id.to_bytes(8, "little") + bytes([is_mixed])

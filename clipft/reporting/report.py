@@ -34,10 +34,8 @@ def write_report(
     summary: Mapping[str, Any],
     verdict: Sequence[str],
     reading: Sequence[str],
-    sections: Any,
+    sections: Sequence[Section],
 ) -> None:
-    if not isinstance(sections, Sequence):  # the contents of fit.json, or None
-        sections = [_trials(sections)] if sections else []
     examples, retrievals = read_json(folder / EXAMPLES), defaultdict(list)
     for when in ("before", "after"):
         for found in examples.get(when) or ():
@@ -64,19 +62,6 @@ def write_report(
     )
     with replacing(folder / "report.html") as temporary:
         temporary.write_text(page, "utf-8")
-
-
-def _trials(fit: Any) -> Section:
-    from clipft.reporting import fit_text
-
-    note = (
-        f"Each trial was judged on {fit['held_out']:,} pictures that were set aside from the training data. "
-        "The score is the probability given to a right answer, and drift is how far the embeddings of "
-        "unrelated pictures and captions moved. "
-        "The winner was chosen by these figures, so they flatter it."
-    )
-    command = fit_text.train_command(fit) if fit["winner"] is not None else ""
-    return Section("What fit tried", note, fit_text.TRIAL_HEADINGS, fit_text.trial_rows(fit), command)
 
 
 class Summary(dict[str, Any]):

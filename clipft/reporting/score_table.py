@@ -7,6 +7,7 @@ from typing import Any
 
 _NAMES = {
     "zero_shot_top1": "zero-shot top-1",
+    "balanced_top1": "balanced top-1",
     "zero_shot_top5": "zero-shot top-5",
     **{
         f"{way}_{score}": f"{way.replace('_', ' ')} {name}"

@@ -1,34 +1,46 @@
 """A run's verdict in words, for the end of the console's output and the top of the report."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from clipft.config.schema import Config
-from clipft.reporting.fit_text import Record, why_the_base
 from clipft.reporting.score_table import score_name
 
-_FEW_PICTURES = 100  # with fewer, an accuracy's interval is about ten points wide on each side
+_FEW = 100  # pictures or groups. With fewer, an accuracy's interval is about ten points wide on each side
+
+Summary = Mapping[str, Any]
 
 
 def verdict_lines(
-    config: Config, summary: Mapping[str, Any], best_score: float, fit: Record | None = None
+    config: Config, summary: Summary, advise: Callable[[Config, Summary], list[str]]
 ) -> list[str]:
-    """The verdict first, then the reasons to doubt it, then what to try."""
-    if fit and fit["winner"] is None:
-        return [*verdict_lines(config, summary, best_score)[:1] * bool(summary["verdict"]), why_the_base(fit)]
+    """The verdict first, then what it rests on, then what to try."""
+    if summary["verdict"]:
+        return [headline(summary), *_grounds(summary), *advise(config, summary)]
     evaluate = command(config, "eval", f"ckpt={summary['run_dir']}")
-    if not (summary["before"] or summary["after"]):
-        return [
-            "Nothing was measured, so it is not known whether the model is better.",
-            f"To measure it, add data.val_fraction=0.1, or run: {evaluate} data.val=HELD_OUT_DATA",
-        ]
-    if not summary["verdict"]:
-        return [f"There is no verdict, since only one end of the run was scored. Run: {evaluate}"]
-    return [headline(summary), *_doubts(summary), *_advice(config, summary, best_score)]
+    if summary["model_step"] is None:
+        return [f"There is no verdict until the run has finished. To score it as it is, run: {evaluate}"]
+    if summary["shared_pictures"]:
+        reason = f"There is no verdict. {left_out(summary['shared_pictures'], 0)}"
+        return [reason, f"To measure it on other pictures, run: {evaluate} data.val=HELD_OUT_DATA"]
+    return [
+        "Nothing was measured, so it is not known whether the model is better.",
+        f"To measure it, add data.val_fraction=0.1, or run: {evaluate} data.val=HELD_OUT_DATA",
+        *advise(config, summary),
+    ]
 
 
-def headline(summary: Mapping[str, Any]) -> str:
+def left_out(shared: int, scored: int) -> str:
+    reason = "the model trains on them, on copies of them, or on their groups"
+    if not scored:
+        return f"None of the {shared:,} validation pictures can be scored, because {reason}."
+    return (
+        f"The scores leave out {shared:,} of the {shared + scored:,} validation pictures, because {reason}."
+    )
+
+
+def headline(summary: Summary) -> str:
     metric, change = summary["metric"], summary["change"]
     before, after = (summary[when][metric] for when in ("before", "after"))
     low, high = change["interval"]
@@ -38,48 +50,55 @@ def headline(summary: Mapping[str, Any]) -> str:
     )
 
 
-def _doubts(summary: Mapping[str, Any]) -> Iterator[str]:
-    if shared := summary["shared_pictures"]:
+def _grounds(summary: Summary) -> Iterator[str]:
+    before, after = summary["before"], summary["after"]
+    if summary["picked_from"] > 1:
         yield (
-            f"The training data holds {shared:,} of the validation pictures too, which flatters the score. "
-            "Take them out, or use data.val_fraction."
+            f"The model is step {summary['model_step']:,}, the best of {summary['picked_from']} that were "
+            "scored. The interval is wider to allow for that choice."
         )
-    if summary["verdict"] == "unclear":
-        yield from size_doubts(summary["after"])
+    if summary["shared_pictures"]:
+        yield left_out(summary["shared_pictures"], after["images"])
+    if summary["verdict"] != "unclear":
+        return
+    low, high = summary["change"]["interval"]
+    if low > 0 or high < 0:
+        yield "The change may come only from giving the common answers more or less often."
+        if "balanced_top1" in before:
+            yield f"Balanced top-1 went from {before['balanced_top1']:.3f} to {after['balanced_top1']:.3f}."
+    yield from size_doubts(after)
 
 
-def size_doubts(scores: Mapping[str, Any]) -> Iterator[str]:
-    if (pictures := scores["images"]) < _FEW_PICTURES:
-        yield f"A validation set of {pictures} picture{'s' * (pictures != 1)} is too small to tell."
+def size_doubts(scores: Summary) -> Iterator[str]:
+    pictures, groups = scores["images"], scores.get("groups", scores["images"])
+    if groups < _FEW:
+        size = f"{pictures} pictures" if pictures > 1 else "1 picture"
+        apart = f", of which only {groups} are independent," if groups < pictures else ""
+        yield f"A validation set of {size}{apart} is too small to tell."
     if min(scores["captions"], scores.get("classes", 2)) == 1:
         yield "There is only one possible answer, so any model scores 1.000."
 
 
-def _advice(config: Config, summary: Mapping[str, Any], best_score: float) -> Iterator[str]:
-    run, best = summary["run_dir"], summary["best_step"]
-    if best not in (None, summary["steps"]) and best_score > summary["before"][summary["metric"]]:
-        export = command(config, "export", "ckpt=best", f"run.dir={run}", "out=best-model")
-        yield f"Step {best} scored best, and model/ holds the last step. To get it: {export}"
-    elif "chosen" in summary:
-        if summary["verdict"] != "better":
-            yield (
-                "It was better on a part of the training data. Check that the validation data is of the same "
-                "kind, or bring more of both."
-            )
-    elif summary["verdict"] == "worse":
+def advice_on_training(config: Config, summary: Summary) -> list[str]:
+    if summary["verdict"] == "worse":
         lower = (config.optim.lr or 0.0) / 5
-        yield (
+        return [
             f"Keep the base model, or train again with a lower rate, such as optim.lr={lower:.1g}. "
             "`clipft fit` chooses the rate, and `clipft inspect` shows what is wrong with the data."
+        ]
+    if summary["verdict"] == "unclear" and summary["model_step"] == summary["steps"]:
+        longer = command(
+            config, "resume", f"ckpt={summary['run_dir']}", f"train.steps={4 * summary['steps']}"
         )
-    elif summary["verdict"] == "unclear":
-        longer = command(config, "resume", f"ckpt={run}", f"train.steps={4 * summary['steps']}")
-        yield f"To see whether more training helps: {longer}"
+        return [f"To see whether more training helps: {longer}"]
+    return []
 
 
 def command(config: Config, name: str, *arguments: str) -> str:
     """A command for this run. It repeats the settings that a saved config may not switch on."""
     words = ["clipft", name, *arguments]
-    words += [f"parallel.procs={config.parallel.procs}"] * (name == "resume" and config.parallel.procs > 1)
-    words += ["model.trust_remote_code=true"] * config.model.runs_own_code
+    if name == "resume" and config.parallel.procs > 1:
+        words.append(f"parallel.procs={config.parallel.procs}")
+    if config.model.runs_own_code:
+        words.append("model.trust_remote_code=true")
     return shlex.join(words)

@@ -1,70 +1,108 @@
-"""Open a launch's data, refuse what cannot work with it, and say how it was read."""
+"""Open a run's data with its own split, refuse what cannot work with it, and say how it was read."""
 
-import contextlib
 from dataclasses import replace
+from pathlib import Path
 
-from clipft.config.convert import replaced
+from clipft.checkpoint.locate import Origin
+from clipft.checkpoint.resolve import last_launched
+from clipft.config.schema import Config
 from clipft.data.caption_bank import check_negatives
-from clipft.data.datasets import Datasets, open_datasets
+from clipft.data.datasets import Datasets, open_datasets, open_validation
+from clipft.data.holdout import PICTURES, History, Validation, record_training
 from clipft.data.reading import refuse_idle_keys, show_reading
-from clipft.data.sources.text import LEGACY_ENCODINGS
-from clipft.errors import ConfigError, DataError
+from clipft.errors import ClipftError, ConfigError, DataError, first_line
+from clipft.inference.open_model import OpenModel
 from clipft.models import build
 from clipft.reporting import console
-from clipft.run.request import Request
+from clipft.reporting.verdict_text import left_out
+from clipft.run.launch import Launch
+from clipft.util.locations import is_command
 
 _SAMPLES_SEARCHED = 1000
 
 
-def open_data(request: Request) -> tuple[Request, Datasets]:
-    config = request.config
-    datasets = open_datasets(config.data, config.cache, config.seed)
-    if request.origin and config.data.is_version_1:
+def open_data(launch: Launch) -> Datasets:
+    config = launch.config
+    with launch.group.together():
+        if launch.origin:
+            data = _as_begun(config, launch.origin)
+        else:
+            pictures = _pictures_of(launch.earlier_run, config) if launch.earlier_run else None
+            data = open_datasets(config.data, config.cache, config.seed, History(pictures, keeps_split=False))
+            refuse_idle_keys(config.data, data.train, data.val or data.validation.shared)
+            _refuse_idle_scoring(config, data)
+        check_negatives(data.train, config.seed, config.data.negative_key)
+        inputs = build.stored_model(config, launch.checkpoint).source.preprocessing
+        reading = show_reading({"Training data": data.train, "Validation data": data.val}, inputs)
+    if data.validation.shared:
         console.warn(
-            "This run began with an earlier clipft, and its data is read as it was then "
-            "(data.reader_version=1). A new run may read it differently."
+            left_out(data.validation.shared_pictures, len(data.validation.clusters) if data.val else 0)
         )
-        request, datasets = _in_its_first_encoding(request, datasets)
-    if not request.origin:
-        refuse_idle_keys(config.data, datasets.train, datasets.val)
-        _refuse_idle_scoring(request, datasets)
-    check_negatives(datasets.train, config.seed, config.data.negative_key)
-    inputs = build.stored_model(config, request.checkpoint).source.preprocessing
-    reading = show_reading({"Training data": datasets.train, "Validation data": datasets.val}, inputs)
-    if datasets.shared_pictures:
-        console.warn(f"{datasets.shared_pictures:,} of the validation pictures are in the training data too.")
-    if (size := datasets.train.size) and size < config.train.batch_size and not request.fit:
-        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
-    if not datasets.val:
+    elif not data.val:
         console.say("Validation data: none. data.val_fraction=0.1 would score the run.")
-    return request, replace(datasets, reading=reading)
+    return replace(data, reading=reading)
 
 
-def _refuse_idle_scoring(request: Request, datasets: Datasets) -> None:
-    scoring, val = request.config.eval, datasets.val
-    needs_labels = (scoring.metric or "").startswith("zero_shot") or (
-        scoring.templates and not scoring.general
-    )
+def open_scored(model: OpenModel) -> Validation:
+    """The validation data, without the pictures that the model has trained on."""
+    config, pictures = model.config, None
+    if model.run or model.checkpoint:
+        pictures = _pictures_of(Origin(model.run, model.checkpoint), config)
+    if config.data.val_fraction and not pictures and (model.run or model.checkpoint):
+        raise DataError("The pictures that this run held out are not known. Name some with data.val=….")
+    return open_validation(config.data, config.cache, config.seed, History(pictures))
+
+
+def _as_begun(config: Config, origin: Origin) -> Datasets:
+    """A lone checkpoint and a run of an earlier release have no record. The fingerprint tells the split."""
+    data, cache, seed = config.data, config.cache, config.seed
+    if origin.run and (record := origin.run.path / PICTURES).is_file():
+        return open_datasets(data, cache, seed, History(record))
+    if not data.val_fraction:
+        return open_datasets(data, cache, seed)
+    by_digest = open_datasets(data, cache, seed, History(is_by_digest=True))
+    if not origin.checkpoint or by_digest.train.fingerprint == origin.checkpoint.state.data_fingerprint:
+        return by_digest
+    if (
+        anew := open_datasets(data, cache, seed)
+    ).train.fingerprint == origin.checkpoint.state.data_fingerprint:
+        return anew
+    return replace(by_digest, validation=Validation())  # any of its pictures may have been trained on
+
+
+def _pictures_of(origin: Origin, config: Config) -> Path | None:
+    """The record of what that run trained on. If it kept none, its data is read again."""
+    if origin.run and (record := origin.run.path / PICTURES).is_file():
+        return record
+    if not (config.data.val or config.data.val_fraction):
+        return None
+    if origin.run and not origin.checkpoint:
+        origin = Origin(origin.run, next(reversed(origin.run.checkpoints().values()), None))
+    try:
+        begun, withheld = last_launched(origin)
+        if begun.data.kind == "demo" and not begun.data.val_fraction:
+            return None
+        if "data.train" in withheld or any(map(is_command, begun.data.train)):
+            raise DataError("its location is a command, or needs credentials")
+        own = replace(begun.data, val=(), find_copies=config.data.find_copies)
+        with console.quiet():
+            data = _as_begun(replace(begun, data=own, cache=config.cache), origin)
+        if data.validation.pictures:
+            return data.validation.pictures
+        if own.val_fraction:
+            data = open_datasets(replace(own, val_fraction=None), config.cache, begun.seed)
+        return record_training(data.train.parts, own, config.cache)
+    except ClipftError as error:
+        console.warn(
+            f"The earlier training data cannot be read ({first_line(error)}), so the scores may include "
+            "pictures that the model has trained on."
+        )
+        return None
+
+
+def _refuse_idle_scoring(config: Config, data: Datasets) -> None:
+    scoring, val = config.eval, data.val
+    needs_labels = "top" in (scoring.metric or "") or (scoring.templates and not scoring.general)
     if val and needs_labels and not any(sample.labels for sample in val.typical_samples(_SAMPLES_SEARCHED)):
         setting = "eval.templates" if scoring.templates else f"eval.metric={scoring.metric}"
         raise ConfigError(f"{setting} needs validation data with class labels. Leave it out.")
-
-
-def _in_its_first_encoding(request: Request, datasets: Datasets) -> tuple[Request, Datasets]:
-    """An earlier release may have guessed another encoding. The run's fingerprints tell which."""
-    state = request.checkpoint.state if request.checkpoint else None
-
-    def is_as_begun(data: Datasets) -> bool:
-        if state and data.val and state.validation_fingerprint not in ("", data.val.fingerprint):
-            return False
-        return not state or state.data_fingerprint == data.train.fingerprint
-
-    notes = [*datasets.train.notes, *(datasets.val.notes if datasets.val else ())]
-    if is_as_begun(datasets) or not any("data.encoding" in note for note in notes):
-        return request, datasets
-    for encoding in ("cp1252", *LEGACY_ENCODINGS[3:]):
-        config = replaced(request.config, {"data.encoding": encoding})
-        with contextlib.suppress(DataError):
-            if is_as_begun(other := open_datasets(config.data, config.cache, config.seed)):
-                return replace(request, config=config), other
-    return request, datasets

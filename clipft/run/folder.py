@@ -4,130 +4,126 @@ import contextlib
 import os
 import shutil
 import uuid
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.bucket import Bucket, is_bucket
-from clipft.checkpoint.fit_record import FIT
-from clipft.checkpoint.format import OPTIMIZER
+from clipft.checkpoint.format import OPTIMIZER, Checkpoint
+from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.mirror import Mirror
-from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, SUMMARY, RunFolder
+from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, RECORDS, SUMMARY, RunFolder
 from clipft.checkpoint.state import RunState
-from clipft.config.convert import replaced
-from clipft.config.model_folders import run_around
-from clipft.config.schema import LogConfig
-from clipft.errors import ConfigError
-from clipft.inference.verdict import RANKS
-from clipft.memory import readings
-from clipft.parallel.group import Group
+from clipft.config.model_folders import is_checkpoint, run_around
+from clipft.config.schema import Config
+from clipft.data.holdout import PICTURES
 from clipft.reporting import console
-from clipft.reporting.journal import METRICS, Journal, carry_over, read_lines
+from clipft.reporting.journal import METRICS, carry_over, read_lines
 from clipft.reporting.report import EXAMPLES
-from clipft.reporting.trackers import Trackers
-from clipft.run.placing import folder_for, refuse_if_used
-from clipft.run.request import Request, after_restart
+from clipft.run.request import Request
 from clipft.util import files
 
-
-def claim(request: Request, group: Group, stack: contextlib.ExitStack) -> tuple[Request, RunFolder]:
-    """The first rank chooses the folder and the checkpoint for all, since machines can disagree on them."""
-    was_restarted = any(group.gather(group.job.restarts))
-    first = group.first(lambda: after_restart(request) if was_restarted else request)
-    with group.together():
-        if first.checkpoint and not first.checkpoint.path.is_dir():
-            raise ConfigError(
-                f"Rank {group.rank} cannot see {first.checkpoint.path}. Put run.dir on a shared disk."
-            )
-    run = group.first(lambda: _lock(first, stack))
-    request = replace(request, origin=first.origin, fit=first.fit)
-    if not first.origin and (kept := group.first(partial(_keep_starting_weights, request, run))):
-        first = request = replace(request, config=replaced(request.config, {"model.pretrained": kept}))
-    if was_restarted:  # it may have found the recipe chosen, or an earlier reader
-        request = replace(request, config=first.config)
-    return request.in_folder(str(run.path)), run
+RANKS = "ranks.json"
 
 
-def begin(request: Request, run: RunFolder, state: RunState) -> list[dict[str, Any]]:
-    """Returns the evaluations so far, with those made after the checkpoint was written."""
-    earlier = request.origin.run if request.origin and request.origin.run else run
-    if _is_in_place(request, run):
-        run.set_aside_after(state.step)
-    elif request.checkpoint:
-        _bring_along(request.checkpoint.path, earlier, run, state.step)
-    run.write_config(state.config, state.withheld)
-    # Trackers know a run by its id. A new folder is a new run, which may branch off an earlier one.
-    run.note(id=(_is_in_place(request, run) and run.header.get("id")) or uuid.uuid4().hex[:12])
-    readings.clear(run)
-    if request.fit:
-        request.fit.write(run.path)
-    else:  # a `fit` that failed to start in this folder must not be taken for this run's
-        (run.path / FIT).unlink(missing_ok=True)
-    has_history = request.checkpoint is not None and (earlier != run or _is_in_place(request, run))
-    is_rescored = request.checkpoint and request.checkpoint.state.validation_fingerprint not in (
-        "",
-        state.validation_fingerprint,
-    )
-    carry_over(earlier.path, run.path, state.step if has_history else None, outdates_scores=bool(is_rescored))
-    if is_rescored:
-        run.note(best_step=0)
+def folder_for(config: Config) -> RunFolder:
+    """For a run in a bucket, this is its local copy."""
+    if not (named := config.run.dir):
+        return RunFolder.named_after(config.model.name or "")
+    return Bucket(named).local if is_bucket(named) else RunFolder(Path(named).expanduser().absolute())
+
+
+def refuse_if_used(run: RunFolder, named: str | None) -> None:
+    if named and is_bucket(named):
+        Bucket(named).refuse_if_used()
+    run.refuse_if_used()
+
+
+def earlier_run(config: Config) -> Origin | None:
+    weights = Path(config.model.pretrained or "")
+    if not (weights.is_absolute() and weights.is_dir() and (run := run_around(weights))):
+        return None
+    return Origin(RunFolder(run), Checkpoint(weights) if is_checkpoint(weights) else None)
+
+
+def claim(request: Request, stack: contextlib.ExitStack) -> tuple[RunFolder, dict[str, str]]:
+    """The locked folder, and the keys of the config that now point into it."""
+    run, named, origin = folder_for(request.config), request.config.run.dir, request.origin
+    stack.enter_context(run.locked())
+    if not _is_in_place(origin, run):
+        refuse_if_used(run, named)
+        for name in RECORDS:  # of a start that failed here
+            (run.path / name).unlink(missing_ok=True)
+        if origin and origin.run and (data := origin.run.path / OWN_DATA).is_dir():
+            _link_folder(data, run.path / OWN_DATA)
+    if named and is_bucket(named):
+        Bucket(named).mark()
+    changes = {"run.dir": str(run.path)}
+    if not origin and earlier_run(request.config):
+        # That run overwrites its `model/` and deletes its checkpoints if it goes on.
+        _link_folder(Path(request.config.model.pretrained or ""), run.path / OWN_WEIGHTS, without=OPTIMIZER)
+        changes["model.pretrained"] = str(run.path / OWN_WEIGHTS)
+    return run, changes
+
+
+def open_mirror(request: Request, run: RunFolder, stack: contextlib.ExitStack) -> Mirror | None:
+    if not (bucket := Bucket.of(run)):
+        return None
+    mirror = Mirror(run, bucket, request.config.checkpoint.keep, _is_in_place(request.origin, run))
+    return stack.enter_context(mirror)
+
+
+def describe(run: RunFolder, config: dict[str, Any], withheld: list[str], pictures: Path | None) -> None:
+    """From here on, the folder is a run that `resume` can continue."""
+    run.note()
+    if pictures and pictures != run.path / PICTURES:
+        with files.replacing(run.path / PICTURES) as temporary:
+            _link_or_copy(pictures, temporary)
+    run.write_config(config, withheld)
     for stale in (SUMMARY, "report.html"):
         (run.path / stale).unlink(missing_ok=True)
-    console.say(f"Run: {run.path}" + (f", from step {state.step}" if request.origin else ""))
+
+
+def begin(
+    run: RunFolder, origin: Origin | None, state: RunState, pictures: Path | None
+) -> list[dict[str, Any]]:
+    """Returns the evaluations so far, with those made after the checkpoint was written."""
+    earlier, checkpoint = origin.run if origin else None, origin.checkpoint if origin else None
+    run.note()
+    if is_in_place := _is_in_place(origin, run):
+        run.set_aside_after(state.step)
+    elif checkpoint:
+        _bring_along(checkpoint.path, earlier, run, state.step)
+    describe(run, state.config, state.withheld, pictures)
+    # Trackers know a run by its id. A new folder is a new run, which may branch off an earlier one.
+    run.note(id=(is_in_place and run.header.get("id")) or uuid.uuid4().hex[:12])
+    is_rescored = bool(
+        checkpoint and checkpoint.state.validation_fingerprint not in ("", state.validation_fingerprint)
+    )
+    history = state.step if checkpoint and earlier else None
+    carry_over((earlier or run).path, run.path, history, outdates_scores=is_rescored)
+    if is_rescored:
+        run.note(best_step=0)
+    console.say(f"Run: {run.path}, from step {state.step}" if origin else f"Run: {run.path}")
     logged = [line for line in read_lines(run.path / METRICS) if "eval" in line]
     by_step = {line["step"]: line for line in (*state.evaluations, *logged)}
     return [by_step[step] for step in sorted(by_step)]
 
 
-def open_journal(
-    config: LogConfig, run: RunFolder, state: RunState, on_gpu: bool, stack: contextlib.ExitStack
-) -> Journal:
-    trackers = Trackers(config.trackers, run.path, run.header["id"], state.step, state.config)
-    stack.callback(trackers.close)
-    return stack.enter_context(contextlib.closing(Journal(run.path, trackers, in_background=on_gpu)))
+def _is_in_place(origin: Origin | None, run: RunFolder) -> bool:
+    return bool(origin and origin.run and origin.run.path.samefile(run.path))
 
 
-def _lock(request: Request, stack: contextlib.ExitStack) -> RunFolder:
-    run, named = folder_for(request.config), request.config.run.dir
-    stack.enter_context(run.locked())
-    if not (is_in_place := _is_in_place(request, run)):
-        refuse_if_used(run, named)
-        if request.origin and request.origin.run and (data := request.origin.run.path / OWN_DATA).is_dir():
-            _link_folder(data, run.path / OWN_DATA)
-    if named and is_bucket(named):
-        Bucket(named).mark()
-    if bucket := Bucket.of(run):
-        stack.enter_context(Mirror(run, bucket, request.config.checkpoint.keep, is_in_place))
-    return run
-
-
-def _keep_starting_weights(request: Request, run: RunFolder) -> str | None:
-    """The run that they come from overwrites its `model/` and deletes its checkpoints if it goes on."""
-    weights = Path(request.config.model.pretrained or "")
-    if not (weights.is_absolute() and weights.is_dir() and run_around(weights)):
-        return None
-    _link_folder(weights, run.path / OWN_WEIGHTS, without=OPTIMIZER)
-    return str(run.path / OWN_WEIGHTS)
-
-
-def _is_in_place(request: Request, run: RunFolder) -> bool:
-    return bool(request.origin and request.origin.run and request.origin.run.path.samefile(run.path))
-
-
-def _bring_along(checkpoint: Path, earlier: RunFolder, run: RunFolder, step: int) -> None:
+def _bring_along(checkpoint: Path, earlier: RunFolder | None, run: RunFolder, step: int) -> None:
     """The new folder must stand on its own, even if this launch is killed before it saves."""
-    sources = {step: checkpoint}
-    best = earlier.header.get("best_step")
-    if best in earlier.checkpoints() and best <= step:
-        sources[best] = earlier.checkpoint_path(best)
-    for number, source in sources.items():
-        _link_folder(source, run.checkpoint_path(number))
-    if best in sources:
+    _link_folder(checkpoint, run.checkpoint_path(step))
+    if not earlier:
+        return
+    if (best := earlier.header.get("best_step")) in earlier.checkpoints() and best <= step:
+        _link_folder(earlier.checkpoint_path(best), run.checkpoint_path(best))
         run.note(best_step=best)
-    for name in (EXAMPLES, RANKS):
-        # Written even if empty, since a start that failed in this folder may have left another model's.
-        files.write_json(run.path / name, files.read_json(earlier.path / name) if earlier != run else {})
+    for name in (EXAMPLES, RANKS, PICTURES):
+        if (earlier.path / name).exists():
+            _link_or_copy(earlier.path / name, run.path / name)
 
 
 def _link_folder(source: Path, path: Path, without: str = "") -> None:

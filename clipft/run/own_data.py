@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from clipft.checkpoint.run_folder import OWN_DATA
-from clipft.config.compose import Item
+from clipft.config.compose import Item, Overrides
 from clipft.config.schema import Config
 from clipft.data.sources.choice import TRAINING, VALIDATION
 from clipft.data.sources.detect import form_of
@@ -15,15 +14,17 @@ from clipft.data.tools.spool import spool
 from clipft.errors import ConfigError
 from clipft.parallel.job import Job
 from clipft.reporting import console
-from clipft.run.placing import folder_for, refuse_if_used
-from clipft.run.request import Request
+from clipft.run.folder import folder_for, refuse_if_used
 from clipft.util.locations import HUB_DATA, is_hub_name
 
 _ROLES = {"train": TRAINING, "val": VALIDATION}
 
 
-def request_with(data: Any, val: Any, make: Callable[[list[Item]], Request], stated: list[str]) -> Request:
-    """`make` adds its items to the user's overrides, which have set the `stated` keys."""
+def data_items(
+    data: Any, val: Any, typed: list[Item], config_dir: Any, check: Callable[[Overrides], Config]
+) -> list[Item]:
+    """The overrides that name this data, to follow those that were `typed`."""
+    stated = Overrides.parse(typed, config_dir).own_values
     given = {name: value for name, value in (("train", data), ("val", val)) if value is not None}
     if twice := [name for name in given if f"data.{name}" in stated]:
         raise ConfigError(f"The data is given twice. Leave out the override data.{twice[0]}.")
@@ -34,11 +35,10 @@ def request_with(data: Any, val: Any, make: Callable[[list[Item]], Request], sta
         form = form_of(places["train"], "folder") if "train" in places else "shards"
         items.append(("data.kind", form))
     if not objects:
-        return make(items)
+        return items
     with console.quiet():  # so that a mistake in the overrides does not cost a generator
-        first = make(items)
-    items += _stored(objects, first.config, is_all=len(objects) == 1 + bool(first.config.data.val))
-    return replace(make(items), started=first.started)
+        config = check(Overrides.parse([*typed, *items], config_dir))
+    return items + _stored(objects, config, is_all=len(objects) == (2 if config.data.val else 1))
 
 
 def _location(value: str | os.PathLike[str]) -> str:
@@ -49,7 +49,9 @@ def _stored(objects: dict[str, Any], config: Config, is_all: bool) -> list[Item]
     job, run = Job.from_environment(), folder_for(config)
     if job.world > 1:
         raise ConfigError("Each rank would store the objects anew. Use parallel.procs, or data in files.")
-    items: list[Item] = [("run.dir", config.run.dir or str(run.path)), *[("data.image_root", None)] * is_all]
+    items: list[Item] = [("run.dir", config.run.dir or str(run.path))]
+    if is_all:
+        items.append(("data.image_root", None))
     with run.locked():
         for name, value in objects.items():
             out, role = run.path / OWN_DATA / name, _ROLES[name]
@@ -62,5 +64,6 @@ def _stored(objects: dict[str, Any], config: Config, is_all: bool) -> list[Item]
                 console.say("\n  ".join([f"Stored in {out}", *findings.facts]))
                 for note in findings.notes:
                     console.warn(note)
-                items += [(role.split_key, ())] * (role.split_key in findings.used_keys)
+                if role.split_key in findings.used_keys:
+                    items.append((role.split_key, ()))
     return items

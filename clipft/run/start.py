@@ -1,7 +1,8 @@
 """Start a request in this process, or in `parallel.procs` new ones. Their parent imports no torch."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clipft.checkpoint.bucket import Bucket
 from clipft.checkpoint.mirror import Mirror
@@ -10,9 +11,14 @@ from clipft.parallel.local import run_ranks
 from clipft.reporting import console
 from clipft.run.request import Request
 
+if TYPE_CHECKING:
+    from clipft.run.launch import Launch
 
-def start(request: Request) -> dict[str, Any]:
-    """Returns what `summary.json` holds."""
+Work = Callable[["Launch"], dict[str, Any]]
+
+
+def start(request: Request, work: Work | None = None) -> dict[str, Any]:
+    """Each rank does the `work`, which by default is to train. Returns what `summary.json` holds."""
     if request.has_ended and request.origin and (run := request.origin.run):
         steps, is_early = run.summary["steps"], run.summary["status"] == "stopped_early"
         longer = "eval.patience=null" if is_early else f"train.steps={2 * steps}"
@@ -26,11 +32,13 @@ def start(request: Request) -> dict[str, Any]:
         return run.summary
     procs = request.config.parallel.procs
     if procs > 1 and Job.from_environment().world == 1:
-        return run_ranks(procs, partial(_launch, request))
-    return _launch(request)
+        return run_ranks(procs, partial(_on_one_rank, request, work))
+    return _on_one_rank(request, work)
 
 
-def _launch(request: Request) -> dict[str, Any]:
-    from clipft.run.launch import launch
+def _on_one_rank(request: Request, work: Work | None) -> dict[str, Any]:
+    from clipft.run.launch import launched
+    from clipft.run.trainer import train
 
-    return launch(request, Job.from_environment())
+    with launched(request) as launch:
+        return (work or train)(launch)

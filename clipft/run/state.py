@@ -1,22 +1,30 @@
 """The state that a launch starts from, and the reasons for which a checkpoint cannot be continued."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError, DataError
+from clipft.memory.launch_plan import planned_for
+from clipft.memory.workload import Plan
+from clipft.models.build import left_to_the_base
+from clipft.models.encoder import Encoder
+from clipft.models.precision import choose_precision
+from clipft.models.stored import StoredModel
+from clipft.models.weights import digest_of_weights
 from clipft.optim.schedule import total_steps, warmup_steps
 from clipft.reporting import console
-from clipft.run.request import Request
+from clipft.run.launch import Launch
 
 
-def starting_state(request: Request, datasets: Datasets, precision: str) -> RunState:
-    config, train, val = request.config, datasets.train, datasets.val
+def starting_state(launch: Launch, data: Datasets) -> RunState:
+    config, train, val = launch.config, data.train, data.val
+    precision = choose_precision(config.precision, launch.device).name
     total, (plain, withheld) = total_steps(config.train, train.size), to_saved(config)
-    if request.checkpoint:
-        state = request.checkpoint.state
+    if launch.checkpoint:
+        state = launch.checkpoint.state
     else:
         state = RunState(
             plain, withheld, train.fingerprint, precision, warmup_steps(config.optim, total), total
@@ -25,7 +33,9 @@ def starting_state(request: Request, datasets: Datasets, precision: str) -> RunS
         state = _on_changed_training_data(state, train, config.data.allow_changes)
         total = total if config.train.steps else max(total, state.step)
     if val and state.validation_fingerprint not in ("", val.fingerprint):
-        state = _on_changed_validation_data(state, config.data.allow_changes)
+        if state.validation_fingerprint != data.validation.fingerprint:  # else only copies have been left out
+            _refuse_changed_validation_data(config.data.allow_changes)
+        state = replace(state, evaluations=[])
     if total < state.step:
         raise ConfigError(
             f"This run is at step {state.step}, past the {total} asked for. "
@@ -41,6 +51,18 @@ def starting_state(request: Request, datasets: Datasets, precision: str) -> RunS
         precision=precision,
         validation_fingerprint=val.fingerprint if val else state.validation_fingerprint,
     )
+
+
+def with_plan(state: RunState, launch: Launch, stored: StoredModel, encoder: Encoder, plan: Plan) -> RunState:
+    """A new run also notes what it needs of the base model."""
+    state = replace(state, plan=asdict(plan), planned_for=planned_for(launch.group, launch.device))
+    if launch.checkpoint:
+        return state
+    state = replace(state, initial_log_scale=encoder.initial_log_scale)
+    if not stored.source.has_stored_base:
+        return state
+    digest = digest_of_weights(stored.base(), left_to_the_base(launch.config, encoder))
+    return replace(state, frozen_digest=digest, leaves_out_frozen=True)
 
 
 def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool) -> RunState:
@@ -61,16 +83,11 @@ def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool)
     return replace(state, data_fingerprint=train.fingerprint, **position)  # type: ignore[arg-type]
 
 
-def _on_changed_validation_data(state: RunState, is_allowed: bool) -> RunState:
+def _refuse_changed_validation_data(is_allowed: bool) -> None:
     if not is_allowed:
         raise DataError(
             "The validation data is not what this run was scored on, so its scores could not be compared.\n"
             "Name the original with data.val=…, or none with data.val=[], or go on with "
             "data.allow_changes=true. `clipft eval` scores on any data."
         )
-    console.warn(
-        "The validation data has changed, so the scores so far no longer count, and there will be no "
-        "verdict. `clipft eval` compares the result with the base model. With data.val_fraction, a few of "
-        "the pictures that are now held out may have been trained on."
-    )
-    return replace(state, evaluations=[])
+    console.warn("The validation data has changed, so the scores so far no longer count.")

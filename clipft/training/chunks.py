@@ -49,7 +49,7 @@ class Chunker:
         """The extra texts, then the pairs. The last chunk is the only one that is not encoded twice."""
         own = batch.own
         # A picture's dropped patches depend on neither its chunk nor its rank.
-        seeds = scramble(own.image_ids.astype(np.uint64), self.seed, "patches", step)
+        seeds = scramble(own.patch_seeds.astype(np.uint64), self.seed, "patches", step)
         pairs = self._cut(own.tokens, partial(own.chunk, seeds=seeds), step, is_extra=False)
         if not (batch.extra and len(batch.extra.ids)):
             return pairs

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,7 +36,7 @@ class LocalBatch:
     skipped: list[Skip]
     epoch: int
     following: Position
-    extras: list[Mapping[str, Any]]
+    patch_seeds: np.ndarray
     pairs: list[tuple[str, str]]  # each row's key and caption
     annotations: Annotations | None
 
@@ -45,7 +45,7 @@ class LocalBatch:
 
     def chunk(self, rows: slice, seeds: np.ndarray | None = None) -> Chunk:
         images = self.images[rows if self.image_rows is None else self.image_rows[rows]]
-        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows], self.extras[rows])
+        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows])
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) 
         skipped=batch.skipped,
         epoch=batch.epoch,
         following=batch.following,
-        extras=[batch.extras[row] for row in order],
+        patch_seeds=batch.patch_seeds[order],
         pairs=[(batch.keys[row], batch.captions[row]) for row in order] if batch.captions else [],
         annotations=negatives.annotate([batch.samples[i] for i in order], image_ids) if negatives else None,
     )
@@ -140,7 +140,7 @@ def feed(
             with group.together():
                 own = next(local)
             batch = share(own, group, negatives)
-            if batch.skipped:
+            if batch.skipped:  # those of data that has since been mended are no reason to stop
                 with group.together():
                     on_skips(batch)
             yield batch

@@ -21,7 +21,7 @@ class Loop:
     batches: Iterator[GlobalBatch]
     schedule: Schedule
     step: TrainStep
-    checkpoints: CheckpointManager
+    checkpoints: CheckpointManager | None  # None leaves no trace
     validator: Validator
     stops: StopConditions
     health: Health
@@ -34,7 +34,7 @@ class Loop:
                 while not (self.state.is_complete or self.validator.is_out_of_patience):
                     self.stops.check()
                     self._train(self.state.step + 1)
-                    if self.checkpoints.is_due() and not self.health.bad_streak:
+                    if self.checkpoints and self.checkpoints.is_due() and not self.health.bad_streak:
                         self._save(may_lag=True)
                     self._validate_if_due()
             self._save()
@@ -49,7 +49,7 @@ class Loop:
             metrics = self.step(batch, number, lr) if batch.size else None
         batch.count_in(self.state)
         self.state.plan["chunk_size"] = self.step.chunker.size
-        if number == 1:
+        if number == 1 and self.checkpoints:
             self.checkpoints.mark_folder_used()
         if metrics:
             self.log.add(batch, lr, metrics)
@@ -65,6 +65,8 @@ class Loop:
 
     def _save(self, may_lag: bool = False) -> None:
         self.log.flush()  # a resume keeps the log's lines up to its checkpoint
+        if not self.checkpoints:
+            return
         if self.checkpoints.has_unsaved_steps:
             self.health.check_weights(self.state.step)
         self.checkpoints.save(self.validator.best_step, may_lag=may_lag)

@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from clipft.checkpoint.manager import CheckpointManager
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.parallel.group import Group
 from clipft.util.signals import StopSignals
@@ -19,14 +19,19 @@ class NearRamLimit(DoesNotFitError):
     pass
 
 
+class Deadline(NamedTuple):
+    at: float  # on `time.time()`
+    key: str  # that set it
+
+
 @dataclass
 class StopConditions:
     signals: StopSignals
-    deadline: float | None  # on `time.time()`
-    checkpoints: CheckpointManager
+    deadline: Deadline | None
     check_ram: Callable[[], str | None]  # returns why the run must stop
     group: Group
-    deadline_key: str
+    seconds_to_save: Callable[[], float] = lambda: 0.0
+    on_check: Callable[[], None] = lambda: None  # may raise a reason of its own
     step_seconds: float | None = None
 
     @contextlib.contextmanager
@@ -42,9 +47,10 @@ class StopConditions:
                 raise Interrupted(self.signals.received)
             # Every launch makes a step, or a short limit would never let the run end.
             if self.deadline and self.step_seconds is not None:
-                needed = self.step_seconds + self.checkpoints.seconds_to_save
-                if time.time() + 1.5 * needed > self.deadline:
-                    raise OutOfTime(f"{self.deadline_key} is reached.")
+                needed = self.step_seconds + self.seconds_to_save()
+                if time.time() + 1.5 * needed > self.deadline.at:
+                    raise OutOfTime(f"{self.deadline.key} is reached.")
+            self.on_check()
             if reason := self.check_ram():
                 raise NearRamLimit(
                     f"{reason}\nThe run stopped before the system had to kill it. "

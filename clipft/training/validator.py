@@ -16,8 +16,9 @@ from clipft.reporting.score_table import headline
 class Validator:
     config: EvalConfig
     state: RunState
-    score: Callable[[], dict[str, Any]] | None  # None without validation data
+    score: Callable[[], Any] | None  # None without validation data
     journal: Journal
+    keep: Callable[[int, Any], None] = lambda step, scores: None  # those of the base and of each new best
 
     def is_due(self) -> bool:
         step, every = self.state.step, self.config.every_steps
@@ -26,10 +27,13 @@ class Validator:
 
     def validate(self) -> None:
         assert self.score
-        scores = self.score()
+        measured = self.score()
+        scores = measured.plain()
         if self.config.metric and self.config.metric not in scores:
             raise ConfigError(f"eval.metric={self.config.metric} needs validation data with class labels.")
         self.state.evaluations.append({"step": self.state.step, "eval": scores})
+        if self.state.step in (0, self.best_step):
+            self.keep(self.state.step, measured)
         self.journal.metrics(self.state.evaluations[-1])
         console.say(f"Step {self.state.step}: {headline(scores)}")
 

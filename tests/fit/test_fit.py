@@ -16,8 +16,8 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.run.fit.trials import TrialRunner
-from support import ON_CPU, assert_same_run, class_folders, cli, final_weights, summary
+from clipft.fitting.trials import TrialRunner
+from support import ON_CPU, assert_same_run, class_folders, cli, final_weights, lines, losses, summary
 
 ENOUGH_TIME = "fit.max_time=10h"  # so that the clock decides nothing
 
@@ -171,3 +171,41 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
     capsys.readouterr()
     assert not any(word.startswith("train.steps") for word in clipft.resume(steps, ckpt="run")["chosen"])
     assert repr(steps) in capsys.readouterr().out.partition("Chosen: clipft.train(")[2].splitlines()[0]
+
+
+def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(words, monkeypatch, capsys):
+    words, seen, run = (*words, "tune=head", "data.val=[]", "log.keys=true"), set(), TrialRunner.run
+
+    def watched(runner, *arguments):
+        seen.update(
+            each.sample(slot).key for each in (runner.data.train, runner.data.val) for slot in each.in_order()
+        )
+        run(runner, *arguments)
+
+    monkeypatch.setattr(TrialRunner, "run", watched)
+    result = clipft.fit(*words, "run.dir=run")
+    trained = {key for line in lines("run") for key in line.get("keys", ())}
+    assert (result["verdict"], result["after"]["images"], len(trained), seen) == ("better", 19, 56, trained)
+    assert "data.val_fraction=0.25" in capsys.readouterr().out.partition("Chosen: ")[2]
+
+    assert clipft.fit(*words, "data.val_fraction=0", "run.dir=all")["verdict"] is None
+    assert len({key for line in lines("all") for key in line.get("keys", ())}) == 75
+
+
+def test_a_trial_that_is_killed_twice_is_passed_over(words):
+    for number, command in ((3, ("fit", *words, "tune=head", "run.dir=run")), (1, ("resume", "ckpt=run"))):
+        kill = partial(troubles.stop_fit_in_trial, number, signal.SIGKILL)
+        assert processes.command(*command, prepare=kill).wait() == -signal.SIGKILL
+    assert clipft.resume(ckpt="run")["verdict"] == "better"
+    assert json.loads(Path("run/fit.json").read_text())["trials"][2]["failure"] == "killed twice"
+
+
+def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_split():
+    fixture = Path(__file__).parents[1] / "fixtures/1d8ab78-fit"
+    class_folders("train", 25, suffix="ppm")
+    shutil.copytree(fixture / "run", "run")
+    begun, unbroken = trials("run"), json.loads((fixture / "unbroken.json").read_text())
+    result = clipft.resume("data.train=train", "train.max_time=null", ckpt="run")
+    assert trials("run")[:1] == begun and result["chosen"] == unbroken["chosen"]
+    assert [each[-1]["score"] for _, each in trials("run")] == pytest.approx(unbroken["scores"], abs=1e-3)
+    assert [loss for _, loss in losses("run")] == pytest.approx(unbroken["losses"], rel=1e-3)

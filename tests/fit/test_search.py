@@ -8,18 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import clipft
-from clipft.checkpoint.fit_record import Candidate, FitRecord, Trial
-from clipft.inference.embedded import EmbeddedSet
-from clipft.run.fit.costs import Costs
-from clipft.run.fit.criterion import judge, merit
-from clipft.run.fit.driver import _pictures_in_time
-from clipft.run.fit.search import DIVERGED, TOO_SLOW, Search
-from clipft.run.fit.speed import Speed
+from clipft.fitting.costs import Costs, Size
+from clipft.fitting.criterion import judge, merit
+from clipft.fitting.driver import pictures_in_time
+from clipft.fitting.record import Candidate, FitRecord, Timing, Trial
+from clipft.fitting.search import DIVERGED, TOO_SLOW, Search
+from clipft.inference.embedded_set import EmbeddedSet
 
-SPEED = Speed(
-    0.2, 0.1, 1, captions_per_picture=0.02, scoring=60, loading=2, saving=2, caches_blocks=1, cached_bytes=1
-)
+PICTURE = 0.2
 STEP_SECONDS = {"head": 0.06, "last": 4, "lora": 20, "full": 20}
+TIMINGS = {
+    mode: Timing(2, 2, (PICTURE, again), (0.1, 0.0), 1, STEP_SECONDS[mode] / 32, int(again < PICTURE), True)
+    for mode, again in {"head": 0.002, "last": 0.04, "lora": PICTURE, "full": PICTURE}.items()
+}
 
 
 class World:
@@ -29,11 +30,11 @@ class World:
         self.drift = drift
         self.quality, self.left, self.slowness = quality, seconds, slowness
         self.record = FitRecord(
-            [], [], pictures=500, held_out=100, base=Candidate(0, 0.3, 0.3, 0, 0.3, False)
+            [], [], timings=TIMINGS, pictures=500, held_out=100, base=Candidate(0, 0.3, 0.3, 0, 0.3, False)
         )
         config = clipft.load_config("model=siglip-b-16", f"fit.max_time={seconds}")
-        costs = Costs(config, self.record, SPEED, on_gpu=False, samples=400)
-        self.search = Search(costs, self.run_trial, lambda: self.left, True, all_samples)
+        costs = Costs(config, self.record, 0.02, Size(300, 6), on_gpu=False, samples=400)
+        self.search = Search(costs, lambda mode: True, self.run_trial, lambda: self.left, True, all_samples)
         self.search.run()
         self.chosen = self.search.final_recipe()
 
@@ -79,7 +80,7 @@ def test_it_finds_the_rate_and_the_loss_and_only_the_best_train_for_long(rate):
 def test_the_final_run_fits_in_the_time_that_is_left_even_if_the_guesses_were_wrong(seconds, slowness):
     world = World(peaked(3e-4), seconds, slowness)
     step = slowness * STEP_SECONDS[world.chosen["tune.mode"]]
-    assert world.chosen["train.steps"] * step + SPEED.scoring <= world.left
+    assert world.chosen["train.steps"] * step + 300 * PICTURE <= world.left
 
 
 @pytest.mark.parametrize(("gain", "mode", "modes"), [(0.1, "last", 3), (-0.1, "head", 2)])
@@ -108,21 +109,26 @@ def test_where_nothing_helps_it_chooses_the_base():
 def test_data_that_there_is_no_time_to_encode_is_limited_by_a_stated_key():
     world = World(peaked(3e-4), 900, all_samples=1_000_000)
     assert 500 <= world.chosen["data.max_pictures"] <= 1600
-    assert (world.chosen["data.max_pictures"] - 500) * SPEED.pair < world.left
+    assert (world.chosen["data.max_pictures"] - 500) * PICTURE < world.left
 
 
-@pytest.mark.parametrize("stated", ["tune=lora", "data.augment=true", "cache.features=0"])
-def test_with_no_cache_judging_a_trial_leaves_the_time_for_training(stated):
-    record = FitRecord([], [stated.partition("=")[0].replace("tune", "tune.mode")])
-    costs = Costs(clipft.load_config("model=siglip-b-16", stated), record, SPEED, on_gpu=False, samples=0)
-    record.pictures, record.held_out = _pictures_in_time(costs, 1800)
-    assert costs.trial({"tune.mode": costs.modes[0]}, 0) < 0.05 * 1800
+def test_with_no_cache_judging_a_trial_leaves_the_time_for_training():
+    record, first = FitRecord([], [], timings=TIMINGS), {"tune.mode": "lora"}
+    costs = Costs(clipft.load_config("model=siglip-b-16"), record, 0.02, Size(300, 6), on_gpu=False)
+    record.pictures, record.held_out = pictures_in_time(costs, first, 1800)
+    assert costs.trial(first, 0) < 0.05 * 1800
+
+
+def test_a_second_scoring_that_the_cache_answers_costs_no_trial():
+    assert World(peaked(3e-4), 240).chosen["train.blend"] > 0
 
 
 def judged(images, prompts, labels):
     rows, names = np.stack([np.arange(len(labels)), labels], 1), [""] * len(prompts)
     images, prompts = F.normalize(images), F.normalize(prompts)
-    return judge(EmbeddedSet([], [], images, names, prompts, rows, names, prompts[:, None], rows), None)
+    return judge(
+        EmbeddedSet([], [], rows[:, 0], images, names, prompts, rows, names, prompts[:, None], rows), None
+    )
 
 
 def test_neither_luck_nor_knowing_the_common_class_beats_the_base_but_knowing_the_pictures_does():

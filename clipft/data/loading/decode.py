@@ -1,28 +1,28 @@
 """What workers do with a picture: decode it for a batch, describe it for `inspect`, recode it for `pack`."""
 
-import contextlib
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 from PIL import Image
 
-from clipft.data.images import as_viewed, opened, orientation, upright_size
+from clipft.data.images import as_viewed, opened, orientation, to_rgb, upright, upright_size
 from clipft.data.loading.transforms import evaluation_view, training_view
 from clipft.data.sample import BadSample, Picture
-from clipft.util.cached_images import CachedImages
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.units import MIB
 
 JPEG_QUALITY = 95
+GREY_SIDE, COLOUR_SIDE = 16, 4
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
 
 class DecodedImage(NamedTuple):
-    pixels: bytes  # empty where the feature cache holds the picture
+    pixels: bytes
     image_id: int
+    patch_seed: int
 
 
 class ImageInfo(NamedTuple):
@@ -45,15 +45,15 @@ def task_size(spec: ImageSpec) -> int:
 
 
 def image_id(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) >> 1  # fits int64
+    """A picture's identity in every cache and batch: the `Sample.digest` of its bytes, cut to fit int64."""
+    return xxhash.xxh3_64_intdigest(data, len(data)) >> 1
 
 
 def decode_pictures(
-    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec, cached: CachedImages | None = None
+    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec
 ) -> list[DecodedImage | str]:
     """Each picture has its crop's seed, or None for the evaluation transform. A bad one gives a reason."""
-    with cached.lookup() if cached else contextlib.nullcontext(lambda _: False) as is_cached:
-        return [_decode(picture, seed, spec, is_cached) for picture, seed in pictures]
+    return [_decode(picture, seed, spec) for picture, seed in pictures]
 
 
 def describe(data: bytes) -> ImageInfo:
@@ -65,16 +65,21 @@ def describe(data: bytes) -> ImageInfo:
         return described
 
 
-def _decode(
-    picture: Picture, seed: int | None, spec: ImageSpec, is_cached: Callable[[int], bool]
-) -> DecodedImage | str:
+def thumbnails(data: bytes) -> tuple[bytes, bytes]:
+    """What copies are recognised by: the picture in float32 grey, and far more coarsely in RGB."""
+    with opened(data) as image:
+        exif_orientation, drafted = orientation(image), image.draft(None, (4 * GREY_SIDE, 4 * GREY_SIDE))
+        box, rgb = drafted[1] if drafted else None, to_rgb(image)
+        grey = rgb.convert("F").resize((GREY_SIDE, GREY_SIDE), Image.Resampling.BILINEAR, box, 8.0)
+        colour = rgb.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BILINEAR, box, 16.0)
+        return upright(grey, exif_orientation).tobytes(), upright(colour, exif_orientation).tobytes()
+
+
+def _decode(picture: Picture, seed: int | None, spec: ImageSpec) -> DecodedImage | str:
     try:
-        data = picture.read()
-        if is_cached(identity := image_id(data)):
-            return DecodedImage(b"", identity)
-        with opened(data) as image:
+        with opened(data := picture.read()) as image:
             view = evaluation_view(image, spec) if seed is None else training_view(image, spec, seed)
-            return DecodedImage(view.tobytes(), identity)
+            return DecodedImage(view.tobytes(), image_id(data), xxhash.xxh3_64_intdigest(data) >> 1)
     except BadSample as reason:
         return str(reason)
 

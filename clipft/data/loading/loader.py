@@ -19,9 +19,10 @@ from clipft.data.loading.pool import TokenizerWorker, WorkerPool
 from clipft.data.order.dataset import Dataset, Slot, Slots
 from clipft.data.sample import Sample
 from clipft.errors import ClipftError, DataError
-from clipft.util.cached_images import CachedImages
 from clipft.util.hashing import draw
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
+
+IsCached = Callable[[int], bool]  # of an image id
 
 
 @dataclass
@@ -35,7 +36,8 @@ class _Job:
     error: ClipftError | None = None
     crop_seed: int | None = None  # None takes the model's evaluation transform
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
-    cached: CachedImages | None = None
+    is_cached: IsCached | None = None
+    to_decode: list[int] = field(default_factory=list)  # rows
     tasks: list[Future[list[DecodedImage | str]]] | None = None
     tokens: Future[np.ndarray] | None = None
 
@@ -79,12 +81,12 @@ class Loader:
         seed: int,
         start: Position,
         augment: bool,
-        cached: CachedImages | None = None,
+        is_cached: IsCached | None = None,
     ) -> Generator[Batch, None, None]:
-        """With `cached`, the pictures that it holds are not decoded."""
+        """A picture that `is_cached` is read only if its pixels are asked for after all."""
 
         def for_training(job: _Job) -> _Job:
-            job.crop_seed, job.cached = seed if augment else None, cached
+            job.crop_seed, job.is_cached = seed if augment else None, is_cached
             job.captions = [
                 _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
             ]
@@ -95,9 +97,9 @@ class Loader:
         )
 
     def eval_batches(
-        self, dataset: Dataset, batch_size: int, cached: CachedImages | None = None
+        self, dataset: Dataset, batch_size: int, is_cached: IsCached | None = None
     ) -> Generator[EvalBatch, None, None]:
-        with_cache = functools.partial(replace, cached=cached)
+        with_cache = functools.partial(replace, is_cached=is_cached)
         return self._run(dataset, dataset.in_order(), batch_size, with_cache, self._eval_batch)
 
     def shed(self) -> str | None:
@@ -177,20 +179,27 @@ class Loader:
         if job.tasks is not None:
             return
         spec = self.preprocessing.image
+        job.to_decode = [
+            row
+            for row, sample in enumerate(job.samples)
+            if not (sample.problem or (job.is_cached and job.is_cached(sample.digest >> 1)))
+        ]
         pictures = [
-            (sample.picture, None if job.crop_seed is None else slot.crop_seed(job.crop_seed))
-            for slot, sample in zip(job.slots, job.samples, strict=True)
-            if not sample.problem
+            (
+                job.samples[row].picture,
+                None if job.crop_seed is None else job.slots[row].crop_seed(job.crop_seed),
+            )
+            for row in job.to_decode
         ]
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
         job.tasks = [
-            self._pool.submit(decode_pictures, pictures[first : first + size], spec, job.cached)
+            self._pool.submit(decode_pictures, pictures[first : first + size], spec)
             for first in range(0, len(pictures), size)
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
 
     def _training_batch(self, job: _Job) -> Batch:
-        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
+        images, image_ids, seeds, kept, skipped = _collect(job, self.preprocessing.image)
         samples, captions = [job.samples[row] for row in kept], [job.captions[row] for row in kept]
         if job.tokens:
             tokens = job.tokens.result()[kept]
@@ -198,16 +207,14 @@ class Loader:
             tokens = self.preprocessing.tokenize(captions)
         else:
             tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
-        keys, extras = [sample.key for sample in samples], [sample.extras for sample in samples]
+        keys = [sample.key for sample in samples]
         return Batch(
-            images, tokens, image_ids, keys, skipped, job.epoch, job.following, extras, samples, captions
+            images, tokens, image_ids, keys, skipped, job.epoch, job.following, seeds, samples, captions
         )
 
     def _eval_batch(self, job: _Job) -> EvalBatch:
-        images, image_ids, kept, skipped = _collect(job, self.preprocessing.image)
-        samples = [job.samples[row] for row in kept]
-        keys, captions = [sample.key for sample in samples], [list(sample.captions) for sample in samples]
-        return EvalBatch(images, image_ids, keys, captions, [sample.labels for sample in samples], skipped)
+        images, image_ids, _, kept, skipped = _collect(job, self.preprocessing.image)
+        return EvalBatch(images, image_ids, [job.samples[row] for row in kept], skipped)
 
 
 def _caption(sample: Sample, seed: int, slot: Slot) -> str:
@@ -216,34 +223,35 @@ def _caption(sample: Sample, seed: int, slot: Slot) -> str:
     return sample.captions[draw(seed, "caption", slot.epoch, slot.position) % len(sample.captions)]
 
 
-def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, list[int], list[Skip]]:
-    """The readable pictures, their ids, their rows in the job, and the skipped samples."""
+def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, list[int], list[Skip]]:
+    """The readable pictures, their ids, their patch seeds, their rows in the job, and the skipped samples."""
     if job.error:
         raise job.error
     images = np.empty((len(job.samples), *spec.size, 3), np.uint8)
-    results, image_ids, skipped = _drain(job.tasks or []), [], []
+    results, decoded, numbers, skipped = _drain(job.tasks or []), set(job.to_decode), [], []
     kept: list[int] = []
     readers: list[Callable[[], np.ndarray]] = []
     for row, sample in enumerate(job.samples):
-        result = sample.problem or next(results)
+        result = next(results) if row in decoded else sample.problem
         if isinstance(result, str):
             skipped.append(Skip(sample.key, sample.source, result))
             continue
-        if result.pixels:
+        if result:
             images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
             readers.append(functools.partial(images.__getitem__, len(kept)))
+            numbers.append((result.image_id, result.patch_seed))
         else:
             readers.append(functools.partial(_decode_now, sample, spec))
-        image_ids.append(result.image_id)
+            numbers.append((sample.digest >> 1, 0))
         kept.append(row)
-    ids = np.array(image_ids, np.int64)
-    return LazyImages(ids, readers) if job.cached else images[: len(kept)], ids, kept, skipped
+    ids, seeds = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
+    return LazyImages(ids, readers) if job.is_cached else images[: len(kept)], ids, seeds, kept, skipped
 
 
 def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
     (result,) = decode_pictures([(sample.picture, None)], spec)
-    if isinstance(result, str):
-        raise DataError(f"{sample.key} in {sample.source} changed while it was being read: {result}.")
+    if isinstance(result, str) or result.image_id != sample.digest >> 1:
+        raise DataError(f"{sample.key} in {sample.source} changed while it was being read. Start again.")
     return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
 
 

@@ -1,12 +1,12 @@
-"""Choose pictures at random by their digests, so that a picture's captions and copies stay together."""
+"""Choose pictures at random: a sample of them, or those to hold out."""
 
 import numpy as np
 
 from clipft.data.storage.part import FetchEvents, Part, Selection
-from clipft.errors import DataError
 from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
+_STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
 
 
 class ShuffledPictures:
@@ -49,10 +49,49 @@ def _readable(parts: list[Part], wanted: int, seed: int) -> list[Part]:
     return chosen
 
 
-def split_by_image(sources: Sources, fraction: float, seed: int) -> tuple[Sources, Sources]:
-    """Training and validation parts, for `data.val_fraction`."""
-    pictures = ShuffledPictures(sources, seed, "split")
-    if len(pictures) < 2:
-        raise DataError("data.val_fraction needs two different images or more. Set data.val_fraction=0.")
-    held_out = min(max(1, round(fraction * len(pictures))), len(pictures) - 1)
-    return pictures[held_out:], pictures[:held_out]
+def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
+    """Whether each row is held out, in a run whose folder has no record of that."""
+    digests = np.concatenate([part.picture_digests() for parts in sources for part in parts])
+    hashes = scramble(digests, seed, "split")
+    order = np.unique(hashes)
+    return hashes < order[min(max(1, round(fraction * len(order))), len(order) - 1)]
+
+
+def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Whether each row of a survey is held out. A cluster stays whole, and each class gives its share.
+
+    The rows whose cluster is negative count towards the share, but are not held out.
+    """
+    distinct = np.unique(rows["digest"], return_index=True)[1]
+    distinct = distinct[rows["digest"][distinct] > 0]
+    wanted, distinct = max(1, round(fraction * len(distinct))), distinct[clusters[distinct] >= 0]
+    _, labels, frequencies = np.unique(rows["label"][distinct], return_inverse=True, return_counts=True)
+    hashes = scramble(rows["digest"][distinct], seed, "split")
+    # A cluster counts for its rarest class.
+    order = np.lexsort((hashes, frequencies[labels]))
+    names, firsts, sizes = np.unique(clusters[distinct[order]], return_index=True, return_counts=True)
+    labels, hashes = labels[order[firsts]], hashes[order[firsts]]
+
+    turns = _turns(labels, hashes, sizes)
+    one_of_each = sizes[turns < 0].sum()
+    if wanted < one_of_each <= _STRETCH * wanted:
+        wanted = one_of_each
+    chosen, count, queue = [], 0, np.lexsort((hashes, turns))
+    for cluster in queue[: len(queue) - (clusters >= 0).all()]:  # something must be left to train on
+        if count >= wanted or (turns[cluster] > 1 and 2 * count >= wanted):
+            break
+        if count + sizes[cluster] / 2 <= wanted:
+            chosen.append(cluster)
+            count += sizes[cluster]
+    return np.isin(clusters, names[chosen or [sizes.argmin()]])
+
+
+def _turns(labels: np.ndarray, hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """How far through its class each cluster lies. The first is below 0, and the last above 1."""
+    turns, order = np.empty(len(labels)), np.lexsort((hashes, labels))
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        own = sizes[members]
+        turns[members] = (own.cumsum() - own / 2) / own.sum()
+        turns[members[0]] -= 1
+        turns[members[-1]] = 2
+    return turns

@@ -1,43 +1,21 @@
-"""Embed images or texts, and write the result to an `.npz` file without holding it in memory."""
+"""Write embeddings to an `.npz` file without holding them in memory."""
 
-import itertools
 import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from clipft.data.order.dataset import Dataset
-from clipft.inference.pictures import readable_batches
-from clipft.inference.session import Inference
-from clipft.models.encoder import Chunk
-from clipft.reporting import console
 from clipft.util import files
 
 FORMAT = 1
 
-Embedded = tuple[list[str], np.ndarray]  # a batch's keys and embeddings
 
-
-def embed_images(inference: Inference, pictures: Dataset) -> Iterator[Embedded]:
-    encoder = inference.encoder()
-    for batch in readable_batches(inference.loader, pictures, inference.batch_size, "Embedding"):
-        yield batch.keys, encoder(Chunk(images=batch.images)).image.cpu().numpy()
-
-
-def embed_texts(inference: Inference, lines: Iterator[tuple[str, str]]) -> Iterator[Embedded]:
-    encoder, tokenize = inference.encoder(), inference.loader.preprocessing.tokenize
-    with console.progress("Embedding", None) as advance:
-        while batch := dict(itertools.islice(lines, inference.batch_size)):
-            yield list(batch), encoder(Chunk(tokens=tokenize(list(batch.values())))).text.cpu().numpy()
-            advance(len(batch))
-
-
-def write_embeddings(path: Path, batches: Iterable[Embedded]) -> tuple[int, int]:
+def write_embeddings(path: Path, batches: Iterable[tuple[list[str], np.ndarray]]) -> tuple[int, int]:
     """Returns the shape. An array's header holds its length, so the rows go to a temporary file first."""
     count = size = longest = 0
     with (

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from clipft.inference.embedded import EmbeddedSet, Task
-from clipft.inference.scores import WAYS
+from clipft.inference.embedded_set import EmbeddedSet
+from clipft.inference.scores import WAYS, Task
 
 _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
 # Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
@@ -22,7 +22,7 @@ _SAFE_DRIFT, _FULL_COST_AT, _FULL_COST = 0.07, 0.1, 0.2
 
 @dataclass(frozen=True)
 class Judgement:
-    """The arrays have a value for each held-out picture."""
+    """The arrays have a value for each held-out picture, together with its copies or its group."""
 
     accuracy: float
     probability: np.ndarray
@@ -47,14 +47,15 @@ def standard_error(values: np.ndarray) -> float:
 def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
     """By classification or by retrieval, whichever the run's verdict will use."""
     tasks = embedded.tasks()
-    if "zero_shot" in tasks and (metric or "zero_shot").startswith("zero_shot"):
-        hits, *rest = _by_query(tasks["zero_shot"])
+    if "zero_shot" in tasks and "top" in (metric or "top"):
+        clusters, (hits, *rest) = tasks["zero_shot"].clusters, _by_query(tasks["zero_shot"])
     else:
         by_picture, by_caption = (_by_query(tasks[way]) for way in WAYS)
         pictures, captions = embedded.pairs.T
         of_own_captions = [np.bincount(pictures, row[captions]) / np.bincount(pictures) for row in by_caption]
-        hits, *rest = (by_picture + of_own_captions) / 2
-    return Judgement(float(hits.mean()), *rest)
+        clusters, (hits, *rest) = embedded.clusters, (by_picture + of_own_captions) / 2
+    numbers = np.unique(clusters, return_inverse=True)[1]
+    return Judgement(float(hits.mean()), *(np.bincount(numbers, row) / np.bincount(numbers) for row in rest))
 
 
 def drift(embedded: EmbeddedSet, base: EmbeddedSet) -> float:

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.checkpoint.fit_record import Candidate, Recipe, Trial
 from clipft.config.checks import LEARNING_RATES
-from clipft.run.fit.costs import Costs
-from clipft.run.fit.criterion import standard_error
+from clipft.config.schema import Config
+from clipft.fitting.costs import Costs
+from clipft.fitting.criterion import standard_error
+from clipft.fitting.record import Candidate, FitRecord, Recipe, Trial
 
 TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
+TOO_BIG, KILLED = "does not fit in memory", "killed twice"
 _RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)]
 _FEWEST_STEPS, _SHORT_STEPS, _SHORT_EPOCHS = 12, 50, 2
 _LONGER = 3
@@ -25,9 +27,30 @@ _MOST_EXTRA_CAPTIONS = 1024
 _MOST_GROWTH = 4  # of the final run over its trial; beyond that, the trial says little about it
 
 
+def modes_of(config: Config, record: FitRecord) -> tuple[str, ...]:
+    """The tune modes to try, the cheapest first. Frozen random layers have nothing to give."""
+    if "tune.mode" in record.fixed:
+        return (config.tune.mode,)
+    return ("head", "last", "lora", "full") if config.model.pretrained else ("full",)
+
+
+def plain_recipe(config: Config, record: FitRecord, mode: str, captions_per_picture: float) -> Recipe:
+    """What is known of a mode's first recipe before the mode has been timed."""
+    # A model's preset may name a rate, as `tiny` does for its random weights.
+    is_preset = config.optim.lr != LEARNING_RATES[config.tune.mode]
+    usual = (is_preset and config.optim.lr) or LEARNING_RATES[mode]
+    recipe = {"tune.mode": mode, "optim.lr": min(_RATES, key=lambda rate: abs(math.log(rate / usual)))}
+    if captions_per_picture < 0.5 and mode != "full" and config.tune.image_blocks != 0:  # class labels
+        recipe["tune.text_blocks"] = 0
+    if config.model.freeze_batch_norm and config.loss.contrastive_weight:
+        recipe["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
+    return {key: value for key, value in recipe.items() if key not in record.fixed}
+
+
 @dataclass(frozen=True)
 class Search:
     costs: Costs
+    is_usable: Callable[[str], bool]  # times a tune mode, if that has not been done
     run_trial: Callable[[Recipe, float], Trial]  # takes the seconds that it may use, and records the trial
     seconds_left: Callable[[], float]
     has_logit_bias: bool
@@ -35,8 +58,10 @@ class Search:
 
     def run(self) -> None:
         leader = None
-        for mode in self.costs.modes:
-            best = self._explore(self._starting_recipe(mode))
+        for mode in modes_of(self.costs.config, self.costs.record):
+            if not self._has_time_for(mode):
+                break
+            best = self._explore(self._starting_recipe(mode)) if self.is_usable(mode) else None
             if best and leader and not _is_clearly_better(best, leader):
                 break  # going deeper has stopped paying
             # A head alone may have nothing to give where deeper layers do.
@@ -45,7 +70,8 @@ class Search:
     @property
     def winner(self) -> tuple[Trial, Candidate] | None:
         """None is the base model."""
-        trials = [trial for mode in self.costs.modes for trial in self._eligible(self._starting_recipe(mode))]
+        recipes = {trial.recipe.get("tune.mode"): trial.recipe for trial in self.costs.record.trials}
+        trials = [trial for recipe in recipes.values() for trial in self._eligible(recipe)]
         better = [(trial, each) for trial in trials for each in trial.candidates if each.beats_base]
         return max(better, key=lambda pair: pair[1].merit, default=None)
 
@@ -53,26 +79,32 @@ class Search:
         """The winner on all the data, or on as much as the time allows."""
         costs, fixed = self.costs, self.costs.record.fixed
         if not (winner := self.winner):
-            refused = [t.recipe for t in costs.record.trials if t.failure not in (None, DIVERGED, TOO_SLOW)]
-            usable = (
-                mode for mode in self.costs.modes if all(each.get("tune.mode") != mode for each in refused)
-            )
-            return self._unless_fixed({"tune.mode": next(usable, "full")}) | {
-                "train.steps": 1,
-                "train.blend": 0.0,
-            }
+            cheapest = self._unless_fixed({"tune.mode": next(iter(costs.record.timings))})
+            return cheapest | {"train.steps": 1, "train.blend": 0.0}
         recipe = winner[0].recipe | self._unless_fixed({"train.blend": winner[1].blend})
         recipe = {key: value for key, value in recipe.items() if value is not None}
         stated = self._stated_steps(costs.samples)
         steps, everything = stated or recipe["train.steps"], (self.all_samples or math.inf) / costs.samples
         growth = min(everything, self._least_growth)
         spare = max(0.0, self.seconds_left() - costs.final(recipe, round(steps * growth)))
-        price = steps * costs.step(recipe) + costs.samples * costs.speed.pair * costs.is_cached(recipe)
+        price = steps * costs.step(recipe) + costs.samples * costs.pair(recipe) * costs.is_cached(recipe)
         growth = min(everything, math.inf if stated else _MOST_GROWTH, growth + 0.7 * spare / price)
         if growth < everything and costs.is_cached(recipe) and "data.max_pictures" not in fixed:
             recipe["data.max_pictures"] = round(growth * (costs.record.pictures - costs.record.held_out))
         recipe["train.steps"] = round(steps * growth)
         return {key: value for key, value in recipe.items() if not (stated and key == "train.steps")}
+
+    def _has_time_for(self, mode: str) -> bool:
+        """Even timing a deeper mode takes a while, and to try it takes another pass over the pictures."""
+        record, winner = self.costs.record, self.winner
+        if (
+            mode in record.timings
+            or not winner
+            or any(t.recipe.get("tune.mode") == mode for t in record.trials)
+        ):
+            return True
+        recipe = winner[0].recipe
+        return self._seconds_for_trial(recipe, 0) > record.pictures * self.costs.pair(recipe)
 
     def _explore(self, start: Recipe) -> Trial | None:
         start = start | {"train.steps": self._short_length(start)}
@@ -132,10 +164,11 @@ class Search:
 
     def _seconds_for_trial(self, recipe: Recipe, steps: int) -> float:
         """What is left once the final run has its time, whether this recipe wins or the best so far."""
-        candidates = [
-            recipe | {"train.steps": steps},
-            *([winner[0].recipe] if (winner := self.winner) else []),
-        ]
+        candidates = [recipe | {"train.steps": steps}]
+        if (winner := self.winner) and self.is_usable(
+            winner[0].recipe.get("tune.mode", self.costs.config.tune.mode)
+        ):
+            candidates.append(winner[0].recipe)
         reserved = max(self.costs.final(each, self._final_steps(each)) for each in candidates)
         if self._has_stated_length:  # it may not fit at all, and the rate should still be chosen
             reserved = min(reserved, 0.7 * self.costs.config.fit.max_time)
@@ -191,19 +224,11 @@ class Search:
             yield {"tune.text_blocks": None}
 
     def _starting_recipe(self, mode: str) -> Recipe:
-        config, distinct = self.costs.config, self.costs.distinct_captions
-        # A model's preset may name a rate, as `tiny` does for its random weights.
-        is_preset = config.optim.lr != LEARNING_RATES[config.tune.mode]
-        usual = (is_preset and config.optim.lr) or LEARNING_RATES[mode]
-        rate = min(_RATES, key=lambda rate: abs(math.log(rate / usual)))
-        has_classes = self.costs.speed.captions_per_picture < 0.5
-        keeps_text = has_classes and mode != "full" and config.tune.image_blocks != 0
-        recipe = {"tune.mode": mode, "optim.lr": rate, "train.batch_size": self._batch_size}
-        recipe = self._unless_fixed(recipe | ({"tune.text_blocks": 0} if keeps_text else {}))
-        is_cheap = self.costs.has_free_texts(recipe) or distinct <= 3 * self._batch_size
-        if is_cheap and config.model.freeze_batch_norm and config.loss.contrastive_weight:
-            recipe |= self._unless_fixed({"loss.extra_captions": _MOST_EXTRA_CAPTIONS})
-        return recipe
+        costs = self.costs
+        recipe = plain_recipe(costs.config, costs.record, mode, costs.captions_per_picture)
+        if not (costs.timing(recipe).has_free_texts or costs.distinct_captions <= 3 * self._batch_size):
+            recipe.pop("loss.extra_captions", None)
+        return recipe | self._unless_fixed({"train.batch_size": self._batch_size})
 
     @property
     def _batch_size(self) -> int:

@@ -10,7 +10,7 @@ from clipft.checkpoint.format import refuse_newer
 from clipft.errors import ConfigError
 from clipft.util.files import read_json, write_json
 
-FORMAT = 1
+FORMAT = 2
 FIT = "fit.json"
 
 Recipe = dict[str, Any]  # config keys and their values
@@ -48,15 +48,32 @@ class Trial:
 
 
 @dataclass
+class Timing:
+    """One tune mode's speed on this machine, in seconds."""
+
+    loading: float
+    saving: float
+    picture: tuple[float, float]  # to embed one for the first time, and again
+    caption: tuple[float, float]
+    in_fp32: float  # the factor on those for the scores, which are always in fp32
+    step: float  # for each sample
+    cached_bytes: int  # for each picture; 0 if training has no use for the cache
+    has_free_texts: bool  # a caption's features are cached, with one layer at most left to train
+
+
+@dataclass
 class FitRecord:
     typed: list[str]  # the user's overrides, without credentials
     fixed: list[str]  # the keys that the user set
     seconds: float = 0.0  # of all launches so far
     data_fingerprint: str = ""
-    speed: dict[str, float] = field(default_factory=dict)
+    timings: dict[str, Timing] = field(default_factory=dict)  # by tune mode
+    refused: dict[str, str] = field(default_factory=dict)  # the other modes, with the reason
     wanted: int = 0  # the pictures that the trials have time for
     pictures: int = 0  # those that they use, the held-out ones included
     held_out: int = 0
+    is_split_by_digest: bool = False  # how format 1 chose the held-out pictures
+    attempts: int = 0  # at the trial that is under way
     base: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None  # among the trials; None is the base model
@@ -73,7 +90,8 @@ class FitRecord:
         values = read_json(folder / FIT)
         refuse_newer(folder / FIT, values, FORMAT)
         try:
-            del values["format"]
+            if values.pop("format") == 1:  # its `speed` is measured again
+                values["is_split_by_digest"] = bool(values["trials"])
             return TypeAdapter(cls).validate_python(values)
         except (KeyError, ValidationError):
             raise ConfigError(f"{folder / FIT} is damaged. Copy it again, or start a new run.") from None

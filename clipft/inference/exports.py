@@ -1,8 +1,8 @@
-"""Load a run, a checkpoint or an export in any format, ready to embed."""
+"""Read back the two export formats that are not whole torch models: peft adapters and ONNX."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +11,27 @@ import torch
 
 from clipft.checkpoint.format import refuse_newer
 from clipft.config.schema import Config
+from clipft.data.loading.loader import Loader
 from clipft.data.storage.index import file_stamp
 from clipft.errors import ConfigError, require
-from clipft.inference.model import Embed, Model
-from clipft.inference.session import Inference
-from clipft.models.encoder import Chunk
+from clipft.inference.features import FeatureStore
 from clipft.models.lora import DOWN, UP
-from clipft.models.precision import cuda_arithmetic
 from clipft.models.stored import StoredModel
 from clipft.models.towers import Pixels
-from clipft.models.weights import digest_of_weights
-from clipft.util.devices import explaining_out_of_memory
 from clipft.util.files import read_json
 from clipft.util.preprocessing import ImageSpec, Preprocessing
-from clipft.util.tensorfile import LazyTensor, open_tensors
+from clipft.util.tensorfile import open_tensors
 
 ADAPTER_CONFIG, ONNX_INPUTS = "adapter_config.json", "inputs.json"
 _ONNX_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Loaded:
-    inputs: Preprocessing
-    embed: Embed
-    batch_size: int
-    image_identity: Callable[[], str]  # differs if the pictures' embeddings could
-
-    @property
-    def model(self) -> Model:
-        return Model(self.inputs, self.embed, self.batch_size)
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
 
 
-def in_torch(inference: Inference) -> Loaded:
-    encoder, source = inference.encoder(), inference.stored.source
-
-    def embed(side: str, inputs: np.ndarray) -> np.ndarray:
-        with cuda_arithmetic(tf32=False), explaining_out_of_memory("in the model"), torch.no_grad():
-            chunk = Chunk(images=inputs) if side == "image" else Chunk(tokens=inputs)
-            return encoder(chunk).embeddings[side].cpu().numpy()
-
-    def image_identity() -> str:
-        weights = {name: LazyTensor.of(tensor) for name, tensor in encoder.weights.items()}
-        own = weights.keys() - encoder.text.layers.depths.keys()
-        on_host = {name: replace(weights[name], read=weights[name].read().cpu) for name in own}
-        return f"{source.identity()}{encoder.precision.name}{digest_of_weights(on_host, own)}"
-
-    return Loaded(source.preprocessing, embed, inference.batch_size, image_identity)
+def is_onnx(folder: Path) -> bool:
+    return (folder / ONNX_INPUTS).is_file()
 
 
 def base_of_adapter(folder: Path) -> dict[str, Any]:
@@ -81,7 +56,8 @@ def with_adapter(base: StoredModel, folder: Path) -> StoredModel:
     return replace(base, tuned=tuned, lora_scale=settings["lora_alpha"] / settings["r"])
 
 
-def in_onnx(folder: Path, config: Config) -> Loaded:
+def onnx_features(folder: Path, config: Config) -> tuple[FeatureStore, str]:
+    """With the identity of its embeddings, for the cache."""
     runtime, library = (require(name, "onnx", "An ONNX model") for name in ("onnxruntime", "transformers"))
     described = read_json(folder / ONNX_INPUTS)
     refuse_newer(folder / ONNX_INPUTS, described, 1)
@@ -108,5 +84,6 @@ def in_onnx(folder: Path, config: Config) -> Loaded:
         pixels = Pixels(spec)(inputs, torch.device("cpu")).contiguous().numpy()
         return session(side).run(None, {"pixel_values": pixels})[0]
 
-    identity = functools.partial(file_stamp, sorted(map(str, folder.absolute().iterdir())))
-    return Loaded(Preprocessing(spec, tokenize, len, length), embed, _ONNX_BATCH, identity)
+    loader = Loader(Preprocessing(spec, tokenize, len, length), config.data.workers or 0, prefetch=1)
+    store = FeatureStore(embed, loader, config.memory.chunk_size or _ONNX_BATCH, torch.device("cpu"))
+    return store, file_stamp(sorted(map(str, folder.iterdir())))

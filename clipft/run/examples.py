@@ -4,7 +4,7 @@ import base64
 import contextlib
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +12,36 @@ from PIL import Image
 
 from clipft.data.loading.decode import decode_pictures
 from clipft.data.order.dataset import Dataset
-from clipft.training.suspects import Suspect
+from clipft.reporting.report import EXAMPLES
+from clipft.training.suspects import Suspects
 from clipft.util.files import read_json, write_json
 from clipft.util.preprocessing import ImageSpec
 
+_SUSPECTS_SHOWN, _MOST_SEARCHED = 24, 200_000
 _THUMBNAIL = ImageSpec((96, 96), (0.0,) * 3, (1.0,) * 3)
 
 
-def write_review(path: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
-    retrievals = review["retrievals"]
+def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
+    path, retrievals = folder / EXAMPLES, review["retrievals"]
     pictures = [picture for found in retrievals for picture in (*found["pictures"], found["answer"])]
     if is_base:
         _add_thumbnails(pictures, dataset)
-        write_json(path, {"before": retrievals})
+        write_json(path, read_json(path) | {"before": retrievals})
     else:
         _add_thumbnails(pictures + [miss["picture"] for miss in review["misses"]], dataset)
         mistakes = {name: review[name] for name in ("classes", "misses", "missed")}
         write_json(path, read_json(path) | {"after": retrievals} | mistakes)
 
 
-def write_suspects(path: Path, suspects: Sequence[Suspect], dataset: Dataset | None) -> None:
-    """Without `dataset`, the pictures are only named."""
+def write_suspects(folder: Path, suspects: Suspects, dataset: Dataset) -> None:
+    """Pictures that would take long to find again are only named."""
     pairs: list[dict[str, Any]] = [
         {"picture": {"key": key, "id": image_id}, "caption": caption, "agreement": agreement}
-        for key, caption, image_id, agreement in suspects
+        for key, caption, image_id, agreement in suspects.worst(_SUSPECTS_SHOWN)
     ]
-    if dataset and pairs:
+    if pairs and (dataset.size or 0) <= _MOST_SEARCHED and not any(part.staged for part in dataset.parts):
         _add_thumbnails([pair["picture"] for pair in pairs], dataset)
-    write_json(path, read_json(path) | {"suspects": pairs})
+    write_json(folder / EXAMPLES, read_json(folder / EXAMPLES) | {"suspects": pairs})
 
 
 def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> None:
@@ -51,7 +53,7 @@ def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> Non
     with contextlib.closing(dataset.in_order()) as slots:
         for sample in map(dataset.sample, slots):
             if sample.key in keys and not sample.problem:
-                decoded = decode_pictures([(sample.picture, None)], _THUMBNAIL)[0]
+                (decoded,) = decode_pictures([(sample.picture, None)], _THUMBNAIL)
                 if not isinstance(decoded, str):
                     for picture in waiting.pop((sample.key, decoded.image_id), ()):
                         picture["jpeg"] = _jpeg(decoded.pixels)

@@ -1,17 +1,12 @@
 """A data set's embeddings, and the three tasks that they are scored on."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-
-class Task(NamedTuple):
-    queries: Tensor
-    candidates: Tensor
-    positives: np.ndarray  # (query, candidate) rows; every query has one
+from clipft.inference.scores import Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +15,7 @@ class EmbeddedSet:
 
     keys: list[str]
     image_ids: list[int]
+    clusters: np.ndarray
     images: Tensor
     captions: list[str]
     texts: Tensor
@@ -39,9 +35,10 @@ class EmbeddedSet:
             F.normalize(rows[..., :size], dim=-1) if size else rows
             for rows in (self.images, self.texts, self.prompts)
         )
+        first_pictures = self.pairs[np.unique(self.pairs[:, 1], return_index=True)[1], 0]
         tasks = {
-            "image_to_text": Task(image, text, self.pairs),
-            "text_to_image": Task(text, image, self.pairs[:, ::-1]),
+            "image_to_text": Task(image, text, self.pairs, self.clusters),
+            "text_to_image": Task(text, image, self.pairs[:, ::-1], self.clusters[first_pictures]),
         }
         if self.classes:
             pictures = self.labelled_pictures
@@ -49,5 +46,7 @@ class EmbeddedSet:
                 [np.searchsorted(pictures, self.labelled[:, 0]), self.labelled[:, 1]], axis=1
             )
             queries = image if len(pictures) == len(image) else image[pictures.tolist()]
-            tasks["zero_shot"] = Task(queries, F.normalize(prompts.mean(1)), positives)
+            tasks["zero_shot"] = Task(
+                queries, F.normalize(prompts.mean(1)), positives, self.clusters[pictures]
+            )
         return tasks

@@ -1,0 +1,68 @@
+"""What `clipft fit` asks of a launch, and how `resume` continues it. Imports no torch."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from clipft.checkpoint.resolve import new_config
+from clipft.config.checks import refuse_idle
+from clipft.config.compose import Overrides
+from clipft.config.convert import replaced
+from clipft.config.recipes import as_overrides
+from clipft.config.schema import Config, FitConfig
+from clipft.fitting.record import FitRecord
+from clipft.run.request import Request
+from clipft.run.start import Work, start
+from clipft.util.hashing import digest_of
+
+if TYPE_CHECKING:
+    from clipft.run.launch import Launch
+
+VALIDATION_SHARE = 0.15  # at first; the size of the data and the machine's speed then adjust it
+_LENGTH_KEYS = ("train.epochs", "train.steps")
+
+
+def config_for_fit(overrides: Overrides) -> Config:
+    data = overrides.compose().data
+    if data.val_fraction is None and not data.val and data.kind != "demo":
+        overrides = replace(overrides, values=overrides.values | {"data.val_fraction": VALIDATION_SHARE})
+    config = new_config(overrides)
+    # The trials always have pictures to score.
+    refuse_idle([replaced(config, {"fit": FitConfig(), "data.val_fraction": VALIDATION_SHARE})])
+    return config
+
+
+def start_fit(overrides: Overrides, started: float | None = None) -> dict[str, Any]:
+    started, config, stated = started or time.time(), config_for_fit(overrides), overrides.stated
+    if overrides.compose().data.val_fraction is None:
+        stated = [key for key in stated if key != "data.val_fraction"]
+    own = {key: value for key, value in overrides.values.items() if key in stated}
+    typed = as_overrides(
+        overrides.choices | {key: own[key] for key in own if key not in ("fit.max_time", "run.dir")}
+    )
+    if overrides.config_dir:
+        typed.append(f"--config-dir={overrides.config_dir}")
+    request = Request(config, started=started, name=digest_of("fit", typed))
+    return start(request, partial(_on_one_rank, FitRecord(typed, stated), {}))
+
+
+def continuation(request: Request, overrides: Overrides) -> Work | None:
+    """None unless `fit` began this run."""
+    if not (request.origin and request.origin.run and (record := FitRecord.read(request.origin.run.path))):
+        return None
+    lengths = {key: overrides.touched[key] for key in _LENGTH_KEYS if key in overrides.touched}
+    return partial(_on_one_rank, record, lengths)
+
+
+def _on_one_rank(record: FitRecord, lengths: dict[str, Any], launch: "Launch") -> dict[str, Any]:
+    from clipft.fitting.driver import Fit
+
+    if launch.origin and (run := launch.origin.run):  # a restart repeats the first command, but must go on
+        record = launch.group.first(partial(FitRecord.read, run.path)) or record
+    if lengths:  # these are no longer for `fit` to choose
+        typed = [word for word in record.typed if word.partition("=")[0] not in _LENGTH_KEYS]
+        record.fixed, record.typed = [*record.fixed, *lengths], [*typed, *as_overrides(lengths)]
+        if record.chosen:
+            record.chosen.pop("train.steps", None)
+    return Fit(launch, record).run()

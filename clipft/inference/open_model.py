@@ -1,0 +1,121 @@
+"""`open_model`: the one place that decides which weights `ckpt=` and `model=` mean."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from clipft.checkpoint.format import Checkpoint
+from clipft.checkpoint.locate import Origin, best_checkpoint, find
+from clipft.checkpoint.resolve import inference_config, new_config
+from clipft.checkpoint.run_folder import RunFolder
+from clipft.config.compose import Overrides
+from clipft.config.model_folders import backend_of, result_of, run_around
+from clipft.config.schema import Config
+from clipft.data.loading.loader import Loader
+from clipft.errors import ConfigError
+from clipft.inference import exports
+from clipft.inference.features import FeatureStore, embedding_with
+from clipft.memory.inference import plan_inference
+from clipft.models import build
+from clipft.models.encoder import Encoder
+from clipft.models.feature_cache import FeatureCache
+from clipft.models.precision import Precision, choose_precision
+from clipft.models.stored import StoredModel
+from clipft.reporting import console
+from clipft.util import allocator
+from clipft.util.devices import choose_device, explaining_out_of_memory
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """Nothing is loaded until it is asked for."""
+
+    config: Config
+    checkpoint: Checkpoint | None = None  # with one, the base model is known too
+    run: RunFolder | None = None  # that trained these weights
+    export: Path | None = None  # an adapter or an ONNX model
+
+    @cached_property
+    def stored(self) -> StoredModel:
+        if self.export and exports.is_onnx(self.export):
+            raise ConfigError(f"{self.export} is an ONNX model, which can only embed. Name its run.")
+        stored = build.stored_model(self.config, self.checkpoint)
+        return exports.with_adapter(stored, self.export) if self.export else stored
+
+    def encoder(self, alpha: float = 1.0) -> Encoder:
+        device, precision = choose_device(self.config.device), self.config.precision
+        with explaining_out_of_memory("while the model was loading"):
+            chosen = Precision() if precision.dtype == "auto" else choose_precision(precision, device)
+            return self.stored.encoder(device, chosen, alpha)
+
+    @contextlib.contextmanager
+    def features(self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True) -> Iterator[FeatureStore]:
+        """`scored` counts the embeddings that will be in memory at once. `is_kept` uses the disk cache."""
+        allocator.give_back()  # an earlier blend
+        if self.export and exports.is_onnx(self.export):
+            store, identity = exports.onnx_features(self.export, self.config)
+        else:
+            source, device = self.stored.source, choose_device(self.config.device)
+            size, workers, prefetch = plan_inference(self.config, source, device, scored)
+            encoder, loader = self.encoder(alpha), Loader(source.preprocessing, workers, prefetch)
+            store = FeatureStore(embedding_with(encoder), loader, size, device)
+            identity = build.image_identity(source, encoder) if is_kept else ""
+        with store.loader, contextlib.ExitStack() as stack:
+            if is_kept and self.config.cache.features:
+                cache = stack.enter_context(contextlib.closing(FeatureCache(self.config.cache, identity)))
+                store = store.kept_in(cache)
+            yield store
+
+
+def open_model(
+    ckpt: str | None, overrides: Overrides, *, with_base: bool = False, reads_data: bool = False
+) -> OpenModel:
+    """A run means its result, and a checkpoint means itself. With no `ckpt`, the overrides may name a model.
+
+    A finished run's `model/` needs nothing else. `with_base` takes the checkpoint of the same weights, which
+    can be compared and blended with the base model.
+    """
+    folder, touched = Path(ckpt or "latest").expanduser().absolute(), overrides.touched
+    if exports.is_onnx(folder):
+        return OpenModel(
+            new_config(replace(overrides, values={"model.name": ckpt} | overrides.values)), export=folder
+        )
+    if exports.is_adapter(folder):
+        values = overrides.values | exports.base_of_adapter(folder)
+        return OpenModel(new_config(replace(overrides, values=values)), export=folder)
+    if ckpt and backend_of(folder):
+        return _named_model(replace(overrides, values=overrides.values | {"model.pretrained": ckpt}))
+    is_folder = Path(touched.get("model.pretrained") or "none").expanduser().is_dir()
+    if ckpt is None and (is_folder or "model.name" in touched or "model.backend" in touched):
+        return _named_model(overrides)
+
+    origin, result = find(ckpt or "latest", touched.get("run.dir")), None
+    if origin.run and not origin.checkpoint:
+        origin, result = _result(origin.run, with_base)
+    config = inference_config(origin, overrides, result, reads_data=reads_data)
+    if ckpt in (None, "latest", "best") and origin.run:
+        step = f", at step {origin.checkpoint.state.step:,}" if origin.checkpoint else ""
+        console.say(f"Using the run {origin.run.path}{step}.")
+    return OpenModel(config, None if result else origin.checkpoint, origin.run)
+
+
+def _named_model(overrides: Overrides) -> OpenModel:
+    config = new_config(overrides)
+    run = run_around(Path(config.model.pretrained or "none"))
+    return OpenModel(config, run=RunFolder(run) if run else None)
+
+
+def _result(run: RunFolder, with_base: bool) -> tuple[Origin, Path | None]:
+    """The checkpoint of the run's model, and its `model/` if that is to be read instead."""
+    if not (result := result_of(run.path)):
+        if not (checkpoint := best_checkpoint(run)):
+            raise ConfigError(f"{run.path} has no checkpoint yet. Continue it with `clipft resume`.")
+        return Origin(run, checkpoint), None
+    checkpoint = run.checkpoints().get(run.summary.get("model_step", run.summary["steps"]))
+    if checkpoint and with_base and not checkpoint.damage(with_optimizer=False):
+        return Origin(run, checkpoint), None
+    if with_base:
+        console.warn(f"{result} has no whole checkpoint any more, so it is used without its base model.")
+    return Origin(run, None), result

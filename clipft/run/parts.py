@@ -1,0 +1,154 @@
+"""How each part of a `Trainer` is built."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS, Checkpoint
+from clipft.checkpoint.state import Stateful
+from clipft.config.schema import Config
+from clipft.data.loading.loader import Loader
+from clipft.losses.objective import Objective
+from clipft.memory.dry_step import confirm_plan
+from clipft.memory.forecast import texts_per_pair, update_sizes
+from clipft.memory.launch_plan import MemoryPlan, describe_plan
+from clipft.memory.trimmer import held_to_forecast
+from clipft.memory.watch import Watchdog
+from clipft.memory.workload import Plan, Workload
+from clipft.models import build
+from clipft.models.encoder import Chunk, Encoder
+from clipft.models.precision import choose_precision
+from clipft.models.stored import StoredModel
+from clipft.models.tuning import narrow_frozen_matrices
+from clipft.optim.averaging import MovingAverage
+from clipft.optim.optimizer import Optimizer
+from clipft.optim.stores import open_store
+from clipft.parallel.group import Group
+from clipft.parallel.strategies import Strategy
+from clipft.training.chunks import Chunker
+from clipft.training.step import TrainStep
+from clipft.training.suspects import Suspects
+from clipft.util import allocator
+from clipft.util.host import cache_root
+
+
+def build_encoder(
+    config: Config,
+    stored: StoredModel,
+    checkpoint: Checkpoint | None,
+    memory: MemoryPlan,
+    strategy: Strategy,
+    stack: ExitStack,
+) -> Encoder:
+    """The transforms in the one order that works, with the weights that no checkpoint holds."""
+    with strategy.group.together():
+        base = {name: lazy for name, lazy in stored.unmerged().items() if name not in (stored.tuned or {})}
+    encoder, plan = build.tuned_skeleton(config, stored.source), memory.plan
+    build.keep_to_used_rows(config, encoder, memory.measured.used_tokens, checkpoint)
+    encoder.initial_log_scale = (
+        checkpoint.state.initial_log_scale if checkpoint else base["logit_scale"].read().item()
+    )
+    encoder.run_on(strategy.device, choose_precision(config.precision, strategy.device))
+    encoder.recompute(plan.recompute_image_blocks, plan.recompute_text_blocks)
+    if plan.frozen_bf16:
+        narrow_frozen_matrices(encoder)
+    for tower in encoder.towers.values() if config.train.compile else ():
+        tower.compile()
+    strategy.shard(encoder, [block for tower in encoder.towers.values() for block in tower.layers.blocks])
+    encoder.load(base, strategy.place)
+    build.attach_feature_caches(config, encoder, stored, memory.work.cached_towers)
+    stack.callback(encoder.close)
+    return encoder.train()
+
+
+def build_optimizer(
+    config: Config, encoder: Encoder, memory: MemoryPlan, strategy: Strategy, stack: ExitStack
+) -> Optimizer:
+    allocator.trim()  # what loading left behind
+    offload_dir = Path(config.memory.offload_dir or cache_root(config.cache.dir)).expanduser()
+    store = partial(open_store, memory.plan.offload, offload_dir, strategy.device)
+    with strategy.group.together():
+        optimizer = Optimizer(config.optim, encoder, strategy, store, *update_sizes(memory.work, memory.plan))
+        stack.callback(optimizer.store.close)
+    return optimizer
+
+
+def restored(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    stored: StoredModel,
+    optimizer: Optimizer,
+    average: MovingAverage | None,
+    suspects: Suspects,
+) -> dict[str, Stateful]:
+    """Everything that has state, under its name in a checkpoint. Saving and restoring walk this mapping."""
+    encoder = optimizer.encoder
+    leaves_out = checkpoint.state.leaves_out_frozen if checkpoint else stored.source.has_stored_base
+    left_out = set(build.left_to_the_base(config, encoder) if leaves_out else ())
+    stateful: dict[str, Stateful] = {
+        WEIGHTS: build.TrainedWeights(encoder, optimizer.strategy, left_out),
+        OPTIMIZER: optimizer,
+        "updates": optimizer.updates,
+        "scaler": optimizer.scaler,
+        "suspects": suspects,
+    }
+    if average:
+        stateful[AVERAGE] = average
+    if encoder.token_rows:
+        stateful[TOKEN_ROWS] = encoder.token_rows
+    if checkpoint:
+        checkpoint.restore(stateful)
+    allocator.trim()
+    return stateful
+
+
+def confirmed_plan(config: Config, optimizer: Optimizer, memory: MemoryPlan, watchdog: Watchdog) -> Plan:
+    """A new plan is tried in a dry step, which can make its chunk smaller."""
+    plan, work, group, device = memory.plan, memory.work, optimizer.strategy.group, optimizer.strategy.device
+    if config.memory.auto and work.can_chunk and not (memory.is_inherited or work.is_sharded):
+        with group.together():
+            alone = build_step(config, optimizer, None, work, plan, Strategy(Group(), device))
+            plan = confirm_plan(plan, alone, memory.planner, memory.measured.captions, watchdog)
+        plan = replace(plan, chunk_size=min(group.gather(plan.chunk_size)))
+    describe_plan(config, memory.planner, plan, device)
+    return plan
+
+
+def build_step(
+    config: Config,
+    optimizer: Optimizer,
+    average: MovingAverage | None,
+    work: Workload,
+    plan: Plan,
+    strategy: Strategy,
+) -> TrainStep:
+    encoder, loss = optimizer.encoder, config.loss
+    chunker = Chunker(
+        plan.chunk_size,
+        work.can_chunk,
+        plan.text_limit,
+        encoder.text.activation_cost,
+        Chunk.blank(work.inputs),
+        config.seed,
+        strategy,
+        texts_per_pair(work),
+    )
+    kind = build.loss_kind(config, encoder)
+    objective = Objective(kind, plan.loss_tile, loss.contrastive_weight, loss.caption_weight, loss.matryoshka)
+    return TrainStep(encoder, strategy.wrap(encoder), strategy, chunker, objective, optimizer, average)
+
+
+def open_loader(memory: MemoryPlan, plan: Plan, group: Group, stack: ExitStack) -> Loader:
+    loader = Loader(
+        memory.work.inputs,
+        plan.workers,
+        plan.prefetch,
+        group.rank,
+        group.world,
+        tokenizer_worker=plan.tokenizer_worker,
+    )
+    stack.enter_context(loader)
+    if memory.work.device == "cpu":
+        stack.enter_context(held_to_forecast(memory.work, plan, memory.planner.limits))
+    return loader

@@ -1,0 +1,252 @@
+"""The `Trainer`: the parts of a run, in the order that they are built."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from clipft.checkpoint.manager import CheckpointManager
+from clipft.data.batch import Position
+from clipft.data.datasets import Datasets
+from clipft.data.skips import check_skipped
+from clipft.errors import ClipftError, DoesNotFitError
+from clipft.inference.evaluator import Evaluator
+from clipft.inference.features import FeatureStore, embedding_with
+from clipft.inference.scores import Scores
+from clipft.memory import readings
+from clipft.memory.forecast import checkpoint_parts, scoring_batch
+from clipft.memory.launch_plan import plan_memory
+from clipft.models.build import stored_model
+from clipft.optim.averaging import MovingAverage, handed_back
+from clipft.optim.schedule import Schedule
+from clipft.parallel.strategies import choose_strategy
+from clipft.reporting import console
+from clipft.reporting.journal import Journal
+from clipft.reporting.trackers import Trackers
+from clipft.run import parts
+from clipft.run.data import open_data
+from clipft.run.examples import write_suspects
+from clipft.run.folder import begin
+from clipft.run.launch import Launch
+from clipft.run.result import Result, conclude
+from clipft.run.state import starting_state, with_plan
+from clipft.run.verdict import keep_scores
+from clipft.training.feed import GlobalBatch, feed
+from clipft.training.health import Health
+from clipft.training.loop import Loop
+from clipft.training.negatives import Negatives
+from clipft.training.step_log import StepLog
+from clipft.training.stops import NearRamLimit, StopConditions
+from clipft.training.suspects import Suspects
+from clipft.training.validator import Validator
+from clipft.util import allocator
+from clipft.util.devices import explaining_out_of_memory, release_cached_memory
+from clipft.util.signals import StopSignals
+
+T = TypeVar("T")
+
+
+class Trainer:
+    """Whatever can refuse a run comes early, the cheapest first. Nothing is written until `train`."""
+
+    def __init__(self, launch: Launch, data: Datasets, stack: ExitStack) -> None:
+        config, group, checkpoint = launch.config, launch.group, launch.checkpoint
+        self.launch, self.config, self.data, self._stack = launch, config, data, stack
+        with group.together():
+            progress = starting_state(launch, data)
+            self.stored = stored_model(config, checkpoint)
+        self.memory = memory = plan_memory(
+            config, launch.origin, self.stored.source, data, launch.device, group
+        )
+        self.strategy = choose_strategy(config.parallel.strategy, group, launch.device)
+        self.encoder = parts.build_encoder(config, self.stored, checkpoint, memory, self.strategy, stack)
+        self.optimizer = parts.build_optimizer(config, self.encoder, memory, self.strategy, stack)
+        self.average = (
+            MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
+        )
+        self.suspects = Suspects()
+        self.stateful = parts.restored(
+            config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
+        )
+        self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
+        self.step = parts.build_step(
+            config, self.optimizer, self.average, memory.work, self.plan, self.strategy
+        )
+        self.state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
+        self.loader = parts.open_loader(memory, self.plan, group, stack)
+
+    def train(self) -> Result:
+        """Train in the launch's folder. An error that clipft can explain is part of the result."""
+        launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
+        signals = self._stack.enter_context(StopSignals())  # until here a signal had nothing to save
+        state.evaluations = group.first(
+            partial(begin, folder, launch.origin, state, self.data.validation.pictures)
+        )
+        journal = self._journal()
+        group.first(partial(readings.clear, folder))
+        size = sum(checkpoint_parts(self.memory.work).values())
+        checkpoints = self._checkpoints(size)
+        stops = replace(
+            self.stop_conditions(signals),
+            seconds_to_save=lambda: checkpoints.seconds_to_save + launch.seconds_to_upload(size),
+        )
+        validator = self._validator(journal, stops)
+        leave_reading = partial(readings.leave_reading, folder, state.plan) if group.is_first else None
+        failure = None
+        try:
+            with launch.watchdog.reporting(leave_reading):
+                self._run_loop(stops, journal, validator, checkpoints)
+            group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
+        except ClipftError as error:
+            error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
+            failure = error.with_traceback(None)
+        if isinstance(failure, DoesNotFitError):
+            readings.note_ran_out(folder, "host" if isinstance(failure, NearRamLimit) else "device")
+        elif group.is_first:
+            readings.clear(folder)
+        return Result(state, self.data, self.memory.planner.limits, failure, validator.metric)
+
+    def rehearse(self, stops: StopConditions) -> None:
+        """Make the same steps as `train`, but score nothing and write nothing."""
+        journal = Journal(None)
+        self._run_loop(stops, journal, Validator(self.config.eval, self.state, None, journal), None)
+
+    def stop_conditions(self, signals: StopSignals) -> StopConditions:
+        check_ram = partial(self.launch.watchdog.check, self.loader.shed)
+        return StopConditions(signals, self.launch.deadline, check_ram, self.launch.group)
+
+    @contextlib.contextmanager
+    def evaluator(
+        self, blend: float, check: Callable[[], None], *, in_fp32: bool = True
+    ) -> Iterator[Evaluator]:
+        """For the weights that `model/` would get at this blend. `check` runs between batches."""
+        encoder, is_sharded = self.encoder, self.memory.work.is_sharded
+        base = self.stored.base() if blend != 1 else {}
+        with handed_back(encoder, self.strategy, self.average, base, blend), encoder.scoring(widen=in_fp32):
+            store = FeatureStore(
+                embedding_with(encoder, can_split=not is_sharded),
+                self.loader,
+                scoring_batch(self.memory.work, self.plan),
+                encoder.device,
+                encoder.is_cached,
+                self.launch.group,
+                is_sharded,
+                between_batches=check,
+            )
+            yield Evaluator(self.config, store, self.data.validation)
+
+    def _run_loop(
+        self,
+        stops: StopConditions,
+        journal: Journal,
+        validator: Validator,
+        checkpoints: CheckpointManager | None,
+    ) -> None:
+        optim, state, step = self.config.optim, self.state, self.step
+        schedule = Schedule(
+            optim.lr or 0.0, state.warmup_steps, state.total_steps, optim.schedule == "cosine"
+        )
+        health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.chunker.filler, state.total_steps)
+        log = StepLog(
+            self.config.log, state, journal, health, self.suspects, self.launch.watchdog.recent_peak
+        )
+        with self._batches(journal) as batches, explaining_out_of_memory("between two steps"):
+            Loop(state, batches, schedule, step, checkpoints, validator, stops, health, log).run()
+
+    def _batches(self, journal: Journal) -> contextlib.AbstractContextManager[Iterator[GlobalBatch]]:
+        config, state, train, measured = self.config, self.state, self.data.train, self.memory.measured
+        journal.skips(train.skipped)
+
+        def record_skips(batch: GlobalBatch) -> None:
+            journal.skips(batch.skipped)
+            skipped, seen = state.skipped + len(batch.skipped), state.seen + len(batch.skipped) + batch.size
+            check_skipped(skipped, seen, train.size, config.data.max_skipped, batch.skipped)
+
+        batches = self.loader.batches(
+            train,
+            batch_size=config.train.batch_size,
+            seed=config.seed,
+            start=Position(state.epoch, state.sample),
+            augment=bool(config.data.augment),
+            is_cached=self.encoder.is_cached,
+        )
+        work, negatives = self.memory.work, None
+        if measured.bank:
+            negatives = Negatives(measured.bank, measured.extra_captions(config), work.inputs, config.seed)
+        ahead = work.has_own_memory and self.plan.workers > 0
+        return contextlib.closing(
+            feed(batches, self.encoder, self.launch.group, record_skips, ahead=ahead, negatives=negatives)
+        )
+
+    def _journal(self) -> Journal:
+        if not self.launch.group.is_first:
+            return Journal(None)
+        folder, state = self.launch.folder, self.state
+        trackers = Trackers(
+            self.config.log.trackers, folder.path, folder.header["id"], state.step, state.config
+        )
+        self._stack.callback(trackers.close)
+        journal = Journal(folder.path, trackers, in_background=self.memory.work.has_own_memory)
+        return self._stack.enter_context(contextlib.closing(journal))
+
+    def _checkpoints(self, expected_bytes: int) -> CheckpointManager:
+        state, watchdog, clock_start = (
+            self.state,
+            self.launch.watchdog,
+            self.launch.started - self.state.seconds,
+        )
+
+        def note_usage() -> None:
+            state.seconds = time.time() - clock_start
+            state.host_peak_bytes, state.device_peak_bytes = watchdog.peak, watchdog.device_peak
+
+        checkpoints = CheckpointManager(
+            self.config.checkpoint,
+            self.launch.folder,
+            state,
+            self.stateful,
+            self.strategy,
+            write_base=self.stored.source.write_config,
+            before_saving=note_usage,
+            in_background=self.plan.background_save,
+            expected_bytes=expected_bytes,
+        )
+        self._stack.callback(checkpoints.close)
+        self._stack.callback(note_usage)
+        return checkpoints
+
+    def _validator(self, journal: Journal, stops: StopConditions) -> Validator:
+        if not (val := self.data.val):
+            return Validator(self.config.eval, self.state, None, journal)
+
+        def score() -> Scores:
+            with self.evaluator(
+                self.config.train.blend if self.state.step else 1.0, stops.check
+            ) as evaluator:
+                return replace(evaluator, on_skips=journal.skips).score(val, self.memory.measured.general)
+
+        def keep(step: int, scores: Scores) -> None:
+            self.launch.group.first(partial(keep_scores, self.launch.folder.path, step, scores, val))
+
+        return Validator(self.config.eval, self.state, score, journal, keep)
+
+
+def with_trainer(launch: Launch, data: Datasets, work: Callable[[Trainer], T]) -> T:
+    """The model's memory is given back as soon as the `work` is done."""
+    try:
+        with ExitStack() as stack, explaining_out_of_memory("while the model was loading"):
+            return work(Trainer(launch, data, stack))
+    finally:
+        allocator.give_back()
+        release_cached_memory(launch.device)
+
+
+def train(launch: Launch) -> dict[str, Any]:
+    """All that `clipft train` does on one rank. Returns what `summary.json` holds."""
+    data = open_data(launch)
+    if (size := data.train.size) and size < launch.config.train.batch_size:
+        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
+    return conclude(launch, with_trainer(launch, data, Trainer.train))

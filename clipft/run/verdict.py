@@ -1,0 +1,70 @@
+"""Compare a run's model with its base model, query by query."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from clipft.data.batch import Skip
+from clipft.data.datasets import open_general
+from clipft.data.holdout import Validation
+from clipft.data.order.dataset import Dataset
+from clipft.inference.evaluator import Evaluator
+from clipft.inference.open_model import OpenModel
+from clipft.inference.scores import Outcomes, Scores
+from clipft.memory.measure import scored_samples
+from clipft.reporting import console
+from clipft.reporting.journal import METRICS, read_lines
+from clipft.run.examples import write_review
+from clipft.run.folder import RANKS
+from clipft.util.files import read_json, write_json
+
+FORMAT = 2
+_NAMED_SKIPS = 5
+
+
+def keep_scores(folder: Path, step: int, scores: Scores, val: Dataset) -> None:
+    """The run folder holds each query's outcome under the base model and under the best step."""
+    write_review(folder, scores.review, val, is_base=not step)
+    outcomes = {task: [column.tolist() for column in each] for task, each in scores.outcomes.items()}
+    stored = read_json(folder / RANKS)
+    kept = {"step": step, "pictures": scores.pictures_digest, "outcomes": outcomes}
+    write_json(
+        folder / RANKS, {"format": FORMAT, "base": stored.get("base"), "best" if step else "base": kept}
+    )
+
+
+def kept_scores(folder: Path, step: int) -> Scores | None:
+    kept = read_json(folder / RANKS).get("best" if step else "base")
+    if not kept or kept["step"] != step:
+        return None
+    outcomes = {task: Outcomes(*map(np.array, columns)) for task, columns in kept["outcomes"].items()}
+    return Scores(outcomes, kept["pictures"])
+
+
+def score_blends(model: OpenModel, validation: Validation, alphas: Iterable[float]) -> dict[float, Scores]:
+    """0 is the base model, and 1 the fine-tune."""
+    val, general, scores = validation.scored, open_general(model.config), {}
+    assert val
+    for note in (*val.notes, *(general.notes if general else ())):
+        console.warn(note)
+    met: list[Skip] = []
+    for alpha in dict.fromkeys(alphas):
+        with model.features(alpha, scored_samples(val, general)) as store:
+            scores[alpha] = Evaluator(model.config, store, validation, met.extend).score(val, general)
+        del store  # before the next blend is loaded
+    skipped = list(dict.fromkeys(met))  # each blend meets the same ones
+    for skip in skipped[:_NAMED_SKIPS]:
+        console.warn(f"Left out {skip.key} in {skip.source}: {skip.reason} ({len(skipped)} in all)")
+    return scores
+
+
+def picked_from(model: OpenModel, validation: Validation) -> int:
+    """How many steps the model was chosen among, if that was done on this data."""
+    if not (model.run and model.checkpoint and validation.scored):
+        return 1
+    state = model.checkpoint.state
+    if state.validation_fingerprint != validation.scored.fingerprint:
+        return 1
+    steps = {line["step"] for line in read_lines(model.run.path / METRICS) if "eval" in line} - {0}
+    return max(1, len(steps)) if state.step == model.run.header.get("best_step") else 1

@@ -1,0 +1,194 @@
+"""Copies and groups stay on one side, and a picture that was trained on is never scored."""
+
+import io
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import clipft
+import troubles
+from clipft.data import survey
+from clipft.data.copies import SIGNATURE, connected, find_copies, signature
+from clipft.data.datasets import open_datasets
+from clipft.data.loading.decode import thumbnails
+from support import ON_CPU, cli, lines, summary
+
+REAL = Path(__file__).parents[2] / "shared/data"
+FOLDER = ("model=tiny", "data=folder", "data.train=all", "train.batch_size=16", *ON_CPU)
+CHANGES = {
+    "smaller.jpg": lambda image: image.resize((40, 30)),
+    "larger.webp": lambda image: image.resize((150, 150)),
+    "mirrored.png": ImageOps.mirror,
+    "flipped.bmp": ImageOps.flip,
+    "grey.tif": ImageOps.grayscale,
+    "palette.gif": lambda image: image,
+}
+
+
+def picture(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+    return Image.fromarray(pixels).resize((64, 48), Image.Resampling.BICUBIC)
+
+
+def save(image, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+def three_sizes(count, seed=0):
+    """With random labels, so that there is nothing to learn."""
+    labels = random.Random(seed).choices(["cat", "dog", "owl", "bee"], k=count)
+    for number, label in enumerate(labels):
+        for side in (64, 48, 32):
+            save(picture([seed, number]).resize((side, side)), f"all/{label}/{number}-{side}.jpg")
+
+
+def sides(*words):
+    config = clipft.load_config(*words)
+    data = open_datasets(config.data, config.cache, config.seed)
+    return [[each.sample(slot) for slot in each.in_order()] for each in (data.train, data.val)]
+
+
+def originals(samples):
+    return {Path(sample.key).name.partition("-")[0] for sample in samples}
+
+
+def clusters_of(files):
+    signatures = np.frombuffer(b"".join(signature(*thumbnails(data)) for data in files), SIGNATURE)
+    return connected(len(signatures), find_copies(signatures))
+
+
+def test_every_kind_of_copy_is_joined_to_its_picture_and_to_no_other():
+    files = []
+    for number in range(40):
+        for name, change in {"own.png": lambda image: image, **CHANGES}.items():
+            kind = Image.registered_extensions()[Path(name).suffix]
+            change(picture(number)).save(file := io.BytesIO(), kind)
+            files.append(file.getvalue())
+    assert clusters_of(files).tolist() == np.arange(0, 280, 7).repeat(7).tolist()
+
+
+@pytest.mark.skipif(not REAL.is_dir(), reason="needs ../shared/data")
+@pytest.mark.parametrize("name", ["eurosat", "symbols"])
+def test_real_pictures_that_look_alike_stay_apart(name):
+    found = clusters_of(path.read_bytes() for path in (REAL / name).rglob("*.[jp][pn]g"))
+    assert (np.bincount(found)[found] > 1).mean() < 0.01
+
+
+def test_a_hold_out_keeps_copies_together_and_has_the_share_asked_for(monkeypatch):
+    three_sizes(50)
+    train, val = sides(*FOLDER, "data.val_fraction=0.2")
+    assert (len(train), len(val), len(originals(val))) == (120, 30, 10)
+    assert not originals(train) & originals(val)
+
+    decoded, decode = [], survey.thumbnails
+    monkeypatch.setattr(survey, "thumbnails", lambda data: decoded.append(data) or decode(data))
+    save(picture(99), "all/cat/99-64.jpg")
+    assert originals(sides(*FOLDER, "data.val_fraction=0.2", "seed=1")[1]) != originals(val)
+    assert len(decoded) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_class_is_on_both_sides_where_it_can_be(seed):
+    for label, count in {"cat": 100, "dog": 2, "owl": 1}.items():
+        for number in range(count):
+            save(picture([count, number]), f"all/{label}/{number}.png")
+    train, val = (
+        Counter(s.label for s in each) for each in sides(*FOLDER, "data.val_fraction=0.1", f"seed={seed}")
+    )
+    assert (val, train) == ({"cat": 9, "dog": 1}, {"cat": 91, "dog": 1, "owl": 1})
+
+
+def test_no_group_is_on_both_sides_and_intervals_count_groups():
+    for number in range(80):
+        save(picture(number), f"all/{'ab'[number % 2]}/patient{number // 8}-{number}.png")
+    words = (*FOLDER, "data.val_fraction=0.3", r"data.group_key=(patient\d+)")
+    train, val = sides(*words)
+    assert len(val) == 24 and not originals(train) & originals(val)
+    result = clipft.train(*words, "train.steps=1")
+    assert (result["after"]["images"], result["after"]["groups"]) == (24, 3)
+    low, high = result["change"]["interval"]
+    assert high - low > 0.7  # which 24 independent pictures could not give
+
+    save(picture(100), "val/a/patient1-100.png")
+    save(picture(101), "val/b/patient77-101.png")
+    assert originals(sides(*FOLDER, words[-1], "data.val=val")[1]) == {"patient77"}
+
+
+def test_validation_pictures_with_a_copy_are_left_out_and_counted(capsys):
+    for number in range(12):
+        save(picture(number), f"all/{'ab'[number % 2]}/{number}.png")
+    for number, (name, change) in enumerate(CHANGES.items()):
+        save(change(picture(number)), f"val/{'ab'[number % 2]}/{name}")
+    result = clipft.train(*FOLDER, "data.val=val")
+    assert (result["shared_pictures"], result["verdict"], result["after"]) == (6, None, None)
+    assert "There is no verdict. None of the 6 validation pictures" in capsys.readouterr().out
+
+    for number in range(20, 24):
+        save(picture(number), f"val/{'ab'[number % 2]}/{number}.png")
+    result = clipft.train(*FOLDER, "data.val=val")
+    assert (result["shared_pictures"], result["before"]["images"], result["after"]["images"]) == (6, 4, 4)
+
+
+def test_eval_and_resume_keep_to_the_pictures_that_the_run_held_out(capsys):
+    for number in range(40):
+        save(picture(number), f"all/{'ab'[number % 2]}/{number}.png")
+    words = (*FOLDER, "data.val_fraction=0.25")
+    held_out = {Path(sample.key).stem for sample in sides(*words)[1]}
+    after = clipft.train(*words, "train.steps=2", "run.dir=run")["after"]
+    assert after.items() <= clipft.evaluate("seed=5", ckpt="run").items()
+
+    for path in Path("all").glob("*/*.png"):
+        Image.open(path).resize((50, 40)).save(path.with_suffix(".jpg"))
+        path.unlink()
+    assert clipft.evaluate(ckpt="run")["images"] == 10
+    everything = clipft.evaluate("data.val=all", ckpt="run/model")
+    assert (everything["images"], everything["shared_pictures"]) == (10, 30)
+    result = clipft.resume("train.steps=5", "data.allow_changes=true", "log.keys=true", ckpt="run")
+    trained = {Path(key).stem for line in lines("run") for key in line.get("keys", ())}
+    assert len(trained) == 30 and not trained & held_out and result["verdict"]
+
+    result = clipft.train(*words[1:], "model.pretrained=run", "seed=7", "log.keys=true", "run.dir=next")
+    assert {Path(key).stem for line in lines("next") for key in line.get("keys", ())} >= trained
+    assert result["after"]["images"] >= 8 and not result["shared_pictures"]
+
+
+def test_a_run_with_no_validation_data_is_not_scored_on_its_training_data(capsys):
+    three_sizes(6)
+    assert cli("train", *FOLDER, "run.dir=run") == 0
+    assert cli("eval", "ckpt=run", "data.val=all") == 2
+    assert "None of the 18 validation pictures" in capsys.readouterr().err
+    shutil.move("all", "moved")
+    assert cli("eval", "ckpt=run", "data.val=moved") == 0
+    assert "may include pictures that the model has trained on" in capsys.readouterr().err
+
+
+def test_remote_training_shards_are_searched_for_copies_or_stop_for_a_choice(monkeypatch, capsys):
+    three_sizes(4)
+    assert cli("pack", "src=all", "out=shards", "data.workers=0") == 0
+    for number in range(2, 6):
+        save(picture([0, number]), f"val/{'ab'[number % 2]}/{number}.png")
+    words = (
+        "train",
+        *FOLDER,
+        "data=shards",
+        f"data.train=pipe:cat {Path.cwd()}/shards/000000.tar",
+        "data.val=val",
+        "train.steps=1",
+    )
+    assert cli(*words, "run.dir=run") == 0 and summary("run")["shared_pictures"] == 2
+    monkeypatch.setattr("clipft.data.holdout._MOST_UNCOUNTED_SHARDS", 0)
+    assert cli(*words) == 2 and "data.find_copies=false" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [clipft.train, clipft.fit])
+def test_random_labels_on_copies_are_not_learnt(command, monkeypatch):
+    troubles.shorten_fit(monkeypatch.setattr)
+    three_sizes(60)
+    result = command(*FOLDER, "data.val_fraction=0.3", "train.steps=60", "data.augment=false", "run.dir=run")
+    assert (result["verdict"], result["after"]["groups"]) == ("unclear", 18)
