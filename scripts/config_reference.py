@@ -1,20 +1,24 @@
-"""Write the key tables of docs/config.md from the schema. A test fails while the two differ."""
+"""Write the generated parts of docs/config.md and docs/commands.md. A test fails while they are stale."""
 
+import importlib
 import itertools
 import typing
+from collections.abc import Iterator
+from dataclasses import MISSING
 from pathlib import Path
 
+from clipft.cli import COMMANDS, parser_of
+from clipft.commands.call import CKPT_HELP
 from clipft.config.convert import walk
 from clipft.config.schema import Config
-from clipft.util.units import GIB, Bytes
+from clipft.util.units import GIB, MIB, Bytes
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
-HEADING = "## Keys\n"
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 def shown(default: object, hint: object) -> str:
     if hint is Bytes and isinstance(default, int):
-        return f"{default // GIB}GiB"
+        return f"{default // MIB}MiB" if default % GIB else f"{default // GIB}GiB"
     if default is None or isinstance(default, bool):
         return {None: "null", True: "true", False: "false"}[default]
     return "[]" if default == () else str(default)
@@ -29,26 +33,62 @@ def choices(hint: object) -> list[str]:
     )
 
 
-def page() -> str:
-    lines = [PAGE.read_text("utf-8").partition(HEADING)[0] + HEADING]
-    lines.append("A ✓ marks a key that a resume may change.")
+def key_tables() -> Iterator[str]:
+    yield "A ✓ marks a key that a resume may change."
     for group, keys in itertools.groupby(walk(Config), lambda key: key[0].rpartition(".")[0]):
-        lines += [
-            f"\n### {group or 'top level'}\n",
-            "| key | default | resume | meaning |",
-            "| --- | --- | --- | --- |",
-        ]
+        yield f"\n### {group or 'top level'}\n"
+        yield "| key | default | resume | meaning |"
+        yield "| --- | --- | --- | --- |"
         for name, field, hint in keys:
-            listed = ", ".join(f"`{choice}`" for choice in choices(hint))
-            meaning = field.metadata["doc"] + (
-                f" Takes {'a number, or ' * (int in typing.get_args(hint))}{listed}." if listed else ""
-            )
-            lines.append(
-                f"| `{name}` | `{shown(field.default, hint)}` | "
-                f"{'✓' * field.metadata['resumable']} | {meaning} |"
-            )
-    return "\n".join(lines) + "\n"
+            meaning, mark = field.metadata["doc"], "✓" if field.metadata["resumable"] else ""
+            if listed := ", ".join(f"`{choice}`" for choice in choices(hint)):
+                takes = f"a number, or {listed}" if int in typing.get_args(hint) else listed
+                meaning += f" Takes {takes}."
+            yield f"| `{name}` | `{shown(field.default, hint)}` | {mark} | {meaning} |"
+
+
+def command_sections() -> Iterator[str]:
+    yield "An argument that has a default is shown with it."
+    for name, summary in COMMANDS.items():
+        yield f"\n### {name}\n\n{summary}"
+        if arguments := list(arguments_of(name)):
+            yield "\n" + "\n".join(f"- {argument}" for argument in arguments)
+
+
+def arguments_of(name: str) -> Iterator[str]:
+    command = importlib.import_module(f"clipft.commands.{name}")
+    if hasattr(command, "WORDS"):
+        yield "`{} …`: The {}.".format(*command.WORDS)
+    for argument, field, hint in walk(command.Arguments) if hasattr(command, "Arguments") else ():
+        meaning = field.metadata["doc"]
+        if meaning == CKPT_HELP:
+            yield f"`{argument}`: [The model](#which-model-a-command-uses)."
+        elif field.default is MISSING:
+            yield f"`{argument}` (required): {meaning}"
+        elif field.default in (None, ()):
+            yield f"`{argument}`: {meaning}"
+        else:
+            yield f"`{argument}={shown(field.default, hint)}`: {meaning}"
+    for flag in parser_of(name, command)._actions:
+        if flag.dest == "json":
+            yield "`--json`"
+        elif flag.dest not in ("help", "words", "config_dir"):
+            typed = " ".join([flag.option_strings[0], *(flag.choices or ())])
+            yield f"`{typed}`: {str(flag.help).capitalize()}."
+
+
+def pages() -> dict[Path, str]:
+    """Each page keeps what stands above its heading."""
+    generated = {
+        DOCS / "config.md": ("## Keys\n", key_tables()),
+        DOCS / "commands.md": ("## Arguments\n", command_sections()),
+    }
+    return {
+        path: "\n".join([path.read_text("utf-8").partition(heading)[0] + heading, *lines]) + "\n"
+        for path, (heading, lines) in generated.items()
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
