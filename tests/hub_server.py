@@ -18,7 +18,7 @@ class HubServer(ThreadingHTTPServer):
     def __init__(self, repos=None, lists_trees=True):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.private, self.downloaded = repos or {}, {}, []
-        self.lists_trees = lists_trees
+        self.lists_trees, self.refusals = lists_trees, {}  # by repository: an error's code and its message
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {
             "HF_ENDPOINT": self.url,
@@ -62,13 +62,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         api = re.fullmatch(r"/api/\w+/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path)
         file = re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)", path)
         repo, action, revision = (api or file).groups()[:3] if api or file else (None,) * 3
-        commit, files = self.server.find(repo, revision or "main")
+        commit, files = self.server.find(repo, unquote(revision or "main"))
+        name = file and unquote(file[4])
         if files is None:
             self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
+        elif file and repo in self.server.refusals:
+            code, message = self.server.refusals[repo]
+            self.reply({"error": message}, 403, X_Error_Code=code, X_Error_Message=message)
         elif action == "tree" and not self.server.lists_trees:
             self.reply({}, 404)
         elif action == "tree":
@@ -80,9 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(
                 {"id": repo, "sha": commit, "private": self.server.private.get(repo), "siblings": siblings}
             )
-        elif file[4] in files:
-            self.server.downloaded += [file[4]] * (self.command == "GET")
-            self.reply(files[file[4]], X_Repo_Commit=commit, ETag=f'"{_sha(files[file[4]])}"')
+        elif name in files:
+            if self.command == "GET":
+                self.server.downloaded.append(name)
+            self.reply(files[name], X_Repo_Commit=commit, ETag=f'"{_sha(files[name])}"')
         else:
             self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 

@@ -36,7 +36,7 @@ WRONG = [
     [],
     ["a tram"],
 ]
-DATA = ("model=tiny", "data=table", "data.train=pairs.jsonl", "data.multi_label=true", *ON_CPU)
+DATA = ("model=tiny", "data=table", "data.train=pairs.jsonl", *ON_CPU)
 # With these, the first update is the gradient itself.
 ONE_STEP = ("train.steps=1", "optim=sgd", "optim.lr=1", "optim.warmup=0", "optim.weight_decay=0")
 PLAIN = (*DATA, *ONE_STEP, "optim.clip_norm=null", "data.augment=false", "train.batch_size=5")

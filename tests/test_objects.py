@@ -18,15 +18,16 @@ import clipft
 import processes
 import troubles
 from clipft.config.schema import CacheConfig, DataConfig
+from clipft.data.choice import TRAINING
 from clipft.data.datasets import open_dataset
+from clipft.data.tools.spool import spool
 from clipft.training.step import TrainStep
 from data.kit import encoded, noise, samples, write
-from data.layouts import as_parquet
-from hub_server import HubServer
 from support import ON_CPU, assert_same_run, lines, summary
 
 RUN = ("model=tiny", *ON_CPU, "train.batch_size=4", "train.steps=4")
 IMAGES, CAPTIONS = [noise(n, (40, 32)) for n in range(6)], [f"tile number {n}" for n in range(6)]
+VAL = [(noise(f"val {n}", (40, 32)), CAPTIONS[n]) for n in range(3)]
 
 
 def files():
@@ -88,7 +89,7 @@ KINDS = {
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
-    return clipft.train(*RUN, f"run.dir={run}", data=paired(IMAGES), val=paired(IMAGES)[:3])["run_dir"]
+    return clipft.train(*RUN, f"run.dir={run}", data=paired(IMAGES), val=VAL)["run_dir"]
 
 
 def stored(run, name="train"):
@@ -96,17 +97,28 @@ def stored(run, name="train"):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_trains_alike_and_resumes_in_another_process(kind, unbroken, monkeypatch):
+def test_each_kind_is_stored_alike(kind, unbroken):
+    spool(KINDS[kind](), Path("run/own-data/train").absolute(), DataConfig(), TRAINING)
+    shutil.rmtree("files", ignore_errors=True)
+    found = stored(Path("run").absolute())
+    assert [Image.open(io.BytesIO(each.picture.read())).tobytes() for each in found] == [
+        i.tobytes() for i in IMAGES
+    ]
+    assert [(each.key, each.captions) for each in found] == [
+        (each.key, each.captions) for each in stored(unbroken)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["one file", "splits"])
+def test_a_run_resumes_in_another_process_without_its_objects(kind, unbroken, monkeypatch):
     monkeypatch.setattr(TrainStep, "__call__", TrainStep.__call__)  # put back afterwards
     troubles.at_step(2, troubles.send_self, signal.SIGINT)
     with pytest.raises(clipft.Interrupted):
-        clipft.train(*RUN, "run.dir=run", data=KINDS[kind](), val=paired(IMAGES)[:3])
+        clipft.train(*RUN, "run.dir=run", data=KINDS[kind](), val=VAL)
     shutil.rmtree("files", ignore_errors=True)
     Path("run").rename("moved")
     process = processes.command("resume", "ckpt=moved")
     assert process.wait() == 0, process.output
-    pixels = [Image.open(io.BytesIO(sample.picture.read())).tobytes() for sample in stored("moved")]
-    assert pixels == [image.tobytes() for image in IMAGES]
     assert_same_run("moved", unbroken)
     assert summary("moved")["after"] == summary(unbroken)["after"]
 
@@ -198,19 +210,3 @@ def test_a_resume_into_a_new_folder_takes_the_data_along(unbroken):
     clipft.resume("train.steps=5", "run.dir=new", ckpt="old")
     shutil.rmtree("old")
     assert clipft.resume("train.steps=6", ckpt="new")["steps"] == 6
-
-
-def test_a_data_set_on_the_hub_works_by_name_and_only_its_split_is_fetched():
-    rows = [{"image": {"bytes": encoded(image)}, "text": caption} for image, caption in paired(IMAGES)]
-    parts = {"train": rows[:4], "validation": rows[4:], "test": rows[:1]}
-    tables = {f"data/{name}-00000-of-00001.parquet": as_parquet(part) for name, part in parts.items()}
-    folder = {f"{n}.png": encoded(image) for n, image in enumerate(IMAGES)}
-    folder["metadata.csv"] = "".join(
-        ["file_name,text\n", *(f"{n}.png,tile {n}\n" for n in range(6))]
-    ).encode()
-    words = "data=hub", "data.train=[me/tiles,me/loose]", "data.val=me/tiles", "train.batch_size=16"
-    with HubServer({"me/tiles@main": tables, "me/loose@main": folder}) as hub:
-        process = processes.fresh("train", *RUN, *words, "train.steps=1", "run.dir=run", env=hub.environment)
-    assert process.returncode == 0, process.stderr
-    assert (summary("run")["samples"], summary("run")["shared_pictures"]) == (10, 2)  # me/loose has all six
-    assert not [name for name in hub.downloaded if "test" in name]

@@ -27,9 +27,9 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.caption_bank import check_negatives
+    from clipft.data.choice import Role
     from clipft.data.datasets import open_dataset
     from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.sources.choice import Role
     from clipft.data.tools.pack import SKIPPED, PackOptions, pack
     from clipft.data.tools.scan import scan_workers
     from clipft.util.locations import absolute_locations, is_remote, local_path
@@ -55,19 +55,17 @@ def run(call: Call) -> None:
         config.seed,
         scan_workers(data),
         arguments.overwrite,
-        data.multi_label,
     )
     summary = pack(dataset, out, options, config.cache)
     size = format_bytes(sum(shard.size or 0 for shard in summary.shards.values()))
-    shards = f"{len(summary.shards):,} shard{'s' * (len(summary.shards) > 1)}"
+    shards = f"{len(summary.shards):,} shards" if len(summary.shards) > 1 else "1 shard"
     console.say(f"Kept {summary.samples:,} samples, in {shards} of {size} in all, in {out}.")
     if summary.shrunk or summary.converted:
         console.say(
             f"Shrank {summary.shrunk:,} images, and converted {summary.converted:,} more to upright RGB."
         )
-    needed = " data.negative_key=negatives" * bool(data.negative_key)
-    if needed := needed + " data.multi_label=true" * data.multi_label:
-        console.say(f"To use all that they hold, train with{needed}.")
+    if data.negative_key:
+        console.say("To use their wrong captions, train with data.negative_key=negatives.")
     if left_out := summary.skipped.counts.total():
         console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{summary.skipped.describe()}")
     else:

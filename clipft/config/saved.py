@@ -21,10 +21,10 @@ _READING_KEYS = frozenset(name for name, _, _ in walk(Config) if name.startswith
 
 
 def from_saved(plain: Any) -> Config:
-    """A config that does not name its reader was saved before there were two."""
-    config = from_plain(Config, plain)
-    is_named = "reader_version" in plain.get("data", {})
-    return config if is_named else replaced(config, {"data.reader_version": 1})
+    """`data.reader_version` is no longer a key. `Catalog.of` takes it from the stored config."""
+    if isinstance(plain, dict) and isinstance(data := plain.get("data"), dict):
+        plain = plain | {"data": {name: value for name, value in data.items() if name != "reader_version"}}
+    return from_plain(Config, plain)
 
 
 def for_resume(saved: Config, withheld: list[str], overrides: Overrides) -> Config:
@@ -55,7 +55,7 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
     changes = dict(overrides.touched)
     if changes.get("data.val"):
         changes.setdefault("data.val_fraction", 0.0)
-        changes.setdefault("data.reader_version", Config().data.reader_version)
+        changes.setdefault("data.multi_label", saved.data.multi_label or None)  # false was once the default
     if changes.get("data.val_fraction"):
         changes.setdefault("data.val", ())
     config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
@@ -72,8 +72,10 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
 def is_same_training(saved: Config, config: Config) -> bool:
     if saved.optim.min_warmup_steps is None:  # saved before this key existed; its state holds its warm-up
         saved = replaced(saved, {"optim.min_warmup_steps": config.optim.min_warmup_steps})
-    keys = (key for key, _, _ in walk(Config) if key != "data.reader_version")
-    return not any(_alters_training(key, saved, config) for key in keys)
+    for key in ("data.multi_label", "data.val_fraction"):  # their defaults were false and 0
+        if not lookup(saved, key) and lookup(config, key) is None:
+            saved = replaced(saved, {key: None})
+    return not any(_alters_training(key, saved, config) for key, _, _ in walk(Config))
 
 
 def to_saved(config: Config) -> tuple[dict[str, Any], list[str]]:

@@ -123,16 +123,18 @@ class DataConfig:
     )
     caption_lines: Literal["each", "first", "whole"] | None = key(
         None,
-        "Whether `each` line of a caption is a caption of its own, or only the `first` counts. By default "
-        "the lines are joined, as with `whole`, and there is a warning.",
+        "Whether `each` line of a caption is a caption of its own, only the `first` counts, or the `whole` "
+        "is joined. By default it is joined, but if most caption files have several lines, you must choose.",
     )
     label_key: str | None = key(
         None,
         "The column, shard member or JSON field that holds a class label. `folder` takes the names of the "
         "images' folders.",
     )
-    multi_label: bool = key(
-        False, "Use all the labels of a picture, and not only the first. One cell can list several."
+    multi_label: bool | None = key(
+        None,
+        "By default all the labels in a list or in repeated rows count. `true` also splits a cell at a bar, "
+        "a semicolon or a comma. `false` keeps only a picture's first label.",
     )
     negative_key: str | None = key(
         None, "The column, shard member or JSON field that holds wrong captions for each picture."
@@ -175,14 +177,6 @@ class DataConfig:
     allow_changes: bool = key(
         False, "Resume although the data has changed. It holds for one launch.", resumable=True
     )
-    reader_version: int = key(
-        2, "The version of the rules for reading data. A run keeps its own.", at_least=1, at_most=2
-    )
-
-    @property
-    def is_version_1(self) -> bool:
-        """What this switches off would change the samples of a run that has already begun."""
-        return self.reader_version == 1
 
 
 @dataclass(frozen=True)

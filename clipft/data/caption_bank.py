@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clipft.config.schema import Config
 from clipft.data.loading.decode import image_id
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import BadSample, Sample
@@ -41,7 +42,29 @@ class CaptionBank:
             ):  # in version 1, it covers only a part of the file
                 with contextlib.suppress(BadSample):
                     of_copies[image_id(sample.picture.read())] += own
+        rows |= dict.fromkeys(_class_prompts(dataset), 0)
         return cls(list(rows), dict(of_copies), most_negatives)
+
+
+def needs_bank(config: Config, dataset: Dataset) -> bool:
+    """Whether a batch has more right or wrong captions than its own pairs."""
+    data = config.data
+    if config.loss.extra_captions or data.negative_key or data.multi_label is not None:
+        return bool(config.loss.extra_captions or data.negative_key or data.multi_label)
+    if any(part.remote for part in dataset.parts) and any(
+        sample.labels for sample in dataset.typical_samples(100)
+    ):
+        return True  # any shard that is yet to come may have a picture with several
+    return any(part.has_several_labels for part in dataset.parts)
+
+
+def _class_prompts(dataset: Dataset) -> Iterator[str]:
+    """Of the classes that may be too rare to be among the first samples."""
+    for source in dataset.sources_read if (dataset.size or 0) > SAMPLES_READ else ():
+        if not (source.findings.counts["one line"] or source.findings.counts["several lines"]):
+            for label in source.classes:
+                with contextlib.suppress(BadSample):
+                    yield dataset.labeller.template.replace("{}", dataset.labeller.name(label))
 
 
 def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:

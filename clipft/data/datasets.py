@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from clipft.config.schema import CacheConfig, Config, DataConfig
+from clipft.data.catalog import Catalog
+from clipft.data.choice import TRAINING, VALIDATION, Role
 from clipft.data.holdout import History, Validation, hold_out, without_copies
+from clipft.data.layouts.files import DESCRIPTIONS, form_of
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.mixture import Mixture
 from clipft.data.order.split import Sources, sample_pictures
-from clipft.data.sources import detect
-from clipft.data.sources.captions import is_class_number
-from clipft.data.sources.choice import TRAINING, VALIDATION, Role
-from clipft.data.sources.demo import DemoPart
-from clipft.data.sources.folder import open_pictures
-from clipft.data.sources.labels import Labeller
+from clipft.data.readers.cells import is_class_number
+from clipft.data.readers.demo import DemoPart
+from clipft.data.readers.folder import open_pictures
+from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Part, Source
-from clipft.errors import DataError
+from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
 
 MAX_NOTES = 12
@@ -28,6 +29,7 @@ class Datasets:
     validation: Validation
     sources: Sources = field(default_factory=list)  # what `train` is made of
     reading: Sequence[str] = ()  # the lines that told the user how they were read
+    catalog: Catalog = field(default_factory=Catalog)
 
     @property
     def val(self) -> Dataset | None:
@@ -35,9 +37,14 @@ class Datasets:
 
 
 def open_datasets(
-    data: DataConfig, cache: CacheConfig, seed: int, history: History | None = None
+    data: DataConfig,
+    cache: CacheConfig,
+    seed: int,
+    history: History | None = None,
+    catalog: Catalog | None = None,
 ) -> Datasets:
-    sources = _open_training(data, cache)
+    catalog = catalog or Catalog()
+    sources = _open_training(data, cache, catalog)
     parts_by_source = [source.parts for source in sources]
     if _holds_out_images(data):
         parts_by_source, validation = hold_out(parts_by_source, data, cache, seed, history)
@@ -45,10 +52,10 @@ def open_datasets(
         parts_by_source = _sampled(parts_by_source, data.max_pictures, data.weights, seed)
     train = _with_notes(combine(parts_by_source, data, data.weights), sources)
     if not _holds_out_images(data):
-        validation = without_copies(_open_val(data, cache), train.parts, data, cache, history)
+        validation = without_copies(_open_val(data, cache, catalog), train.parts, data, cache, history)
     if data.max_pictures:
         train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
-    return Datasets(train, validation, parts_by_source)
+    return Datasets(train, validation, parts_by_source, catalog=catalog)
 
 
 def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
@@ -57,23 +64,29 @@ def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -
     return _collect([part for parts in sources for part in parts], data)
 
 
-def open_validation(data: DataConfig, cache: CacheConfig, seed: int, history: History | None) -> Validation:
+def open_validation(
+    data: DataConfig, cache: CacheConfig, seed: int, history: History | None, catalog: Catalog
+) -> Validation:
     """To score a stored model, which has trained on the pictures of `history`."""
     if _holds_out_images(data):
-        return open_datasets(data, cache, seed, history).validation
-    return without_copies(_open_val(data, cache), [], data, cache, history)
+        return open_datasets(data, cache, seed, history, catalog).validation
+    return without_copies(_open_val(data, cache, catalog), [], data, cache, history)
 
 
-def _open_val(data: DataConfig, cache: CacheConfig) -> Dataset | None:
+def _open_val(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> Dataset | None:
     locations = data.val or ((DEMO,) if data.kind == "demo" else ())
-    return open_dataset(locations, data, cache, VALIDATION) if locations else None
+    return open_dataset(locations, data, cache, VALIDATION, catalog) if locations else None
 
 
 def open_dataset(
-    locations: tuple[str, ...], data: DataConfig, cache: CacheConfig, role: Role = TRAINING
+    locations: tuple[str, ...],
+    data: DataConfig,
+    cache: CacheConfig,
+    role: Role = TRAINING,
+    catalog: Catalog | None = None,
 ) -> Dataset:
     """One dataset from all the locations, each of which may be shards, a table or a folder."""
-    sources = [detect.open_location(location, data, cache, role) for location in locations]
+    sources = (catalog or Catalog()).open(locations, data, cache, role)
     return _with_notes(_collect([part for source in sources for part in source.parts], data), sources)
 
 
@@ -96,14 +109,14 @@ def _holds_out_images(data: DataConfig) -> bool:
     return bool(data.val_fraction) and not data.val
 
 
-def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
+def _open_training(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> list[Source]:
     if data.kind == "demo":
         if data.train:
-            kind = detect.form_of(data.train[0], data.kind)
+            kind = form_of(data.train[0], data.kind)
             raise DataError(f"data=demo makes its own pictures. To train on data.train, use data={kind}.")
         return [Source([DemoPart(held_out=False)], description="generated pictures")]
     if not (locations := data.train):
-        raise DataError(f"data={data.kind} needs data.train=PATH, naming {detect.DESCRIPTIONS[data.kind]}.")
+        raise DataError(f"data={data.kind} needs data.train=PATH, naming {DESCRIPTIONS[data.kind]}.")
     if locations == (local_path(DEFAULT_SHARDS),) and not os.path.exists(locations[0]):
         raise DataError(
             f"There is no ./{DEFAULT_SHARDS}/ folder here. Name the data with data.train=…, write shards "
@@ -114,15 +127,15 @@ def _open_training(data: DataConfig, cache: CacheConfig) -> list[Source]:
             f"data.weights has {len(data.weights)} entries and data.train has {len(locations)}. "
             "Give one weight for each."
         )
-    forms = [detect.form_of(location, data.kind) for location in locations]
+    forms = [form_of(location, data.kind) for location in locations]
     # A folder that holds tables can be called either.
     is_either = os.path.isdir(locations[0]) and {data.kind, forms[0]} == {"table", "folder"}
     if data.kind not in forms and not is_either and not locations[0].startswith(HUB_DATA):
         raise DataError(
-            f"{redact(locations[0])} is {detect.DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
+            f"{redact(locations[0])} is {DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
             f"read. Use data={forms[0]}."
         )
-    return [detect.open_location(location, data, cache, TRAINING) for location in locations]
+    return catalog.open(locations, data, cache, TRAINING)
 
 
 def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:
@@ -157,7 +170,17 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     return dataset
 
 
-def open_general(config: Config) -> Dataset | None:
+def open_general(config: Config, asks: bool = True) -> Dataset | None:
     """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
-    data, role = DataConfig(reader_version=config.data.reader_version), Role("eval.general", False)
-    return open_dataset(config.eval.general, data, config.cache, role) if config.eval.general else None
+    if not (locations := config.eval.general):
+        return None
+    try:
+        return open_dataset(
+            locations, DataConfig(), config.cache, Role("eval.general", False), Catalog(asks=asks)
+        )
+    except AmbiguousData as error:
+        choices = " or ".join(" ".join(words) for _, words in error.readings)
+        raise DataError(
+            f"{error.question}\nThe data keys do not apply to eval.general. Write it as shards with "
+            f"`clipft pack` and {choices}."
+        ) from None

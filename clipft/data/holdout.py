@@ -14,7 +14,7 @@ from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.io_errors import caching
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.split import Sources, split_by_cluster, split_by_digest
-from clipft.data.sources.labels import Labeller
+from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Part, Selection
 from clipft.data.survey import ROW, clusters, survey
 from clipft.errors import AmbiguousData, DataError

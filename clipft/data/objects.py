@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from clipft.data.images import as_viewed
+from clipft.data.readers.cells import Row, is_url
+from clipft.data.readers.paths import ImageRoot
 from clipft.data.sample import BadSample, ImageFile
-from clipft.data.sources.cells import Row, is_url
-from clipft.data.sources.image_paths import ImageRoot
 from clipft.errors import DataError, first_line
 
 

@@ -69,11 +69,9 @@ def kept_of(caption: str, inputs: Preprocessing) -> int:
 def _description(
     title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None
 ) -> Iterator[str]:
-    size = (
-        f"{dataset.size:,} sample{'s' * (dataset.size > 1)}"
-        if dataset.size
-        else "an unstated number of samples"
-    )
+    size = "an unstated number of samples"
+    if dataset.size:
+        size = f"{dataset.size:,} samples" if dataset.size > 1 else "1 sample"
     places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
     yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
     findings = [source.findings for source in dataset.sources_read]
@@ -82,13 +80,14 @@ def _description(
     if len(facts) > _MOST_LINES:
         yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"
     if passed := [f"{count:,} {what}" for each in findings for what, count in each.passed_over.items()]:
-        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}{', and more' * (len(passed) > _MOST_LINES)}"
-    distinct = {
-        sample.captions[0]: sample for sample in reversed(samples) if sample.captions and not sample.problem
-    }
-    for sample in [
-        sample for sample in samples if sample.captions and distinct.get(sample.captions[0]) is sample
-    ][:_PAIRS_SHOWN]:
+        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}" + (
+            ", and more" if passed[_MOST_LINES:] else ""
+        )
+    firsts: dict[str, Sample] = {}
+    for sample in samples:
+        if sample.captions and not sample.problem:
+            firsts.setdefault(sample.captions[0], sample)
+    for sample in list(firsts.values())[:_PAIRS_SHOWN]:
         yield f"  {sample.key}: {_as_seen(sample, inputs)}"
 
 
@@ -97,7 +96,7 @@ def _as_seen(sample: Sample, inputs: Preprocessing | None) -> str:
     seen = caption[: kept_of(caption, inputs)] if inputs else caption
     half = _LONGEST_SHOWN // 2
     text = seen if len(seen) <= _LONGEST_SHOWN else f"{seen[:half]} … {seen[-half:]}"
-    return f'"{text}"' + " (cut here)" * (seen != caption) + f" and {more} more" * bool(more)
+    return f'"{text}"' + (" (cut here)" if seen != caption else "") + (f" and {more} more" if more else "")
 
 
 def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None) -> Iterator[str]:

@@ -16,9 +16,6 @@ MAX_PIXELS = 200_000_000
 MAX_IMAGE_BYTES = 256 * MIB
 MAX_TEXT_BYTES = MIB  # a caption file, a JSON member, or one line of a table
 MAX_CAPTION_CHARACTERS = 20_000
-# A table past one of these is refused.
-MAX_CELL_BYTES = 16 * MIB
-MAX_NESTING = 100
 
 _PROBE_BYTES = 1024
 
@@ -39,7 +36,7 @@ class Sample:
     captions: tuple[str, ...] = ()
     label: str | None = None
     problem: str | None = None  # why it is skipped, if indexing found a reason
-    extras: Mapping[str, Any] = field(default_factory=dict)  # passed on unchanged to `Batch.extras`
+    extras: Mapping[str, Any] = field(default_factory=dict)  # `labels`, `negatives` and `group`
     digest: int = 0  # of the picture, where an index holds one; see `picture_digest`
 
     @property
@@ -98,7 +95,7 @@ def size_problem(size: int) -> str | None:
 
 
 def picture_digest(file: IO[bytes], offset: int, size: int, is_probe: bool) -> int:
-    """A hash of a picture's bytes. The probe of version 1 covers only the start, the middle and the end."""
+    """A hash of a picture's bytes. A probe, which manifests hold, covers its start, middle and end."""
     digest = xxhash.xxh3_64(seed=size)
     spans = [(start, min(MIB, size - start)) for start in range(0, min(size, MAX_IMAGE_BYTES), MIB)]
     if (is_probe and size > 4 * _PROBE_BYTES) or size > MAX_IMAGE_BYTES:

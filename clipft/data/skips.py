@@ -38,9 +38,9 @@ def check_skipped(
     if not _exceeded(skipped, seen, size, max_skipped):
         return
     examples = "".join(f"\n  {skip.key} in {skip.source}: {skip.reason}" for skip in latest[-3:])
-    fix = "Mend the data, and resume with data.allow_changes=true" + ", or raise data.max_skipped" * (
-        skipped < seen
-    )
+    fix = "Mend the data, and resume with data.allow_changes=true"
+    if skipped < seen:
+        fix += ", or raise data.max_skipped"
     raise DataError(
         f"{skipped:,} of the {seen:,} samples read so far were left out; data.max_skipped is {max_skipped:g}."
         f"{examples}\n{fix}. `clipft inspect` lists the bad samples."

@@ -12,8 +12,8 @@ from clipft.data.copies import SIGNATURE, connected, find_copies, signature
 from clipft.data.io_errors import caching
 from clipft.data.loading.decode import thumbnails
 from clipft.data.order.dataset import Collection, Slot
+from clipft.data.readers.labels import Labeller, class_of
 from clipft.data.sample import Sample
-from clipft.data.sources.labels import Labeller
 from clipft.data.storage.part import Part
 from clipft.data.tools.scan import scan_pictures, scan_workers
 from clipft.errors import DataError
@@ -85,7 +85,7 @@ def clusters(rows: np.ndarray) -> np.ndarray:
 
 def _row(sample: Sample) -> bytes:
     digest = 0 if sample.problem else sample.digest or draw(sample.key)  # generated pictures have none
-    hashes = (draw(name) if name else 0 for name in (sample.group, (sample.label or "").casefold()))
+    hashes = (draw(name) if name else 0 for name in (sample.group, class_of(sample.label or "")))
     return np.array([digest, *hashes], "<u8").tobytes().ljust(ROW.itemsize, b"\0")
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.order.dataset import Collection, Dataset
-from clipft.data.sources.demo import DemoPart
-from clipft.data.sources.labels import Labeller
+from clipft.data.readers.demo import DemoPart
+from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Selection
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError
 from clipft.fitting.costs import UNRELATED_PICTURES

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, used_tokens
+from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used_tokens
 from clipft.data.datasets import Datasets, open_general
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError
@@ -125,9 +125,9 @@ def measure(
             f"{activations.embedding_size}. The full size always trains too."
         )
     captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
-    general = open_general(config) if datasets else None
+    general = open_general(config, datasets.catalog.asks) if datasets else None
     bank = None
-    if datasets and (config.loss.extra_captions or config.data.negative_key or config.data.multi_label):
+    if datasets and needs_bank(config, datasets.train):
         bank = CaptionBank.of(datasets.train, config.seed)
     source.preprocessing.tokenize(captions)
     allocator.trim()

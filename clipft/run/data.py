@@ -1,12 +1,14 @@
 """Open a run's data with its own split, refuse what cannot work with it, and say how it was read."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
 from clipft.config.schema import Config
 from clipft.data.caption_bank import check_negatives
+from clipft.data.catalog import Catalog
 from clipft.data.datasets import Datasets, open_datasets, open_validation
 from clipft.data.holdout import PICTURES, History, Validation, record_training
 from clipft.data.reading import refuse_idle_keys, show_reading
@@ -45,29 +47,44 @@ def open_data(launch: Launch) -> Datasets:
 
 def open_scored(model: OpenModel) -> Validation:
     """The validation data, without the pictures that the model has trained on."""
-    config, pictures = model.config, None
+    config, pictures, catalog = model.config, None, Catalog()
     if model.run or model.checkpoint:
-        pictures = _pictures_of(Origin(model.run, model.checkpoint), config)
+        origin = _with_checkpoint(Origin(model.run, model.checkpoint))
+        pictures, catalog = _pictures_of(origin, config), _catalog_of(origin, config)
+        if config.data.val != last_launched(origin)[0].data.val:  # so no earlier release has read it
+            catalog = Catalog(spellings=catalog.spellings)
     if config.data.val_fraction and not pictures and (model.run or model.checkpoint):
         raise DataError("The pictures that this run held out are not known. Name some with data.val=….")
-    return open_validation(config.data, config.cache, config.seed, History(pictures))
+    return open_validation(config.data, config.cache, config.seed, History(pictures), catalog)
 
 
 def _as_begun(config: Config, origin: Origin) -> Datasets:
     """A lone checkpoint and a run of an earlier release have no record. The fingerprint tells the split."""
-    data, cache, seed = config.data, config.cache, config.seed
+    opened = partial(
+        open_datasets, config.data, config.cache, config.seed, catalog=_catalog_of(origin, config)
+    )
     if origin.run and (record := origin.run.path / PICTURES).is_file():
-        return open_datasets(data, cache, seed, History(record))
-    if not data.val_fraction:
-        return open_datasets(data, cache, seed)
-    by_digest = open_datasets(data, cache, seed, History(is_by_digest=True))
+        return opened(History(record))
+    if not config.data.val_fraction:
+        return opened()
+    by_digest = opened(History(is_by_digest=True))
     if not origin.checkpoint or by_digest.train.fingerprint == origin.checkpoint.state.data_fingerprint:
         return by_digest
-    if (
-        anew := open_datasets(data, cache, seed)
-    ).train.fingerprint == origin.checkpoint.state.data_fingerprint:
+    if (anew := opened()).train.fingerprint == origin.checkpoint.state.data_fingerprint:
         return anew
     return replace(by_digest, validation=Validation())  # any of its pictures may have been trained on
+
+
+def _catalog_of(origin: Origin, config: Config) -> Catalog:
+    stored = origin.checkpoint.state.catalog if origin.checkpoint else {}
+    catalog = Catalog.of(stored, origin.saved_config()[0])
+    return replace(catalog, layouts={}, packed={}) if config.data.allow_changes else catalog
+
+
+def _with_checkpoint(origin: Origin) -> Origin:
+    if origin.run and not origin.checkpoint:
+        return Origin(origin.run, next(reversed(origin.run.checkpoints().values()), None))
+    return origin
 
 
 def _pictures_of(origin: Origin, config: Config) -> Path | None:
@@ -76,8 +93,7 @@ def _pictures_of(origin: Origin, config: Config) -> Path | None:
         return record
     if not (config.data.val or config.data.val_fraction):
         return None
-    if origin.run and not origin.checkpoint:
-        origin = Origin(origin.run, next(reversed(origin.run.checkpoints().values()), None))
+    origin = _with_checkpoint(origin)
     try:
         begun, withheld = last_launched(origin)
         if begun.data.kind == "demo" and not begun.data.val_fraction:
@@ -90,7 +106,9 @@ def _pictures_of(origin: Origin, config: Config) -> Path | None:
         if data.validation.pictures:
             return data.validation.pictures
         if own.val_fraction:
-            data = open_datasets(replace(own, val_fraction=None), config.cache, begun.seed)
+            data = open_datasets(
+                replace(own, val_fraction=None), config.cache, begun.seed, catalog=data.catalog
+            )
         return record_training(data.train.parts, own, config.cache)
     except ClipftError as error:
         console.warn(

@@ -47,6 +47,7 @@ def starting_state(launch: Launch, data: Datasets) -> RunState:
         state,
         config=plain,
         withheld=withheld,
+        catalog=data.catalog.stored(),
         total_steps=total,
         precision=precision,
         validation_fingerprint=val.fingerprint if val else state.validation_fingerprint,

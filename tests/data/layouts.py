@@ -356,3 +356,82 @@ def questions_and_answers(train, _):
             {"image": path, "texts": [{"user": "What?", "assistant": text}, later]} for path, text in rows
         ),
     )
+
+
+DOUBTFUL = {}  # layouts that the releases read one way in silence, and that now stop for a choice
+
+
+def doubtful(writer):
+    DOUBTFUL[writer.__name__] = writer
+    return writer
+
+
+def class_folders(pairs, names=("cat", "dog"), root="set/images"):
+    return [put(f"{root}/{names[n % 2]}/{n}.jpg", image) for n, (image, _) in enumerate(pairs)]
+
+
+@doubtful
+def a_stray_table_of_a_few_pictures(train, _):
+    put(
+        "predictions.csv",
+        as_csv(("image", "label"), [(p, Path(p).parent.name) for p in class_folders(train)[:2]]),
+    )
+    return "set/images"
+
+
+@doubtful
+def a_table_that_contradicts_the_folders(train, _):
+    rows = [(path, ("cat", "dog")[number > 3]) for number, path in enumerate(class_folders(train))]
+    put("predictions.csv", as_csv(("image", "label"), rows))
+    return "set/images"
+
+
+@doubtful
+def names_above_the_table_and_below_it(train, test):
+    stored(train[::-1], "set/{}.jpg")
+    return put("set/own/t.csv", as_csv(("image", "caption"), stored_in("set/own/images", train)))
+
+
+@doubtful
+def names_in_two_folders_beside_the_table(train, test):
+    stored(test, "set/other/{}.jpg")
+    return put("set/t.csv", as_csv(("image", "caption"), stored_in("set/pictures", train)))
+
+
+@doubtful
+def a_caption_on_each_line(train, _):
+    for path, text in stored(train, "set/{}.jpg"):
+        put(path.replace(".jpg", ".txt"), f"{text}\nanother {text}\n")
+    return "set"
+
+
+@doubtful
+def a_bar_in_a_label(train, _):
+    rows = [(name, ("red", "red|round")[n % 2]) for n, (name, _) in enumerate(stored_in("set", train))]
+    return put("set/t.csv", as_csv(("image", "label"), rows))
+
+
+@doubtful
+def captions_in_a_parallel_folder(train, _):
+    for path, (_, text) in zip(class_folders(train), train, strict=True):
+        put(path.replace("images", "text").replace(".jpg", ".txt"), text)
+    return "set"
+
+
+@doubtful
+def a_list_of_the_test_pictures(train, _):
+    put("set/held_out.txt", "\n".join(path.removeprefix("set/") for path in class_folders(train)[:3]))
+    return "set"
+
+
+@doubtful
+def folders_that_are_no_classes(train, _):
+    class_folders(train, ("part0", "part1"))
+    return "set"
+
+
+@doubtful
+def a_split_among_the_classes(train, test):
+    class_folders(train, root="set")
+    class_folders(test, root="set/test")
+    return "set"

@@ -45,16 +45,15 @@ def test_every_spelling_gives_the_same_annotations_and_survives_a_pack(tmp_path,
     assert annotations(path, cache, multi_label=True, negative_key=key) == EXPECTED
     words = "data.multi_label=true", f"data.negative_key={key}", "data.workers=0"
     assert cli("pack", f"src={path}", "out=packed", *words) == 0
-    assert annotations(tmp_path / "packed", cache, multi_label=True, negative_key="negatives") == EXPECTED
+    assert annotations(tmp_path / "packed", cache, negative_key="negatives") == EXPECTED
 
 
-@pytest.mark.parametrize("name", ["lists.jsonl", "json.tar"])
-def test_labels_that_are_left_out_are_counted_with_the_key_that_uses_them(tmp_path, cache, name):
+@pytest.mark.parametrize("name", ["rows.csv", "pandas.csv", "lists.jsonl", "json.tar"])
+def test_all_labels_count_by_default_and_only_the_first_if_asked(tmp_path, cache, name):
     write_files(tmp_path, PICTURES)
     path = write(tmp_path / name, TABLES.get(name) or tar_bytes(PICTURES + SHARDS[name]))
-    assert annotations(path, cache) == [(["cat"], []), (["boat"], [])]
-    (note,) = open_dataset((str(path),), DataConfig(), cache).notes
-    assert "1 images have several labels" in note and "data.multi_label=true" in note
+    assert annotations(path, cache) == [(["cat", "red sofa"], []), (["boat"], [])]
+    assert annotations(path, cache, multi_label=False) == [(["cat"], []), (["boat"], [])]
 
 
 def test_max_pictures_keeps_copies_together_and_a_higher_limit_only_adds(tmp_path, cache):
@@ -73,7 +72,7 @@ def test_max_pictures_downloads_only_the_shards_that_it_needs(tmp_path, cache):
     ranged = "pipe:echo >> log; cat shards/{000..005}.tar"
     dataset = open_datasets(DataConfig(train=(ranged,), max_pictures=6), cache, 0).train
     assert len(set(keys(train(dataset)))) == dataset.size == 6
-    assert (tmp_path / "log").read_text() == "\n\n"
+    assert (tmp_path / "log").read_text() == "\n\n\n"  # the first, for its labels, and two more
 
 
 def test_max_pictures_leaves_each_weighted_source_its_share(tmp_path, cache):

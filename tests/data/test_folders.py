@@ -7,7 +7,6 @@ from clipft.data.datasets import open_datasets, open_images
 from clipft.errors import DataError
 from data.kit import (
     captions,
-    evaluate,
     keys,
     pairs,
     picture,
@@ -33,9 +32,9 @@ def test_captions_beside_images(tmp_path, load):
 @pytest.mark.parametrize("above", ["", "images/"])
 def test_class_folders(tmp_path, load, above):
     names = ["sea_lake/1.jpg", "sea_lake/deep/2.jpg", "forest/1.jpg", ".ipynb_checkpoints/1.jpg"]
-    (batch,) = evaluate(load(write_files(tmp_path, [(above + name, JPEG) for name in names]), template="{}!"))
-    assert batch.labels == [["forest"], ["sea lake"], ["sea lake"]]
-    assert batch.captions == [["forest!"], ["sea lake!"], ["sea lake!"]]
+    found = samples(load(write_files(tmp_path, [(above + name, JPEG) for name in names]), template="{}!"))
+    assert [sample.labels for sample in found] == [["forest"], ["sea lake"], ["sea lake"]]
+    assert [sample.captions for sample in found] == [("forest!",), ("sea lake!",), ("sea lake!",)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,7 @@ def test_class_folders(tmp_path, load, above):
 def test_hugging_face_metadata(tmp_path, load, metadata):
     dataset = load(write_files(tmp_path, [("d/a.jpg", JPEG), ("d/b.jpg", JPEG), metadata]))
     assert captions(dataset) == {"d/a": ["a dog"]}
-    assert "1 images are not named" in dataset.notes[0]
+    assert dataset.sources_read[0].findings.passed_over == {"images that no table names with a caption": 1}
 
 
 @pytest.mark.parametrize(
@@ -90,5 +89,5 @@ def test_the_wrong_form_names_the_right_one(tmp_path, cache):
 
 def test_images_without_captions_keep_their_paths(tmp_path, cache, monkeypatch):
     monkeypatch.chdir(write_files(tmp_path, [("p/a.jpg", JPEG), ("p/d/b.png", JPEG)]))
-    assert keys(evaluate(open_images("p", cache))) == ["p/a.jpg", "p/d/b.png"]
+    assert [sample.key for sample in samples(open_images("p", cache))] == ["p/a.jpg", "p/d/b.png"]
     assert [sample.key for sample in samples(open_images("p/a.jpg", cache))] == ["p/a.jpg"]

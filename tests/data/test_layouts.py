@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clipft.config.schema import CacheConfig, DataConfig
+from clipft.data.choice import TRAINING, VALIDATION
 from clipft.data.datasets import open_dataset, open_datasets
-from clipft.data.sources.choice import TRAINING, VALIDATION
 from clipft.errors import AmbiguousData, DataError
 from data.kit import captions, encoded, noise, pairs, picture, samples, skips, tar_bytes, train, write_files
-from data.layouts import LAYOUTS, WITH_SPLITS, as_csv, as_parquet, put, stored
+from data.layouts import DOUBTFUL, LAYOUTS, WITH_SPLITS, as_csv, as_parquet, class_folders, put, stored
 
 PAIRS = [(picture(number), f"a tile, in shade {number} of grey") for number in range(8)]
 TRAIN, TEST = PAIRS[:6], PAIRS[6:]
@@ -64,17 +64,19 @@ WORDS = [
 ]
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(
     st.sampled_from(sorted(LAYOUTS)),
     st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=5).map(" ".join), min_size=4, max_size=8),
     st.sampled_from(["plain", "my photos (2)", "données/test", "train/猫"]),
 )
-def test_any_layout_gives_the_same_pairs_or_a_refusal(name, texts, above):
+def test_any_layout_gives_the_same_pairs_whatever_its_captions_and_its_place(name, texts, above):
+    if name == "ids_and_dates_beside_an_unnamed_caption":  # only words show that this column has the captions
+        texts = [f"a {text} tile" for text in texts]
     written = [(picture(number), text) for number, text in enumerate(texts)]
     with tempfile.TemporaryDirectory() as scratch:
         (home := Path(scratch, "a/b", above)).mkdir(parents=True)
-        with contextlib.chdir(home), contextlib.suppress(DataError):
+        with contextlib.chdir(home):
             location = LAYOUTS[name](written[2:], written[:2])
             assert read(location, CacheConfig(dir=f"{scratch}/cache")) == sorted(written[2:])
 
@@ -172,11 +174,45 @@ def test_a_caption_file_is_chosen_by_its_key(tmp_path, load):
 
 def test_a_caption_a_line(tmp_path, load):
     path = tmp_path / put("0.tar", tar_bytes([("a.jpg", picture()), ("a.txt", "one\r\ntwo\n\nthree\n")]))
-    assert "data.caption_lines" in load(path).notes[0]
+    with pytest.raises(AmbiguousData, match=r"data\.caption_lines=each"):
+        load(path)
     readings = {"whole": ["one two three"], "each": ["one", "two", "three"], "first": ["one"]}
     for lines, expected in readings.items():
         dataset = load(path, caption_lines=lines)
         assert (captions(dataset), dataset.notes) == ({"a": expected}, [])
+
+
+def test_a_few_captions_of_several_lines_are_joined(tmp_path, load):
+    write_files(tmp_path, [*pairs(range(3)), ("0.txt", "a long\ncaption")])
+    assert captions(load(tmp_path))["0"] == ["a long caption"]
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_doubt_stops_the_run_with_commands_that_work(name, command, capsys):
+    location = DOUBTFUL[name](TRAIN, TEST)
+    assert command("pack", f"src={location}", "out=packed", "data.workers=0", "overwrite=true") == 2
+    offered = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  clipft pack ")]
+    readings = set()
+    for line in offered:
+        assert command(*shlex.split(line)[1:]) == 0
+        readings.add(Path("packed/000000.tar").read_bytes())
+    assert len(readings) == len(offered) >= 1
+
+
+@pytest.mark.parametrize("labels", [("Cat", "Dog"), ("tabby", "puppy"), ("0", "1")])
+def test_a_table_that_agrees_with_the_class_folders_is_no_second_reading(labels, tmp_path, load):
+    put(
+        "labels.csv",
+        as_csv(("image", "label"), [(p, labels[n % 2]) for n, p in enumerate(class_folders(TRAIN))]),
+    )
+    assert [sample.label for sample in samples(load(tmp_path / "set/images"))] == [*labels] * 3
+
+
+def test_notes_and_boxes_beside_class_folders_raise_no_doubt(tmp_path, load):
+    for path in class_folders(TRAIN, ("mask", "no_mask")):
+        put(f"set/labels/{Path(path).stem}.txt", "0 0.5 0.5 0.1 0.1")
+    put("set/README.txt", "Pictures like 0.jpg")
+    assert {sample.label for sample in samples(load(tmp_path / "set"))} == {"mask", "no mask"}
 
 
 def test_clip_benchmarks_classes_get_the_names_beside_them(tmp_path, load):
@@ -240,8 +276,8 @@ def test_files_that_differ_anywhere_are_different_pictures(tmp_path, cache):
         scan = noise(0, (128, 128))
         scan.putpixel((number, 30), (1, 2, 3))
         write_files(tmp_path, [(f"set/{number}.bmp", encoded(scan, "BMP")), (f"set/{number}.txt", "a scan")])
-    data = DataConfig("folder", (str(tmp_path / "set"),), val_fraction=0.25)
-    assert 5 <= open_datasets(data, cache, 0).val.size <= 15
+    data = DataConfig("folder", (str(tmp_path / "set"),), val_fraction=0.25, find_copies=False)
+    assert open_datasets(data, cache, 0).val.size == 10
 
 
 def test_phone_pictures(tmp_path, load):

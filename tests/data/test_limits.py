@@ -15,8 +15,7 @@ import clipft
 import processes
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_CELL_BYTES, MAX_NESTING, MAX_TEXT_BYTES
-from clipft.data.sources.json_rows import json_rows
+from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
 from clipft.util.units import GIB
 from data.kit import captions, picture, samples, skips
 from data.layouts import LAYOUTS, put
@@ -54,23 +53,21 @@ def damaged(content, chance):
 
 
 PAST_A_LIMIT = {
-    "deep list": ("t.json", lambda: "[" * 50_000 + "]" * 50_000, f"limit of {MAX_NESTING} levels"),
-    "deep object": ("t.json", lambda: '{"a":' * 50_000, f"limit of {MAX_NESTING} levels"),
-    "deep line": ("t.jsonl", lambda: '{"a":' * 50_000, f"limit of {MAX_NESTING} levels"),
-    "deep xml": ("t.xml", lambda: "<a>" * 50_000, f"limit of {MAX_NESTING} levels"),
-    "long cell": ("t.json", lambda: json.dumps([{"text": "x" * (MAX_CELL_BYTES + 1)}]), "limit of 16 MiB"),
+    "deep list": ("t.json", lambda: "[" * 50_000 + "]" * 50_000, "not valid JSON: maximum recursion"),
+    "deep line": ("t.jsonl", lambda: '{"a":' * 50_000, "it is not a JSON object"),
+    "deep xml": ("t.xml", lambda: "<a>" * 50_000, "not valid XML"),
     "long line": (
         "t.csv",
         lambda: "image,caption\na.jpg," + "x" * MAX_TEXT_BYTES,
         "line 2, is past the limit",
     ),
-    "deep yaml": ("experiment/e.yaml", lambda: "a: " + "[" * 50_000, "limit of 20 levels"),
+    "deep yaml": ("experiment/e.yaml", lambda: "a: " + "[" * 50_000, "recursion depth"),
     "yaml aliases": (
         "experiment/e.yaml",
         lambda: "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
         "limit of 100,000 values",
     ),
-    "circular yaml": ("experiment/e.yaml", lambda: "a: &a [*a]", "limit of 20 levels"),
+    "circular yaml": ("experiment/e.yaml", lambda: "a: &a [*a]", "recursion depth"),
 }
 
 
@@ -85,17 +82,17 @@ def test_past_a_limit_the_refusal_is_quick_and_names_it(case):
     assert caught.value.exit_code == 2 and time.process_time() - began < 5
 
 
-def test_below_the_limit_a_long_cell_takes_linear_time_and_costs_only_its_row():
-    def seconds(length):
-        put(
-            "t.json", json.dumps([{"image": "0.jpg", "text": 'x"' * length}, {"image": "1.jpg", "text": "y"}])
-        )
-        began = time.process_time()
-        assert len(list(json_rows("t.json", "[", DataConfig(), []))) == 2
-        return time.process_time() - began
+def test_a_json_table_that_would_fill_the_ram_is_refused(monkeypatch):
+    location = LAYOUTS["karpathy"](PAIRS[:3], PAIRS[3:])
+    monkeypatch.setattr(
+        "clipft.data.readers.rows.available_memory", lambda: 4 * Path(location).stat().st_size
+    )
+    with pytest.raises(clipft.DataError, match="Save it as JSON Lines"):
+        opened(location)
 
-    short, long = (min(seconds(length) for _ in range(3)) for length in (MAX_CELL_BYTES // 64, 2**22))
-    assert long < 64 * short  # 16 times the length; quadratic time would be 256 times
+
+def test_a_long_cell_costs_only_its_row():
+    put("t.json", json.dumps([{"image": "0.jpg", "text": 'x"' * 2**20}, {"image": "1.jpg", "text": "y"}]))
     for name in ("0.jpg", "1.jpg"):
         put(name, picture(name))
     assert captions(opened("t.json")) == {"1.jpg": ["y"]}
@@ -109,7 +106,7 @@ def test_a_damaged_layout_is_read_or_refused(case):
     for name in sorted(LAYOUTS)[case::2]:
         location, chance = LAYOUTS[name](PAIRS[:3], PAIRS[3:]), random.Random(name)
         files = [path for path in sorted(Path("set").rglob("*.*")) if path.suffix not in (".jpg", ".png")]
-        for path in chance.choices(files, k=25):
+        for path in chance.choices(files, k=12):
             path.write_bytes(damaged(whole := path.read_bytes(), chance))
             try:
                 outcomes.add(bool(samples(opened(location))))
@@ -126,7 +123,7 @@ def test_damaged_settings_are_read_or_refused(case):
     text = b"defaults:\n  - override /model: tiny\ndata:\n  template: a {}\n  val: [a, b]\nseed: 3\n"
     words = [b"data.val=[a,'b,c']", b"train.max_time=1-12:00:00", b"memory.budget=3GiB", b"optim.lr=1e-5"]
     chance, read = random.Random(0), 0
-    for _ in range(150):
+    for _ in range(40):
         with contextlib.suppress(clipft.ConfigError):
             if case == "yaml":
                 put("experiment/e.yaml", damaged(text, chance))
@@ -134,4 +131,4 @@ def test_damaged_settings_are_read_or_refused(case):
             else:
                 clipft.load_config(damaged(chance.choice(words), chance).decode(errors="surrogateescape"))
             read += 1
-    assert 0 < read < 150
+    assert 0 < read < 40

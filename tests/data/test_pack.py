@@ -114,7 +114,7 @@ def test_a_pack_that_fails_leaves_no_shard_and_keeps_the_earlier_ones(
 
     def until_the_disk_is_full(path, *arguments):
         stated = write_shard(path, *arguments)
-        if path.stem == "000002":
+        if path.name.startswith("000002"):
             raise OSError(28, "No space left on device")
         return stated
 
@@ -132,6 +132,14 @@ def test_shards_are_replaced_only_on_request_and_only_our_own(pack, classes, out
     write(out / "theirs.tar", "precious")
     assert pack(classes, "overwrite=true") == 2
     assert (out / "theirs.tar").read_text() == "precious"
+
+
+@pytest.mark.parametrize("name", ["sizes.json", "skipped.jsonl", "manifest.json"])
+def test_another_tools_file_is_never_replaced(pack, classes, out, name, capsys):
+    write(out / name, "precious")
+    assert pack(classes, "overwrite=true") == 2
+    assert f"holds {name}" in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in out.iterdir()} == {name: "precious"}
 
 
 def test_a_shard_that_the_manifest_names_is_missed(pack, tmp_path, out, load):

@@ -23,7 +23,7 @@ def table():
 
 @pytest.mark.parametrize("name", ["train", "fit", "inspect", "pack"])
 def test_each_command_shows_the_reading(name, table, command, capsys):
-    words = [*TRAIN, "data=table", f"data.train={table}", *["tune=full", "optim.lr=1e-4"] * (name == "fit")]
+    words = [*TRAIN, "data=table", f"data.train={table}", "tune=full", "optim.lr=1e-4", "data.val_fraction=0"]
     assert (
         command(name, *([f"src={table}", "out=packed", "data.workers=0"] if name == "pack" else words)) == 0
     )

@@ -8,7 +8,7 @@ from clipft.data.images import opened
 from clipft.data.loading.transforms import evaluation_view, training_view
 from clipft.errors import DataError
 from clipft.util.preprocessing import ImageSpec
-from data.kit import evaluate, keys, train
+from data.kit import evaluate, keys, samples, train
 
 SPEC = ImageSpec((32, 32), (0.5,) * 3, (0.5,) * 3)
 
@@ -36,19 +36,14 @@ def test_real_shards_without_pairs_are_refused(real_data, load, path, message):
 
 
 def test_coco_keeps_all_its_captions_and_eurosat_its_classes(real_data, load):
-    assert (
-        sum(len(own) for batch in evaluate(load(real_data / "coco/captions.csv")) for own in batch.captions)
-        == 415
-    )
-    labels = Counter(
-        label for batch in evaluate(load(real_data / "eurosat/val")) for (label,) in batch.labels
-    )
+    assert sum(len(sample.captions) for sample in samples(load(real_data / "coco/captions.csv"))) == 415
+    labels = Counter(sample.label for sample in samples(load(real_data / "eurosat/val")))
     assert (len(labels), labels["sea lake"]) == (10, 30)
 
 
 def test_all_of_pngsuite_decodes(real_data, cache):
     batches = evaluate(open_images(str(real_data / "images/pngsuite"), cache))
-    pictures = {key[-12:-4]: image for b in batches for key, image in zip(b.keys, b.images, strict=True)}
+    pictures = {s.key[-12:-4]: image for b in batches for s, image in zip(b.samples, b.images, strict=True)}
     assert len(pictures) == 161
     assert all(image.min() < image.max() for name, image in pictures.items() if name.startswith("bas"))
 

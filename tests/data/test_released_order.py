@@ -13,6 +13,7 @@ import pytest
 from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
+from clipft.data.holdout import History
 from data.kit import keys, tar_bytes, train, write
 
 SEED = 5
@@ -46,10 +47,8 @@ def observe(folder, cache, form):
     for number, letters in enumerate(["abc", "de", "fgh", "i", "jkl"]):
         write(folder / f"first/{number}.tar", compress(shard(letters)))
     write(folder / "second/0.tar", shard("vwxyz"))
-    data = DataConfig(
-        train=(str(folder / "first"), str(folder / "second")), reader_version=1, **OPTIONS[form]
-    )
-    dataset = open_datasets(data, cache, SEED).train
+    data = DataConfig(train=(str(folder / "first"), str(folder / "second")), **OPTIONS[form])
+    dataset = open_datasets(data, cache, SEED, History(is_by_digest=True)).train
     batches = train(dataset, epochs=2, batch_size=4, seed=SEED)
     slots = itertools.islice(dataset.shuffled(SEED, Position()), 2 * dataset.size)
     draws = [batch.tokens[:, 0].tolist() for batch in batches], [slot.crop_seed(SEED) for slot in slots]

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import shlex
+import shutil
 import socket
 import threading
 import traceback
@@ -14,6 +15,7 @@ from urllib.parse import unquote
 
 import pytest
 
+import released_data
 from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
@@ -24,6 +26,7 @@ from clipft.data.storage.shard_cache import ShardCache
 from clipft.errors import DataError
 from clipft.util.locations import redact
 from data.kit import PREPROCESSING, contents, keys, pairs, tar_bytes, train, write, write_files, write_shards
+from support import ON_CPU, assert_same_run, cli
 
 pytest.importorskip("aiohttp")
 
@@ -116,12 +119,12 @@ def test_remote_shards_give_the_local_batches_and_are_fetched_once(server, load)
 
 def test_training_starts_after_the_first_window(server, load):
     dataset = load(f"{server.url}/{RANGE}", shuffle_shards=2)
-    assert dataset.size is None and not shard_downloads(server)
+    assert dataset.size is None and list(shard_downloads(server)) == ["000.tar"]  # for its labels
     with Loader(PREPROCESSING, 0, 0) as loader:
         assert (
             len(next(loader.batches(dataset, batch_size=2, seed=0, start=Position(), augment=True)).keys) == 2
         )
-    assert 2 <= len(shard_downloads(server)) <= 4
+    assert 2 <= len(shard_downloads(server).keys() - {"000.tar"}) <= 4
 
 
 @pytest.mark.parametrize("form", ["sizes", "stats", "none"])
@@ -140,12 +143,50 @@ def test_a_resume_on_a_fresh_machine(server, load, cache, tmp_path, form):
     assert contents(train(again, 2, 4, start=whole[4].following)) == contents(whole[5:])
 
 
-def test_a_packed_folder_is_read_by_its_manifest_and_checked_against_it(server, load, command, tmp_path):
-    words = [f"src={server.folder}", f"out={tmp_path / 'packed'}", "shard_size=13"]
-    command("pack", *words, "data.workers=0")
+@pytest.mark.parametrize("is_remote_first", [False, True])
+def test_a_run_on_packed_shards_resumes_from_disk_and_from_a_url(server, tmp_path, is_remote_first):
+    released_data.write_folder("set", 12)  # pictures of which a manifest's digest covers only a part
+    assert (
+        cli("pack", "src=set", "out=packed", "shard_size=2", "data.workers=0", "data.caption_lines=each") == 0
+    )
     server.folder = tmp_path / "packed"
+    first, second = ["packed", f"{server.url}/set/"][:: -1 if is_remote_first else 1]
+    words = "model=tiny", *ON_CPU, "train.batch_size=4", "optim.schedule=constant", "optim.warmup=0"
+    assert cli("train", *words, f"data.train={first}", "train.steps=4", "run.dir=whole") == 0
+    assert cli("train", *words, f"data.train={first}", "train.steps=1", "run.dir=run") == 0
+    assert cli("resume", "ckpt=run", f"data.train={second}", "train.steps=4") == 0
+    assert_same_run("run", "whole")
+    assert (
+        cli(
+            "pack",
+            "src=set",
+            "out=packed",
+            "shard_size=2",
+            "data.workers=0",
+            "data.caption_lines=first",
+            "overwrite=true",
+        )
+        == 0
+    )
+    assert cli("resume", "ckpt=run", f"data.train={second}", "train.steps=5") == 2
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("test", "test")])
+def test_a_remote_shard_with_samples_of_another_split_stops_the_run(server, load, splits):
+    marks = [(f"{number}.json", json.dumps({"split": split})) for number, split in enumerate(splits)]
+    write(server.folder / "007.tar", tar_bytes(pairs(range(2)) + marks))
+    with pytest.raises(DataError, match=r"(?s)007\.tar holds samples of the split test.*data\.split=all"):
+        train(load(f"{server.url}/{RANGE}"))
+    assert len(keys(train(load(f"{server.url}/{RANGE}", split=("all",))))) == sum(COUNTS)
+
+
+def test_shards_packed_by_a_release_are_read_by_their_manifest_and_checked_against_it(server, load):
+    server.folder = Path(
+        shutil.copytree(Path(__file__).parents[1] / "fixtures/1d8ab78/shards", "packed")
+    ).absolute()
     remote, local = load(f"{server.url}/set/"), load(server.folder)
-    assert remote.fingerprint == local.fingerprint
+    listed = json.loads((server.folder / "manifest.json").read_text())["shards"]
+    assert [part.identity for part in remote.parts] == [shard["digest"] for shard in listed]
     assert contents(train(remote)) == contents(train(local))
     write(server.folder / "000001.tar", tar_bytes(pairs([1])))
     with pytest.raises(DataError, match=r"000001\.tar has 10,240 bytes"):

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clipft.data.layout import Fields
+from clipft.data.readers.members import scan_shard
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
-from clipft.data.sources.companions import Options
-from clipft.data.sources.members import scan_shard
 from clipft.data.storage.index import IndexInfo
 from clipft.errors import DataError
 from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
@@ -31,7 +31,7 @@ def shard(tmp_path, load):
 def scan(tmp_path_factory):
     def scan(content):
         path, info = write(folder / "0.tar", content), IndexInfo()
-        return list(scan_shard(str(path), "0.tar", Options(), info)), info
+        return list(scan_shard(str(path), "0.tar", Fields(), info)), info
 
     folder = tmp_path_factory.mktemp("scan")
     return scan
@@ -157,7 +157,7 @@ def test_bad_samples_are_skipped_by_name(shard):
         "mute": ([("jpg", JPEG)], "missing or empty"),
         "blank": ([("jpg", JPEG), ("txt", " \n")], "missing or empty"),
         "blind": ([("txt", "x")], "no image"),
-        "broken": ([("jpg", JPEG), ("json", "[" * 100_000)], "limit of 100 levels"),
+        "broken": ([("jpg", JPEG), ("json", "[" * 100_000)], "not valid JSON"),
         "wordy": ([("jpg", JPEG), ("txt", "x" * (MAX_CAPTION_CHARACTERS + 1))], "past the limit"),
         "huge": ([("jpg", JPEG), ("txt", "x" * (MAX_TEXT_BYTES + 1))], "past the limit"),
     }

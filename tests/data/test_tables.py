@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clipft.config.schema import DataConfig
+from clipft.data.layouts.table_file import detect_file
+from clipft.data.readers.rows import read_rows
 from clipft.data.sample import MAX_TEXT_BYTES
-from clipft.data.sources.rows import read_rows
-from clipft.data.storage.index import Findings
 from clipft.errors import DataError
-from data.kit import captions, contents, evaluate, keys, picture, samples, skips, train, write, write_files
+from data.kit import captions, contents, keys, picture, samples, skips, train, write, write_files
 
 ROWS = [("img/a.jpg", "a café, at night"), ("img/b.jpg", 'a 12" pizza'), ("img/c.jpg", "None")]
 EXPECTED = {name: [caption] for name, caption in ROWS}
@@ -38,7 +38,8 @@ def table(tmp_path, load):
 def cells_of(tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "t.csv"
     return lambda content: [
-        list(row.cells.values()) for row in read_rows(str(write(path, content)), DataConfig(), Findings())
+        list(row.cells.values())
+        for row in read_rows(detect_file(str(write(path, content)), DataConfig(), []))
     ]
 
 
@@ -119,8 +120,8 @@ def test_rows_after_a_cell_with_line_breaks_keep_their_line_numbers(table):
 
 
 def test_rows_of_one_image_are_one_sample_with_all_its_captions(table):
-    (batch,) = evaluate(table("img/a.jpg#0\tone\nimg/b.jpg#0\ttwo\n./img/a.jpg#1\tthree\n", "t.token"))
-    assert batch.captions == [["one", "three"], ["two"]]
+    found = captions(table("img/a.jpg#0\tone\nimg/b.jpg#0\ttwo\n./img/a.jpg#1\tthree\n", "t.token"))
+    assert list(found.values()) == [["one", "three"], ["two"]]
 
 
 def test_numbered_caption_columns_and_labels(table):

@@ -74,9 +74,10 @@ def test_a_folder_gets_one_note_for_each_encoding(tmp_path, load):
     assert "cp1252" in western and "cp1251" in cyrillic
 
 
-def test_utf16_that_its_first_bytes_do_not_reveal_gets_a_note(tmp_path, load):
+def test_utf16_that_its_first_bytes_do_not_reveal_is_refused(tmp_path, load):
     write_files(tmp_path, [("a.jpg", JPEG), ("a.txt", "“a dog”".encode("utf-16-le"))])
-    assert "UTF-16" in load(tmp_path).notes[0]
+    with pytest.raises(DataError, match="UTF-16"):
+        load(tmp_path)
 
 
 def test_a_guess_about_class_names_is_printed(tmp_path, load, capsys):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from clipft.data.batch import Position, Skip
+from clipft.data.readers.labels import Labeller
 from clipft.data.sample import Sample
-from clipft.data.sources.labels import Labeller
 from clipft.data.storage.part import FetchEvents, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw, permutation
@@ -128,11 +128,7 @@ class Collection(Dataset):
                 del parts
 
     def typical_samples(self, count: int) -> Iterator[Sample]:
-        parts = [part for part in self.parts if not part.remote]
-        if not parts:
-            events = FetchEvents()
-            events.needed.set()
-            parts = [self.parts[0].open(events)]
+        parts = [part for part in self.parts if not part.remote] or [self.parts[0].open_now()]
         total = sum(part.count or 0 for part in parts)
         if total <= WINDOW_SAMPLES:
             rows = permutation(total, "captions")[:count]
@@ -141,7 +137,8 @@ class Collection(Dataset):
         return map(self.sample, _slots(Window(parts, 0, 0, True), parts, rows, 0))
 
     def _default_window(self) -> int:
-        if self.size is None or any(part.staged for part in self.parts):
+        staged = (part.staged if part.was_staged is None else part.was_staged for part in self.parts)
+        if self.size is None or any(staged):
             return STAGED_WINDOW_SHARDS
         return max(STAGED_WINDOW_SHARDS, len(self.parts) * WINDOW_SAMPLES // max(1, self.size))
 

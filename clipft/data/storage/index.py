@@ -8,8 +8,9 @@ import json
 import os
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,7 +28,7 @@ from clipft.util.host import cache_root
 INDEX_VERSION = 1
 _MAGIC = b"clipftix"
 _HEADER = struct.Struct("<8sIQQ16s")  # magic, version, samples, where the offsets start, content digest
-_FIRST_FIELDS = ("stamp", "watched", "notes", "damage")  # of `IndexInfo`; the others are left out if empty
+_COUNTERS = ("passed_over", "labels", "joined_labels", "counts")
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
@@ -47,27 +48,36 @@ class Findings:
 
     notes: list[str] = field(default_factory=list)  # shown as warnings
     facts: list[str] = field(default_factory=list)
-    passed_over: dict[str, int] = field(default_factory=dict)  # how many of each kind of thing
+    passed_over: Counter[str] = field(default_factory=Counter)  # how many of each kind of thing
     used_keys: list[str] = field(default_factory=list)  # the `data` keys that have an effect on it
+    labels: Counter[str] = field(default_factory=Counter)
+    joined_labels: Counter[str] = field(default_factory=Counter)  # cells that may list several
+    counts: Counter[str] = field(default_factory=Counter)  # of usable samples; see `entries.py`
+    ungrouped: str = ""  # the key of a sample that has no group
 
-    def note(self, text: str) -> None:
-        _add(self.notes, text)
+    def __post_init__(self) -> None:
+        for name in _COUNTERS:  # JSON gives plain mappings
+            setattr(self, name, Counter(getattr(self, name)))
 
-    def state(self, fact: str) -> None:
-        _add(self.facts, fact)
+    def note(self, *texts: str) -> None:
+        _add(self.notes, *texts)
+
+    def state(self, fact: str, key: str | None = None) -> None:
+        """`key` overrides the fact."""
+        _add(self.facts, f"{fact} ({key})" if key else fact)
+        if key:
+            self.uses(key)
 
     def uses(self, *keys: str) -> None:
         _add(self.used_keys, *keys)
-
-    def pass_over(self, what: str, count: int = 1) -> None:
-        self.passed_over[what] = self.passed_over.get(what, 0) + count
 
     def absorb(self, other: "Findings") -> None:
         """All but the notes, which need the name of their file."""
         _add(self.facts, *other.facts)
         self.uses(*other.used_keys)
-        for what, count in other.passed_over.items():
-            self.pass_over(what, count)
+        self.ungrouped = self.ungrouped or other.ungrouped
+        for name in _COUNTERS:
+            getattr(self, name).update(getattr(other, name))
 
 
 def _add(known: list[str], *texts: str) -> None:
@@ -80,6 +90,8 @@ class IndexInfo(Findings):
 
     stamp: str = ""  # from `file_stamp`; the index is rebuilt when it changes
     watched: list[str] = field(default_factory=list)  # more paths that the stamp covers
+    layout: Any = None  # as JSON
+    is_detected: bool = False  # from these very files, unlike a layout that a run had stored
     damage: str | None = None  # why a shard could not be read to its end
     splits: list[str] = field(default_factory=list)  # the names that the data gives them
     split_of_rows: str = ""  # see `SplitMarks`
@@ -152,11 +164,7 @@ def write_index(path: Path, records: Iterable[Record], info: IndexInfo) -> Index
             content.update(_SORTED_JSON.encode(identity + optional).encode())
         for column in (offsets, digests):
             file.write(np.asarray(column, "<u8").data)
-        stored = asdict(info)
-        described = {name: stored.pop(name) for name in _FIRST_FIELDS} | {
-            k: v for k, v in stored.items() if v
-        }
-        file.write(json.dumps(described).encode())
+        file.write(json.dumps({name: value for name, value in vars(info).items() if value}).encode())
         header = _HEADER.pack(_MAGIC, INDEX_VERSION, len(digests), offsets[-1], content.digest())
         file.seek(0)
         file.write(header)
@@ -192,9 +200,8 @@ class IndexCache:
         """The stored index, without checking whether its source has changed since."""
         return read_index(self._path(name))
 
-    def images_path(self, name: object) -> Path:
-        """The file for images that are copied out of a table."""
-        return self._path(name).with_suffix(".bin")
+    def side_file(self, name: object, suffix: str) -> Path:
+        return self._path(name).with_suffix(suffix)
 
     def _path(self, name: object) -> Path:
         return self.folder / f"{digest_of(name)}.idx"

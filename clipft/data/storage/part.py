@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +31,9 @@ class Part(ABC):
     info: IndexInfo | None = None  # where it has an index of its own
     staged = False  # its pictures can be read only after `open` has put it in the shard cache
     remote = False  # its keys and captions, too, can be read only after `open`
+    packed_as: str | None = None  # the digest that a manifest gives it, on disk and behind a URL alike
+    was_staged: bool | None = None  # when the run began, which decided how many parts shuffle together
+    has_several_labels = False  # for some picture, as far as is known without a download
 
     @abstractmethod
     def sample(self, row: int) -> Sample: ...
@@ -38,6 +41,11 @@ class Part(ABC):
     def open(self, events: FetchEvents) -> "Part":
         """Fetch the part if it is staged. The copy stays in the cache while the result is referred to."""
         return self
+
+    def open_now(self) -> "Part":
+        events = FetchEvents()
+        events.needed.set()
+        return self.open(events)
 
     def cached_count(self) -> int | None:
         """The count, if it is known without a download."""
@@ -53,19 +61,16 @@ class Part(ABC):
 class IndexedPart(Part):
     """Samples listed in an index. Their pictures are files, or byte ranges of the file `shard`."""
 
-    reads_heic = True
-
     def __init__(self, index: Index, source: str, shard: str | os.PathLike[str] = "") -> None:
         self.index, self.source, self.shard = index, source, shard
         self.identity, self.count, self.info = index.digest, index.size, index.info
+        self.has_several_labels = bool(index.info.counts["several labels"])
 
     def sample(self, row: int) -> Sample:
         key, location, digest, captions, label, problem, extras = self.index.record(row)
         picture: Picture
         if isinstance(location, str):
             picture = ImageFile(location)
-            if not self.reads_heic and location.lower().endswith((".heic", ".heif")):
-                problem = problem or "HEIC was not read when this run began"
         else:
             picture = ShardMember(os.fspath(self.shard), location[0], location[1], digest)
         return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {}, digest)
@@ -74,26 +79,43 @@ class IndexedPart(Part):
         return self.index.picture_digests()
 
 
-class Selection(Part):
+class Derived(Part):
+    """The samples of another part, each put through `change`."""
+
+    def __init__(
+        self, whole: Part, change: Callable[[Sample], Sample] = lambda sample: sample, identity: str = ""
+    ) -> None:
+        self.whole, self.change = whole, change
+        self.source, self.identity, self.count = whole.source, identity or whole.identity, whole.count
+        self.staged, self.remote, self.was_staged = whole.staged, whole.remote, whole.was_staged
+        self.has_several_labels = whole.has_several_labels
+
+    def sample(self, row: int) -> Sample:
+        return self.change(self.whole.sample(row))
+
+    def open(self, events: FetchEvents) -> Part:
+        return Derived(self.whole.open(events), self.change) if self.staged else self
+
+    def cached_count(self) -> int | None:
+        return self.whole.cached_count() if self.count is None else self.count
+
+    def picture_digests(self) -> np.ndarray:
+        return self.whole.picture_digests()
+
+
+class Selection(Derived):
     """Some rows of another part, whose pictures have `digests`."""
 
     def __init__(self, whole: Part, digests: np.ndarray, rows: np.ndarray) -> None:
-        self.whole, self.digests, self.rows = whole, digests, rows
-        self.source, self.count, self.staged, self.remote = (
-            whole.source,
-            len(rows),
-            whole.staged,
-            whole.remote,
-        )
+        super().__init__(whole)
+        self.digests, self.rows, self.count = digests, rows, len(rows)
         self.identity = digest_of(whole.identity, xxhash.xxh3_64_hexdigest(rows.astype("<u8").tobytes()))
 
     def sample(self, row: int) -> Sample:
         return self.whole.sample(int(self.rows[row]))
 
     def open(self, events: FetchEvents) -> Part:
-        if not self.staged:
-            return self
-        return Selection(self.whole.open(events), self.digests, self.rows)
+        return Selection(self.whole.open(events), self.digests, self.rows) if self.staged else self
 
     def picture_digests(self) -> np.ndarray:
         return self.digests[self.rows]
@@ -107,3 +129,4 @@ class Source:
     skipped: Sequence[Skip] = ()  # shards that are missing or damaged
     findings: Findings = field(default_factory=Findings)
     description: str = ""
+    classes: Sequence[str] = ()

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tarfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -15,23 +15,32 @@ from filelock import FileLock, Timeout
 
 from clipft.config.schema import CacheConfig
 from clipft.data.batch import Skip
+from clipft.data.layout import Fields
 from clipft.data.loading.decode import RecodedImage, recode
 from clipft.data.order.dataset import Dataset
+from clipft.data.readers.cells import LABEL_SEPARATORS
+from clipft.data.readers.manifest import (
+    MANIFEST,
+    MANIFEST_FIELDS,
+    SIZES,
+    ManifestEntry,
+    local_manifest,
+    manifest_files,
+)
+from clipft.data.readers.members import scan_shard
+from clipft.data.readers.shards import index_shard, shards_in
+from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
-from clipft.data.sources.companions import MANIFEST_OPTIONS, PACKED_FIELD, PACKED_VERSION, Options
-from clipft.data.sources.manifest import MANIFEST, ManifestEntry, local_manifest, manifest_files
-from clipft.data.sources.members import scan_shard
-from clipft.data.sources.shards import index_shard, shards_in
 from clipft.data.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.tools.scan import scan_pictures
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
 
 SKIPPED = "skipped.jsonl"
-_STAGING = ".packing"
+_STAGING, _UNFINISHED = ".packing", ".part"
 
-_Members = dict[str, bytes]
+_Members = dict[str, bytes]  # by extension
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,6 @@ class PackOptions:
     seed: int = 0
     workers: int = 0
     overwrite: bool = False
-    multi_label: bool = False
 
 
 @dataclass
@@ -61,11 +69,7 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
         with _staging(out) as staging:
             replaced = _earlier_shards(out, options.overwrite)
             with contextlib.closing(_samples(dataset, options, summary, staging / SKIPPED)) as samples:
-                for number, first in enumerate(samples):
-                    name = f"{number:06d}.tar"
-                    summary.shards[name] = write_shard(
-                        _staged_path(staging, name), itertools.chain([first], samples), options
-                    )
+                summary.shards = write_shards(staging, samples, options, _UNFINISHED)
             if not summary.samples:
                 raise DataError(f"No sample could be packed.\n{summary.skipped.describe()}")
             _publish(staging, out, summary.shards, replaced)
@@ -75,17 +79,17 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
         ) from error
     indexes = IndexCache(cache)
     for name in summary.shards:
-        index_shard(str(out / name), Options(), indexes)
+        index_shard(str(out / name), Fields(), indexes)
     return summary
 
 
 def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
     present = [Path(path) for path in shards_in(str(out)) if os.path.lexists(path)]
     ours = local_manifest(str(out))
-    if any(path.name not in ours for path in present) or ((out / MANIFEST).exists() and not ours):
-        raise DataError(
-            f"{out} holds shards or a {MANIFEST} that `clipft pack` did not write. Choose another out=."
-        )
+    foreign = [path.name for path in present if path.name not in ours]
+    foreign += [name for name in (MANIFEST, SIZES, SKIPPED) if os.path.lexists(out / name) and not ours]
+    if foreign:
+        raise DataError(f"{out} holds {foreign[0]}, which `clipft pack` did not write. Choose another out=.")
     if present and not overwrite:
         raise DataError(
             f"{out} already holds shards. Choose another out=, or replace them with overwrite=true."
@@ -105,10 +109,6 @@ def _staging(out: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
     except Timeout:
         raise DataError(f"Another `clipft pack` is writing to {out}. Choose another out=.") from None
-
-
-def _staged_path(staging: Path, name: str) -> Path:
-    return staging / name.replace(".tar", ".part")
 
 
 def _samples(
@@ -133,32 +133,47 @@ def _samples(
                 continue
             stored = slot.part.sample(slot.row)
             labels = (sample if dataset.labeller.class_names else stored).labels
-            # A list keeps a label whole where `data.multi_label` would split it at a comma.
-            label = labels if options.multi_label else next(iter(labels), None)
-            annotations = {"captions": stored.captions, "label": label, "negatives": stored.negatives}
-            yield _members(summary.samples, image, sample, annotations)
+            yield _members(image, sample, stored.captions, labels)
             summary.samples += 1
             summary.shrunk += image.shrunk
             summary.converted += image.converted
 
 
-def _members(number: int, image: RecodedImage, sample: Sample, annotations: Mapping[str, object]) -> _Members:
-    """Named by number, since webdataset cuts a name at its first dot. The .txt is for other tools."""
-    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key} | {k: v for k, v in annotations.items() if v}
-    contents = {
+def _members(image: RecodedImage, sample: Sample, captions: Sequence[str], labels: Sequence[str]) -> _Members:
+    """The .txt is for other tools. A list keeps a label whole where `data.multi_label` would split it."""
+    label = labels[0] if len(labels) == 1 and not LABEL_SEPARATORS.search(labels[0]) else labels
+    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key, "captions": captions, "label": label}
+    document |= {"negatives": sample.negatives, "group": sample.group}
+    text = json.dumps({name: value for name, value in document.items() if value}, ensure_ascii=False)
+    return {
         image.extension: image.data,
         "txt": sample.captions[0].encode(),
-        "json": json.dumps(document, ensure_ascii=False).encode("utf-8", "backslashreplace"),
+        "json": text.encode("utf-8", "backslashreplace"),
     }
-    return {f"{number:09d}.{extension}": content for extension, content in contents.items()}
 
 
-def write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -> ManifestEntry:
+def write_shards(
+    folder: Path, samples: Iterable[_Members], options: PackOptions, suffix: str = ""
+) -> dict[str, ManifestEntry]:
+    """Samples are named by number, since webdataset cuts a name at its first dot."""
+    shards: dict[str, ManifestEntry] = {}
+    for first in (numbered := enumerate(samples)):
+        name = f"{len(shards):06d}.tar"
+        shards[name] = write_shard(folder / (name + suffix), itertools.chain([first], numbered), options)
+    return shards
+
+
+def write_manifest(folder: Path, shards: dict[str, ManifestEntry]) -> None:
+    for name, content in manifest_files(shards).items():
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def write_shard(path: Path, samples: Iterable[tuple[int, _Members]], options: PackOptions) -> ManifestEntry:
     with open(path, "wb") as file:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
-            for members in itertools.islice(samples, options.shard_size):
-                for name, content in members.items():
-                    header = tarfile.TarInfo(name)
+            for number, members in itertools.islice(samples, options.shard_size):
+                for extension, content in members.items():
+                    header = tarfile.TarInfo(f"{number:09d}.{extension}")
                     header.size = len(content)
                     tar.addfile(header, io.BytesIO(content))
                 if file.tell() >= options.shard_bytes:
@@ -167,7 +182,7 @@ def write_shard(path: Path, samples: Iterable[_Members], options: PackOptions) -
         os.fsync(file.fileno())
     info = IndexInfo()
     index = write_index(
-        path.with_name("index"), scan_shard(str(path), str(path), MANIFEST_OPTIONS, info), info
+        path.with_name("index"), scan_shard(str(path), str(path), MANIFEST_FIELDS, info), info
     )
     index.path.unlink()
     return ManifestEntry(index.size, path.stat().st_size, index.digest)
@@ -177,9 +192,8 @@ def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replace
     """The manifest moves first, so that a set left half moved is refused for its missing shards."""
     for path in replaced:
         path.unlink()
-    for name, content in manifest_files(shards).items():
-        (staging / name).write_text(json.dumps(content, indent=1) + "\n")
+    write_manifest(staging, shards)
+    for name in (MANIFEST, SIZES, SKIPPED):
         (staging / name).replace(out / name)
-    (staging / SKIPPED).replace(out / SKIPPED)
     for name in shards:
-        _staged_path(staging, name).replace(out / name)
+        (staging / (name + _UNFINISHED)).replace(out / name)

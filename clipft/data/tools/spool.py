@@ -4,24 +4,26 @@ import contextlib
 import itertools
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 from clipft.config.schema import DataConfig
+from clipft.data.choice import Role
 from clipft.data.images import is_image_name, opened
+from clipft.data.layouts.columns import ColumnFinder
+from clipft.data.layouts.context import Context
+from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.objects import picture_bytes, rows_of
+from clipft.data.readers.cells import Row, group_in_path
+from clipft.data.readers.entries import Entry, count
+from clipft.data.readers.nested import flattened
+from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
+from clipft.data.readers.table import entry_of
 from clipft.data.sample import BadSample
-from clipft.data.sources.cells import Row
-from clipft.data.sources.choice import Role
-from clipft.data.sources.columns import ColumnFinder, Columns, split_in
-from clipft.data.sources.companions import PACKED_FIELD, PACKED_VERSION
-from clipft.data.sources.manifest import manifest_files
-from clipft.data.sources.nested import flattened
-from clipft.data.sources.splits import chosen_splits
-from clipft.data.sources.table import annotations_in
+from clipft.data.splits import chosen_splits
 from clipft.data.storage.index import Findings
-from clipft.data.tools.pack import PackOptions, write_shard
+from clipft.data.tools.pack import PackOptions, write_manifest, write_shards
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util import files
@@ -48,12 +50,9 @@ def spool(items: Any, out: Path, data: DataConfig, role: Role) -> Findings:
         rows = itertools.islice(rows, limit) if limit else _unless_endless(items, rows, out, role)
     with files.replacing(out) as folder, console.progress(f"Storing {what}", size) as advance:
         folder.mkdir()
-        samples, shards = _samples(rows, data, what, findings, advance), {}
-        for number, first in enumerate(samples):
-            name = f"{number:06d}.tar"
-            shards[name] = write_shard(folder / name, itertools.chain([first], samples), _SHARDS)
-        for name, content in manifest_files(shards).items():
-            (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+        samples = _samples(rows, Context(data, role), what, findings, advance)
+        write_manifest(folder, write_shards(folder, samples, _SHARDS))
+        refuse_doubts(findings, Context(data, role), what)
     return findings
 
 
@@ -78,14 +77,17 @@ def _unless_endless(items: Any, rows: Iterator[Row], out: Path, role: Role) -> I
     for number, row in enumerate(rows):
         is_full = number % 100 == 99 and shutil.disk_usage(out.parent).free < _LEAST_FREE_DISK
         if is_full or number >= MOST_UNCOUNTED:
-            state = f"has not ended after {number:,} items{', and the disk is nearly full' * is_full}"
+            state = f"has not ended after {number:,} items" + (
+                ", and the disk is nearly full" if is_full else ""
+            )
             raise DataError(f"The iterable {state}. It may be endless, so give a limit with {fix}.")
         yield row
 
 
 def _samples(
-    rows: Iterator[Row], data: DataConfig, what: str, findings: Findings, advance: Any
+    rows: Iterator[Row], context: Context, what: str, findings: Findings, advance: Callable[[], None]
 ) -> Iterator[dict[str, bytes]]:
+    data = context.data
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
     head = [_with_files(row, data) for row in itertools.islice(rows, _HEAD_ROWS)]
     if not any(row.cells for row in head):
@@ -94,23 +96,26 @@ def _samples(
             if head
             else f"{what} is empty. A generator can be used only once."
         )
-    finder = ColumnFinder(what, list(map(_without_failures, head)), data, findings)
-    image = finder.image()
-    split = finder.split(image)
-    columns, problems = finder.annotations([image, split]), []
+    columns = ColumnFinder(what, list(map(_without_failures, head)), data, findings.notes)
+    fields, bad_at_first = columns.fields(), 0
+    columns.refuse_without_group(fields, context.role)
+    fields.describe_columns(findings)
     for position, row in enumerate(_emptying(head, rows)):
-        document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION}
-        document |= {"split": split_in(split, row.cells.get(split))} if split else {}
+        entry, cell = entry_of(_without_failures(row), fields), row.cells.get(columns.image)
+        path = cell.get("path") if isinstance(cell, dict) else cell
+        group = entry.group or group_in_path(path if isinstance(path, str) else "", fields.group_pattern)
+        document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION, "split": entry.split, "group": group}
         try:
-            members = _picture(row, image, data)
-            document |= _annotations(row, columns, data)
+            members = _picture(row, columns.image, data)
+            document |= _annotations(entry, data)
+            count(entry._replace(key=row.place, group=group), findings)
         except BadSample as reason:
             members, document["problem"] = {}, str(reason)
-            problems += [str(reason)] * (position < _HEAD_ROWS)
-            if len(problems) == _HEAD_ROWS:
-                raise DataError(f"None of the first items of {what} can be used: {problems[0]}.") from None
-        members["json"] = json.dumps(document).encode()
-        yield {f"{position:09d}.{extension}": content for extension, content in members.items()}
+            if position == bad_at_first and (bad_at_first := position + 1) == _HEAD_ROWS:
+                raise DataError(f"None of the first items of {what} can be used: {reason}.") from None
+        yield members | {
+            "json": json.dumps({name: value for name, value in document.items() if value}).encode()
+        }
         advance()
 
 
@@ -148,15 +153,13 @@ def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
         return {_EXTENSIONS.get(image.format or "", (image.format or "").lower()): content}
 
 
-def _annotations(row: Row, columns: Columns, data: DataConfig) -> dict[str, Any]:
+def _annotations(entry: Entry, data: DataConfig) -> dict[str, Any]:
     """They also stand under the names that the user's keys give, which go on to read the shards."""
-    captions, labels, negatives = annotations_in(row, columns, data)
     named = {
-        next(iter(data.caption_key), None): captions,
-        data.label_key: labels,
-        data.negative_key: negatives,
+        next(iter(data.caption_key), None): entry.captions,
+        data.label_key: entry.labels,
+        data.negative_key: entry.negatives,
     }
-    fields = {name.lower(): values for name, values in named.items() if name}
-    return {
-        name: values for name, values in ({"captions": captions, "label": labels} | fields).items() if values
+    return {"captions": entry.captions, "label": entry.labels} | {
+        name.lower(): value for name, value in named.items() if name
     }

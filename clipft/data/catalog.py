@@ -1,0 +1,141 @@
+"""Opens locations, and keeps what was decided about them for the run's checkpoints."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from clipft.config.schema import CacheConfig, DataConfig
+from clipft.data import migration, splits
+from clipft.data.choice import Role
+from clipft.data.indexing import open_indexed, open_remote
+from clipft.data.layout import Fields, Layout
+from clipft.data.layouts.context import Context
+from clipft.data.layouts.doubts import refuse_doubts
+from clipft.data.layouts.files import DESCRIPTIONS, class_list, find_files
+from clipft.data.readers.demo import DemoPart
+from clipft.data.readers.labels import Labeller, class_of, names_in, relabelled
+from clipft.data.readers.shards import open_shards
+from clipft.data.storage.index import Findings
+from clipft.data.storage.part import Derived, Part, Source
+from clipft.errors import DataError
+from clipft.util.hashing import digest_of
+from clipft.util.locations import DEMO, redact
+
+FORMAT = 1
+
+
+@dataclass
+class Catalog:
+    format: int = FORMAT
+    layouts: dict[str, Layout] = field(default_factory=dict)  # by a digest of the path and the `data` keys
+    spellings: dict[str, str] = field(default_factory=dict)  # by `class_of`
+    # By a manifest's digest: the shard's identity, and whether it was remote and staged, when the run began.
+    packed: dict[str, tuple[str, bool, bool]] = field(default_factory=dict)
+    asks: bool = True  # this and the next are `Context`'s
+    is_first_release: bool = False
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any], config: Mapping[str, Any]) -> "Catalog":
+        """From a checkpoint's catalog. One that has none is migrated here, by its saved config."""
+        if not stored:
+            is_old, version = "group_key" not in config["data"], config["data"].get("reader_version", 1)
+            return cls(asks=not is_old, is_first_release=is_old and version == 1)
+        if stored.get("format") != FORMAT:
+            raise DataError("This run's data was read by a newer clipft. Upgrade clipft to open it.")
+        try:
+            return TypeAdapter(cls).validate_python(stored)
+        except ValidationError:
+            raise DataError("This checkpoint's record of its data is damaged. Name another.") from None
+
+    def stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def open(self, places: Sequence[str], data: DataConfig, cache: CacheConfig, role: Role) -> list[Source]:
+        """Open the training data first, since it decides how each class is spelt."""
+        if not self.asks:
+            data = replace(data, multi_label=bool(data.multi_label))
+        if self.is_first_release:
+            data = replace(data, split=("all",), val_split=("all",))
+        context = Context(data, role, self.asks, self.is_first_release)
+        sources = [self._open(place, context, cache) for place in places]
+        if self.asks:
+            self._respell(sources, Labeller.from_config(data), role)
+        return sources
+
+    def _open(self, location: str, context: Context, cache: CacheConfig) -> Source:
+        if location == DEMO:
+            return Source([DemoPart(held_out=True)], description="generated pictures")
+        data, where, findings = context.data, redact(location), Findings()
+        form, paths = find_files(location, context, findings)
+        if form == "remote":
+            source = Source(open_remote(paths, context, cache, findings))
+        elif form == "shards":
+            source = open_shards(paths, Fields.of_members(data), data, cache)
+        else:
+            source = Source([open_indexed(path, context, cache, self.layouts) for path in paths])
+        if form != "folder":
+            findings.uses("data.shuffle_shards", *(() if form == "table" else ["data.partial_shards"]))
+        _gather(source.parts, findings)
+        refuse_doubts(findings, context, where)
+        parts = [self._as_begun(part, cache) for part in source.parts]
+        parts = splits.select_rows(parts, data, context.role, where, findings)
+        if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
+            parts = _with_class_names(parts, location, paths, data, findings)
+        return Source(parts, source.skipped, findings, f"{where}, {DESCRIPTIONS[form]}")
+
+    def _as_begun(self, part: Part, cache: CacheConfig) -> Part:
+        """A packed shard is the same on disk and behind a URL, though each has an identity of its own."""
+        packed_as = part.packed_as
+        if self.is_first_release:
+            part = migration.as_first_read(part, cache)
+        if packed_as:
+            now = part.identity, part.remote, part.staged
+            identity, was_remote, was_staged = self.packed.setdefault(packed_as, now)
+            if was_remote != part.remote:
+                part.identity, part.was_staged = identity, was_staged
+        return part
+
+    def _respell(self, sources: Sequence[Source], labeller: Labeller, role: Role) -> None:
+        """A class is spelt as most of the training data has it. Only a first remote shard has a say."""
+        counts: Counter[str] = Counter()
+        for source in sources:
+            if source.parts and source.parts[0].remote and not self.spellings:
+                source.parts[0].open_now()
+            counts.update(source.findings.labels)
+        spellings = self.spellings if role.is_training else dict(self.spellings)
+        for label in (*labeller.class_names, *(label for label, _ in counts.most_common())):
+            spellings.setdefault(class_of(label), label)
+        change = partial(relabelled, lambda label: spellings.get(class_of(label), label))
+        for source in sources:
+            own = {label: spellings[class_of(label)] for label in source.findings.labels}
+            source.classes = list(dict.fromkeys(own.values()))
+            is_unknown = spellings and any(part.remote for part in source.parts)
+            if is_unknown or any(label != spelling for label, spelling in own.items()):
+                source.parts = [Derived(part, change) for part in source.parts]
+
+
+def _gather(parts: Sequence[Part], findings: Findings) -> None:
+    noted: dict[str, list[str]] = {}
+    for part in parts:
+        if part.info:
+            findings.absorb(part.info)
+            for note in part.info.notes:
+                noted.setdefault(note, []).append(part.source)
+    for note, (first, *others) in noted.items():
+        findings.note(f"{first} and {len(others):,} more: {note}" if others else f"{first}: {note}")
+
+
+def _with_class_names(
+    parts: list[Part], location: str, paths: Sequence[str], data: DataConfig, findings: Findings
+) -> list[Part]:
+    if data.class_names or not (path := class_list(location, paths)):
+        return parts
+    names = names_in(path, data.encoding)
+    findings.state(f"list of classes: {path}", "data.class_names")
+    findings.labels.update(names)
+    change = partial(relabelled, Labeller("{}", names).name)
+    return [Derived(part, change, digest_of(part.identity, names)) for part in parts]

@@ -1,0 +1,122 @@
+"""Turns a table, a folder or remote shards into parts. An index keeps the layout that it was read by."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO
+
+from pydantic import TypeAdapter
+
+from clipft.config.schema import CacheConfig
+from clipft.data import migration, splits
+from clipft.data.layout import Fields, FolderLayout, Layout
+from clipft.data.layouts.context import Context
+from clipft.data.layouts.doubts import refuse_doubts
+from clipft.data.layouts.folder import detect_folder
+from clipft.data.layouts.folder_tables import tables_above
+from clipft.data.layouts.table import detect_table
+from clipft.data.readers.entries import records_of
+from clipft.data.readers.folder import files_under, read_folder
+from clipft.data.readers.remote import RemoteListing, RemotePart
+from clipft.data.readers.table import read_table
+from clipft.data.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
+from clipft.data.storage.part import IndexedPart, Part
+from clipft.data.storage.shard_cache import ShardCache
+from clipft.errors import DataError
+from clipft.reporting import console
+from clipft.util.hashing import digest_of
+from clipft.util.locations import local_path, redact
+
+_LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
+
+
+def detect(path: str, context: Context) -> Layout:
+    if context.is_first_release:
+        return migration.first_layout(path, context)
+    return detect_folder(path, context) if os.path.isdir(path) else detect_table(path, context)
+
+
+def read(layout: Layout, info: IndexInfo, pictures: Path) -> Iterator[Record]:
+    layout.describe(info)
+    if isinstance(layout, FolderLayout):
+        fields = layout.tables[0].fields if layout.tables else layout.fields
+        return records_of(read_folder(layout, info, pictures), fields, info)
+    return records_of(read_table(layout, info, pictures), layout.fields, info)
+
+
+def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[str, Layout]) -> Part:
+    """A table or a folder, by its layout in `layouts`. If it has none there, one is detected and added."""
+    data, indexes = context.data, IndexCache(cache)
+    keys = Fields.of_members(data), data.image_root and local_path(data.image_root), data.separator
+    name = digest_of(path, repr(keys), context.asks, context.is_first_release)
+    pictures, watched = indexes.side_file(name, ".bin"), indexes.side_file(name, ".paths")
+    known = layouts.get(name)
+
+    def scan(info: IndexInfo) -> Iterator[Record]:
+        layout = known or detect(path, context)
+        info.layout, info.is_detected = asdict(layout), not known
+        names_paths = not isinstance(layout, FolderLayout) or layout.tables
+        with _open(watched, "w") as file, console.progress(f"Indexing {Path(path).name}", None) as advance:
+            for record in read(layout, info, pictures):
+                if names_paths and record.location and isinstance(record.location, str):
+                    file.write(_path_to_watch(record) + "\n")
+                advance()
+                yield record
+
+    def stamp(info: IndexInfo) -> str:
+        if not (known == _LAYOUT.validate_python(info.layout) if known else info.is_detected):
+            return "another layout"
+        above = tables_above(path) if os.path.isdir(path) else ()
+        return "".join(map(file_stamp, (files_under(path), above, [str(pictures)], _paths_in(watched))))
+
+    index = indexes.get(name, stamp, scan)
+    layouts[name] = _LAYOUT.validate_python(index.info.layout)
+    return IndexedPart(index, path, pictures)
+
+
+def _path_to_watch(record: Record) -> str:
+    """A missing picture may turn up under another extension, which changes its folder."""
+    is_missing = record.problem and not os.path.exists(record.location)
+    return os.path.dirname(record.location) if is_missing else record.location
+
+
+def _paths_in(watched: Path) -> Iterator[str]:
+    if watched.exists():
+        with _open(watched, "r") as file:
+            yield from (line[:-1] for line in file)
+
+
+def _open(watched: Path, mode: str) -> IO[str]:
+    return watched.open(mode, encoding="utf-8", errors="surrogatepass", newline="\n")
+
+
+def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, found: Findings) -> list[Part]:
+    data, role, listing = context.data, context.role, RemoteListing()
+    urls = [url for place in places for url in listing.shards_at(place)]
+    urls = splits.select_files(urls, data, role, redact(places[0]), found)
+    # What the shards hold is not known yet, so any key that can apply to one may do so.
+    found.uses(role.split_key, "data.image_key", "data.caption_key", "data.caption_lines")
+    found.uses("data.label_key", "data.multi_label", "data.template", "data.class_names")
+    said, lock = set[str](), threading.Lock()
+
+    def inspect(shard: str, info: IndexInfo) -> None:
+        if info.damage and not data.partial_shards:
+            raise DataError(
+                f"Cannot use {shard}: {info.damage}.\n"
+                "Upload it again, or start a run on what is whole with data.partial_shards=true."
+            )
+        if context.asks:
+            splits.refuse_other_splits(info.splits, data, role, shard)
+        with lock:  # shards are fetched in threads
+            found.absorb(info)
+            refuse_doubts(found, context, shard)
+        damage = [f"{info.damage}; only what is whole is used."] if info.damage else []
+        for note in (note for note in (*damage, *info.notes) if note not in said):
+            said.add(note)
+            console.warn(f"{shard}: {note}")
+
+    fields, copies, indexes = Fields.of_members(data), ShardCache(cache), IndexCache(cache)
+    shards = zip(urls, listing.entries_of(urls), strict=True)
+    return [RemotePart(url, entry, fields, copies, indexes, inspect) for url, entry in shards]

@@ -1,0 +1,1 @@
+"""Detects how a source is laid out. Every guess about data is made here."""

@@ -1,0 +1,56 @@
+"""The doubts that only a whole source can raise, once it is indexed. Each stops the run."""
+
+import re
+from collections import Counter
+
+from clipft.data.choice import Reading
+from clipft.data.layouts.context import Context
+from clipft.data.readers.cells import LABEL_SEPARATORS
+from clipft.data.readers.labels import class_of
+from clipft.data.storage.index import Findings
+from clipft.errors import DataError
+
+
+def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
+    data, counts = context.data, findings.counts
+    if counts["several lines"] > counts["one line"] and not data.caption_lines:
+        meanings = {
+            "each": "one caption each",
+            "whole": "one caption together",
+            "first": "a caption and then notes",
+        }
+        readings = [
+            Reading(None, meaning, {"data.caption_lines": value}) for value, meaning in meanings.items()
+        ]
+        context.ask("lines of a caption file", readings, where)
+    if data.multi_label is None and (cell := _list_of_labels(findings)):
+        meanings = {"true": "several labels", "false": "one label"}
+        readings = [
+            Reading(None, meaning, {"data.multi_label": value}) for value, meaning in meanings.items()
+        ]
+        context.ask(f"label {cell[:60]!r}", readings, where)
+    if counts["zero bytes"] and context.asks:
+        raise DataError(
+            f"In {where}, some text seems to be UTF-16. Save it as UTF-8, or with a byte order mark."
+        )
+    if data.group_key and counts["ungrouped"] and (counts["grouped"] or context.role.is_training):
+        some = f"{counts['ungrouped']:,} of the pictures" if counts["grouped"] else "any picture"
+        raise DataError(
+            f"In {where}, data.group_key={data.group_key} finds no group for {some}, like "
+            f"{findings.ungrouped}. Such a picture could be held out from its own group.\n"
+            "Name a column or a field that every picture has. For a path below the folder, give a regular "
+            "expression with the group in parentheses."
+        )
+
+
+def _list_of_labels(findings: Findings) -> str | None:
+    """A comma can belong to a name, as in `tench, Tinca tinca`, unless another label shares a piece."""
+
+    def pieces(label: str) -> set[str]:
+        return set(map(class_of, LABEL_SEPARATORS.split(label))) - {""}
+
+    uses = Counter(piece for label in set(map(class_of, findings.labels)) for piece in pieces(label))
+    for cell in findings.joined_labels:
+        if re.search(r"[|;\n]|,[^\s_]", cell) or any(uses[piece] > 1 for piece in pieces(cell)):
+            return cell
+    return None

@@ -1,0 +1,136 @@
+"""A table's format and encoding, and for delimited text its separator and its header."""
+
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from clipft.config.schema import DataConfig
+from clipft.data.io_errors import reading
+from clipft.data.layout import TableFile
+from clipft.data.layouts.columns import is_known_column
+from clipft.data.readers.cells import caption_fields, names_an_image, normalized_name
+from clipft.data.readers.delimited import Line, has_image, split_lines
+from clipft.data.readers.text import encoding_of, text_lines
+from clipft.errors import DataError
+
+_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
+_UNREAD_FORMATS = {
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file. Save the sheet as CSV, or unpack it",
+    (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
+}
+_SEPARATORS = "\t;|,"  # on a tie the earlier wins, because it is rarer in captions
+_HEAD_LINES = 200
+
+
+def is_table_name(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
+
+
+def detect_file(path: str, data: DataConfig, guesses: list[str]) -> TableFile:
+    """The content decides the format, because extensions are often wrong."""
+    with reading(path), open(path, "rb") as file:
+        start = file.read(4096)
+    for marks, advice in _UNREAD_FORMATS.items():
+        if start.startswith(marks):
+            raise DataError(f"{path} {advice}.")
+    if start.startswith(b"PAR1"):
+        return TableFile(path, "parquet")
+    text, extension = (
+        start.decode(json.detect_encoding(start), "replace").lstrip(),
+        os.path.splitext(path)[1].lower(),
+    )
+    if text.count("\0") > 2 + len(text) // 500:  # a database may leave a stray zero byte in a caption
+        raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON, XML and Parquet.")
+    if extension == ".xml" or text.startswith("<?xml"):
+        return TableFile(path, "xml")
+    is_json = extension in (".json", ".jsonl", ".ndjson") or text.startswith(('{"', "[{"))
+    if is_json and (text.startswith("[") or not _is_json_lines(path, data)):
+        return TableFile(path, "json")
+    encoding = data.encoding or encoding_of(path, guesses)
+    return (
+        TableFile(path, "json lines", encoding)
+        if is_json
+        else _delimited(TableFile(path, "delimited", encoding), data)
+    )
+
+
+def _is_json_lines(path: str, data: DataConfig) -> bool:
+    try:
+        lines = filter(str.strip, text_lines(path, data.encoding, []))
+        first = json.loads(next(lines, ""))
+        if not isinstance(first, dict) or any(map(names_an_image, first)):
+            return False
+        if next(lines, None) is None and all(isinstance(value, dict | list) for value in first.values()):
+            return False
+        return not (
+            isinstance(images := first.get("images"), list) and any(isinstance(each, dict) for each in images)
+        )
+    except (DataError, ValueError, RecursionError):
+        return not path.lower().endswith(".json")
+
+
+def _delimited(file: TableFile, data: DataConfig) -> TableFile:
+    head = list(itertools.islice(enumerate(text_lines(file.path, file.encoding, []), 1), _HEAD_LINES))
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE) if head else None
+    head = head[1:] if declared else head
+    stated = "\t" if data.separator in ("tab", "\\t") else data.separator
+    if stated and (len(stated) > 1 or stated in '"\r\n'):
+        raise DataError(f"data.separator={stated} is not a separator. Give one character, or `tab`.")
+    candidates = [
+        replace(file, separator=each, names_images=any(has_image(text, each) for _, text in head))
+        for each in stated or (declared[1] if declared else _SEPARATORS)
+    ]
+    file = max(candidates, key=lambda each: _fit(each, head, data))
+    if not (rows := list(split_lines(head, file))):
+        raise DataError(f"{file.path} has no rows that name an image and its caption.")
+    header_line, names = _header(rows, data)
+    if len(names) < 2:
+        raise DataError(
+            f"{file.path} has one column, and a table needs an image and a caption. "
+            "If it has more, name what stands between them with data.separator."
+        )
+    ends_in_caption = (
+        bool(caption_fields(names[-1:]))
+        or normalized_name(names[-1]) in map(normalized_name, data.caption_key)
+        or (len(names) == 2 and any(names_an_image(cells[0]) for _, cells in rows))
+    )
+    return replace(file, header_line=header_line, columns=tuple(names), ends_in_caption=ends_in_caption)
+
+
+def _fit(file: TableFile, head: Sequence[Line], data: DataConfig) -> tuple[bool, int, int]:
+    """Prefers known column names, then image names in cells of their own, then rows of equal width."""
+    rows = [cells for _, cells in split_lines(head, file) if len(cells) > 1]
+    has_header = any(sum(is_known_column(cell, data) for cell in cells) > 1 for cells in rows)
+    commonest_width = max(Counter(map(len, rows)).values(), default=0)
+    return has_header, sum(any(map(names_an_image, cells)) for cells in rows), commonest_width
+
+
+def _header(rows: Sequence[tuple[int, list[str]]], data: DataConfig) -> tuple[int, list[str]]:
+    """The line of the column names, and the names. Without any, the columns are numbered from 1."""
+    with_images = (
+        at for at, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(names_an_image, cells))
+    )
+    first = next(with_images, None)
+    above = [
+        row for row in rows[: 10 if first is None else first] if sum(bool(c.strip()) for c in row[1]) > 1
+    ]
+    known = {
+        line: len({normalized_name(c) for c in cells if is_known_column(c, data)}) for line, cells in above
+    }
+    if any(known.values()):
+        line, cells = max(above, key=lambda row: (known[row[0]], len(row[1]), -row[0]))
+    elif above:
+        line, cells = above[0 if first is None else -1]
+    else:
+        narrowest = min((len(cells) for _, cells in rows[first or 0 :] if len(cells) > 1), default=1)
+        line, cells = rows[first or 0][0] - 1, [""] * narrowest
+    names: list[str] = []
+    for number, cell in enumerate(cells, 1):
+        name = cell.strip().lstrip("# ") or str(number)
+        names.append(f"{name} {number}" if name in names else name)
+    return line, names

@@ -1,0 +1,85 @@
+"""How the first release read data, for the runs that it began.
+
+It knew no splits, and of a folder's tables only Hugging Face's metadata. It told pictures apart by a probe of
+their bytes, on which its fingerprints and its `data.val_fraction` rest.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from clipft.config.schema import CacheConfig
+from clipft.data.io_errors import reading
+from clipft.data.layout import Fields, FolderLayout, Layout
+from clipft.data.layouts.context import Context
+from clipft.data.layouts.folder import Survey, classes_of
+from clipft.data.layouts.folder_tables import is_metadata
+from clipft.data.layouts.table import detect_table
+from clipft.data.readers.paths import digest_of_file
+from clipft.data.readers.remote import RemotePart
+from clipft.data.readers.tar import open_tar
+from clipft.data.sample import ImageFile, Sample, picture_digest
+from clipft.data.storage.index import IndexCache, IndexInfo, Record
+from clipft.data.storage.part import Derived, IndexedPart, Part
+from clipft.util.hashing import digest_of
+
+_SUFFIXES = ("txt", "caption")
+
+
+def first_layout(path: str, context: Context) -> Layout:
+    if not os.path.isdir(path):
+        return detect_table(path, context)
+    survey, fields = Survey(path), Fields(encoding=context.data.encoding, multi_label=False)
+    firsts = {os.path.dirname(table): table for table in reversed(survey.tables) if is_metadata(table)}
+    if tables := [detect_table(table, context) for table in reversed(firsts.values())]:
+        return FolderLayout(path, fields, tuple(tables))
+    classes, captioned = classes_of(survey.folders, {}), survey.count_beside(_SUFFIXES)
+    is_labelled = not captioned or (len(set(classes.values())) > 1 and 2 * captioned <= survey.images)
+    labels = classes if is_labelled else {}
+    return FolderLayout(path, fields, suffixes=_SUFFIXES, reads_one_file=True, labels=labels)
+
+
+def as_first_read(part: Part, cache: CacheConfig) -> Part:
+    if isinstance(part, IndexedPart):
+        return _Probed(part, cache)
+    if isinstance(part, RemotePart) and part.identity != part.packed_as:
+        fields = part.fields
+        part.identity = digest_of(
+            part.name, part.entry, (fields.image, fields.captions, fields.label, fields.encoding)
+        )
+    return part
+
+
+class _Probed(Derived):
+    """Its samples keep their whole digests, which caches rely on."""
+
+    def __init__(self, part: IndexedPart, cache: CacheConfig) -> None:
+        super().__init__(part, _without_heic)
+
+        def scan(_: IndexInfo) -> Iterator[Record]:
+            holder = os.fspath(part.shard) or part.source
+            with reading(holder), open_tar(holder if os.path.isfile(holder) else os.devnull) as file:
+                for record in map(part.index.record, range(part.index.size)):
+                    if isinstance(record.location, list) and record.digest:
+                        yield record._replace(
+                            digest=picture_digest(file, record.location[0], record.location[1], True)
+                        )
+                    elif isinstance(record.location, str) and os.path.isfile(record.location):
+                        yield record._replace(digest=digest_of_file(record.location, is_probe=True)[0])
+                    else:
+                        yield record
+
+        self._index = IndexCache(cache).get(("probes", part.identity), lambda _: "", scan)
+        self.identity, self.info = self._index.digest, part.info
+
+    def picture_digests(self) -> np.ndarray:
+        return self._index.picture_digests()
+
+
+def _without_heic(sample: Sample) -> Sample:
+    is_heic = isinstance(sample.picture, ImageFile) and sample.picture.path.lower().endswith(
+        (".heic", ".heif")
+    )
+    return replace(sample, problem="HEIC was not read when this run began") if is_heic else sample

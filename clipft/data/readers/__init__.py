@@ -1,0 +1,1 @@
+"""Reads a source as its layout says."""

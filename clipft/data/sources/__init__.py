@@ -1,1 +1,0 @@
-"""Finds the samples in shards, tables and folders."""
