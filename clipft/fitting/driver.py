@@ -59,6 +59,11 @@ class Fit:
         self.began = launch.started - record.seconds  # as if all launches so far had run without a pause
         self.has_tried = False  # in this launch
         self.launch = launch
+        with (
+            self.group.together()
+        ):  # this also imports the model's library, which must not count as its loading
+            source = build.stored_model(launch.config, launch.checkpoint).source
+            self.has_logit_bias = "logit_bias" in source.table.slots
         if launch.config.data.val_fraction and "data.val_fraction" not in record.fixed and not launch.origin:
             self.launch = self._with_validation_share()
         self.config = self.launch.config
@@ -111,6 +116,8 @@ class Fit:
             console.warn("The training data has changed, so the trials start again.")
             record.trials, record.base, record.wanted, record.is_split_by_digest = [], None, 0, False
         record.data_fingerprint, size = data.train.fingerprint, Size.of(data.train)
+        if size.captions == 1 and size.pictures > 1:
+            raise DataError("Every picture has the same caption or label, so there is nothing to tell apart.")
         scored = Size.of(data.val, open_general(config))
         costs = Costs(config, record, size.captions / size.pictures, scored, is_gpu(self.launch.device))
         first = {"tune.mode": self._first_mode(data)}
@@ -118,7 +125,6 @@ class Fit:
             record.wanted, record.held_out = pictures_in_time(costs, first, self.seconds_left())
         with self.group.together():
             inner = _set_aside(config, data, record)
-            has_bias = build.skeleton(config, build.stored_model(config, None).source).logit_bias is not None
         self.group.first(self._write_record)  # first, or a kill would leave what looks like a plain run
         self.group.first(partial(describe, self.folder, *to_saved(config), data.validation.pictures))
         console.say(f"Run: {self.folder.path}\n{text.plan_line(record, config.fit.max_time)}")
@@ -128,7 +134,9 @@ class Fit:
         with StopSignals() as signals:
             runner = TrialRunner(self.launch, inner, signals, record.base, minds_drift)
             is_usable, run_trial = partial(self._is_usable, inner), partial(self._run_trial, runner, costs)
-            search = Search(costs, is_usable, run_trial, self.seconds_left, has_bias, data.train.size)
+            search = Search(
+                costs, is_usable, run_trial, self.seconds_left, self.has_logit_bias, data.train.size
+            )
             search.run()
             if winner := search.winner:
                 record.winner, record.blend = record.trials.index(winner[0]), winner[1].blend

@@ -48,8 +48,7 @@ class TrialRunner:
         """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial."""
         started, launch = time.monotonic(), replace(self.launch, config=config, origin=None, deadline=None)
         try:
-            with console.quiet():
-                with_trainer(launch, self.data, partial(self._run, trial, blends, started, started + seconds))
+            with_trainer(launch, self.data, partial(self._run, trial, blends, started, started + seconds))
         except (_TooSlow, DivergedError, DoesNotFitError) as error:
             if launch.group.world > 1 and not error.on_every_rank:
                 raise
@@ -100,7 +99,8 @@ class TrialRunner:
         untrained, unmoved = embed(1.0)
         base = group.first(partial(judge, untrained, trainer.config.eval.metric))
         self.base = self.base or Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
-        trainer.rehearse(replace(stops, on_check=between_steps))
+        with console.quiet():  # a trial is meant to find out whether its loss runs away
+            trainer.rehearse(replace(stops, on_check=between_steps))
 
         trained, candidates, judgements = time.monotonic(), [], []
         for blend in blends:

@@ -12,7 +12,7 @@ from clipft.data.loading.loader import Loader
 from clipft.losses.objective import Objective
 from clipft.memory.dry_step import confirm_plan
 from clipft.memory.forecast import texts_per_pair, update_sizes
-from clipft.memory.launch_plan import MemoryPlan, describe_plan
+from clipft.memory.launch_plan import MemoryPlan
 from clipft.memory.trimmer import held_to_forecast
 from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Plan, Workload
@@ -111,7 +111,6 @@ def confirmed_plan(config: Config, optimizer: Optimizer, memory: MemoryPlan, wat
             alone = build_step(config, optimizer, None, work, plan, Strategy(Group(), device))
             plan = confirm_plan(plan, alone, memory.planner, memory.measured.captions, watchdog)
         plan = replace(plan, chunk_size=min(group.gather(plan.chunk_size)))
-    describe_plan(config, memory.planner, plan, device)
     return plan
 
 

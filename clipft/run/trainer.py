@@ -18,7 +18,7 @@ from clipft.inference.features import FeatureStore, embedding_with
 from clipft.inference.scores import Scores
 from clipft.memory import readings
 from clipft.memory.forecast import checkpoint_parts, scoring_batch
-from clipft.memory.launch_plan import plan_memory
+from clipft.memory.launch_plan import describe_plan, plan_memory
 from clipft.models.build import stored_model
 from clipft.optim.averaging import MovingAverage, handed_back
 from clipft.optim.schedule import Schedule
@@ -81,6 +81,7 @@ class Trainer:
     def train(self) -> Result:
         """Train in the launch's folder. An error that clipft can explain is part of the result."""
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
+        describe_plan(self.config, self.memory.planner, self.plan, launch.device)
         signals = self._stack.enter_context(StopSignals())  # until here a signal had nothing to save
         state.evaluations = group.first(
             partial(begin, folder, launch.origin, state, self.data.validation.pictures)

@@ -209,3 +209,12 @@ def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_split():
     assert trials("run")[:1] == begun and result["chosen"] == unbroken["chosen"]
     assert [each[-1]["score"] for _, each in trials("run")] == pytest.approx(unbroken["scores"], abs=1e-3)
     assert [loss for _, loss in losses("run")] == pytest.approx(unbroken["losses"], rel=1e-3)
+
+
+def test_one_class_is_refused_before_any_trial(home, words, capsys):
+    shutil.copytree(home / "train/blue", "one/blue")
+    Path("one.csv").write_text(
+        "image,label\n" + "".join(f"{path},blue\n" for path in Path("one").glob("*/*"))
+    )
+    assert cli("fit", *words, "data=table", "data.train=one.csv", "run.dir=run") == 2
+    assert "nothing to tell apart" in capsys.readouterr().err.splitlines()[-1] and not Path("run").exists()
