@@ -293,6 +293,12 @@ def test_ranks_share_one_download(server, load):
     assert set(shard_downloads(server).values()) == {1}
 
 
+def test_a_command_runs_again_when_its_data_is_opened_again(load):
+    for number in (1, 2):
+        write(Path("0.tar"), tar_bytes(pairs([number])))
+        assert keys(train(load("pipe:cat 0.tar"))) == [str(number)]
+
+
 def test_a_typed_pipe(tmp_path, load, monkeypatch):
     folder = shlex.quote(str(write_shards(tmp_path, COUNTS)))
     assert sorted(keys(train(load(f"pipe:cat {folder}/{RANGE}")))) == EVERY_KEY

@@ -1,6 +1,7 @@
 """Shards behind a URL or a command. Before training starts, only their manifest is read."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -29,10 +30,12 @@ from clipft.data.storage.part import FetchEvents, IndexedPart, Part
 from clipft.data.storage.shard_cache import Lease, ShardCache
 from clipft.data.storage.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
+from clipft.parallel.job import RENDEZVOUS_FILE
 from clipft.util.hashing import digest_of
 from clipft.util.locations import is_command, natural_order, redact
 
 _PARALLEL_REQUESTS = 16
+_OPENINGS = itertools.count()
 
 
 class RemotePart(Part):
@@ -54,6 +57,7 @@ class RemotePart(Part):
         self.source, self.count, self.packed_as = redact(url), entry.samples, entry.digest
         self.name = re.split(r"[/\s]", self.source)[-1]
         self.identity = _identity(self.name, entry, fields)
+        self._status = Status(None, _this_opening()) if is_command(url) else None
 
     def sample(self, row: int) -> Sample:
         raise LookupError(f"{self.source} is read through the part that `open` gives.")
@@ -65,7 +69,7 @@ class RemotePart(Part):
         return index.size if index and not index.info.damage else None
 
     def open(self, events: FetchEvents) -> Part:
-        status = Status(None, _this_launch()) if is_command(self._url) else transport.status_of(self._url)
+        status = self._status or transport.status_of(self._url)
         if None not in (status.size, self.entry.size) and status.size != self.entry.size:
             raise self._mismatch(f"{status.size:,} bytes", f"{self.entry.size:,}")
         lease = self._fetch(status, events)
@@ -179,7 +183,7 @@ def _from_stats(url: str) -> ManifestEntry:
     return read_stats(name, lambda stats: transport.read_if_present(join_url(folder, stats, query)))
 
 
-def _this_launch() -> str:
-    """Names this launch, on every rank. A command's output can change, so it is cached for one launch."""
+def _this_opening() -> str:
+    """The same on every rank. A command's output can change, so it is cached only until it is opened anew."""
     launcher = psutil.Process(os.getppid() if "LOCAL_RANK" in os.environ else None)
-    return f"{launcher.pid} {launcher.create_time()}"
+    return f"{launcher.pid} {launcher.create_time()} {os.environ.get(RENDEZVOUS_FILE)} {next(_OPENINGS)}"
