@@ -79,12 +79,12 @@ def host() -> None:
 def captions() -> None:
     config = clipft.load_config("model=tiny")
     stored = build.stored_model(config, None)
-    encoder = build.tuned_skeleton(config, stored.source)
+    encoder = build.tuned_skeleton(config, stored.source, torch.device("cpu"))
     encoder.load(stored.base(), lambda _, value: value)
     tokenize, weights = stored.source.preprocessing.tokenize, list(encoder.train().parameters())
 
     def gradient(texts: list[str], precision: str) -> torch.Tensor:
-        encoder.run_on(torch.device("cpu"), Precision(precision))
+        encoder.precision = Precision(precision)
         embeddings = encoder(Chunk(tokens=tokenize(texts))).text
         pull = torch.randn(embeddings.shape[1], generator=torch.Generator().manual_seed(0)) / 100
         grads = torch.autograd.grad((embeddings * pull).sum(), weights, allow_unused=True)

@@ -8,6 +8,7 @@ from clipft.exporting import comparison, transformers_format
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.backends.transformers.towers import SIGLIPS
+from clipft.models.encoder import EncoderSettings
 from clipft.models.lora import DOWN, UP
 from clipft.util.files import read_json
 from clipft.util.tensorfile import write_tensors
@@ -72,7 +73,7 @@ def _heads(source: Any) -> list[str]:
     """The modules that train whole beside the adapters."""
     if source.kind in SIGLIPS:
         return ["vision_model.head", "text_model.head"]
-    layers = [tower.layers for tower in source.wrap(source.skeleton()).towers.values()]
+    layers = [tower.layers for tower in source.wrap(source.skeleton(), EncoderSettings()).towers.values()]
     names = (name for each in layers for name, depth in each.depths.items() if depth == each.head)
     return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 

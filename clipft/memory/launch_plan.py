@@ -50,7 +50,7 @@ def plan_memory(
     """From a model with no weights, so that a run which cannot fit is refused before they are loaded."""
     checkpoint = origin.checkpoint if origin else None
     with group.together():
-        skeleton = build.tuned_skeleton(config, source)
+        skeleton = build.tuned_skeleton(config, source, device)
         if not checkpoint:
             build.refuse_idle_losses(config, skeleton, data.train.size if data else None)
         measured = measure(config, source, data, device, group.job)

@@ -21,7 +21,6 @@ from clipft.memory.profile import Profile, profile
 from clipft.memory.workload import Limits, Workload
 from clipft.models import build
 from clipft.models.encoder import Encoder
-from clipft.models.precision import choose_precision
 from clipft.models.source import ModelSource
 from clipft.optim.algorithms import choose_algorithm
 from clipft.parallel.job import Job
@@ -50,10 +49,9 @@ class Measurements:
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         if encoder is None:
-            encoder = build.tuned_skeleton(config, self.source)
+            encoder = build.tuned_skeleton(config, self.source, self.device)
             build.keep_to_used_rows(config, encoder, self.used_tokens, None)
-        algorithm, precision = choose_algorithm(config.optim), choose_precision(config.precision, self.device)
-        encoder.run_on(self.device, precision)
+        algorithm, precision = choose_algorithm(config.optim), encoder.precision
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
         size, val = (self.datasets.train.size, self.datasets.val) if self.datasets else (None, None)
         parent = psutil.Process().parent()
@@ -64,7 +62,7 @@ class Measurements:
             batch_size=batch_size,
             text_load=self._text_load(encoder),
             state_bytes=functools.cache(algorithm.state_bytes),
-            update_temporaries=algorithm.temporaries * (not is_gpu(self.device)),
+            update_temporaries=0 if is_gpu(self.device) else algorithm.temporaries,
             precision=precision.name,
             can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
             can_chunk=build.can_chunk(config, encoder),

@@ -14,16 +14,18 @@ from torch import Tensor
 
 from clipft.checkpoint.format import AVERAGE, TOKEN_ROWS, WEIGHTS, Checkpoint
 from clipft.config.convert import replaced
+from clipft.config.model_folders import is_checkpoint
 from clipft.config.saved import from_saved
-from clipft.config.schema import Config, LossConfig, ModelConfig
+from clipft.config.schema import Config, LossConfig
 from clipft.errors import ConfigError
 from clipft.models.backends import open_source
 from clipft.models.coca import CocaEncoder
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import STEM
 from clipft.models.lora import lora_scale
 from clipft.models.positions import is_position_table
+from clipft.models.precision import choose_precision
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.token_rows import TokenRows, big_table
@@ -36,17 +38,20 @@ from clipft.util.tensorfile import LazyTensor, Tensors
 
 def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
     source = open_source(config.model, config.seed, checkpoint.base if checkpoint else None)
-    source.read_checkpoint = partial(_earlier_weights, config.model)
     source.check_size()
+    read_base = partial(_base_weights, source)
     if checkpoint is None:
-        return StoredModel(source)
+        return StoredModel(source, read_base)
     tuned = {**checkpoint.tensors(WEIGHTS), **(checkpoint.tensors(AVERAGE) if config.train.ema else {})}
     digest = checkpoint.state.frozen_digest
-    return StoredModel(source, tuned, digest, lora_scale(config.tune), config.train.blend)
+    return StoredModel(source, read_base, tuned, digest, lora_scale(config.tune), config.train.blend)
 
 
-def _earlier_weights(model: ModelConfig, path: Path) -> Tensors:
-    """What the checkpoint's run would hand back. Its config has no say in what code may run."""
+def _base_weights(source: ModelSource) -> Tensors:
+    """Of a checkpoint, the model that its run would give. Its config has no say in what code may run."""
+    model, path = source.config, Path(source.config.pretrained or "")
+    if not (source.earlier and is_checkpoint(path)):
+        return source.base_weights()
     checkpoint = Checkpoint(path)
     if damage := checkpoint.damage(with_optimizer=False):
         raise ConfigError(f"model.pretrained={path} is damaged: {damage}.")
@@ -55,21 +60,30 @@ def _earlier_weights(model: ModelConfig, path: Path) -> Tensors:
         "model.backend": model.backend,
     }
     changes |= {"model.name": model.name} if model.backend == "custom" else {}
-    return stored_model(replaced(from_saved(checkpoint.state.config), changes), checkpoint).weights()
+    earlier = stored_model(replaced(from_saved(checkpoint.state.config), changes), checkpoint)
+    return source.resized(earlier.weights())
 
 
-def skeleton(config: Config, source: ModelSource) -> Encoder:
-    encoder = source.wrap(source.skeleton())
-    encoder.freeze_batch_norm = config.model.freeze_batch_norm
-    if isinstance(encoder, CocaEncoder):
-        encoder.trains_captions = config.loss.caption_weight > 0
-    elif not config.loss.contrastive_weight:
+def skeleton(config: Config, source: ModelSource, **settings: Any) -> Encoder:
+    """With no weights. Unless `settings` say otherwise, it runs on the CPU in fp32."""
+    own = EncoderSettings(
+        freeze_batch_norm=config.model.freeze_batch_norm,
+        trains_captions=config.loss.caption_weight > 0,
+        **settings,
+    )
+    encoder = source.wrap(source.skeleton(), own)
+    if not (config.loss.contrastive_weight or isinstance(encoder, CocaEncoder)):
         raise ConfigError("loss.contrastive_weight=0 leaves only the caption loss, which needs a CoCa model.")
     return encoder
 
 
-def tuned_skeleton(config: Config, source: ModelSource) -> Encoder:
-    encoder = skeleton(config, source)
+def tuned_skeleton(
+    config: Config, source: ModelSource, device: torch.device, initial_log_scale: float = 0.0
+) -> Encoder:
+    precision = choose_precision(config.precision, device)
+    encoder = skeleton(
+        config, source, device=device, precision=precision, initial_log_scale=initial_log_scale
+    )
     unused = encoder.unused_parameters()
     if encoder.logit_bias is not None and loss_kind(config, encoder) == "softmax":
         unused.append("logit_bias")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipft.models.encoder import Chunk, Encoder
+from clipft.models.encoder import Chunk, Encoder, EncoderSettings
 from clipft.models.layers import find_layers, under
 from clipft.models.towers import Tower
 from clipft.util.devices import to_device
@@ -19,11 +19,11 @@ LOGIT_ROWS = 128  # tokens whose vocabulary logits exist at once
 class CocaEncoder(Encoder):
     model: Any
 
-    def __init__(self, model: Any, image: Tower, text: Tower) -> None:
-        super().__init__(model, image, text)
+    def __init__(self, model: Any, image: Tower, text: Tower, settings: EncoderSettings) -> None:
+        super().__init__(model, image, text, settings)
         decoder = find_layers(model, under("text_decoder."), interleaved=True)
-        self.towers["decoder"] = Tower(decoder, model.text_decoder)
-        self.trains_captions = True
+        self.towers["decoder"] = Tower(decoder, settings.device, model.text_decoder)
+        self.trains_captions = settings.trains_captions
         # Logits, their softmax and its gradient, and one more gradient of the vocabulary matrix.
         vocabulary = model.text_decoder.lm_head_params[0]
         self.workspace_bytes = 4 * (3 * LOGIT_ROWS * len(vocabulary) + vocabulary.numel())

@@ -55,20 +55,29 @@ class Encoded(NamedTuple):
         return self.embeddings["text"]
 
 
+class EncoderSettings(NamedTuple):
+    device: torch.device = torch.device("cpu")  # where inputs go; `load` puts the weights there
+    precision: Precision = Precision()
+    freeze_batch_norm: bool = True
+    trains_captions: bool = True  # if the model has a decoder
+    initial_log_scale: float = 0.0  # SigLIP starts above CLIP's limit on the scale, and may stay there
+
+
 class Encoder(nn.Module):
     workspace_bytes = 0  # what a forward pass needs beyond the tensors that it saves
 
-    def __init__(self, model: nn.Module, image: Tower, text: Tower) -> None:
+    def __init__(self, model: nn.Module, image: Tower, text: Tower, settings: EncoderSettings) -> None:
         super().__init__()
         self.model = model
         self.image, self.text = image, text
         self.towers = {"image": image, "text": text}
         self.weights = WeightTable(model)
-        self.device = torch.device("cpu")
-        self.precision = Precision()
-        self.freeze_batch_norm = True
+        self.device, self.precision = settings.device, settings.precision
+        self.freeze_batch_norm, self.initial_log_scale = (
+            settings.freeze_batch_norm,
+            settings.initial_log_scale,
+        )
         self.token_rows: TokenRows | None = None
-        self.initial_log_scale = 0.0  # SigLIP starts above CLIP's limit on the scale, and may stay there
 
     def forward(self, chunk: Chunk) -> Encoded:
         with self.precision.autocast(self.device):
@@ -136,12 +145,6 @@ class Encoder(nn.Module):
         for norm in self.batch_norms() if self.freeze_batch_norm else ():
             norm.training = False
         return self
-
-    def run_on(self, device: torch.device, precision: Precision) -> None:
-        """Say where inputs go; `load` puts the weights there."""
-        self.device, self.precision = device, precision
-        for tower in self.towers.values():
-            tower.device = device
 
     def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Fill the model from `source` one tensor at a time, and move its other tensors to the device."""

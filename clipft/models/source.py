@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from clipft.config.schema import ModelConfig
 from clipft.errors import ConfigError
 from clipft.models import positions
 from clipft.models.blocks import TensorFn
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.weights import WeightTable, emptied, parameters_on_meta
 from clipft.util.preprocessing import Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
@@ -31,20 +30,16 @@ class ModelSource(abc.ABC):
 
     weights_file: ClassVar[str] = "model.safetensors"
     tokenizer: Any = None  # the library's own, where there is one
-    licence: str | None = None  # if it is known to restrict use
-    is_remote = False  # whether it is a transformers model that comes with its own code
-    pools_last_position = False  # whether a caption's embedding comes from the end of its padding
 
     def __init__(self, config: ModelConfig, seed: int, saved: Path | None = None) -> None:
         self.config, self.seed, self.saved = config, seed, saved
-        self.read_checkpoint: Callable[[Path], Tensors] | None = None  # for `model.pretrained`
 
     @abc.abstractmethod
     def build(self) -> nn.Module:
         """The library's own model, freshly initialised."""
 
     @abc.abstractmethod
-    def wrap(self, model: nn.Module) -> Encoder: ...
+    def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder: ...
 
     @abc.abstractmethod
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
@@ -87,6 +82,21 @@ class ModelSource(abc.ABC):
         return type(self)(config, self.seed) if self.config.is_resized else self
 
     @property
+    def pools_last_position(self) -> bool:
+        """Whether a caption's embedding comes from the end of its padding."""
+        return False
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is a transformers model that comes with its own code."""
+        return False
+
+    @property
+    def licence(self) -> str | None:
+        """The licence, if it is known to restrict use."""
+        return None
+
+    @property
     def has_stored_base(self) -> bool:
         """Whether the base weights are in a file, so that checkpoints can leave out the frozen ones."""
         return self.config.pretrained is not None
@@ -108,12 +118,6 @@ class ModelSource(abc.ABC):
     def base_weights(self) -> Tensors:
         if not self.has_stored_base:
             return {name: LazyTensor.of(tensor) for name, tensor in self._build_seeded().state_dict().items()}
-        if (
-            self.earlier
-            and self.read_checkpoint
-            and is_checkpoint(path := Path(self.config.pretrained or ""))
-        ):
-            return self.resized(self.read_checkpoint(path))
         return self.resized(self.pretrained_weights())
 
     def resized(self, tensors: Tensors) -> Tensors:

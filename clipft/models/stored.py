@@ -1,5 +1,6 @@
 """A model's weights on disk: the base model's, overlaid with a checkpoint's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from clipft.errors import ConfigError
 from clipft.models import lora
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.precision import Precision
 from clipft.models.source import ModelSource
 from clipft.models.tuning import freeze_everything
@@ -25,6 +26,7 @@ class StoredModel:
     """
 
     source: ModelSource
+    read_base: Callable[[], Tensors]
     tuned: Tensors | None = None
     frozen_digest: str | None = None
     lora_scale: float = 1.0
@@ -35,7 +37,7 @@ class StoredModel:
         return self.source.table
 
     def base(self) -> dict[str, LazyTensor]:
-        return self.table.select(self.source.base_weights(), self.source.config.name or "the base model")
+        return self.table.select(self.read_base(), self.source.config.name or "the base model")
 
     def unmerged(self) -> dict[str, LazyTensor]:
         """All weights, with LoRA adapters still separate. Opens the base only if the checkpoint needs it."""
@@ -71,9 +73,8 @@ class StoredModel:
         self, device: torch.device, precision: Precision | None = None, alpha: float = 1.0
     ) -> Encoder:
         """Loaded, frozen and in evaluation mode."""
-        encoder = self.source.wrap(self.source.skeleton())
+        encoder = self.source.wrap(self.source.skeleton(), EncoderSettings(device, precision or Precision()))
         freeze_everything(encoder)
-        encoder.run_on(device, precision or Precision())
         encoder.load(self.weights(alpha), lambda _, value: value.to(device))
         return encoder.train(False)
 

@@ -78,11 +78,11 @@ class Tower:
     def __init__(
         self,
         layers: Layers,
+        device: torch.device,
         encode: Callable[[Any], Tensor],
         prepare: Callable[[Images, torch.device], Any] = to_device,
     ) -> None:
-        self.layers, self.encode, self.prepare = layers, encode, prepare
-        self.device = torch.device("cpu")
+        self.layers, self.device, self.encode, self.prepare = layers, device, encode, prepare
         self.training = False
         self.frozen_depth = 0  # everything below this depth is frozen
         self.cache: FeatureCache | None = None

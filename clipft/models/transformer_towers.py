@@ -25,10 +25,12 @@ class TransformerTower(Tower):
 
     causal = False
 
-    def __init__(self, layers: Layers, blocks: Sequence[Block], pool: Pool, head: TensorFn) -> None:
+    def __init__(
+        self, layers: Layers, device: torch.device, blocks: Sequence[Block], pool: Pool, head: TensorFn
+    ) -> None:
         for module, block in zip(layers.blocks, blocks, strict=True):
             module.forward = block
-        super().__init__(layers, head)
+        super().__init__(layers, device, head)
         self.pool, self.head = pool, head
 
     def lengths(self, inputs: Any) -> np.ndarray:
@@ -81,17 +83,17 @@ class VisionTower(TransformerTower):
     def __init__(
         self,
         layers: Layers,
+        device: torch.device,
         blocks: Sequence[Block],
         *,
         pixels: Pixels,
         stem: TensorFn,
         patches: int,
         class_token: bool,
-        pool: Pool,
         head: TensorFn,
         patch_dropout: float,
     ) -> None:
-        super().__init__(layers, blocks, pool, head)
+        super().__init__(layers, device, blocks, "first" if class_token else None, head)
         self.pixels, self.stem, self.patches, self.prefix = pixels, stem, patches, int(class_token)
         self.patch_dropout = patch_dropout
 
@@ -120,13 +122,14 @@ class TextTower(TransformerTower):
     def __init__(
         self,
         layers: Layers,
+        device: torch.device,
         blocks: Sequence[Block],
         *,
         stem: Callable[[Tensor, Tensor], Tensor],
         find_end: Callable[[np.ndarray], np.ndarray] | None,
         head: TensorFn,
     ) -> None:
-        super().__init__(layers, blocks, "last", head)
+        super().__init__(layers, device, blocks, "last", head)
         self.stem, self.find_end, self.causal = stem, find_end, find_end is not None
 
     def lengths(self, inputs: Any) -> np.ndarray:

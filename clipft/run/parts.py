@@ -18,7 +18,6 @@ from clipft.memory.watch import Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
 from clipft.models.encoder import Chunk, Encoder
-from clipft.models.precision import choose_precision
 from clipft.models.stored import StoredModel
 from clipft.models.tuning import narrow_frozen_matrices
 from clipft.optim.averaging import MovingAverage
@@ -44,12 +43,9 @@ def build_encoder(
     """The transforms in the one order that works, with the weights that no checkpoint holds."""
     with strategy.group.together():
         base = {name: lazy for name, lazy in stored.unmerged().items() if name not in (stored.tuned or {})}
-    encoder, plan = build.tuned_skeleton(config, stored.source), memory.plan
+    log_scale = checkpoint.state.initial_log_scale if checkpoint else base["logit_scale"].read().item()
+    encoder, plan = build.tuned_skeleton(config, stored.source, strategy.device, log_scale), memory.plan
     build.keep_to_used_rows(config, encoder, memory.measured.used_tokens, checkpoint)
-    encoder.initial_log_scale = (
-        checkpoint.state.initial_log_scale if checkpoint else base["logit_scale"].read().item()
-    )
-    encoder.run_on(strategy.device, choose_precision(config.precision, strategy.device))
     encoder.recompute(plan.recompute_image_blocks, plan.recompute_text_blocks)
     if plan.frozen_bf16:
         narrow_frozen_matrices(encoder)

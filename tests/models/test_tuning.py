@@ -17,7 +17,7 @@ from support import cli, final_weights
 
 def tuned(family, *words):
     config = clipft.load_config(*zoo.words(family), *words)
-    return build.tuned_skeleton(config, build.stored_model(config, None).source)
+    return build.tuned_skeleton(config, build.stored_model(config, None).source, torch.device("cpu"))
 
 
 def assert_trains(encoder, pattern):

@@ -19,7 +19,7 @@ from torch import nn
 from clipft.errors import ConfigError, first_line
 from clipft.models.backends.transformers.inputs import CLIP_MEAN, CLIP_STD
 from clipft.models.blocks import TensorFn
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import find_layers, under
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.towers import Pixels, Tower
@@ -97,19 +97,18 @@ class CustomSource(ModelSource):
                 "The factory sets a custom model's image size and context length. Change it there."
             )
 
-    def wrap(self, model: nn.Module) -> Encoder:
+    def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder:
         if self.config.patch_dropout:
             raise ConfigError("A custom model does its own patch dropout. Use model.patch_dropout=0.")
         image, text = (find_layers(model, under(f"{self.settings[side]}.")) for side in _TOWERS)
         encode_image, encode_text = self.library_towers(model)
-        pixels = Pixels(self.preprocessing.image)
-        image_tower = Tower(image, encode_image, lambda images, device: pixels(images, device).contiguous())
-        return Encoder(model, image_tower, Tower(text, encode_text))
+        pixels, device = Pixels(self.preprocessing.image), settings.device
+        image_tower = Tower(image, device, encode_image, lambda *inputs: pixels(*inputs).contiguous())
+        return Encoder(model, image_tower, Tower(text, device, encode_text), settings)
 
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
-        return model.get_submodule(self.settings["image_tower"]), model.get_submodule(
-            self.settings["text_tower"]
-        )
+        image, text = (model.get_submodule(self.settings[side]) for side in _TOWERS)
+        return image, text
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

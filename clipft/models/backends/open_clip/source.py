@@ -17,7 +17,7 @@ from clipft.models.backends.open_clip import settings as changes
 from clipft.models.backends.open_clip.settings import CONFIG_FILE
 from clipft.models.backends.open_clip.towers import wrap_open_clip
 from clipft.models.blocks import TensorFn
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.positions import check_patches
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
@@ -120,7 +120,7 @@ class OpenClipSource(ModelSource):
         is_local = self.name.startswith("local-dir:")
         return self.earlier or (Path(self.name.removeprefix("local-dir:")) if is_local else None)
 
-    @cached_property
+    @property
     def pools_last_position(self) -> bool:
         text = self.settings["model_cfg"]["text_cfg"]
         return text.get("pool_type") == "last" or bool(text.get("embed_cls"))
@@ -155,8 +155,8 @@ class OpenClipSource(ModelSource):
         except (OSError, TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise ConfigError(f"open_clip cannot build {self.name}: {first_line(error)}") from None
 
-    def wrap(self, model: nn.Module) -> Encoder:
-        return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout)
+    def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder:
+        return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout, settings)
 
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
         return model.encode_image, model.encode_text

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from clipft.errors import ConfigError
 from clipft.models.blocks import Block
 from clipft.models.coca import CocaEncoder
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
 from clipft.models.towers import Patches, Pixels, Tower
@@ -23,23 +23,12 @@ _IMAGE = under("visual.", "pool_norm.", "attn_pool")
 _NOT_TEXT = under("visual.", "pool_norm.", "attn_pool", "logit_", "text_decoder.")
 
 
-def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float) -> Encoder:
+def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float, settings: EncoderSettings) -> Encoder:
     if patch_dropout and not any("PatchDropout" in type(module).__name__ for module in model.modules()):
         raise ConfigError("This image tower has no patches to drop. Use model.patch_dropout=0.")
-    image_layers = find_layers(model, _IMAGE)
-    text_layers = find_layers(model, lambda name: not _NOT_TEXT(name))
-    is_coca = isinstance(model, CoCa)
-    image = (
-        None if is_coca else _optimised_image_tower(model.visual, image_layers, Pixels(spec), patch_dropout)
-    )
-    if spec.patches:
-        image = Tower(image_layers, partial(_encode_patches, model), Patches.maker(spec))
-    text = None if is_coca else _optimised_text_tower(model, text_layers)
-    return (CocaEncoder if is_coca else Encoder)(
-        model,
-        image or Tower(image_layers, model.encode_image, Pixels(spec).for_any_layer),
-        text or Tower(text_layers, model.encode_text),
-    )
+    encoder = CocaEncoder if isinstance(model, CoCa) else Encoder
+    image = _image_tower(model, settings.device, spec, patch_dropout)
+    return encoder(model, image, _text_tower(model, settings.device), settings)
 
 
 def _encode_patches(model: Any, patches: Patches) -> Tensor:
@@ -53,11 +42,13 @@ def _encode_patches(model: Any, patches: Patches) -> Tensor:
     )
 
 
-def _optimised_image_tower(visual: Any, layers: Layers, pixels: Pixels, patch_dropout: float) -> Tower | None:
-    if type(visual) is not VisionTransformer or not (blocks := _plain_blocks(layers)):
-        return None
-    if visual.attn_pool is not None or visual.pool_type != "tok":
-        return None
+def _image_tower(model: Any, device: torch.device, spec: ImageSpec, patch_dropout: float) -> Tower:
+    visual, layers = model.visual, find_layers(model, _IMAGE)
+    if spec.patches:
+        return Tower(layers, device, partial(_encode_patches, model), Patches.maker(spec))
+    is_plain = type(visual) is VisionTransformer and visual.attn_pool is None and visual.pool_type == "tok"
+    if isinstance(model, CoCa) or not is_plain or not (blocks := _plain_blocks(layers)):
+        return Tower(layers, device, model.encode_image, Pixels(spec).for_any_layer)
 
     def stem(images: Tensor) -> Tensor:
         patches = visual.conv1(images).flatten(2).transpose(1, 2)
@@ -66,29 +57,31 @@ def _optimised_image_tower(visual: Any, layers: Layers, pixels: Pixels, patch_dr
 
     return VisionTower(
         layers,
+        device,
         blocks,
-        pixels=pixels,
+        pixels=Pixels(spec),
         stem=stem,
         patches=visual.grid_size[0] * visual.grid_size[1],
         class_token=True,
-        pool="first",
         head=lambda pooled: project(visual.ln_post(pooled), visual.proj),
         patch_dropout=patch_dropout,
     )
 
 
-def _optimised_text_tower(model: Any, layers: Layers) -> Tower | None:
+def _text_tower(model: Any, device: torch.device) -> Tower:
+    layers = find_layers(model, lambda name: not _NOT_TEXT(name))
     if type(model) is CLIP:
         text, pool, eos = model, model.text_pool_type, model.text_eos_id
     elif type(model.text) is TextTransformer and model.text.cls_emb is None and not model.text.use_pad_mask:
         text, pool, eos = model.text, model.text.pool_type, model.text.eos_id
     else:
-        return None
+        return Tower(layers, device, model.encode_text)
     ends = {"argmax": highest_token, "eos": first_of(eos)} if text.attn_mask is not None else {"last": None}
-    if pool not in ends or not (blocks := _plain_blocks(layers)):
-        return None
+    if isinstance(model, CoCa) or pool not in ends or not (blocks := _plain_blocks(layers)):
+        return Tower(layers, device, model.encode_text)
     return TextTower(
         layers,
+        device,
         blocks,
         stem=lambda ids, positions: (
             text.token_embedding(ids) + F.embedding(positions, text.positional_embedding)

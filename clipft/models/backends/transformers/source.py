@@ -16,7 +16,7 @@ from clipft.errors import ConfigError, first_line, require
 from clipft.models.backends.transformers import files, inputs
 from clipft.models.backends.transformers.towers import SIGLIPS, TUNED_TEXT, feature_functions, wrap_model
 from clipft.models.blocks import TensorFn
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.source import ModelSource
 from clipft.reporting import console
 from clipft.util.files import read_json
@@ -45,7 +45,7 @@ class TransformersSource(ModelSource):
         logging.getLogger("transformers.configuration_utils").addFilter(_is_not_about_unused_ids)
         return library
 
-    @cached_property
+    @property
     def licence(self) -> str | None:
         return _NON_COMMERCIAL.get(Path(self.config.name or "").name)
 
@@ -105,7 +105,7 @@ class TransformersSource(ModelSource):
     def kind(self) -> str:
         return self.settings.get("model_type", "")
 
-    @cached_property
+    @property
     def pools_last_position(self) -> bool:
         return self.kind in SIGLIPS
 
@@ -143,9 +143,10 @@ class TransformersSource(ModelSource):
             model.logit_scale = nn.Parameter(-torch.tensor(float(settings.temperature_init_value)).log())
         return model
 
-    def wrap(self, model: nn.Module) -> Encoder:
-        encoder = wrap_model(model, self.preprocessing.image, self.config.patch_dropout, self.tokenizer)
-        if self.config.patch_dropout and not encoder.image.drops_patches:
+    def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder:
+        patch_dropout = self.config.patch_dropout
+        encoder = wrap_model(model, self.preprocessing.image, patch_dropout, self.tokenizer, settings)
+        if patch_dropout and not encoder.image.drops_patches:
             raise ConfigError(f"{self.config.name} cannot drop patches. Use model.patch_dropout=0.")
         return encoder
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from clipft.errors import ConfigError
 from clipft.models.blocks import Block, TensorFn
-from clipft.models.encoder import Encoder
+from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
 from clipft.models.towers import Patches, Pixels, Tower
@@ -22,7 +22,9 @@ TUNED_TEXT = ("clip", "metaclip_2", *SIGLIPS)
 LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
 
 
-def wrap_model(model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any) -> Encoder:
+def wrap_model(
+    model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any, settings: EncoderSettings
+) -> Encoder:
     for needed in ("get_image_features", "get_text_features", "logit_scale"):
         if not hasattr(model, needed):
             raise ConfigError(f"{type(model).__name__} has no {needed}. Wrap it in a factory: model=custom.")
@@ -30,23 +32,25 @@ def wrap_model(model: Any, spec: ImageSpec, patch_dropout: float, tokenizer: Any
         # jina's stores its indices on a module that all blocks share, which breaks activation checkpointing.
         if type(module).__name__ == "PatchDropout":
             module.prob = 0.0
-    (image_layers, text_layers), config = _layers(model), model.config
+    image_layers, config, device = find_layers(model, _IMAGE), model.config, settings.device
+    text_layers = find_layers(model, lambda name: not _IMAGE(name) and not name.startswith("logit_"))
     encode_image, encode_text = feature_functions(model, tokenizer)
     is_tuned = config.model_type in TUNED_TEXT and not (
         config.vision_config.attention_dropout or config.text_config.attention_dropout
     )
     if spec.patches:
-        image = Tower(image_layers, encode_image, Patches.maker(spec))
+        image = Tower(image_layers, device, encode_image, Patches.maker(spec))
     elif is_tuned:
-        image = _image_tower(model, image_layers, spec, patch_dropout)
+        image = _image_tower(model, image_layers, device, spec, patch_dropout)
     else:
-        image = Tower(image_layers, encode_image, Pixels(spec).for_any_layer)
-    return Encoder(
-        model, image, _text_tower(model, text_layers) if is_tuned else Tower(text_layers, encode_text)
-    )
+        image = Tower(image_layers, device, encode_image, Pixels(spec).for_any_layer)
+    text = _text_tower(model, text_layers, device) if is_tuned else Tower(text_layers, device, encode_text)
+    return Encoder(model, image, text, settings)
 
 
-def _image_tower(model: Any, layers: Layers, spec: ImageSpec, patch_dropout: float) -> Tower:
+def _image_tower(
+    model: Any, layers: Layers, device: torch.device, spec: ImageSpec, patch_dropout: float
+) -> Tower:
     vision, is_clip = model.vision_model, model.config.model_type not in SIGLIPS
 
     def head(x: Tensor) -> Tensor:
@@ -55,18 +59,18 @@ def _image_tower(model: Any, layers: Layers, spec: ImageSpec, patch_dropout: flo
 
     return VisionTower(
         layers,
+        device,
         _blocks(layers),
         pixels=Pixels(spec),
         stem=(lambda x: vision.pre_layrnorm(vision.embeddings(x))) if is_clip else vision.embeddings,
         patches=vision.embeddings.num_patches,
         class_token=is_clip,
-        pool="first" if is_clip else None,
         head=head,
         patch_dropout=patch_dropout,
     )
 
 
-def _text_tower(model: Any, layers: Layers) -> Tower:
+def _text_tower(model: Any, layers: Layers, device: torch.device) -> Tower:
     text, kind, eos = model.text_model, model.config.model_type, model.config.text_config.eos_token_id
 
     def head(x: Tensor) -> Tensor:
@@ -77,7 +81,7 @@ def _text_tower(model: Any, layers: Layers) -> Tower:
 
     find_end = highest_token if (kind, eos) == ("clip", LEGACY_EOS) else first_of(eos)
     return TextTower(
-        layers, _blocks(layers), stem=stem, find_end=None if kind in SIGLIPS else find_end, head=head
+        layers, device, _blocks(layers), stem=stem, find_end=None if kind in SIGLIPS else find_end, head=head
     )
 
 
@@ -122,11 +126,6 @@ def feature_functions(model: Any, tokenizer: Any) -> tuple[Callable[[Any], Tenso
 
 def _pooled(features: Any) -> Tensor:
     return features if isinstance(features, Tensor) else features.pooler_output
-
-
-def _layers(model: Any) -> tuple[Layers, Layers]:
-    text = find_layers(model, lambda name: not _IMAGE(name) and not name.startswith("logit_"))
-    return find_layers(model, _IMAGE), text
 
 
 def _blocks(layers: Layers) -> list[Block]:
