@@ -28,7 +28,7 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
     from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.audit import Audit, contact_sheet
+    from clipft.data.tools.audit import Audit, contact_sheet, overlap_of
     from clipft.data.tools.scan import scan_workers
     from clipft.models.build import stored_model
 
@@ -48,7 +48,7 @@ def run(call: Call) -> None:
     for name, audit in audits.items():
         audit.read(f"Reading {name}", scan_workers(config.data), arguments.limit)
     reports = {name: audit.report() for name, audit in audits.items()}
-    overlap = audits["val"].overlap_with(audits["train"]) if datasets.val else None
+    overlap = overlap_of(datasets.validation)
     sheet = None
     if arguments.sheet:
         views = {
@@ -63,9 +63,9 @@ def run(call: Call) -> None:
     for name, report in reports.items():
         _say_findings(name, report, config.data.max_skipped)
     if overlap and overlap["count"]:
-        console.warn(f"Images of val are also in train, which flatters the scores: {_named(overlap)}.")
+        console.warn(f"Left out of val, since a copy or their group is in train: {_named(overlap)}.")
     elif overlap:
-        console.say("No image file is in both train and val.")
+        console.say("No validation picture was found to have a copy in train.")
     if sheet:
         console.say(f"The contact sheet is {sheet}.")
 

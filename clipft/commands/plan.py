@@ -40,7 +40,9 @@ def _measure(config: Config) -> "Measurements":
     from clipft.util.devices import choose_device
 
     try:
-        datasets = open_datasets(dataclasses.replace(config.data, find_copies=False), config.cache, config.seed)
+        datasets = open_datasets(
+            dataclasses.replace(config.data, find_copies=False), config.cache, config.seed
+        )
     except DataError as error:
         console.warn(f"{error}\nPlanning without the data, as if every caption were of full length.")
         datasets = None

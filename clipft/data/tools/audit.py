@@ -1,4 +1,4 @@
-"""What `clipft inspect` shows: an audit that decodes every picture, and a contact sheet."""
+"""What `clipft inspect` shows: what decoding every picture finds, and a contact sheet."""
 
 import base64
 import contextlib
@@ -6,7 +6,7 @@ import io
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
+from clipft.data.holdout import Validation
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.loading.patches import as_picture
 from clipft.data.order.dataset import Dataset
@@ -60,6 +61,7 @@ class Audit:
         context = self._preprocessing.context_length
         _, firsts = np.unique(self._image_ids, return_index=True)
         repeats = np.setdiff1d(np.arange(len(self._image_ids)), firsts, assume_unique=True)
+        repeated = _keys_at(self.dataset, [self._positions[row] for row in repeats[:MAX_EXAMPLES]])
         listed = itertools.chain(self.dataset.skipped, *self._skipped.examples.values())
         return {
             "samples": self._seen,
@@ -79,14 +81,10 @@ class Audit:
                 "cut_examples": self._cut_examples,
             },
             "labels": dict(self._labels.most_common()),
-            "duplicates": self._count_and_examples(repeats),
+            "duplicates": {"count": len(repeats), "examples": repeated},
             "bad": {"count": self._skipped.counts.total(), "samples": [asdict(skip) for skip in listed]},
             "notes": self.dataset.notes,
         }
-
-    def overlap_with(self, other: "Audit") -> dict[str, Any]:
-        """The samples here whose image file is also in `other`."""
-        return self._count_and_examples(np.flatnonzero(np.isin(self._image_ids, other._image_ids)))
 
     def _add(self, sample: Sample, image: ImageInfo) -> None:
         self._image_ids.append(image.image_id)
@@ -104,13 +102,19 @@ class Audit:
         if max(lengths) > self._preprocessing.context_length and len(self._cut_examples) < MAX_EXAMPLES:
             self._cut_examples.append(sample.key)
 
-    def _count_and_examples(self, usable_rows: np.ndarray) -> dict[str, Any]:
-        """The count of these rows and their first few keys, which are read again because none are kept."""
-        wanted = {self._positions[row] for row in usable_rows[:MAX_EXAMPLES]}
-        with contextlib.closing(self.dataset.in_order()) as slots:
-            early = enumerate(itertools.islice(slots, max(wanted, default=-1) + 1))
-            keys = [self.dataset.sample(slot).key for position, slot in early if position in wanted]
-        return {"count": len(usable_rows), "examples": keys}
+
+def overlap_of(validation: Validation) -> dict[str, Any] | None:
+    """The validation pictures that are left out, because a copy or their group is trained on."""
+    if not (shared := validation.shared):
+        return {"count": 0, "examples": []} if validation.scored else None
+    return {"count": validation.shared_pictures, "examples": _keys_at(shared, range(MAX_EXAMPLES))}
+
+
+def _keys_at(dataset: Dataset, positions: Sequence[int]) -> list[str]:
+    """They are read again, because none are kept."""
+    with contextlib.closing(dataset.in_order()) as slots:
+        early = enumerate(itertools.islice(slots, max(positions, default=-1) + 1))
+        return [dataset.sample(slot).key for position, slot in early if position in positions]
 
 
 def _spread(counts: Counter[int]) -> dict[str, int] | None:
