@@ -127,7 +127,7 @@ def _as_a_guest() -> Iterator[None]:
             for name in os.environ.keys() - before.keys():
                 del os.environ[name]
             os.environ.update(before)
-            allocator.give_back()
+            allocator.release_memory()
 
 
 def _flatten(overrides: tuple[Override, ...], **keywords: Any) -> list[Item]:

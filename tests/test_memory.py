@@ -18,10 +18,10 @@ from clipft.checkpoint.run_folder import RunFolder
 from clipft.data.datasets import open_datasets
 from clipft.memory import readings
 from clipft.memory.forecast import PARTS, forecast
+from clipft.memory.heap_trimmer import trimming_above
 from clipft.memory.measure import measure
 from clipft.memory.planner import HEADROOM
-from clipft.memory.trimmer import trimming_above
-from clipft.memory.watch import Watchdog
+from clipft.memory.watchdog import Watchdog
 from clipft.memory.workload import Limits, Plan
 from clipft.models import build
 from clipft.models.encoder import Encoder

@@ -27,8 +27,9 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
+    from clipft.data.order.dataset import Collection
     from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.audit import Audit, contact_sheet, overlap_of
+    from clipft.data.tools.inspection import MAX_EXAMPLES, Inspection, contact_sheet, keys_at
     from clipft.data.tools.scan import scan_workers
     from clipft.models.build import stored_model
 
@@ -43,12 +44,19 @@ def run(call: Call) -> None:
     refuse_idle_keys(config.data, datasets.train, datasets.val)
     preprocessing = stored_model(config, None).source.preprocessing
     reading = show_reading({"Training data": datasets.train, "Validation data": datasets.val}, preprocessing)
-    sets = {"train": datasets.train} | ({"val": datasets.val} if datasets.val else {})
-    audits = {name: Audit(dataset, preprocessing) for name, dataset in sets.items()}
-    for name, audit in audits.items():
-        audit.read(f"Reading {name}", scan_workers(config.data), arguments.limit)
-    reports = {name: audit.report() for name, audit in audits.items()}
-    overlap = overlap_of(datasets.validation)
+    val, overlap = datasets.val, {"count": 0, "examples": []} if datasets.val else None
+    if shared := datasets.validation.shared:  # these are not scored, but they are part of the data
+        overlap = {
+            "count": datasets.validation.shared_pictures,
+            "examples": keys_at(shared, range(MAX_EXAMPLES)),
+        }
+        val = Collection([*(val.parts if val else ()), *shared.parts], shared.labeller)
+        val.notes, val.skipped = (datasets.val or shared).notes, (datasets.val or shared).skipped
+    sets = {"train": datasets.train} | ({"val": val} if val else {})
+    inspections = {name: Inspection(dataset, preprocessing) for name, dataset in sets.items()}
+    for name, inspection in inspections.items():
+        inspection.read(f"Reading {name}", scan_workers(config.data), arguments.limit)
+    reports = {name: inspection.report() for name, inspection in inspections.items()}
     sheet = None
     if arguments.sheet:
         views = {
@@ -63,7 +71,7 @@ def run(call: Call) -> None:
     for name, report in reports.items():
         _say_findings(name, report, config.data.max_skipped)
     if overlap and overlap["count"]:
-        console.warn(f"Left out of val, since a copy or their group is in train: {_named(overlap)}.")
+        console.warn(f"Left out of the scores, since a copy or their group is in train: {_named(overlap)}.")
     elif overlap:
         console.say("No validation picture was found to have a copy in train.")
     if sheet:

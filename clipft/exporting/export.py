@@ -29,11 +29,11 @@ def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool
             writer.write(exported, folder)
         except ConversionError as reason:
             raise _refusal(exported, format, reason) from None
-        allocator.give_back()
+        allocator.release_memory()
         if check:
             ours = ours or _reference_outputs(exported)
             cosine = _compare(ours, writer.reload(exported, folder), format)
-            allocator.give_back()
+            allocator.release_memory()
         usage = writer.usage(exported, folder) if hasattr(writer, "usage") else writer.USAGE
         (folder / "README.md").write_text(model_card(exported, format, usage, cosine), encoding="utf-8")
         refuse_to_overwrite(out)  # again, since minutes may have passed
@@ -42,7 +42,7 @@ def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool
 
 def _reference_outputs(exported: ExportedModel) -> comparison.Outputs:
     outputs = comparison.reference_outputs(exported)
-    allocator.give_back()
+    allocator.release_memory()
     return outputs
 
 

@@ -71,7 +71,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise ConversionError(f"torch cannot export its {side} tower ({cause})") from None
-        allocator.give_back()
+        allocator.release_memory()
     scale, bias = comparison.scale_and_bias(model)
     described = {
         "image": dataclasses.asdict(inputs.image),
@@ -92,7 +92,7 @@ def usage(exported: ExportedModel, folder: Path) -> str:
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     described = files.read_json(folder / INPUTS_FILE)
     image = _run(folder, "image", comparison.pixel_values(ImageSpec(**described["image"])).numpy())
-    allocator.give_back()
+    allocator.release_memory()
     text = _run(folder, "text", _tokens(exported, folder, **described["text"]))
     return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 

@@ -12,8 +12,8 @@ from torch.utils.data import default_collate
 from clipft.config.schema import ModelConfig
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
-from clipft.exporting.renaming import convert_weights, weight_pairs
 from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.exporting.weight_conversion import convert_weights, weight_pairs
 from clipft.models.backends.open_clip.source import CONFIG_FILE, OpenClipSource
 from clipft.models.backends.transformers.towers import LEGACY_EOS
 from clipft.util.preprocessing import ImageSpec

@@ -9,8 +9,8 @@ from PIL import Image
 
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
-from clipft.exporting.renaming import convert_weights, weight_pairs
 from clipft.exporting.tokenizer_files import write_tokenizer
+from clipft.exporting.weight_conversion import convert_weights, weight_pairs
 from clipft.models.backends.transformers.inputs import import_transformers, pillow_processor
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta

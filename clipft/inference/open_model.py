@@ -53,7 +53,7 @@ class OpenModel:
     @contextlib.contextmanager
     def features(self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True) -> Iterator[FeatureStore]:
         """`scored` counts the embeddings that will be in memory at once. `is_kept` uses the disk cache."""
-        allocator.give_back()  # an earlier blend
+        allocator.release_memory()  # an earlier blend
         if self.export and exports.is_onnx(self.export):
             store, identity = exports.onnx_features(self.export, self.config)
         else:

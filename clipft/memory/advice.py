@@ -30,9 +30,9 @@ def savings(measured: Measurements, config: Config, planner: Planner, plan: Plan
     levers: dict[str, dict[str, Any]] = {
         f"memory.chunk_size={max(1, plan.chunk_size // 2)}": {"chunk_size": max(1, plan.chunk_size // 2)},
         **{f"memory.{name}=all": {name: count} for name, count in blocks.items()},
-        **({"memory.offload=host": {"offload": "host"}} if work.has_own_memory else {}),
+        **({"memory.offload=host": {"offload": "host"}} if work.on_gpu else {}),
         "memory.offload=disk": {"offload": "disk"},
-        **({"memory.frozen_bf16=true": {"frozen_bf16": True}} if work.can_narrow else {}),
+        **({"memory.frozen_bf16=true": {"frozen_bf16": True}} if work.can_freeze_in_bf16 else {}),
         "data.workers=0": {"workers": 0, "prefetch": 0, "tokenizer_worker": False},
     }
     found = [

@@ -13,7 +13,7 @@ from clipft.data.batch import Batch, Position
 from clipft.errors import DoesNotFitError
 from clipft.memory.forecast import forecast, largest_chunks, loss_bytes, update_bytes
 from clipft.memory.planner import Planner
-from clipft.memory.watch import ALARM, Watchdog
+from clipft.memory.watchdog import ALARM, Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.reporting import console
 from clipft.training.feed import arrange, share
@@ -30,7 +30,7 @@ def confirm_plan(
     work = planner.work
     # The workers have not started yet, and will need their room too.
     room = ALARM * planner.limits.host - forecast(work, plan).host["loader"]
-    is_roomy = not work.has_own_memory and planner.share(plan) < _ROOMY
+    is_roomy = not work.on_gpu and planner.share(plan) < _ROOMY
     most = 2 if is_roomy else work.own_batch
 
     def fits(size: int, holds_gradients: bool) -> bool:
@@ -78,7 +78,7 @@ def _made_up(step: TrainStep, work: Workload, captions: Sequence[str], count: in
     if work.device != "cpu":  # a feature cache would answer for equal pictures without running the layers
         images[:, 0] = np.random.default_rng().integers(0, 256, images[:, 0].shape)
     # On a CPU the longest captions would themselves take the run past the peak that it was forecast.
-    if work.has_own_memory:
+    if work.on_gpu:
         tokens = _longest_allowed(step, work, tokens)
     return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position(), np.arange(count))
 

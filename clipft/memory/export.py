@@ -9,8 +9,8 @@ from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
 from clipft.exporting.comparison import CAPTIONS
 from clipft.exporting.exported_model import ExportedModel
+from clipft.memory.activations import profile
 from clipft.memory.limits import read_limits
-from clipft.memory.profile import profile
 from clipft.models import build
 from clipft.reporting import console
 from clipft.util.host import tree_memory

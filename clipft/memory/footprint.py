@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from clipft.memory.profile import Activations, Place, Profile
+from clipft.memory.activations import Activations, Place, Profile
 from clipft.models import lora, tuning
 from clipft.models.encoder import Encoder
 from clipft.models.layers import STEM

@@ -55,7 +55,7 @@ class Forecast:
 def forecast(work: Workload, plan: Plan) -> Forecast:
     compute = _resident(work, plan) + max(_moments(work, plan), key=Counter.total)
     host = _host_side(work, plan)
-    if work.has_own_memory:
+    if work.on_gpu:
         compute["runtime"] += CUDA_CONTEXT_BYTES
         host["runtime"] += CUDA_HOST_BYTES
         # Stored weights pass through the host one at a time; random ones are made there all at once.
@@ -64,7 +64,7 @@ def forecast(work: Workload, plan: Plan) -> Forecast:
         host += compute
     host = Counter({part: size * work.local_world for part, size in host.items()})
     host["runtime"] += work.launcher_bytes
-    return Forecast(_in_order(host), _in_order(compute) if work.has_own_memory else None)
+    return Forecast(_in_order(host), _in_order(compute) if work.on_gpu else None)
 
 
 def checkpoint_parts(work: Workload) -> dict[str, int]:
@@ -122,7 +122,7 @@ def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
 def scoring_batch(work: Workload, plan: Plan) -> int:
     """As many pictures as take no more room than a training step does."""
     room = max(moment.total() for moment in _training_moments(work, plan))
-    return max(1, min(256 if work.has_own_memory else 16, room // _scoring_bytes_each(work)))
+    return max(1, min(256 if work.on_gpu else 16, room // _scoring_bytes_each(work)))
 
 
 def scoring_bytes(samples: int, embedding_size: int, forward: int) -> int:
@@ -165,7 +165,7 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
         }
     )
     parts["loader"] += TOKENIZER_WORKER_BYTES if plan.tokenizer_worker else 0
-    if work.has_own_memory:
+    if work.on_gpu:
         batch, chunk = sample * work.own_batch, sample * min(plan.chunk_size, work.own_batch)
         pinned = pinned_bytes(batch if batch <= MAX_PINNED_BATCH_BYTES else chunk)
         # One pinned block is being copied, one is in use and one is being filled, from one more batch.
@@ -174,11 +174,11 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
         state = _state_bytes(work)
         # A block is pinned at its full size, and is at least three quarters full.
         parts["optimizer state"] = min(pinned_bytes(state), 4 * state // 3 + _BLOCK_BYTES[work.device])
-    elif plan.offload == "disk" and work.has_own_memory:
+    elif plan.offload == "disk" and work.on_gpu:
         parts["optimizer state"] = 2 * update_bytes(work, plan)
     if plan.background_save:
         parts["checkpoint copy"] = sum(checkpoint_parts(work).values())
-    if work.has_own_memory:
+    if work.on_gpu:
         parts["scoring"] = _embedding_bytes(work.validation_size, work.model.embedding_size)
         parts["scoring"] += _waiting_weights(work)
     return parts
@@ -193,7 +193,7 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
         scoring = scoring_bytes(work.validation_size, work.model.embedding_size, forward)
-        yield Parts(scoring=scoring if work.has_own_memory else scoring + _waiting_weights(work))
+        yield Parts(scoring=scoring if work.on_gpu else scoring + _waiting_weights(work))
 
 
 def _waiting_weights(work: Workload) -> int:

@@ -4,10 +4,10 @@ import torch
 
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
+from clipft.memory.activations import profile
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, scoring_bytes
 from clipft.memory.limits import read_limits
 from clipft.memory.planner import HEADROOM
-from clipft.memory.profile import profile
 from clipft.memory.workers import choose_workers
 from clipft.models import build
 from clipft.models.source import ModelSource

@@ -14,7 +14,7 @@ from clipft.memory.forecast import forecast
 from clipft.memory.measure import Measurements, measure
 from clipft.memory.planner import HEADROOM, Planner
 from clipft.memory.readings import report_last_launch
-from clipft.memory.watch import ALARM
+from clipft.memory.watchdog import ALARM
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
 from clipft.models.precision import choose_precision, fast_dtypes
@@ -115,7 +115,7 @@ def _inherited_plan(config: Config, origin: Origin | None, planner: Planner, mac
     if last:  # only what cannot change a bit of the result
         prefetch = config.data.prefetch or min(1, plan.prefetch)
         plan = replace(plan, prefetch=prefetch, background_save=bool(config.memory.background_save))
-    is_allowed = planner.work.can_narrow or not plan.frozen_bf16
+    is_allowed = planner.work.can_freeze_in_bf16 or not plan.frozen_bf16
     return plan if is_allowed and planner.share(plan) <= ALARM else None
 
 

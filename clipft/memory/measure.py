@@ -14,10 +14,10 @@ from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used
 from clipft.data.datasets import Datasets, open_general
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError
+from clipft.memory.activations import Profile, profile
 from clipft.memory.footprint import footprint
 from clipft.memory.limits import read_limits
 from clipft.memory.planner import Planner
-from clipft.memory.profile import Profile, profile
 from clipft.memory.workload import Limits, Workload
 from clipft.models import build
 from clipft.models.encoder import Encoder
@@ -64,7 +64,7 @@ class Measurements:
             state_bytes=functools.cache(algorithm.state_bytes),
             update_temporaries=0 if is_gpu(self.device) else algorithm.temporaries,
             precision=precision.name,
-            can_narrow=precision.name == "bf16" and precision.is_fast and not is_sharded,
+            can_freeze_in_bf16=precision.name == "bf16" and precision.is_fast and not is_sharded,
             can_chunk=build.can_chunk(config, encoder),
             # Under FSDP, a rank that found its features cached would miss a collective.
             cached_towers={} if is_sharded else build.cached_towers(config, encoder, size),
@@ -155,7 +155,7 @@ def _refuse_impossible(config: Config, work: Workload) -> None:
             "BatchNorm statistics that train have no exact form under chunks, checkpointing, extra captions "
             "or several processes.\nUse model.freeze_batch_norm=true."
         )
-    if memory.frozen_bf16 and not work.can_narrow:
+    if memory.frozen_bf16 and not work.can_freeze_in_bf16:
         raise ConfigError(
             "memory.frozen_bf16 needs precision=bf16 on hardware that runs it fast, and no FSDP."
         )

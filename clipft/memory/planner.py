@@ -55,7 +55,7 @@ class Planner:
         return loader | {"tokenizer_worker": self._wants_tokenizer_worker(replace(plan, **loader))}
 
     def _wants_tokenizer_worker(self, plan: Plan) -> bool:
-        is_possible = self.work.has_own_memory and self.work.inputs.tokenize_pickles and plan.workers > 0
+        is_possible = self.work.on_gpu and self.work.inputs.tokenize_pickles and plan.workers > 0
         return is_possible and self.fits(replace(plan, tokenizer_worker=True))
 
     def cost(self, plan: Plan) -> float:
@@ -80,21 +80,21 @@ class Planner:
         text = max(text, work.model.blocks_with_graph("decoder"))
         if not work.can_chunk:  # a second pass would count twice in BatchNorm's statistics
             image = text = 0
-        offloads = ["none", "host", "disk"] if work.has_own_memory else ["none", "disk"]
+        offloads = ["none", "host", "disk"] if work.on_gpu else ["none", "disk"]
         chunk = memory.chunk_size or (1 if memory.auto and work.can_chunk else work.own_batch)
-        tile = memory.loss_tile or (
-            work.batch_size if not memory.auto else 2048 if work.has_own_memory else 1024
-        )
+        tile = memory.loss_tile or (work.batch_size if not memory.auto else 2048 if work.on_gpu else 1024)
         for images, texts, offload, narrow in itertools.product(
             self._options(
                 _count(memory.recompute_image_blocks, image), [-(-image * n // 4) for n in range(5)]
             ),
             self._options(_count(memory.recompute_text_blocks, text), [0, text]),
             self._options(memory.offload, offloads),
-            self._options(memory.frozen_bf16, [False, work.can_narrow]),
+            self._options(memory.frozen_bf16, [False, work.can_freeze_in_bf16]),
         ):
-            offload = "none" if offload == "host" and not work.has_own_memory else offload
-            yield Plan(min(chunk, work.own_batch), images, texts, tile, offload, narrow and work.can_narrow)
+            offload = "none" if offload == "host" and not work.on_gpu else offload
+            yield Plan(
+                min(chunk, work.own_batch), images, texts, tile, offload, narrow and work.can_freeze_in_bf16
+            )
 
     def _options(self, stated: T | None, options: list[T]) -> list[T]:
         return (
@@ -146,7 +146,7 @@ class Planner:
         work, stated = self.work, self.memory.background_save
         plan = replace(plan, tokenizer_worker=self._wants_tokenizer_worker(plan))
         # On a CPU the writer would only take the cores that training is using.
-        wanted = stated if stated is not None else self.memory.auto and work.has_own_memory
+        wanted = stated if stated is not None else self.memory.auto and work.on_gpu
         if wanted and not work.is_sharded and (stated or self.fits(replace(plan, background_save=True))):
             plan = replace(plan, background_save=True)
         longest = replace(self, work=replace(work, text_load=float))

@@ -44,7 +44,7 @@ class Workload:
     state_bytes: Callable[[int], int]  # of a tensor with so many weights
     update_temporaries: int
     precision: str
-    can_narrow: bool
+    can_freeze_in_bf16: bool
     can_chunk: bool
     cached_towers: Mapping[str, bool]  # with a feature cache, and whether training uses it or only scoring
     has_stored_base: bool
@@ -71,7 +71,7 @@ class Workload:
         return -(-self.batch_size // self.world)
 
     @property
-    def has_own_memory(self) -> bool:
+    def on_gpu(self) -> bool:
         """Whether the device's memory is apart from the host's."""
         return self.device == "cuda"
 

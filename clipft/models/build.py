@@ -24,7 +24,7 @@ from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import STEM
 from clipft.models.lora import lora_scale
-from clipft.models.positions import is_position_table
+from clipft.models.position_embeddings import is_position_table
 from clipft.models.precision import choose_precision
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel

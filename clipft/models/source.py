@@ -14,7 +14,7 @@ from clipft.checkpoint.format import BASE
 from clipft.config.model_folders import is_checkpoint
 from clipft.config.schema import ModelConfig
 from clipft.errors import ConfigError
-from clipft.models import positions
+from clipft.models import position_embeddings
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.weights import WeightTable, emptied, parameters_on_meta
@@ -113,7 +113,7 @@ class ModelSource(abc.ABC):
     def check_size(self) -> None:
         """Refuses a size that the weights cannot be brought to, before they are downloaded."""
         if self.config.is_resized and self.has_stored_base and not self.saved:
-            positions.refuse_other_changes(self.at_own_size.table, self.table, self.config)
+            position_embeddings.refuse_other_changes(self.at_own_size.table, self.table, self.config)
 
     def base_weights(self) -> Tensors:
         if not self.has_stored_base:
@@ -123,7 +123,7 @@ class ModelSource(abc.ABC):
     def resized(self, tensors: Tensors) -> Tensors:
         if not self.config.is_resized:
             return tensors
-        return positions.resized(tensors, self.table, self.config, self.pools_last_position)
+        return position_embeddings.resized(tensors, self.table, self.config, self.pools_last_position)
 
     def _build_seeded(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):

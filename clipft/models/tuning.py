@@ -55,7 +55,7 @@ def frozen_matrices(encoder: Encoder) -> list[str]:
     ]
 
 
-def narrow_frozen_matrices(encoder: Encoder) -> None:
+def cast_frozen_to_bf16(encoder: Encoder) -> None:
     """Store frozen matrices in bf16. Autocast rounds them on every use, so no gradient changes."""
     for name in frozen_matrices(encoder):
         overwrite(encoder.weights[name], encoder.weights[name].detach().to(torch.bfloat16))

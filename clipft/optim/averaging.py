@@ -48,7 +48,7 @@ class MovingAverage:
 
 
 @contextlib.contextmanager
-def handed_back(
+def using_final_weights(
     encoder: Encoder, strategy: Strategy, average: MovingAverage | None, base: Tensors, blend: float
 ) -> Iterator[None]:
     """In this block the encoder has the weights that `model/` would get. Its own wait on the host."""

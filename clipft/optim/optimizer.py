@@ -12,8 +12,8 @@ from clipft.config.schema import OptimConfig
 from clipft.models import tuning
 from clipft.models.encoder import MAX_LOG_SCALE, Encoder
 from clipft.optim.algorithms import Segment, StepScalars, choose_algorithm
+from clipft.optim.offload import Store
 from clipft.optim.scaler import LossScaler
-from clipft.optim.stores import Store
 from clipft.parallel.strategies import Strategy
 from clipft.util.tensorfile import LazyTensor, Tensors
 

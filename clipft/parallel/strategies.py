@@ -61,7 +61,7 @@ class Strategy:
         return self.group.all_rows(part.to(self.device), span.counts) if span.counts else part
 
 
-class Replicated(Strategy):
+class DDPStrategy(Strategy):
     def wrap(self, model: nn.Module) -> Callable[..., Any]:
         # Every rank has read the same weights. Library models hold parameters that no loss reaches.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 has no other name
@@ -77,7 +77,7 @@ class Replicated(Strategy):
         return contextlib.nullcontext() if final else wrapped.no_sync()
 
 
-class Sharded(Strategy):
+class FSDPStrategy(Strategy):
     """FSDP2. It reduces after every chunk, or whole gradients would pile up."""
 
     is_sharded = True
@@ -126,4 +126,4 @@ class Sharded(Strategy):
 def choose_strategy(name: str, group: Group, device: torch.device) -> Strategy:
     if group.world == 1:
         return Strategy(group, device)
-    return (Sharded if name == "fsdp" else Replicated)(group, device)
+    return (FSDPStrategy if name == "fsdp" else DDPStrategy)(group, device)

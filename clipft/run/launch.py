@@ -14,7 +14,7 @@ from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.errors import ConfigError
 from clipft.memory.limits import device_budget
-from clipft.memory.watch import Watchdog
+from clipft.memory.watchdog import Watchdog
 from clipft.models.precision import cuda_arithmetic
 from clipft.parallel.group import Group, joined
 from clipft.parallel.job import Job

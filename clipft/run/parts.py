@@ -12,17 +12,17 @@ from clipft.data.loading.loader import Loader
 from clipft.losses.objective import Objective
 from clipft.memory.dry_step import confirm_plan
 from clipft.memory.forecast import texts_per_pair, update_sizes
+from clipft.memory.heap_trimmer import held_to_forecast
 from clipft.memory.launch_plan import MemoryPlan
-from clipft.memory.trimmer import held_to_forecast
-from clipft.memory.watch import Watchdog
+from clipft.memory.watchdog import Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.stored import StoredModel
-from clipft.models.tuning import narrow_frozen_matrices
+from clipft.models.tuning import cast_frozen_to_bf16
 from clipft.optim.averaging import MovingAverage
+from clipft.optim.offload import open_store
 from clipft.optim.optimizer import Optimizer
-from clipft.optim.stores import open_store
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import Strategy
 from clipft.training.chunks import Chunker
@@ -48,7 +48,7 @@ def build_encoder(
     build.keep_to_used_rows(config, encoder, memory.measured.used_tokens, checkpoint)
     encoder.recompute(plan.recompute_image_blocks, plan.recompute_text_blocks)
     if plan.frozen_bf16:
-        narrow_frozen_matrices(encoder)
+        cast_frozen_to_bf16(encoder)
     for tower in encoder.towers.values() if config.train.compile else ():
         tower.compile()
     strategy.shard(encoder, [block for tower in encoder.towers.values() for block in tower.layers.blocks])

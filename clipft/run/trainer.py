@@ -20,7 +20,7 @@ from clipft.memory import readings
 from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.launch_plan import describe_plan, plan_memory
 from clipft.models.build import stored_model
-from clipft.optim.averaging import MovingAverage, handed_back
+from clipft.optim.averaging import MovingAverage, using_final_weights
 from clipft.optim.schedule import Schedule
 from clipft.parallel.strategies import choose_strategy
 from clipft.reporting import console
@@ -126,7 +126,10 @@ class Trainer:
         """For the weights that `model/` would get at this blend. `check` runs between batches."""
         encoder, is_sharded = self.encoder, self.memory.work.is_sharded
         base = self.stored.base() if blend != 1 else {}
-        with handed_back(encoder, self.strategy, self.average, base, blend), encoder.scoring(widen=in_fp32):
+        with (
+            using_final_weights(encoder, self.strategy, self.average, base, blend),
+            encoder.scoring(widen=in_fp32),
+        ):
             store = FeatureStore(
                 embedding_with(encoder, can_split=not is_sharded),
                 self.loader,
@@ -177,7 +180,7 @@ class Trainer:
         work, negatives = self.memory.work, None
         if measured.bank:
             negatives = Negatives(measured.bank, measured.extra_captions(config), work.inputs, config.seed)
-        ahead = work.has_own_memory and self.plan.workers > 0
+        ahead = work.on_gpu and self.plan.workers > 0
         return contextlib.closing(
             feed(batches, self.encoder, self.launch.group, record_skips, ahead=ahead, negatives=negatives)
         )
@@ -190,7 +193,7 @@ class Trainer:
             self.config.log.trackers, folder.path, folder.header["id"], state.step, state.config
         )
         self._stack.callback(trackers.close)
-        journal = Journal(folder.path, trackers, in_background=self.memory.work.has_own_memory)
+        journal = Journal(folder.path, trackers, in_background=self.memory.work.on_gpu)
         return self._stack.enter_context(contextlib.closing(journal))
 
     def _checkpoints(self, expected_bytes: int) -> CheckpointManager:
@@ -241,7 +244,7 @@ def with_trainer(launch: Launch, data: Datasets, work: Callable[[Trainer], T]) -
         with ExitStack() as stack, explaining_out_of_memory("while the model was loading"):
             return work(Trainer(launch, data, stack))
     finally:
-        allocator.give_back()
+        allocator.release_memory()
         release_cached_memory(launch.device)
 
 

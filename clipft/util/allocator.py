@@ -44,7 +44,7 @@ def keeping_freed_blocks() -> Iterator[None]:
         _set_thresholds(*_RETURNING)
 
 
-def give_back() -> None:
+def release_memory() -> None:
     """After a model is dropped: its parts refer to each other."""
     gc.collect()
     trim()

@@ -11,7 +11,7 @@ import yaml
 
 import clipft
 from clipft.exporting import comparison, transformers_format
-from clipft.memory.profile import Profile
+from clipft.memory.activations import Profile
 from clipft.models.stored import StoredModel
 from clipft.util.host import tree_memory
 from clipft.util.units import GIB

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from clipft.config.schema import CacheConfig
 from clipft.models.encoder import Chunk
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.transformer_towers import TransformerTower
@@ -141,7 +142,7 @@ class Doubler:
     """Stands for frozen layers: 256 KiB a sample."""
 
     def __init__(self, folder, identity="weights", limit=2**30):
-        self.cache, self.computed = FeatureCache(Path(folder), identity, limit), 0
+        self.cache, self.computed = FeatureCache(CacheConfig(dir=str(folder), features=limit), identity), 0
 
     def check(self, samples):
         for sample in samples:
@@ -161,7 +162,7 @@ def test_a_full_cache_keeps_to_its_bound_and_gives_way_to_newer_weights():
     assert Doubler("cache", limit=limit).check(range(20)) == 20
     assert 12 <= Doubler("cache", limit=limit).check(range(20)) < 20
     assert Doubler("cache", "newer", limit).check([0, 1, 2, 0, 1, 2]) == 3
-    assert sum(path.stat().st_size for path in Path("cache").iterdir()) <= limit
+    assert sum(path.stat().st_size for path in Path("cache/features").iterdir()) <= limit
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time():

@@ -18,7 +18,7 @@ from clipft.models.backends.open_clip.settings import CONFIG_FILE
 from clipft.models.backends.open_clip.towers import wrap_open_clip
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
-from clipft.models.positions import check_patches
+from clipft.models.position_embeddings import check_patches
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
 from clipft.util.hub import SMALL_FILES, reason_of, snapshot

@@ -22,7 +22,7 @@ from clipft.models.backends.transformers.inputs import (
     usable_positions,
 )
 from clipft.models.backends.transformers.towers import LEGACY_EOS, SIGLIPS, TUNED_TEXT
-from clipft.models.positions import check_patches
+from clipft.models.position_embeddings import check_patches
 from clipft.util.files import read_json
 from clipft.util.hub import SMALL_FILES
 

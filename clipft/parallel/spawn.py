@@ -49,7 +49,7 @@ def _start(rank: int, procs: int, folder: Path, work: Callable[[], Any]) -> subp
         RENDEZVOUS_FILE: str(folder / "store"),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
-    command = [sys.executable, "-P", "-m", "clipft.parallel.local", str(folder / str(rank))]
+    command = [sys.executable, "-P", "-m", "clipft.parallel.spawn", str(folder / str(rank))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=env)
     assert process.stdin
     pickle.dump(work, process.stdin)  # through a pipe, since a config may hold credentials

@@ -14,7 +14,6 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
-from clipft.data.holdout import Validation
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.loading.patches import as_picture
 from clipft.data.order.dataset import Dataset
@@ -31,7 +30,7 @@ MAX_LISTED_SKIPS = 1000  # of each kind
 SHEET_PAIRS = 48
 
 
-class Audit:
+class Inspection:
     """Keeps about 30 bytes a sample, and no pixels or text."""
 
     def __init__(self, dataset: Dataset, preprocessing: Preprocessing) -> None:
@@ -61,7 +60,7 @@ class Audit:
         context = self._preprocessing.context_length
         _, firsts = np.unique(self._image_ids, return_index=True)
         repeats = np.setdiff1d(np.arange(len(self._image_ids)), firsts, assume_unique=True)
-        repeated = _keys_at(self.dataset, [self._positions[row] for row in repeats[:MAX_EXAMPLES]])
+        repeated = keys_at(self.dataset, [self._positions[row] for row in repeats[:MAX_EXAMPLES]])
         listed = itertools.chain(self.dataset.skipped, *self._skipped.examples.values())
         return {
             "samples": self._seen,
@@ -103,14 +102,7 @@ class Audit:
             self._cut_examples.append(sample.key)
 
 
-def overlap_of(validation: Validation) -> dict[str, Any] | None:
-    """The validation pictures that are left out, because a copy or their group is trained on."""
-    if not (shared := validation.shared):
-        return {"count": 0, "examples": []} if validation.scored else None
-    return {"count": validation.shared_pictures, "examples": _keys_at(shared, range(MAX_EXAMPLES))}
-
-
-def _keys_at(dataset: Dataset, positions: Sequence[int]) -> list[str]:
+def keys_at(dataset: Dataset, positions: Sequence[int]) -> list[str]:
     """They are read again, because none are kept."""
     with contextlib.closing(dataset.in_order()) as slots:
         early = enumerate(itertools.islice(slots, max(positions, default=-1) + 1))
