@@ -23,7 +23,7 @@ RELEASES = {
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_run_stopped_by_a_release_keeps_its_split_and_resumes_to_the_same_weights(release):
+def test_a_run_stopped_by_a_release_keeps_its_split_and_resumes_to_the_same_weights(release, capsys):
     write, location = RELEASES[release]
     write("set")
     shutil.copytree(FIXTURES / release / "run", "run")
@@ -37,11 +37,24 @@ def test_a_run_stopped_by_a_release_keeps_its_split_and_resumes_to_the_same_weig
     assert trained == expected["keys"]
     assert summary("run")["after"]["images"] == len(expected["held_out"])
     assert [loss for _, loss in losses("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    capsys.readouterr()
+    assert cli("eval", "ckpt=run", "base=false", "--json") == 0
+    assert f'"images": {len(expected["held_out"])}' in capsys.readouterr().out
     unbroken = load_file(FIXTURES / release / "unbroken.safetensors")
     # A key's bias has no gradient but rounding, which Adam scales up and which differs between processors.
     names = [name for name in unbroken if not name.endswith("k_proj.bias")]
     weights = load_file("run/model/model.safetensors")
     torch.testing.assert_close([weights[n] for n in names], [unbroken[n] for n in names], rtol=0, atol=1e-4)
+
+
+def test_a_first_release_run_whose_samples_differ_stops_with_the_ways_on(capsys):
+    released_data.write_folder("set")
+    Path("set/0.txt").write_bytes("a caf\xe9".encode("cp1252"))
+    shutil.copytree(FIXTURES / "deac3fd/run", "run")
+    assert cli("resume", "ckpt=run", "data.train=set") == 2
+    said = capsys.readouterr().err
+    assert "data.allow_changes=true" in said and "data.encoding=" in said
+    assert cli("resume", "ckpt=run", "data.train=set", "data.allow_changes=true") == 0
 
 
 def test_a_format_1_run_always_resumes():

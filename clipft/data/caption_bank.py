@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipft.config.schema import Config
-from clipft.data.loading.decode import image_id
 from clipft.data.order.dataset import Dataset
 from clipft.data.sample import BadSample, Sample
 from clipft.errors import DataError
@@ -37,11 +36,8 @@ class CaptionBank:
         for sample in _first_samples(dataset, seed):
             own = [rows.setdefault(caption, len(rows)) for caption in sample.captions]
             most_negatives = max(most_negatives, len(sample.negatives))
-            if (
-                sample.digest and digests[sample.digest] > 1
-            ):  # in version 1, it covers only a part of the file
-                with contextlib.suppress(BadSample):
-                    of_copies[image_id(sample.picture.read())] += own
+            if sample.digest and digests[sample.digest] > 1:
+                of_copies[sample.digest >> 1] += own  # as `image_id` gives it
         rows |= dict.fromkeys(_class_prompts(dataset), 0)
         return cls(list(rows), dict(of_copies), most_negatives)
 
@@ -51,9 +47,8 @@ def needs_bank(config: Config, dataset: Dataset) -> bool:
     data = config.data
     if config.loss.extra_captions or data.negative_key or data.multi_label is not None:
         return bool(config.loss.extra_captions or data.negative_key or data.multi_label)
-    if any(part.remote for part in dataset.parts) and any(
-        sample.labels for sample in dataset.typical_samples(100)
-    ):
+    is_remote = any(part.remote for part in dataset.parts)
+    if is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
         return True  # any shard that is yet to come may have a picture with several
     return any(part.has_several_labels for part in dataset.parts)
 

@@ -10,10 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data import migration, splits
-from clipft.data.choice import Role
+from clipft.data.choice import Context, Role
 from clipft.data.indexing import open_indexed, open_remote
 from clipft.data.layout import Fields, Layout
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.layouts.files import DESCRIPTIONS, class_list, find_files
 from clipft.data.readers.demo import DemoPart
@@ -82,7 +81,7 @@ class Catalog:
         _gather(source.parts, findings)
         refuse_doubts(findings, context, where)
         parts = [self._as_begun(part, cache) for part in source.parts]
-        parts = splits.select_rows(parts, data, context.role, where, findings)
+        parts = splits.select_rows(parts, context, where, findings)
         if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
             parts = _with_class_names(parts, location, paths, data, findings)
         return Source(parts, source.skipped, findings, f"{where}, {DESCRIPTIONS[form]}")

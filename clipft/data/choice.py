@@ -1,6 +1,7 @@
 """The one rule for ambiguous data: one sensible reading is taken and shown, and several are refused."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from clipft.config.recipes import as_typed
@@ -20,9 +21,6 @@ class Role(NamedTuple):
     def split_key(self) -> str:
         return "data.split" if self.is_training else "data.val_split"
 
-    def splits_in(self, data: DataConfig) -> tuple[str, ...]:
-        return data.split if self.is_training else data.val_split
-
     def naming(self, location: str, kind: str) -> dict[str, Any]:
         return ({"data": kind} if self.key == "data.train" else {}) | {self.key: location}
 
@@ -34,6 +32,25 @@ class Reading(NamedTuple):
     value: Any
     meaning: str
     overrides: dict[str, Any]  # that choose it
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every detector is given."""
+
+    data: DataConfig
+    role: Role
+    asks: bool = True  # false where an earlier release began the run, and took each doubt's first reading
+    is_first_release: bool = False  # see `migration.py`
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return self.data.split if self.role.is_training else self.data.val_split
+
+    def ask(self, what: str, readings: Sequence[Reading], where: str) -> None:
+        """Stop if the first reading has rivals."""
+        if self.asks:
+            choose(what, readings, where)
 
 
 def choose(what: str, readings: Sequence[Reading], where: str) -> Any:

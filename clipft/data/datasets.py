@@ -156,12 +156,8 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES:,} more notes like these."]
     first = next((part.sample(0) for part in parts if part.count and not part.remote), None)
-    if (
-        first
-        and not first.captions
-        and is_class_number(first.label or "")
-        and not dataset.labeller.class_names
-    ):
+    is_numbered = first and not first.captions and is_class_number(first.label or "")
+    if first and is_numbered and not dataset.labeller.class_names:
         caption = dataset.labeller.apply(first).captions[0]
         notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
     dataset.notes += notes
@@ -174,10 +170,9 @@ def open_general(config: Config, asks: bool = True) -> Dataset | None:
     """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
     if not (locations := config.eval.general):
         return None
+    role, catalog = Role("eval.general", False), Catalog(asks=asks)
     try:
-        return open_dataset(
-            locations, DataConfig(), config.cache, Role("eval.general", False), Catalog(asks=asks)
-        )
+        return open_dataset(locations, DataConfig(), config.cache, role, catalog)
     except AmbiguousData as error:
         choices = " or ".join(" ".join(words) for _, words in error.readings)
         raise DataError(

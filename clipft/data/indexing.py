@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 
 from clipft.config.schema import CacheConfig
 from clipft.data import migration, splits
+from clipft.data.choice import Context
 from clipft.data.layout import Fields, FolderLayout, Layout
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.layouts.folder import detect_folder
 from clipft.data.layouts.folder_tables import tables_above
@@ -95,7 +95,7 @@ def _open(watched: Path, mode: str) -> IO[str]:
 def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, found: Findings) -> list[Part]:
     data, role, listing = context.data, context.role, RemoteListing()
     urls = [url for place in places for url in listing.shards_at(place)]
-    urls = splits.select_files(urls, data, role, redact(places[0]), found)
+    urls = splits.select_files(urls, context, redact(places[0]), found)
     # What the shards hold is not known yet, so any key that can apply to one may do so.
     found.uses(role.split_key, "data.image_key", "data.caption_key", "data.caption_lines")
     found.uses("data.label_key", "data.multi_label", "data.template", "data.class_names")
@@ -108,7 +108,7 @@ def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, fou
                 "Upload it again, or start a run on what is whole with data.partial_shards=true."
             )
         if context.asks:
-            splits.refuse_other_splits(info.splits, data, role, shard)
+            splits.refuse_other_splits(info.splits, context, shard)
         with lock:  # shards are fetched in threads
             found.absorb(info)
             refuse_doubts(found, context, shard)

@@ -51,14 +51,9 @@ class Fields:
         return [name for name in names if name]
 
     def describe_columns(self, findings: Findings) -> None:
-        columns = {
-            "image": [self.image],
-            "caption": self.captions,
-            "label": [self.label],
-            "group": [self.group],
-        }
-        for purpose, names in columns.items():
-            if any(names):
+        columns = {"image": self.image, "caption": self.captions, "label": self.label, "group": self.group}
+        for purpose, named in columns.items():
+            if names := [named] if isinstance(named, str) else named:
                 findings.state(f"{purpose} column: {', '.join(map(repr, names))}", f"data.{purpose}_key")
         if self.flags:
             findings.state(f"labels: the columns that hold 1, of {', '.join(map(repr, self.flags[:10]))}")
@@ -105,9 +100,8 @@ class TableLayout:
         if self.folder:
             findings.state(f"each image's own folder: {self.folder!r}")
         if separator := self.file.separator:
-            findings.state(
-                f"separator: {'tab' if separator == chr(9) else repr(separator)}", "data.separator"
-            )
+            shown = "tab" if separator == "\t" else repr(separator)
+            findings.state(f"separator: {shown}", "data.separator")
         if self.unused:
             shown = ", ".join(repr(name[:60]) for name in self.unused[:12])
             findings.state(f"unused columns ({len(self.unused)}): {shown}")

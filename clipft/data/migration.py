@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from clipft.config.schema import CacheConfig
+from clipft.data.choice import Context
 from clipft.data.io_errors import reading
 from clipft.data.layout import Fields, FolderLayout, Layout
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.folder import Survey, classes_of
 from clipft.data.layouts.folder_tables import is_metadata
 from clipft.data.layouts.table import detect_table
@@ -45,10 +45,8 @@ def as_first_read(part: Part, cache: CacheConfig) -> Part:
     if isinstance(part, IndexedPart):
         return _Probed(part, cache)
     if isinstance(part, RemotePart) and part.identity != part.packed_as:
-        fields = part.fields
-        part.identity = digest_of(
-            part.name, part.entry, (fields.image, fields.captions, fields.label, fields.encoding)
-        )
+        keys = part.fields.image, part.fields.captions, part.fields.label, part.fields.encoding
+        part.identity = digest_of(part.name, part.entry, keys)
     return part
 
 
@@ -63,9 +61,8 @@ class _Probed(Derived):
             with reading(holder), open_tar(holder if os.path.isfile(holder) else os.devnull) as file:
                 for record in map(part.index.record, range(part.index.size)):
                     if isinstance(record.location, list) and record.digest:
-                        yield record._replace(
-                            digest=picture_digest(file, record.location[0], record.location[1], True)
-                        )
+                        offset, size = record.location
+                        yield record._replace(digest=picture_digest(file, offset, size, is_probe=True))
                     elif isinstance(record.location, str) and os.path.isfile(record.location):
                         yield record._replace(digest=digest_of_file(record.location, is_probe=True)[0])
                     else:
@@ -79,7 +76,5 @@ class _Probed(Derived):
 
 
 def _without_heic(sample: Sample) -> Sample:
-    is_heic = isinstance(sample.picture, ImageFile) and sample.picture.path.lower().endswith(
-        (".heic", ".heif")
-    )
+    is_heic = isinstance(file := sample.picture, ImageFile) and file.path.lower().endswith((".heic", ".heif"))
     return replace(sample, problem="HEIC was not read when this run began") if is_heic else sample

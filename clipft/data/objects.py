@@ -57,21 +57,19 @@ def _unread_bytes(image: Any) -> bytes | None:
 
 
 def _from_array(value: Any) -> Image.Image:
-    is_tensor = hasattr(value, "detach")
-    array = np.asarray(
-        (value.float() if value.is_floating_point() else value).detach().cpu() if is_tensor else value
-    )
+    if is_tensor := hasattr(value, "detach"):
+        value = (value.float() if value.is_floating_point() else value).detach().cpu()
+    array = np.asarray(value)
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and (array.shape[2] not in (1, 3, 4) or is_tensor):
         array = array.transpose(1, 2, 0)
     if not array.size or array.dtype.kind not in "uifb" or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise BadSample(f"the image is an array that is no picture: {array.dtype} {list(array.shape)}")
+    is_normalised = array.dtype.kind == "f" and 1.001 < array.max() < 4
     if array.dtype.kind in "fb" and array.max() <= 1.001:
         array = array * 255.0
     elif array.dtype == np.uint16:
         array = array / 257
-    elif array.dtype.kind == "f" and array.max() < 4:
-        raise BadSample("the image seems to be normalised; give pixels from 0 to 1, or from 0 to 255")
-    if not -0.5 <= array.min() <= array.max() <= 255.5:
+    if is_normalised or not -0.5 <= array.min() <= array.max() <= 255.5:
         raise BadSample("the image seems to be normalised; give pixels from 0 to 1, or from 0 to 255")
     array = array if array.dtype == np.uint8 else array.round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
@@ -83,11 +81,10 @@ def rows_of(items: Any, what: str) -> Iterator[Row]:
     items, convert = _undecoded(items)
     try:
         for item in _items(items):
-            yield (
-                Row(f"item {position}", {}, str(item))
-                if isinstance(item, BadSample)
-                else _row(position, convert(item), classes)
-            )
+            if isinstance(item, BadSample):
+                yield Row(f"item {position}", {}, str(item))
+            else:
+                yield _row(position, convert(item), classes)
             position += 1
     except DataError:
         raise
@@ -106,9 +103,8 @@ def _classes_of(items: Any) -> Sequence[str]:
 
 def _items(items: Any) -> Iterable[Any]:
     if hasattr(items, "itertuples"):
-        return (
-            dict(zip(items.columns, row, strict=True)) for row in items.itertuples(index=False, name=None)
-        )
+        rows = items.itertuples(index=False, name=None)
+        return (dict(zip(items.columns, row, strict=True)) for row in rows)
     if isinstance(items, Mapping):
         return items.items()
     is_indexed = not hasattr(items, "__iter__") and hasattr(items, "__len__")
@@ -135,17 +131,13 @@ def _undecoded(items: Any) -> tuple[Any, Callable[[Any], Any]]:
         items = items.cast_column(name, type(features[name])(decode=False))
 
     def convert(item: Any) -> Any:
-        for name in (
-            name for name in pictures if isinstance(item[name], dict) and is_url(item[name]["path"] or "")
-        ):
-            import fsspec
+        for name in pictures:
+            if isinstance(cell := item[name], dict) and is_url(cell["path"] or ""):
+                import fsspec
 
-            item[name] = item[name]["bytes"] or fsspec.open(item[name]["path"]).open().read()
-        return (
-            item | {name: _class_name(item.get(name), each) for name, each in names.items()}
-            if names
-            else item
-        )
+                item[name] = cell["bytes"] or fsspec.open(cell["path"]).open().read()
+        named = {name: _class_name(item.get(name), each) for name, each in names.items()}
+        return item | named if named else item
 
     return items, convert
 
@@ -163,11 +155,8 @@ def _row(position: int, item: Any, classes: Sequence[str]) -> Row:
     if isinstance(item, tuple | list) and len(item) == 2 and not hasattr(item, "_asdict"):
         values = value if isinstance(value := _plain(item[1]), list) else [value]
         is_label = bool(values) and all(isinstance(each, int) for each in values)
-        item = (
-            {"image": item[0], "label": _class_name(item[1], classes)}
-            if is_label
-            else {"image": item[0], "caption": item[1]}
-        )
+        text = {"label": _class_name(item[1], classes)} if is_label else {"caption": item[1]}
+        item = {"image": item[0]} | text
     item = item._asdict() if hasattr(item, "_asdict") else item
     if not isinstance(item, Mapping):
         return Row(place, {}, f"it is a {type(item).__name__}, and not an (image, caption) pair or a dict")

@@ -61,9 +61,9 @@ def kept_of(caption: str, inputs: Preprocessing) -> int:
     def is_cut(length: int) -> bool:
         return inputs.count_tokens(caption[:length]) > inputs.context_length
 
-    return (
-        bisect.bisect_left(range(1, len(caption)), True, key=is_cut) if is_cut(len(caption)) else len(caption)
-    )
+    if not is_cut(len(caption)):
+        return len(caption)
+    return bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
 
 
 def _description(
@@ -80,9 +80,8 @@ def _description(
     if len(facts) > _MOST_LINES:
         yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"
     if passed := [f"{count:,} {what}" for each in findings for what, count in each.passed_over.items()]:
-        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}" + (
-            ", and more" if passed[_MOST_LINES:] else ""
-        )
+        more = ", and more" if len(passed) > _MOST_LINES else ""
+        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}{more}"
     firsts: dict[str, Sample] = {}
     for sample in samples:
         if sample.captions and not sample.problem:
@@ -105,8 +104,8 @@ def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing
     for sample in samples:
         if sample.problem:
             bad.add(Skip(sample.key, sample.source, sample.problem))
-    if bad.counts:
-        yield _sentence(f"{among}{bad.counts.total():,} samples will be skipped:\n{bad.describe()}")
+    if total := bad.counts.total():
+        yield _sentence(f"{among}{total:,} of the samples will be skipped:\n{bad.describe()}")
     captions = [caption for sample in samples for caption in sample.captions]
     if inputs:
         # A token holds a byte at least, so a short caption need not be tokenized.

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from clipft.config.schema import DataConfig
-from clipft.data.choice import Reading, Role, choose
+from clipft.data.choice import Context, Reading, Role, choose
 from clipft.data.storage.index import Findings, IndexInfo
 from clipft.data.storage.part import Part, Selection
 from clipft.errors import DataError, did_you_mean
@@ -45,9 +44,8 @@ def in_file_name(path: str) -> str:
 
 def in_paths(names: Sequence[str]) -> str:
     """As `in_folders`, and `train` for `flowers_train` too."""
-    return in_folders(names) or next(
-        (words[-1] for words in map(_words, names) if words and words[-1] in _KINDS), ""
-    )
+    last_words = (word for name in names for word in _words(name)[-1:])
+    return in_folders(names) or next((word for word in last_words if word in _KINDS), "")
 
 
 def are_splits(names: Iterable[str]) -> bool:
@@ -81,28 +79,28 @@ class SplitMarks:
             info.split_of_rows = base64.b64encode(zlib.compress(self._rows)).decode()
 
 
-def select_rows(parts: list[Part], data: DataConfig, role: Role, where: str, found: Findings) -> list[Part]:
+def select_rows(parts: list[Part], context: Context, where: str, found: Findings) -> list[Part]:
     marks = [_marks_of(part) for part in parts]
     counts: Counter[str] = Counter()
     for names, rows in marks:
         counts.update(dict(zip(names, np.bincount(rows, minlength=len(names)).tolist(), strict=True)))
     del counts[EVERY_SPLIT]
-    chosen = chosen_splits(+counts, "samples", data, role, where, found) | {EVERY_SPLIT}
+    chosen = chosen_splits(+counts, "samples", context, where, found) | {EVERY_SPLIT}
     if chosen >= set(+counts):
         return parts
     kept = (np.flatnonzero(np.array([name in chosen for name in names])[rows]) for names, rows in marks)
     return [Selection(part, part.picture_digests(), rows) for part, rows in zip(parts, kept, strict=True)]
 
 
-def select_files(paths: list[str], data: DataConfig, role: Role, where: str, found: Findings) -> list[str]:
+def select_files(paths: list[str], context: Context, where: str, found: Findings) -> list[str]:
     """For shards and tables, which need not be opened if they belong to another split."""
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath would spoil a URL)
     tails = [path[start:].partition("?")[0] for path in paths]
     names = [in_folders(tail.split("/")[:-1]) or in_file_name(tail) for tail in tails]
-    is_asked_for = set(names) & set(role.splits_in(data))
+    is_asked_for = set(names) & set(context.splits)
     if not (are_splits(names) or is_asked_for):
         return paths
-    chosen = chosen_splits(Counter(names), "files", data, role, where, found)
+    chosen = chosen_splits(Counter(names), "files", context, where, found)
     return [path for path, name in zip(paths, names, strict=True) if name in chosen]
 
 
@@ -114,10 +112,10 @@ def _marks_of(part: Part) -> tuple[list[str], np.ndarray]:
 
 
 def chosen_splits(
-    counts: Mapping[str, int], unit: str, data: DataConfig, role: Role, where: str, found: Findings
+    counts: Mapping[str, int], unit: str, context: Context, where: str, found: Findings
 ) -> set[str]:
     """The empty name stands for what no split claims."""
-    names, asked = [name for name in counts if name], role.splits_in(data)
+    names, asked, role = [name for name in counts if name], context.splits, context.role
     if not names:
         return set(counts)
 
@@ -140,17 +138,14 @@ def chosen_splits(
     found.state(f"split: {readings[0].meaning}", role.split_key)
     if role.is_training and not (asked or own) and any(map(kind_of, names)):
         found.note(f"{where} has only the split {names[0]}, which is trained on.")
-    for name in counts:
-        if name not in chosen:
-            found.passed_over[f"{unit} of the split {name}" if name else f"{unit} in no split"] += counts[
-                name
-            ]
+    for name in (name for name in counts if name not in chosen):
+        found.passed_over[f"{unit} of the split {name}" if name else f"{unit} in no split"] += counts[name]
     return chosen
 
 
-def refuse_other_splits(names: Sequence[str], data: DataConfig, role: Role, where: str) -> None:
+def refuse_other_splits(names: Sequence[str], context: Context, where: str) -> None:
     """For a remote shard, whose samples were counted into the epoch before their splits could be known."""
-    asked, names = role.splits_in(data), [name for name in names if name]
+    asked, role, names = context.splits, context.role, [name for name in names if name]
     wanted = asked or (("train",) if role.is_training else ("val", "test"))
     others = [name for name in names if _canonical(name) not in map(_canonical, wanted)]
     if others and asked != ("all",) and (asked or len(names) > 1 or kind_of(others[0])):

@@ -72,7 +72,7 @@ def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool)
             "The training data is not what this run was trained on: samples, captions or their order differ, "
             "so the run cannot continue exactly.\n"
             "If you have mended the data, go on with data.allow_changes=true. If it has moved, name it with "
-            "data.train=…."
+            "data.train=…. If its text is not UTF-8, name the encoding with data.encoding=…."
         )
     console.warn(
         f"The training data has changed. The weights, the optimizer and the schedule go on from step "

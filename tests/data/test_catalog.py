@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import clipft
 from clipft.config.schema import DataConfig
 from clipft.data.catalog import Catalog
 from clipft.data.choice import TRAINING
+from clipft.data.datasets import open_general
 from clipft.errors import DataError
 from data.kit import picture, write, write_files
-from data.layouts import LAYOUTS, as_csv, put
+from data.layouts import DOUBTFUL, LAYOUTS, as_csv, put
 from support import ON_CPU, assert_same_run, class_folders, cli
 
 RUN = ("model=tiny", *ON_CPU, "train.batch_size=3", "optim.schedule=constant", "optim.warmup=0")
@@ -49,6 +51,14 @@ def test_a_file_that_would_now_be_a_second_reading_does_not_disturb_a_resume():
 def test_a_newer_or_damaged_catalog_is_refused(stored, message):
     with pytest.raises(DataError, match=message):
         Catalog.of(stored, {})
+
+
+def test_a_doubt_about_the_general_set_names_a_way_on_that_works(capsys):
+    general = DOUBTFUL["a_caption_on_each_line"](PAIRS, [])
+    assert cli("train", *RUN, "data=demo", "train.steps=1", f"eval.general={general}") == 2
+    assert "`clipft pack` and data.caption_lines=each" in capsys.readouterr().err
+    assert cli("pack", f"src={general}", "out=packed", "data.caption_lines=each", "data.workers=0") == 0
+    assert open_general(clipft.load_config("data=demo", "eval.general=packed")).size == len(PAIRS)
 
 
 def test_an_edit_to_any_picture_of_a_long_table_is_noticed(tmp_path, load):

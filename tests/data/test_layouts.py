@@ -81,6 +81,18 @@ def test_any_layout_gives_the_same_pairs_whatever_its_captions_and_its_place(nam
             assert read(location, CacheConfig(dir=f"{scratch}/cache")) == sorted(written[2:])
 
 
+def offered_readings(location, command, capsys):
+    """How many commands the refusal gives. Each must work, and give other samples."""
+    assert command("pack", f"src={location}", "out=packed", "data.workers=0", "overwrite=true") == 2
+    offered = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  clipft pack ")]
+    readings = set()
+    for line in offered:
+        assert command(*shlex.split(line)[1:]) == 0
+        readings.add(Path("packed/000000.tar").read_bytes())
+    assert len(readings) == len(offered)
+    return len(offered)
+
+
 def two_tables():
     rows = [(Path(path).name, text) for path, text in stored(TRAIN, "set/{}.jpg")]
     put("set/human.csv", as_csv(("image", "caption"), rows))
@@ -115,13 +127,7 @@ def splits_of_other_names():
 )
 def test_several_readings_are_refused_with_a_command_for_each_that_works(make, command, capsys):
     make()
-    assert command("pack", "src=set", "out=packed", "data.workers=0", "overwrite=true") == 2
-    offered = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  clipft pack ")]
-    readings = set()
-    for line in offered:
-        assert command(*shlex.split(line)[1:]) == 0
-        readings.add(Path("packed/000000.tar").read_bytes())
-    assert len(readings) == len(offered) >= 2
+    assert offered_readings("set", command, capsys) >= 2
 
 
 @pytest.mark.parametrize("cell", ["set_train_0004", "2021-03-04", "/old/place/4.txt", "12 May 2020 10:00"])
@@ -189,14 +195,7 @@ def test_a_few_captions_of_several_lines_are_joined(tmp_path, load):
 
 @pytest.mark.parametrize("name", DOUBTFUL)
 def test_a_doubt_stops_the_run_with_commands_that_work(name, command, capsys):
-    location = DOUBTFUL[name](TRAIN, TEST)
-    assert command("pack", f"src={location}", "out=packed", "data.workers=0", "overwrite=true") == 2
-    offered = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  clipft pack ")]
-    readings = set()
-    for line in offered:
-        assert command(*shlex.split(line)[1:]) == 0
-        readings.add(Path("packed/000000.tar").read_bytes())
-    assert len(readings) == len(offered) >= 1
+    assert offered_readings(DOUBTFUL[name](TRAIN, TEST), command, capsys) >= 1
 
 
 @pytest.mark.parametrize("labels", [("Cat", "Dog"), ("tabby", "puppy"), ("0", "1")])

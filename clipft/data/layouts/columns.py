@@ -81,22 +81,16 @@ class ColumnFinder:
         """The columns that may name the folder of each image."""
         named = [name for name in self.leaves if _FOLDER_COLUMN.fullmatch(normalized_name(name))]
         by_content = self._mostly(lambda cell: isinstance(cell, str) and cell.strip() in nearby, self.leaves)
-        found = (
-            *named,
-            self.split,
-            self._spelt_like(self.data.label_key),
-            *label_fields(self.leaves),
-            *by_content,
-        )
+        labels = self._spelt_like(self.data.label_key), *label_fields(self.leaves)
+        found = *named, self.split, *labels, *by_content
         return [name for name in dict.fromkeys(found) if name and name != self.image]
 
     def _image(self) -> str:
         if self.data.image_key:
             return self._named("image_key", self.data.image_key)
         by_content = self._mostly(_is_local_image, self.names)
-        by_content = [
-            name for name in by_content if not caption_fields([name])
-        ] or by_content  # unlike a title
+        # A title is often the name of the file.
+        by_content = [name for name in by_content if not caption_fields([name])] or by_content
         by_name = [name for name in self.names if _is_image_column(name)]
         addresses = self._mostly(lambda cell: is_url(str(cell)), self.names)[:1]
         ids = [name for name in self.names if normalized_name(name) == "id"]
@@ -104,11 +98,8 @@ class ColumnFinder:
         return self._only("image", outermost or by_content or by_name or addresses or ids)
 
     def _split(self) -> str | None:
-        taken = (
-            self.image,
-            self._group,
-            *map(self._spelt_like, (self.data.label_key, *self.data.caption_key)),
-        )
+        stated = map(self._spelt_like, (self.data.label_key, *self.data.caption_key))
+        taken = self.image, self._group, *stated
         free = [name for name in self.leaves if name not in taken]
         by_name = [name for name in free if _last(name) == "split" or _last(name) in SPLIT_FLAGS]
         by_name += filter(self._marks_splits, free)
@@ -144,19 +135,14 @@ class ColumnFinder:
         others = [name for name in others if name != self._group]
         worded = self._worded(others)
         if labels:
-            rivals = (
-                []
-                if data.label_key
-                else [_reading("caption", [name]) for name in self._mostly(_is_prose, worded)]
-            )
-            readings = rivals + [_reading("label", [name], "the label ") for name in labels]
+            prose = [] if data.label_key else self._mostly(_is_prose, worded)
+            readings = [_reading("caption", [name]) for name in prose]
+            readings += (_reading("label", [name], "the label ") for name in labels)
             return Fields(label=choose("source of the captions", readings, self.path)[0])
         if not worded and len(others) > 1 and all(map(self._is_flag, others)):
             return Fields(flags=tuple(others))
         caption, self.is_guess = self._only("caption", worded), True
-        self.guesses.append(
-            f"the captions are taken from '{caption}'. If that is wrong, set data.caption_key."
-        )
+        self.guesses.append(f"the captions are taken to be '{caption}'. See data.caption_key.")
         return Fields(captions=(caption,))
 
     def _labels(self, names: Sequence[str]) -> list[str]:
@@ -178,9 +164,7 @@ class ColumnFinder:
         if found := outer + [[name] for name in names if is_answer(name) or name in replies]:
             return found
         inner = (name for name in names if name in self._nested and name not in ids and self._cells[name])
-        is_outer_label = has_labels and label_fields(
-            [name for name in self.names if name not in self._nested]
-        )
+        is_outer_label = has_labels and label_fields([n for n in self.names if n not in self._nested])
         return [[name] for name in inner if _is_inner_caption(name) and not is_outer_label]
 
     def _worded(self, names: Sequence[str]) -> list[str]:

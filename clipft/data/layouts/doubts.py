@@ -3,32 +3,29 @@
 import re
 from collections import Counter
 
-from clipft.data.choice import Reading
-from clipft.data.layouts.context import Context
+from clipft.data.choice import Context, Reading
 from clipft.data.readers.cells import LABEL_SEPARATORS
 from clipft.data.readers.labels import class_of
 from clipft.data.storage.index import Findings
 from clipft.errors import DataError
 
+_LINES = (
+    Reading(None, "one caption each", {"data.caption_lines": "each"}),
+    Reading(None, "one caption together", {"data.caption_lines": "whole"}),
+    Reading(None, "a caption and then notes", {"data.caption_lines": "first"}),
+)
+_CELLS = (
+    Reading(None, "several labels", {"data.multi_label": True}),
+    Reading(None, "one label", {"data.multi_label": False}),
+)
+
 
 def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
     data, counts = context.data, findings.counts
     if counts["several lines"] > counts["one line"] and not data.caption_lines:
-        meanings = {
-            "each": "one caption each",
-            "whole": "one caption together",
-            "first": "a caption and then notes",
-        }
-        readings = [
-            Reading(None, meaning, {"data.caption_lines": value}) for value, meaning in meanings.items()
-        ]
-        context.ask("lines of a caption file", readings, where)
+        context.ask("lines of a caption file", _LINES, where)
     if data.multi_label is None and (cell := _list_of_labels(findings)):
-        meanings = {"true": "several labels", "false": "one label"}
-        readings = [
-            Reading(None, meaning, {"data.multi_label": value}) for value, meaning in meanings.items()
-        ]
-        context.ask(f"label {cell[:60]!r}", readings, where)
+        context.ask(f"label {cell[:60]!r}", _CELLS, where)
     if counts["zero bytes"] and context.asks:
         raise DataError(
             f"In {where}, some text seems to be UTF-16. Save it as UTF-8, or with a byte order mark."

@@ -6,11 +6,10 @@ import os
 from collections.abc import Sequence
 
 from clipft.data import splits
-from clipft.data.choice import Reading, choose
+from clipft.data.choice import Context, Reading, choose
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.layout import TableFile
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers.cells import image_in
 from clipft.data.readers.hub import HubFolder
@@ -67,7 +66,7 @@ def find_files(location: str, context: Context, findings: Findings) -> tuple[str
         paths = list(filter(os.path.isdir, paths))
     elif os.path.isdir(paths[0]):
         paths = _one_subset([file for path in paths for file in _parquet_files(path)], location, context)
-    return form, splits.select_files(paths, context.data, context.role, location, findings)
+    return form, splits.select_files(paths, context, location, findings)
 
 
 def class_list(location: str, paths: Sequence[str]) -> str | None:
@@ -87,9 +86,7 @@ def _on_the_hub(hub: HubFolder, location: str, context: Context, findings: Findi
         return "remote", shards
     if not tables or sum(map(is_image_name, hub.names)) > _FEW_IMAGES:
         return find_files(str(hub.download() / hub.inner), context, findings)
-    urls = splits.select_files(
-        _one_subset(tables, location, context), context.data, context.role, location, findings
-    )
+    urls = splits.select_files(_one_subset(tables, location, context), context, location, findings)
     root = hub.download(names := [url.removeprefix(hub.url) for url in urls])
     return "table", [str(root / name) for name in names]
 
@@ -133,9 +130,8 @@ def _form_of_path(path: str, kind: str) -> str:
         raise DataError(f"{path} is not a regular file. Save its content to a file, and name that.")
     if is_image_name(path):
         raise DataError(f"{path} is one image. Name its folder, with data=folder.")
-    return (
-        "shards" if is_shard_name(path) or (not is_table_name(path) and looks_like_shard(path)) else "table"
-    )
+    is_shard = is_shard_name(path) or (not is_table_name(path) and looks_like_shard(path))
+    return "shards" if is_shard else "table"
 
 
 def _missing(path: str) -> DataError:

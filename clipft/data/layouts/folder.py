@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from clipft.data import splits
-from clipft.data.choice import Reading, choose
+from clipft.data.choice import Context, Reading, choose
 from clipft.data.layout import Fields, FolderLayout, TableLayout
 from clipft.data.layouts import folder_tables
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.folder_tables import caption_tables, is_metadata, rivals
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers import sidecars

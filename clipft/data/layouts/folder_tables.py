@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from clipft.data.choice import Context
 from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.layout import TableLayout
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.table import TableFinder
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers.cells import Row

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from clipft.data import splits
-from clipft.data.choice import Reading, choose
-from clipft.data.layouts.context import Context
+from clipft.data.choice import Context, Reading, choose
 from clipft.data.readers.cells import is_url
 from clipft.data.readers.paths import ImageRoot, Subfolders, as_path
 from clipft.errors import DataError
@@ -28,7 +27,8 @@ class RootFinder:
         best, most = self.best_roots(cells)
         is_bare = bool(cells) and not any("/" in as_path(cell) for cell in cells)
         is_bare = is_bare and not self.context.is_first_release
-        if is_bare and all(self._is_below(root) for root in best) and (best or self.is_stated or within):
+        is_below = all(root.folder.startswith(self.home + os.sep) for root in best)
+        if is_bare and is_below and (best or self.is_stated or within):
             anywhere = Subfolders.of(self.home if best or self.is_stated else within or self.home)
             if anywhere and max(1, most) <= _hits(anywhere, cells):
                 return anywhere
@@ -56,9 +56,8 @@ class RootFinder:
         """Of the folders that a column could name."""
         near = [*_subfolders(self.home), *_subfolders(os.path.dirname(self.home))]
         holders = (folder for folder in near if os.path.basename(folder).lower() in _IMAGE_FOLDERS)
-        return set(
-            map(os.path.basename, (*near, *(path for folder in holders for path in _subfolders(folder))))
-        )
+        inner = (path for folder in holders for path in _subfolders(folder))
+        return set(map(os.path.basename, (*near, *inner)))
 
     def _candidates(self) -> Iterator[list[str]]:
         """In tiers, the likeliest first."""
@@ -79,9 +78,8 @@ class RootFinder:
             return
         others: list[ImageRoot | None] = []
         if root.folder in self._outer_folders():
-            others += (
-                ImageRoot(folder, root.tail) for folder in (*self._outer_folders(), *_subfolders(self.home))
-            )
+            folders = *self._outer_folders(), *_subfolders(self.home)
+            others += (ImageRoot(folder, root.tail) for folder in folders)
             others += [Subfolders.of(self.home)] if is_bare else []
         elif not self._is_named_alike(root.folder):
             others += (ImageRoot(folder, root.tail) for folder in _subfolders(os.path.dirname(root.folder)))
@@ -90,15 +88,11 @@ class RootFinder:
             if any(ours and theirs and not os.path.samefile(ours, theirs) for ours, theirs in found):
                 yield other
 
-    def _is_below(self, root: ImageRoot) -> bool:
-        return root.folder.startswith(self.home + os.sep)
-
     def _is_named_alike(self, folder: str) -> bool:
         """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
         name, kind = os.path.basename(folder), splits.kind_of(splits.in_file_name(self.table))
-        return name in os.path.basename(self.table) or bool(
-            kind and kind == splits.kind_of(splits.in_paths([name]))
-        )
+        is_same_split = kind is not None and kind == splits.kind_of(splits.in_paths([name]))
+        return is_same_split or name in os.path.basename(self.table)
 
     def _not_found(self, cells: Sequence[str]) -> DataError:
         if cells and is_url(cells[0]):

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from clipft.data import splits
+from clipft.data.choice import Context
 from clipft.data.layout import Fields, TableLayout
 from clipft.data.layouts.columns import ColumnFinder
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.image_root import RootFinder
 from clipft.data.layouts.table_file import detect_file
 from clipft.data.readers.cells import Row, image_in

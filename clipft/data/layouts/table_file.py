@@ -12,7 +12,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.io_errors import reading
 from clipft.data.layout import TableFile
 from clipft.data.layouts.columns import is_known_column
-from clipft.data.readers.cells import caption_fields, names_an_image, normalized_name
+from clipft.data.readers.cells import caption_fields, names_an_image, normalized_name, texts_in
 from clipft.data.readers.delimited import Line, has_image, split_lines
 from clipft.data.readers.text import encoding_of, text_lines
 from clipft.errors import DataError
@@ -33,17 +33,15 @@ def is_table_name(name: str) -> bool:
 
 def detect_file(path: str, data: DataConfig, guesses: list[str]) -> TableFile:
     """The content decides the format, because extensions are often wrong."""
-    with reading(path), open(path, "rb") as file:
-        start = file.read(4096)
+    with reading(path), open(path, "rb") as raw:
+        start = raw.read(4096)
     for marks, advice in _UNREAD_FORMATS.items():
         if start.startswith(marks):
             raise DataError(f"{path} {advice}.")
     if start.startswith(b"PAR1"):
         return TableFile(path, "parquet")
-    text, extension = (
-        start.decode(json.detect_encoding(start), "replace").lstrip(),
-        os.path.splitext(path)[1].lower(),
-    )
+    text = start.decode(json.detect_encoding(start), "replace").lstrip()
+    extension = os.path.splitext(path)[1].lower()
     if text.count("\0") > 2 + len(text) // 500:  # a database may leave a stray zero byte in a caption
         raise DataError(f"{path} is not a table. clipft reads CSV, TSV, JSON Lines, JSON, XML and Parquet.")
     if extension == ".xml" or text.startswith("<?xml"):
@@ -52,11 +50,8 @@ def detect_file(path: str, data: DataConfig, guesses: list[str]) -> TableFile:
     if is_json and (text.startswith("[") or not _is_json_lines(path, data)):
         return TableFile(path, "json")
     encoding = data.encoding or encoding_of(path, guesses)
-    return (
-        TableFile(path, "json lines", encoding)
-        if is_json
-        else _delimited(TableFile(path, "delimited", encoding), data)
-    )
+    file = TableFile(path, "json lines" if is_json else "delimited", encoding)
+    return file if is_json else _delimited(file, data)
 
 
 def _is_json_lines(path: str, data: DataConfig) -> bool:
@@ -67,9 +62,8 @@ def _is_json_lines(path: str, data: DataConfig) -> bool:
             return False
         if next(lines, None) is None and all(isinstance(value, dict | list) for value in first.values()):
             return False
-        return not (
-            isinstance(images := first.get("images"), list) and any(isinstance(each, dict) for each in images)
-        )
+        images = first.get("images")
+        return not (isinstance(images, list) and any(isinstance(each, dict) for each in images))
     except (DataError, ValueError, RecursionError):
         return not path.lower().endswith(".json")
 
@@ -112,16 +106,10 @@ def _fit(file: TableFile, head: Sequence[Line], data: DataConfig) -> tuple[bool,
 
 def _header(rows: Sequence[tuple[int, list[str]]], data: DataConfig) -> tuple[int, list[str]]:
     """The line of the column names, and the names. Without any, the columns are numbered from 1."""
-    with_images = (
-        at for at, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(names_an_image, cells))
-    )
-    first = next(with_images, None)
-    above = [
-        row for row in rows[: 10 if first is None else first] if sum(bool(c.strip()) for c in row[1]) > 1
-    ]
-    known = {
-        line: len({normalized_name(c) for c in cells if is_known_column(c, data)}) for line, cells in above
-    }
+    has_images = [len(cells) > 1 and any(map(names_an_image, cells)) for _, cells in rows]
+    first = has_images.index(True) if any(has_images) else None
+    above = [row for row in rows[: 10 if first is None else first] if len(texts_in(row[1])) > 1]
+    known = {at: len({normalized_name(c) for c in cells if is_known_column(c, data)}) for at, cells in above}
     if any(known.values()):
         line, cells = max(above, key=lambda row: (known[row[0]], len(row[1]), -row[0]))
     elif above:

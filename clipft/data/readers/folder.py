@@ -37,9 +37,8 @@ def open_pictures(location: str, cache: CacheConfig) -> Part:
             key = location if file == path else os.path.join(location, os.path.relpath(file, path))
             yield Record(key, file, digest, problem=problem)
 
-    index = IndexCache(cache).get(
-        ("all pictures", location, path), lambda _: file_stamp(files_under(path)), scan
-    )
+    name = "all pictures", location, path
+    index = IndexCache(cache).get(name, lambda _: file_stamp(files_under(path)), scan)
     if not index.size:
         raise DataError(f"{path} holds no images. Name an image file or a folder of images.")
     return IndexedPart(index, path)
@@ -63,7 +62,7 @@ def read_sidecar(path: str, fields: Fields, where: str, findings: Findings) -> C
     with reading(path), open(path, "rb") as file:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
-        return Content(Entry(problem=f"its caption file is past the limit of {MAX_TEXT_BYTES:,} bytes"))
+        return sidecars.TOO_LONG
     return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, where, findings)
 
 
@@ -78,9 +77,8 @@ def _table_entries(layout: FolderLayout, findings: Findings, pictures: Path) -> 
             if is_own or not is_file or inside(entry.location):
                 unlisted -= bool(entry.captions or entry.labels) and not entry.problem
                 if is_file and (pattern := table.fields.group_pattern):
-                    entry = entry._replace(
-                        group=group_in_path(os.path.relpath(entry.location, layout.path), pattern)
-                    )
+                    below = os.path.relpath(entry.location, layout.path)
+                    entry = entry._replace(group=group_in_path(below, pattern))
                 yield entry._replace(key="/".join((*parents, _stem(entry.key))))
     if unlisted > 0:
         findings.passed_over["images that no table names with a caption"] += unlisted
@@ -96,11 +94,9 @@ def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
                 suffixes = sorted(suffixes, key=lambda suffix: not beside[suffix].startswith(name))[:1]
             files = {suffix: os.path.join(listing.path, beside[suffix]) for suffix in suffixes}
             contents = {s: read_sidecar(file, fields, layout.path, findings) for s, file in files.items()}
-            entry = (
-                Entry()
-                if caption and not files
-                else sidecars.combined(contents, fields, layout.path, findings)
-            )
+            entry = Entry()
+            if files or not caption:
+                entry = sidecars.combined(contents, fields, layout.path, findings)
             if not entry.problem:
                 entry = entry._replace(captions=entry.captions or caption, labels=entry.labels or label)
             digest, problem = digest_of_file(path := os.path.join(listing.path, name))

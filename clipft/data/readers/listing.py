@@ -54,14 +54,10 @@ def walk(root: str) -> Iterator[Listing]:
                 if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
                     is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
                     (folders if is_folder else files).append(entry.name)
-        if (
-            listing.parents
-            and {"run.json", "config.yaml"} <= set(files)
-            and not any(map(is_image_name, files))
-        ):
+        is_run = {"run.json", "config.yaml"} <= set(files) and not any(map(is_image_name, files))
+        if is_run and listing.parents:
             continue
         yield replace(listing, files=sorted(files))
         for name in sorted(folders, key=natural_order, reverse=True):
-            pending.append(
-                (Listing(os.path.join(listing.path, name), (*listing.parents, name), []), above | {real})
-            )
+            inner = Listing(os.path.join(listing.path, name), (*listing.parents, name), [])
+            pending.append((inner, above | {real}))

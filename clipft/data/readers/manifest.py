@@ -9,6 +9,7 @@ from typing import NamedTuple
 from clipft.data.layout import Fields
 from clipft.data.readers.tar import is_shard_name
 from clipft.errors import DataError
+from clipft.util.files import write_json
 from clipft.util.locations import natural_order
 
 MANIFEST, SIZES = "manifest.json", "sizes.json"
@@ -22,16 +23,14 @@ class ManifestEntry(NamedTuple):
     digest: str | None = None  # of the shard's index
 
 
-def manifest_files(shards: dict[str, ManifestEntry]) -> dict[str, object]:
-    """The files to write beside the shards, by name. `sizes.json` is for open_clip's trainer."""
+def write_manifest(folder: Path, shards: dict[str, ManifestEntry]) -> None:
+    """`sizes.json` is for open_clip's trainer."""
     entries = [
         {"name": name, "samples": entry.samples, "bytes": entry.size, "digest": entry.digest}
         for name, entry in shards.items()
     ]
-    return {
-        SIZES: {name: entry.samples for name, entry in shards.items()},
-        MANIFEST: {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "shards": entries},
-    }
+    write_json(folder / SIZES, {name: entry.samples for name, entry in shards.items()})
+    write_json(folder / MANIFEST, {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "shards": entries})
 
 
 def listed_shards(folder: str, read: Callable[[str], bytes | None]) -> dict[str, ManifestEntry]:

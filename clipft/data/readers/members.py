@@ -68,10 +68,8 @@ class _Shard:
             content = self._content(file, member, extension)
             contents = self.samples.setdefault((key, member.archive, 0), {})
             if extension in contents:
-                repeats[key, extension, member.archive] += 1
-                contents = self.samples.setdefault(
-                    (key, member.archive, repeats[key, extension, member.archive]), {}
-                )
+                repeats[seen := (key, extension, member.archive)] += 1
+                contents = self.samples.setdefault((key, member.archive, repeats[seen]), {})
             contents[extension] = content
             if member.link is not None:
                 self.links.append((member, contents, extension))
@@ -100,13 +98,10 @@ class _Shard:
             return Content(Entry(location=[0, 0], problem=problem), is_image)
         if is_image:
             digest = picture_digest(file, member.offset, member.size, self.fields.probe)
-            content = Content(
-                Entry("", [member.offset, member.size], digest, problem=size_problem(member.size)), True
-            )
+            location = [member.offset, member.size]
+            content = Content(Entry("", location, digest, problem=size_problem(member.size)), is_image)
         elif member.size > MAX_TEXT_BYTES:
-            return Content(
-                Entry(problem=f"its .{extension} member is past the limit of {MAX_TEXT_BYTES:,} bytes")
-            )
+            return sidecars.TOO_LONG
         else:
             content = sidecars.parse(file.read(member.size), extension, self.fields, self.source, self.info)
         if file.tell() < member.offset + member.size:
@@ -131,9 +126,7 @@ class _Shard:
         for owner, found in incomplete.items():
             if owner in self.samples or len(found) > 1:
                 for name, word in found:
-                    renamed = {
-                        f"{word}.{suffix}": content for suffix, content in self.samples.pop(name).items()
-                    }
+                    renamed = {f"{word}.{suffix}": each for suffix, each in self.samples.pop(name).items()}
                     self.samples.setdefault(owner, {}).update(renamed)
 
     def _entry(self, key: str, contents: Contents) -> Entry:
@@ -144,9 +137,8 @@ class _Shard:
         try:
             named = sidecars.chosen(images, [fields.image]) if fields.image and not packed else images
             if (suffix := sidecars.only(named, "image", self.source)) is None:
-                return bad._replace(
-                    problem=(packed and packed.problem) or f"there is no image, only {', '.join(contents)}"
-                )
+                missing = f"there is no image, only {', '.join(contents)}"
+                return bad._replace(problem=(packed and packed.problem) or missing)
             self.info.passed_over.update(f".{other} files" for other in images if other != suffix)
             image = contents[suffix].entry
             bad = bad._replace(location=image.location, digest=image.digest)

@@ -76,7 +76,7 @@ def index_shard(path: str, fields: Fields, indexes: IndexCache) -> Index:
 
 def open_shards(paths: Sequence[str], fields: Fields, data: DataConfig, cache: CacheConfig) -> Source:
     """Local shards are indexed here, so that a damaged one is refused before the first step."""
-    indexes, shard_cache, manifest_of = IndexCache(cache), ShardCache(cache), functools.cache(local_manifest)
+    indexes, copies, manifest_of = IndexCache(cache), ShardCache(cache), functools.cache(local_manifest)
     damaged = [Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)]
     _refuse_damage(damaged, data)
     parts: list[Part] = []
@@ -86,11 +86,8 @@ def open_shards(paths: Sequence[str], fields: Fields, data: DataConfig, cache: C
             if index.info.damage:
                 damaged.append(Skip("*", path, index.info.damage))
             with reading(path):
-                part = (
-                    CompressedPart(index, path, shard_cache)
-                    if is_compressed(path)
-                    else IndexedPart(index, path, path)
-                )
+                is_plain = not is_compressed(path)
+                part = IndexedPart(index, path, path) if is_plain else CompressedPart(index, path, copies)
                 listed = manifest_of(os.path.dirname(path)).get(os.path.basename(path), ManifestEntry())
                 if (listed.samples, listed.size) == (index.size, os.path.getsize(path)):
                     part.packed_as = listed.digest

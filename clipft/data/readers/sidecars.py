@@ -20,6 +20,7 @@ from clipft.data.readers.cells import (
 from clipft.data.readers.entries import Entry
 from clipft.data.readers.nested import flattened, is_answer
 from clipft.data.readers.text import decode_text
+from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.storage.index import Findings
 from clipft.errors import AmbiguousData
 
@@ -40,6 +41,7 @@ class Content(NamedTuple):
     ambiguity: AmbiguousData | None = None
 
 
+TOO_LONG = Content(Entry(problem=f"its text is past the limit of {MAX_TEXT_BYTES:,} bytes"))
 Contents = dict[str, Content]  # by suffix: the lower-case name after the key, like `jpg` or `outputs.txt`
 
 
@@ -53,11 +55,8 @@ def parse(data: bytes, extension: str, fields: Fields, where: str, findings: Fin
     if text.count("\0") > max(1, len(text) // 4):
         findings.counts["zero bytes"] += 1
     labels, joined = labels_in(text, fields.multi_label)
-    return Content(
-        Entry(
-            captions=captions, labels=labels, negatives=lines, joined_labels=joined, has_lines=len(lines) > 1
-        )
-    )
+    entry = Entry(captions=captions, labels=labels, negatives=lines, joined_labels=joined)
+    return Content(entry._replace(has_lines=True) if len(lines) > 1 else entry)
 
 
 def combined(contents: Contents, fields: Fields, where: str, findings: Findings) -> Entry:
@@ -90,11 +89,9 @@ def combined(contents: Contents, fields: Fields, where: str, findings: Findings)
     if label:
         findings.state(f"label: .{label}", "data.label_key")
         findings.uses("data.multi_label")
-    for suffix in (*others, *documents):
-        if suffix not in (*captioning, label, *grouping) and not (
-            suffix in documents and (negatives or any(groups))
-        ):
-            findings.passed_over[f".{suffix} files"] += 1
+    used = (*captioning, label, *grouping, *(documents if negatives or any(groups) else ()))
+    for suffix in (suffix for suffix in (*others, *documents) if suffix not in used):
+        findings.passed_over[f".{suffix} files"] += 1
     return shared._replace(
         captions=[text for suffix in captioning for text in entries[suffix].captions],
         labels=list(dict.fromkeys(entries[label].labels)) if label else [],
@@ -139,9 +136,7 @@ def _parse_json(text: str, fields: Fields, where: str) -> Content:
         return Content(Entry(captions=texts_in(value) if isinstance(value, str | list) else ()))
     version, split = value.get(PACKED_FIELD), "".join(texts_in(value.get("split")))
     if version not in (None, PACKED_VERSION):
-        return Content(
-            Entry(problem=f"it is packed in format {version}, which needs a newer clipft"), is_packed=True
-        )
+        return Content(Entry(problem=f"its format, {version}, needs a newer clipft"), is_packed=True)
     if version and "problem" in value:  # of an item that could not be stored
         return Content(Entry(problem=str(value["problem"]), split=split), is_packed=True)
     named = [suffix for suffix in fields.captions if not suffix.endswith("json")]
@@ -151,12 +146,9 @@ def _parse_json(text: str, fields: Fields, where: str) -> Content:
         return Content(ambiguity=ambiguity("caption's JSON field", readings, where))
     found = {name: captions_in(_field(value, name), fields.lines) for names in candidates for name in names}
     captions = [text for texts in found.values() for text in texts]
-    labels, joined = labels_in(
-        _field(value, fields.label or next(iter(label_fields(list(value))), None)), fields.multi_label
-    )
-    group = (
-        value.get("group") if version and isinstance(value.get("group"), str) else _field(value, fields.group)
-    )
+    label = _field(value, fields.label or next(iter(label_fields(list(value))), None))
+    labels, joined = labels_in(label, fields.multi_label)
+    group = _field(value, "group" if version and isinstance(value.get("group"), str) else fields.group)
     entry = Entry(
         captions=captions,
         labels=labels,

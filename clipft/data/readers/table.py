@@ -81,11 +81,8 @@ def entry_of(row: Row, fields: Fields) -> Entry:
     """All that a row says but its image."""
     cells = row.cells
     listed = (_parse_list(_with_commas(cells.get(name)), _LISTS) for name in fields.captions)
-    label = (
-        cells.get(fields.label)
-        if fields.label
-        else [n for n in fields.flags if str(cells.get(n)).strip() == "1"]
-    )
+    flagged = [name for name in fields.flags if str(cells.get(name)).strip() == "1"]
+    label = cells.get(fields.label) if fields.label else flagged
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     if fields.multi_label is None:
@@ -144,10 +141,8 @@ def _file_entries(
             path = root.path(cell)
             named = entry.named_split or split_of(path.rpartition(os.sep)[0])
             group = entry.group or group_in_path(cell, layout.fields.group_pattern)
-            yield (
-                f"{entry.split or named}/{path}",
-                entry._replace(key=cell, location=path, named_split=named, group=group),
-            )
+            entry = entry._replace(key=cell, location=path, named_split=named, group=group)
+            yield f"{entry.split or named}/{path}", entry
         else:
             yield row.place, _without_image(row, entry, layout)
 
@@ -162,9 +157,8 @@ def _stored_entries(rows: Iterable[tuple[Row, Entry]], layout: TableLayout, pict
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
             digest = picture_digest(io.BytesIO(image), 0, len(image), False)
             group = entry.group or group_in_path(key, layout.fields.group_pattern)
-            entry = entry._replace(
-                key=key, location=[file.tell(), file.write(image)], digest=digest, group=group
-            )
+            location = [file.tell(), file.write(image)]
+            entry = entry._replace(key=key, location=location, digest=digest, group=group)
             yield f"{entry.split or entry.named_split}/{xxhash.xxh3_128_hexdigest(image)}", entry
 
 
@@ -172,10 +166,8 @@ def _without_image(row: Row, entry: Entry, layout: TableLayout) -> Entry:
     cell = row.cells.get(layout.fields.image or "")
     why = "the row has several images" if isinstance(cell, list) and cell else "the image cell is empty"
     # A row that cannot be read has no split, and must still be named and counted.
-    named = entry.named_split or splits.EVERY_SPLIT
-    return Entry(
-        row.place, "", draw(row.place), split=entry.split, named_split=named, problem=row.problem or why
-    )
+    named, problem = entry.named_split or splits.EVERY_SPLIT, row.problem or why
+    return Entry(row.place, "", draw(row.place), split=entry.split, named_split=named, problem=problem)
 
 
 def _by_name(named: _Named, scratch: Path) -> Iterator[list[Entry]]:
@@ -217,9 +209,8 @@ def _merged(entries: list[Entry]) -> Entry:
 def _located(entry: Entry, root: ImageRoot) -> Entry:
     path = entry.location if os.path.isfile(entry.location) else root.find(entry.key)
     if not path:
-        return entry._replace(
-            digest=draw(ascii(entry.key)), problem=f"the image is not found at {entry.location}"
-        )
+        missing = f"the image is not found at {entry.location}"
+        return entry._replace(digest=draw(ascii(entry.key)), problem=missing)
     digest, problem = digest_of_file(path)
     return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
 

@@ -18,15 +18,9 @@ from clipft.data.batch import Skip
 from clipft.data.layout import Fields
 from clipft.data.loading.decode import RecodedImage, recode
 from clipft.data.order.dataset import Dataset
+from clipft.data.readers import manifest
 from clipft.data.readers.cells import LABEL_SEPARATORS
-from clipft.data.readers.manifest import (
-    MANIFEST,
-    MANIFEST_FIELDS,
-    SIZES,
-    ManifestEntry,
-    local_manifest,
-    manifest_files,
-)
+from clipft.data.readers.manifest import MANIFEST, MANIFEST_FIELDS, SIZES, ManifestEntry
 from clipft.data.readers.members import scan_shard
 from clipft.data.readers.shards import index_shard, shards_in
 from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
@@ -85,7 +79,7 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
 
 def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
     present = [Path(path) for path in shards_in(str(out)) if os.path.lexists(path)]
-    ours = local_manifest(str(out))
+    ours = manifest.local_manifest(str(out))
     foreign = [path.name for path in present if path.name not in ours]
     foreign += [name for name in (MANIFEST, SIZES, SKIPPED) if os.path.lexists(out / name) and not ours]
     if foreign:
@@ -163,11 +157,6 @@ def write_shards(
     return shards
 
 
-def write_manifest(folder: Path, shards: dict[str, ManifestEntry]) -> None:
-    for name, content in manifest_files(shards).items():
-        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
-
-
 def write_shard(path: Path, samples: Iterable[tuple[int, _Members]], options: PackOptions) -> ManifestEntry:
     with open(path, "wb") as file:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
@@ -181,9 +170,8 @@ def write_shard(path: Path, samples: Iterable[tuple[int, _Members]], options: Pa
         file.flush()
         os.fsync(file.fileno())
     info = IndexInfo()
-    index = write_index(
-        path.with_name("index"), scan_shard(str(path), str(path), MANIFEST_FIELDS, info), info
-    )
+    records = scan_shard(str(path), str(path), MANIFEST_FIELDS, info)
+    index = write_index(path.with_name("index"), records, info)
     index.path.unlink()
     return ManifestEntry(index.size, path.stat().st_size, index.digest)
 
@@ -192,7 +180,7 @@ def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replace
     """The manifest moves first, so that a set left half moved is refused for its missing shards."""
     for path in replaced:
         path.unlink()
-    write_manifest(staging, shards)
+    manifest.write_manifest(staging, shards)
     for name in (MANIFEST, SIZES, SKIPPED):
         (staging / name).replace(out / name)
     for name in shards:

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from clipft.config.schema import DataConfig
-from clipft.data.choice import Role
+from clipft.data.choice import Context, Role
 from clipft.data.images import is_image_name, opened
 from clipft.data.layouts.columns import ColumnFinder
-from clipft.data.layouts.context import Context
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.objects import picture_bytes, rows_of
 from clipft.data.readers.cells import Row, group_in_path
 from clipft.data.readers.entries import Entry, count
+from clipft.data.readers.manifest import write_manifest
 from clipft.data.readers.nested import flattened
 from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
 from clipft.data.readers.table import entry_of
 from clipft.data.sample import BadSample
 from clipft.data.splits import chosen_splits
 from clipft.data.storage.index import Findings
-from clipft.data.tools.pack import PackOptions, write_manifest, write_shards
+from clipft.data.tools.pack import PackOptions, write_shards
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util import files
@@ -38,8 +38,8 @@ _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 def spool(items: Any, out: Path, data: DataConfig, role: Role) -> Findings:
     """A bad item keeps its place, with the reason, so that it is skipped and counted like any bad sample."""
-    what, findings = "data=" if role.is_training else "val=", Findings()
-    items = _own_split(items, data, role, what, findings)
+    what, context, findings = "data=" if role.is_training else "val=", Context(data, role), Findings()
+    items = _own_split(items, context, what, findings)
     if not (hasattr(items, "__iter__") or hasattr(items, "__getitem__")):
         raise DataError(
             f"{what} is a {type(items).__name__}. Give a path, or an iterable of (image, caption) pairs."
@@ -50,21 +50,19 @@ def spool(items: Any, out: Path, data: DataConfig, role: Role) -> Findings:
         rows = itertools.islice(rows, limit) if limit else _unless_endless(items, rows, out, role)
     with files.replacing(out) as folder, console.progress(f"Storing {what}", size) as advance:
         folder.mkdir()
-        samples = _samples(rows, Context(data, role), what, findings, advance)
+        samples = _samples(rows, context, what, findings, advance)
         write_manifest(folder, write_shards(folder, samples, _SHARDS))
-        refuse_doubts(findings, Context(data, role), what)
+        refuse_doubts(findings, context, what)
     return findings
 
 
-def _own_split(items: Any, data: DataConfig, role: Role, what: str, findings: Findings) -> Any:
+def _own_split(items: Any, context: Context, what: str, findings: Findings) -> Any:
     """`load_dataset` gives a dict of splits."""
-    if not (
-        isinstance(items, Mapping) and items and all(hasattr(each, "features") for each in items.values())
-    ):
+    parts = items.values() if isinstance(items, Mapping) else ()
+    if not (parts and all(hasattr(each, "features") for each in parts)):
         return items
-    name, *others = chosen_splits(
-        dict.fromkeys(map(str, items), 1), "data set", data, role, what, findings
-    ) - {""}
+    counts = dict.fromkeys(map(str, items), 1)
+    name, *others = chosen_splits(counts, "data set", context, what, findings) - {""}
     if others:
         raise DataError(f"Give {what} one split, or join them with datasets.concatenate_datasets.")
     return items[name]
@@ -77,9 +75,8 @@ def _unless_endless(items: Any, rows: Iterator[Row], out: Path, role: Role) -> I
     for number, row in enumerate(rows):
         is_full = number % 100 == 99 and shutil.disk_usage(out.parent).free < _LEAST_FREE_DISK
         if is_full or number >= MOST_UNCOUNTED:
-            state = f"has not ended after {number:,} items" + (
-                ", and the disk is nearly full" if is_full else ""
-            )
+            disk = ", and the disk is nearly full" if is_full else ""
+            state = f"has not ended after {number:,} items{disk}"
             raise DataError(f"The iterable {state}. It may be endless, so give a limit with {fix}.")
         yield row
 
@@ -90,14 +87,12 @@ def _samples(
     data = context.data
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
     head = [_with_files(row, data) for row in itertools.islice(rows, _HEAD_ROWS)]
+    if not head:
+        raise DataError(f"{what} is empty. A generator can be used only once.")
     if not any(row.cells for row in head):
-        raise DataError(
-            f"{what} has no usable item: {head[0].problem}."
-            if head
-            else f"{what} is empty. A generator can be used only once."
-        )
+        raise DataError(f"{what} has no usable item: {head[0].problem}.")
     columns = ColumnFinder(what, list(map(_without_failures, head)), data, findings.notes)
-    fields, bad_at_first = columns.fields(), 0
+    fields, bad = columns.fields(), 0
     columns.refuse_without_group(fields, context.role)
     fields.describe_columns(findings)
     for position, row in enumerate(_emptying(head, rows)):
@@ -111,11 +106,11 @@ def _samples(
             count(entry._replace(key=row.place, group=group), findings)
         except BadSample as reason:
             members, document["problem"] = {}, str(reason)
-            if position == bad_at_first and (bad_at_first := position + 1) == _HEAD_ROWS:
+            bad += 1
+            if bad == position + 1 == _HEAD_ROWS:
                 raise DataError(f"None of the first items of {what} can be used: {reason}.") from None
-        yield members | {
-            "json": json.dumps({name: value for name, value in document.items() if value}).encode()
-        }
+        members["json"] = json.dumps({name: value for name, value in document.items() if value}).encode()
+        yield members
         advance()
 
 
@@ -136,13 +131,8 @@ def _with_files(row: Row, data: DataConfig) -> Row:
 
 
 def _without_failures(row: Row) -> Row:
-    return row._replace(
-        cells={
-            name: None if isinstance(c, BadSample) else c
-            for name, c in row.cells.items()
-            if not name.startswith(_CONTENT)
-        }
-    )
+    own = {name: cell for name, cell in row.cells.items() if not name.startswith(_CONTENT)}
+    return row._replace(cells=own | {name: None for name, cell in own.items() if isinstance(cell, BadSample)})
 
 
 def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
@@ -155,11 +145,6 @@ def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
 
 def _annotations(entry: Entry, data: DataConfig) -> dict[str, Any]:
     """They also stand under the names that the user's keys give, which go on to read the shards."""
-    named = {
-        next(iter(data.caption_key), None): entry.captions,
-        data.label_key: entry.labels,
-        data.negative_key: entry.negatives,
-    }
-    return {"captions": entry.captions, "label": entry.labels} | {
-        name.lower(): value for name, value in named.items() if name
-    }
+    names = "captions", "label", next(iter(data.caption_key), None), data.label_key, data.negative_key
+    values = entry.captions, entry.labels, entry.captions, entry.labels, entry.negatives
+    return {name.lower(): value for name, value in zip(names, values, strict=True) if name}
