@@ -94,7 +94,7 @@ def stop_fit_in_trial(trial, number):
     def stopping(*arguments):
         if next(count) == trial:
             os.kill(os.getpid(), number)
-        run(*arguments)
+        return run(*arguments)
 
     TrialRunner.run = stopping
 

@@ -163,6 +163,7 @@ def _idle_settings(config: Config) -> dict[str, str]:
     is_open_clip_file = not (is_local or is_named_there) and os.path.isfile(model.pretrained or "")
     needs = {
         "fit.max_time": (False, "`clipft fit`. For `clipft train`, use train.max_time"),
+        "fit.keep_general": (False, "`clipft fit`"),
         "model.revision": (is_on_the_hub, "a model from the Hub"),
         "model.pretrained_tag": (is_open_clip_file, "an open_clip registry name and model.pretrained=FILE"),
         "tune.rank": (is_lora, "tune=lora"),

@@ -336,6 +336,9 @@ class FitConfig:
     max_time: Seconds = key(
         1800.0, "The time that `clipft fit` may take in all, like `20m`.", resumable=True, above=0
     )
+    keep_general: bool = key(
+        True, "Let `clipft fit` give up some of its gain, so that the model forgets less."
+    )
 
 
 @dataclass(frozen=True)

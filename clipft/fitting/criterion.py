@@ -5,6 +5,7 @@ of it: the probability that the model gives to a right answer, at the temperatur
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,14 @@ class Judgement:
     accuracy: float
     probability: np.ndarray
     above_chance: np.ndarray  # less what the same answers would earn with the pairs shuffled
+
+    @classmethod
+    def pooled(cls, folds: Sequence["Judgement"]) -> "Judgement":
+        accuracy = np.average(
+            [each.accuracy for each in folds], weights=[len(each.probability) for each in folds]
+        )
+        arrays = zip(*((each.probability, each.above_chance) for each in folds), strict=True)
+        return cls(float(accuracy), *map(np.concatenate, arrays))
 
     @property
     def score(self) -> float:

@@ -1,6 +1,5 @@
 """Set a part of the training data aside, search on the rest within the time, and train the winner."""
 
-import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -11,15 +10,14 @@ from clipft.config.convert import replaced
 from clipft.config.recipes import with_recipe
 from clipft.config.saved import to_saved
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets, combine, open_datasets, open_general
-from clipft.data.holdout import Validation, hold_out
-from clipft.data.order.split import Sources, sample_pictures
+from clipft.data.datasets import Datasets, open_datasets, open_general
 from clipft.errors import ConfigError, DataError, DoesNotFitError, Interrupted, first_line
 from clipft.fitting import text
-from clipft.fitting.costs import MARGIN, Costs, Size
-from clipft.fitting.criterion import may_have_forgotten
+from clipft.fitting.costs import Costs, Size
+from clipft.fitting.criterion import Judgement, may_have_forgotten
 from clipft.fitting.record import FitRecord, Recipe, Trial
 from clipft.fitting.search import KILLED, TOO_BIG, Search, modes_of, plain_recipe
+from clipft.fitting.splits import other_folds, pictures_in_time, set_aside, validation_share
 from clipft.fitting.timing import measure_timing
 from clipft.fitting.trials import TrialRunner
 from clipft.models import build
@@ -35,20 +33,12 @@ from clipft.training.stops import Deadline, OutOfTime
 from clipft.util import files
 from clipft.util.devices import is_gpu
 from clipft.util.signals import StopSignals
-from clipft.util.units import format_seconds
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT, _LARGEST_SHARE = 0.2, 1000, 0.25
-_FEWEST_PICTURES, _SMALLEST_SAMPLE, _SMALLEST_CAP = 10, 50, 40
-_JUDGING_SHARE, _VERDICT_SHARE = 0.03, 0.1  # of the time, for one trial and for one scoring of the final run
-# The share of the time that one pass over the trials' pictures may take. A CPU makes it once, into the cache.
-_ONE_PASS_ON_CPU, _ONE_PASS_ON_GPU = 0.6, 0.05
 _GRACE_SHARE, _LEAST_GRACE = 0.1, 60.0  # a run that is nearly done is worth more than a punctual stop
 _FEWEST_TIMED, _MOST_TIMED, _TIMED_SECONDS = 4, 32, 1.0
 _MOST_ATTEMPTS = 2  # a trial that is killed twice may be what the system kills for
-_IN_A_TRIAL = {
-    "eval.general": (),
-    "data.max_skipped": 1.0,
-}  # a small sample can have more than its share of skips
+# A small sample can have more than its share of skips.
+_IN_A_TRIAL = {"eval.general": (), "data.max_skipped": 1.0}
 
 
 class Fit:
@@ -59,9 +49,8 @@ class Fit:
         self.began = launch.started - record.seconds  # as if all launches so far had run without a pause
         self.has_tried = False  # in this launch
         self.launch = launch
-        with (
-            self.group.together()
-        ):  # this also imports the model's library, which must not count as its loading
+        # This also imports the model's library, which must not be timed as its loading.
+        with self.group.together():
             source = build.stored_model(launch.config, launch.checkpoint).source
             self.has_logit_bias = "logit_bias" in source.table.slots
         if launch.config.data.val_fraction and "data.val_fraction" not in record.fixed and not launch.origin:
@@ -92,19 +81,11 @@ class Fit:
         return self.group.gather(self.began + self.config.fit.max_time - time.time())[0]
 
     def _with_validation_share(self) -> Launch:
-        """Enough pictures for a verdict, and no more than there is time to score."""
         config = self.launch.config
+        everything = replace(config.data, val_fraction=None, max_pictures=None)
         with self.group.together(), console.quiet():
-            whole = open_datasets(
-                replace(config.data, val_fraction=None, max_pictures=None), config.cache, config.seed
-            )
-        timing = self.record.timings[self._first_mode(whole)]
-        size, share = Size.of(whole.train), config.data.val_fraction or 0.0
-        in_time = (
-            _VERDICT_SHARE * config.fit.max_time * size.pictures / (size.seconds(timing) * timing.in_fp32)
-        )
-        count = max(min(share * size.pictures, in_time, _MOST_HELD_OUT), _SMALLEST_CAP)
-        share = float(f"{min(count / size.pictures, _LARGEST_SHARE):.2g}")
+            whole = open_datasets(everything, config.cache, config.seed)
+        share = validation_share(config, Size.of(whole.train), self.record.timings[self._first_mode(whole)])
         self.record.typed.append(f"data.val_fraction={share}")
         return replace(self.launch, config=replaced(config, {"data.val_fraction": share}))
 
@@ -124,18 +105,25 @@ class Fit:
         if not record.wanted:
             record.wanted, record.held_out = pictures_in_time(costs, first, self.seconds_left())
         with self.group.together():
-            inner = _set_aside(config, data, record)
+            inner = set_aside(config, data, record)
         self.group.first(self._write_record)  # first, or a kill would leave what looks like a plain run
         self.group.first(partial(describe, self.folder, *to_saved(config), data.validation.pictures))
         console.say(f"Run: {self.folder.path}\n{text.plan_line(record, config.fit.max_time)}")
 
-        minds_drift = bool(config.model.pretrained) and "train.blend" not in record.fixed
+        minds_drift = (
+            config.fit.keep_general and bool(config.model.pretrained) and "train.blend" not in record.fixed
+        )
         costs = replace(costs, samples=inner.train.size or 0)
         with StopSignals() as signals:
             runner = TrialRunner(self.launch, inner, signals, record.base, minds_drift)
-            is_usable, run_trial = partial(self._is_usable, inner), partial(self._run_trial, runner, costs)
             search = Search(
-                costs, is_usable, run_trial, self.seconds_left, self.has_logit_bias, data.train.size
+                costs,
+                partial(self._is_usable, inner),
+                partial(self._run_trial, runner, costs),
+                partial(self._cross_validate, runner),
+                self.seconds_left,
+                self.has_logit_bias,
+                data.train.size,
             )
             search.run()
             if winner := search.winner:
@@ -192,11 +180,8 @@ class Fit:
         if record.attempts > _MOST_ATTEMPTS:
             trial.failure = KILLED
         else:
-            blends = costs.blends(recipe)  # a blend makes the plan leave room for scoring
-            config = with_recipe(
-                self.config, record.fixed, recipe | _IN_A_TRIAL | {"train.blend": min(blends)}
-            )
-            runner.run(config, trial, blends, seconds)
+            blends = costs.blends(recipe)
+            runner.run(self._in_a_trial(recipe, min(blends)), trial, blends, seconds)
         if runner.base and not record.base:
             record.base = self.group.gather(runner.base)[0]
             console.say(text.base_line(record.base))
@@ -206,6 +191,27 @@ class Fit:
         self.group.first(partial(self.folder.note, has_trained=True))
         console.say(text.trial_line(record, self.seconds_left()))
         return record.trials[-1]
+
+    def _cross_validate(self, runner: TrialRunner, trial: Trial, seconds: float) -> None:
+        """Judge the trial's best blend on the pictures that had no part in choosing it."""
+        best, ends, judged = trial.best, self.seconds_left() - seconds, []
+        with self.group.together():
+            folds = list(other_folds(self.config, runner.data))
+        for fold in folds:
+            config, again = self._in_a_trial(trial.recipe, best.blend), Trial(trial.recipe)
+            judged += replace(runner, data=fold).run(config, again, [best.blend], self.seconds_left() - ends)
+            if again.failure:
+                break
+        if judged:
+            base, tuned = (Judgement.pooled(each) for each in zip(*judged, strict=True))
+            best.beats_base = tuned.beats(base)
+            console.say(text.cross_validation_line(base, tuned, best.beats_base))
+        trial.is_cross_validated = True
+        self._save()
+
+    def _in_a_trial(self, recipe: Recipe, blend: float) -> Config:
+        """With a blend, the memory plan leaves room for scoring it."""
+        return with_recipe(self.config, self.record.fixed, recipe | _IN_A_TRIAL | {"train.blend": blend})
 
     def _pause(self, stop: Interrupted | OutOfTime) -> dict[str, Any]:
         self.record.attempts = 0
@@ -231,48 +237,3 @@ class Fit:
     def _write_record(self) -> None:
         self.folder.note(request=self.launch.name or self.folder.header.get("request"))
         self.record.write(self.folder.path)
-
-
-def pictures_in_time(costs: Costs, first: Recipe, seconds_left: float) -> tuple[int, int]:
-    """The most pictures that the trials can use, and the most of those that they can be judged on."""
-    config, scoring, is_cached = costs.config, costs.scoring(first), costs.is_cached(first)
-    if scoring > max(config.fit.max_time, _LEAST_GRACE):
-        raise ConfigError(
-            f"Scoring the validation data takes about {format_seconds(scoring)} here, which is more "
-            "than fit.max_time.\n"
-            f"Use fit.max_time={math.ceil(4 * scoring / 60)}m, or less validation data."
-        )
-    seconds = seconds_left - MARGIN * scoring
-    pictures = seconds * (_ONE_PASS_ON_GPU if costs.on_gpu else _ONE_PASS_ON_CPU) / costs.pair(first)
-    room = 0.8 * config.cache.features / costs.timing(first).cached_bytes if is_cached else math.inf
-    judging = (1 + len(costs.blends(first))) * costs.pair(first)
-    held_out = math.inf if is_cached else max(_SMALLEST_CAP, _JUDGING_SHARE * seconds / judging)
-    return max(_SMALLEST_SAMPLE, int(min(pictures, room))), int(min(_MOST_HELD_OUT, held_out))
-
-
-def _set_aside(config: Config, data: Datasets, record: FitRecord) -> Datasets:
-    """The trials' data, in which the held-out pictures take the place of the validation data."""
-    pictures, own = sample_pictures(data.sources, record.wanted, config.seed), config.data
-    count = len(pictures) + (
-        0 if "data.val_fraction" in record.fixed or own.val else len(data.validation.clusters)
-    )
-    if count < _FEWEST_PICTURES:
-        raise DataError(
-            f"`clipft fit` needs {_FEWEST_PICTURES} different pictures or more, to set some aside, and there "
-            f"are {count}. Add pictures, or use `clipft train`."
-        )
-    record.pictures = min(record.wanted, len(pictures))
-    record.held_out = min(record.held_out, max(1, round(_HELD_OUT_SHARE * record.pictures)))
-    rest: Sources
-    if record.is_split_by_digest:
-        rest = pictures[record.held_out : record.pictures]
-        validation = Validation(combine(pictures[: record.held_out], own))
-    else:
-        share = replace(own, val_fraction=record.held_out / record.pictures)
-        rest, validation = hold_out(pictures[: record.pictures], share, config.cache, config.seed, None)
-    filled = [number for number, parts in enumerate(rest) if any(part.count for part in parts)]
-    sources, weights = (
-        [rest[number] for number in filled],
-        [own.weights[number] for number in filled if own.weights],
-    )
-    return Datasets(combine(sources, own, weights), validation, sources)

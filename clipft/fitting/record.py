@@ -37,10 +37,15 @@ class Trial:
     seconds: float = 0.0
     step_seconds: float | None = None
     overhead: float = 0.0  # to load the model and to score it
+    is_cross_validated: bool = False
+
+    @property
+    def best(self) -> Candidate:
+        return max(self.candidates, key=lambda candidate: candidate.merit)
 
     @property
     def merit(self) -> float:
-        return max((candidate.merit for candidate in self.candidates), default=0.0)
+        return self.best.merit if self.candidates else 0.0
 
     @property
     def beats_base(self) -> bool:

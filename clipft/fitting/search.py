@@ -24,6 +24,7 @@ _LONGER = 3
 _MOST_LENGTHENINGS = 3
 _SHORT_TRIALS_IN_ALL = 12  # a mode's search and the final run take at least this many short trials' steps
 _MOST_EXTRA_CAPTIONS = 1024
+_ENOUGH_TO_JUDGE = 100  # independent pictures
 _MOST_GROWTH = 4  # of the final run over its trial; beyond that, the trial says little about it
 
 
@@ -52,6 +53,7 @@ class Search:
     costs: Costs
     is_usable: Callable[[str], bool]  # times a tune mode, if that has not been done
     run_trial: Callable[[Recipe, float], Trial]  # takes the seconds that it may use, and records the trial
+    cross_validate: Callable[[Trial, float], None]  # may find that it beats the base model after all
     seconds_left: Callable[[], float]
     has_logit_bias: bool
     all_samples: int | None
@@ -62,6 +64,8 @@ class Search:
             if not self._has_time_for(mode):
                 break
             best = self._explore(self._starting_recipe(mode)) if self.is_usable(mode) else None
+            if best and self._is_in_doubt(best):
+                self.cross_validate(best, self._seconds_for_trial(best.recipe, best.recipe["train.steps"]))
             if best and leader and not _is_clearly_better(best, leader):
                 break  # going deeper has stopped paying
             # A head alone may have nothing to give where deeper layers do.
@@ -93,6 +97,13 @@ class Search:
             recipe["data.max_pictures"] = round(growth * (costs.record.pictures - costs.record.held_out))
         recipe["train.steps"] = round(steps * growth)
         return {key: value for key, value in recipe.items() if not (stated and key == "train.steps")}
+
+    def _is_in_doubt(self, trial: Trial) -> bool:
+        """A fifth of a small set cannot show even a large gain."""
+        record = self.costs.record
+        is_promising = record.base is not None and trial.best.score > record.base.score
+        is_small = len(trial.probability) < _ENOUGH_TO_JUDGE and not record.is_split_by_digest
+        return is_promising and is_small and not (self.winner or trial.is_cross_validated)
 
     def _has_time_for(self, mode: str) -> bool:
         """Even timing a deeper mode takes a while, and to try it takes another pass over the pictures."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from clipft.run.launch import Launch
 
 VALIDATION_SHARE = 0.15  # at first; the size of the data and the machine's speed then adjust it
+_NOT_FOR_TRAIN = ("fit.max_time", "fit.keep_general", "run.dir")
 _LENGTH_KEYS = ("train.epochs", "train.steps")
 
 
@@ -38,12 +39,10 @@ def start_fit(overrides: Overrides, started: float | None = None) -> dict[str, A
     if overrides.compose().data.val_fraction is None:
         stated = [key for key in stated if key != "data.val_fraction"]
     own = {key: value for key, value in overrides.values.items() if key in stated}
-    typed = as_overrides(
-        overrides.choices | {key: own[key] for key in own if key not in ("fit.max_time", "run.dir")}
-    )
+    typed = as_overrides(overrides.choices | {key: own[key] for key in own if key not in _NOT_FOR_TRAIN})
     if overrides.config_dir:
         typed.append(f"--config-dir={overrides.config_dir}")
-    request = Request(config, started=started, name=digest_of("fit", typed))
+    request = Request(config, started=started, name=digest_of("fit", typed, config.fit.keep_general))
     return start(request, partial(_on_one_rank, FitRecord(typed, stated), {}))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
+from clipft.fitting.criterion import Judgement
 from clipft.fitting.record import Candidate, FitRecord
 from clipft.fitting.search import TOO_SLOW
 from clipft.reporting.report import Section
@@ -32,6 +33,13 @@ def trial_line(record: FitRecord, seconds_left: float) -> str:
     number, settings, blend, score, accuracy, *_ = _trial_rows(record)[-1]
     result = f"score {score}, accuracy {accuracy}" if blend else score
     return f"Trial {number} ({settings}): {result}; {format_seconds(max(0, seconds_left))} left"
+
+
+def cross_validation_line(base: Judgement, tuned: Judgement, is_better: bool) -> str:
+    return (
+        f"Cross-validation of the best trial, on the other training pictures: accuracy {base.accuracy:.3f} to "
+        f"{tuned.accuracy:.3f}, which is {'a clear gain' if is_better else 'no clear gain'}."
+    )
 
 
 def choice_lines(record: FitRecord) -> list[str]:
@@ -84,8 +92,7 @@ def _trial_rows(record: FitRecord) -> list[list[str]]:
             for key, value in trial.recipe.items()
             if key not in _SAME_IN_EVERY_TRIAL and value is not None
         }
-        best = max(trial.candidates, key=lambda candidate: candidate.merit, default=None)
-        figures = _figures(best) if best else ["", trial.failure or "", "", ""]
+        figures = _figures(trial.best) if trial.candidates else ["", trial.failure or "", "", ""]
         rows.append([str(number), " ".join(as_overrides(shown)), *figures, format_seconds(trial.seconds)])
     if record.winner is not None:
         rows.append(["chosen", f"trial {record.winner + 1}", *_figures(_winning_candidate(record)), ""])

@@ -18,7 +18,7 @@ from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Selection
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError
 from clipft.fitting.costs import UNRELATED_PICTURES
-from clipft.fitting.criterion import drift, judge, merit
+from clipft.fitting.criterion import Judgement, drift, judge, merit
 from clipft.fitting.record import Candidate, Trial
 from clipft.fitting.search import DIVERGED, TOO_BIG, TOO_SLOW
 from clipft.inference.embedded_set import EmbeddedSet
@@ -44,20 +44,29 @@ class TrialRunner:
     base: Candidate | None  # the first trial judges it
     minds_drift: bool
 
-    def run(self, config: Config, trial: Trial, blends: Sequence[float], seconds: float) -> None:
-        """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial."""
+    def run(
+        self, config: Config, trial: Trial, blends: Sequence[float], seconds: float
+    ) -> list[tuple[Judgement, Judgement]]:
+        """Fills `trial` in, and returns the judgements of the base model and of each blend.
+
+        Running out of time or of memory, or diverging, ends only this trial.
+        """
         started, launch = time.monotonic(), replace(self.launch, config=config, origin=None, deadline=None)
         try:
-            with_trainer(launch, self.data, partial(self._run, trial, blends, started, started + seconds))
+            return with_trainer(
+                launch, self.data, partial(self._run, trial, blends, started, started + seconds)
+            )
         except (_TooSlow, DivergedError, DoesNotFitError) as error:
             if launch.group.world > 1 and not error.on_every_rank:
                 raise
             trial.failure = {_TooSlow: TOO_SLOW, DivergedError: DIVERGED}.get(type(error), TOO_BIG)
-        trial.seconds = time.monotonic() - started
+            return []
+        finally:
+            trial.seconds = time.monotonic() - started
 
     def _run(
         self, trial: Trial, blends: Sequence[float], started: float, deadline: float, trainer: Trainer
-    ) -> None:
+    ) -> list[tuple[Judgement, Judgement]]:
         loaded, held_out, group = time.monotonic(), self.data.val, self.launch.group
         assert held_out
         times: list[float] = []
@@ -110,9 +119,8 @@ class TrialRunner:
             worth = merit(own.score, base.score, moved) if self.minds_drift else own.score
             candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
         trial.overhead, trial.candidates = loaded - started + time.monotonic() - trained, candidates
-        trial.probability = (
-            judgements[np.argmax([each.merit for each in candidates])].probability.round(4).tolist()
-        )
+        trial.probability = judgements[candidates.index(trial.best)].probability.round(4).tolist()
+        return [(base, own) for own in judgements]
 
 
 def _unrelated() -> Dataset:

@@ -180,7 +180,7 @@ def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(wo
         seen.update(
             each.sample(slot).key for each in (runner.data.train, runner.data.val) for slot in each.in_order()
         )
-        run(runner, *arguments)
+        return run(runner, *arguments)
 
     monkeypatch.setattr(TrialRunner, "run", watched)
     result = clipft.fit(*words, "run.dir=run")
@@ -218,3 +218,21 @@ def test_one_class_is_refused_before_any_trial(home, words, capsys):
     )
     assert cli("fit", *words, "data=table", "data.train=one.csv", "run.dir=run") == 2
     assert "nothing to tell apart" in capsys.readouterr().err.splitlines()[-1] and not Path("run").exists()
+
+
+@pytest.mark.parametrize("sizes", [(4, 4, 4), (60, 4, 0)])
+def test_a_set_that_is_too_small_for_one_hold_out_is_judged_by_cross_validation(words, sizes, capsys):
+    class_folders("few", max(sizes))
+    for folder, size in zip(sorted(Path("few").iterdir()), sizes, strict=True):
+        for path in sorted(folder.iterdir())[size:]:
+            path.unlink()
+    result = clipft.fit(*words, "data.train=few", "tune=head", "train.steps=24")
+    assert "which is a clear gain" in capsys.readouterr().out and "train.blend=0.0" not in result["chosen"]
+    assert result["after"]["zero_shot_top1"] > result["before"]["zero_shot_top1"]
+
+
+def test_without_keep_general_drift_costs_nothing(words, fitted):
+    result = clipft.fit(*words, "tune=head", "fit.keep_general=false", "run.dir=run")
+    kept, free = ([each for _, candidates in trials(run) for each in candidates] for run in (fitted, "run"))
+    assert any(each["merit"] < each["score"] for each in kept) and result["verdict"] == "better"
+    assert all(each["merit"] == each["score"] for each in free)

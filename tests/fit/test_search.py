@@ -10,9 +10,9 @@ import torch.nn.functional as F
 import clipft
 from clipft.fitting.costs import Costs, Size
 from clipft.fitting.criterion import judge, merit
-from clipft.fitting.driver import pictures_in_time
 from clipft.fitting.record import Candidate, FitRecord, Timing, Trial
 from clipft.fitting.search import DIVERGED, TOO_SLOW, Search
+from clipft.fitting.splits import pictures_in_time
 from clipft.inference.embedded_set import EmbeddedSet
 
 PICTURE = 0.2
@@ -34,7 +34,9 @@ class World:
         )
         config = clipft.load_config("model=siglip-b-16", f"fit.max_time={seconds}")
         costs = Costs(config, self.record, 0.02, Size(300, 6), on_gpu=False, samples=400)
-        self.search = Search(costs, lambda mode: True, self.run_trial, lambda: self.left, True, all_samples)
+        self.search = Search(
+            costs, lambda mode: True, self.run_trial, None, lambda: self.left, True, all_samples
+        )
         self.search.run()
         self.chosen = self.search.final_recipe()
 
