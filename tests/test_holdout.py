@@ -155,7 +155,7 @@ def test_eval_and_resume_keep_to_the_pictures_that_the_run_held_out(capsys):
 
     result = clipft.train(*words[1:], "model.pretrained=run", "seed=7", "log.keys=true", "run.dir=next")
     assert {Path(key).stem for line in lines("next") for key in line.get("keys", ())} >= trained
-    assert result["after"]["images"] >= 8 and not result["shared_pictures"]
+    assert (result["after"]["images"], result["shared_pictures"]) == (10, 0)
 
 
 def test_a_run_with_no_validation_data_is_not_scored_on_its_training_data(capsys):
@@ -164,8 +164,52 @@ def test_a_run_with_no_validation_data_is_not_scored_on_its_training_data(capsys
     assert cli("eval", "ckpt=run", "data.val=all") == 2
     assert "None of the 18 validation pictures" in capsys.readouterr().err
     shutil.move("all", "moved")
-    assert cli("eval", "ckpt=run", "data.val=moved") == 0
-    assert "may include pictures that the model has trained on" in capsys.readouterr().err
+    assert cli("eval", "ckpt=run", "data.val=moved") == 2
+    assert "cannot be read" in capsys.readouterr().err
+
+
+def test_a_model_remembers_every_picture_that_it_or_its_forebears_trained_on(capsys):
+    for number in range(24):
+        save(picture(number), f"{('all', 'more')[number // 12]}/{'ab'[number % 2]}/{number}.png")
+    clipft.train(*FOLDER, "run.dir=first")
+    clipft.train(*FOLDER[1:], "model.pretrained=first", "data.train=more", "run.dir=second")
+    for number in range(4):
+        save(picture(100 + number), f"val/{'ab'[number % 2]}/{100 + number}.png")
+        shutil.move(f"all/{'ab'[number % 2]}/{number}.png", f"val/{'ab'[number % 2]}")
+    resumed = clipft.resume(
+        "data.val=val", "data.allow_changes=true", "train.steps=2", "run.dir=on", ckpt="first"
+    )
+    for scores in (
+        resumed["after"],
+        *(clipft.evaluate("data.val=val", ckpt=run) for run in ("first", "second")),
+    ):
+        assert (scores["images"], scores["shared_pictures"]) == (4, 4)
+    capsys.readouterr()
+    clipft.evaluate("data.val=val", ckpt=clipft.export(ckpt="first", out="out"))
+    assert "does not record its training data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("earlier", ["data.val_fraction=0", "data.val_fraction=0.25"])
+def test_a_run_that_starts_from_another_trains_on_most_of_its_new_pictures(earlier):
+    for number in range(40):
+        save(picture(number), f"all/{'ab'[number % 2]}/{number}.png")
+    clipft.train(*FOLDER, earlier, "run.dir=first")
+    for number in range(100, 108):
+        save(picture(number), f"all/fox/{number}.png")
+    words = "model.pretrained=first", "data.val_fraction=0.25", "log.keys=true", "run.dir=run"
+    result = clipft.train(*FOLDER[1:], *words)
+    assert sum(key.startswith("fox") for line in lines("run") for key in line.get("keys", ())) == 6
+    assert (result["after"]["images"], result["shared_pictures"]) == (2 if earlier.endswith("=0") else 12, 0)
+
+
+def test_a_damaged_picture_is_never_held_out():
+    for number in range(12):
+        save(picture(number), f"all/{'ab'[number % 2]}/{number}.png")
+    Path("all/a/0.png").write_bytes(Path("all/a/0.png").read_bytes()[:200])
+    for seed in range(6):
+        assert "a/0" not in {
+            sample.key for sample in sides(*FOLDER, "data.val_fraction=0.5", f"seed={seed}")[1]
+        }
 
 
 def test_remote_training_shards_are_searched_for_copies_or_stop_for_a_choice(monkeypatch, capsys):

@@ -5,11 +5,9 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from filelock import FileLock
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.copies import SIGNATURE, connected, find_copies, signature
-from clipft.data.io_errors import caching
 from clipft.data.loading.decode import thumbnails
 from clipft.data.order.dataset import Collection, Slot
 from clipft.data.readers.labels import Labeller, class_of
@@ -33,7 +31,7 @@ def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tupl
     dataset, counts, table = Collection(parts, Labeller("{}")), [], bytearray()
     decodes = data.find_copies is not False
     with (
-        _open_cache(config, dataset.fingerprint) as cache,
+        _open_cache(config) as cache,
         console.progress("Looking for copies", dataset.size) as advance,
     ):
 
@@ -56,15 +54,19 @@ def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tupl
                         previous = sample.digest
                         yield slot
 
-        workers, decoded = scan_workers(data) if (dataset.size or np.inf) > _WORTH_WORKERS else 0, []
+        workers = scan_workers(data) if (dataset.size or np.inf) > _WORTH_WORKERS else 0
+        decoded, damaged = [], []
         for _, sample, result in scan_pictures(dataset, not_in_cache(), workers, thumbnails):
-            if not isinstance(result, str):
+            if isinstance(result, str):
+                damaged.append(sample.digest)
+            else:
                 decoded.append((_key(sample.digest), signature(*result)))
             if len(decoded) == _SAVED_AT_ONCE:
                 _save(cache, decoded)
         _save(cache, decoded)
 
         rows = np.frombuffer(table, ROW)
+        rows["digest"][np.isin(rows["digest"], np.array(damaged, np.uint64))] = 0
         for row in rows if decodes else ():
             if found := _cached(cache, int(row["digest"])):
                 row["is_decoded"], row["signature"] = True, np.frombuffer(found, SIGNATURE)[0]
@@ -90,14 +92,11 @@ def _row(sample: Sample) -> bytes:
 
 
 @contextlib.contextmanager
-def _open_cache(config: CacheConfig, name: str) -> Iterator[sqlite3.Connection]:
-    """Signatures by digest. Of several ranks, one decodes while the others wait."""
+def _open_cache(config: CacheConfig) -> Iterator[sqlite3.Connection]:
+    """Signatures by digest."""
     folder = cache_root(config.dir) / "signatures"
-    with caching(folder):
-        folder.mkdir(parents=True, exist_ok=True)
     try:
         with (
-            FileLock(folder / f"{name}.lock"),
             contextlib.closing(sqlite3.connect(folder / "v1.sqlite", timeout=60)) as cache,
         ):
             cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")

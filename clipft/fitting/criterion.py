@@ -28,13 +28,16 @@ class Judgement:
     accuracy: float
     probability: np.ndarray
     above_chance: np.ndarray  # less what the same answers would earn with the pairs shuffled
+    chance_variance: np.ndarray  # of those earnings; infinite where a picture has several right answers
 
     @classmethod
     def pooled(cls, folds: Sequence["Judgement"]) -> "Judgement":
         accuracy = np.average(
             [each.accuracy for each in folds], weights=[len(each.probability) for each in folds]
         )
-        arrays = zip(*((each.probability, each.above_chance) for each in folds), strict=True)
+        arrays = zip(
+            *((each.probability, each.above_chance, each.chance_variance) for each in folds), strict=True
+        )
         return cls(float(accuracy), *map(np.concatenate, arrays))
 
     @property
@@ -43,10 +46,16 @@ class Judgement:
 
     def beats(self, base: "Judgement") -> bool:
         """A model that has only learnt which answers are common does not."""
-        gains = self.probability - base.probability, self.above_chance - base.above_chance
+        gain, real_gain = self.probability - base.probability, self.above_chance - base.above_chance
+        # Finding the three dogs among two hundred cats is no luck, though the gain rests on three pictures.
+        by_luck = math.sqrt((self.chance_variance + base.chance_variance).sum()) / len(gain)
+        errors = standard_error(gain), min(standard_error(real_gain), by_luck)
         freedom = max(1, len(self.probability) - 1)
         bar = _STANDARD_ERRORS * (1 + 2 / freedom + 16 / freedom**3)  # near the quantile of Student's t
-        return all(gain.mean() > max(_LEAST_GAIN, bar * standard_error(gain)) for gain in gains)
+        return all(
+            each.mean() > max(_LEAST_GAIN, bar * error)
+            for each, error in zip((gain, real_gain), errors, strict=True)
+        )
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -84,7 +93,7 @@ def may_have_forgotten(moved: float) -> bool:
 
 
 def _by_query(task: Task) -> np.ndarray:
-    """Three rows: whether the top answer is right, a right answer's probability, and that above chance."""
+    """Whether the top answer is right, and then the arrays of a `Judgement`."""
     cosines = (task.queries @ task.candidates.T).cpu()
     is_right = torch.zeros_like(cosines, dtype=torch.bool)
     is_right[tuple(torch.from_numpy(task.positives.copy()).T)] = True
@@ -93,6 +102,10 @@ def _by_query(task: Task) -> np.ndarray:
         return (scale * cosines).log_softmax(1).where(is_right, -torch.inf).logsumexp(1).sum().item()
 
     probabilities = (max(_SCALES, key=log_likelihood) * cosines).softmax(1)
-    right, by_chance = (probabilities * is_right).sum(1), probabilities @ is_right.float().mean(0)
+    frequencies = is_right.float().mean(0)
+    right, by_chance = (probabilities * is_right).sum(1), probabilities @ frequencies
+    variance = (probabilities - by_chance[:, None]).square() @ frequencies
+    if is_right.sum() > len(is_right):
+        variance.fill_(torch.inf)
     hits = is_right.gather(1, cosines.argmax(1, keepdim=True)).flatten()
-    return torch.stack([hits, right, right - by_chance]).double().numpy()
+    return torch.stack([hits, right, right - by_chance, variance]).double().numpy()

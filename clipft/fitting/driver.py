@@ -110,8 +110,8 @@ class Fit:
         self.group.first(partial(describe, self.folder, *to_saved(config), data.validation.pictures))
         console.say(f"Run: {self.folder.path}\n{text.plan_line(record, config.fit.max_time)}")
 
-        minds_drift = (
-            config.fit.keep_general and bool(config.model.pretrained) and "train.blend" not in record.fixed
+        minds_drift = bool(
+            config.fit.keep_general and config.model.pretrained and "train.blend" not in record.fixed
         )
         costs = replace(costs, samples=inner.train.size or 0)
         with StopSignals() as signals:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine
-from clipft.data.holdout import Validation, hold_out, without_copies
+from clipft.data.holdout import TooAlike, Validation, hold_out, without_copies
 from clipft.data.order.split import sample_pictures
 from clipft.errors import ConfigError, DataError
 from clipft.fitting.costs import MARGIN, Costs, Size
@@ -63,7 +63,13 @@ def set_aside(config: Config, data: Datasets, record: FitRecord) -> Datasets:
         validation = Validation(combine(pictures[: record.held_out], own))
     else:
         share = replace(own, val_fraction=record.held_out / record.pictures)
-        rest, validation = hold_out(pictures[: record.pictures], share, config.cache, config.seed, None)
+        try:
+            rest, validation = hold_out(pictures[: record.pictures], share, config.cache, config.seed, None)
+        except TooAlike:
+            raise DataError(
+                "`clipft fit` needs two training pictures that are neither copies nor of one group, to set "
+                "some aside. Add pictures, or use `clipft train`."
+            ) from None
     filled = [number for number, parts in enumerate(rest) if any(part.count for part in parts)]
     sources = [rest[number] for number in filled]
     weights = [own.weights[number] for number in filled] if own.weights else []
@@ -78,7 +84,7 @@ def other_folds(config: Config, first: Datasets) -> Iterator[Datasets]:
         try:
             share = replace(config.data, val_fraction=1 / left)
             rest, fold = hold_out(rest, share, config.cache, config.seed, None)
-        except DataError:  # the rest is one group
+        except TooAlike:
             break
         assert fold.scored
         yield Datasets(combine([done, *rest], config.data), fold)

@@ -36,9 +36,10 @@ def trial_line(record: FitRecord, seconds_left: float) -> str:
 
 
 def cross_validation_line(base: Judgement, tuned: Judgement, is_better: bool) -> str:
+    gain = "a clear gain" if is_better else "no clear gain"
     return (
-        f"Cross-validation of the best trial, on the other training pictures: accuracy {base.accuracy:.3f} to "
-        f"{tuned.accuracy:.3f}, which is {'a clear gain' if is_better else 'no clear gain'}."
+        f"Cross-validation of the best trial, on the other training pictures: accuracy "
+        f"{base.accuracy:.3f} to {tuned.accuracy:.3f}, which is {gain}."
     )
 
 

@@ -1,5 +1,6 @@
 """Open a run's data with its own split, refuse what cannot work with it, and say how it was read."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from clipft.config.schema import Config
 from clipft.data.caption_bank import check_negatives
 from clipft.data.catalog import Catalog
 from clipft.data.datasets import Datasets, open_datasets, open_validation
-from clipft.data.holdout import PICTURES, History, Validation, record_training
+from clipft.data.holdout import PICTURES, History, Validation, is_only_listed, list_training, survey_training
 from clipft.data.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
 from clipft.inference.open_model import OpenModel
@@ -21,13 +22,14 @@ from clipft.run.launch import Launch
 from clipft.util.locations import is_command
 
 _SAMPLES_SEARCHED = 1000
+_MAY_FLATTER = "so the scores may include copies of pictures that the model has trained on."
 
 
 def open_data(launch: Launch) -> Datasets:
     config = launch.config
     with launch.group.together():
         if launch.origin:
-            data = _as_begun(config, launch.origin)
+            data, pictures = _as_begun(config, launch.origin), _record_of(launch.origin)
         else:
             pictures = _pictures_of(launch.earlier_run, config) if launch.earlier_run else None
             data = open_datasets(config.data, config.cache, config.seed, History(pictures, keeps_split=False))
@@ -36,6 +38,9 @@ def open_data(launch: Launch) -> Datasets:
         check_negatives(data.train, config.seed, config.data.negative_key)
         inputs = build.stored_model(config, launch.checkpoint).source.preprocessing
         reading = show_reading({"Training data": data.train, "Validation data": data.val}, inputs)
+        if not (data.validation.pictures or config.data.kind == "demo" or data.catalog.is_first_release):
+            listed = list_training(data.train.parts, config.cache, pictures)
+            data = replace(data, validation=replace(data.validation, pictures=listed))
     if data.validation.shared:
         console.warn(
             left_out(data.validation.shared_pictures, len(data.validation.clusters) if data.val else 0)
@@ -53,6 +58,8 @@ def open_scored(model: OpenModel) -> Validation:
         pictures, catalog = _pictures_of(origin, config), _catalog_of(origin, config)
         if config.data.val != last_launched(origin)[0].data.val:  # so no earlier release has read it
             catalog = Catalog(spellings=catalog.spellings)
+    elif model.export or os.path.isdir(config.model.pretrained or ""):
+        console.warn(f"An exported model does not record its training data, {_MAY_FLATTER}")
     if config.data.val_fraction and not pictures and (model.run or model.checkpoint):
         raise DataError("The pictures that this run held out are not known. Name some with data.val=….")
     return open_validation(config.data, config.cache, config.seed, History(pictures), catalog)
@@ -63,7 +70,7 @@ def _as_begun(config: Config, origin: Origin) -> Datasets:
     opened = partial(
         open_datasets, config.data, config.cache, config.seed, catalog=_catalog_of(origin, config)
     )
-    if origin.run and (record := origin.run.path / PICTURES).is_file():
+    if record := _record_of(origin):
         return opened(History(record))
     if not config.data.val_fraction:
         return opened()
@@ -72,6 +79,11 @@ def _as_begun(config: Config, origin: Origin) -> Datasets:
         return by_digest
     if (anew := opened()).train.fingerprint == origin.checkpoint.state.data_fingerprint:
         return anew
+    if origin.checkpoint.state.catalog and not config.data.allow_changes:
+        raise DataError(
+            f"The pictures that this run held out cannot be told without its {PICTURES}, or its data has "
+            "changed.\nResume from its run folder, or go on with no verdict with data.allow_changes=true."
+        )
     return replace(by_digest, validation=Validation())  # any of its pictures may have been trained on
 
 
@@ -87,17 +99,20 @@ def _with_checkpoint(origin: Origin) -> Origin:
     return origin
 
 
+def _record_of(origin: Origin) -> Path | None:
+    return origin.run.path / PICTURES if origin.run and (origin.run.path / PICTURES).is_file() else None
+
+
 def _pictures_of(origin: Origin, config: Config) -> Path | None:
-    """The record of what that run trained on. If it kept none, its data is read again."""
-    if origin.run and (record := origin.run.path / PICTURES).is_file():
+    """The record of what that run trained on. If it never looked for copies, its data is read again."""
+    record = _record_of(origin)
+    if (record and not is_only_listed(record)) or not (config.data.val or config.data.val_fraction):
         return record
-    if not (config.data.val or config.data.val_fraction):
-        return None
     origin = _with_checkpoint(origin)
     try:
         begun, withheld = last_launched(origin)
         if begun.data.kind == "demo" and not begun.data.val_fraction:
-            return None
+            return record
         if "data.train" in withheld or any(map(is_command, begun.data.train)):
             raise DataError("its location is a command, or needs credentials")
         own = replace(begun.data, val=(), find_copies=config.data.find_copies)
@@ -109,13 +124,16 @@ def _pictures_of(origin: Origin, config: Config) -> Path | None:
             data = open_datasets(
                 replace(own, val_fraction=None), config.cache, begun.seed, catalog=data.catalog
             )
-        return record_training(data.train.parts, own, config.cache)
+        if (
+            not record
+            and origin.checkpoint
+            and origin.checkpoint.state.data_fingerprint != data.train.fingerprint
+        ):
+            console.warn(f"The earlier training data has changed, {_MAY_FLATTER}")
+        return survey_training(data.train.parts, own, config.cache, record)
     except ClipftError as error:
-        console.warn(
-            f"The earlier training data cannot be read ({first_line(error)}), so the scores may include "
-            "pictures that the model has trained on."
-        )
-        return None
+        console.warn(f"The earlier training data cannot be read ({first_line(error)}), {_MAY_FLATTER}")
+        return record
 
 
 def _refuse_idle_scoring(config: Config, data: Datasets) -> None:

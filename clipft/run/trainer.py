@@ -49,6 +49,14 @@ from clipft.util.signals import StopSignals
 T = TypeVar("T")
 
 
+def train(launch: Launch) -> dict[str, Any]:
+    """All that `clipft train` does on one rank. Returns what `summary.json` holds."""
+    data = open_data(launch)
+    if (size := data.train.size) and size < launch.config.train.batch_size:
+        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
+    return conclude(launch, with_trainer(launch, data, Trainer.train))
+
+
 class Trainer:
     """Whatever can refuse a run comes early, the cheapest first. Nothing is written until `train`."""
 
@@ -246,11 +254,3 @@ def with_trainer(launch: Launch, data: Datasets, work: Callable[[Trainer], T]) -
     finally:
         allocator.release_memory()
         release_cached_memory(launch.device)
-
-
-def train(launch: Launch) -> dict[str, Any]:
-    """All that `clipft train` does on one rank. Returns what `summary.json` holds."""
-    data = open_data(launch)
-    if (size := data.train.size) and size < launch.config.train.batch_size:
-        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
-    return conclude(launch, with_trainer(launch, data, Trainer.train))

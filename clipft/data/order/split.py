@@ -6,7 +6,7 @@ from clipft.data.storage.part import FetchEvents, Part, Selection
 from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
-_STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
+STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
 
 
 class ShuffledPictures:
@@ -58,13 +58,9 @@ def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
 
 
 def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Whether each row of a survey is held out. A cluster stays whole, and each class gives its share.
-
-    The rows whose cluster is negative count towards the share, but are not held out.
-    """
+    """Whether each row of a survey is held out. A cluster stays whole, and each class gives its share."""
     distinct = np.unique(rows["digest"], return_index=True)[1]
-    distinct = distinct[rows["digest"][distinct] > 0]
-    wanted, distinct = max(1, round(fraction * len(distinct))), distinct[clusters[distinct] >= 0]
+    wanted = max(1, round(fraction * len(distinct)))
     _, labels, frequencies = np.unique(rows["label"][distinct], return_inverse=True, return_counts=True)
     hashes = scramble(rows["digest"][distinct], seed, "split")
     # A cluster counts for its rarest class.
@@ -74,10 +70,10 @@ def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, se
 
     turns = _turns(labels, hashes, sizes)
     one_of_each = sizes[turns < 0].sum()
-    if wanted < one_of_each <= _STRETCH * wanted:
+    if wanted < one_of_each <= STRETCH * wanted:
         wanted = one_of_each
     chosen, count, queue = [], 0, np.lexsort((hashes, turns))
-    for cluster in queue[: len(queue) - (clusters >= 0).all()]:  # something must be left to train on
+    for cluster in queue[:-1]:  # something must be left to train on
         if count >= wanted or (turns[cluster] > 1 and 2 * count >= wanted):
             break
         if count + sizes[cluster] / 2 <= wanted:
