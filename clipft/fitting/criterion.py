@@ -47,8 +47,8 @@ class Judgement:
     def beats(self, base: "Judgement") -> bool:
         """A model that has only learnt which answers are common does not."""
         gain, real_gain = self.probability - base.probability, self.above_chance - base.above_chance
-        # Finding the three dogs among two hundred cats is no luck, though the gain rests on three pictures.
-        by_luck = math.sqrt((self.chance_variance + base.chance_variance).sum()) / len(gain)
+        # Finding the four dogs among two hundred cats is no luck, though the gain rests on four pictures.
+        by_luck = math.sqrt(max(self.chance_variance.sum(), base.chance_variance.sum())) / len(gain)
         errors = standard_error(gain), min(standard_error(real_gain), by_luck)
         freedom = max(1, len(self.probability) - 1)
         bar = _STANDARD_ERRORS * (1 + 2 / freedom + 16 / freedom**3)  # near the quantile of Student's t

@@ -220,7 +220,7 @@ def test_one_class_is_refused_before_any_trial(home, words, capsys):
     assert "nothing to tell apart" in capsys.readouterr().err.splitlines()[-1] and not Path("run").exists()
 
 
-@pytest.mark.parametrize("sizes", [(4, 4, 4), (60, 4, 0)])
+@pytest.mark.parametrize("sizes", [(4, 4, 4), (100, 5, 0)])
 def test_a_set_that_is_too_small_for_one_hold_out_is_judged_by_cross_validation(words, sizes, capsys):
     class_folders("few", max(sizes))
     for folder, size in zip(sorted(Path("few").iterdir()), sizes, strict=True):
