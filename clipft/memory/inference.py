@@ -4,9 +4,9 @@ import torch
 
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
-from clipft.memory.activations import profile
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, scoring_bytes
 from clipft.memory.limits import read_limits
+from clipft.memory.measure import profile_of
 from clipft.memory.planner import HEADROOM
 from clipft.memory.workers import choose_workers
 from clipft.models import build
@@ -22,7 +22,7 @@ def plan_inference(
     """The batch size, the workers and the prefetch that the limits have room for."""
     inputs, skeleton = source.preprocessing, build.skeleton(config, source)
     weights = sum(parameter.nbytes for parameter in skeleton.parameters())
-    measured = profile(skeleton, inputs)
+    measured = profile_of(config, source)
     limits, on_gpu = read_limits(config.memory, device, shares_machine=False), is_gpu(device)
     host_room = HEADROOM * limits.host - sum(tree_memory()) - FIRST_STEP_BYTES
     room = HEADROOM * limits.device - CUDA_CONTEXT_BYTES if limits.device else host_room

@@ -29,6 +29,7 @@ from clipft.util.devices import is_gpu, kind_of
 
 _CAPTIONS_SAMPLED = 512
 _UNSTATED_SIZE = 10_000
+_last_profile: dict[object, Profile] = {}
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def measure(
     # What a run imports later is part of its runtime, so it is imported before that is measured.
     choose_algorithm(config.optim).load_library()
     importlib.import_module("webdataset")
-    activations = profile(build.skeleton(config, source), source.preprocessing)
+    activations = profile_of(config, source)
     if too_long := [size for size in config.loss.matryoshka if size >= activations.embedding_size]:
         raise ConfigError(
             f"loss.matryoshka lists shorter sizes, and {too_long[0]} is not below this model's "
@@ -135,6 +136,15 @@ def measure(
     return Measurements(
         source, datasets, general, device, job, activations, captions, runtime_bytes, limits, used, bank
     )
+
+
+def profile_of(config: Config, source: ModelSource) -> Profile:
+    """It takes a forward pass, and `fit` and `eval` load one model many times over."""
+    key = config.model, config.loss.caption_weight > 0, source.identity()
+    if key not in _last_profile:
+        _last_profile.clear()
+        _last_profile[key] = profile(build.skeleton(config, source), source.preprocessing)
+    return _last_profile[key]
 
 
 def scored_samples(*datasets: Dataset | None) -> int:
