@@ -283,3 +283,10 @@ def test_a_folder_with_anothers_files_is_refused_and_left_as_it_is(scheme, name,
     assert cli("train", *RUN, f"run.dir={scheme}{Path('mine').absolute()}") == 2
     assert "not clipft's" in capsys.readouterr().err and path.read_text() == content
     assert {each.name for each in Path("mine").iterdir()} <= {name.split("/")[0], "notes.txt", ".lock"}
+
+
+def test_a_run_stops_early_enough_for_a_slow_upload(monkeypatch):
+    """At this speed, the last upload would take all of the hour."""
+    monkeypatch.setattr(Bucket, "bytes_per_second", property(lambda _: 1000, lambda *_: None), raising=False)
+    result = clipft.train(*RUN, "train.max_time=1h", f"run.dir=file://{Path('bucket').absolute()}")
+    assert (result["status"], saved_steps("bucket")) == ("out_of_time", [1])

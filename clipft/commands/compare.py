@@ -61,6 +61,8 @@ def _facts(summary: dict[str, Any]) -> dict[str, str]:
     facts = {"status": summary.get("status", "unfinished").replace("_", " ")}
     if "seconds" in summary:
         facts |= {"steps": f"{summary['steps']:,}", "time": format_seconds(summary["seconds"])}
+    if summary.get("model_step"):
+        facts["the model's step"] = f"{summary['model_step']:,}"
     if summary.get("before") and (metric := summary["metric"]):
         facts[f"base model's {score_name(metric)}"] = f"{summary['before'][metric]:.3f}"
     if change := summary.get("change"):

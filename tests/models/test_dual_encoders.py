@@ -57,7 +57,7 @@ def test_a_step_in_chunks_gives_the_librarys_gradient(family):
 @pytest.mark.parametrize(
     ("family", "format"),
     [
-        *((family, "transformers") for family in zoo.DUAL_ENCODERS),
+        *((family, "transformers") for family in ("naflex", "altclip", "dual", "align", "owlvit")),
         *((family, "peft") for family in ("naflex", "dual")),
         ("naflex", "sentence-transformers"),
     ],

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import open_clip
 import pytest
 import torch
@@ -14,7 +15,7 @@ import clipft
 from clipft.models.build import stored_model
 from clipft.models.encoder import Chunk
 from models import zoo
-from support import CAPTIONS, ON_CPU, cli, final_weights, summary
+from support import CAPTIONS, ON_CPU, cli, final_weights
 
 SIZES = ("model.image_size=64", "model.context_length=48")
 
@@ -81,20 +82,15 @@ def test_at_248_tokens_a_model_learns_what_comes_after_token_77():
     for colour in ("red", "green", "blue", "yellow"):
         Image.new("RGB", (32, 32), colour).save(f"set/{colour}.png")
         Path(f"set/{colour}.txt").write_text("a plain tile " * 40 + colour)
-    words = (
-        "model=open-clip",
-        "model.name=local-dir:.",
-        "data=folder",
-        "data.train=set",
-        "data.val=set",
-        *ON_CPU,
-    )
-    for length, steps in ((77, 1), (248, 80)):
-        more = f"model.context_length={length}", f"train.steps={steps}", "optim.lr=5e-3", f"run.dir={length}"
-        assert cli("train", *words, *more) == 0
-    assert (summary("77")["after"]["captions"], summary("248")["after"]["captions"]) == (1, 4)
-    assert summary("248")["before"]["text_to_image_r1"] < summary("248")["after"]["text_to_image_r1"] == 1
-    assert load_file("248/model/open_clip_model.safetensors")["positional_embedding"].shape[0] == 248
+    named = "model=open-clip", "model.name=local-dir:.", *ON_CPU
+    training = "data=folder", "data.train=set", "train.steps=80", "optim.lr=5e-3", "run.dir=run"
+    assert cli("train", *named, *training, "model.context_length=248") == 0
+    pictures = sorted(Path("set").glob("*.png"))
+    captions = [picture.with_suffix(".txt").read_text() for picture in pictures]
+    assert len(np.unique(stored(*named).source.preprocessing.tokenize(captions), axis=0)) == 1
+    model = clipft.load("run")
+    assert (model.encode_texts(captions) @ model.encode_images(pictures).T).argmax(1).tolist() == [0, 1, 2, 3]
+    assert load_file("run/model/open_clip_model.safetensors")["positional_embedding"].shape[0] == 248
 
 
 @pytest.mark.parametrize(
