@@ -83,7 +83,7 @@ def test_at_248_tokens_a_model_learns_what_comes_after_token_77():
         Image.new("RGB", (32, 32), colour).save(f"set/{colour}.png")
         Path(f"set/{colour}.txt").write_text("a plain tile " * 40 + colour)
     named = "model=open-clip", "model.name=local-dir:.", *ON_CPU
-    training = "data=folder", "data.train=set", "train.steps=80", "optim.lr=5e-3", "run.dir=run"
+    training = "data=folder", "data.train=set", "train.steps=120", "optim.lr=5e-3", "run.dir=run"
     assert cli("train", *named, *training, "model.context_length=248") == 0
     pictures = sorted(Path("set").glob("*.png"))
     captions = [picture.with_suffix(".txt").read_text() for picture in pictures]

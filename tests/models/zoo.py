@@ -182,6 +182,7 @@ def plain_embeddings(model, pixels, tokens):
 
 
 def write_open_clip(path, settings):
+    torch.manual_seed(0)
     settings = {"embed_dim": 16} | json.loads(json.dumps(settings))
     text = settings["text_cfg"]
     if "hf_tokenizer_name" in text:
