@@ -34,7 +34,6 @@ RECORDS = (
     "examples.json",
     "ranks.json",
     "fit.json",
-    "layout.json",
     "pictures.npz",
 )
 _OWN_NAMES = (

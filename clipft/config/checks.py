@@ -44,7 +44,7 @@ def finalize(config: Config) -> Config:
     if config.data.kind == "shards" and not config.data.train:
         config = replaced(config, {"data.train": (DEFAULT_SHARDS,)})
     for key in ("data.train", "data.val") if config.data.kind == "hub" else ():
-        names = tuple(HUB_DATA * is_hub_name(each) + each for each in lookup(config, key))
+        names = tuple(HUB_DATA + each if is_hub_name(each) else each for each in lookup(config, key))
         config = replaced(config, {key: names})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
     return replaced(config, changes | _absolute_model_paths(config.model))

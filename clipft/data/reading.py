@@ -1,6 +1,7 @@
 """Says how the data was read, before `train`, `fit`, `pack` or `inspect` does anything with it."""
 
 import bisect
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from clipft.config.schema import DataConfig
@@ -109,8 +110,10 @@ def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing
     captions = [caption for sample in samples for caption in sample.captions]
     if inputs:
         # A token holds a byte at least, so a short caption need not be tokenized.
-        long = [caption for caption in captions if len(caption.encode()) + 3 > inputs.context_length]
-        if cut := sum(inputs.count_tokens(caption) > inputs.context_length for caption in long):
+        long = Counter(caption for caption in captions if len(caption.encode()) + 3 > inputs.context_length)
+        if cut := sum(
+            long[caption] for caption in long if inputs.count_tokens(caption) > inputs.context_length
+        ):
             yield _sentence(
                 f"{among}{cut:,} of {len(captions):,} captions are longer than the model's "
                 f"{inputs.context_length} tokens, and will be cut. model.context_length makes room for them."

@@ -91,7 +91,8 @@ class Search:
         steps, everything = stated or recipe["train.steps"], (self.all_samples or math.inf) / costs.samples
         growth = min(everything, self._least_growth)
         spare = max(0.0, self.seconds_left() - costs.final(recipe, round(steps * growth)))
-        price = steps * costs.step(recipe) + costs.samples * costs.pair(recipe) * costs.is_cached(recipe)
+        features = costs.samples * costs.pair(recipe) if costs.is_cached(recipe) else 0
+        price = steps * costs.step(recipe) + features
         growth = min(everything, math.inf if stated else _MOST_GROWTH, growth + 0.7 * spare / price)
         if growth < everything and costs.is_cached(recipe) and "data.max_pictures" not in fixed:
             recipe["data.max_pictures"] = round(growth * (costs.record.pictures - costs.record.held_out))
@@ -194,7 +195,7 @@ class Search:
             return scored[0].recipe["train.steps"]
         costs, epoch = self.costs, math.ceil(self.costs.samples / self._batch_size)
         spare = self._seconds_for_trial(recipe, 0) - costs.trial(recipe, 0)
-        affordable = int(spare / costs.step(recipe) / _SHORT_TRIALS_IN_ALL / (1 + costs.on_gpu))
+        affordable = int(spare / costs.step(recipe) / _SHORT_TRIALS_IN_ALL / (2 if costs.on_gpu else 1))
         if affordable < _FEWEST_STEPS and self.winner:
             return 0  # so few steps would not catch up with a cheaper mode
         steps = max(_FEWEST_STEPS, min(affordable, max(_SHORT_STEPS, _SHORT_EPOCHS * epoch)))

@@ -97,7 +97,7 @@ class Captioner:
             rows = [beams.tokens[beams.is_unfinished] for beams in active.values()]
             owners = [index for index, own in zip(active, rows, strict=True) for _ in own]
             logits = self._next_logits(context[owners], torch.cat(rows))[:, : self.tokenizer.vocab_size]
-            logits[:, unusable + [end] * (length == 1)] = -torch.inf
+            logits[:, [*unusable, end] if length == 1 else unusable] = -torch.inf
             for beams, own in zip(active.values(), logits.split([len(own) for own in rows]), strict=True):
                 beams.extend(own.double(), self.search, factor * self.search.width)
         return searches

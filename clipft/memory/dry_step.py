@@ -63,8 +63,8 @@ def _run(step: TrainStep, work: Workload, plan: Plan, batch: Batch, holds_gradie
     is_chunked, is_in_buckets, is_replicated = work.is_chunked(plan), work.is_in_buckets(plan), work.world > 1
     for weight in step.encoder.weights.trainable().values() if holds_gradients or is_in_buckets else ():
         weight.grad = torch.zeros_like(weight)
-    buckets = ballast(4 * sum(work.model.trained) * (is_chunked and is_replicated))
-    rest_of_loss = ballast(loss_bytes(work, plan) * (is_chunked or is_replicated))
+    buckets = ballast(4 * sum(work.model.trained) if is_chunked and is_replicated else 0)
+    rest_of_loss = ballast(loss_bytes(work, plan) if is_chunked or is_replicated else 0)
     step.backward(share(arrange(batch, step.encoder), step.strategy.group), 0)
     del rest_of_loss
     ballast(update_bytes(work, plan))

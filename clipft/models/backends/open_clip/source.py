@@ -262,7 +262,9 @@ class _BoundedTokenizer:
         if not len(captions):
             return np.zeros((0, self.tokenizer.context_length), np.int64)
         self._forget_words()
-        return self.tokenizer(list(captions)).numpy()
+        rows: dict[str, int] = {}  # class prompts repeat
+        places = [rows.setdefault(caption, len(rows)) for caption in captions]
+        return self.tokenizer(list(rows)).numpy()[places]
 
     def count(self, caption: str) -> int:
         self._forget_words()
