@@ -58,10 +58,11 @@ def command(*words, **options):
     return Process(main, [str(word) for word in words], **options)
 
 
-def fresh(*words, env):
-    """A new interpreter, for libraries that read their settings as they are imported."""
+def fresh(*commands, env):
+    """A new interpreter, for libraries that read their settings on import. It prints the exit codes."""
+    script = f"from clipft.cli import main; print(list(map(main, {commands!r})))"
     return subprocess.run(
-        [sys.executable, "-m", "clipft", *words], env=os.environ | env, capture_output=True, text=True
+        [sys.executable, "-c", script], env=os.environ | env, capture_output=True, text=True
     )
 
 

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import torch
 from open_clip.loss import ClipLoss
 from PIL import Image
@@ -26,6 +27,8 @@ from clipft.util import devices
 
 # Here `model=tiny` is narrower still, since writing and reducing its token table was most of a test's time.
 TINY_MODEL["text_cfg"]["width"], TINY_MODEL["vision_cfg"]["width"] = 12, 48
+# Reading the vocabulary takes longer than most tests, and a tokenizer never changes.
+open_clip.factory.SimpleTokenizer = functools.cache(open_clip.factory.SimpleTokenizer)
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)

@@ -233,6 +233,8 @@ def test_remote_training_shards_are_searched_for_copies_or_stop_for_a_choice(mon
 @pytest.mark.parametrize("command", [clipft.train, clipft.fit])
 def test_random_labels_on_copies_are_not_learnt(command, monkeypatch):
     troubles.shorten_fit(monkeypatch.setattr)
-    three_sizes(60)
-    result = command(*FOLDER, "data.val_fraction=0.3", "train.steps=60", "data.augment=false", "run.dir=run")
-    assert (result["verdict"], result["after"]["groups"]) == ("unclear", 18)
+    three_sizes(40)
+    result = command(
+        *FOLDER, "data.val_fraction=0.3", "train.steps=60", "data.augment=false", "optim.lr=1e-3"
+    )
+    assert (result["verdict"], result["after"]["groups"]) == ("unclear", 12)

@@ -218,6 +218,7 @@ def run_out_of_memory(monkeypatch, above, after_calls):
         return out
 
     monkeypatch.setattr(Encoder, "forward", limited)
+    monkeypatch.setattr("clipft.memory.measure._last_profile", {})  # its pass is the first call
 
 
 def test_out_of_memory_repeats_the_step_smaller_and_loses_nothing(monkeypatch):
@@ -328,6 +329,7 @@ def test_scoring_that_runs_out_of_memory_goes_on_in_smaller_parts(monkeypatch):
         return forward(self, chunk)
 
     monkeypatch.setattr(Encoder, "forward", limited)
+    monkeypatch.setattr("clipft.memory.measure._last_profile", {})  # its pass is the first call
     assert clipft.evaluate(*TINY) == expected
 
 

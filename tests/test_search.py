@@ -102,10 +102,10 @@ def test_push_uploads_the_export_in_private_and_never_into_a_public_repository()
     words = "export", f"ckpt={zoo.trained('clip')}"
     with HubServer({"me/open@main": {}}) as hub:
         hub.private["me/open"] = False
-        pushed = processes.fresh(*words, "out=out", "push=me/shop", env=hub.environment)
-        refused = processes.fresh(*words, "out=kept", "push=me/open", env=hub.environment)
-    assert pushed.returncode == 0, pushed.stderr
+        commands = [*words, "out=out", "push=me/shop"], [*words, "out=kept", "push=me/open"]
+        done = processes.fresh(*commands, env=hub.environment)
+    assert done.stdout.splitlines()[-1] == "[0, 1]", done.stderr
     assert hub.repos["me/shop@main"] == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     assert hub.private["me/shop"] and b"## Scores" in hub.repos["me/shop@main"]["README.md"]
-    assert (refused.returncode, hub.repos["me/open@main"]) == (1, {}) and "private=false" in refused.stderr
-    assert Path("kept/README.md").exists() and TOKEN not in pushed.stdout + pushed.stderr + refused.stderr
+    assert hub.repos["me/open@main"] == {} and "private=false" in done.stderr
+    assert Path("kept/README.md").exists() and TOKEN not in done.stdout + done.stderr

@@ -150,6 +150,6 @@ def test_labels_that_the_model_cannot_tell_apart_are_one_class():
     rows = [f"{path},{path.parent.name}" for path in sorted(Path("pictures").glob("*/*"))]
     clean = "\n".join(["image,label", *rows])
     Path("clean.csv").write_text(clean)
-    Path("typed.csv").write_text(clean.replace(",blue", ",Blue", 1).replace(",green", ",&#103;reen", 1))
+    Path("typed.csv").write_text(clean.replace(",blue", ",Blue", 1).replace(",green", ",\uff47reen", 1))
     scores = [clipft.evaluate("model=tiny", f"data.val={name}.csv", *ON_CPU) for name in ("clean", "typed")]
     assert scores[0]["classes"] == 3 and scores[1] == scores[0]

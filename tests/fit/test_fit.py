@@ -20,6 +20,7 @@ from clipft.fitting.trials import TrialRunner
 from support import ON_CPU, assert_same_run, class_folders, cli, final_weights, lines, losses, summary
 
 ENOUGH_TIME = "fit.max_time=10h"  # so that the clock decides nothing
+ONE_RECIPE = ("tune=head", "optim.lr=0.01", "tune.text_blocks=0")  # where the search is not the point
 
 
 @pytest.fixture(scope="module")
@@ -139,14 +140,14 @@ def test_short_launches_each_get_further_until_the_run_ends(words, fitted):
 
 
 def test_two_ranks_search_together(words):
-    ranks = processes.ranks("fit", *words, "tune=head", "run.dir=run", prepare=[troubles.shorten_fit] * 2)
+    ranks = processes.ranks("fit", *words, *ONE_RECIPE, "run.dir=run", prepare=[troubles.shorten_fit] * 2)
     assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output
     assert summary("run")["verdict"] == "better"
 
 
 def test_remote_shards_of_unknown_size_are_sampled(home, words):
     assert cli("pack", f"src={home}/train", "out=shards", "shard_size=25", "data.workers=0") == 0
-    result = clipft.fit(*words, "tune=head", "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
+    result = clipft.fit(*words, *ONE_RECIPE, "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
     assert result["verdict"] == "better"
 
 
@@ -174,7 +175,7 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
 
 
 def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(words, monkeypatch, capsys):
-    words, seen, run = (*words, "tune=head", "data.val=[]", "log.keys=true"), set(), TrialRunner.run
+    words, seen, run = (*words, *ONE_RECIPE, "data.val=[]", "log.keys=true"), set(), TrialRunner.run
 
     def watched(runner, *arguments):
         seen.update(
@@ -226,7 +227,7 @@ def test_a_set_that_is_too_small_for_one_hold_out_is_judged_by_cross_validation(
     for folder, size in zip(sorted(Path("few").iterdir()), sizes, strict=True):
         for path in sorted(folder.iterdir())[size:]:
             path.unlink()
-    result = clipft.fit(*words, "data.train=few", "tune=head", "train.steps=24")
+    result = clipft.fit(*words, "data.train=few", *ONE_RECIPE, "train.steps=24")
     assert "which is a clear gain" in capsys.readouterr().out and "train.blend=0.0" not in result["chosen"]
     assert result["after"]["zero_shot_top1"] > result["before"]["zero_shot_top1"]
 
