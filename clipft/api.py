@@ -48,10 +48,8 @@ def fit(
 ) -> dict[str, Any]:
     """As `train`, with a recipe that is chosen within `fit.max_time`."""
     with _as_a_guest():
-        started, asked = (
-            time.time(),
-            _with_data(_flatten(overrides), data, val, config_dir, config_for_fit),
-        )
+        started = time.time()
+        asked = _with_data(_flatten(overrides), data, val, config_dir, config_for_fit)
         return Summary(start_fit(asked, started))
 
 

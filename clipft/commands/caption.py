@@ -55,11 +55,8 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     from clipft.util.devices import choose_device, explaining_out_of_memory
 
     model = open_model(arguments.ckpt, overrides)
-    config, pictures, source = (
-        model.config,
-        open_images(arguments.images, model.config.cache),
-        model.stored.source,
-    )
+    pictures = open_images(arguments.images, model.config.cache)
+    config, source = model.config, model.stored.source
     if not any(name.startswith("text_decoder.") for name in source.table.slots):
         raise ConfigError(
             f"{config.model.name} has no caption decoder. Use a CoCa model, like model=coca-vit-b-32."

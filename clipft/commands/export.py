@@ -71,9 +71,9 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
 
 def _scored_state(model: "OpenModel") -> RunState | None:
     """The checkpoint's state with its scores, which are only in the log because it is saved first."""
-    from clipft.reporting.journal import METRICS, read_lines
+    from clipft.reporting.journal import logged_evaluations
 
     if not model.checkpoint:
         return None
-    state, log = model.checkpoint.state, read_lines(model.run.path / METRICS) if model.run else ()
-    return replace(state, evaluations=[*state.evaluations, *(line for line in log if "eval" in line)])
+    state, log = model.checkpoint.state, logged_evaluations(model.run.path) if model.run else []
+    return replace(state, evaluations=[*state.evaluations, *log])

@@ -37,7 +37,7 @@ class CaptionBank:
             own = [rows.setdefault(caption, len(rows)) for caption in sample.captions]
             most_negatives = max(most_negatives, len(sample.negatives))
             if sample.digest and digests[sample.digest] > 1:
-                of_copies[sample.digest >> 1] += own  # as `image_id` gives it
+                of_copies[sample.image_id] += own
         rows |= dict.fromkeys(_class_prompts(dataset), 0)
         return cls(list(rows), dict(of_copies), most_negatives)
 

@@ -48,6 +48,11 @@ class Sample:
         return self.extras.get("negatives", ())
 
     @property
+    def image_id(self) -> int:
+        """As `decode.image_id` gives it, without reading the picture."""
+        return self.digest >> 1
+
+    @property
     def group(self) -> str | None:
         return self.extras.get("group")
 

@@ -84,9 +84,12 @@ def _with_cleaning(wrapper: HFTokenizer, library: Any) -> Any:
     from tokenizers import normalizers
 
     inner = wrapper.tokenizer
-    if wrapper.clean_fn("A_b.") == "A_b." or not hasattr(_as_fast(inner, library), "backend_tokenizer"):
+    if wrapper.clean_fn("A_b.") == "A_b.":
         return inner
-    core = copy.deepcopy(_as_fast(inner, library).backend_tokenizer)
+    fast = _as_fast(inner, library)
+    if not hasattr(fast, "backend_tokenizer"):
+        return inner
+    core = copy.deepcopy(fast.backend_tokenizer)
     core.normalizer = normalizers.Sequence(
         [*_cleaning_steps(wrapper.clean_fn), *filter(None, [core.normalizer])]
     )

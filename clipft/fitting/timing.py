@@ -43,7 +43,8 @@ def measure_timing(launch: Launch, config: Config, sources: Sources, count: int)
 def _time(warm_up: Dataset, started: float, trainer: Trainer) -> Timing:
     loading, pictures, encoder = time.monotonic() - started, trainer.data.train, trainer.encoder
     count, cached = pictures.size or 1, trainer.memory.work.cached_towers
-    captions = [f"{number} {text}" for number, text in enumerate(pictures.sample_captions(count) or ["a"])]
+    own_captions = pictures.sample_captions(count) or ["a"]
+    captions = [f"{number} {text}" for number, text in enumerate(own_captions)]
 
     def seconds(work: Callable[[], object], among: int) -> float:
         started = time.monotonic()
@@ -55,7 +56,7 @@ def _time(warm_up: Dataset, started: float, trainer: Trainer) -> Timing:
         store.images(warm_up)
         picture = [seconds(partial(store.images, pictures), count) for _ in range(2)]
         caption = [seconds(partial(store.texts, captions), len(captions)) for _ in range(2)]
-        store.texts(pictures.sample_captions(count) or ["a"])
+        store.texts(own_captions)
     in_fp32 = 1.0
     if encoder.precision.is_mixed:
         with trainer.evaluator(1.0, lambda: None) as evaluator:

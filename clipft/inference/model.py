@@ -20,11 +20,8 @@ class Model:
     """Each method takes one input or any iterable of them, and returns a float32 unit row for each."""
 
     def __init__(self, store: FeatureStore) -> None:
-        self._inputs, self._embed, self._batch_size = (
-            store.loader.preprocessing,
-            store.embed,
-            store.batch_size,
-        )
+        self._inputs = store.loader.preprocessing
+        self._embed, self._batch_size = store.embed, store.batch_size
 
     def encode_images(self, images: Any) -> np.ndarray:
         """An image is a path, bytes, a PIL image or an array."""

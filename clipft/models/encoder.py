@@ -73,10 +73,8 @@ class Encoder(nn.Module):
         self.towers = {"image": image, "text": text}
         self.weights = WeightTable(model)
         self.device, self.precision = settings.device, settings.precision
-        self.freeze_batch_norm, self.initial_log_scale = (
-            settings.freeze_batch_norm,
-            settings.initial_log_scale,
-        )
+        self.freeze_batch_norm = settings.freeze_batch_norm
+        self.initial_log_scale = settings.initial_log_scale
         self.token_rows: TokenRows | None = None
 
     def forward(self, chunk: Chunk) -> Encoded:

@@ -16,6 +16,10 @@ from clipft.util.files import replacing
 METRICS, SKIPPED = "metrics.jsonl", "skipped.jsonl"
 
 
+def logged_evaluations(folder: Path) -> list[dict[str, Any]]:
+    return [line for line in read_lines(folder / METRICS) if "eval" in line]
+
+
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """A line that a kill cut short is passed over."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:

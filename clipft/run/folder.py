@@ -17,7 +17,7 @@ from clipft.config.model_folders import is_checkpoint, run_around
 from clipft.config.schema import Config
 from clipft.data.holdout import PICTURES
 from clipft.reporting import console
-from clipft.reporting.journal import METRICS, carry_over, read_lines
+from clipft.reporting.journal import carry_over, logged_evaluations
 from clipft.reporting.report import EXAMPLES
 from clipft.run.request import Request
 from clipft.util import files
@@ -104,8 +104,7 @@ def begin(
     if is_rescored:
         run.note(best_step=0)
     console.say(f"Run: {run.path}, from step {state.step}" if origin else f"Run: {run.path}")
-    logged = [line for line in read_lines(run.path / METRICS) if "eval" in line]
-    by_step = {line["step"]: line for line in (*state.evaluations, *logged)}
+    by_step = {line["step"]: line for line in (*state.evaluations, *logged_evaluations(run.path))}
     return [by_step[step] for step in sorted(by_step)]
 
 

@@ -205,11 +205,8 @@ class Trainer:
         return self._stack.enter_context(contextlib.closing(journal))
 
     def _checkpoints(self, expected_bytes: int) -> CheckpointManager:
-        state, watchdog, clock_start = (
-            self.state,
-            self.launch.watchdog,
-            self.launch.started - self.state.seconds,
-        )
+        state, watchdog = self.state, self.launch.watchdog
+        clock_start = self.launch.started - state.seconds
 
         def note_usage() -> None:
             state.seconds = time.time() - clock_start

@@ -14,7 +14,7 @@ from clipft.inference.open_model import OpenModel
 from clipft.inference.scores import Outcomes, Scores
 from clipft.memory.measure import scored_samples
 from clipft.reporting import console
-from clipft.reporting.journal import METRICS, read_lines
+from clipft.reporting.journal import logged_evaluations
 from clipft.run.examples import write_review
 from clipft.run.folder import RANKS
 from clipft.util.files import read_json, write_json
@@ -66,5 +66,5 @@ def picked_from(model: OpenModel, validation: Validation) -> int:
     state = model.checkpoint.state
     if state.validation_fingerprint != validation.scored.fingerprint:
         return 1
-    steps = {line["step"] for line in read_lines(model.run.path / METRICS) if "eval" in line} - {0}
+    steps = {line["step"] for line in logged_evaluations(model.run.path)} - {0}
     return max(1, len(steps)) if state.step == model.run.header.get("best_step") else 1

@@ -182,7 +182,7 @@ class Loader:
         job.to_decode = [
             row
             for row, sample in enumerate(job.samples)
-            if not (sample.problem or (job.is_cached and job.is_cached(sample.digest >> 1)))
+            if not (sample.problem or (job.is_cached and job.is_cached(sample.image_id)))
         ]
         pictures = [
             (
@@ -242,7 +242,7 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, l
             numbers.append((result.image_id, result.patch_seed))
         else:
             readers.append(functools.partial(_decode_now, sample, spec))
-            numbers.append((sample.digest >> 1, 0))
+            numbers.append((sample.image_id, 0))
         kept.append(row)
     ids, seeds = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
     return LazyImages(ids, readers) if job.is_cached else images[: len(kept)], ids, seeds, kept, skipped
@@ -250,7 +250,7 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, l
 
 def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
     (result,) = decode_pictures([(sample.picture, None)], spec)
-    if isinstance(result, str) or result.image_id != sample.digest >> 1:
+    if isinstance(result, str) or result.image_id != sample.image_id:
         raise DataError(f"{sample.key} in {sample.source} changed while it was being read. Start again.")
     return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
 

@@ -89,7 +89,7 @@ class IndexInfo(Findings):
     """What an index stores about the source as a whole."""
 
     stamp: str = ""  # from `file_stamp`; the index is rebuilt when it changes
-    watched: list[str] = field(default_factory=list)  # more paths that the stamp covers
+    watched: list[str] = field(default_factory=list)  # unused, but the indexes of earlier releases hold it
     layout: Any = None  # as JSON
     is_detected: bool = False  # from these very files, unlike a layout that a run had stored
     damage: str | None = None  # why a shard could not be read to its end
