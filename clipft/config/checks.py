@@ -47,6 +47,8 @@ def finalize(config: Config) -> Config:
         names = tuple(HUB_DATA + each if is_hub_name(each) else each for each in lookup(config, key))
         config = replaced(config, {key: names})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
+    if config.data.corrections:
+        changes["data.corrections"] = _absolute(config.data.corrections)
     return replaced(config, changes | _absolute_model_paths(config.model))
 
 
@@ -139,8 +141,8 @@ def _problems(config: Config) -> Iterator[str]:
         ),
     ]
     rules += [
-        (is_remote(lookup(config, key) or ""), f"{key} must be a folder on this machine, and not an address.")
-        for key in ("cache.dir", "memory.offload_dir", "data.image_root")
+        (is_remote(lookup(config, key) or ""), f"{key} must be on this machine, and not an address.")
+        for key in ("cache.dir", "memory.offload_dir", "data.image_root", "data.corrections")
     ]
     return (message for broken, message in rules if broken)
 

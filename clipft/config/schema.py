@@ -139,6 +139,12 @@ class DataConfig:
     negative_key: str | None = key(
         None, "The column, shard member or JSON field that holds wrong captions for each picture."
     )
+    corrections: str | None = key(
+        None,
+        "An edited `issues.csv` of `clipft audit`. An `action` of `drop` leaves the picture out, and "
+        "`relabel` gives it the `suggestion`.",
+        resumable=True,
+    )
     max_pictures: int | None = key(
         None, "Train on only this many of the pictures, chosen at random.", at_least=1
     )
