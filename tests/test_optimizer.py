@@ -116,8 +116,9 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
         expected += cosine.get_last_lr()
         optimizer.step()
         cosine.step()
-    assert [Schedule(2.0, 2, 10, decays=True)(step) for step in range(1, 11)] == pytest.approx(expected)
-    assert Schedule(2.0, 2, 10, decays=False)(10) == 2.0
+    assert [Schedule(2.0, 2, "cosine")(step, 10) for step in range(1, 11)] == pytest.approx(expected)
+    assert Schedule(2.0, 2, "constant")(10, 10) == 2.0
+    assert [Schedule(2.0, 2, "wsd")(step, 10) for step in range(1, 11)] == [1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5]
 
 
 def test_a_loss_that_is_not_finite_skips_the_update_even_with_a_finite_gradient(monkeypatch):

@@ -95,7 +95,7 @@ def _problems(config: Config) -> Iterator[str]:
             'data.template and eval.templates need {} where the label goes, like "a photo of a {}.".',
         ),
         (
-            (tune.mode == "full" and blocks != {None}) or (tune.mode == "head" and any(blocks)),
+            (tune.mode == "full" and blocks != {None}) or (tune.mode == "head" and any(blocks - {"head"})),
             f"tune={tune.mode} does not count blocks. Use tune=last or tune=lora with tune.image_blocks.",
         ),
         (
@@ -168,6 +168,8 @@ def _idle_settings(config: Config) -> dict[str, str]:
         "fit.keep_general": (False, "`clipft fit`"),
         "model.revision": (is_on_the_hub, "a model from the Hub"),
         "model.pretrained_tag": (is_open_clip_file, "an open_clip registry name and model.pretrained=FILE"),
+        "tune.head_steps": (config.tune.mode != "head", "tune=last, tune=lora or tune=full"),
+        "optim.head_lr": (config.tune.mode != "head", "tune=last, tune=lora or tune=full"),
         "tune.rank": (is_lora, "tune=lora"),
         "tune.alpha": (is_lora, "tune=lora"),
         "optim.beta2": (is_adam, "optim=adamw"),

@@ -167,8 +167,11 @@ class DataConfig:
         "How many shards shuffle together. The default is all, or 4 if remote or compressed.",
         at_least=1,
     )
-    augment: bool | None = key(
-        None, "Use random crops, not the evaluation transform. On except with `tune=head` and `tune=last`."
+    augment: bool | Literal["zoom", "mirror", "flip"] | None = key(
+        None,
+        "`true` takes open_clip's random crops. `zoom` takes crops of the picture's own shape, `mirror` also "
+        "swaps left and right, and `flip` also top and bottom. It is `true` except with `tune=head` and "
+        "`tune=last`.",
     )
     max_skipped: float = key(
         0.05, "Stop when more than this share of samples is left out.", resumable=True, at_least=0, at_most=1
@@ -258,7 +261,14 @@ class TuneConfig:
         "`tune=lora`. 0 freezes the tower, with `tune=head` too.",
         at_least=0,
     )
-    text_blocks: int | None = key(None, "The same as `tune.image_blocks`, for the text tower.", at_least=0)
+    text_blocks: int | Literal["head"] | None = key(
+        None, "The same for the text tower, where `head` trains only its head.", at_least=0
+    )
+    head_steps: int = key(
+        0,
+        "First train the heads alone for this many steps, and start the deeper layers from them.",
+        at_least=0,
+    )
     rank: int = key(16, "The rank of the LoRA adapters.", at_least=1)
     alpha: float | None = key(
         None, "LoRA's update is scaled by `alpha / rank`. The default is twice the rank.", above=0
@@ -292,6 +302,11 @@ class OptimConfig:
         "`lora`, and 5e-4 for `head`.",
         at_least=0,
     )
+    head_lr: float | None = key(
+        None,
+        "The peak learning rate of the heads, where deeper layers train too. The default is `optim.lr`.",
+        above=0,
+    )
     weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)
     warmup: float | None = key(
         None,
@@ -304,8 +319,9 @@ class OptimConfig:
         "is 50 for `tune=head` if you set neither `optim.lr` nor `optim.warmup`, and otherwise 0.",
         at_least=0,
     )
-    schedule: Literal["cosine", "constant"] = key(
-        "cosine", "How the learning rate changes after the warm-up."
+    schedule: Literal["cosine", "constant", "wsd"] = key(
+        "cosine",
+        "The learning rate after the warm-up. `wsd` holds it, and lowers it in the last 40% of the run.",
     )
     clip_norm: float | None = key(1.0, "Clip the gradient to this norm. `null` turns clipping off.", above=0)
     layer_decay: float = key(
@@ -330,6 +346,12 @@ class TrainConfig:
     )
     blend: float = key(
         1.0, "Blend the result with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
+    )
+    reserve: float = key(
+        0.0,
+        "Leave this share of the training pictures unused. `fit` judges its deep run on them.",
+        at_least=0,
+        below=1,
     )
     ema: float | None = key(
         None, "Hand back a moving average of the weights, with this decay for each step.", above=0, below=1

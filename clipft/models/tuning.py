@@ -1,9 +1,11 @@
 """Decide what trains: everything, the last blocks, the heads, or low-rank adapters."""
 
+from typing import Literal
+
 import torch
 from torch import nn
 
-from clipft.config.schema import TuneConfig
+from clipft.config.schema import OptimConfig, TuneConfig
 from clipft.errors import ConfigError
 from clipft.models import lora
 from clipft.models.encoder import Encoder
@@ -61,12 +63,14 @@ def cast_frozen_to_bf16(encoder: Encoder) -> None:
         overwrite(encoder.weights[name], encoder.weights[name].detach().to(torch.bfloat16))
 
 
-def learning_rate_factors(encoder: Encoder, layer_decay: float) -> dict[str, float]:
+def learning_rate_factors(encoder: Encoder, optim: OptimConfig) -> dict[str, float]:
     factors = dict.fromkeys(encoder.weights.trainable(), 1.0)
     for tower in encoder.towers.values():
         for name, depth in tower.layers.depths.items():
-            if name in factors:
-                factors[name] = layer_decay ** max(tower.layers.norm - depth, 0)
+            if name in factors and depth == tower.layers.head and optim.head_lr and optim.lr:
+                factors[name] = optim.head_lr / optim.lr
+            elif name in factors:
+                factors[name] = optim.layer_decay ** max(tower.layers.norm - depth, 0)
     return factors
 
 
@@ -77,12 +81,12 @@ def decays(encoder: Encoder, name: str) -> bool:
     return is_matrix and encoder.weights[name].ndim >= 2 and not isinstance(module, nn.Embedding)
 
 
-def _lowest_trained_depth(tower: Tower, tune: TuneConfig, blocks: int | None) -> int:
+def _lowest_trained_depth(tower: Tower, tune: TuneConfig, blocks: int | Literal["head"] | None) -> int:
     layers = tower.layers
     if tune.mode == "full":
         return STEM
     if blocks == 0:
         return layers.head + 1
-    if tune.mode == "head":
+    if tune.mode == "head" or blocks == "head":
         return layers.head
     return max(layers.norm - (blocks or len(layers.blocks)), STEM + 1)

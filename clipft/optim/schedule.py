@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from clipft.config.schema import OptimConfig, TrainConfig
 from clipft.errors import ConfigError
 
+DECAY_SHARE = 0.4  # of a `wsd` run. Until then its length can change, as if it had been planned so
+
 
 def total_steps(train: TrainConfig, samples: int | None) -> int:
     if train.steps:
@@ -27,12 +29,13 @@ def warmup_steps(optim: OptimConfig, total: int) -> int:
 class Schedule:
     peak: float
     warmup: int
-    total: int
-    decays: bool
+    shape: str  # as `optim.schedule`
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: int, total: int) -> float:
         """Steps count from 1, and none of them has a rate of zero."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
-        done = (step - self.warmup - 1) / max(1, self.total - self.warmup)
-        return self.peak * (1 + math.cos(math.pi * done)) / 2 if self.decays else self.peak
+        if self.shape == "wsd":
+            return self.peak * min(1.0, (total - step + 1) / (DECAY_SHARE * total))
+        done = (step - self.warmup - 1) / max(1, total - self.warmup)
+        return self.peak * (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else self.peak

@@ -158,9 +158,7 @@ class Trainer:
         checkpoints: CheckpointManager | None,
     ) -> None:
         optim, state, step = self.config.optim, self.state, self.step
-        schedule = Schedule(
-            optim.lr or 0.0, state.warmup_steps, state.total_steps, optim.schedule == "cosine"
-        )
+        schedule = Schedule(optim.lr or 0.0, state.warmup_steps, optim.schedule)
         health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.chunker.filler, state.total_steps)
         log = StepLog(
             self.config.log, state, journal, health, self.suspects, self.launch.watchdog.recent_peak
@@ -182,7 +180,7 @@ class Trainer:
             batch_size=config.train.batch_size,
             seed=config.seed,
             start=Position(state.epoch, state.sample),
-            augment=bool(config.data.augment),
+            augment=config.data.augment or False,
             is_cached=self.encoder.is_cached,
         )
         work, negatives = self.memory.work, None

@@ -45,7 +45,7 @@ class Loop:
 
     def _train(self, number: int) -> None:
         with self.stops.timing_step():
-            batch, lr = next(self.batches), self.schedule(number)
+            batch, lr = next(self.batches), self.schedule(number, self.state.total_steps)
             metrics = self.step(batch, number, lr) if batch.size else None
         batch.count_in(self.state)
         self.state.plan["chunk_size"] = self.step.chunker.size

@@ -8,7 +8,7 @@ import xxhash
 from PIL import Image
 
 from clipft.data.images import as_viewed, opened, orientation, to_rgb, upright, upright_size
-from clipft.data.loading.transforms import evaluation_view, training_view
+from clipft.data.loading.transforms import evaluation_view, training_view, zoomed_view
 from clipft.data.sample import BadSample, Picture
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.units import MIB
@@ -50,10 +50,10 @@ def image_id(data: bytes) -> int:
 
 
 def decode_pictures(
-    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec
+    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec, augment: bool | str = True
 ) -> list[DecodedImage | str]:
     """Each picture has its crop's seed, or None for the evaluation transform. A bad one gives a reason."""
-    return [_decode(picture, seed, spec) for picture, seed in pictures]
+    return [_decode(picture, seed, spec, augment) for picture, seed in pictures]
 
 
 def describe(data: bytes) -> ImageInfo:
@@ -75,10 +75,15 @@ def thumbnails(data: bytes) -> tuple[bytes, bytes]:
         return upright(grey, exif_orientation).tobytes(), upright(colour, exif_orientation).tobytes()
 
 
-def _decode(picture: Picture, seed: int | None, spec: ImageSpec) -> DecodedImage | str:
+def _decode(picture: Picture, seed: int | None, spec: ImageSpec, augment: bool | str) -> DecodedImage | str:
     try:
         with opened(data := picture.read()) as image:
-            view = evaluation_view(image, spec) if seed is None else training_view(image, spec, seed)
+            if seed is None:
+                view = evaluation_view(image, spec)
+            elif isinstance(augment, str):
+                view = zoomed_view(image, spec, seed, augment)
+            else:
+                view = training_view(image, spec, seed)
             return DecodedImage(view.tobytes(), image_id(data), xxhash.xxh3_64_intdigest(data) >> 1)
     except BadSample as reason:
         return str(reason)

@@ -34,7 +34,8 @@ class _Job:
     epoch: int = 0
     following: Position = field(default_factory=Position)
     error: ClipftError | None = None
-    crop_seed: int | None = None  # None takes the model's evaluation transform
+    augment: bool | str = False  # as `data.augment`
+    seed: int = 0
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
     is_cached: IsCached | None = None
     to_decode: list[int] = field(default_factory=list)  # rows
@@ -80,13 +81,13 @@ class Loader:
         batch_size: int,
         seed: int,
         start: Position,
-        augment: bool,
+        augment: bool | str,
         is_cached: IsCached | None = None,
     ) -> Generator[Batch, None, None]:
         """A picture that `is_cached` is read only if its pixels are asked for after all."""
 
         def for_training(job: _Job) -> _Job:
-            job.crop_seed, job.is_cached = seed if augment else None, is_cached
+            job.augment, job.seed, job.is_cached = augment, seed, is_cached
             job.captions = [
                 _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
             ]
@@ -185,15 +186,12 @@ class Loader:
             if not (sample.problem or (job.is_cached and job.is_cached(sample.image_id)))
         ]
         pictures = [
-            (
-                job.samples[row].picture,
-                None if job.crop_seed is None else job.slots[row].crop_seed(job.crop_seed),
-            )
+            (job.samples[row].picture, job.slots[row].crop_seed(job.seed) if job.augment else None)
             for row in job.to_decode
         ]
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
         job.tasks = [
-            self._pool.submit(decode_pictures, pictures[first : first + size], spec)
+            self._pool.submit(decode_pictures, pictures[first : first + size], spec, job.augment)
             for first in range(0, len(pictures), size)
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None

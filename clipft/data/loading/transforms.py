@@ -12,15 +12,17 @@ from clipft.util.resizing import pil_filter, resized_view
 
 CROP_AREA = (0.9, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
+_LEAST_ZOOMED_SIDE = 0.85
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
-    image = as_viewed(image)
-    if spec.patches:
-        return as_patches(image, spec)
-    return resized_view(image, spec)
+    return _fitted(as_viewed(image), spec)
+
+
+def _fitted(image: Image.Image, spec: ImageSpec) -> Image.Image:
+    return as_patches(image, spec) if spec.patches else resized_view(image, spec)
 
 
 def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image:
@@ -43,6 +45,21 @@ def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image
     image = to_rgb(image)
     box = (left * scale, top * scale, min(right * scale, image.width), min(bottom * scale, image.height))
     return upright(image.resize((width, height), pil_filter(spec), box, reducing_gap=2.0), exif_orientation)
+
+
+def zoomed_view(image: Image.Image, spec: ImageSpec, seed: int, augment: str) -> Image.Image:
+    """The evaluation view of a part of the picture, so a wide one is squashed or cut as it is in use."""
+    rng = random.Random(seed)
+    image.draft(None, (2 * spec.side, 2 * spec.side))
+    image, share = as_viewed(image), 1 - (1 - _LEAST_ZOOMED_SIDE) * rng.random()
+    across, down = (math.ceil(share * side) for side in image.size)
+    left, top = int(rng.random() * (image.width - across + 1)), int(rng.random() * (image.height - down + 1))
+    image = image.crop((left, top, left + across, top + down))
+    if augment in ("mirror", "flip") and rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if augment == "flip" and rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return _fitted(image, spec)
 
 
 def crop_box(width: int, height: int, rng: random.Random) -> Box:
