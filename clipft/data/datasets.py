@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.catalog import Catalog
 from clipft.data.choice import TRAINING, VALIDATION, Role
+from clipft.data.corrections import apply_corrections
 from clipft.data.holdout import History, Validation, hold_out, without_copies
 from clipft.data.layouts.files import DESCRIPTIONS, form_of
 from clipft.data.order.dataset import Collection, Dataset
@@ -44,7 +45,7 @@ def open_datasets(
     catalog: Catalog | None = None,
 ) -> Datasets:
     catalog = catalog or Catalog()
-    sources = _open_training(data, cache, catalog)
+    sources, val_sources = open_sources(data, cache, catalog)
     parts_by_source = [source.parts for source in sources]
     if _holds_out_images(data):
         parts_by_source, validation = hold_out(parts_by_source, data, cache, seed, history)
@@ -52,10 +53,22 @@ def open_datasets(
         parts_by_source = _sampled(parts_by_source, data.max_pictures, data.weights, seed)
     train = _with_notes(combine(parts_by_source, data, data.weights), sources)
     if not _holds_out_images(data):
-        validation = without_copies(_open_val(data, cache, catalog), train.parts, data, cache, history)
+        val = joined(val_sources, data) if val_sources else None
+        validation = without_copies(val, train.parts, data, cache, history)
     if data.max_pictures:
         train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
     return Datasets(train, validation, parts_by_source, catalog=catalog)
+
+
+def open_sources(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> tuple[list[Source], list[Source]]:
+    """Those of `data.train` and of `data.val`, corrected, with nothing held out or left out."""
+    train, val = _open_training(data, cache, catalog), _open_val(data, cache, catalog)
+    apply_corrections([*train, *val], data)
+    return train, val
+
+
+def joined(sources: Sequence[Source], data: DataConfig) -> Dataset:
+    return _with_notes(_collect([part for source in sources for part in source.parts], data), sources)
 
 
 def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
@@ -70,12 +83,14 @@ def open_validation(
     """To score a stored model, which has trained on the pictures of `history`."""
     if _holds_out_images(data):
         return open_datasets(data, cache, seed, history, catalog).validation
-    return without_copies(_open_val(data, cache, catalog), [], data, cache, history)
+    sources = _open_val(data, cache, catalog)
+    apply_corrections(sources, data, is_whole=False)
+    return without_copies(joined(sources, data) if sources else None, [], data, cache, history)
 
 
-def _open_val(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> Dataset | None:
-    locations = data.val or ((DEMO,) if data.kind == "demo" else ())
-    return open_dataset(locations, data, cache, VALIDATION, catalog) if locations else None
+def _open_val(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> list[Source]:
+    locations = data.val or ((DEMO,) if data.kind == "demo" and not _holds_out_images(data) else ())
+    return catalog.open(locations, data, cache, VALIDATION) if locations else []
 
 
 def open_dataset(
@@ -87,7 +102,8 @@ def open_dataset(
 ) -> Dataset:
     """One dataset from all the locations, each of which may be shards, a table or a folder."""
     sources = (catalog or Catalog()).open(locations, data, cache, role)
-    return _with_notes(_collect([part for source in sources for part in source.parts], data), sources)
+    apply_corrections(sources, data, is_whole=False)
+    return joined(sources, data)
 
 
 def open_images(location: str, cache: CacheConfig) -> Dataset:
