@@ -7,7 +7,7 @@ from clipft.errors import ClipftError, ConfigError, DataError, DivergedError, Do
 from clipft.version import __version__
 
 if TYPE_CHECKING:
-    from clipft.api import evaluate, export, fit, load, load_config, resume, train
+    from clipft.api import audit, evaluate, export, fit, load, load_config, resume, train
 
 __all__ = [
     "ClipftError",
@@ -17,6 +17,7 @@ __all__ = [
     "DoesNotFitError",
     "Interrupted",
     "__version__",
+    "audit",
     "evaluate",
     "export",
     "fit",

@@ -71,6 +71,20 @@ def evaluate(
         return eval_command.evaluate(arguments, Overrides.parse(rest, config_dir))
 
 
+def audit(
+    *overrides: Override,
+    ckpt: Location | None = None,
+    out: Location | None = None,
+    config_dir: Location | None = None,
+) -> Any:
+    """Look for wrong labels, copies, leaks and outliers, and write them to the folder `out`."""
+    with _as_a_guest():
+        from clipft.commands import audit as audit_command
+
+        arguments, rest = take_arguments(audit_command.Arguments, _flatten(overrides, ckpt=ckpt, out=out))
+        return audit_command.audit(arguments, Overrides.parse(rest, config_dir))
+
+
 def export(
     *overrides: Override,
     ckpt: Location | None = None,
@@ -78,11 +92,14 @@ def export(
     out: Location | None = None,
     alpha: float | None = None,
     push: str | None = None,
+    quantize: str | None = None,
     config_dir: Location | None = None,
 ) -> Path:
     """Write a model for other tools, and return its folder."""
     with _as_a_guest():
-        items = _flatten(overrides, ckpt=ckpt, format=format, out=out, alpha=alpha, push=push)
+        items = _flatten(
+            overrides, ckpt=ckpt, format=format, out=out, alpha=alpha, push=push, quantize=quantize
+        )
         arguments, rest = take_arguments(export_command.Arguments, items)
         return export_command.export(arguments, Overrides.parse(rest, config_dir))
 

@@ -28,6 +28,7 @@ COMMANDS = {
     "plan": "Forecast a run's memory; train nothing.",
     "pack": "Write shards from a table or a folder.",
     "inspect": "Report what the data holds and what is wrong with it.",
+    "audit": "Find wrong labels, copies, leaks and pictures that do not belong.",
     "eval": "Score a checkpoint or a base model.",
     "compare": "Put runs side by side.",
     "export": "Write a model for other tools.",

@@ -86,7 +86,7 @@ def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
     assert (miss["picture"]["key"], miss["right"], miss["guess"]) == ("blue/really-red", ["blue"], "deep red")
 
     page = Page("run/report.html")
-    titles = [attributes["title"] for tag, attributes in page.tags if tag == "img"]
+    titles = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
     assert titles[:2] == ["blue/really-red", "green/really-blue"]
     assert "✓ blue✗ deep red" in page.text and "zero-shot top-1" in page.text
     assert "top-5" not in page.text  # of three classes
@@ -102,7 +102,7 @@ def test_a_caption_that_finds_only_wrong_pictures_is_shown_the_right_one():
         if not any(picture["is_right"] for picture in query["pictures"])
     ]
     tags = Page("run/report.html").tags
-    assert missed and missed == [each["title"] for _, each in tags if each.get("class") == "missed"]
+    assert missed and missed == [each["title"] for _, each in tags if each.get("class") == "thumbnail missed"]
 
 
 def test_a_score_that_cannot_be_missed_comes_with_a_caveat(capsys):

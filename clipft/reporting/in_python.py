@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-_FUNCTIONS = {"fit": "fit", "train": "train", "resume": "resume", "eval": "evaluate", "export": "export"}
+_FUNCTIONS = {"eval": "evaluate"} | {name: name for name in ("fit", "train", "resume", "audit", "export")}
 # In backticks, or after a colon up to the end of the line or to a remark in brackets.
 _COMMAND = re.compile(r"`clipft (\w+)([^`\n]*)`|(?<=: )clipft (\w+)( .*?)?(?=$|   \()", re.MULTILINE)
 _is_called = ContextVar("is_called", default=False)

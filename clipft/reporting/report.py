@@ -19,14 +19,26 @@ EXAMPLES = "examples.json"
 _SKIPS_SHOWN, _MAX_POINTS = 200, 400
 
 
+class Plot(NamedTuple):
+    """A curve whose axes both start at 0."""
+
+    points: Sequence[tuple[int, float]]
+    x_label: str
+    y_label: str
+
+    def chart(self) -> dict[str, Any]:
+        return _chart(self.y_label, sorted(self.points), 0) | {"x_label": self.x_label}
+
+
 class Section(NamedTuple):
-    """A further table in the report, as plain text."""
+    """A further table or plot in the report, as plain text."""
 
     title: str
     note: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
     command: str = ""
+    plot: Plot | None = None
 
 
 def write_report(
@@ -46,7 +58,7 @@ def write_report(
     )
     page = render(
         "report.html",
-        name=folder.name,
+        title=folder.name,
         summary=summary,
         verdict=verdict,
         scored=scored,
@@ -101,7 +113,7 @@ def _chart(title: str, points: list[tuple[int, float]], limit: float) -> dict[st
     highest, last_step = max(value for _, value in points), max(points[-1][0], 1)
     limit = limit if limit < 4 * highest else 0
     ticks = {"x_ticks": _ticks(last_step, least=1), "y_ticks": _ticks(max(highest, limit))}
-    return {"title": title, "points": points, "limit": limit, "last_step": last_step, **ticks}
+    return {"title": title, "points": points, "limit": limit, "last_step": last_step, "x_label": "", **ticks}
 
 
 def _ticks(highest: float, least: float = 0) -> list[float]:

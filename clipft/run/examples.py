@@ -1,24 +1,20 @@
 """`examples.json`: the pictures and captions that the report shows."""
 
-import base64
 import contextlib
-import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from clipft.data.loading.decode import decode_pictures
+from clipft.data.loading.decode import image_id
 from clipft.data.order.dataset import Dataset
+from clipft.data.sample import BadSample
+from clipft.inference.results import thumbnail
 from clipft.reporting.report import EXAMPLES
 from clipft.training.suspects import Suspects
 from clipft.util.files import read_json, write_json
-from clipft.util.preprocessing import ImageSpec
 
 _SUSPECTS_SHOWN, _MOST_SEARCHED = 24, 200_000
-_THUMBNAIL = ImageSpec((96, 96), (0.0,) * 3, (1.0,) * 3)
 
 
 def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
@@ -36,8 +32,8 @@ def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, i
 def write_suspects(folder: Path, suspects: Suspects, dataset: Dataset) -> None:
     """Pictures that would take long to find again are only named."""
     pairs: list[dict[str, Any]] = [
-        {"picture": {"key": key, "id": image_id}, "caption": caption, "agreement": agreement}
-        for key, caption, image_id, agreement in suspects.worst(_SUSPECTS_SHOWN)
+        {"picture": {"key": key, "id": number}, "caption": caption, "agreement": agreement}
+        for key, caption, number, agreement in suspects.worst(_SUSPECTS_SHOWN)
     ]
     if pairs and (dataset.size or 0) <= _MOST_SEARCHED and not any(part.staged for part in dataset.parts):
         _add_thumbnails([pair["picture"] for pair in pairs], dataset)
@@ -53,15 +49,9 @@ def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> Non
     with contextlib.closing(dataset.in_order()) as slots:
         for sample in map(dataset.sample, slots):
             if sample.key in keys and not sample.problem:
-                (decoded,) = decode_pictures([(sample.picture, None)], _THUMBNAIL)
-                if not isinstance(decoded, str):
-                    for picture in waiting.pop((sample.key, decoded.image_id), ()):
-                        picture["jpeg"] = _jpeg(decoded.pixels)
+                with contextlib.suppress(BadSample):
+                    data = sample.picture.read()
+                    for picture in waiting.pop((sample.key, image_id(data)), ()):
+                        picture["jpeg"] = thumbnail(data)
             if not waiting:
                 break
-
-
-def _jpeg(pixels: bytes) -> str:
-    file = io.BytesIO()
-    Image.frombytes("RGB", _THUMBNAIL.size, pixels).save(file, "JPEG", quality=80)
-    return base64.b64encode(file.getvalue()).decode()
