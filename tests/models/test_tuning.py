@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
+from clipft.config.schema import OptimConfig
 from clipft.models import build
 from clipft.models.tuning import decays, learning_rate_factors
 from models import zoo
