@@ -22,6 +22,11 @@ class Skip:
     key: str
     source: str
     reason: str
+    name: str = ""  # see `Sample.name`
+
+    @classmethod
+    def of(cls, sample: Sample, reason: str) -> "Skip":
+        return cls(sample.key, sample.source, reason, sample.name)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ class Catalog:
         parts = splits.select_rows(parts, context, where, findings)
         if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
             parts = _with_class_names(parts, location, paths, data, findings)
-        return Source(parts, source.skipped, findings, f"{where}, {DESCRIPTIONS[form]}")
+        kind = "a copy of your Python objects" if findings.counts["objects"] else DESCRIPTIONS[form]
+        return Source(parts, source.skipped, findings, f"{where}, {kind}")
 
     def _as_begun(self, part: Part, cache: CacheConfig) -> Part:
         """A packed shard is the same on disk and behind a URL, though each has an identity of its own."""

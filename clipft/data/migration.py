@@ -61,7 +61,7 @@ class _Probed(Derived):
             with reading(holder), open_tar(holder if os.path.isfile(holder) else os.devnull) as file:
                 for record in map(part.index.record, range(part.index.size)):
                     if isinstance(record.location, list) and record.digest:
-                        offset, size = record.location
+                        offset, size = record.location[:2]
                         yield record._replace(digest=picture_digest(file, offset, size, is_probe=True))
                     elif isinstance(record.location, str) and os.path.isfile(record.location):
                         yield record._replace(digest=digest_of_file(record.location, is_probe=True)[0])

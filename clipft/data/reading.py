@@ -88,7 +88,7 @@ def _description(
         if sample.captions and not sample.problem:
             firsts.setdefault(sample.captions[0], sample)
     for sample in list(firsts.values())[:_PAIRS_SHOWN]:
-        yield f"  {sample.key}: {_as_seen(sample, inputs)}"
+        yield f"  {sample.name}: {_as_seen(sample, inputs)}"
 
 
 def _as_seen(sample: Sample, inputs: Preprocessing | None) -> str:
@@ -104,7 +104,7 @@ def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing
     bad = SkipTally()
     for sample in samples:
         if sample.problem:
-            bad.add(Skip(sample.key, sample.source, sample.problem))
+            bad.add(Skip.of(sample, sample.problem))
     if total := bad.counts.total():
         yield _sentence(f"{among}{total:,} of the samples will be skipped:\n{bad.describe()}")
     captions = [caption for sample in samples for caption in sample.captions]

@@ -40,6 +40,13 @@ class Sample:
     digest: int = 0  # of the picture, where an index holds one; see `picture_digest`
 
     @property
+    def name(self) -> str:
+        """What the user knows the picture by: its path, its address, or its place in a shard or a table."""
+        if self.key.startswith(("http://", "https://")):
+            return self.key
+        return getattr(self.picture, "name", "") or f"{self.source}/{self.key}"
+
+    @property
     def labels(self) -> Sequence[str]:
         return self.extras.get("labels") or ([] if self.label is None else [self.label])
 
@@ -61,6 +68,10 @@ class Sample:
 class ImageFile:
     path: str
 
+    @property
+    def name(self) -> str:
+        return self.path
+
     def read(self) -> bytes:
         return with_retries(self._read, self.path)
 
@@ -77,6 +88,7 @@ class ShardMember:
     offset: int
     size: int
     digest: int
+    name: str = ""
 
     def read(self) -> bytes:
         return with_retries(self._read, self.path)

@@ -224,7 +224,7 @@ def test_the_index_holds_what_was_written_in_any_order(scan, written, tar_format
     rng.shuffle(members)
     content = tar_bytes(members, tar_format)
     records, info = scan(content)
-    found = {r.key: (content[r.location[0] : sum(r.location)], r.captions) for r in records}
+    found = {r.key: (content[r.location[0] : sum(r.location[:2])], r.captions) for r in records}
     assert found == {key: (data * times, [text]) for key, (data, times, text) in written.items()}
     assert info.damage is None
 

@@ -232,7 +232,7 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, l
     for row, sample in enumerate(job.samples):
         result = next(results) if row in decoded else sample.problem
         if isinstance(result, str):
-            skipped.append(Skip(sample.key, sample.source, result))
+            skipped.append(Skip.of(sample, result))
             continue
         if result:
             images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
@@ -249,7 +249,7 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, l
 def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
     (result,) = decode_pictures([(sample.picture, None)], spec)
     if isinstance(result, str) or result.image_id != sample.image_id:
-        raise DataError(f"{sample.key} in {sample.source} changed while it was being read. Start again.")
+        raise DataError(f"{sample.name} changed while it was being read. Start again.")
     return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
 
 

@@ -98,7 +98,7 @@ class _Shard:
             return Content(Entry(location=[0, 0], problem=problem), is_image)
         if is_image:
             digest = picture_digest(file, member.offset, member.size, self.fields.probe)
-            location = [member.offset, member.size]
+            location = [member.offset, member.size, f"{self.source}/{posixpath.normpath(member.name)}"]
             content = Content(Entry("", location, digest, problem=size_problem(member.size)), is_image)
         elif member.size > MAX_TEXT_BYTES:
             return sidecars.TOO_LONG
@@ -133,7 +133,9 @@ class _Shard:
         fields, images = self.fields, [suffix for suffix, content in contents.items() if content.is_image]
         others = {suffix: content for suffix, content in contents.items() if suffix not in images}
         packed = next((content.entry for content in others.values() if content.is_packed), None)
-        bad = Entry(key, [0, 0], split=max(content.entry.split for content in contents.values()))
+        given = [packed.key] if packed and packed.key else []  # the name that a Python object had
+        self.info.counts["objects"] += len(given)
+        bad = Entry(key, [0, 0, *given], split=max(content.entry.split for content in contents.values()))
         try:
             named = sidecars.chosen(images, [fields.image]) if fields.image and not packed else images
             if (suffix := sidecars.only(named, "image", self.source)) is None:
@@ -141,7 +143,8 @@ class _Shard:
                 return bad._replace(problem=(packed and packed.problem) or missing)
             self.info.passed_over.update(f".{other} files" for other in images if other != suffix)
             image = contents[suffix].entry
-            bad = bad._replace(location=image.location, digest=image.digest)
+            location = [*image.location[:2], *(given or image.location[2:])]
+            bad = bad._replace(location=location, digest=image.digest)
             entry = sidecars.combined(others, fields, self.source, self.info)
         except AmbiguousData as ambiguity:
             self.ambiguity = self.ambiguity or ambiguity
@@ -150,7 +153,7 @@ class _Shard:
             return bad._replace(problem=f"it could be {meanings}; choose with {', '.join(keys)}")
         return entry._replace(
             key=key,
-            location=image.location,
+            location=location,
             digest=image.digest,
             group=entry.group or group_in_path(f"{key}.{suffix}", fields.group_pattern),
             problem=entry.problem or image.problem,

@@ -68,7 +68,7 @@ def shards_under(folder: str) -> list[str]:
 
 def index_shard(path: str, fields: Fields, indexes: IndexCache) -> Index:
     return indexes.get(
-        ("shard", path, astuple(fields)),
+        ("named shard", path, astuple(fields)),
         lambda _: file_stamp([path]),
         lambda info: scan_shard(path, path, fields, info),
     )

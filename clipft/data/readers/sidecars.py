@@ -137,8 +137,9 @@ def _parse_json(text: str, fields: Fields, where: str) -> Content:
     version, split = value.get(PACKED_FIELD), "".join(texts_in(value.get("split")))
     if version not in (None, PACKED_VERSION):
         return Content(Entry(problem=f"its format, {version}, needs a newer clipft"), is_packed=True)
+    given = str(value.get("name", "")) if version else ""
     if version and "problem" in value:  # of an item that could not be stored
-        return Content(Entry(problem=str(value["problem"]), split=split), is_packed=True)
+        return Content(Entry(given, problem=str(value["problem"]), split=split), is_packed=True)
     named = [suffix for suffix in fields.captions if not suffix.endswith("json")]
     candidates = [named] if named else _caption_candidates(value, fields)
     if len(candidates) > 1:
@@ -150,6 +151,7 @@ def _parse_json(text: str, fields: Fields, where: str) -> Content:
     labels, joined = labels_in(label, fields.multi_label)
     group = _field(value, "group" if version and isinstance(value.get("group"), str) else fields.group)
     entry = Entry(
+        key=given,
         captions=captions,
         labels=labels,
         negatives=texts_in(_field(value, fields.negatives)),

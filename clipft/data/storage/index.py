@@ -34,7 +34,7 @@ _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 class Record(NamedTuple):
     key: str
-    location: Any  # a file's path, or [offset, size] in a shard
+    location: Any  # a file's path, or [offset, size] in a shard, with any name after them
     digest: int  # of the picture; see `picture_digest`
     captions: Sequence[str] = ()
     label: str | None = None

@@ -72,7 +72,8 @@ class IndexedPart(Part):
         if isinstance(location, str):
             picture = ImageFile(location)
         else:
-            picture = ShardMember(os.fspath(self.shard), location[0], location[1], digest)
+            offset, size, *name = location
+            picture = ShardMember(os.fspath(self.shard), offset, size, digest, *name)
         return Sample(key, self.source, picture, tuple(captions), label, problem, extras or {}, digest)
 
     def picture_digests(self) -> np.ndarray:

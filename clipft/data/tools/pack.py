@@ -123,7 +123,7 @@ def _samples(
         for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, options.max_side):
             advance()
             if isinstance(image, str):
-                leave_out(Skip(sample.key, sample.source, image))
+                leave_out(Skip.of(sample, image))
                 continue
             stored = slot.part.sample(slot.row)
             labels = (sample if dataset.labeller.class_names else stored).labels

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
@@ -18,6 +19,7 @@ from clipft.data.readers.cells import Row, group_in_path
 from clipft.data.readers.entries import Entry, count
 from clipft.data.readers.manifest import write_manifest
 from clipft.data.readers.nested import flattened
+from clipft.data.readers.paths import ImageRoot
 from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
 from clipft.data.readers.table import entry_of
 from clipft.data.sample import BadSample
@@ -100,6 +102,8 @@ def _samples(
         path = cell.get("path") if isinstance(cell, dict) else cell
         group = entry.group or group_in_path(path if isinstance(path, str) else "", fields.group_pattern)
         document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION, "split": entry.split, "group": group}
+        file = isinstance(path, str) and path and ImageRoot(data.image_root or os.getcwd()).path(path)
+        document["name"] = os.path.abspath(file) if file else f"{what[:-1]}[{position}]"
         try:
             members = _picture(row, columns.image, data)
             document |= _annotations(entry, data)
