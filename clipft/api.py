@@ -105,15 +105,14 @@ def export(
 
 
 def load(ckpt: Location = "latest", *overrides: Override) -> "Model":
-    """A run, a checkpoint or an exported folder, with `encode_images` and `encode_texts`."""
+    """A run, a checkpoint or an exported folder, which classifies, searches and embeds."""
     with _as_a_guest():
         from clipft.inference.model import Model
         from clipft.inference.open_model import open_model
 
-        with open_model(os.fspath(ckpt), Overrides.parse(_flatten(overrides))).features(
-            is_kept=False
-        ) as store:
-            return Model(store)
+        opened = open_model(os.fspath(ckpt), Overrides.parse(_flatten(overrides)))
+        with opened.features(is_kept=False) as store:
+            return Model(opened, store)
 
 
 def _with_data(

@@ -34,6 +34,7 @@ COMMANDS = {
     "export": "Write a model for other tools.",
     "caption": "Caption images with a CoCa model.",
     "embed": "Write image or text embeddings to a file.",
+    "classify": "Give each picture a label and a confidence.",
     "search": "Find the pictures that are nearest to a text or a picture.",
     "doctor": "Check the environment.",
 }

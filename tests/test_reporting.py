@@ -4,30 +4,17 @@ import os
 import shutil
 import signal
 import time
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from clipft.reporting import console, trackers
+from pages import Page
 from processes import stopped_at
 from support import ON_CPU, TINY, class_folders, cli, losses, summary
 
 HOSTILE = "<script>alert(1)</script> [bold] \x1b[2J"
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(Path(path).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
@@ -81,14 +68,15 @@ def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
     found = json.loads(Path("run/examples.json").read_text())
     assert found["suspects"][0]["picture"]["key"] == "green/really-blue"
     assert found["suspects"][0]["caption"] == "a photo of a green."
-    assert found["classes"] == [{"name": "blue", "pictures": 5, "right": 4, "taken_for": [["deep red", 1]]}]
+    weakest = {"name": "blue", "pictures": 5, "right": 4, "taken_for": {"deep_red": 1}}
+    assert weakest.items() <= summary("run")["by_class"][0].items()
     (miss,) = found["misses"]
-    assert (miss["picture"]["key"], miss["right"], miss["guess"]) == ("blue/really-red", ["blue"], "deep red")
+    assert (miss["picture"]["key"], miss["right"], miss["guess"]) == ("blue/really-red", ["blue"], "deep_red")
 
     page = Page("run/report.html")
     titles = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
     assert titles[:2] == ["blue/really-red", "green/really-blue"]
-    assert "✓ blue✗ deep red" in page.text and "zero-shot top-1" in page.text
+    assert "✓ blue✗ deep_red" in page.text and "accuracy" in page.text
     assert "top-5" not in page.text  # of three classes
 
 

@@ -17,12 +17,16 @@ _TOP = 5
 _RIVAL_SHARE = 0.25  # a softmax shares its probability out among a picture's labels
 
 
+def prompts_for(name: str, templates: list[str]) -> list[str]:
+    return [template.replace("{}", " ".join(name.replace("_", " ").split())) for template in templates]
+
+
 @dataclass(frozen=True)
 class Classifier:
     """Each array has a row for each class. All but the first three fields belong to one set of weights."""
 
     classes: list[str]  # as the data spells them
-    prompts: list[list[str]]
+    templates: list[str]  # of the prompts, with `{}` for the name
     multi_label: bool = False
     scale: float | None = None  # of the cosines, before the softmax
     calibrated_on: int = 0  # held-out pictures
@@ -32,6 +36,10 @@ class Classifier:
     centres: np.ndarray | None = field(default=None, compare=False)
     thresholds: np.ndarray | None = field(default=None, compare=False)
     typical: np.ndarray | None = field(default=None, compare=False)  # the median of that cosine
+
+    @property
+    def prompts(self) -> list[list[str]]:
+        return [prompts_for(name, self.templates) for name in self.classes]
 
     @classmethod
     def read(cls, folder: Path) -> "Classifier | None":
@@ -56,13 +64,12 @@ class Classifier:
         files.write_json(folder / SETTINGS, {"format": FORMAT, **settings})
 
     def for_other_weights(self) -> "Classifier":
-        return Classifier(self.classes, self.prompts, self.multi_label)
+        return Classifier(self.classes, self.templates, self.multi_label)
 
     def among(self, rows: list[int]) -> "Classifier":
         return replace(
             self,
             classes=[self.classes[row] for row in rows],
-            prompts=[self.prompts[row] for row in rows],
             **{name: array[rows] for name, array in self._arrays().items()},
         )
 
@@ -100,7 +107,7 @@ class Classifier:
         if self.centres is None or self.thresholds is None or self.typical is None:
             return True
         typical = self.typical[row]
-        return typical - image @ self.centres[row] <= tolerance * (typical - self.thresholds[row])
+        return bool(typical - image @ self.centres[row] <= tolerance * (typical - self.thresholds[row]))
 
     def _arrays(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

@@ -33,6 +33,8 @@ RECORDS = (
     "report.html",
     "examples.json",
     "ranks.json",
+    "classifier.npz",
+    "classifier.json",
     "fit.json",
     "pictures.npz",
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from clipft.config.convert import walk
@@ -42,3 +43,11 @@ class Call:
 
     def emit(self, value: Any) -> None:
         print(json.dumps(value, indent=2, allow_nan=False), file=self._stdout, flush=True)
+
+    def emit_each(self, values: Iterable[Any]) -> None:
+        """A JSON list that is never in memory whole."""
+        before = "["
+        for value in values:
+            print(before, json.dumps(value, allow_nan=False), sep="\n  ", end="", file=self._stdout)
+            before = ","
+        print("[]" if before == "[" else "\n]", file=self._stdout, flush=True)

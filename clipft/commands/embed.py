@@ -57,7 +57,7 @@ def run(call: Call) -> None:
             raise DataError(f"{texts} holds no text. Name a file with one text on each line.")
         with model.features(is_kept=False) as store:
             count, size = write_embeddings(out, _embedded(store, itertools.chain([first], lines)))
-    console.say(f"Wrote {count:,} embeddings of {size} dimensions to {out}.")
+    console.say(f"Wrote {console.counted(count, 'embedding')} of {size} dimensions to {out}.")
 
 
 def _embedded(store: "FeatureStore", lines: Iterator[tuple[str, str]]) -> Iterator[tuple[list[str], Any]]:

@@ -12,7 +12,8 @@ from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import key
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
-from clipft.reporting.score_table import score_name, score_rows
+from clipft.reporting.classes import say_classes
+from clipft.reporting.score_table import is_shown, score_name, score_rows
 from clipft.reporting.verdict_text import left_out, size_doubts
 
 if TYPE_CHECKING:
@@ -38,12 +39,14 @@ def run(call: Call) -> None:
     columns = {"base": result["base"]} if "base" in result else {}
     columns |= {f"alpha={blend['alpha']:g}": blend for blend in result.get("blends", [])}
     columns["fine-tune" if columns else "score"] = result
-    title = (
-        f"{result['images']:,} images, {result['captions']:,} distinct captions; 95% intervals in brackets"
-    )
+    answers = console.counted(result["captions"], "distinct caption")
+    if "classes" in result:
+        answers = console.counted(result["classes"], "class", "classes")
+    title = f"{console.counted(result['images'], 'image')}, {answers}; 95% intervals in brackets"
     console.table(title, ["", *columns], score_rows(*columns.values()))
+    say_classes(result.get("by_class", ()))
     for name, change in result.get("change", {}).items():
-        if name.endswith("1"):
+        if name.endswith("1") and is_shown(name, result):
             low, high = change["interval"]
             console.say(f"Change in {score_name(name)}: {change['value']:+.3f} [{low:+.2f}, {high:+.2f}]")
     for doubt in size_doubts(result):
@@ -53,7 +56,7 @@ def run(call: Call) -> None:
 def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
     from clipft.inference.open_model import open_model
     from clipft.run.data import open_scored
-    from clipft.run.verdict import picked_from, score_blends
+    from clipft.run.verdict import classes_compared, picked_from, score_blends
 
     model = open_model(arguments.ckpt, overrides, with_base=True, reads_data=True)
     if arguments.alpha and not model.checkpoint:
@@ -68,6 +71,8 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
 
     scores = score_blends(model, validation, [1.0, *([0.0] if with_base else []), *arguments.alpha])
     result = scores[1.0].plain()
+    if by_class := classes_compared(scores[0.0] if with_base else None, scores[1.0]):
+        result["by_class"] = by_class
     if with_base:
         change = scores[1.0].change_from(scores[0.0], picked_from(model, validation))
         result |= {"base": scores[0.0].plain(), "change": change}

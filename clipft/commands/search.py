@@ -26,6 +26,7 @@ class Arguments:
     query: str = key(REQUIRED, "A text, or an image file.")
     top: int = key(5, "How many pictures to list.", at_least=1)
     ckpt: str | None = key(None, CKPT_HELP)
+    out: str | None = key(None, "An `.html` page that shows the pictures.")
 
 
 def run(call: Call) -> None:
@@ -38,24 +39,27 @@ def run(call: Call) -> None:
 
     from clipft.data.datasets import open_images
     from clipft.inference.features import readable
-    from clipft.inference.model import Model
+    from clipft.inference.model import Model, names_a_picture
     from clipft.inference.open_model import open_model
+    from clipft.inference.results import writable, write_search_page
 
+    out = writable(arguments.out, ".html") if arguments.out else None
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the results
         opened = open_model(arguments.ckpt, call.overrides())
     pictures = open_images(os.path.expanduser(arguments.images), opened.config.cache)
-    is_picture = is_image_name(file) or (os.sep in file and os.path.isfile(file))
+    is_picture = names_a_picture(file)
     with opened.features() as store:
-        (query,) = (
-            Model(store).encode_images(file) if is_picture else Model(store).encode_texts(arguments.query)
-        )
+        model = Model(opened, store)
+        (query,) = model.encode_images(file) if is_picture else model.encode_texts(arguments.query)
         scored = (
-            (sample.key, score)
+            {"image": sample.key, "score": score}
             for batch in readable(store.image_batches(pictures))
             for sample, score in zip(batch.samples, (batch.embeddings @ query).tolist(), strict=True)
         )
-        found = heapq.nlargest(arguments.top, scored, key=lambda pair: pair[1])
+        found = heapq.nlargest(arguments.top, scored, key=lambda each: each["score"])
+    if out:
+        write_search_page(out, file if is_picture else arguments.query, is_picture, found)
     if call.json:
-        call.emit([{"image": path, "score": score} for path, score in found])
+        call.emit(found)
     else:
-        console.say("\n".join(f"{score:6.3f}  {path}" for path, score in found))
+        console.say("\n".join(f"{each['score']:6.3f}  {each['image']}" for each in found))

@@ -1,6 +1,6 @@
 """A data set's embeddings, and the three tasks that they are scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch.nn.functional as F
@@ -23,6 +23,14 @@ class EmbeddedSet:
     classes: list[str]
     prompts: Tensor  # [classes, templates, width]
     labelled: np.ndarray  # (picture, class) rows
+    class_rows: dict[str, int] = field(default_factory=dict)  # by `class_of` each name
+
+    def labels(self) -> list[list[int]]:
+        """Each picture's classes."""
+        labels: list[list[int]] = [[] for _ in self.images]
+        for picture, row in dict.fromkeys(map(tuple, self.labelled.tolist())):
+            labels[picture].append(row)
+        return labels
 
     @property
     def labelled_pictures(self) -> np.ndarray:

@@ -1,20 +1,26 @@
 """Embed a validation set, and rank it on the three tasks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from clipft.checkpoint.classifier import Classifier, prompts_for
+from clipft.config.convert import replaced
 from clipft.config.schema import Config, DataConfig
 from clipft.data.batch import Skip
 from clipft.data.holdout import Validation
 from clipft.data.order.dataset import Dataset
+from clipft.data.readers.labels import class_of
 from clipft.data.skips import check_skipped
 from clipft.errors import DataError, DivergedError
+from clipft.inference.classifying import calibrated, templates_of
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.features import FeatureStore
-from clipft.inference.review import review
+from clipft.inference.review import by_class, review
 from clipft.inference.scores import CUTS, Outcomes, Scores, Task, rank
 from clipft.models.precision import cuda_arithmetic
 from clipft.util.hashing import digest_of
@@ -26,12 +32,17 @@ class Evaluator:
     store: FeatureStore
     validation: Validation  # a picture that it has no cluster for stands alone
     on_skips: Callable[[list[Skip]], None] = lambda skipped: None
+    classes: Classifier | None = None  # of the training data
 
     def score(self, dataset: Dataset, general: Dataset | None = None) -> Scores:
-        scores = self._rank(self.embed(dataset))
+        embedded = self.embed(dataset)
+        scores = self._rank(embedded)
         scores.shared_pictures = self.validation.shared_pictures
+        scores.classifier = self.classes and self._calibrated(self.classes.for_other_weights(), embedded)
+        if embedded.classes and (earlier := Classifier.read(Path(self.config.model.pretrained or "none"))):
+            scores.review["among_earlier"] = by_class(embedded, earlier)
         if general:  # `data.template` describes the user's own data
-            scores.general = self._rank(self.embed(general, DataConfig().template))
+            scores.general = self._rank(replace(self, classes=None).embed(general, DataConfig().template))
         return scores
 
     def embed(self, dataset: Dataset, template: str | None = None) -> EmbeddedSet:
@@ -54,8 +65,9 @@ class Evaluator:
         labels = [
             (row, label) for row, sample in zip(pictures, samples, strict=True) for label in sample.labels
         ]
-        templates = _templates(self.config.eval.templates) or [template or self.config.data.template]
-        classes, numbers, prompts = self._classes(sorted({label for _, label in labels}), templates)
+        config = replaced(self.config, {"data.template": template}) if template else self.config
+        names = self._names({label for _, label in labels})
+        classes, numbers, prompts = self._classes(names, templates_of(config, self.classes))
         if not all(np.isfinite(each).all() for each in (images, texts, prompts)):
             with self.store.group.together():  # every rank has all the embeddings
                 raise DivergedError("The model's embeddings are not finite, so it has no score.")
@@ -71,8 +83,27 @@ class Evaluator:
             pairs=np.array([(row, text) for (row, _), text in zip(captions, text_rows, strict=True)]),
             classes=classes,
             prompts=torch.from_numpy(prompts).to(self.store.device),
-            labelled=np.array([(row, numbers[label]) for row, label in labels]),
+            labelled=np.array([(row, numbers[class_of(label)]) for row, label in labels]),
+            class_rows=numbers,
         )
+
+    def _names(self, labels: set[str]) -> list[str]:
+        """The model chooses among all that it has learnt, unless the data is about other classes."""
+        names = {class_of(label): label for label in sorted(labels)}
+        trained = {class_of(name): name for name in (self.classes.classes if self.classes else ())}
+        is_same_subject = 2 * len(names.keys() & trained.keys()) >= min(len(names), len(trained))
+        return sorted((names | trained if names and is_same_subject else names).values())
+
+    def _calibrated(self, plain: Classifier, embedded: EmbeddedSet) -> Classifier:
+        if None in (rows := [embedded.class_rows.get(class_of(name)) for name in plain.classes]):
+            return plain
+        own = defaultdict(list)
+        for number, row in enumerate(rows):
+            own[row].append(number)
+        labels = [[number for row in each for number in own[row]] for each in embedded.labels()]
+        embeddings = embedded.tasks()["zero_shot"].candidates.cpu().numpy()[np.array(rows)]
+        plain = replace(plain, templates=templates_of(self.config, plain), embeddings=embeddings)
+        return calibrated(plain, embedded.images.cpu().numpy(), labels, embedded.clusters)
 
     def _classes(
         self, labels: list[str], templates: list[str]
@@ -81,11 +112,11 @@ class Evaluator:
         if not labels:
             return [], {}, np.zeros((0, 0, 0), np.float32)
         embeddings, places = self.store.texts(
-            [text.replace("{}", label) for label in labels for text in templates]
+            [text for label in labels for text in prompts_for(label, templates)]
         )
         own_rows = np.reshape(places, (len(labels), len(templates)))
         rows, firsts, numbers = np.unique(own_rows, axis=0, return_index=True, return_inverse=True)
-        by_label = dict(zip(labels, numbers.ravel().tolist(), strict=True))
+        by_label = dict(zip(map(class_of, labels), numbers.ravel().tolist(), strict=True))
         return [labels[first] for first in firsts], by_label, embeddings[rows]
 
     def _rank(self, embedded: EmbeddedSet) -> Scores:
@@ -107,15 +138,3 @@ class Evaluator:
         own = range(count * group.rank // group.world, count * (group.rank + 1) // group.world)
         ranks, by_chance = map(np.concatenate, zip(*group.gather(rank(task, cuts, own)), strict=True))
         return Outcomes(ranks, by_chance, task.clusters, task.balancing_weights)
-
-
-def _templates(entries: Sequence[str]) -> list[str]:
-    templates = []
-    for entry in entries:
-        if entry == "imagenet":
-            from open_clip import OPENAI_IMAGENET_TEMPLATES
-
-            templates += [template("{}") for template in OPENAI_IMAGENET_TEMPLATES]
-        else:
-            templates.append(entry)
-    return templates

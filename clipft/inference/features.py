@@ -50,6 +50,7 @@ class FeatureStore:
     group: Group = field(default_factory=Group)
     is_sharded: bool = False
     between_batches: Callable[[], None] = lambda: None  # may raise, on every rank together, to abandon it
+    logit_scale: float = 100.0  # the model's own, which is CLIP's for most
 
     def kept_in(self, cache: FeatureCache) -> "FeatureStore":
         """For weights that no longer change: a picture is then embedded once, by whichever command."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from clipft.checkpoint.classifier import Classifier
 from clipft.checkpoint.format import Checkpoint
 from clipft.checkpoint.locate import Origin, best_checkpoint, find
 from clipft.checkpoint.resolve import inference_config, new_config
@@ -16,6 +17,7 @@ from clipft.config.schema import Config
 from clipft.data.loading.loader import Loader
 from clipft.errors import ConfigError
 from clipft.inference import exports
+from clipft.inference.classifying import classes_of_run
 from clipft.inference.features import FeatureStore, embedding_with
 from clipft.memory.inference import plan_inference
 from clipft.models import build
@@ -40,7 +42,7 @@ class OpenModel:
     @cached_property
     def stored(self) -> StoredModel:
         if self.export and exports.is_onnx(self.export):
-            raise ConfigError(f"{self.export} is an ONNX model, which can only embed. Name its run.")
+            raise ConfigError(f"{self.export} is an ONNX model, which holds no torch weights. Name its run.")
         stored = build.stored_model(self.config, self.checkpoint)
         return exports.with_adapter(stored, self.export) if self.export else stored
 
@@ -49,6 +51,22 @@ class OpenModel:
         with explaining_out_of_memory("while the model was loading"):
             chosen = Precision() if precision.dtype == "auto" else choose_precision(precision, device)
             return self.stored.encoder(device, chosen, alpha)
+
+    def classifier(self, alpha: float = 1.0) -> Classifier | None:
+        """Its calibration holds for one set of weights. A blend or another step gets only the names."""
+        run, model, folder = self.run, self.config.model, self.export
+        if not self.checkpoint:
+            folder = None if model.is_resized else folder or Path(model.pretrained or "none")
+        elif run and self.checkpoint.state.step == run.summary.get("model_step"):
+            folder = run.path / "model"
+        if folder and (own := Classifier.read(folder)):
+            return own if alpha == 1 else own.for_other_weights()
+        if run and (other := Classifier.read(run.path / "model") or Classifier.read(run.path)):
+            return other.for_other_weights()
+        if not (run or self.checkpoint) or (run and "classes" in run.summary):
+            return None
+        checkpoint = self.checkpoint or (next(reversed(run.checkpoints().values()), None) if run else None)
+        return classes_of_run(Origin(run, checkpoint), self.config)
 
     @contextlib.contextmanager
     def features(self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True) -> Iterator[FeatureStore]:
@@ -60,7 +78,8 @@ class OpenModel:
             source, device = self.stored.source, choose_device(self.config.device)
             size, workers, prefetch = plan_inference(self.config, source, device, scored)
             encoder, loader = self.encoder(alpha), Loader(source.preprocessing, workers, prefetch)
-            store = FeatureStore(embedding_with(encoder), loader, size, device)
+            scale = encoder.logit_scale.exp().item()
+            store = FeatureStore(embedding_with(encoder), loader, size, device, logit_scale=scale)
             identity = build.image_identity(source, encoder) if is_kept else ""
         with store.loader, contextlib.ExitStack() as stack:
             if is_kept and self.config.cache.features:

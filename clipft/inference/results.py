@@ -1,7 +1,13 @@
 """Results as people see them: pictures in a page or a notebook, and cells in a spreadsheet."""
 
 import base64
+import csv
+import heapq
 import io
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -9,9 +15,110 @@ from PIL import Image
 from clipft.data.images import as_viewed, opened
 from clipft.data.objects import picture_of
 from clipft.data.sample import BadSample
+from clipft.errors import ConfigError
+from clipft.reporting.console import counted
+from clipft.reporting.pages import render
+from clipft.util import files
 
+NO_LABEL = "none of these"
+IN_A_NOTEBOOK, _ON_A_PAGE = 48, 600  # pictures
 _THUMBNAIL = (384, 384)
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_COLUMNS = ("image", "label", "confidence")
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_OWN_FILE = re.compile(rb'^image,label,confidence\r\n|<div class="clipft-results">')
+
+Record = dict[str, Any]
+
+
+class Results(list[Record]):
+    """What `--json` prints. A notebook shows the first of them as pictures."""
+
+    def __init__(self, records: Iterable[Record] = (), pictures: Sequence[Any] = ()) -> None:
+        super().__init__(records)
+        self._pictures = list(zip(self, pictures, strict=False))  # those that were given as objects
+
+    def _repr_html_(self) -> str:
+        objects = {id(record): picture for record, picture in self._pictures}
+        cards = [_card(record, objects.get(id(record))) for record in self[:IN_A_NOTEBOOK]]
+        note = f"The first {len(cards)} of {len(self):,}." if len(self) > len(cards) else ""
+        return render("results.html", groups=[("", note, cards)])
+
+
+def writable(name: str, *suffixes: str) -> Path:
+    """Earlier results are replaced, but no other file."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"out={name} must end in {' or '.join(suffixes)}.")
+    with files.writing(path):
+        if path.exists():
+            with path.open("rb") as file:
+                if (start := file.read(2**16)) and not _OWN_FILE.search(start):
+                    raise ConfigError(f"{path} exists, and holds no results of clipft. Name another out=.")
+    return path
+
+
+def into_csv(records: Iterable[Record], path: Path) -> Iterator[Record]:
+    """Passes each record on as it writes it. A picture has a row for each of its labels."""
+    with (
+        files.replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(_COLUMNS)
+        for record in records:
+            for given in _given(record) or [{"label": "", "confidence": 0}]:
+                writer.writerow(
+                    [as_text(record["image"]), as_text(given["label"]), f"{given['confidence']:.4f}"]
+                )
+            yield record
+
+
+def into_page(records: Iterable[Record], path: Path, classes: int) -> Iterator[Record]:
+    """Passes the records on, and then writes the least certain pictures of each label."""
+    counts, room = Counter[str](), max(1, _ON_A_PAGE // (classes + 1))
+    kept: dict[str, list[tuple[float, int, Record]]] = defaultdict(list)
+    for number, record in enumerate(records):
+        counts[label := record["label"] or ""] += 1
+        heapq.heappush(kept[label], (-record["confidence"], -number, record))
+        if number >= _ON_A_PAGE:
+            for heap in kept.values() if number == _ON_A_PAGE else [kept[label]]:
+                while len(heap) > room:
+                    heapq.heappop(heap)
+        yield record
+    groups = []
+    for label, heap in sorted(kept.items()):
+        shown = (
+            f"the {len(heap):,} least certain are shown"
+            if len(heap) < counts[label]
+            else "least certain first"
+        )
+        note = f"{counted(counts[label], 'picture')}, {shown}."
+        groups.append((label or NO_LABEL, note, [_card(each[2]) for each in sorted(heap, reverse=True)]))
+    _write_page(path, f"Labels of {counted(counts.total(), 'picture')}", groups)
+
+
+def write_search_page(path: Path, query: str, is_picture: bool, found: Sequence[Record]) -> None:
+    asked: list[object] = [("Query", "", [(thumbnail(query), query, [])])] if is_picture else []
+    nearest = ("Nearest pictures", "The numbers are cosines.", list(map(_card, found)))
+    _write_page(path, f"Search: {query}", [*asked, nearest])
+
+
+def _write_page(path: Path, title: str, groups: Sequence[object]) -> None:
+    with files.replacing(path) as temporary:
+        temporary.write_text(render("results_page.html", title=title, groups=groups), "utf-8")
+
+
+def _given(record: Record) -> list[Record]:
+    return record["top"][: len(record["labels"]) if "labels" in record else int(record["label"] is not None)]
+
+
+def _card(record: Record, picture: Any = None) -> tuple[str | None, str, list[str]]:
+    if "score" in record:
+        lines = [f"{record['score']:.3f}"]
+    else:
+        lines = [f"{each['label']} {each['confidence']:.0%}" for each in _given(record)]
+        lines = lines or [f"{NO_LABEL}; nearest is {record['top'][0]['label']}"]
+    return thumbnail(record["image"] if picture is None else picture), record["image"] or "", lines
 
 
 def thumbnail(picture: Any) -> str | None:
@@ -34,4 +141,4 @@ def _jpeg(image: Image.Image) -> str:
 
 def as_text(cell: str) -> str:
     """A spreadsheet would run a cell that begins like a formula. An apostrophe keeps it text."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if _FORMULA.match(cell) else cell

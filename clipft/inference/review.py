@@ -1,5 +1,6 @@
 """What a model gets wrong on the validation data, for the report."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from clipft.checkpoint.classifier import Classifier
+from clipft.data.readers.labels import class_of
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.scores import BLOCK_SCORES, Outcomes, Task
 
-_QUERIES, _RETRIEVED, _WEAKEST, _CONFUSIONS, _MISSES = 6, 5, 12, 3, 60
+_QUERIES, _RETRIEVED, _ANSWERS, _MISSES = 6, 5, 3, 60
 
 
 def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
@@ -28,13 +31,13 @@ def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str,
         {
             "picture": _picture(embedded, pictures[query]),
             "guess": answers[guesses[query]],
-            "right": [answers[answer] for answer in right[query][:_CONFUSIONS]],
+            "right": [answers[answer] for answer in right[query][:_ANSWERS]],
         }
         for query in sorted(missed, key=lambda query: -ranks[query])[:_MISSES]
     ]
     return {
-        "retrievals": _retrievals(embedded),
-        "classes": _weakest_classes(embedded.classes, right, guesses) if embedded.classes else [],
+        "retrievals": _retrievals(embedded) if len(embedded.captions) > len(embedded.classes) else [],
+        "classes": by_class(embedded) if embedded.classes else [],
         "misses": misses,
         "missed": len(missed),
     }
@@ -50,23 +53,43 @@ def _best_wrong_answers(task: Task, queries: list[int], right: Mapping[int, list
     return found
 
 
-def _weakest_classes(
-    names: list[str], right: Mapping[int, list[int]], guesses: Mapping[int, int]
-) -> list[dict[str, Any]]:
-    sizes = Counter(label for labels in right.values() for label in labels)
-    confusions: dict[int, Counter[str]] = defaultdict(Counter)
-    for query, guess in guesses.items():
-        for label in right[query]:
-            confusions[label][names[guess]] += 1
-    weakest = sorted(confusions, key=lambda label: (-confusions[label].total() / sizes[label], -sizes[label]))
+def by_class(embedded: EmbeddedSet, among: Classifier | None = None) -> list[dict[str, Any]]:
+    """A picture is given as many answers as it has labels. With `among`, only that model's classes.
+
+    `hits` has a 1 for each picture of the class that was given it, and `given` counts all that were.
+    """
+    names, labels = embedded.classes, embedded.labels()
+    candidates = embedded.tasks()["zero_shot"].candidates.clone()
+    ruled_out = np.full(len(names), bool(among))
+    for number, name in enumerate(among.classes if among else ()):
+        if (row := embedded.class_rows.get(class_of(name))) is not None:
+            ruled_out[row] = False
+            if among and among.embeddings is not None:  # its prompts may have been other ones
+                candidates[row] = torch.from_numpy(among.embeddings[number])
+    hits: list[list[int]] = [[] for _ in names]
+    given, taken_for = Counter[int](), [Counter[str]() for _ in names]
+    size = max(1, BLOCK_SCORES // len(names))
+    for start in range(0, len(labels), size):
+        block = (embedded.images[start : start + size] @ candidates.T).cpu().numpy()
+        block[:, ruled_out] = -np.inf
+        for scores, right in zip(block, labels[start:], strict=False):
+            scores[right] = np.nextafter(scores[right], np.float32(-np.inf))  # a tie loses
+            answers = [row for row in np.argsort(-scores)[: len(right)].tolist() if not ruled_out[row]]
+            given.update(answers)
+            wrong = (names[row] for row in answers if row not in right)
+            for row in right:
+                hits[row].append(int(row in answers))
+                if row not in answers:
+                    taken_for[row].update(itertools.islice(wrong, 1))
     return [
         {
-            "name": names[label],
-            "pictures": sizes[label],
-            "right": sizes[label] - confusions[label].total(),
-            "taken_for": confusions[label].most_common(_CONFUSIONS),
+            "name": name,
+            "is_known": not ruled_out[row],
+            "hits": hits[row],
+            "given": given[row],
+            "taken_for": dict(taken_for[row].most_common()),
         }
-        for label in weakest[:_WEAKEST]
+        for row, name in enumerate(names)
     ]
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clipft.checkpoint.classifier import Classifier
+
 BLOCK_SCORES = 2**23
 WAYS = ("image_to_text", "text_to_image")
 CUTS = {**dict.fromkeys(WAYS, (1, 5, 10)), "zero_shot": (1, 5)}
@@ -81,6 +83,7 @@ class Scores:
     by_size: dict[int, "Scores"] = field(default_factory=dict)
     general: "Scores | None" = None
     review: dict[str, Any] = field(default_factory=dict)
+    classifier: Classifier | None = None  # calibrated on these pictures
 
     def plain(self) -> dict[str, Any]:
         named, ranks = dict(self._hits()), {way: self.outcomes[way].ranks for way in WAYS}

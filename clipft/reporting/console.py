@@ -32,6 +32,10 @@ def escape(text: object) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Drops what is said and warned of, for work that will be repeated aloud."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clipft.reporting.classes import class_table, confusion_matrix
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
 from clipft.reporting.pages import render
 from clipft.reporting.score_table import score_name, score_rows
@@ -63,6 +64,8 @@ def write_report(
         verdict=verdict,
         scored=scored,
         scores=scored and score_rows(*(summary[when] for when in scored)),
+        classes=class_table(summary.get("by_class", ())),
+        matrix=confusion_matrix(summary.get("by_class", ())),
         examples=examples,
         retrievals=retrievals,
         sections=sections,

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _NAMES = {
-    "zero_shot_top1": "zero-shot top-1",
-    "balanced_top1": "balanced top-1",
-    "zero_shot_top5": "zero-shot top-5",
+    "zero_shot_top1": "accuracy",
+    "balanced_top1": "balanced accuracy",
+    "zero_shot_top5": "top-5 accuracy",
     **{
         f"{way}_{score}": f"{way.replace('_', ' ')} {name}"
         for way in ("image_to_text", "text_to_image")
@@ -17,7 +17,7 @@ _NAMES = {
     "mean_recall": "mean recall",
 }
 _CANDIDATES = {"zero_shot": "classes", "image_to_text": "captions", "text_to_image": "images"}
-_HEADLINES = ("zero_shot_top1", "image_to_text_r1", "text_to_image_r1")
+_HEADLINES = ("zero_shot_top1", "balanced_top1", "image_to_text_r1", "text_to_image_r1")
 
 
 def score_rows(*columns: Mapping[str, Any]) -> list[list[str]]:
@@ -32,7 +32,7 @@ def score_rows(*columns: Mapping[str, Any]) -> list[list[str]]:
 
 
 def headline(scores: Mapping[str, Any]) -> str:
-    return ", ".join(f"{_NAMES[name]} {scores[name]:.3f}" for name in _HEADLINES if name in scores)
+    return ", ".join(f"{_NAMES[name]} {scores[name]:.3f}" for name in _HEADLINES if is_shown(name, scores))
 
 
 def score_name(name: str) -> str:
@@ -41,8 +41,14 @@ def score_name(name: str) -> str:
 
 def _rows(prefix: str, names: tuple[str, ...], columns: tuple[Mapping[str, Any], ...]) -> Iterator[list[str]]:
     for name in names:
-        if any(name in column and not _is_certain(name, column) for column in columns):
+        if any(is_shown(name, column) for column in columns):
             yield [prefix + _NAMES[name], *(_cell(name, column) for column in columns)]
+
+
+def is_shown(name: str, scores: Mapping[str, Any]) -> bool:
+    """Where the only captions are the classes' prompts, retrieval says nothing that accuracy does not."""
+    is_classifier = scores.get("captions", math.inf) <= scores.get("classes", 0)
+    return name in scores and not _is_certain(name, scores) and ("top" in name or not is_classifier)
 
 
 def _is_certain(name: str, scores: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from clipft.config.schema import Config
+from clipft.reporting.console import counted
 from clipft.reporting.score_table import score_name
 
 _FEW = 100  # pictures or groups. With fewer, an accuracy's interval is about ten points wide on each side
@@ -36,7 +37,8 @@ def left_out(shared: int, scored: int) -> str:
     if not scored:
         return f"None of the {shared:,} validation pictures can be scored, because {reason}."
     return (
-        f"The scores leave out {shared:,} of the {shared + scored:,} validation pictures, because {reason}."
+        f"The scores leave out {shared:,} of the {shared + scored:,} validation pictures, because {reason}. "
+        "`clipft audit` names them."
     )
 
 
@@ -65,17 +67,18 @@ def _grounds(summary: Summary) -> Iterator[str]:
     if low > 0 or high < 0:
         yield "The change may come only from giving the common answers more or less often."
         if "balanced_top1" in before:
-            yield f"Balanced top-1 went from {before['balanced_top1']:.3f} to {after['balanced_top1']:.3f}."
+            was, now = before["balanced_top1"], after["balanced_top1"]
+            yield f"Balanced accuracy went from {was:.3f} to {now:.3f}."
     yield from size_doubts(after)
 
 
 def size_doubts(scores: Summary) -> Iterator[str]:
     pictures, groups = scores["images"], scores.get("groups", scores["images"])
     if groups < _FEW:
-        size = f"{pictures} pictures" if pictures > 1 else "1 picture"
+        size = counted(pictures, "picture")
         apart = f", of which only {groups} are independent," if groups < pictures else ""
         yield f"A validation set of {size}{apart} is too small to tell."
-    if min(scores["captions"], scores.get("classes", 2)) == 1:
+    if scores.get("classes", scores["captions"]) == 1:
         yield "There is only one possible answer, so any model scores 1.000."
 
 

@@ -25,7 +25,7 @@ def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, i
         write_json(path, read_json(path) | {"before": retrievals})
     else:
         _add_thumbnails(pictures + [miss["picture"] for miss in review["misses"]], dataset)
-        mistakes = {name: review[name] for name in ("classes", "misses", "missed")}
+        mistakes = {name: review[name] for name in ("misses", "missed")}
         write_json(path, read_json(path) | {"after": retrievals} | mistakes)
 
 

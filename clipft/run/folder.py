@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.bucket import Bucket, is_bucket
+from clipft.checkpoint.classifier import ARRAYS, SETTINGS
 from clipft.checkpoint.format import OPTIMIZER, Checkpoint
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.mirror import Mirror
@@ -120,7 +121,7 @@ def _bring_along(checkpoint: Path, earlier: RunFolder | None, run: RunFolder, st
     if (best := earlier.header.get("best_step")) in earlier.checkpoints() and best <= step:
         _link_folder(earlier.checkpoint_path(best), run.checkpoint_path(best))
         run.note(best_step=best)
-    for name in (EXAMPLES, RANKS, PICTURES):
+    for name in (EXAMPLES, RANKS, PICTURES, ARRAYS, SETTINGS):
         if (earlier.path / name).exists():
             _link_or_copy(earlier.path / name, run.path / name)
 

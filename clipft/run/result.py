@@ -3,22 +3,28 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from clipft.checkpoint.run_folder import SUMMARY
+from clipft.checkpoint.classifier import Classifier
+from clipft.checkpoint.run_folder import OWN_WEIGHTS, SUMMARY
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
+from clipft.data.readers.labels import class_of
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
+from clipft.inference.classifying import training_classes
 from clipft.inference.open_model import OpenModel
 from clipft.inference.scores import verdict_of
 from clipft.memory.workload import Limits
 from clipft.reporting import console
+from clipft.reporting.classes import changes_since_earlier, say_classes
+from clipft.reporting.journal import SKIPPED, read_lines
 from clipft.reporting.report import Section, write_report
 from clipft.reporting.score_table import score_rows
 from clipft.reporting.verdict_text import advice_on_training, command, verdict_lines
 from clipft.run.launch import Launch
-from clipft.run.verdict import keep_scores, kept_scores, score_blends
+from clipft.run.verdict import classes_compared, keep_scores, kept_scores, score_blends
 from clipft.training.stops import OutOfTime
 from clipft.util import files
 
@@ -71,16 +77,26 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
     folder, model_step = launch.folder, None
     scores = {line["step"]: line["eval"] for line in result.state.evaluations}
     comparison = {"verdict": None, "change": None, "before": scores.get(0), "after": None}
+    classifier = None
     if not result.error:
         model_step = _model_step(launch, result)
         model = OpenModel(launch.config, folder.checkpoints()[model_step])
         with files.replacing(folder.path / "model") as target:
             model.stored.source.write_model(target, model.stored.table.with_aliases(model.stored.weights()))
+        classifier = training_classes(launch.config, result.data.train, result.data.val)
         if result.data.val and result.metric:
-            comparison = _compare(launch, result, model, result.metric)
+            comparison, calibrated = _compare(launch, result, model, classifier)
+            classifier = calibrated or classifier
+        if classifier:
+            classifier.write(folder.path / "model")
+        comparison["classes"] = classifier and classifier.classes
     summary = {"status": result.status, **comparison, "model_step": model_step, **_facts(launch, result)}
     summary |= remarks.summary
     verdict = verdict_lines(launch.config, summary, remarks.advise)
+    if classifier and (launch.config.model.pretrained or "").endswith(OWN_WEIGHTS):
+        earlier, now = _earlier_classes(launch), set(map(class_of, classifier.classes))
+        dropped = [name for name in earlier if class_of(name) not in now]
+        verdict += changes_since_earlier(summary.get("by_class", ()), dropped)
     try:
         files.write_json(folder.path / SUMMARY, summary)
         write_report(folder.path, summary, verdict, result.data.reading, remarks.sections)
@@ -90,13 +106,18 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
         console.warn(str(error).splitlines()[0])  # the run's own failure matters more
     if summary["skipped"]:
         console.warn(
-            f"{summary['skipped']:,} samples were left out; {folder.path / 'skipped.jsonl'} names them."
+            f"Left out {console.counted(summary['skipped'], 'sample')}: see {folder.path / SKIPPED}."
         )
     if result.error:
         _say_how_to_go_on(launch, result.error)
     else:
         _announce(launch, summary, [*remarks.lines], verdict)
     return summary
+
+
+def _earlier_classes(launch: Launch) -> list[str]:
+    earlier = Classifier.read(Path(launch.config.model.pretrained or ""))
+    return earlier.classes if earlier else []
 
 
 def _model_step(launch: Launch, result: Result) -> int:
@@ -112,27 +133,34 @@ def _model_step(launch: Launch, result: Result) -> int:
     return last
 
 
-def _compare(launch: Launch, result: Result, model: OpenModel, metric: str) -> dict[str, Any]:
-    assert model.checkpoint and result.data.val
+def _compare(
+    launch: Launch, result: Result, model: OpenModel, classes: Classifier | None
+) -> tuple[dict[str, Any], Classifier | None]:
+    """With the classifier that was calibrated on the way."""
+    assert model.checkpoint and result.data.val and result.metric
     folder, step = launch.folder.path, model.checkpoint.state.step
     logged = {line["step"]: line["eval"] for line in result.state.evaluations}
     base, tuned = kept_scores(folder, 0), kept_scores(folder, step)
-    if base and tuned and base.pictures_digest == tuned.pictures_digest and logged.keys() >= {0, step}:
+    is_kept = base and tuned and base.pictures_digest == tuned.pictures_digest and logged.keys() >= {0, step}
+    if base and tuned and is_kept and (tuned.classifier or not classes):
         before, after = logged[0], logged[step]
     else:  # the run came from a lone checkpoint or an earlier release, or its validation data has changed
-        base, tuned = score_blends(model, result.data.validation, (0.0, 1.0)).values()
+        base, tuned = score_blends(model, result.data.validation, (0.0, 1.0), classes).values()
         before, after = base.plain(), tuned.plain()
         keep_scores(folder, 0, base, result.data.val)
         keep_scores(folder, step, tuned, result.data.val)
     picked_from = max(1, len(logged.keys() - {0}))
-    change = tuned.change_from(base, picked_from)[metric]
-    return {
+    change = tuned.change_from(base, picked_from)[result.metric]
+    comparison = {
         "verdict": verdict_of(change),
         "change": change,
         "picked_from": picked_from,
         "before": before,
         "after": after,
     }
+    if by_class := classes_compared(base, tuned):
+        comparison["by_class"] = by_class
+    return comparison, tuned.classifier
 
 
 def _facts(launch: Launch, result: Result) -> dict[str, Any]:
@@ -145,7 +173,7 @@ def _facts(launch: Launch, result: Result) -> dict[str, Any]:
         "best_step": launch.folder.header.get("best_step") or None,
         "shared_pictures": result.data.validation.shared_pictures,
         "samples": state.seen - state.skipped,
-        "skipped": state.skipped,
+        "skipped": sum(line.get("key") != "*" for line in read_lines(launch.folder.path / SKIPPED)),
         "seconds": state.seconds,
         "host_peak_bytes": watchdog.peak,
         "device_peak_bytes": watchdog.device_peak,
@@ -171,7 +199,11 @@ def _say_how_to_go_on(launch: Launch, error: ClipftError) -> None:
 def _announce(launch: Launch, summary: dict[str, Any], lines: list[str], verdict: list[str]) -> None:
     if summary["after"]:
         console.table("Scores", ["", "before", "after"], score_rows(summary["before"], summary["after"]))
+    say_classes(summary.get("by_class", ()))
     if summary["status"] == "stopped_early":
         lines.insert(0, f"Stopped early, after {launch.config.eval.patience} evaluations without a new best.")
     places = f"Model: {launch.folder.path / 'model'}", f"Report: {launch.folder.path / 'report.html'}"
-    console.say("\n".join([*lines, *places, "", *verdict]))
+    name, *wanted = ("classify", "out=labels.csv") if summary["classes"] else ("search", "query=TEXT")
+    use = command(launch.config, name, f"ckpt={launch.folder.path}", "images=FOLDER", *wanted)
+    following = [] if summary["verdict"] == "worse" else [f"Use it with: {use}"]
+    console.say("\n".join([*lines, *places, *following, "", *verdict]))

@@ -1,6 +1,7 @@
 """The `Trainer`: the parts of a run, in the order that they are built."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from clipft.data.batch import Position
 from clipft.data.datasets import Datasets
 from clipft.data.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError
+from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator
 from clipft.inference.features import FeatureStore, embedding_with
 from clipft.inference.scores import Scores
@@ -76,6 +78,7 @@ class Trainer:
             MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
         )
         self.suspects = Suspects()
+        self.classes = training_classes(config, data.train, data.val) if data.val else None
         self.stateful = parts.restored(
             config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
         )
@@ -148,7 +151,7 @@ class Trainer:
                 is_sharded,
                 between_batches=check,
             )
-            yield Evaluator(self.config, store, self.data.validation)
+            yield Evaluator(self.config, store, self.data.validation, classes=self.classes)
 
     def _run_loop(
         self,
@@ -160,8 +163,16 @@ class Trainer:
         optim, state, step = self.config.optim, self.state, self.step
         schedule = Schedule(optim.lr or 0.0, state.warmup_steps, optim.schedule)
         health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.chunker.filler, state.total_steps)
+        uncached = (self.data.train.size or 0) if self.encoder.is_cached else 0
+        caching_steps = math.ceil(uncached / self.config.train.batch_size)
         log = StepLog(
-            self.config.log, state, journal, health, self.suspects, self.launch.watchdog.recent_peak
+            self.config.log,
+            state,
+            journal,
+            health,
+            self.suspects,
+            self.launch.watchdog.recent_peak,
+            caching_steps,
         )
         with self._batches(journal) as batches, explaining_out_of_memory("between two steps"):
             Loop(state, batches, schedule, step, checkpoints, validator, stops, health, log).run()

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from clipft.checkpoint.classifier import Classifier
 from clipft.data.batch import Skip
 from clipft.data.datasets import open_general
 from clipft.data.holdout import Validation
@@ -14,10 +16,12 @@ from clipft.inference.open_model import OpenModel
 from clipft.inference.scores import Outcomes, Scores
 from clipft.memory.measure import scored_samples
 from clipft.reporting import console
+from clipft.reporting.classes import compared
 from clipft.reporting.journal import logged_evaluations
 from clipft.run.examples import write_review
 from clipft.run.folder import RANKS
 from clipft.util.files import read_json, write_json
+from clipft.util.hashing import digest_of
 
 FORMAT = 2
 _NAMED_SKIPS = 5
@@ -29,6 +33,12 @@ def keep_scores(folder: Path, step: int, scores: Scores, val: Dataset) -> None:
     outcomes = {task: [column.tolist() for column in each] for task, each in scores.outcomes.items()}
     stored = read_json(folder / RANKS)
     kept = {"step": step, "pictures": scores.pictures_digest, "outcomes": outcomes}
+    kept["review"] = {
+        name: scores.review[name] for name in ("classes", "among_earlier") if name in scores.review
+    }
+    if scores.classifier:
+        scores.classifier.write(folder)
+        kept["classifier"] = _digest(scores.classifier)
     write_json(
         folder / RANKS, {"format": FORMAT, "base": stored.get("base"), "best" if step else "base": kept}
     )
@@ -36,27 +46,46 @@ def keep_scores(folder: Path, step: int, scores: Scores, val: Dataset) -> None:
 
 def kept_scores(folder: Path, step: int) -> Scores | None:
     kept = read_json(folder / RANKS).get("best" if step else "base")
-    if not kept or kept["step"] != step:
+    if not kept or kept["step"] != step or ("zero_shot" in kept["outcomes"] and "review" not in kept):
         return None
     outcomes = {task: Outcomes(*map(np.array, columns)) for task, columns in kept["outcomes"].items()}
-    return Scores(outcomes, kept["pictures"])
+    scores = Scores(outcomes, kept["pictures"], review=kept.get("review", {}))
+    # The folder's classifier is that of the last step that was kept, which a kill may have parted from it.
+    if (classifier := Classifier.read(folder)) and _digest(classifier) == kept.get("classifier"):
+        scores.classifier = classifier
+    return scores
 
 
-def score_blends(model: OpenModel, validation: Validation, alphas: Iterable[float]) -> dict[float, Scores]:
+def _digest(classifier: Classifier) -> str:
+    return digest_of(classifier.classes, np.asarray(classifier.thresholds).tolist())
+
+
+def score_blends(
+    model: OpenModel, validation: Validation, alphas: Iterable[float], classes: Classifier | None = None
+) -> dict[float, Scores]:
     """0 is the base model, and 1 the fine-tune."""
     val, general, scores = validation.scored, open_general(model.config), {}
     assert val
     for note in (*val.notes, *(general.notes if general else ())):
         console.warn(note)
     met: list[Skip] = []
+    classes = classes or model.classifier()
     for alpha in dict.fromkeys(alphas):
         with model.features(alpha, scored_samples(val, general)) as store:
-            scores[alpha] = Evaluator(model.config, store, validation, met.extend).score(val, general)
+            scores[alpha] = Evaluator(model.config, store, validation, met.extend, classes).score(
+                val, general
+            )
         del store  # before the next blend is loaded
     skipped = list(dict.fromkeys(met))  # each blend meets the same ones
     for skip in skipped[:_NAMED_SKIPS]:
         console.warn(f"Left out {skip.key} in {skip.source}: {skip.reason} ({len(skipped)} in all)")
     return scores
+
+
+def classes_compared(base: Scores | None, tuned: Scores) -> list[dict[str, Any]]:
+    """An earlier run's model is judged as it was used: it gave only its own classes."""
+    before = (base.review.get("among_earlier") or base.review.get("classes", [])) if base else []
+    return compared(before, tuned.review.get("classes", []))
 
 
 def picked_from(model: OpenModel, validation: Validation) -> int:

@@ -13,7 +13,7 @@ from clipft.reporting import console
 from clipft.training.feed import LocalBatch
 
 BAD_STEPS_ALLOWED = 5
-_WINDOW = 30
+_WINDOW, _LASTING_RISE = 30, 100  # steps
 _COLLAPSED_COSINE = 0.9995
 _STALLED_WITHIN = 0.005
 
@@ -23,7 +23,7 @@ class Health:
         self, lr: float, encoder: Encoder, strategy: Strategy, probe: Chunk, total_steps: int
     ) -> None:
         self.encoder, self.strategy, self._probe = encoder, strategy, probe
-        self.bad_streak = 0
+        self.bad_streak = self._risen_for = 0
         self._fix = f"Start a run with a lower rate, such as optim.lr={lr / 10:.1g}" + (
             ", or with precision=bf16 or fp32." if encoder.precision.name == "fp16" else "."
         )
@@ -69,9 +69,12 @@ class Health:
 
     def _look_for_trouble(self, step: int, now: Mapping[str, float], first: Mapping[str, float]) -> None:
         # The added 1 allows for the noise between batches, where the first loss is already near zero.
-        if now["loss"] > 2 * first["loss"] + 1:
+        self._risen_for = self._risen_for + 1 if now["loss"] > 2 * first["loss"] + 1 else 0
+        # A loss that leaps in the warm-up mostly falls again, so it must stay up, or still be up at the end.
+        share = 0.1 if step == self._total_steps else 0.5
+        if self._risen_for >= min(_LASTING_RISE, share * self._total_steps):
             rise = f"The loss has risen from {first['loss']:.2f} to {now['loss']:.2f} at step {step}"
-            self._warn_once("rise", f"{rise}. If it stays there, the model is getting worse.\n{self._fix}")
+            self._warn_once("rise", f"{rise}, so the model is probably getting worse.\n{self._fix}")
         collapsed, stalled = (sum(column) == _WINDOW for column in zip(*self._recent, strict=True))
         if step == self._total_steps:  # a short run never fills the window
             collapsed |= now["similarity"] > _COLLAPSED_COSINE >= first["similarity"]

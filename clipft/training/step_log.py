@@ -56,7 +56,10 @@ class StepLog:
         health: Health,
         suspects: Suspects,
         read_ram: Callable[[], int],
+        caching_steps: int = 0,
     ) -> None:
+        """The first `caching_steps` fill the feature cache, and tell nothing of the later steps' speed."""
+        self._caching_steps = caching_steps if caching_steps < state.total_steps else 0
         self.config, self.state, self.journal, self.health = config, state, journal, health
         self.suspects, self.read_ram = suspects, read_ram
         self._advance: Callable[..., None] = lambda n=1, detail="": None
@@ -75,6 +78,7 @@ class StepLog:
         """The time in this block does not count in the speed."""
         self._read_pending()
         yield
+        self._times.clear()
         self._restart_clock()
 
     def add(self, batch: GlobalBatch, lr: float, metrics: dict[str, Tensor]) -> None:
@@ -111,6 +115,8 @@ class StepLog:
         self._samples += line["samples"]
         self._host_bytes = max(self._host_bytes, line["host_bytes"])
         self._speed = self._samples / max(now - self._since, 1e-9)
+        if step == self._caching_steps:
+            self._times.clear()
         self._times.append(now)
         if step % self.config.every_steps == 0 or step == self.state.total_steps or "chunk_size" in line:
             shown: dict[str, float] = {name: metrics[name] for name in _LOGGED if name in metrics}
@@ -124,7 +130,10 @@ class StepLog:
         words = [f"loss {loss:.3f}", f"{self._speed:.1f} samples/s"]
         if len(self._times) > 1:
             each = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
-            words.append(f"{format_seconds(each * (self.state.total_steps - line['step']))} left")
+            if (caching := self._caching_steps - line["step"]) > 0:
+                words.append(f"{format_seconds(each * caching)} left of the first epoch; the rest are cached")
+            else:
+                words.append(f"{format_seconds(each * (self.state.total_steps - line['step']))} left")
         words.append(f"RAM {format_bytes(line['host_bytes'])}")
         if "device_bytes" in line:
             words.append(f"GPU {format_bytes(line['device_bytes'])}")

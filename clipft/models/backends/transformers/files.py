@@ -31,7 +31,8 @@ CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 
 def small_files(folder: Path) -> list[Path]:
     paths = (path for pattern in SMALL_FILES for path in folder.glob(pattern))
-    return sorted(path for path in paths if not path.name.endswith(".index.json"))
+    # These two describe one set of weights, and would be wrong beside any other.
+    return sorted(path for path in paths if not path.name.endswith((".index.json", "classifier.json")))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,78 @@
+"""Give each picture a label and a confidence. A picture of something else gets no label.
+
+    clipft classify ckpt=runs/leaves images=photos/ out=labels.csv
+    clipft classify model=siglip-b-16 images=photos/ classes=[cat,dog] out=labels.html
+
+A model that was trained on labels knows its classes. Any other needs `classes=`.
+"""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import REQUIRED, key
+from clipft.reporting import console
+
+JSON = True
+
+
+@dataclass(frozen=True)
+class Arguments:
+    images: str = key(REQUIRED, "An image, or a folder of them.")
+    ckpt: str | None = key(None, CKPT_HELP)
+    classes: tuple[str, ...] = key(
+        (), "Other names than the model's own: a list, or a file with one on each line."
+    )
+    out: str | None = key(None, "A `.csv` file of the labels, or an `.html` page of the pictures.")
+    tolerance: float = key(
+        1.0, "How unusual a picture may be and still get a label. Less declines more pictures.", at_least=0
+    )
+
+
+def run(call: Call) -> None:
+    from clipft.data.datasets import open_images
+    from clipft.inference import results
+    from clipft.inference.classifying import chosen, embedded
+    from clipft.inference.features import readable
+    from clipft.inference.open_model import open_model
+
+    arguments = call.arguments(Arguments)
+    out = results.writable(arguments.out, ".csv", ".html") if arguments.out else None
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the results
+        model = open_model(arguments.ckpt, call.overrides())
+    classifier = chosen(model.config, model.classifier(), arguments.classes or None)
+    pictures = open_images(arguments.images, model.config.cache)
+    if not classifier.calibrated_on:
+        console.warn(
+            "These classes were not calibrated on held-out pictures. The confidences are rough, and a "
+            "picture of something else gets a label too."
+        )
+    counts: Counter[bool] = Counter()
+
+    def classified() -> Iterator[dict[str, Any]]:
+        with model.features() as store:
+            ready = embedded(classifier, store)
+            for batch in readable(store.image_batches(pictures, "Classifying")):
+                records = ready.records(batch.embeddings, arguments.tolerance)
+                counts.update(record["label"] is None for record in records)
+                for sample, record in zip(batch.samples, records, strict=True):
+                    yield {"image": sample.key, **record}
+
+    records = classified()
+    if out and out.suffix.lower() == ".csv":
+        records = results.into_csv(records, out)
+    elif out:
+        records = results.into_page(records, out, len(classifier.classes))
+    if call.json:
+        call.emit_each(records)
+    for record in records:
+        if not out:
+            labels = ", ".join(record.get("labels") or [record["label"] or f"({results.NO_LABEL})"])
+            console.say(f"{record['confidence']:.3f}  {labels}  {record['image']}")
+    if out:
+        classified_count = console.counted(counts.total(), "picture")
+        console.say(f"Wrote {out}: {classified_count}, {counts[True]:,} of them with no label.")
