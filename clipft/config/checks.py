@@ -77,7 +77,7 @@ def _problems(config: Config) -> Iterator[str]:
     validated = _is_validated(config)
     prompts = [data.template, *(prompt for prompt in scoring.templates if prompt != "imagenet")]
     sharded, warmup = config.parallel.strategy == "fsdp", config.optim.warmup or 0
-    blocks = {tune.image_blocks, tune.text_blocks}
+    blocks, ends = {tune.image_blocks, tune.text_blocks}, config.model.pixel_range
     rules: list[tuple[object, str]] = [
         (not config.model.name, "This model needs a name: add model.name=…."),
         (
@@ -88,6 +88,10 @@ def _problems(config: Config) -> Iterator[str]:
             redact(config.run.dir or "") != (config.run.dir or "")
             or re.search(r"://.*\?", config.run.dir or ""),
             "run.dir cannot hold credentials, which would be saved. Give them in the environment.",
+        ),
+        (
+            isinstance(ends, tuple) and not (len(ends) == 2 and ends[0] < ends[1]),
+            "model.pixel_range needs the values of black and of white, like [0,4095], or `each`.",
         ),
         (data.val and data.val_fraction, "Give data.val or data.val_fraction, not both."),
         (

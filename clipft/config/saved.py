@@ -15,7 +15,7 @@ from clipft.errors import ConfigError
 from clipft.util.locations import is_command, redact
 
 RESUMABLE = frozenset(name for name, field, _ in walk(Config) if field.metadata["resumable"])
-_RESOLVED_KEYS = ("optim.lr", "optim.warmup", "optim.min_warmup_steps", "data.augment")
+_RESOLVED_KEYS = ("optim.lr", "optim.warmup", "optim.min_warmup_steps", "data.augment", "model.pixel_range")
 # With `data.allow_changes`, the data may be read in another way too.
 _READING_KEYS = frozenset(name for name, _, _ in walk(Config) if name.startswith("data.")) - {"data.augment"}
 
@@ -24,6 +24,8 @@ def from_saved(plain: Any) -> Config:
     """`data.reader_version` is no longer a key. `Catalog.of` takes it from the stored config."""
     if isinstance(plain, dict) and isinstance(data := plain.get("data"), dict):
         plain = plain | {"data": {name: value for name, value in data.items() if name != "reader_version"}}
+    if isinstance(plain, dict) and isinstance(model := plain.get("model"), dict):
+        plain = plain | {"model": {"pixel_range": "full"} | model}  # the only rule before there was this key
     return from_plain(Config, plain)
 
 
@@ -59,7 +61,8 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
     if changes.get("data.val_fraction"):
         changes.setdefault("data.val", ())
     config = _apply(saved, {"eval.every_steps": None, "eval.patience": None} | changes)
-    if any(_alters_training(key, saved, config) for key in changes if key.startswith(("model.", "tune."))):
+    of_model = [key for key in changes if key.startswith(("model.", "tune.")) and key != "model.pixel_range"]
+    if any(_alters_training(key, saved, config) for key in of_model):
         raise ConfigError("ckpt= already names the model. Leave out ckpt=, or the model and tune overrides.")
     if (saved.train.blend, saved.train.ema) != (config.train.blend, config.train.ema):
         raise ConfigError("train.blend and train.ema are part of the run's model. To blend it, use alpha=….")
@@ -72,6 +75,8 @@ def for_inference(saved: Config, withheld: list[str], overrides: Overrides, *, r
 def is_same_training(saved: Config, config: Config) -> bool:
     if saved.optim.min_warmup_steps is None:  # saved before this key existed; its state holds its warm-up
         saved = replaced(saved, {"optim.min_warmup_steps": config.optim.min_warmup_steps})
+    if config.model.pixel_range is None:  # the run has measured it
+        saved = replaced(saved, {"model.pixel_range": None})
     for key in ("data.multi_label", "data.val_fraction"):  # their defaults were false and 0
         if not lookup(saved, key) and lookup(config, key) is None:
             saved = replaced(saved, {key: None})

@@ -51,6 +51,12 @@ class ModelConfig:
     image_size: int | None = key(
         None, "The side of the model's input, in pixels. The default is the model's own.", at_least=1
     )
+    pixel_range: tuple[float, ...] | Literal["each", "full"] | None = key(
+        None,
+        "For pixels of more than 8 bits: the values of black and white, like `[0,4095]`. `each` stretches "
+        "each picture by its own range, and `full` shows it as a viewer does. The default is the model's "
+        "own, or else is measured on the training pictures.",
+    )
     context_length: int | None = key(
         None, "The most tokens in a caption. The default is the model's own.", at_least=3
     )

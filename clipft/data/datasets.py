@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from clipft.config.convert import replaced
 from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.catalog import Catalog
 from clipft.data.choice import TRAINING, VALIDATION, Role
@@ -20,6 +21,7 @@ from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Part, Source
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
+from clipft.util.preprocessing import PixelRange
 
 MAX_NOTES = 12
 
@@ -31,10 +33,14 @@ class Datasets:
     sources: Sources = field(default_factory=list)  # what `train` is made of
     reading: Sequence[str] = ()  # the lines that told the user how they were read
     catalog: Catalog = field(default_factory=Catalog)
+    pixel_range: PixelRange = None  # that the model is to read them by
 
     @property
     def val(self) -> Dataset | None:
         return self.validation.scored
+
+    def applied_to(self, config: Config) -> Config:
+        return replaced(config, {"model.pixel_range": self.pixel_range})
 
 
 def open_datasets(

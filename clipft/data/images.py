@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import io
+import logging
 import struct
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from clipft.data.deep_pixels import to_eight_bits, unopened_tiff
 from clipft.data.sample import MAX_PIXELS, BadSample
 from clipft.errors import first_line
+from clipft.util.preprocessing import PixelRange
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2"}
@@ -28,6 +32,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # it logs each file with many bands
 
 
 def is_image_name(name: str) -> bool:
@@ -69,9 +74,9 @@ def orientation(image: Image.Image) -> int:
     return int(value) if value in _UPRIGHT else 1
 
 
-def as_viewed(image: Image.Image) -> Image.Image:
+def as_viewed(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
     exif_orientation = orientation(image)
-    return upright(to_rgb(image), exif_orientation)
+    return upright(to_rgb(image, pixel_range), exif_orientation)
 
 
 def upright(image: Image.Image, exif_orientation: int) -> Image.Image:
@@ -92,8 +97,10 @@ def _open(data: bytes) -> Image.Image:
     if not data:
         raise BadSample("the image file is empty")
     try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
+        return _with_all_bits(Image.open(io.BytesIO(data), formats=_FORMATS), data)
     except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow has no AVIF
+        if data.startswith((b"II*\0", b"MM\0*", b"II+\0")):
+            return unopened_tiff(data)
         if data[4:8] == b"ftyp" and not reads_heic():
             raise BadSample(HEIC_ADVICE) from None
         with contextlib.suppress(UnidentifiedImageError):
@@ -102,26 +109,38 @@ def _open(data: bytes) -> Image.Image:
         raise BadSample(f"the file is not a readable image; it starts with {data[:12]!r}") from None
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F")) or hasattr(image, "encoded")
+
+
+def to_rgb(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
     """Transparent areas become white. The EXIF orientation is not applied."""
+    if is_deep(image):
+        image = _to_eight_bits(image, pixel_range)
     image.load()
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns 16-bit grey white and 0–1 floats black."""
-    import numpy as np  # a third of a worker's memory, and only such pictures need it
+def _to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
+    """Pillow's own conversion clips one band at 255, and keeps only the high byte of several."""
+    if pixel_range == "full" and hasattr(image, "encoded"):
+        if image.mode == "1":
+            raise BadSample("this kind of TIFF needs a model.pixel_range other than full")
+        return image
+    result = to_eight_bits(image, pixel_range)
+    is_unturned = image.format == "TIFF" and hasattr(image, "encoded") and image.mode != "1"
+    return upright(result, image.getexif().get(ExifTags.Base.Orientation, 1)) if is_unturned else result
 
-    values = np.nan_to_num(np.asarray(image))
-    brightest = float(values.max())
-    scales = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((scale for scale in scales if brightest <= scale), brightest)
-    grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey
+
+def _with_all_bits(image: Any, data: bytes) -> Image.Image:
+    """Keeps the file at hand where Pillow would drop bits."""
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(ExifTags.Base.SamplesPerPixel, 1) > 1 == len(image.getbands()):
+        return unopened_tiff(data)
+    bits = data[24] if image.format == "PNG" else max(tags.get(ExifTags.Base.BitsPerSample, (8,)))
+    if image.mode in ("RGB", "RGBA", "LA") and bits > 8:
+        image.encoded = data
+    return image

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from clipft.data.images import as_viewed
+from clipft.data.images import as_viewed, is_deep, orientation, upright
 from clipft.data.readers.cells import Row, is_url
 from clipft.data.readers.paths import ImageRoot
 from clipft.data.sample import BadSample, ImageFile
@@ -40,6 +40,8 @@ def picture_bytes(value: Any, root: str | None = None) -> bytes:
     if isinstance(picture := picture_of(value, root), bytes):
         return picture
     try:
+        if is_deep(picture):
+            return _as_tiff(np.asarray(upright(picture, orientation(picture))))
         as_viewed(picture).save(file := io.BytesIO(), "PNG", compress_level=1)
     except (OSError, ValueError, AssertionError) as error:
         raise BadSample(f"the image is damaged or closed: {first_line(error)}") from None
@@ -56,7 +58,7 @@ def _unread_bytes(image: Any) -> bytes | None:
     return ImageFile(image.filename).read() if os.path.isfile(image.filename or "") else None
 
 
-def _from_array(value: Any) -> Image.Image:
+def _from_array(value: Any) -> bytes | Image.Image:
     if is_tensor := hasattr(value, "detach"):
         value = (value.float() if value.is_floating_point() else value).detach().cpu()
     array = np.asarray(value)
@@ -64,15 +66,32 @@ def _from_array(value: Any) -> Image.Image:
         array = array.transpose(1, 2, 0)
     if not array.size or array.dtype.kind not in "uifb" or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise BadSample(f"the image is an array that is no picture: {array.dtype} {list(array.shape)}")
+    if _is_deep(array):
+        return _as_tiff(array[..., 0] if array.shape[2:] == (1,) else array)
     is_normalised = array.dtype.kind == "f" and 1.001 < array.max() < 4
     if array.dtype.kind in "fb" and array.max() <= 1.001:
         array = array * 255.0
-    elif array.dtype == np.uint16:
-        array = array / 257
     if is_normalised or not -0.5 <= array.min() <= array.max() <= 255.5:
         raise BadSample("the image seems to be normalised; give pixels from 0 to 1, or from 0 to 255")
     array = array if array.dtype == np.uint8 else array.round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _is_deep(array: np.ndarray) -> bool:
+    """Whether it holds measurements, and not the 8 bits of a photograph in a wider type."""
+    if array.dtype.kind in "iu" and array.itemsize == 2:
+        return True
+    low, high = np.nanmin(array), np.nanmax(array)
+    if array.dtype.kind == "f" and array.shape[2:] in ((), (1,)):
+        return not -4 < low < 0 or high > 4  # or else it is normalised
+    return array.dtype.kind != "b" and (low < -4 or high > 255.5)
+
+
+def _as_tiff(array: np.ndarray) -> bytes:
+    import imagecodecs
+
+    array = np.ascontiguousarray(array, array.dtype.newbyteorder("=") if array.itemsize == 2 else np.float32)
+    return bytes(imagecodecs.tiff_encode(array, photometric="rgb" if array.ndim == 3 else "minisblack"))
 
 
 def rows_of(items: Any, what: str) -> Iterator[Row]:

@@ -8,11 +8,12 @@ from clipft.config.schema import DataConfig
 from clipft.data.batch import Skip
 from clipft.data.images import HEIC_ADVICE, reads_heic
 from clipft.data.order.dataset import Dataset
+from clipft.data.pixel_range import describe_range
 from clipft.data.sample import ImageFile, Sample
 from clipft.data.skips import SkipTally
 from clipft.errors import DataError
 from clipft.reporting import console
-from clipft.util.preprocessing import Preprocessing
+from clipft.util.preprocessing import PixelRange, Preprocessing
 
 _SAMPLES_COUNTED, _PAIRS_SHOWN, _LONGEST_SHOWN, _MOST_LINES = 5000, 3, 200, 12
 _NEEDS = {
@@ -32,7 +33,9 @@ _NEEDS = {
 }
 
 
-def show_reading(sets: Mapping[str, Dataset | None], inputs: Preprocessing | None) -> list[str]:
+def show_reading(
+    sets: Mapping[str, Dataset | None], inputs: Preprocessing | None, pixel_range: PixelRange = None
+) -> list[str]:
     """Prints the reading of each set under its title, and returns the lines. `inputs` is the model's."""
     shown = []
     for title, dataset in sets.items():
@@ -43,6 +46,9 @@ def show_reading(sets: Mapping[str, Dataset | None], inputs: Preprocessing | Non
             for warning in (warnings := [*dataset.notes, *_warnings(dataset, samples, inputs)]):
                 console.warn(warning)
             shown += lines + [f"Warning: {warning}" for warning in warnings]
+    if pixel_range not in (None, "full"):
+        shown.append(describe_range(pixel_range))
+        console.say(shown[-1])
     return shown
 
 

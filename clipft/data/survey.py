@@ -96,7 +96,7 @@ def _open_cache(config: CacheConfig) -> Iterator[sqlite3.Connection]:
     """Signatures by digest."""
     folder = cache_root(config.dir) / "signatures"
     try:
-        with contextlib.closing(sqlite3.connect(folder / "v1.sqlite", timeout=60)) as cache:
+        with contextlib.closing(sqlite3.connect(folder / "v2.sqlite", timeout=60)) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")
             yield cache
     except sqlite3.Error as error:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import json
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from clipft.checkpoint.format import BASE
+from clipft.config.convert import from_plain
 from clipft.config.model_folders import is_checkpoint
 from clipft.config.schema import ModelConfig
 from clipft.errors import ConfigError
@@ -18,8 +20,11 @@ from clipft.models import position_embeddings
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.weights import WeightTable, emptied, parameters_on_meta
-from clipft.util.preprocessing import Preprocessing
+from clipft.util.files import read_json
+from clipft.util.preprocessing import PIXEL_RANGE, PixelRange, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
+
+_CONFIG_FILES = ("open_clip_config.json", "config.json", "custom_model.json")
 
 
 class ModelSource(abc.ABC):
@@ -45,9 +50,28 @@ class ModelSource(abc.ABC):
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
         """The library's own image and text encoders, without clipft's optimisations."""
 
-    @cached_property
     @abc.abstractmethod
-    def preprocessing(self) -> Preprocessing: ...
+    def library_preprocessing(self) -> Preprocessing: ...
+
+    @abc.abstractmethod
+    def stored_settings(self) -> dict[str, Any]:
+        """The model's config file, in which `write_pixel_range` may have left a range."""
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        inputs = self.library_preprocessing()
+        return replace(inputs, image=replace(inputs.image, pixel_range=self.pixel_range))
+
+    @cached_property
+    def pixel_range(self) -> PixelRange:
+        stored = {"pixel_range": self.stored_settings().get(PIXEL_RANGE)}
+        return self.config.pixel_range or from_plain(ModelConfig, stored).pixel_range
+
+    def write_pixel_range(self, folder: Path) -> None:
+        """Into the config file of any back end, so that it stays with the weights on the Hub too."""
+        for path in filter(Path.is_file, (folder / name for name in _CONFIG_FILES)):
+            if self.pixel_range not in (None, "full"):
+                path.write_text(json.dumps(read_json(path) | {PIXEL_RANGE: self.pixel_range}, indent=2))
 
     @abc.abstractmethod
     def pretrained_weights(self) -> Tensors:

@@ -10,6 +10,11 @@ import numpy as np
 Tokenize = Callable[[Sequence[str]], np.ndarray]
 """Captions to int64 token ids of shape [captions, context length], padded as the model expects."""
 
+PixelRange = tuple[float, ...] | Literal["each", "full"] | None
+"""As `model.pixel_range`. With None, a picture that a viewer shows nearly black is stretched."""
+
+PIXEL_RANGE = "clipft_pixel_range"  # its name in a model's config, and in a PNG that `pack` converted
+
 
 @dataclass(frozen=True)
 class ImageSpec:
@@ -31,6 +36,7 @@ class ImageSpec:
     fill: int = 0
     # torchvision rounds an odd crop margin, and transformers floors it.
     crop_offset: Literal["round", "floor"] = "round"
+    pixel_range: PixelRange = None
 
     @classmethod
     def of_patches(

@@ -1,16 +1,18 @@
 """What workers do with a picture: decode it for a batch, describe it for `inspect`, recode it for `pack`."""
 
 import io
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
-from clipft.data.images import as_viewed, opened, orientation, to_rgb, upright, upright_size
+from clipft.data.images import as_viewed, is_deep, opened, orientation, to_rgb, upright, upright_size
 from clipft.data.loading.transforms import evaluation_view, training_view, zoomed_view
 from clipft.data.sample import BadSample, Picture
-from clipft.util.preprocessing import ImageSpec
+from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
 from clipft.util.units import MIB
 
 JPEG_QUALITY = 95
@@ -89,7 +91,7 @@ def _decode(picture: Picture, seed: int | None, spec: ImageSpec, augment: bool |
         return str(reason)
 
 
-def recode(data: bytes, max_side: int | None) -> RecodedImage:
+def recode(data: bytes, max_side: int | None, pixel_range: PixelRange = None) -> RecodedImage:
     """An upright RGB JPEG or PNG, which every webdataset reader shows correctly.
 
     An image that needs no change keeps its bytes, but is still decoded to find damage.
@@ -97,18 +99,22 @@ def recode(data: bytes, max_side: int | None) -> RecodedImage:
     with opened(data) as image:
         kind, size = image.format or "", upright_size(image)
         scale = min(1.0, max_side / max(size)) if max_side else 1.0
-        plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
+        plain = image.mode in ("RGB", "L", "P", "1") and not (image.has_transparency_data or is_deep(image))
         if scale == 1 and kind in _KEPT and plain and orientation(image) == 1:
             image.draft(None, (1, 1))
             image.load()
             return RecodedImage(_KEPT[kind], data)
         image.draft(None, (max(1, int(2 * scale * image.width)), max(1, int(2 * scale * image.height))))
         target = (max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))
-        view = as_viewed(image).resize(target, Image.Resampling.LANCZOS)
+        view = as_viewed(image, pixel_range).resize(target, Image.Resampling.LANCZOS)
         view.info.clear()  # its profile and its EXIF describe the old pixels
-        file = io.BytesIO()
-        if kind in _LOSSY:
+        file, text, is_lossy = io.BytesIO(), PngInfo(), kind in _LOSSY and not is_deep(image)
+        # A model that trains on the result must read the original files by the same range.
+        converted_by = json.dumps(pixel_range) if is_deep(image) else image.info.get(PIXEL_RANGE, "null")
+        if converted_by != "null":
+            text.add_text(PIXEL_RANGE, converted_by)
+        if is_lossy:
             view.save(file, "JPEG", quality=JPEG_QUALITY)
         else:
-            view.save(file, "PNG")
-        return RecodedImage("jpg" if kind in _LOSSY else "png", file.getvalue(), scale < 1, scale == 1)
+            view.save(file, "PNG", pnginfo=text)
+        return RecodedImage("jpg" if is_lossy else "png", file.getvalue(), scale < 1, scale == 1)

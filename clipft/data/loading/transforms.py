@@ -18,7 +18,7 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
-    return _fitted(as_viewed(image), spec)
+    return _fitted(as_viewed(image, spec.pixel_range), spec)
 
 
 def _fitted(image: Image.Image, spec: ImageSpec) -> Image.Image:
@@ -32,9 +32,8 @@ def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image
     """
     if spec.patches:
         rng = random.Random(seed)
-        return as_patches(
-            as_viewed(image), spec, CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random(), rng
-        )
+        area = CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random()
+        return as_patches(as_viewed(image, spec.pixel_range), spec, area, rng)
     exif_orientation = orientation(image)
     width, height = spec.size if exif_orientation >= 5 else spec.size[::-1]
     full_width, full_height = image.size
@@ -42,7 +41,7 @@ def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image
     needed = math.ceil(full_width * width / (right - left)), math.ceil(full_height * height / (bottom - top))
     drafted = image.draft(None, needed)
     scale = drafted[1][2] / full_width if drafted else 1.0
-    image = to_rgb(image)
+    image = to_rgb(image, spec.pixel_range)
     box = (left * scale, top * scale, min(right * scale, image.width), min(bottom * scale, image.height))
     return upright(image.resize((width, height), pil_filter(spec), box, reducing_gap=2.0), exif_orientation)
 
@@ -51,7 +50,7 @@ def zoomed_view(image: Image.Image, spec: ImageSpec, seed: int, augment: str) ->
     """The evaluation view of a part of the picture, so a wide one is squashed or cut as it is in use."""
     rng = random.Random(seed)
     image.draft(None, (2 * spec.side, 2 * spec.side))
-    image, share = as_viewed(image), 1 - (1 - _LEAST_ZOOMED_SIDE) * rng.random()
+    image, share = as_viewed(image, spec.pixel_range), 1 - (1 - _LEAST_ZOOMED_SIDE) * rng.random()
     across, down = (math.ceil(share * side) for side in image.size)
     left, top = int(rng.random() * (image.width - across + 1)), int(rng.random() * (image.height - down + 1))
     image = image.crop((left, top, left + across, top + down))

@@ -30,6 +30,7 @@ from clipft.data.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.tools.scan import scan_pictures
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
+from clipft.util.preprocessing import PixelRange
 
 SKIPPED = "skipped.jsonl"
 _STAGING, _UNFINISHED = ".packing", ".part"
@@ -45,6 +46,7 @@ class PackOptions:
     seed: int = 0
     workers: int = 0
     overwrite: bool = False
+    pixel_range: PixelRange = None
 
 
 @dataclass
@@ -120,7 +122,8 @@ def _samples(
 
         for skip in dataset.skipped:
             leave_out(skip)
-        for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, options.max_side):
+        recoding = options.max_side, options.pixel_range
+        for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, *recoding):
             advance()
             if isinstance(image, str):
                 leave_out(Skip.of(sample, image))

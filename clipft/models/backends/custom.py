@@ -24,9 +24,11 @@ from clipft.models.layers import find_layers, under
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.towers import Pixels, Tower
 from clipft.models.weights import emptied
+from clipft.util.files import read_json
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, open_tensors, write_tensors
 
+_CONFIG_FILE = "custom_model.json"
 _TOWERS = ("image_tower", "text_tower")
 _REQUIRED = ("model", *_TOWERS, "tokenize", "image_size")
 _INITIAL_LOG_SCALE = math.log(1 / 0.07)
@@ -73,6 +75,10 @@ class CustomSource(ModelSource):
         result = dict(self._call_factory())
         return result | {"model": None, "has_scale": hasattr(result["model"], "logit_scale")}
 
+    def stored_settings(self) -> dict[str, Any]:
+        folder = self.saved or self.earlier or Path(self.config.pretrained or "").parent
+        return read_json(folder / _CONFIG_FILE) if folder.is_absolute() else {}
+
     @property
     def has_stored_base(self) -> bool:
         return self.config.pretrained not in (None, "default")
@@ -110,8 +116,7 @@ class CustomSource(ModelSource):
         image, text = (model.get_submodule(self.settings[side]) for side in _TOWERS)
         return image, text
 
-    @cached_property
-    def preprocessing(self) -> Preprocessing:
+    def library_preprocessing(self) -> Preprocessing:
         settings = self.settings
         image = ImageSpec(
             height_and_width(settings["image_size"]),
@@ -143,7 +148,8 @@ class CustomSource(ModelSource):
         folder.mkdir(parents=True, exist_ok=True)
         image = self.preprocessing.image
         config = {"factory": self.config.name, "image_size": image.size, "mean": image.mean, "std": image.std}
-        (folder / "custom_model.json").write_text(json.dumps(config, indent=2))
+        (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2))
+        self.write_pixel_range(folder)
 
     def write_model(self, folder: Path, weights: Tensors) -> None:
         """If clipft added the logit scale, it goes only in the metadata, so that a strict load works."""

@@ -22,7 +22,7 @@ from clipft.models.position_embeddings import check_patches
 from clipft.models.source import ModelSource, height_and_width
 from clipft.models.weights import WeightTable
 from clipft.util.hub import SMALL_FILES, reason_of, snapshot
-from clipft.util.preprocessing import ImageSpec, Preprocessing
+from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, ignoring_extras, open_tensors
 
 TINY = {
@@ -72,9 +72,12 @@ class OpenClipSource(ModelSource):
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
         # A checkpoint without this mark is of a run that began on square pictures.
         is_naflex = found.get("keeps_shapes") if self.saved else changes.is_naflex(model)
-        return {"model_cfg": model, "preprocess_cfg": preprocess} | (
-            {"keeps_shapes": True} if is_naflex else {}
-        )
+        marks = {"keeps_shapes": bool(is_naflex), PIXEL_RANGE: found.get(PIXEL_RANGE)}
+        marks = {name: mark for name, mark in marks.items() if mark}
+        return {"model_cfg": model, "preprocess_cfg": preprocess} | marks
+
+    def stored_settings(self) -> dict[str, Any]:
+        return self.settings
 
     @property
     def _folder(self) -> Path | None:
@@ -137,7 +140,7 @@ class OpenClipSource(ModelSource):
         return self.name.removeprefix("hf-hub:")
 
     def identity(self) -> str:
-        return json.dumps(self.settings, sort_keys=True)
+        return json.dumps(self.settings, sort_keys=True) + repr(self.pixel_range)
 
     def build(self) -> nn.Module:
         settings = copy.deepcopy(self.settings["model_cfg"])
@@ -174,8 +177,7 @@ class OpenClipSource(ModelSource):
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"The tokenizer of {self.name} cannot be had: {first_line(error)}") from None
 
-    @cached_property
-    def preprocessing(self) -> Preprocessing:
+    def library_preprocessing(self) -> Preprocessing:
         settings = self.settings["preprocess_cfg"]
         image = ImageSpec(
             size=height_and_width(settings["size"]),
@@ -244,6 +246,7 @@ class OpenClipSource(ModelSource):
     def write_config(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / CONFIG_FILE).write_text(json.dumps(self.settings, indent=2))
+        self.write_pixel_range(folder)
         if hasattr(self.tokenizer, "save_pretrained"):
             self.tokenizer.save_pretrained(folder)
 

@@ -87,6 +87,9 @@ class TransformersSource(ModelSource):
     def settings(self) -> dict[str, Any]:
         return read_json(self.folder / files.CONFIG)
 
+    def stored_settings(self) -> dict[str, Any]:
+        return self.settings
+
     @cached_property
     def is_remote(self) -> bool:
         if not (settings := read_json(self.original / files.CONFIG)):
@@ -163,8 +166,7 @@ class TransformersSource(ModelSource):
                 'If a package is missing: pip install "clipft[transformers]"'
             ) from None
 
-    @cached_property
-    def preprocessing(self) -> Preprocessing:
+    def library_preprocessing(self) -> Preprocessing:
         tokenizer, length = self.tokenizer, self._context_length()
 
         def count(caption: str) -> int:
@@ -233,6 +235,7 @@ class TransformersSource(ModelSource):
             if self.is_remote or path.suffix != ".py":
                 shutil.copyfile(path, folder / path.name)
         (folder / files.CONFIG).write_text(json.dumps(_as_float32(self.settings), indent=2))
+        self.write_pixel_range(folder)
         if self.kind in SIGLIPS:
             # SigLIP was trained without an attention mask, so its tokenizer must not return one.
             with files.editing(folder / files.TOKENIZER_CONFIG) as options:

@@ -1,0 +1,113 @@
+"""Pictures of more than 8 bits keep their contrast, by one rule that stays with the model."""
+
+import imagecodecs
+import numpy as np
+import pytest
+from PIL import Image
+
+from clipft.config.convert import replaced
+from clipft.config.schema import Config
+from clipft.data.images import as_viewed, opened
+from clipft.data.objects import picture_bytes
+from clipft.data.pixel_range import with_pixel_range
+from clipft.data.sample import BadSample
+from clipft.errors import DataError
+from data.kit import encoded, samples, write_files
+
+RAMP = np.linspace(0, 1, 1600).reshape(40, 40)
+COLOURS = np.dstack([RAMP, RAMP.T, 1 - RAMP])
+
+
+def tiff(values, dtype, **options):
+    options = {"photometric": "rgb" if 3 in values.shape else "minisblack"} | options
+    return bytes(imagecodecs.tiff_encode(np.ascontiguousarray(values, dtype), **options))
+
+
+def png(values):
+    return bytes(imagecodecs.png_encode(np.ascontiguousarray(values, np.uint16)))
+
+
+def viewed(data, pixel_range=None):
+    with opened(data) as image:
+        return np.asarray(as_viewed(image, pixel_range)).astype(int)
+
+
+def folder_of(root, files, suffix="tif"):
+    return write_files(root, [(f"{'ab'[n % 2]}/{n}.{suffix}", content) for n, content in enumerate(files)])
+
+
+def range_of(train, val=None, stated=None, inherited=None):
+    config = replaced(Config(), {"model.pixel_range": stated})
+    return with_pixel_range(config, train, val, inherited).model.pixel_range
+
+
+DEEP = {
+    "grey PNG": (lambda: png(4000 * RAMP), RAMP[..., None]),
+    "colour PNG": (lambda: png(4000 * COLOURS), COLOURS),
+    "opaque PNG": (lambda: png(np.dstack([4000 * RAMP, np.full_like(RAMP, 65535)])), RAMP[..., None]),
+    "signed TIFF": (lambda: tiff(4000 * RAMP, "i2"), RAMP[..., None]),
+    "double TIFF": (lambda: tiff(4000 * RAMP, "f8"), RAMP[..., None]),
+    "white at 0": (lambda: tiff(4000 * RAMP, "u2", photometric="miniswhite"), 1 - RAMP[..., None]),
+    "colour TIFF": (lambda: tiff(4000 * COLOURS, "u2", compression="lzw"), COLOURS),
+    "float colour TIFF": (lambda: tiff(4000 * COLOURS, "f4", bigtiff=True), COLOURS),
+    "planar TIFF": (lambda: tiff(4000 * COLOURS.transpose(2, 0, 1), "u2", planarconfig="separate"), COLOURS),
+    "array": (lambda: picture_bytes((4000 * COLOURS).astype(np.uint16)), COLOURS),
+    "float array": (lambda: picture_bytes(4000 * RAMP), RAMP[..., None]),
+    "loaded image": (lambda: picture_bytes(Image.fromarray((4000 * RAMP).astype("u2"))), RAMP[..., None]),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_every_kind_of_deep_picture_keeps_its_contrast(name):
+    data, shades = DEEP[name][0](), DEEP[name][1]
+    for pixel_range in ((0, 4000), "each", None):
+        assert np.abs(viewed(data, pixel_range) - 255 * shades).max() <= 1
+
+
+def test_a_run_of_an_earlier_release_keeps_its_dark_pictures():
+    assert viewed(png(4000 * RAMP), "full").max() == 16
+    assert viewed(png(4000 * COLOURS), "full").max() == 15
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf, -9999, -3.4e38, 65535])
+def test_gaps_and_hot_pixels_do_not_take_the_range(gap):
+    values = 0.3 * RAMP
+    values[:, :8], values[20, 20] = gap, 0.9
+    expected = 255 * (RAMP - RAMP[0, 8]) / (1 - RAMP[0, 8])
+    assert np.abs(viewed(tiff(values, "f4"), "each")[21:, 8:, 0] - expected[21:, 8:]).max() <= 2
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(2, "f4"), (4, "u2"), (13, "u2"), (13, "u1")])
+def test_a_file_with_too_many_bands_is_refused_as_that(bands, dtype):
+    for axis, order in ((2, "contig"), (0, "separate")):
+        data = tiff(np.stack([200 * RAMP] * bands, axis), dtype, planarconfig=order, extrasample=0)
+        with pytest.raises(BadSample, match=f"has {bands} bands"):
+            viewed(data)
+
+
+def test_a_set_has_one_range_so_a_darker_picture_stays_darker(tmp_path, load):
+    scans = load(folder_of(tmp_path, [png(RAMP * (4095 - 300 * n)) for n in range(8)], "png"))
+    assert range_of(scans) == (0, 4100)
+    found = {sample.key[2:]: viewed(sample.picture.read(), (0, 4100)).max() for sample in samples(scans)}
+    assert [found[str(n)] for n in range(8)] == [round(255 * (4095 - 300 * n) / 4100) for n in range(8)]
+    assert range_of(scans, stated=(100, 200)) == (100, 200)
+    assert range_of(scans, inherited=(0, 5000)) == (0, 5000)
+    with pytest.raises(DataError, match=r"(?s)training pictures run from 0 to 4100.*pixel_range=each"):
+        range_of(scans, inherited=(0, 1e6))
+
+
+@pytest.mark.parametrize("ends", [[(-25, -2), (0, 1), (-1000, 1500)], [(0, 4095), (0, 65535)]])
+def test_pictures_with_no_common_range_are_stretched_one_by_one(ends, tmp_path, load):
+    files = [tiff(low + (high - low + n / 100) * RAMP, "f4") for low, high in ends for n in range(2)]
+    assert range_of(load(folder_of(tmp_path, files))) == "each"
+
+
+def test_photographs_have_no_range_and_validation_data_in_other_units_stops(tmp_path, load):
+    photos = [encoded(Image.new("L", (8, 8), n)) for n in range(2)]
+    assert range_of(load(folder_of(tmp_path / "photos", photos, "png"))) is None
+    train, val = (
+        load(folder_of(tmp_path / name, [tiff(top * RAMP + n / 100, "f4") for n in range(2)]))
+        for name, top in (("scans", 4000), ("others", 1))
+    )
+    with pytest.raises(DataError, match="validation pictures run from 0 to"):
+        range_of(train, val)
