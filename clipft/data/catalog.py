@@ -50,6 +50,10 @@ class Catalog:
         except ValidationError:
             raise DataError("This checkpoint's record of its data is damaged. Name another.") from None
 
+    def for_other_data(self) -> "Catalog":
+        """To score the run's model on data that the run has not read."""
+        return Catalog(spellings=self.spellings)
+
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 

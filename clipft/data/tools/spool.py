@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from clipft.config.schema import DataConfig
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.choice import Context, Role
 from clipft.data.images import is_image_name, opened
 from clipft.data.layouts.columns import ColumnFinder
@@ -38,7 +38,7 @@ _CONTENT = "\0"  # before the name of a column, for the bytes of the file that i
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
-def spool(items: Any, out: Path, data: DataConfig, role: Role) -> Findings:
+def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfig | None = None) -> Findings:
     """A bad item keeps its place, with the reason, so that it is skipped and counted like any bad sample."""
     what, context, findings = "data=" if role.is_training else "val=", Context(data, role), Findings()
     items = _own_split(items, context, what, findings)
