@@ -5,11 +5,16 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from clipft.models.precision import Precision
 from clipft.reporting import console, trackers
+from clipft.training import step_log
+from clipft.training.health import Health
+from clipft.training.step import TrainStep
 from pages import Page
 from processes import stopped_at
 from support import ON_CPU, TINY, class_folders, cli, losses, summary
@@ -75,7 +80,9 @@ def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
 
     page = Page("run/report.html")
     titles = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
-    assert titles[:2] == ["blue/really-red", "green/really-blue"]
+    assert titles[:2] == [
+        os.path.abspath(f"{each}.png") for each in ("val/blue/really-red", "train/green/really-blue")
+    ]
     assert "✓ blue✗ deep_red" in page.text and "accuracy" in page.text
     assert "top-5" not in page.text  # of three classes
 
@@ -84,7 +91,7 @@ def test_a_caption_that_finds_only_wrong_pictures_is_shown_the_right_one():
     assert cli("train", *TINY, "train.steps=1", "run.dir=run") == 0
     found = json.loads(Path("run/examples.json").read_text())
     missed = [
-        query["answer"]["key"]
+        query["answer"]["name"]
         for before, after in zip(found["before"], found["after"], strict=True)
         for query in (before, after)
         if not any(picture["is_right"] for picture in query["pictures"])
@@ -189,3 +196,30 @@ def test_progress_in_a_terminal_is_a_bar_that_ends_full(monkeypatch):
             drawn += os.read(window, 2**16)
     os.close(window)
     assert "━".encode() in drawn and b"500/500" in drawn and b"\x1b[2J" not in drawn
+
+
+@pytest.mark.parametrize(
+    ("high", "is_warned"), [(range(5, 25), False), (range(5, 81), True), (range(70, 81), True)]
+)
+def test_a_loss_that_leaps_and_falls_again_is_no_alarm(high, is_warned, capsys):
+    health = Health(1e-3, SimpleNamespace(precision=Precision()), None, None, total_steps=80)
+    for step in range(1, 81):
+        health.observe(step, 8, {"loss": 9.0 if step in high else 1.0, "similarity": 0.5, "skipped": 0})
+    assert ("getting worse" in capsys.readouterr().err) == is_warned
+
+
+def test_the_time_left_does_not_take_the_first_epochs_speed_for_the_cached_ones(monkeypatch, capsys):
+    class_folders("train", 8)
+    clock, step = [0.0], TrainStep.__call__
+
+    def timed(self, batch, *rest):
+        clock[0] += 1 if batch.own.epoch else 60
+        return step(self, batch, *rest)
+
+    monkeypatch.setattr(TrainStep, "__call__", timed)
+    monkeypatch.setattr(step_log, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(console, "PLAIN_LINE_SECONDS", 0)
+    data = ("data=folder", "data.train=train", "train.batch_size=8", "train.epochs=4")
+    assert cli("train", "model=tiny", "tune=head", *data, *ON_CPU) == 0
+    said = {line.split()[1]: line for line in capsys.readouterr().out.splitlines() if "samples/s" in line}
+    assert "0:01:00 left of the first epoch" in said["2/12"] and "0:00:08 left" in said["4/12"]

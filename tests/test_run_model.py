@@ -18,7 +18,9 @@ WORDS = (*TINY, "train.batch_size=32", "train.steps=40", "eval.every_steps=5")
 
 def spoil_after_step_15(patch):
     rate = Schedule.__call__
-    patch.setattr(Schedule, "__call__", lambda self, step: rate(self, step) if step <= 15 else -3e-3)
+    patch.setattr(
+        Schedule, "__call__", lambda self, step, total: rate(self, step, total) if step <= 15 else -3e-3
+    )
 
 
 @pytest.fixture(scope="module")

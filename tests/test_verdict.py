@@ -30,7 +30,7 @@ def test_a_run_that_learns_is_better_by_the_change_that_eval_finds(learnt):
 
 
 def test_a_run_that_harms_the_model_ends_by_saying_so(learnt, monkeypatch, capsys):
-    monkeypatch.setattr(Schedule, "__call__", lambda _, step: -1e-2)
+    monkeypatch.setattr(Schedule, "__call__", lambda *_: -1e-2)
     base = ("model=open-clip", f"model.name=local-dir:{learnt}/model")
     assert (
         cli("train", *base, "data=demo", *ON_CPU, "train.steps=5", "eval.every_steps=2", "run.dir=run") == 0

@@ -5,6 +5,7 @@
 It takes the overrides of `train`. The model decides the input size and the tokenizer.
 """
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from clipft.errors import ConfigError
 from clipft.reporting import console
 
 JSON = True
-_SHOWN_SKIPS = 20
+_SHOWN_SKIPS, _SHOWN_CLASSES, _SHOWN_PAIRS = 20, 100, 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
     from clipft.data.order.dataset import Collection
     from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.inspection import MAX_EXAMPLES, Inspection, contact_sheet, keys_at
+    from clipft.data.tools.inspection import Inspection, contact_sheet, leaks
     from clipft.data.tools.scan import scan_workers
     from clipft.models.build import stored_model
 
@@ -45,11 +46,11 @@ def run(call: Call) -> None:
     preprocessing = stored_model(config, None).source.preprocessing
     reading = show_reading({"Training data": datasets.train, "Validation data": datasets.val}, preprocessing)
     val, overlap = datasets.val, {"count": 0, "examples": []} if datasets.val else None
+    leaked = []
     if shared := datasets.validation.shared:  # these are not scored, but they are part of the data
-        overlap = {
-            "count": datasets.validation.shared_pictures,
-            "examples": keys_at(shared, range(MAX_EXAMPLES)),
-        }
+        found = leaks(datasets.validation, datasets.train)
+        overlap = {"count": datasets.validation.shared_pictures, "examples": [each.key for each, _ in found]}
+        leaked = [[{"image": each.name}, {"image": twin}] for each, twin in found]
         val = Collection([*(val.parts if val else ()), *shared.parts], shared.labeller)
         val.notes, val.skipped = (datasets.val or shared).notes, (datasets.val or shared).skipped
     sets = {"train": datasets.train} | ({"val": val} if val else {})
@@ -64,14 +65,20 @@ def run(call: Call) -> None:
         }
         sheet = _write(arguments.sheet, contact_sheet(views, preprocessing, config.seed))
     if call.json:
-        call.emit({"val": None} | reports | {"overlap": overlap, "sheet": sheet, "reading": reading})
+        call.emit(
+            {"val": None}
+            | reports
+            | {"overlap": overlap, "leaks": leaked, "sheet": sheet, "reading": reading}
+        )
         return
     columns = [dict(_rows(report)) for report in reports.values()]
     console.table("Data", ["", *reports], ([row, *(column[row] for column in columns)] for row in columns[0]))
+    _say_classes(reports)
     for name, report in reports.items():
         _say_findings(name, report, config.data.max_skipped)
     if overlap and overlap["count"]:
-        console.warn(f"Left out of the scores, since a copy or their group is in train: {_named(overlap)}.")
+        count = console.counted(overlap["count"], "validation picture")
+        console.warn(f"The scores leave out {count} with a copy or a group in train:{_pairs(leaked)}")
     elif overlap:
         console.say("No validation picture was found to have a copy in train.")
     if sheet:
@@ -111,21 +118,43 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "classes", f"{len(sizes):,}, of {min(sizes):,} to {max(sizes):,} images" if sizes else "-"
 
 
+def _say_classes(reports: dict[str, dict[str, Any]]) -> None:
+    counts = [report["labels"] for report in reports.values()]
+    names = sorted(set().union(*counts), key=lambda name: (counts[0].get(name, 0), name))
+    if names:
+        more = f" (the smallest {_SHOWN_CLASSES}; --json lists all)" if len(names) > _SHOWN_CLASSES else ""
+        rows = ([name, *(f"{each.get(name, 0):,}" for each in counts)] for name in names[:_SHOWN_CLASSES])
+        console.table(f"Images of each class{more}", ["class", *reports], rows)
+
+
 def _say_findings(name: str, report: dict[str, Any], max_skipped: float) -> None:
-    if report["duplicates"]["count"]:
-        console.say(f"Images in {name} that repeat an earlier one: {_named(report['duplicates'])}.")
+    clashes = report["clashes"]
+    if repeats := report["duplicates"]["count"] - clashes["count"]:
+        same = [pair for pair in report["twins"] if pair not in clashes["examples"]]
+        console.say(
+            f"In {name}, an earlier file is repeated by {console.counted(repeats, 'image')}:{_pairs(same)}"
+        )
+    if clashes["count"]:
+        console.warn(
+            f"In {name}, the same file has another class for {console.counted(clashes['count'], 'image')}. "
+            f"Remove the wrong one, or use `clipft audit`:{_pairs(clashes['examples'])}"
+        )
     if examples := report["captions"]["cut_examples"]:
-        cut = {"count": report["captions"]["cut"], "examples": examples}
-        console.say(f"Captions in {name} that are cut: {_named(cut)}.")
+        console.say(
+            f"Captions in {name} that are cut: {report['captions']['cut']:,}, like {', '.join(examples[:3])}."
+        )
     if bad := report["bad"]["samples"]:
-        rows = ((skip["key"], Path(skip["source"]).name, skip["reason"]) for skip in bad[:_SHOWN_SKIPS])
+        rows = ((skip["name"] or skip["source"], skip["reason"]) for skip in bad[:_SHOWN_SKIPS])
         more = f" (the first {_SHOWN_SKIPS}; --json lists more)" if len(bad) > _SHOWN_SKIPS else ""
-        console.table(f"Bad samples in {name}{more}", ["key", "source", "reason"], rows)
+        console.table(f"Bad samples in {name}{more}", ["sample", "reason"], rows)
     if name == "train" and report["bad"]["count"] > max_skipped * report["samples"]:
         console.warn(
             f"More samples are bad than data.max_skipped={max_skipped:g} allows, so training would stop."
         )
 
 
-def _named(finding: dict[str, Any]) -> str:
-    return f"{finding['count']:,}, like {', '.join(finding['examples'][:3])}"
+def _pairs(pairs: list[list[dict[str, Any]]]) -> str:
+    def named(each: dict[str, Any]) -> str:
+        return shlex.quote(each["image"]) + (f" ({', '.join(each['labels'])})" if each.get("labels") else "")
+
+    return "".join(f"\n  {named(one)} and {named(other)}" for one, other in pairs[:_SHOWN_PAIRS])

@@ -28,7 +28,7 @@ class SkipTally:
 
     def describe(self) -> str:
         firsts = ((count, self.examples[kind][0]) for kind, count in self.counts.most_common(10))
-        return "\n".join(f"  {count:,} like {skip.key}: {skip.reason}" for count, skip in firsts)
+        return "\n".join(f"  {count:,} like {skip.name or skip.key}: {skip.reason}" for count, skip in firsts)
 
 
 def check_skipped(
@@ -37,7 +37,7 @@ def check_skipped(
     """`seen` counts positions, the skipped ones included, and `size` those of one epoch."""
     if not _exceeded(skipped, seen, size, max_skipped):
         return
-    examples = "".join(f"\n  {skip.key} in {skip.source}: {skip.reason}" for skip in latest[-3:])
+    examples = "".join(f"\n  {skip.name or skip.source}: {skip.reason}" for skip in latest[-3:])
     fix = "Mend the data, and resume with data.allow_changes=true"
     if skipped < seen:
         fix += ", or raise data.max_skipped"

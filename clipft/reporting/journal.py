@@ -40,6 +40,10 @@ def carry_over(source: Path, target: Path, step: int | None, *, outdates_scores:
                     file.write(json.dumps(line) + "\n")
 
 
+def _identity(skip: Mapping[str, Any]) -> int:
+    return hash((skip.get("key"), skip.get("source"), skip.get("reason")))
+
+
 class Journal:
     """Writes nothing without a folder, as on every rank but the first."""
 
@@ -49,9 +53,7 @@ class Journal:
         self.folder, self.trackers = folder, trackers
         # A mounted drive or a tracker can take longer over one line than a GPU takes over a step.
         self._writer = ThreadPoolExecutor(1, "clipft-log") if in_background else None
-        self._named = (
-            {hash(tuple(line.values())) for line in read_lines(folder / SKIPPED)} if folder else set()
-        )
+        self._named = set(map(_identity, read_lines(folder / SKIPPED))) if folder else set()
         self._has_failed = False
 
     def metrics(self, line: Mapping[str, Any]) -> None:
@@ -63,8 +65,8 @@ class Journal:
     def skips(self, skips: Iterable[Any]) -> None:
         """Each sample is named once, however many epochs meet it."""
         for skip in skips:
-            line = {"key": skip.key, "source": skip.source, "reason": skip.reason}
-            if (identity := hash(tuple(line.values()))) not in self._named:
+            line = {"key": skip.key, "source": skip.source, "reason": skip.reason, "name": skip.name}
+            if (identity := _identity(line)) not in self._named:
                 self._named.add(identity)
                 self._write(self._append, SKIPPED, line)
 

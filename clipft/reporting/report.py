@@ -55,7 +55,8 @@ def write_report(
             retrievals[found["query"]].append((when, found))
     scored = [when for when in ("before", "after") if summary[when]]
     skips = (
-        [line.get(name) for name in ("key", "source", "reason")] for line in read_lines(folder / SKIPPED)
+        [line.get("name") or f"{line.get('key')} in {line.get('source')}", line.get("reason")]
+        for line in read_lines(folder / SKIPPED)
     )
     page = render(
         "report.html",

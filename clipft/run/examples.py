@@ -52,6 +52,6 @@ def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> Non
                 with contextlib.suppress(BadSample):
                     data = sample.picture.read()
                     for picture in waiting.pop((sample.key, image_id(data)), ()):
-                        picture["jpeg"] = thumbnail(data)
+                        picture |= {"name": sample.name, "jpeg": thumbnail(data)}
             if not waiting:
                 break

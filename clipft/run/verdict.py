@@ -78,7 +78,7 @@ def score_blends(
         del store  # before the next blend is loaded
     skipped = list(dict.fromkeys(met))  # each blend meets the same ones
     for skip in skipped[:_NAMED_SKIPS]:
-        console.warn(f"Left out {skip.key} in {skip.source}: {skip.reason} ({len(skipped)} in all)")
+        console.warn(f"Left out {skip.name or skip.source}: {skip.reason} ({len(skipped)} in all)")
     return scores
 
 

@@ -61,3 +61,21 @@ def test_a_limit_and_no_sheet(inspect, tmp_path):
     report = json.loads(inspect("--json", "limit=1", "sheet=null").out)
     assert (report["train"]["samples"], report["sheet"]) == (1, None)
     assert not list(tmp_path.glob("*.html"))
+
+
+def test_twins_are_named_and_one_file_in_two_classes_is_a_fault(tmp_path, command, capsys):
+    files = {
+        f"train/{name}/{n}.jpg": picture(n)
+        for name, own in (("cat", (0, 1, 2)), ("dog", (2, 3)))
+        for n in own
+    }
+    write_files(tmp_path, (files | {"val/cat/a.jpg": picture(1), "val/dog/b.jpg": picture(4)}).items())
+    assert (
+        command("inspect", "model=tiny", "data=folder", "data.train=train", "data.val=val", "data.workers=0")
+        == 0
+    )
+    said = capsys.readouterr()
+    assert f"{tmp_path}/train/dog/2.jpg (dog) and {tmp_path}/train/cat/2.jpg (cat)" in said.err
+    assert f"{tmp_path}/val/cat/a.jpg and {tmp_path}/train/cat/1.jpg" in said.err
+    rows = [line.split() for line in said.out.splitlines()]
+    assert ["cat", "3", "1"] in rows and ["dog", "2", "1"] in rows and "repeated by" not in said.out

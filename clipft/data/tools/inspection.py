@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
+from clipft.data.holdout import TRAINED, Validation
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.loading.patches import as_picture
 from clipft.data.order.dataset import Dataset
@@ -23,6 +24,7 @@ from clipft.data.skips import SkipTally
 from clipft.data.tools.scan import scan_pictures
 from clipft.reporting import console
 from clipft.reporting.pages import render
+from clipft.util.hashing import draw
 from clipft.util.preprocessing import Preprocessing
 
 MAX_EXAMPLES = 10
@@ -31,13 +33,14 @@ SHEET_PAIRS = 48
 
 
 class Inspection:
-    """Keeps about 30 bytes a sample, and no pixels or text."""
+    """Keeps about 40 bytes a sample, and no pixels or text."""
 
     def __init__(self, dataset: Dataset, preprocessing: Preprocessing) -> None:
         self.dataset, self._preprocessing = dataset, preprocessing
         self._seen = 0
         self._skipped = SkipTally(MAX_LISTED_SKIPS)
         self._image_ids, self._caption_ids, self._positions = array("q"), array("Q"), array("q")
+        self._label_ids = array("Q")
         self._widths, self._heights, self._tokens = Counter[int](), Counter[int](), Counter[int]()
         self._formats, self._labels = Counter[str](), Counter[str]()
         self._small = 0
@@ -50,7 +53,7 @@ class Inspection:
                 self.dataset, itertools.islice(slots, limit), workers, describe
             ):
                 if isinstance(image, str):
-                    self._skipped.add(Skip(sample.key, sample.source, image))
+                    self._skipped.add(Skip.of(sample, image))
                 else:
                     self._add(sample, image)
                 self._seen += 1
@@ -58,9 +61,17 @@ class Inspection:
 
     def report(self) -> dict[str, Any]:
         context = self._preprocessing.context_length
-        _, firsts = np.unique(self._image_ids, return_index=True)
-        repeats = np.setdiff1d(np.arange(len(self._image_ids)), firsts, assume_unique=True)
-        repeated = keys_at(self.dataset, [self._positions[row] for row in repeats[:MAX_EXAMPLES]])
+        _, firsts, places = np.unique(self._image_ids, return_index=True, return_inverse=True)
+        twins, labels = firsts[places], np.asarray(self._label_ids)
+        repeats = np.flatnonzero(twins != np.arange(len(twins)))
+        clashes = np.flatnonzero(labels != labels[twins])
+        rows = [*repeats[:MAX_EXAMPLES], *clashes[:MAX_EXAMPLES]]
+        samples = self._samples_at([*rows, *twins[rows]])
+
+        def pairs(found: np.ndarray) -> list[list[dict[str, Any]]]:
+            both = ((samples[row], samples[twins[row]]) for row in found[:MAX_EXAMPLES])
+            return [[{"image": each.name, "labels": list(each.labels)} for each in pair] for pair in both]
+
         listed = itertools.chain(self.dataset.skipped, *self._skipped.examples.values())
         return {
             "samples": self._seen,
@@ -80,7 +91,12 @@ class Inspection:
                 "cut_examples": self._cut_examples,
             },
             "labels": dict(self._labels.most_common()),
-            "duplicates": {"count": len(repeats), "examples": repeated},
+            "duplicates": {
+                "count": len(repeats),
+                "examples": [samples[row].key for row in repeats[:MAX_EXAMPLES]],
+            },
+            "twins": pairs(repeats),
+            "clashes": {"count": len(clashes), "examples": pairs(clashes)},
             "bad": {"count": self._skipped.counts.total(), "samples": [asdict(skip) for skip in listed]},
             "notes": self.dataset.notes,
         }
@@ -88,6 +104,7 @@ class Inspection:
     def _add(self, sample: Sample, image: ImageInfo) -> None:
         self._image_ids.append(image.image_id)
         self._positions.append(self._seen)
+        self._label_ids.append(draw(*sorted(sample.labels)))
         self._widths[image.width] += 1
         self._heights[image.height] += 1
         self._formats[image.format] += 1
@@ -101,12 +118,30 @@ class Inspection:
         if max(lengths) > self._preprocessing.context_length and len(self._cut_examples) < MAX_EXAMPLES:
             self._cut_examples.append(sample.key)
 
+    def _samples_at(self, rows: Sequence[int]) -> dict[int, Sample]:
+        """They are read again, because none are kept."""
+        wanted = {self._positions[row]: row for row in rows}
+        with contextlib.closing(self.dataset.in_order()) as slots:
+            early = enumerate(itertools.islice(slots, max(wanted, default=-1) + 1))
+            return {wanted[at]: self.dataset.sample(slot) for at, slot in early if at in wanted}
 
-def keys_at(dataset: Dataset, positions: Sequence[int]) -> list[str]:
-    """They are read again, because none are kept."""
-    with contextlib.closing(dataset.in_order()) as slots:
-        early = enumerate(itertools.islice(slots, max(positions, default=-1) + 1))
-        return [dataset.sample(slot).key for position, slot in early if position in positions]
+
+def leaks(validation: Validation, train: Dataset) -> list[tuple[Sample, str]]:
+    """Some validation pictures that are left out, each with the name of its copy or group mate in `train`."""
+    assert validation.shared and validation.pictures
+    with contextlib.closing(validation.shared.in_order()) as slots:
+        leaked = list(map(validation.shared.sample, itertools.islice(slots, MAX_EXAMPLES)))
+    with np.load(validation.pictures) as record:
+        digests, clusters, is_trained = record["digests"], record["clusters"], record["sides"] == TRAINED
+    twins = []
+    for sample in leaked:
+        mates = digests[is_trained & np.isin(clusters, clusters[digests == sample.digest])].tolist()
+        twins.append(sample.digest if sample.digest in mates else mates[0])
+    with contextlib.closing(train.in_order()) as slots:
+        names = {each.digest: each.name for each in map(train.sample, slots) if each.digest in twins}
+    return [
+        (sample, names.get(twin, "a training picture")) for sample, twin in zip(leaked, twins, strict=True)
+    ]
 
 
 def _spread(counts: Counter[int]) -> dict[str, int] | None:
@@ -138,4 +173,4 @@ def _pairs(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: 
             file = io.BytesIO()
             as_picture(decoded.pixels, spec).save(file, "PNG")
             captions = [(caption, kept_of(caption, preprocessing)) for caption in sample.captions[:5]]
-            yield sample.key, base64.b64encode(file.getvalue()).decode(), captions
+            yield sample.name, base64.b64encode(file.getvalue()).decode(), captions
