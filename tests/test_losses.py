@@ -91,3 +91,13 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kind):
             Pairs(ids, ids),
         )
     assert largest.size == 64 * 64
+
+
+@pytest.mark.parametrize("tile", [3, 100])
+def test_label_smoothing_is_torchs(leaves, tile):
+    image, text, scale, _ = leaves
+    more = F.normalize(image[:5].detach() + text[3:8].detach()).requires_grad_()
+    logits, own = scale * image @ torch.cat([text, more]).T, torch.arange(COUNT)
+    expected = sum(F.cross_entropy(each, own, label_smoothing=0.1) for each in (logits, logits.T[:COUNT])) / 2
+    objective, pairs = Objective("softmax", tile, smoothing=0.1), Pairs(own, torch.arange(COUNT + 5))
+    assert_matches(objective, [*leaves, more], pairs, expected)

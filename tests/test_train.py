@@ -99,7 +99,7 @@ def test_a_refused_start_leaves_no_folder():
 
 
 def test_divergence_exits_4_with_the_last_good_checkpoint_intact(monkeypatch, capsys):
-    monkeypatch.setattr(Schedule, "__call__", lambda _, step: 1e-3 if step < 3 else 1e30)
+    monkeypatch.setattr(Schedule, "__call__", lambda _, step, total: 1e-3 if step < 3 else 1e30)
     assert (
         cli("train", *TINY, "train.steps=20", "checkpoint.every_steps=1", "checkpoint.keep=1", "run.dir=run")
         == 4
@@ -168,7 +168,7 @@ def test_the_default_rate_warms_up_for_50_steps_and_a_stated_one_is_obeyed(words
 
 def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(monkeypatch):
     """It learns for six steps, and then climbs the loss."""
-    monkeypatch.setattr(Schedule, "__call__", lambda _, step: 1e-3 if step <= 6 else -5e-3)
+    monkeypatch.setattr(Schedule, "__call__", lambda _, step, total: 1e-3 if step <= 6 else -5e-3)
     words = ("train.batch_size=32", "train.steps=30", "eval.every_steps=3", "eval.patience=2")
     assert cli("train", *TINY, *words, "checkpoint.keep=1", "run.dir=run") == 0
     scores = {line["step"]: line["eval"]["mean_recall"] for line in lines("run") if "eval" in line}

@@ -17,10 +17,30 @@ MODE_DEFAULTS = (
     "tune.image_blocks",
     "tune.text_blocks",
 )
+HEAD_BATCH_SIZE = 32
 
 
 def with_recipe(config: Config, fixed: Collection[str], recipe: Mapping[str, Any]) -> Config:
     return finalize(replaced(config, {key: None for key in MODE_DEFAULTS if key not in fixed} | dict(recipe)))
+
+
+def heads_alone(config: Config) -> Config:
+    """What a run with `tune.head_steps` trains first. No picture changes, so each is encoded only once."""
+    tune = config.tune
+    recipe = {
+        "tune.mode": "head",
+        "tune.head_steps": 0,
+        "tune.image_blocks": 0 if tune.image_blocks == 0 else None,
+        "tune.text_blocks": 0 if tune.text_blocks == 0 else None,
+        "optim.lr": config.optim.head_lr,
+        "optim.head_lr": None,
+        "optim.schedule": "cosine",
+        "model.patch_dropout": 0.0,
+        "train.steps": tune.head_steps,
+        "train.batch_size": max(HEAD_BATCH_SIZE, config.train.batch_size),
+        "train.ema": None,
+    }
+    return with_recipe(config, (), recipe)
 
 
 def changed_keys(config: Config) -> dict[str, Any]:

@@ -154,6 +154,12 @@ class DataConfig:
     max_pictures: int | None = key(
         None, "Train on only this many of the pictures, chosen at random.", at_least=1
     )
+    reserve: float = key(
+        0.0,
+        "Leave this share of the training pictures unused. `fit` judges its deep run on them.",
+        at_least=0,
+        below=1,
+    )
     image_root: str | None = key(
         None,
         "The folder that a table's image paths are relative to. By default it is looked for near the table.",
@@ -294,6 +300,9 @@ class LossConfig:
         "every class prompt.",
         at_least=0,
     )
+    smoothing: float = key(
+        0.0, "Label smoothing: the share of each target that is spread over all answers.", at_least=0, below=1
+    )
     matryoshka: tuple[int, ...] = key(
         (), "Also train and score the embeddings truncated to each of these sizes.", at_least=1
     )
@@ -352,12 +361,6 @@ class TrainConfig:
     )
     blend: float = key(
         1.0, "Blend the result with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
-    )
-    reserve: float = key(
-        0.0,
-        "Leave this share of the training pictures unused. `fit` judges its deep run on them.",
-        at_least=0,
-        below=1,
     )
     ema: float | None = key(
         None, "Hand back a moving average of the weights, with this decay for each step.", above=0, below=1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clipft.config.convert import replaced
 from clipft.config.schema import CacheConfig, Config, DataConfig
@@ -33,6 +33,7 @@ class Datasets:
     sources: Sources = field(default_factory=list)  # what `train` is made of
     reading: Sequence[str] = ()  # the lines that told the user how they were read
     catalog: Catalog = field(default_factory=Catalog)
+    reserve: Validation = field(default_factory=Validation)  # the part of `sources` that `train` leaves out
     pixel_range: PixelRange = None  # that the model is to read them by
 
     @property
@@ -56,14 +57,17 @@ def open_datasets(
     if _holds_out_images(data):
         parts_by_source, validation = hold_out(parts_by_source, data, cache, seed, history)
     if data.max_pictures:
-        parts_by_source = _sampled(parts_by_source, data.max_pictures, data.weights, seed)
-    train = _with_notes(combine(parts_by_source, data, data.weights), sources)
+        parts_by_source = sampled(parts_by_source, data.max_pictures, data.weights, seed)
+    train, reserve = combine(parts_by_source, data, data.weights), Validation()
+    if data.reserve:
+        train, reserve = without_reserve(parts_by_source, data, cache, seed)
+    train = _with_notes(train, sources)
     if not _holds_out_images(data):
         val = joined(val_sources, data) if val_sources else None
         validation = without_copies(val, train.parts, data, cache, history)
     if data.max_pictures:
         train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
-    return Datasets(train, validation, parts_by_source, catalog=catalog)
+    return Datasets(train, validation, parts_by_source, catalog=catalog, reserve=reserve)
 
 
 def open_sources(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> tuple[list[Source], list[Source]]:
@@ -81,6 +85,15 @@ def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -
     if weights:
         return Mixture([_collect(parts, data) for parts in sources], weights)
     return _collect([part for parts in sources for part in parts], data)
+
+
+def without_reserve(
+    sources: Sources, data: DataConfig, cache: CacheConfig, seed: int
+) -> tuple[Dataset, Validation]:
+    rest, reserve = hold_out(sources, replace(data, val_fraction=data.reserve), cache, seed, None)
+    filled = [number for number, parts in enumerate(rest) if any(part.count for part in parts)]
+    weights = [data.weights[number] for number in filled] if data.weights else []
+    return combine([rest[number] for number in filled], data, weights), reserve
 
 
 def open_validation(
@@ -119,12 +132,12 @@ def open_images(location: str, cache: CacheConfig) -> Dataset:
     return Collection([open_pictures(location, cache)], Labeller("{}"))
 
 
-def _sampled(sources: Sources, count: int, weights: Sequence[float], seed: int) -> Sources:
+def sampled(sources: Sources, count: int, weights: Sequence[float], seed: int) -> Sources:
     """With weights, each source keeps its share of the pictures, or a small one could be left with none."""
     if not weights:
         return sample_pictures(sources, count, seed)[:count]
     shares = (max(1, int(count * weight / sum(weights))) for weight in weights)
-    return [_sampled([parts], share, (), seed)[0] for parts, share in zip(sources, shares, strict=True)]
+    return [sampled([parts], share, (), seed)[0] for parts, share in zip(sources, shares, strict=True)]
 
 
 def _holds_out_images(data: DataConfig) -> bool:

@@ -3,7 +3,7 @@
 Each computes its gradient in the same sweep as its value. A dense loss is the case of one tile.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ def _spans(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-def _softmax(tiles: _Tiles, bias: Tensor) -> Tensor:
+def _softmax(tiles: _Tiles, smoothing: float) -> Tensor:
     """Cross-entropy both ways, with each target spread evenly over its positives. A bias cancels out.
 
     A text with no picture of its own competes for the pictures, but does not choose among them.
@@ -78,12 +78,16 @@ def _softmax(tiles: _Tiles, bias: Tensor) -> Tensor:
             column_positives[columns] += positive.sum(0, dtype=logits.dtype)
     total = tiles.image.new_zeros(())
     for rows, columns, logits, positive in tiles:
-        directions = [(logits - row_norm[rows, None], row_positives[rows, None])]
+        directions = [(logits - row_norm[rows, None], row_positives[rows, None], len(tiles.text))]
         if columns.start < count:
-            directions.append((logits.sub_(column_norm[None, columns]), column_positives[None, columns]))
+            directions.append(
+                (logits.sub_(column_norm[None, columns]), column_positives[None, columns], count)
+            )
         grad = torch.zeros_like(logits)
-        for log_probability, positives in directions:
+        for log_probability, positives, answers in directions:
             target = positive / positives
+            if smoothing:
+                target.mul_(1 - smoothing).add_(smoothing / answers)
             grad.sub_(target)
             total -= target.mul_(log_probability).sum()
             grad.add_(log_probability.exp_())
@@ -101,26 +105,40 @@ def _sigmoid(tiles: _Tiles, bias: Tensor) -> Tensor:
     return total / count
 
 
-KINDS: dict[str, Callable[[_Tiles, Tensor], Tensor]] = {"softmax": _softmax, "sigmoid": _sigmoid}
 TILE_COPIES = 6  # tiles of fp32 alive at once, masks included
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, image: Tensor, text: Tensor, scale: Tensor, bias: Tensor, pairs: Pairs, kind: str, side: int
+        ctx: Any,
+        image: Tensor,
+        text: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        pairs: Pairs,
+        kind: str,
+        side: int,
+        smoothing: float,
     ) -> Tensor:
         tiles = _Tiles(image, text, scale, pairs, side)
-        loss = KINDS[kind](tiles, bias)
+        loss = _softmax(tiles, smoothing) if kind == "softmax" else _sigmoid(tiles, bias)
         ctx.save_for_backward(*tiles.gradients())
         return loss
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(upstream[0] * grad for grad in ctx.saved_tensors), None, None, None
+        return *(upstream[0] * grad for grad in ctx.saved_tensors), None, None, None, None
 
 
 def contrastive_loss(
-    kind: str, image: Tensor, text: Tensor, scale: Tensor, bias: Tensor, pairs: Pairs, tile: int
+    kind: str,
+    image: Tensor,
+    text: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    pairs: Pairs,
+    tile: int,
+    smoothing: float = 0.0,
 ) -> Tensor:
-    return _Tiled.apply(image, text, scale, bias, pairs, kind, tile)
+    return _Tiled.apply(image, text, scale, bias, pairs, kind, tile, smoothing)

@@ -17,6 +17,7 @@ class Objective:
     contrastive_weight: float = 1.0
     caption_weight: float = 0.0
     short_sizes: tuple[int, ...] = ()  # Matryoshka: the mean of the loss at each of these and at full size
+    smoothing: float = 0.0
 
     def __call__(self, inputs: Mapping[str, Tensor], pairs: Pairs) -> tuple[Tensor, dict[str, Tensor]]:
         """Takes `image`, `text`, `scale` and `bias`. Any other name holds more texts, such as negatives."""
@@ -27,7 +28,9 @@ class Objective:
             image, text = leaves["image"], torch.cat([leaves["text"], *more]) if more else leaves["text"]
             if size:
                 image, text = F.normalize(image[:, :size], dim=-1), F.normalize(text[:, :size], dim=-1)
-            loss = contrastive_loss(self.kind, image, text, leaves["scale"], leaves["bias"], pairs, self.tile)
+            loss = contrastive_loss(
+                self.kind, image, text, leaves["scale"], leaves["bias"], pairs, self.tile, self.smoothing
+            )
             loss = loss * (self.contrastive_weight / (1 + len(self.short_sizes)))
             loss.backward()
             total += loss.detach()

@@ -84,9 +84,9 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(n=1, detail="")`. Outside a terminal, short jobs with no detail stay silent."""
+    """Yields `advance(n=1, detail="", of=total)`. In a log, short jobs with no detail stay silent."""
     if not is_first_rank() or _live:
-        yield lambda n=1, detail="": None
+        yield lambda n=1, detail="", of=None: None
         return
     is_terminal = sys.stdout.isatty()
     is_log = not (is_terminal or notebook())
@@ -103,7 +103,7 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Cal
 
     def show() -> None:
         nonlocal due, shown, cell
-        display.update(task, completed=done, detail=escape(latest))
+        display.update(task, total=total, completed=done, detail=escape(latest))
         due, shown = time.monotonic() + interval, done
         if is_log:
             say(" ".join(str(column(display.tasks[0])).strip() for column in columns).rstrip())
@@ -114,9 +114,9 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Cal
 
             cell = new_cell(display.make_tasks_table(display.tasks), display_id=True)
 
-    def advance(n: int = 1, detail: str = "") -> None:
-        nonlocal done, latest
-        done, latest = done + n, detail or latest
+    def advance(n: int = 1, detail: str = "", of: int | None = None) -> None:
+        nonlocal done, latest, total
+        done, latest, total = done + n, detail or latest, of or total
         if time.monotonic() >= due or (detail and (shown is None or done == total)):
             show()
 

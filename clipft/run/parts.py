@@ -130,7 +130,9 @@ def build_step(
         texts_per_pair(work),
     )
     kind = build.loss_kind(config, encoder)
-    objective = Objective(kind, plan.loss_tile, loss.contrastive_weight, loss.caption_weight, loss.matryoshka)
+    objective = Objective(
+        kind, plan.loss_tile, loss.contrastive_weight, loss.caption_weight, loss.matryoshka, loss.smoothing
+    )
     return TrainStep(encoder, strategy.wrap(encoder), strategy, chunker, objective, optimizer, average)
 
 

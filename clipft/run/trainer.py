@@ -3,17 +3,21 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from clipft.checkpoint.format import WEIGHTS
 from clipft.checkpoint.manager import CheckpointManager
-from clipft.data.batch import Position
+from clipft.config.convert import replaced
+from clipft.config.recipes import heads_alone
+from clipft.config.saved import to_saved
+from clipft.data.batch import Position, Skip
 from clipft.data.datasets import Datasets
 from clipft.data.skips import check_skipped
-from clipft.errors import ClipftError, DoesNotFitError
+from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator
 from clipft.inference.features import FeatureStore, embedding_with
@@ -23,7 +27,7 @@ from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.launch_plan import describe_plan, plan_memory
 from clipft.models.build import stored_model
 from clipft.optim.averaging import MovingAverage, using_final_weights
-from clipft.optim.schedule import Schedule
+from clipft.optim.schedule import Schedule, total_steps
 from clipft.parallel.strategies import choose_strategy
 from clipft.reporting import console
 from clipft.reporting.journal import Journal
@@ -31,7 +35,7 @@ from clipft.reporting.trackers import Trackers
 from clipft.run import parts
 from clipft.run.data import open_data
 from clipft.run.examples import write_suspects
-from clipft.run.folder import begin
+from clipft.run.folder import begin, describe
 from clipft.run.launch import Launch
 from clipft.run.result import Result, conclude
 from clipft.run.state import starting_state, with_plan
@@ -47,8 +51,10 @@ from clipft.training.validator import Validator
 from clipft.util import allocator
 from clipft.util.devices import explaining_out_of_memory, release_cached_memory
 from clipft.util.signals import StopSignals
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 T = TypeVar("T")
+Steer = Callable[["Trainer"], None]
 
 
 def train(launch: Launch) -> dict[str, Any]:
@@ -56,13 +62,29 @@ def train(launch: Launch) -> dict[str, Any]:
     data = open_data(launch)
     if (size := data.train.size) and size < launch.config.train.batch_size:
         console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
-    return conclude(launch, with_trainer(launch, data, Trainer.train))
+    return conclude(launch, run_training(launch, data))
+
+
+def run_training(launch: Launch, data: Datasets, steer: Steer = lambda trainer: None) -> Result:
+    heads = None
+    if launch.config.tune.head_steps and not launch.checkpoint:
+        # The heads take a while, and `resume` must then know what to start again.
+        launch.group.first(
+            partial(describe, launch.folder, *to_saved(launch.config), data.validation.pictures)
+        )
+        heads = fit_heads(launch, data, scores_base=True)
+    return with_trainer(launch, data, partial(Trainer.train, steer=steer), heads)
+
+
+class FittedHeads(NamedTuple):
+    weights: Tensors
+    base_scores: Scores | None = None  # which the heads' cache makes cheap
 
 
 class Trainer:
     """Whatever can refuse a run comes early, the cheapest first. Nothing is written until `train`."""
 
-    def __init__(self, launch: Launch, data: Datasets, stack: ExitStack) -> None:
+    def __init__(self, launch: Launch, data: Datasets, stack: ExitStack, heads: FittedHeads | None) -> None:
         config, group, checkpoint = launch.config, launch.group, launch.checkpoint
         self.launch, self.config, self.data, self._stack = launch, config, data, stack
         with group.together():
@@ -82,6 +104,10 @@ class Trainer:
         self.stateful = parts.restored(
             config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
         )
+        if heads:
+            self.encoder.load(heads.weights, self.strategy.place)
+        self._base_scores = heads.base_scores if heads else None
+        self._saver: CheckpointManager | None = None
         self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
         self.step = parts.build_step(
             config, self.optimizer, self.average, memory.work, self.plan, self.strategy
@@ -89,7 +115,7 @@ class Trainer:
         self.state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
         self.loader = parts.open_loader(memory, self.plan, group, stack)
 
-    def train(self) -> Result:
+    def train(self, steer: Steer = lambda trainer: None) -> Result:
         """Train in the launch's folder. An error that clipft can explain is part of the result."""
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
         describe_plan(self.config, self.memory.planner, self.plan, launch.device)
@@ -100,7 +126,7 @@ class Trainer:
         journal = self._journal()
         group.first(partial(readings.clear, folder))
         size = sum(checkpoint_parts(self.memory.work).values())
-        checkpoints = self._checkpoints(size)
+        checkpoints = self._saver = self._checkpoints(size)
         stops = replace(
             self.stop_conditions(signals),
             seconds_to_save=lambda: checkpoints.seconds_to_save + launch.seconds_to_upload(size),
@@ -110,7 +136,7 @@ class Trainer:
         failure = None
         try:
             with launch.watchdog.reporting(leave_reading):
-                self._run_loop(stops, journal, validator, checkpoints)
+                self._run_loop(stops, journal, validator, partial(steer, self))
             group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
         except ClipftError as error:
             error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
@@ -124,7 +150,34 @@ class Trainer:
     def rehearse(self, stops: StopConditions) -> None:
         """Make the same steps as `train`, but score nothing and write nothing."""
         journal = Journal(None)
-        self._run_loop(stops, journal, Validator(self.config.eval, self.state, None, journal), None)
+        self._run_loop(stops, journal, Validator(self.config.eval, self.state, None, journal), lambda: None)
+
+    def amend(self, changes: Mapping[str, Any]) -> None:
+        """Change `train.steps` or `train.blend` on the way, as if the run had begun so."""
+        self.config = replaced(self.config, changes)
+        self.state.config, withheld = to_saved(self.config)
+        self.state.total_steps = total_steps(self.config.train, self.data.train.size)
+        self.launch.group.first(partial(self.launch.folder.write_config, self.state.config, withheld))
+        if self._saver and self.state.is_complete:
+            self._saver.outdate()
+
+    def trained_weights(self) -> Tensors:
+        """Whole copies on the host."""
+        weights = self.stateful[WEIGHTS].state_dict()
+        return {
+            name: LazyTensor.of(weights[name].read().to("cpu", copy=True).view(weights[name].shape))
+            for name in self.encoder.weights.trainable()
+        }
+
+    def score(
+        self, check: Callable[[], None], on_skips: Callable[[list[Skip]], None] = lambda skipped: None
+    ) -> Scores:
+        """Of the validation data. Before the first step, the scores are the base model's."""
+        assert self.data.val
+        if self._base_scores and not self.state.step:
+            return self._base_scores
+        with self.evaluator(self.config.train.blend if self.state.step else 1.0, check) as evaluator:
+            return replace(evaluator, on_skips=on_skips).score(self.data.val, self.memory.measured.general)
 
     def stop_conditions(self, signals: StopSignals) -> StopConditions:
         check_ram = partial(self.launch.watchdog.check, self.loader.shed)
@@ -158,7 +211,7 @@ class Trainer:
         stops: StopConditions,
         journal: Journal,
         validator: Validator,
-        checkpoints: CheckpointManager | None,
+        steer: Callable[[], None],
     ) -> None:
         optim, state, step = self.config.optim, self.state, self.step
         schedule = Schedule(optim.lr or 0.0, state.warmup_steps, optim.schedule)
@@ -175,7 +228,7 @@ class Trainer:
             caching_steps,
         )
         with self._batches(journal) as batches, explaining_out_of_memory("between two steps"):
-            Loop(state, batches, schedule, step, checkpoints, validator, stops, health, log).run()
+            Loop(state, batches, schedule, step, self._saver, validator, stops, health, log, steer).run()
 
     def _batches(self, journal: Journal) -> contextlib.AbstractContextManager[Iterator[GlobalBatch]]:
         config, state, train, measured = self.config, self.state, self.data.train, self.memory.measured
@@ -240,23 +293,41 @@ class Trainer:
         if not (val := self.data.val):
             return Validator(self.config.eval, self.state, None, journal)
 
-        def score() -> Scores:
-            with self.evaluator(
-                self.config.train.blend if self.state.step else 1.0, stops.check
-            ) as evaluator:
-                return replace(evaluator, on_skips=journal.skips).score(val, self.memory.measured.general)
-
         def keep(step: int, scores: Scores) -> None:
             self.launch.group.first(partial(keep_scores, self.launch.folder.path, step, scores, val))
 
+        score = partial(self.score, stops.check, journal.skips)
         return Validator(self.config.eval, self.state, score, journal, keep)
 
 
-def with_trainer(launch: Launch, data: Datasets, work: Callable[[Trainer], T]) -> T:
+def with_trainer(
+    launch: Launch, data: Datasets, work: Callable[[Trainer], T], heads: FittedHeads | None = None
+) -> T:
     """The model's memory is given back as soon as the `work` is done."""
     try:
         with ExitStack() as stack, explaining_out_of_memory("while the model was loading"):
-            return work(Trainer(launch, data, stack))
+            return work(Trainer(launch, data, stack, heads))
     finally:
         allocator.release_memory()
         release_cached_memory(launch.device)
+
+
+def fit_heads(launch: Launch, data: Datasets, scores_base: bool = False) -> FittedHeads:
+    """The first phase of a run with `tune.head_steps`. It saves nothing, so no deadline cuts it short."""
+
+    def fit(trainer: Trainer) -> FittedHeads:
+        stops = trainer.stop_conditions(signals)
+        base_scores = trainer.score(stops.check) if scores_base and data.val else None
+        with console.quiet():
+            trainer.rehearse(stops)
+        return FittedHeads(trainer.trained_weights(), base_scores)
+
+    console.say(f"Training the heads alone for {launch.config.tune.head_steps:,} steps first.")
+    with StopSignals() as signals:
+        heads = with_trainer(
+            replace(launch, config=heads_alone(launch.config), origin=None, deadline=None), data, fit
+        )
+        with launch.group.together():
+            if signals.received:
+                raise Interrupted(signals.received)
+    return heads

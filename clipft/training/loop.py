@@ -1,6 +1,6 @@
 """The training loop. It decides when to step, score, save and stop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from clipft.checkpoint.manager import CheckpointManager
@@ -26,14 +26,17 @@ class Loop:
     stops: StopConditions
     health: Health
     log: StepLog
+    steer: Callable[[], None] = lambda: None  # between steps and at the end; it may change the length
 
     def run(self) -> None:
         try:
+            self.steer()
             self._validate_if_due()
             with self.log.showing_progress():
                 while not (self.state.is_complete or self.validator.is_out_of_patience):
                     self.stops.check()
                     self._train(self.state.step + 1)
+                    self.steer()
                     if self.checkpoints and self.checkpoints.is_due() and not self.health.bad_streak:
                         self._save(may_lag=True)
                     self._validate_if_due()

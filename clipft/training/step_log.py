@@ -62,7 +62,7 @@ class StepLog:
         self._caching_steps = caching_steps if caching_steps < state.total_steps else 0
         self.config, self.state, self.journal, self.health = config, state, journal, health
         self.suspects, self.read_ram = suspects, read_ram
-        self._advance: Callable[..., None] = lambda n=1, detail="": None
+        self._advance: Callable[..., None] = lambda *_: None
         self._pending: deque[tuple[dict[str, Any], PendingMetrics, Callable[[list[float]], None]]] = deque()
         self._times: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._speed, self._chunk_size = 0.0, state.plan["chunk_size"]
@@ -123,7 +123,7 @@ class StepLog:
             shown |= {"samples_per_second": self._speed, "host_bytes": self._host_bytes}
             self.journal.metrics(line | shown | ({"update_skipped": True} if metrics["skipped"] else {}))
             self._restart_clock()
-        self._advance(1, self._detail(line, metrics["loss"]))
+        self._advance(1, self._detail(line, metrics["loss"]), self.state.total_steps)
         self.health.observe(step, line["samples"], metrics)
 
     def _detail(self, line: dict[str, Any], loss: float) -> str:
