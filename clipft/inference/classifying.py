@@ -37,14 +37,17 @@ def training_classes(config: Config, train: Dataset, val: Dataset | None = None)
     """Of remote data only one shard is read, so its classes need a list or the validation data."""
     labels: dict[int, set[str]] = defaultdict(set)
     is_remote, names = any(part.remote for part in train.parts), list(train.labeller.class_names)
+    stated = [label for source in train.sources_read for label in source.classes or source.findings.labels]
     if is_remote and not (val or names):
+        return None
+    if train.sources_read and not (is_remote or stated):
         return None
     has_several = any(part.has_several_labels for part in train.parts)
     for dataset in (train, val) if val and is_remote else (train,):
         for sample in dataset.typical_samples(_SAMPLES_READ):
             labels[sample.digest].update(() if sample.problem else sample.labels)
     has_several |= sum(len(own) > 1 for own in labels.values()) > _STRAY_SHARE * len(labels)
-    names += [label for source in train.sources_read for label in source.classes or source.findings.labels]
+    names += stated
     met = set().union(*labels.values())
     if is_remote or (train.size or 0) > _SAMPLES_READ:
         are_numbers = all(map(is_class_number, met))

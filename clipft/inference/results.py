@@ -87,12 +87,9 @@ def into_page(records: Iterable[Record], path: Path, classes: int) -> Iterator[R
         yield record
     groups = []
     for label, heap in sorted(kept.items()):
-        shown = (
-            f"the {len(heap):,} least certain are shown"
-            if len(heap) < counts[label]
-            else "least certain first"
-        )
-        note = f"{counted(counts[label], 'picture')}, {shown}."
+        note = counted(counts[label], "picture")
+        note += f", of which {len(heap):,} are shown." if len(heap) < counts[label] else "."
+        note += " The least certain come first." if label else ""
         groups.append((label or NO_LABEL, note, [_card(each[2]) for each in sorted(heap, reverse=True)]))
     _write_page(path, f"Labels of {counted(counts.total(), 'picture')}", groups)
 
@@ -117,7 +114,7 @@ def _card(record: Record, picture: Any = None) -> tuple[str | None, str, list[st
         lines = [f"{record['score']:.3f}"]
     else:
         lines = [f"{each['label']} {each['confidence']:.0%}" for each in _given(record)]
-        lines = lines or [f"{NO_LABEL}; nearest is {record['top'][0]['label']}"]
+        lines = lines or [f"no label (nearest: {record['top'][0]['label']})"]
     return thumbnail(record["image"] if picture is None else picture), record["image"] or "", lines
 
 

@@ -40,7 +40,7 @@ def _sign_test(lost: int, gained: int) -> float:
     return at_most / 2**total
 
 
-def class_table(classes: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+def class_table(classes: Sequence[Row], confusions: int = 3) -> tuple[list[str], list[list[str]]]:
     def share(count: float | None, total: int = 1) -> str:
         return "–" if count is None or not total else f"{count / total:.2f}"
 
@@ -52,7 +52,7 @@ def class_table(classes: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
             *([share(each.get("right_before"), each["pictures"])] if has_before else []),
             share(each["recall"]),
             share(each["precision"]),
-            ", ".join(f"{name} ({times:,})" for name, times in list(each["taken_for"].items())[:3]),
+            ", ".join(f"{name} ({times:,})" for name, times in list(each["taken_for"].items())[:confusions]),
         ]
         for each in classes
     ]
@@ -63,7 +63,7 @@ def class_table(classes: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
 def say_classes(classes: Sequence[Row]) -> None:
     if classes:
         title = "Classes" if len(classes) <= _IN_A_MATRIX else f"The weakest of {len(classes):,} classes"
-        console.table(title, *class_table(classes[:_IN_A_MATRIX]))
+        console.table(title, *class_table(classes[:_IN_A_MATRIX], confusions=1))
 
 
 def confusion_matrix(classes: Sequence[Row]) -> dict[str, list[tuple[int, float]]]:

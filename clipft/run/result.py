@@ -77,7 +77,6 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
     folder, model_step = launch.folder, None
     scores = {line["step"]: line["eval"] for line in result.state.evaluations}
     comparison = {"verdict": None, "change": None, "before": scores.get(0), "after": None}
-    classifier = None
     if not result.error:
         model_step = _model_step(launch, result)
         model = OpenModel(launch.config, folder.checkpoints()[model_step])
@@ -93,10 +92,7 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
     summary = {"status": result.status, **comparison, "model_step": model_step, **_facts(launch, result)}
     summary |= remarks.summary
     verdict = verdict_lines(launch.config, summary, remarks.advise)
-    if classifier and (launch.config.model.pretrained or "").endswith(OWN_WEIGHTS):
-        earlier, now = _earlier_classes(launch), set(map(class_of, classifier.classes))
-        dropped = [name for name in earlier if class_of(name) not in now]
-        verdict += changes_since_earlier(summary.get("by_class", ()), dropped)
+    verdict += _since_earlier_run(launch.config, summary)
     try:
         files.write_json(folder.path / SUMMARY, summary)
         write_report(folder.path, summary, verdict, result.data.reading, remarks.sections)
@@ -115,9 +111,14 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
     return summary
 
 
-def _earlier_classes(launch: Launch) -> list[str]:
-    earlier = Classifier.read(Path(launch.config.model.pretrained or ""))
-    return earlier.classes if earlier else []
+def _since_earlier_run(config: Config, summary: Mapping[str, Any]) -> list[str]:
+    weights = config.model.pretrained or "none"
+    earlier = Classifier.read(Path(weights))
+    if not (summary.get("classes") and (earlier or weights.endswith(OWN_WEIGHTS))):
+        return []
+    now = set(map(class_of, summary["classes"]))
+    dropped = [name for name in (earlier.classes if earlier else ()) if class_of(name) not in now]
+    return list(changes_since_earlier(summary.get("by_class", ()), dropped))
 
 
 def _model_step(launch: Launch, result: Result) -> int:
