@@ -2,6 +2,7 @@
 
 clipft export ckpt=runs/shop format=transformers out=my-clip
 clipft export ckpt=latest format=onnx alpha=0.5 out=blended
+clipft export ckpt=runs/shop format=onnx quantize=int8 out=small
 clipft export model=siglip-b-16 format=open_clip out=siglip
 """
 
@@ -29,6 +30,9 @@ class Arguments:
         "open_clip, transformers, sentence-transformers, onnx, or peft for the adapter of a LoRA run. "
         "The default is the base model's own format.",
     )
+    quantize: Literal["int8"] | None = key(
+        None, "With `int8`, an ONNX picture tower is made small and fast, and scored on the validation data."
+    )
     alpha: float = key(
         1.0, "Blend with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
     )
@@ -45,15 +49,18 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
         raise ConfigError("out must be a folder on this machine, and not an address.")
     if not (arguments.private or arguments.push):
         raise ConfigError("private=false has no effect without push=OWNER/NAME.")
+    if arguments.quantize and arguments.format != "onnx":
+        raise ConfigError("quantize=int8 needs format=onnx.")
 
     from clipft.exporting import push
-    from clipft.exporting.card import verdict
     from clipft.exporting.export import refuse_to_overwrite, write_export
     from clipft.exporting.exported_model import ExportedModel
     from clipft.inference.open_model import open_model
     from clipft.memory.export import has_room_to_check
+    from clipft.run import shipping
+    from clipft.run.data import open_scored
 
-    model = open_model(arguments.ckpt, overrides, with_base=True)
+    model = open_model(arguments.ckpt, overrides, with_base=True, reads_data=bool(arguments.quantize))
     config = model.config
     if arguments.alpha != 1 and not model.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
@@ -62,8 +69,14 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     if arguments.push:
         push.check_target(arguments.push)
     exported = ExportedModel(model.stored, arguments.alpha, _scored_state(model))
-    cosine = write_export(exported, format, out, check=has_room_to_check(config, exported, format))
-    console.say(f"Wrote {out}. {verdict(cosine)}")
+    check = has_room_to_check(config, exported, format, is_quantized=bool(arguments.quantize))
+    validation = open_scored(model) if arguments.quantize else None
+
+    def finish(folder: Path) -> str:
+        shipping.add_classes(model, exported, folder)
+        return shipping.quantize(model, exported, validation, folder) if validation else ""
+
+    console.say(f"Wrote {out}. {write_export(exported, format, out, check=check, finish=finish)}")
     if arguments.push:
         console.say(f"Uploaded it to {push.push(out, arguments.push, arguments.private)}")
     return out

@@ -6,12 +6,14 @@ from pathlib import PurePath
 import yaml
 
 from clipft.checkpoint.state import RunState
+from clipft.data.pixel_range import describe_range
 from clipft.exporting.exported_model import ExportedModel
 from clipft.reporting.score_table import score_rows
+from clipft.util.preprocessing import PixelRange
 from clipft.version import __version__
 
 
-def model_card(exported: ExportedModel, format: str, usage: str, cosine: float | None) -> str:
+def model_card(exported: ExportedModel, format: str, usage: str, findings: str) -> str:
     config, licence = exported.source.config, exported.source.licence
     name = (config.name or "").removeprefix("hf-hub:").removeprefix("local-dir:")
     base = PurePath(name).name if PurePath(name).is_absolute() else name
@@ -28,8 +30,9 @@ def model_card(exported: ExportedModel, format: str, usage: str, cosine: float |
         f"# {base}{', fine-tuned' if exported.state else ''}",
         f"Base model: `{base}`, with {weights} weights. "
         f"Its licence{f', {licence},' if licence else ''} applies.",
-        f"Written by clipft {__version__} as {format}. {verdict(cosine)}",
+        f"Written by clipft {__version__} as {format}. {findings}",
         f"## Use\n\n```python\n{usage.strip()}\n```",
+        *_deep_pixels(exported.source.pixel_range),
         *(_training(exported.state, exported.alpha) if exported.state else ()),
     ]
     return "\n\n".join(parts) + "\n"
@@ -39,6 +42,11 @@ def verdict(cosine: float | None) -> str:
     if cosine is None:
         return "It was not reloaded to check it."
     return f"Reloaded, its embeddings match, the worst at a cosine of {cosine:.6f}."
+
+
+def _deep_pixels(pixel_range: PixelRange) -> Iterator[str]:
+    if pixel_range not in (None, "full"):
+        yield f"{describe_range(pixel_range)}. Other libraries clip them, so scale them to 8 bits first."
 
 
 def _training(state: RunState, alpha: float) -> Iterator[str]:

@@ -2,13 +2,14 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from clipft.errors import ClipftError, ConfigError
 from clipft.exporting import comparison
-from clipft.exporting.card import model_card
+from clipft.exporting.card import model_card, verdict
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.reporting.console import without_logged_warnings
 from clipft.util import allocator, files
@@ -16,8 +17,10 @@ from clipft.util import allocator, files
 MIN_COSINE = 0.9999
 
 
-def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool) -> float | None:
-    """Returns the lowest cosine similarity, if checked. Only one copy of the weights is held at a time."""
+def write_export(
+    exported: ExportedModel, format: str, out: Path, *, check: bool, finish: Callable[[Path], str]
+) -> str:
+    """Returns what the check and `finish` have to say. Only one copy of the weights is held at a time."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
     cosine = None
     # The libraries log harmless warnings here. The comparison shows whether the export is right.
@@ -29,15 +32,18 @@ def write_export(exported: ExportedModel, format: str, out: Path, *, check: bool
             writer.write(exported, folder)
         except ConversionError as reason:
             raise _refusal(exported, format, reason) from None
+        exported.source.write_pixel_range(folder)
         allocator.release_memory()
         if check:
             ours = ours or _reference_outputs(exported)
             cosine = _compare(ours, writer.reload(exported, folder), format)
             allocator.release_memory()
+        with torch.enable_grad():  # a calibration is fitted
+            findings = f"{verdict(cosine)} {finish(folder)}".strip()
         usage = writer.usage(exported, folder) if hasattr(writer, "usage") else writer.USAGE
-        (folder / "README.md").write_text(model_card(exported, format, usage, cosine), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(exported, format, usage, findings), encoding="utf-8")
         refuse_to_overwrite(out)  # again, since minutes may have passed
-    return cosine
+    return findings
 
 
 def _reference_outputs(exported: ExportedModel) -> comparison.Outputs:

@@ -5,16 +5,19 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import jinja2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clipft.checkpoint.classifier import Classifier
 from clipft.errors import first_line, require
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
 from clipft.exporting.tokenizer_files import TOKENIZER_FILE, write_standalone_tokenizer
 from clipft.models.weights import WeightTable, overwrite
+from clipft.reporting import console
 from clipft.util import allocator, files
 from clipft.util.preprocessing import ImageSpec
 
@@ -25,22 +28,59 @@ FORMAT = 1
 LEAKS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
 _USAGE = """
-import numpy as np
-import onnxruntime
-{tokens}
+import json, numpy as np, onnxruntime
+from PIL import Image, ImageOps
+{% if has_tokenizer %}
+from tokenizers import Tokenizer
+{% endif %}
 
-# inputs.json says how to resize and normalise the pictures.
-(images,) = onnxruntime.InferenceSession(f"{{folder}}/image.onnx").run(None, {{"pixel_values": pixels}})
-(captions,) = onnxruntime.InferenceSession(f"{{folder}}/text.onnx").run(None, {{"input_ids": tokens}})
+folder = "."  # where this file is
+tower = onnxruntime.InferenceSession(f"{folder}/image.onnx")
+
+def embed(path):
+    image = ImageOps.exif_transpose(Image.open(path))
+{% if spec.pixel_range not in (none, "full") %}
+    if image.mode[0] in "IF":  # grey, with more than 8 bits
+        ends = {{ "np.quantile(image, [0.001, 0.999])" if spec.pixel_range == "each" else spec.pixel_range }}
+        image = Image.fromarray(np.uint8(np.interp(image, ends, (0, 255)).round()))
+{% endif %}
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    pixels = (np.asarray({{ resized }})[..., :3] / 255 - {{ spec.mean }}) / {{ spec.std }}
+    return tower.run(None, {"pixel_values": np.float32([pixels.transpose(2, 0, 1)])})[0][0]
+
+def embed_text(text):
+{% if has_tokenizer %}
+    ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
+{% else %}
+    ids = tokenize(text)  # the model's own code, cut and padded as inputs.json says
+{% endif %}
+    return onnxruntime.InferenceSession(f"{folder}/text.onnx").run(None, {"input_ids": [ids]})[0][0]
+
+def search(query, paths):  # the best match first
+    return [paths[row] for row in np.argsort([embed(path) for path in paths] @ -embed_text(query))]
+
+{% if classifier %}
+def classify(path):  # needs no text.onnx
+    x, classes = embed(path), np.load(f"{folder}/classifier.npz")
+    names = json.load(open(f"{folder}/classifier.json"))["classes"]
+{% if classifier.biases is none %}
+    best = (classes["embeddings"] @ x).argmax()
+{% set answer = "names[best]" %}
+{% else %}
+    logits = {{ classifier.scale }} * classes["embeddings"] @ x + classes["biases"]
+    best = logits.argmax()
+{% set answer = "[name for row, name in enumerate(names) if row == best or logits[row] >= 0]" %}
+{% endif %}
+{% if classifier.centres is none %}
+    return {{ answer }}
+{% else %}
+    return {{ answer }} if classes["centres"][best] @ x >= classes["thresholds"][best] else None
+{% endif %}
+{% else %}
+def classify(path, names):
+    return names[np.argmax([embed_text(f"a photo of a {name}.") for name in names] @ embed(path))]
+{% endif %}
 """
-_STANDALONE = """from tokenizers import Tokenizer
-
-# tokenizer.json does all that the model needs: any lower-casing and removal of punctuation, and the padding.
-tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-tokens = np.array([each.ids for each in tokenizer.encode_batch(texts)], np.int64)"""
-_IN_PYTHON = """
-# The tokenizer is Python code. Cut and pad its rows to the context_length and pad_id of inputs.json.
-tokens = np.array(tokenize(texts), np.int64)"""
 _INPUT_NAMES = {"image": "pixel_values", "text": "input_ids"}
 
 
@@ -86,7 +126,22 @@ def write(exported: ExportedModel, folder: Path) -> None:
 
 
 def usage(exported: ExportedModel, folder: Path) -> str:
-    return _USAGE.format(tokens=_STANDALONE if (folder / TOKENIZER_FILE).exists() else _IN_PYTHON)
+    spec = exported.source.preprocessing.image
+    return jinja2.Template(_USAGE, trim_blocks=True).render(
+        spec=spec,
+        resized=_resizing_code(spec),
+        classifier=Classifier.read(folder),
+        has_tokenizer=(folder / TOKENIZER_FILE).exists(),
+    )
+
+
+def quantize(exported: ExportedModel, folder: Path) -> None:
+    from clipft.exporting import quantization
+
+    with console.without_logged_warnings():
+        examples = comparison.pixel_values(exported.source.preprocessing.image).numpy()
+        quantization.quantize(folder / "image.onnx", examples)
+    files.write_json(folder / INPUTS_FILE, files.read_json(folder / INPUTS_FILE) | {"quantize": "int8"})
 
 
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
@@ -97,20 +152,35 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 
+def _resizing_code(spec: ImageSpec) -> str:
+    height, width = spec.size
+    size = (spec.resize_to,) * 2 if spec.resize_to else (width, height)
+    arguments = f"{size}, Image.{spec.interpolation.upper()}"
+    resized = {
+        "squash": f"image.resize({arguments})",
+        "shortest": f"ImageOps.fit(image, {arguments})",
+        "longest": f"ImageOps.pad(image, {arguments}, {(spec.fill,) * 3})",
+    }[spec.resize_mode]
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    return resized if size == (width, height) else f"{resized}.crop({left, top, left + width, top + height})"
+
+
 def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:
     # Trace with a smaller batch than the check uses, so that a fixed batch size is caught.
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
+        program = torch.onnx.export(
             tower,
             (example[:2],),
-            folder / f"{side}.onnx",
             input_names=[_INPUT_NAMES[side]],
             output_names=["embeddings"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
-            external_data=True,
             verbose=False,
         )
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # its stack trace names this machine's folders
+    program.save(folder / f"{side}.onnx", external_data=True)
 
 
 def _run(folder: Path, side: str, inputs: np.ndarray) -> Tensor:

@@ -13,13 +13,13 @@ from clipft.checkpoint.format import refuse_newer
 from clipft.config.schema import Config
 from clipft.data.loading.loader import Loader
 from clipft.data.storage.index import file_stamp
-from clipft.errors import ConfigError, require
+from clipft.errors import ConfigError, first_line, require
 from clipft.inference.features import FeatureStore
 from clipft.models.lora import DOWN, UP
 from clipft.models.stored import StoredModel
 from clipft.models.towers import Pixels
 from clipft.util.files import read_json
-from clipft.util.preprocessing import ImageSpec, Preprocessing
+from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, Preprocessing, Tokenize
 from clipft.util.tensorfile import open_tensors
 
 ADAPTER_CONFIG, ONNX_INPUTS = "adapter_config.json", "inputs.json"
@@ -42,6 +42,7 @@ def base_of_adapter(folder: Path) -> dict[str, Any]:
         "model.name": name,
         "model.pretrained": "default",
         "model.revision": revision,
+        "model.pixel_range": read_json(folder / "config.json").get(PIXEL_RANGE),
     }
 
 
@@ -56,34 +57,46 @@ def with_adapter(base: StoredModel, folder: Path) -> StoredModel:
     return replace(base, tuned=tuned, lora_scale=settings["lora_alpha"] / settings["r"])
 
 
-def onnx_features(folder: Path, config: Config) -> tuple[FeatureStore, str]:
-    """With the identity of its embeddings, for the cache."""
-    runtime, library = (require(name, "onnx", "An ONNX model") for name in ("onnxruntime", "transformers"))
-    described = read_json(folder / ONNX_INPUTS)
+def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None) -> tuple[FeatureStore, str]:
+    """With the identity of its embeddings, for the cache. The text side is opened only if it is used."""
+    runtime, described = require("onnxruntime", "onnx", "An ONNX model"), read_json(folder / ONNX_INPUTS)
     refuse_newer(folder / ONNX_INPUTS, described, 1)
-    if not (folder / "tokenizer_config.json").exists():
-        raise ConfigError(f"{folder} has no tokenizer, since that of a custom model is code. Load its run.")
-    tokenizer = library.AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=config.model.trust_remote_code
-    )
-    spec, length, pad = (
-        ImageSpec(**described["image"]),
-        *map(described["text"].get, ("context_length", "pad_id")),
-    )
-    session = functools.cache(
-        lambda side: runtime.InferenceSession(folder / f"{side}.onnx", providers=["CPUExecutionProvider"])
-    )
+    spec, text = ImageSpec(**described["image"]), described["text"]
+    spec = replace(spec, pixel_range=config.model.pixel_range or spec.pixel_range)
+    length, pad = text["context_length"], text["pad_id"]
 
-    def tokenize(texts: Sequence[str]) -> np.ndarray:
-        rows = tokenizer(list(texts), truncation=True, max_length=length)["input_ids"]
+    @functools.cache
+    def session(side: str) -> Any:
+        try:
+            return runtime.InferenceSession(folder / f"{side}.onnx", providers=["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ConfigError(f"Cannot open {folder}/{side}.onnx: {first_line(error)}") from None
+
+    @functools.cache
+    def tokenizer() -> Any:
+        if not (folder / "tokenizer_config.json").exists():
+            raise ConfigError(
+                f"{folder} has no tokenizer, as when that is a custom model's code. Use its run."
+            )
+        library, trust = require("transformers", "onnx", "An ONNX model"), config.model.trust_remote_code
+        return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+
+    def from_files(texts: Sequence[str]) -> np.ndarray:
+        rows = tokenizer()(list(texts), truncation=True, max_length=length)["input_ids"]
         return np.array([row + [pad] * (length - len(row)) for row in rows], np.int64)
 
     def embed(side: str, inputs: np.ndarray) -> np.ndarray:
         if side == "text":
             return session(side).run(None, {"input_ids": inputs})[0]
         pixels = Pixels(spec)(inputs, torch.device("cpu")).contiguous().numpy()
-        return session(side).run(None, {"pixel_values": pixels})[0]
+        # In int8 a batch shares one scale, so a picture's embedding would depend on the others.
+        batches = np.split(pixels, len(pixels) if described.get("quantize") else 1)
+        return np.concatenate([session(side).run(None, {"pixel_values": batch})[0] for batch in batches])
 
-    loader = Loader(Preprocessing(spec, tokenize, len, length), config.data.workers or 0, prefetch=1)
-    store = FeatureStore(embed, loader, config.memory.chunk_size or _ONNX_BATCH, torch.device("cpu"))
+    inputs = Preprocessing(spec, tokenize or from_files, len, length)
+    loader, size = (
+        Loader(inputs, config.data.workers or 0, prefetch=1),
+        config.memory.chunk_size or _ONNX_BATCH,
+    )
+    store = FeatureStore(embed, loader, size, torch.device("cpu"), logit_scale=described["logit_scale"])
     return store, file_stamp(sorted(map(str, folder.iterdir())))

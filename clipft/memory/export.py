@@ -18,11 +18,12 @@ from clipft.util.units import GIB, MIB, format_bytes
 
 # What the target's libraries take once they are imported and have run, as measured on a tiny model.
 _LIBRARY_BYTES, _ONNX_LIBRARY_BYTES = 144 * MIB, 224 * MIB
+_QUANTIZER_COPIES = 2
 
 
-def has_room_to_check(config: Config, exported: ExportedModel, format: str) -> bool:
+def has_room_to_check(config: Config, exported: ExportedModel, format: str, is_quantized: bool) -> bool:
     """Without room, a conversion is refused, and the model's own format goes unchecked."""
-    writing, checking = _needs(config, exported, format)
+    writing, checking = _needs(config, exported, format, is_quantized)
     # An export runs on the CPU, and beside a GPU `memory.budget` is that card's.
     on_host = replace(config.memory, budget=None) if torch.cuda.is_available() else config.memory
     limit = read_limits(on_host, torch.device("cpu"), shares_machine=False).host
@@ -40,7 +41,7 @@ def has_room_to_check(config: Config, exported: ExportedModel, format: str) -> b
     raise DoesNotFitError(f"This export {shortage}.\n{advice}.")
 
 
-def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, int]:
+def _needs(config: Config, exported: ExportedModel, format: str, is_quantized: bool) -> tuple[int, int]:
     """The peaks of writing and of checking."""
     source, is_blend = exported.source, exported.alpha * exported.stored.blend != 1
     sizes = [tensor.nbytes for _, tensor in exported.stored.table.items()]
@@ -49,4 +50,5 @@ def _needs(config: Config, exported: ExportedModel, format: str) -> tuple[int, i
     held += max(sizes) * (3 if is_blend else 1)
     # Random weights lie in no file, and are made all at once.
     made = 0 if source.has_stored_base or (exported.stored.tuned and not is_blend) else sum(sizes)
+    held += _QUANTIZER_COPIES * sum(sizes) if is_quantized else 0
     return held + made, held + sum(sizes) + forward + (made if is_blend else 0)

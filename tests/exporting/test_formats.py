@@ -105,19 +105,22 @@ def test_a_run_from_an_old_sentence_transformers_folder_still_loads_there(images
 
 
 @pytest.mark.parametrize(("family", "words"), [("vit", ["model.context_length=20"]), ("siglip", [])])
-def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, words, images):
+def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, words, images, monkeypatch):
     assert export(family, "format=onnx", *words) == 0
     spec = json.loads(Path("out/inputs.json").read_text())["image"]
     crops = spec["resize_mode"] == "shortest"
     views = np.stack([image.crop((16, 0, 48, 32)) if crops else image.resize((32, 32)) for image in images])
     pixels = ((views / 255 - spec["mean"]) / spec["std"]).transpose(0, 3, 1, 2).astype(np.float32)
-    card = re.search(r"```python\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)[1]
     expected = through_own_library(family, images)
-    for count in (1, 3):
-        exec(card, names := {"folder": "out", "pixels": pixels[:count], "texts": TEXTS[:count]})
-        found = names["images"], names["captions"]
-        assert_same_embeddings(found, [rows[:count] for rows in expected])
     assert_same_embeddings([clipft.load("out").encode_texts(TEXTS)], expected[1:])
+    monkeypatch.chdir("out")
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
+    paths = sorted(Path("../pictures").iterdir())
+    found = np.stack([*map(card["embed"], paths)]), np.stack([*map(card["embed_text"], TEXTS)])
+    assert_same_embeddings(found, expected)
+    assert_same_embeddings(card["tower"].run(None, {"pixel_values": pixels}), expected[:1])
+    assert card["classify"](paths[0], ["fog"]) == "fog"
+    assert str(Path(torch.__file__).parent).encode() not in Path("image.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("family", ["siglip", "siglip2", "clip", "timm"])

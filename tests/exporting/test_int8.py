@@ -1,0 +1,135 @@
+"""A classifier shipped as int8 ONNX: its check, its card's code, and the commands that read it."""
+
+import contextlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+from PIL import Image
+
+import clipft
+from clipft.exporting import onnx_format, quantization
+from clipft.run import shipping
+from support import ON_CPU, class_folders, cli, summary
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("int8")
+    for name, each in (("train", 12), ("val", 8), ("new", 3)):
+        class_folders(home / name, each)
+    data = ("data=folder", f"data.train={home}/train", f"data.val={home}/val", f"run.dir={home}/run")
+    assert (
+        cli("train", "model=tiny", "train.batch_size=12", "optim.lr=1e-3", "train.steps=20", *data, *ON_CPU)
+        == 0
+    )
+    quantize = onnx_format.quantize
+
+    def keep_fp32(exported, folder):
+        shutil.copytree(folder, home / "fp32")
+        quantize(exported, folder)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnx_format, "quantize", keep_fp32)
+        patch.setattr(shipping, "score_blends", None)  # the run has kept its fp32 outcomes
+        clipft.export(ckpt=home / "run", format="onnx", quantize="int8", out=home / "int8")
+    return home
+
+
+@pytest.fixture
+def traced(home, monkeypatch):
+    """Tracing takes seconds, so further exports copy the graphs."""
+    monkeypatch.setattr(
+        onnx_format, "write", lambda _, out: shutil.copytree(home / "fp32", out, dirs_exist_ok=True)
+    )
+    return "export", f"ckpt={home}/run", "format=onnx", "quantize=int8", "out=out"
+
+
+def test_it_is_the_same_folder_with_integer_products_and_says_what_eval_says(home):
+    assert {path.name for path in (home / "int8").iterdir()} == {
+        "README.md",
+        *(p.name for p in (home / "fp32").iterdir()),
+    }
+    before, after = (onnx.load(home / name / "image.onnx").graph for name in ("fp32", "int8"))
+    assert (before.input, before.output) == (after.input, after.output)
+    assert "MatMulInteger" in {node.op_type for node in after.node}
+    score = clipft.evaluate(f"data.val={home}/val", *ON_CPU, ckpt=home / "int8")["zero_shot_top1"]
+    fp32 = summary(home / "run")["after"]["zero_shot_top1"]
+    assert score == fp32 == 1
+    said = "accuracy is 1.000 on 24 validation pictures, against 1.000 in fp32"
+    assert said in (home / "int8/README.md").read_text()
+
+
+def test_the_card_and_classify_agree_and_classify_needs_no_text_side(home, capsys):
+    shutil.copytree(home / "int8", "out")
+    Image.new("RGB", (32, 32), "yellow").save("foreign.png")
+    paths = [*sorted((home / "new").glob("*/*")), Path("foreign.png").absolute()]
+    expected = [path.parent.name for path in paths[:-1]] + [None]
+    with contextlib.chdir("out"):
+        exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
+        assert {path.parent.name for path in card["search"]("a photo of a green.", paths[:-1])[:3]} == {
+            "green"
+        }
+        for path in [*Path().glob("text.*"), *Path().glob("tokenizer*")]:
+            path.unlink()
+        assert [card["classify"](path) for path in paths] == expected
+    model = clipft.load("out")
+    assert [record["label"] for record in model.classify(paths)] == expected
+    np.testing.assert_array_equal(model.encode_images(paths)[0], model.encode_images(paths[0])[0])
+    assert cli("classify", "ckpt=out", f"images={home}/new", "--json") == 0
+    assert [record["label"] for record in json.loads(capsys.readouterr().out)] == expected[:-1]
+    assert cli("search", "ckpt=out", f"images={home}/new", "query=green") == 2
+
+
+def test_other_validation_data_is_scored_in_fp32_too(home, traced, capsys):
+    shutil.copytree(home / "new", "other")
+    shutil.move("other/green/0.png", "other/blue/really-green.png")
+    assert cli(*traced, "data.val=other") == 0
+    assert "0.889 on 9 validation pictures, against 0.889 in fp32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("least_cosine", "reason"), [(0.9, "cosine of only"), (-1, "against 1.000 in fp32")])
+def test_a_tower_that_is_much_worse_is_refused(least_cosine, reason, traced, monkeypatch, capsys):
+    def spoil(graph, peaks):
+        for weight in graph.initializer:
+            if len(weight.dims) == 2 and weight.data_type == onnx.TensorProto.FLOAT:
+                weight.raw_data = numpy_helper.to_array(weight)[::-1].tobytes()
+
+    monkeypatch.setattr(quantization, "_tame_outliers", spoil)
+    monkeypatch.setattr(shipping, "_LEAST_COSINE", least_cosine)
+    assert cli(*traced) == 1
+    assert reason in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+def test_quantize_needs_onnx(home, capsys):
+    assert cli("export", f"ckpt={home}/run", "quantize=int8", "out=out") == 2
+    assert "format=onnx" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_outlier", [False, True])
+def test_a_product_survives_sums_that_would_overflow_and_a_huge_channel(has_outlier):
+    """Large weights of one sign overflow without VNNI. A huge channel would round the others to zero."""
+    random = np.random.default_rng(0)
+    weights, rows = np.float32(random.uniform(0.8, 1, (256, 256))), np.float32(random.random((4, 256)))
+    if has_outlier:
+        rows[:, 0], weights[0] = 1000, 0
+    ends = [helper.make_tensor_value_info(name, 1, [None, 256]) for name in ("pixel_values", "embeddings")]
+    product = helper.make_node("MatMul", ["pixel_values", "weights"], ["embeddings"])
+    graph = helper.make_graph(
+        [product], "tower", ends[:1], ends[1:], [numpy_helper.from_array(weights, "weights")]
+    )
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    onnx.save(
+        model, path := Path("image.onnx").absolute(), save_as_external_data=True, location="image.onnx.data"
+    )
+    quantization.quantize(path, rows)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"pixel_values": rows})
+    np.testing.assert_allclose(found, rows @ weights, rtol=0.02)
+    assert Path("image.onnx.data").stat().st_size < 0.3 * weights.nbytes
