@@ -58,7 +58,8 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
         for place in matches:
             own[place.part, place.row].append((place.sample, correction))
 
-    classes, edits = _classes(sources, Labeller.from_config(data)), defaultdict(dict)
+    classes = _classes(sources, Labeller.from_config(data))
+    edits: dict[Part, dict[int, Sample | None]] = defaultdict(dict)
     for (part, row), pairs in own.items():
         edits[part][row] = _corrected(pairs[0][0], [pair[1] for pair in pairs], classes, is_whole)
     for source in sources:
@@ -103,7 +104,7 @@ def _file_name(name: str) -> str:
 
 def _root(names: list[str]) -> str:
     """The folder that held the data, which may since have moved. It ends above a split's folder."""
-    folders = os.path.commonprefix([name.split("/")[:-1] for name in names])
+    folders = os.path.commonprefix([name.split("/")[:-1] for name in names])  # noqa: RUF071 (whole names)
     end = max((number for number, name in enumerate(folders) if kind_of(name)), default=len(folders))
     return "".join(f"{name}/" for name in folders[:end])
 
@@ -151,7 +152,7 @@ def _corrected(
     def spelt(text: str) -> str:
         return classes.get(class_of(text), text) if sample.labels else text
 
-    texts, changes = sample.labels or sample.captions, {}
+    texts, changes = sample.labels or sample.captions, dict[str, str]()
     for each in corrections:
         old, new = spelt(each.label) or next(iter(texts), ""), spelt(each.suggestion)
         old = next((text for text in texts if text.casefold() == old.casefold()), old)

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
+from clipft.config.schema import DataConfig
 from clipft.data.datasets import Datasets
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError, DataError
@@ -30,11 +31,11 @@ def starting_state(launch: Launch, data: Datasets) -> RunState:
             plain, withheld, train.fingerprint, precision, warmup_steps(config.optim, total), total
         )
     if state.data_fingerprint != train.fingerprint:
-        state = _on_changed_training_data(state, train, config.data.allow_changes)
+        state = _on_changed_training_data(state, train, config.data)
         total = total if config.train.steps else max(total, state.step)
     if val and state.validation_fingerprint not in ("", val.fingerprint):
         if state.validation_fingerprint != data.validation.fingerprint:  # else only copies have been left out
-            _refuse_changed_validation_data(config.data.allow_changes)
+            _refuse_changed_validation_data(state, config.data)
         state = replace(state, evaluations=[])
     if total < state.step:
         raise ConfigError(
@@ -66,11 +67,11 @@ def with_plan(state: RunState, launch: Launch, stored: StoredModel, encoder: Enc
     return replace(state, frozen_digest=digest, leaves_out_frozen=True)
 
 
-def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool) -> RunState:
-    if not is_allowed:
+def _on_changed_training_data(state: RunState, train: Dataset, data: DataConfig) -> RunState:
+    if not data.allow_changes:
         raise DataError(
             "The training data is not what this run was trained on: samples, captions or their order differ, "
-            "so the run cannot continue exactly.\n"
+            f"so the run cannot continue exactly.{_about_corrections(state, data)}\n"
             "If you have mended the data, go on with data.allow_changes=true. If it has moved, name it with "
             "data.train=…. If its text is not UTF-8, name the encoding with data.encoding=…."
         )
@@ -84,11 +85,18 @@ def _on_changed_training_data(state: RunState, train: Dataset, is_allowed: bool)
     return replace(state, data_fingerprint=train.fingerprint, **position)  # type: ignore[arg-type]
 
 
-def _refuse_changed_validation_data(is_allowed: bool) -> None:
-    if not is_allowed:
+def _refuse_changed_validation_data(state: RunState, data: DataConfig) -> None:
+    if not data.allow_changes:
         raise DataError(
-            "The validation data is not what this run was scored on, so its scores could not be compared.\n"
+            "The validation data is not what this run was scored on, so its scores could not be compared."
+            f"{_about_corrections(state, data)}\n"
             "Name the original with data.val=…, or none with data.val=[], or go on with "
             "data.allow_changes=true. `clipft eval` scores on any data."
         )
     console.warn("The validation data has changed, so the scores so far no longer count.")
+
+
+def _about_corrections(state: RunState, data: DataConfig) -> str:
+    if not (data.corrections or state.config["data"].get("corrections")):
+        return ""
+    return " If its corrections have changed, name the file as it was with data.corrections=…."

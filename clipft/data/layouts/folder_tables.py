@@ -13,7 +13,7 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.layout import TableLayout
 from clipft.data.layouts.table import TableFinder
 from clipft.data.layouts.table_file import is_table_name
-from clipft.data.readers.cells import Row
+from clipft.data.readers.cells import Row, normalized_name
 from clipft.data.readers.folder import is_inside
 from clipft.data.readers.labels import class_of
 from clipft.data.readers.sidecars import BOXES
@@ -60,6 +60,8 @@ def caption_tables(
         is_covering = is_own and is_metadata(path)
         try:
             table = TableFinder(path, context, root)
+            if {"suggestion", "action"} <= set(map(normalized_name, table.located.file.columns)):
+                continue  # an audit's issues.csv, which only `data.corrections` applies
             is_covering = is_covering or any(is_ours(image) for image, _ in _images(table.located))
             if is_covering:
                 layout, is_guess = table.layout(), table.columns.is_guess

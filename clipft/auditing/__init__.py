@@ -1,0 +1,1 @@
+"""`clipft audit`: wrong labels and captions, copies, leaks and outliers."""

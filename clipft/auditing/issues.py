@@ -1,0 +1,161 @@
+"""Find a data set's issues, and write them as a page to look through and a CSV to edit."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
+from clipft.checkpoint.classifier import Classifier
+from clipft.config.schema import Config
+from clipft.data.copies import connected
+from clipft.data.order.dataset import Dataset
+from clipft.data.readers.labels import class_of
+from clipft.data.sample import Sample
+from clipft.data.survey import clusters, survey
+from clipft.errors import DataError, DivergedError
+from clipft.inference.classifying import embedded, templates_of
+from clipft.inference.features import FeatureStore, readable
+from clipft.inference.results import as_text, thumbnail
+from clipft.reporting.console import escape
+from clipft.reporting.pages import render
+from clipft.util import files
+from clipft.util.host import cache_root
+
+KINDS = {
+    "label": "Likely wrong labels or captions",
+    "copy": "Copies",
+    "leak": "Leaks between training and validation",
+    "outlier": "Pictures that may not belong",
+}
+COLUMNS = ("image", "kind", "score", "label", "suggestion", "other", "action")
+_SHOWN = 100  # of each kind
+
+
+class Issue(NamedTuple):
+    sample: Sample
+    kind: str
+    score: float
+    label: str
+    suggestion: str = ""
+    other: Sample | None = None
+
+    def row(self) -> dict[str, Any]:
+        score, other = round(float(self.score), 4), self.other.name if self.other else ""
+        cells = self.sample.name, self.kind, score, self.label, self.suggestion, other, ""
+        return dict(zip(COLUMNS, cells, strict=True))
+
+
+class Audit:
+    """The readable samples of the training data and then of any validation data, with their embeddings."""
+
+    def __init__(self, config: Config, store: FeatureStore, datasets: Sequence[Dataset]) -> None:
+        self.config, self.store = config, store
+        sets = [list(readable(store.image_batches(dataset))) for dataset in datasets]
+        self.samples = [sample for batches in sets for batch in batches for sample in batch.samples]
+        self.images = np.concatenate([batch.embeddings for batches in sets for batch in batches])
+        if not np.isfinite(self.images).all():
+            raise DivergedError("The model's embeddings are not finite. Audit with another model.")
+        self.in_training = sum(len(batch.samples) for batch in sets[0])
+        names = [name for dataset in datasets for source in dataset.sources_read for name in source.classes]
+        self.spellings = {class_of(name): name for name in reversed(names)}
+        self.originals, self.relatives = self._firsts(datasets)
+
+    def issues(self) -> list[Issue]:
+        """By kind, the likeliest first. A picture that does not belong has no right label to suggest."""
+        distinct = np.unique(self.originals)
+        strangers = {distinct[row]: score for row, score in outliers(self.images[distinct]).items()}
+        found = [*self._repeats()]
+        found += [issue for row, issue in self._mislabelled() if self.originals[row] not in strangers]
+        found += [
+            Issue(self.samples[row], "outlier", strangers[original], self._label(row))
+            for row, original in enumerate(self.originals)
+            if original in strangers
+        ]
+        return sorted(found, key=lambda issue: (list(KINDS).index(issue.kind), -issue.score))
+
+    def _firsts(self, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, the first of its copies, and the first of its copies and its group together."""
+        (cache_root(self.config.cache.dir) / "signatures").mkdir(parents=True, exist_ok=True)
+        parts = [part for dataset in datasets for part in dataset.parts]
+        rows = survey(parts, self.config.data, self.config.cache)[0]
+        rows["group"] = 0  # the pictures of a group are no copies
+        copies = dict(zip(rows["digest"].tolist(), clusters(rows).tolist(), strict=True))
+        originals = _first_equal([copies[each.digest] if each.digest else each.key for each in self.samples])
+        fellows = _first_equal([each.group or row for row, each in enumerate(self.samples)])
+        return originals, connected(len(originals), np.array([*enumerate(originals), *enumerate(fellows)]))
+
+    def _repeats(self) -> Iterator[Issue]:
+        for row, original in enumerate(self.originals):
+            is_leak = self.relatives[row] < self.in_training <= row
+            other = self.relatives[row] if is_leak and original >= self.in_training else original
+            if other != row:
+                label, others = self._label(row), self._label(other)
+                suggestion = others if other == original and others != label else ""
+                cosine, kind = self.images[row] @ self.images[other], "leak" if is_leak else "copy"
+                yield Issue(self.samples[row], kind, cosine, label, suggestion, self.samples[other])
+
+    def _mislabelled(self) -> Iterator[tuple[int, Issue]]:
+        labelled = np.flatnonzero([bool(sample.labels) for sample in self.samples])
+        labels = [list(map(self._spelt, self.samples[row].labels)) for row in labelled]
+        classes = sorted({label for own in labels for label in own})
+        if len(classes) > 1:
+            prompts = embedded(Classifier(classes, templates_of(self.config)), self.store).embeddings
+            assert prompts is not None
+            numbers = {name: number for number, name in enumerate(classes)}
+            numbered = [[numbers[label] for label in own] for own in labels]
+            originals = _first_equal(self.originals[labelled])
+            for place, score, own, better in wrong_labels(
+                self.images[labelled], prompts, numbered, originals
+            ):
+                row = labelled[place]
+                yield row, Issue(self.samples[row], "label", score, classes[own], classes[better])
+        captions = [
+            (row, text) for row, each in enumerate(self.samples) if not each.labels for text in each.captions
+        ]
+        if captions:
+            pictures, written = zip(*captions, strict=True)
+            texts, rows = self.store.texts(written)
+            wordings = dict(zip(rows, written, strict=True))
+            for pair, score, better in wrong_captions(self.images, texts, np.column_stack([pictures, rows])):
+                row = pictures[pair]
+                yield row, Issue(self.samples[row], "label", score, written[pair], wordings[better])
+
+    def _label(self, row: int) -> str:
+        sample = self.samples[row]
+        return self._spelt(sample.labels[0]) if sample.labels else sample.captions[0]
+
+    def _spelt(self, label: str) -> str:
+        return self.spellings.get(class_of(label), label)
+
+
+def write_issues(issues: Sequence[Issue], pictures: int, out: Path) -> None:
+    by_kind = {kind: [issue for issue in issues if issue.kind == kind] for kind in KINDS}
+    values = {"kinds": KINDS, "issues": by_kind, "pictures": pictures, "shown": _SHOWN, "jpeg": _jpeg}
+    with files.replacing(out) as folder:
+        folder.mkdir()
+        with open(folder / "issues.csv", "w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(COLUMNS)
+            for issue in issues:
+                writer.writerow(map(_cell, issue.row().values()))
+        (folder / "index.html").write_text(render("audit.html", title="Audit", **values), encoding="utf-8")
+
+
+def _cell(value: str | float) -> str | float:
+    return as_text(escape(value)) if isinstance(value, str) else value
+
+
+def _jpeg(sample: Sample) -> str | None:
+    try:
+        return thumbnail(sample.picture.read())
+    except (DataError, OSError):  # a remote shard may have left the cache
+        return None
+
+
+def _first_equal(values: Sequence[object] | np.ndarray) -> np.ndarray:
+    """For each value, where it first occurs."""
+    firsts: dict[object, int] = {}
+    return np.array([firsts.setdefault(value, row) for row, value in enumerate(values)])

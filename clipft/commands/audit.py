@@ -1,0 +1,84 @@
+"""Find likely wrong labels or captions, copies, leaks between the splits, and pictures that do not belong.
+
+    clipft audit model=siglip-b-16 data=folder data.train=photos/train data.val=photos/val out=audit
+
+It writes index.html to look through, and issues.csv to edit. data.corrections=audit/issues.csv then applies
+your edits to any run. Your own files are never changed.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from clipft.commands.call import CKPT_HELP, Call
+from clipft.config.schema import REQUIRED, key
+from clipft.errors import ConfigError
+from clipft.reporting import console
+from clipft.util.locations import is_command
+
+if TYPE_CHECKING:
+    from clipft.config.compose import Overrides
+
+JSON = True
+
+
+@dataclass(frozen=True)
+class Arguments:
+    out: str = key(REQUIRED, "A new or empty folder.")
+    ckpt: str | None = key(None, CKPT_HELP)
+
+
+def run(call: Call) -> None:
+    rows = audit(call.arguments(Arguments), call.overrides())
+    if call.json:
+        call.emit(rows)
+
+
+def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
+    """Returns the rows of issues.csv."""
+    from clipft.auditing.issues import KINDS, Audit, write_issues
+    from clipft.config.checks import finalize
+    from clipft.data.catalog import Catalog
+    from clipft.data.datasets import joined, open_sources
+    from clipft.data.pixel_range import with_pixel_range
+    from clipft.data.reading import refuse_idle_keys, show_reading
+    from clipft.inference.open_model import open_model
+
+    model = open_model(arguments.ckpt, overrides)
+    config, out = model.config, Path(arguments.out).expanduser().resolve()
+    if overrides.touched.get("data.train"):  # a run's own `data` keys describe other data
+        config = replace(config, data=finalize(overrides.compose()).data)
+    elif any(map(is_command, config.data.train + config.data.val)):
+        raise ConfigError("A saved config cannot start a shell command. Type data.train=… again.")
+    _check_folder(out, config.data.train + config.data.val)
+
+    sources, val_sources = open_sources(config.data, config.cache, Catalog())
+    train, val = joined(sources, config.data), joined(val_sources, config.data) if val_sources else None
+    datasets = [train, val] if val else [train]
+    refuse_idle_keys(config.data, *datasets)
+    if not model.export:
+        config = with_pixel_range(config, train, val, model.stored.source.pixel_range)
+    show_reading({"Training data": train, "Validation data": val}, None, config.model.pixel_range)
+    with replace(model, config=config).features(scored=sum(each.size or 0 for each in datasets)) as store:
+        found = Audit(config, store, datasets)
+        issues = found.issues()
+    _check_folder(out, ())  # again, since minutes may have passed
+    write_issues(issues, len(found.samples), out)
+    counts = Counter(issue.kind for issue in issues)
+    rows = [(title, f"{counts[kind]:,}") for kind, title in KINDS.items()]
+    console.table(f"Audit of {console.counted(len(found.samples), 'picture')}", ["", "found"], rows)
+    console.say(
+        f"Look through {out / 'index.html'}.\nIn issues.csv, write drop or relabel under action. Then add "
+        f"data.corrections={out / 'issues.csv'} to any command."
+    )
+    return [issue.row() for issue in issues]
+
+
+def _check_folder(out: Path, locations: tuple[str, ...]) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} is not empty, and an audit overwrites nothing. Name another out=.")
+    if any(out.is_relative_to(Path(location).resolve()) for location in locations):
+        raise ConfigError(
+            f"{out} is inside the data, where issues.csv would be read as labels. Name another."
+        )

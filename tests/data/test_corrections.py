@@ -1,0 +1,119 @@
+"""`data.corrections`, as people edit and save it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from clipft.config.schema import DataConfig
+from clipft.data.catalog import Catalog
+from clipft.data.datasets import open_datasets, open_validation
+from clipft.errors import DataError
+from data.kit import picture, samples, write, write_files, write_shards
+
+HEADER = "image,kind,score,label,suggestion,other,action"
+CLASSES = ("cat", "big_dog", "=sum")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Every folder has the same file names."""
+    names = [f"{split}/{label}/{n}.jpg" for split in ("train", "val") for label in CLASSES for n in (0, 1)]
+    return write_files(tmp_path / "photos", [(name, picture(seed)) for seed, name in enumerate(names)])
+
+
+def config(root, *lines, **keys):
+    if lines:
+        write(Path("issues.csv"), "\n".join([HEADER, *lines]))
+    places = {"kind": "folder", "train": (f"{root}/train",), "val": (f"{root}/val",)}
+    return DataConfig(**places | {"corrections": "issues.csv"} | keys)
+
+
+def labels(*datasets):
+    every = (sample for dataset in datasets for sample in samples(dataset))
+    return {"/".join(Path(sample.name).parts[-3:]): sample.label for sample in every}
+
+
+def edits(root):
+    return [
+        f"{root}/train/cat/0.jpg,label,0.9,cat,big_dog,,relabel",
+        f"{root}/train/cat/1.jpg,label,0.5,cat,big_dog,,",
+        f"{root}/train/=sum/0.jpg,label,0.4,'=sum,cat,,drop",
+        f"{root}/val/big_dog/1.jpg,label,0.3,big_dog,'=sum,,relabel",
+    ]
+
+
+@pytest.mark.parametrize("saved", ["clean", "by excel", "guarded", "relative", "moved", "copied"])
+def test_the_edits_apply_to_both_splits_however_they_were_saved(saved, photos, cache):
+    plain = open_datasets(config(photos, corrections=None), cache, 0)
+    expected = labels(plain.train, plain.val) | {"train/cat/0.jpg": "big dog", "val/big_dog/1.jpg": "=sum"}
+    del expected["train/=sum/0.jpg"]
+    clean = open_datasets(config(photos, *edits(photos)), cache, 0)
+    text = Path("issues.csv").read_text()
+    if saved == "by excel":
+        text = text.replace(",", ";").replace("relabel", "Relabel ").replace("image", "Image")
+        text = "\ufeff" + text.replace(";big_dog", ";Big Dog").replace("\n", "\r\n") + "\r\n;;;;;;\r\n"
+    elif saved == "guarded":
+        text = text.replace("'=sum", '"\'=sum"').replace(",cat,", ',"=""cat""",')
+    elif saved == "relative":
+        text = text.replace(f"{photos}/", "").replace("/", "\\")
+    elif saved in ("moved", "copied"):
+        photos = (shutil.move if saved == "moved" else shutil.copytree)(photos, Path("elsewhere").absolute())
+    write(Path("issues.csv"), text)
+    data = open_datasets(config(photos), cache, 0)
+    assert labels(data.train, data.val) == expected
+    assert samples(data.train)[-2].captions == ("a photo of a big dog.",)
+    assert data.train.fingerprint == clean.train.fingerprint != plain.train.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["train/cat/7.jpg,,,,,,drop"], "line 2: train/cat/7.jpg is not in the data"),
+        (["cat/0.jpg,,,,,,drop", "big_dog/0.jpg,,,,,,"], "could be"),
+        (["train/cat/0.jpg,,,,,,delete"], "'delete' is not an action"),
+        (["train/cat/0.jpg,,,,,,relabel"], "needs a suggestion"),
+        (["train/cat/0.jpg,,,cat,big_dgo,,relabel"], "not a class. Did you mean 'big_dog'"),
+        (["train/cat/0.jpg,,,=sum,big_dog,,relabel"], "Leave the column label as it was"),
+        (["train/cat/0.jpg,,,,,,drop", "train/cat/0.jpg,,,,big_dog,,relabel"], "line 3: an earlier row"),
+        (["train/cat/0.jpg,,,cat,=sum,,relabel", "train/cat/0.jpg,,,,big_dog,,relabel"], "an earlier row"),
+    ],
+)
+def test_a_correction_that_cannot_be_obeyed_stops(lines, message, photos, cache):
+    with pytest.raises(DataError, match=message):
+        open_datasets(config(photos, *lines), cache, 0)
+
+
+def test_a_namesake_is_never_corrected_in_a_pictures_place(photos, cache):
+    other = shutil.copytree(photos, Path("next-month").absolute())
+    write(other / "train/cat/0.jpg", picture(99))
+    with pytest.raises(DataError, match="is not in the data"):
+        open_datasets(config(other, *edits(photos)), cache, 0)
+    only_training = config(other, "/gone/train/cat/1.jpg,,,,,,drop")
+    assert open_validation(only_training, cache, 0, None, Catalog()).scored.size == 6
+
+
+def test_eval_applies_those_of_its_own_split(photos, cache):
+    scored = open_validation(config(photos, *edits(photos), train=()), cache, 0, None, Catalog()).scored
+    assert labels(scored)["val/big_dog/1.jpg"] == "=sum"
+
+
+def test_one_caption_or_label_of_several_is_replaced_and_a_number_stands_for_its_name(photos, load):
+    write(photos / "captions.csv", "image,caption\ntrain/cat/0.jpg,a cat\ntrain/cat/0.jpg,a bus")
+    config(photos, "0.jpg,label,1,a bus,a sleeping cat,,relabel")
+    (sample,) = samples(load(photos / "captions.csv", corrections="issues.csv"))
+    assert sample.captions == ("a cat", "a sleeping cat")
+    write(photos / "labels.csv", "image,label\ntrain/cat/0.jpg,0\ntrain/cat/0.jpg,1\ntrain/cat/1.jpg,2")
+    config(photos, "0.jpg,label,1,bus,sofa,,relabel")
+    dataset = load(photos / "labels.csv", corrections="issues.csv", class_names=("cat", "bus", "sofa"))
+    assert [list(sample.labels) for sample in samples(dataset)] == [["cat", "sofa"], ["sofa"]]
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_member_of_a_shard_is_corrected(scheme, tmp_path, load):
+    place = f"{scheme}{write_shards(tmp_path / 'shards', [3, 3])}/{{000..001}}.tar"
+    before = samples(load(place))
+    config(tmp_path, f"{before[0].name},,,,,,drop", f"{before[1].name},,,,mended,,relabel")
+    after = samples(load(place, corrections="issues.csv"))
+    assert [each.captions for each in after] == [("mended",), *(each.captions for each in before[2:])]
+    assert after[0].picture.read() == before[1].picture.read()
