@@ -98,6 +98,10 @@ def _spelt(name: str) -> str:
     return unicodedata.normalize("NFC", escape(name)).replace("\\", "/")
 
 
+def _folded(text: str) -> str:
+    return class_of(_spelt(text))
+
+
 def _file_name(name: str) -> str:
     return name.rpartition("/")[2].casefold()
 
@@ -136,11 +140,11 @@ def _matching(correction: _Correction, root: str, places: Sequence[_Place]) -> l
 
 
 def _classes(sources: Sequence[Source], labeller: Labeller) -> dict[str, str]:
-    """The data's own label for each class, by `class_of` its name and of its number."""
-    classes = {class_of(label): label for source in sources for label in source.classes}
+    """The data's own label for each class, by its folded name and number."""
+    classes = {_folded(label): label for source in sources for label in source.classes}
     for label in [*classes.values(), *labeller.class_names]:
         with contextlib.suppress(BadSample):
-            classes.setdefault(class_of(labeller.name(label)), label)
+            classes.setdefault(_folded(labeller.name(label)), label)
     return classes
 
 
@@ -150,12 +154,12 @@ def _corrected(
     """None if it is dropped."""
 
     def spelt(text: str) -> str:
-        return classes.get(class_of(text), text) if sample.labels else text
+        return classes.get(_folded(text), text) if sample.labels else text
 
     texts, changes = sample.labels or sample.captions, dict[str, str]()
     for each in corrections:
         old, new = spelt(each.label) or next(iter(texts), ""), spelt(each.suggestion)
-        old = next((text for text in texts if text.casefold() == old.casefold()), old)
+        old = next((text for text in texts if _folded(text) == _folded(old)), old)
         clash = f"{each.where}: an earlier row does something else to {each.image}. Empty one action."
         if each.action != corrections[0].action:
             raise DataError(clash)
@@ -168,7 +172,7 @@ def _corrected(
                 f"{each.where}: the data does not call {each.image} '{each.label}'. Leave the column label "
                 "as it was, and write the right one under suggestion."
             )
-        if sample.labels and is_whole and class_of(new) not in classes:
+        if sample.labels and is_whole and _folded(new) not in classes:
             raise DataError(f"{each.where}: '{new}' is not a class.{did_you_mean(new, classes.values())}")
     if not changes:
         return None

@@ -1,5 +1,6 @@
 """int8 weights for the matrix products of an ONNX picture tower. Their inputs are rounded as it runs."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -10,20 +11,24 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.onnx_model import ONNXModel
 
+from clipft.util import allocator
+
 _USUAL_CHANNELS = 0.9
 
 
 def quantize(path: Path, examples: np.ndarray) -> None:
     peaks = _input_peaks(path, examples)
-    model = onnx.load(path)
+    allocator.release_memory()
+    model, weights = onnx.load(path), path.with_suffix(".onnx.data")
     _tame_outliers(model.graph, peaks)
     ONNXModel(model).topological_sort()
     del model.graph.value_info[:]  # the quantizer transposes some weights, and then trips on their shapes
-    path.with_suffix(".onnx.data").unlink()
+    weights.unlink()
     # Without VNNI, onnxruntime adds pairs of products in 16 bits. Only 7-bit weights never overflow there.
     quantize_dynamic(
         model, path, ["MatMul"], per_channel=True, reduce_range=True, use_external_data_format=True
     )
+    shutil.copymode(path, weights)  # onnx lets only the owner read it
 
 
 def _products(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -18,7 +18,7 @@ from clipft.util.units import GIB, MIB, format_bytes
 
 # What the target's libraries take once they are imported and have run, as measured on a tiny model.
 _LIBRARY_BYTES, _ONNX_LIBRARY_BYTES = 144 * MIB, 224 * MIB
-_QUANTIZER_COPIES = 2
+_QUANTIZER_COPIES = 3  # of all the weights. It holds five of the picture tower, which is up to 3/4 of them.
 
 
 def has_room_to_check(config: Config, exported: ExportedModel, format: str, is_quantized: bool) -> bool:

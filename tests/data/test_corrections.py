@@ -99,8 +99,8 @@ def test_eval_applies_those_of_its_own_split(photos, cache):
 
 
 def test_one_caption_or_label_of_several_is_replaced_and_a_number_stands_for_its_name(photos, load):
-    write(photos / "captions.csv", "image,caption\ntrain/cat/0.jpg,a cat\ntrain/cat/0.jpg,a bus")
-    config(photos, "0.jpg,label,1,a bus,a sleeping cat,,relabel")
+    write(photos / "captions.csv", "image,caption\ntrain/cat/0.jpg,a cat\ntrain/cat/0.jpg,a café")
+    config(photos, "0.jpg,label,1,a cafe\u0301,a sleeping cat,,relabel")
     (sample,) = samples(load(photos / "captions.csv", corrections="issues.csv"))
     assert sample.captions == ("a cat", "a sleeping cat")
     write(photos / "labels.csv", "image,label\ntrain/cat/0.jpg,0\ntrain/cat/0.jpg,1\ntrain/cat/1.jpg,2")

@@ -56,6 +56,7 @@ def test_it_is_the_same_folder_with_integer_products_and_says_what_eval_says(hom
         "README.md",
         *(p.name for p in (home / "fp32").iterdir()),
     }
+    assert len({path.stat().st_mode for path in (home / "int8").glob("*.onnx*")}) == 1
     before, after = (onnx.load(home / name / "image.onnx").graph for name in ("fp32", "int8"))
     assert (before.input, before.output) == (after.input, after.output)
     assert "MatMulInteger" in {node.op_type for node in after.node}
