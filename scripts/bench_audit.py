@@ -9,7 +9,9 @@ probabilities, as its tutorials advise.
 """
 
 import argparse
+import contextlib
 import csv
+import io
 import tempfile
 from pathlib import Path
 
@@ -55,7 +57,7 @@ def compare(model: str, paths: np.ndarray, embeddings: np.ndarray, seed: int) ->
     given[swapped] = (truth[swapped] + random.integers(1, len(names), len(swapped))) % len(names)
     right = dict(zip(paths[swapped], names[truth[swapped]], strict=True))
 
-    with tempfile.TemporaryDirectory() as home, console.quiet():
+    with tempfile.TemporaryDirectory() as home, console.quiet(), contextlib.redirect_stdout(io.StringIO()):
         with open(f"{home}/labels.csv", "w", newline="") as file:
             csv.writer(file).writerows([("image", "label"), *zip(paths, names[given], strict=True)])
         issues = clipft.audit(f"model={model}", "data=table", f"data.train={file.name}", out=f"{home}/audit")
