@@ -1,8 +1,10 @@
 """Export the real SigLIP B/16 in every format, and train the converted model through open_clip.
 
     python scripts/check_export.py
+    python scripts/check_export.py --int8 RUN ...
 
 It downloads 0.8 GB once, and needs about 5 GB of RAM and 4 GB under the temporary folder.
+With --int8, it only exports each run in int8, and times the first one's picture tower beside its fp32.
 """
 
 import argparse
@@ -13,9 +15,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from PIL import Image
 
 import harness
@@ -87,11 +91,33 @@ def check_training() -> None:
     np.testing.assert_allclose(losses["open_clip"], losses["transformers"], rtol=1e-2)
 
 
+def check_int8(runs: list[Path]) -> None:
+    for number, run in enumerate(runs):
+        printed, cost = clipft("export", f"ckpt={run}", "format=onnx", "quantize=int8", f"out=int8-{number}")
+        print(f"{run}: {printed[printed.index('Reloaded') :].strip()} ({cost})", flush=True)
+    clipft("export", f"ckpt={runs[0]}", "format=onnx", "out=fp32")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    towers = [onnxruntime.InferenceSession(f"{name}/image.onnx", options) for name in ("fp32", "int8-0")]
+    pixels = np.random.default_rng(0).uniform(-1, 1, (1, *towers[0].get_inputs()[0].shape[1:]))
+    seconds = np.zeros((15, 2))
+    for turn, side in np.ndindex(seconds.shape):
+        started = time.process_time()
+        towers[side].run(None, {"pixel_values": np.float32(pixels)})
+        seconds[turn, side] = time.process_time() - started
+    fp32, int8 = np.median(seconds, axis=0)
+    print(f"One picture on one thread: fp32 {fp32:.3f} s, int8 {int8:.3f} s, {fp32 / int8:.2f} times as fast")
+
+
 def main() -> None:
-    argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    ).parse_args()
+    )
+    parser.add_argument("--int8", nargs="+", default=[], type=Path, metavar="RUN")
+    runs = [run.absolute() for run in parser.parse_args().int8]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if runs:
+            return check_int8(runs)
         write_pairs()
         for format in FORMATS:
             printed, cost = clipft("export", "model=siglip-b-16", f"format={format}", f"out={format}")

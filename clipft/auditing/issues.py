@@ -92,10 +92,8 @@ class Audit:
             is_leak = self.relatives[row] < self.in_training <= row
             other = self.relatives[row] if is_leak and original >= self.in_training else original
             if other != row:
-                label, others = self._label(row), self._label(other)
-                suggestion = others if other == original and others != label else ""
                 cosine, kind = self.images[row] @ self.images[other], "leak" if is_leak else "copy"
-                yield Issue(self.samples[row], kind, cosine, label, suggestion, self.samples[other])
+                yield Issue(self.samples[row], kind, cosine, self._label(row), "", self.samples[other])
 
     def _mislabelled(self) -> Iterator[tuple[int, Issue]]:
         labelled = np.flatnonzero([bool(sample.labels) for sample in self.samples])
