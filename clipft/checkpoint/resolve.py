@@ -52,7 +52,8 @@ def inference_config(
         before = replaced(before, {"model.trust_remote_code": False})
     config = saved.for_inference(before, withheld, overrides, reads_data=reads_data)
     if result:
-        model = ModelConfig(pretrained=str(result), trust_remote_code=config.model.trust_remote_code)
+        trust, pixel_range = config.model.trust_remote_code, config.model.pixel_range
+        model = ModelConfig(pretrained=str(result), pixel_range=pixel_range, trust_remote_code=trust)
         return replace(config, model=_with_weights(model, result, is_named=False))
     return config
 

@@ -7,7 +7,7 @@ It takes the overrides of `train`. The model decides the input size and the toke
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
     from clipft.data.order.dataset import Collection
+    from clipft.data.pixel_range import with_pixel_range
     from clipft.data.reading import refuse_idle_keys, show_reading
     from clipft.data.tools.inspection import Inspection, contact_sheet, leaks
     from clipft.data.tools.scan import scan_workers
@@ -44,7 +45,11 @@ def run(call: Call) -> None:
     datasets = open_datasets(config.data, config.cache, config.seed)
     refuse_idle_keys(config.data, datasets.train, datasets.val)
     preprocessing = stored_model(config, None).source.preprocessing
-    reading = show_reading({"Training data": datasets.train, "Validation data": datasets.val}, preprocessing)
+    config = with_pixel_range(config, datasets.train, datasets.val, preprocessing.image.pixel_range)
+    image = replace(preprocessing.image, pixel_range=config.model.pixel_range)
+    preprocessing = replace(preprocessing, image=image)
+    titled = {"Training data": datasets.train, "Validation data": datasets.val}
+    reading = show_reading(titled, preprocessing, image.pixel_range)
     val, overlap = datasets.val, {"count": 0, "examples": []} if datasets.val else None
     leaked = []
     if shared := datasets.validation.shared:  # these are not scored, but they are part of the data

@@ -29,6 +29,7 @@ def run(call: Call) -> None:
     from clipft.data.caption_bank import check_negatives
     from clipft.data.choice import Role
     from clipft.data.datasets import open_dataset
+    from clipft.data.pixel_range import with_pixel_range
     from clipft.data.reading import refuse_idle_keys, show_reading
     from clipft.data.tools.pack import SKIPPED, PackOptions, pack
     from clipft.data.tools.scan import scan_workers
@@ -47,7 +48,8 @@ def run(call: Call) -> None:
     dataset = open_dataset(sources, data, config.cache, Role("src", is_training=True))
     refuse_idle_keys(data, dataset)
     check_negatives(dataset, config.seed, data.negative_key)
-    show_reading({"Data": dataset}, None)
+    pixel_range = with_pixel_range(config, dataset, None, None).model.pixel_range
+    show_reading({"Data": dataset}, None, pixel_range)
     options = PackOptions(
         arguments.shard_size,
         arguments.shard_bytes,
@@ -55,6 +57,7 @@ def run(call: Call) -> None:
         config.seed,
         scan_workers(data),
         arguments.overwrite,
+        pixel_range,
     )
     summary = pack(dataset, out, options, config.cache)
     size = format_bytes(sum(shard.size or 0 for shard in summary.shards.values()))

@@ -47,6 +47,9 @@ def finalize(config: Config) -> Config:
         names = tuple(HUB_DATA + each if is_hub_name(each) else each for each in lookup(config, key))
         config = replaced(config, {key: names})
     changes |= {key: absolute_locations(lookup(config, key)) for key in LOCATION_KEYS}
+    changes["data.split_file"] = tuple(map(_absolute, config.data.split_file))
+    if len(names := config.data.class_names) == 1 and os.path.isfile(os.path.expanduser(names[0])):
+        changes["data.class_names"] = (_absolute(names[0]),)
     if config.data.corrections:
         changes["data.corrections"] = _absolute(config.data.corrections)
     return replaced(config, changes | _absolute_model_paths(config.model))
@@ -93,6 +96,7 @@ def _problems(config: Config) -> Iterator[str]:
             isinstance(ends, tuple) and not (len(ends) == 2 and ends[0] < ends[1]),
             "model.pixel_range needs the values of black and of white, like [0,4095], or `each`.",
         ),
+        (data.label_separator and data.multi_label is False, "data.label_separator needs several labels."),
         (data.val and data.val_fraction, "Give data.val or data.val_fraction, not both."),
         (
             any("{}" not in prompt for prompt in prompts),

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from clipft.config.convert import from_plain, lookup, to_plain, walk
-from clipft.config.overrides import parse_value, split_word
+from clipft.config.overrides import as_pairs, parse_value, split_word
 from clipft.config.recipes import MODE_DEFAULTS, changed_keys
 from clipft.config.schema import Config
 from clipft.config.suggestions import unknown_key
@@ -35,6 +35,7 @@ _PACKAGED = {"experiment": "experiment@_global_"}
 # `conf/` is inside the package once it is installed, and beside it in a clone.
 _PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
 _PROMPT_KEYS = ("template", "class_names", "templates")
+_NAMES = "data.class_names"  # the one key that takes a mapping
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^{}]*)")
 _REQUIRED = "<required>"  # stands for `???`, which Hydra would replace by the default
 _DURATION_KEYS = ("train.max_time", "fit.max_time")
@@ -104,7 +105,7 @@ class Overrides:
         if key in GROUPS and not isinstance(value, Mapping):
             self._choose(key, str(value))
         elif key in KEY_TYPES:
-            self.values[key] = value
+            self.values[key] = as_pairs(value) if isinstance(value, Mapping) and key == _NAMES else value
             self.inherited.discard(key)
         elif isinstance(value, Mapping):
             for inner, item in value.items():
@@ -239,6 +240,8 @@ def _as_yaml_value(value: Any) -> Any:
 
 def _with_text_escaped(tree: Any, key: str = "") -> Any:
     """In a file, `${` is text in a prompt, and wherever it refers to nothing known."""
+    if isinstance(tree, dict) and _NAMES.endswith(f".{key}"):
+        tree = as_pairs(tree)
     if isinstance(tree, dict):
         return {
             name: value

@@ -1,8 +1,9 @@
 """Parse `key=value` overrides without Hydra's quoting rules, which refuse most paths and prompts."""
 
 import itertools
+import re
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -25,7 +26,15 @@ def parse_value(text: str, hint: Any) -> Any:
     takes_list = any(typing.get_origin(option) is tuple for option in (hint, *typing.get_args(hint)))
     if takes_list and text.startswith("[") and text.endswith("]"):
         return [_unquoted(item.strip()) for item in _split_commas(text[1:-1]) if item.strip()]
+    if takes_list and re.fullmatch(r"\{[^{}]*:[^{}]*\}", text):
+        pairs = (item.partition(":") for item in _split_commas(text[1:-1]) if item.strip())
+        return as_pairs({_unquoted(key.strip()): _unquoted(value.strip()) for key, _, value in pairs})
     return None if text == "null" else _unquoted(text)
+
+
+def as_pairs(mapping: Mapping[Any, Any]) -> list[str]:
+    """A mapping as a key that takes a list holds it."""
+    return [f"{key}={value}" for key, value in mapping.items()]
 
 
 def sweep(words: Iterable[str]) -> list[list[str]]:
@@ -58,7 +67,7 @@ def _split_commas(text: str) -> list[str]:
             awaited.pop()
         elif not in_quotes and character in _CLOSERS:
             awaited.append(_CLOSERS[character])
-        elif not in_quotes and character in "'\"" and parts[-1].strip()[-1:] in ("", "[", ","):
+        elif not in_quotes and character in "'\"" and parts[-1].strip()[-1:] in ("", "[", ",", ":"):
             awaited.append(character)
         elif character == "," and not awaited:
             parts.append("")

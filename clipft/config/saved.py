@@ -93,6 +93,8 @@ def _alters_training(key: str, saved: Config, config: Config) -> bool:
     # The file may have moved. Its digest is compared later, when the weights are loaded.
     if key == "model.pretrained" and saved.model.pretrained and os.path.exists(config.model.pretrained or ""):
         return False
+    if key == "data.class_names" and len(names := saved.data.class_names) == 1:  # once saved as typed
+        return config.data.class_names not in (names, (os.path.abspath(os.path.expanduser(names[0])),))
     return key not in RESUMABLE and lookup(saved, key) != lookup(config, key)
 
 

@@ -83,7 +83,7 @@ class DataConfig:
         "shards", "How the training data is stored. `data=` sets it."
     )
     train: tuple[str, ...] = key(
-        (), "The training data: a path, a glob, a brace range, a URL, or a list of these.", resumable=True
+        (), "The training data: a path, a glob, a brace range, a URL, or a list of them.", resumable=True
     )
     val: tuple[str, ...] = key((), "The validation data: shards, a table or a folder.", resumable=True)
     split: tuple[str, ...] = key(
@@ -92,6 +92,12 @@ class DataConfig:
     val_split: tuple[str, ...] = key(
         (),
         "Which of the splits in `data.val` to score. The default is its validation split, or else its test.",
+    )
+    split_file: tuple[str, ...] = key(
+        (), "Files that list the pictures of each split, like `train.txt` and `test.txt`.", resumable=True
+    )
+    exclude: tuple[str, ...] = key(
+        (), "Leave out the files and folders that match these patterns, like `masks`. `none` keeps them all."
     )
     val_fraction: float | None = key(
         None,
@@ -117,7 +123,9 @@ class DataConfig:
         "a photo of a {}.", "The caption for an image that has a class label. The label replaces `{}`."
     )
     class_names: tuple[str, ...] = key(
-        (), "The names of numbered classes: a list, or a file with one name on each line."
+        (),
+        "The names of the classes: a list for numbered labels, a mapping like `[n01=finch,NG=faulty]`, or "
+        "a text, CSV, JSON or YAML file with either.",
     )
     image_key: str | None = key(
         None, "The column or shard member that holds the image. By default it is detected."
@@ -141,6 +149,9 @@ class DataConfig:
         None,
         "By default all the labels in a list or in repeated rows count. `true` also splits a cell at a bar, "
         "a semicolon or a comma. `false` keeps only a picture's first label.",
+    )
+    label_separator: str | None = key(
+        None, "What stands between the labels in one cell, if it is `space` or another unusual mark."
     )
     negative_key: str | None = key(
         None, "The column, shard member or JSON field that holds wrong captions for each picture."
@@ -167,6 +178,10 @@ class DataConfig:
     )
     separator: str | None = key(
         None, "A table's column separator: one character, or `tab`. By default it is detected."
+    )
+    sheet: str | None = key(None, "A workbook's sheet. By default it is the one that names pictures.")
+    private_urls: bool = key(
+        False, "Allow picture URLs on loopback, private and link-local addresses.", resumable=True
     )
     encoding: str | None = key(
         None, "The encoding of non-Unicode text, like `cp1251`. By default it is guessed.", resumable=True

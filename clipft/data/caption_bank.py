@@ -10,7 +10,7 @@ import numpy as np
 
 from clipft.config.schema import Config
 from clipft.data.order.dataset import Dataset
-from clipft.data.sample import BadSample, Sample
+from clipft.data.sample import Sample
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import Preprocessing
@@ -58,8 +58,7 @@ def _class_prompts(dataset: Dataset) -> Iterator[str]:
     for source in dataset.sources_read if (dataset.size or 0) > SAMPLES_READ else ():
         if not (source.findings.counts["one line"] or source.findings.counts["several lines"]):
             for label in source.classes:
-                with contextlib.suppress(BadSample):
-                    yield dataset.labeller.template.replace("{}", dataset.labeller.name(label))
+                yield dataset.labeller.template.replace("{}", dataset.labeller.name(label))
 
 
 def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:

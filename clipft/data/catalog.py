@@ -1,7 +1,8 @@
 """Opens locations, and keeps what was decided about them for the run's checkpoints."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,17 +15,19 @@ from clipft.data.choice import Context, Role
 from clipft.data.indexing import open_indexed, open_remote
 from clipft.data.layout import Fields, Layout
 from clipft.data.layouts.doubts import refuse_doubts
-from clipft.data.layouts.files import DESCRIPTIONS, class_list, find_files
+from clipft.data.layouts.files import DESCRIPTIONS, class_list, find_files, without_wrapper
+from clipft.data.readers.class_names import FROM_ZERO, Names, fitting, in_order, name_of, readings_of
 from clipft.data.readers.demo import DemoPart
 from clipft.data.readers.labels import Labeller, class_of, names_in, relabelled
-from clipft.data.readers.shards import open_shards
+from clipft.data.readers.shards import open_shards, unpack_archive
+from clipft.data.sample import BadSample
 from clipft.data.storage.index import Findings
 from clipft.data.storage.part import Derived, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of
-from clipft.util.locations import DEMO, redact
+from clipft.util.locations import DEMO, local_path, redact
 
-FORMAT = 1
+FORMAT = 2  # a run of format 1 keeps it, and with it the way in which its release read data
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Catalog:
     format: int = FORMAT
     layouts: dict[str, Layout] = field(default_factory=dict)  # by a digest of the path and the `data` keys
     spellings: dict[str, str] = field(default_factory=dict)  # by `class_of`
+    namings: dict[str, str] = field(default_factory=dict)  # how class names were read, by their digest
     # By a manifest's digest: the shard's identity, and whether it was remote and staged, when the run began.
     packed: dict[str, tuple[str, bool, bool]] = field(default_factory=dict)
     asks: bool = True  # this and the next are `Context`'s
@@ -42,8 +46,8 @@ class Catalog:
         """From a checkpoint's catalog. One that has none is migrated here, by its saved config."""
         if not stored:
             is_old, version = "group_key" not in config["data"], config["data"].get("reader_version", 1)
-            return cls(asks=not is_old, is_first_release=is_old and version == 1)
-        if stored.get("format") != FORMAT:
+            return cls(1, asks=not is_old, is_first_release=is_old and version == 1)
+        if stored.get("format") not in (1, FORMAT):
             raise DataError("This run's data was read by a newer clipft. Upgrade clipft to open it.")
         try:
             return TypeAdapter(cls).validate_python(stored)
@@ -52,7 +56,7 @@ class Catalog:
 
     def for_other_data(self) -> "Catalog":
         """To score the run's model on data that the run has not read."""
-        return Catalog(spellings=self.spellings)
+        return Catalog(spellings=self.spellings, namings=self.namings)
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
@@ -63,10 +67,14 @@ class Catalog:
             data = replace(data, multi_label=bool(data.multi_label))
         if self.is_first_release:
             data = replace(data, split=("all",), val_split=("all",))
-        context = Context(data, role, self.asks, self.is_first_release)
+        context = Context(data, role, self.asks, self.is_first_release, self.format == FORMAT and self.asks)
         sources = [self._open(place, context, cache) for place in places]
+        for source in sources if self.asks else ():
+            if source.parts and source.parts[0].remote and not self.spellings:
+                source.parts[0].open_now()  # for its labels
+        names = self._name(sources, context) if data.class_names else {}
         if self.asks:
-            self._respell(sources, Labeller.from_config(data), role)
+            self._respell(sources, names.values(), role)
         return sources
 
     def _open(self, location: str, context: Context, cache: CacheConfig) -> Source:
@@ -74,6 +82,10 @@ class Catalog:
             return Source([DemoPart(held_out=True)], description="generated pictures")
         data, where, findings = context.data, redact(location), Findings()
         form, paths = find_files(location, context, findings)
+        if form in ("folder", "table"):
+            for path in (*paths, local_path(data.image_root or "")):
+                unpack_archive(path, cache)
+            paths = list(map(without_wrapper, paths))
         if form == "remote":
             source = Source(open_remote(paths, context, cache, findings))
         elif form == "shards":
@@ -87,7 +99,7 @@ class Catalog:
         parts = [self._as_begun(part, cache) for part in source.parts]
         parts = splits.select_rows(parts, context, where, findings)
         if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
-            parts = _with_class_names(parts, location, paths, data, findings)
+            parts = _with_class_list(parts, location, paths, data, findings)
         kind = "a copy of your Python objects" if findings.counts["objects"] else DESCRIPTIONS[form]
         return Source(parts, source.skipped, findings, f"{where}, {kind}")
 
@@ -103,15 +115,33 @@ class Catalog:
                 part.identity, part.was_staged = identity, was_staged
         return part
 
-    def _respell(self, sources: Sequence[Source], labeller: Labeller, role: Role) -> None:
+    def _name(self, sources: Sequence[Source], context: Context) -> Names:
+        """The first labels that are met decide how `data.class_names` is read."""
+        lines = Labeller.from_config(context.data).name_lines
+        readings = readings_of(lines) if context.is_current else {FROM_ZERO: in_order(lines)}
+        labels = {label for source in sources for label in source.findings.labels}
+        is_whole = not any(part.remote for source in sources for part in source.parts)
+        if (how := self.namings.get(digest_of(lines))) not in readings:
+            if not context.is_current:
+                how = FROM_ZERO
+            elif labels or not is_whole:
+                how = fitting(readings, labels or ["0"], is_whole)
+            else:
+                return {}
+            self.namings[digest_of(lines)] = how
+        for source in sources:
+            if source.findings.labels:
+                source.findings.state(f"class names: {how}", "data.class_names")
+            _rename(source, readings[how or ""])
+        return readings[how or ""]
+
+    def _respell(self, sources: Sequence[Source], names: Iterable[str], role: Role) -> None:
         """A class is spelt as most of the training data has it. Only a first remote shard has a say."""
         counts: Counter[str] = Counter()
         for source in sources:
-            if source.parts and source.parts[0].remote and not self.spellings:
-                source.parts[0].open_now()
             counts.update(source.findings.labels)
         spellings = self.spellings if role.is_training else dict(self.spellings)
-        for label in (*labeller.class_names, *(label for label, _ in counts.most_common())):
+        for label in (*names, *(label for label, _ in counts.most_common())):
             spellings.setdefault(class_of(label), label)
         change = partial(relabelled, lambda label: spellings.get(class_of(label), label))
         for source in sources:
@@ -133,13 +163,24 @@ def _gather(parts: Sequence[Part], findings: Findings) -> None:
         findings.note(f"{first} and {len(others):,} more: {note}" if others else f"{first}: {note}")
 
 
-def _with_class_names(
+def _with_class_list(
     parts: list[Part], location: str, paths: Sequence[str], data: DataConfig, findings: Findings
 ) -> list[Part]:
     if data.class_names or not (path := class_list(location, paths)):
         return parts
-    names = names_in(path, data.encoding)
+    lines = names_in(path, data.encoding)
     findings.state(f"list of classes: {path}", "data.class_names")
-    findings.labels.update(names)
-    change = partial(relabelled, Labeller("{}", names).name)
-    return [Derived(part, change, digest_of(part.identity, names)) for part in parts]
+    findings.labels.update(lines)
+    change = partial(relabelled, partial(name_of, in_order(lines)))
+    return [Derived(part, change, digest_of(part.identity, lines)) for part in parts]
+
+
+def _rename(source: Source, names: Names) -> None:
+    counts: Counter[str] = Counter()
+    for label, count in source.findings.labels.items():
+        with contextlib.suppress(BadSample):
+            counts[name_of(names, label)] += count
+    if source.parts and source.parts[0].remote:  # only its first shard is known
+        counts.update(filter(None, names.values()))
+    source.findings.labels = counts
+    source.parts = [Derived(part, partial(relabelled, partial(name_of, names))) for part in source.parts]

@@ -42,6 +42,7 @@ class Context:
     role: Role
     asks: bool = True  # false where an earlier release began the run, and took each doubt's first reading
     is_first_release: bool = False  # see `migration.py`
+    is_current: bool = True  # false where any earlier release began the run, and knew fewer layouts
 
     @property
     def splits(self) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """`data.corrections`: an edited `issues.csv`, applied as the data is read. The user's files never change."""
 
-import contextlib
 import os
 import re
 import unicodedata
@@ -14,10 +13,10 @@ import numpy as np
 from clipft.config.schema import DataConfig
 from clipft.data.layouts.table_file import detect_file
 from clipft.data.readers.cells import normalized_name, texts_in
-from clipft.data.readers.labels import Labeller, class_of
+from clipft.data.readers.labels import class_of
 from clipft.data.readers.paths import digest_of_file
 from clipft.data.readers.rows import read_rows
-from clipft.data.sample import BadSample, Sample
+from clipft.data.sample import Sample
 from clipft.data.splits import kind_of
 from clipft.data.storage.part import Derived, Part, Selection, Source
 from clipft.errors import DataError, did_you_mean
@@ -58,7 +57,7 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
         for place in matches:
             own[place.part, place.row].append((place.sample, correction))
 
-    classes = _classes(sources, Labeller.from_config(data))
+    classes = _classes(sources)
     edits: dict[Part, dict[int, Sample | None]] = defaultdict(dict)
     for (part, row), pairs in own.items():
         edits[part][row] = _corrected(pairs[0][0], [pair[1] for pair in pairs], classes, is_whole)
@@ -139,13 +138,9 @@ def _matching(correction: _Correction, root: str, places: Sequence[_Place]) -> l
     return matches
 
 
-def _classes(sources: Sequence[Source], labeller: Labeller) -> dict[str, str]:
-    """The data's own label for each class, by its folded name and number."""
-    classes = {_folded(label): label for source in sources for label in source.classes}
-    for label in [*classes.values(), *labeller.class_names]:
-        with contextlib.suppress(BadSample):
-            classes.setdefault(_folded(labeller.name(label)), label)
-    return classes
+def _classes(sources: Sequence[Source]) -> dict[str, str]:
+    """The data's own label for each class, by its folded name."""
+    return {_folded(label): label for source in sources for label in source.classes}
 
 
 def _corrected(

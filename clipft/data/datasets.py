@@ -18,6 +18,7 @@ from clipft.data.readers.cells import is_class_number
 from clipft.data.readers.demo import DemoPart
 from clipft.data.readers.folder import open_pictures
 from clipft.data.readers.labels import Labeller
+from clipft.data.storage import archives
 from clipft.data.storage.part import Part, Source
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
@@ -127,7 +128,7 @@ def open_dataset(
 
 def open_images(location: str, cache: CacheConfig) -> Dataset:
     """An image file, or the images under a folder. No captions are needed, and the keys are the paths."""
-    if not os.path.exists(local_path(location)):
+    if not archives.exists(local_path(location)):
         raise DataError(f"{redact(location)} does not exist. Name an image file or a folder of images.")
     return Collection([open_pictures(location, cache)], Labeller("{}"))
 
@@ -164,7 +165,8 @@ def _open_training(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> li
         )
     forms = [form_of(location, data.kind) for location in locations]
     # A folder that holds tables can be called either.
-    is_either = os.path.isdir(locations[0]) and {data.kind, forms[0]} == {"table", "folder"}
+    is_either = archives.is_dir(locations[0]) and {data.kind, forms[0]} == {"table", "folder"}
+    is_either |= data.kind == "folder" and bool(archives.split(locations[0]))  # and so can some tar files
     if data.kind not in forms and not is_either and not locations[0].startswith(HUB_DATA):
         raise DataError(
             f"{redact(locations[0])} is {DESCRIPTIONS[forms[0]]}, which data={data.kind} does not "
@@ -192,7 +194,7 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
         notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES:,} more notes like these."]
     first = next((part.sample(0) for part in parts if part.count and not part.remote), None)
     is_numbered = first and not first.captions and is_class_number(first.label or "")
-    if first and is_numbered and not dataset.labeller.class_names:
+    if first and is_numbered and not dataset.labeller.name_lines:
         caption = dataset.labeller.apply(first).captions[0]
         notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
     dataset.notes += notes

@@ -1,5 +1,6 @@
 """Turns a table, a folder or remote shards into parts. An index keeps the layout that it was read by."""
 
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,18 +10,21 @@ from typing import IO
 
 from pydantic import TypeAdapter
 
-from clipft.config.schema import CacheConfig
+from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data import migration, splits
 from clipft.data.choice import Context
 from clipft.data.layout import Fields, FolderLayout, Layout
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.layouts.folder import detect_folder
-from clipft.data.layouts.folder_tables import tables_above
+from clipft.data.layouts.folder_tables import LIST_FOLDERS, tables_above
 from clipft.data.layouts.table import detect_table
 from clipft.data.readers.entries import records_of
-from clipft.data.readers.folder import files_under, read_folder
+from clipft.data.readers.folder import files_on_disk, read_folder
 from clipft.data.readers.remote import RemoteListing, RemotePart
+from clipft.data.readers.selection import selected
 from clipft.data.readers.table import read_table
+from clipft.data.storage import archives
+from clipft.data.storage.downloads import PictureStore
 from clipft.data.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
 from clipft.data.storage.part import IndexedPart, Part
 from clipft.data.storage.shard_cache import ShardCache
@@ -35,31 +39,42 @@ _LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
 def detect(path: str, context: Context) -> Layout:
     if context.is_first_release:
         return migration.first_layout(path, context)
-    return detect_folder(path, context) if os.path.isdir(path) else detect_table(path, context)
+    return detect_folder(path, context) if archives.is_dir(path) else detect_table(path, context)
 
 
-def read(layout: Layout, info: IndexInfo, pictures: Path) -> Iterator[Record]:
+def read(
+    layout: Layout, info: IndexInfo, pictures: Path, data: DataConfig, cache: CacheConfig
+) -> Iterator[Record]:
     layout.describe(info)
+    store = PictureStore(data, cache)
     if isinstance(layout, FolderLayout):
-        fields = layout.tables[0].fields if layout.tables else layout.fields
-        return records_of(read_folder(layout, info, pictures), fields, info)
-    return records_of(read_table(layout, info, pictures), layout.fields, info)
+        fields, root = layout.tables[0].fields if layout.tables else layout.fields, layout.path
+        entries = read_folder(layout, info, pictures, store)
+    else:
+        fields, root, entries = layout.fields, layout.root or "", read_table(layout, info, pictures, store)
+    return records_of(selected(entries, root, data, info), fields, info)
 
 
 def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[str, Layout]) -> Part:
     """A table or a folder, by its layout in `layouts`. If it has none there, one is detected and added."""
     data, indexes = context.data, IndexCache(cache)
     keys = Fields.of_members(data), data.image_root and local_path(data.image_root), data.separator
-    name = digest_of(path, repr(keys), context.asks, context.is_first_release)
-    pictures, watched = indexes.side_file(name, ".bin"), indexes.side_file(name, ".paths")
+    newer = (data.sheet, data.label_separator, data.exclude) if context.is_current else ()
+    name = digest_of(path, repr(keys), context.asks, context.is_first_release, *newer)
+    # These decide no layout, but what is doubted and what is read.
+    settles = bool(data.class_names), context.splits == ("all",)
+    index_name = name, context.is_current, data.split_file, data.private_urls, settles
+    pictures, watched = indexes.side_file(index_name, ".bin"), indexes.side_file(index_name, ".paths")
     known = layouts.get(name)
 
     def scan(info: IndexInfo) -> Iterator[Record]:
         layout = known or detect(path, context)
         info.layout, info.is_detected = asdict(layout), not known
         names_paths = not isinstance(layout, FolderLayout) or layout.tables
+        records = read(layout, info, pictures, data, cache)
+        first = list(itertools.islice(records, 1))  # downloads come before it, and have their own bar
         with _open(watched, "w") as file, console.progress(f"Indexing {Path(path).name}", None) as advance:
-            for record in read(layout, info, pictures):
+            for record in itertools.chain(first, records):
                 if names_paths and record.location and isinstance(record.location, str):
                     file.write(_path_to_watch(record) + "\n")
                 advance()
@@ -68,10 +83,11 @@ def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[
     def stamp(info: IndexInfo) -> str:
         if not (known == _LAYOUT.validate_python(info.layout) if known else info.is_detected):
             return "another layout"
-        above = tables_above(path) if os.path.isdir(path) else ()
-        return "".join(map(file_stamp, (files_under(path), above, [str(pictures)], _paths_in(watched))))
+        above = tables_above(path, LIST_FOLDERS) if archives.is_dir(path) else ()
+        others = [str(pictures), *data.split_file]
+        return "".join(map(file_stamp, (files_on_disk(path), above, others, _paths_in(watched))))
 
-    index = indexes.get(name, stamp, scan)
+    index = indexes.get(index_name, stamp, scan)
     layouts[name] = _LAYOUT.validate_python(index.info.layout)
     return IndexedPart(index, path, pictures)
 
@@ -98,7 +114,9 @@ def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, fou
     urls = splits.select_files(urls, context, redact(places[0]), found)
     # What the shards hold is not known yet, so any key that can apply to one may do so.
     found.uses(role.split_key, "data.image_key", "data.caption_key", "data.caption_lines")
-    found.uses("data.label_key", "data.multi_label", "data.template", "data.class_names")
+    found.uses(
+        "data.label_key", "data.multi_label", "data.label_separator", "data.template", "data.class_names"
+    )
     said, lock = set[str](), threading.Lock()
 
     def inspect(shard: str, info: IndexInfo) -> None:

@@ -1,6 +1,8 @@
 """Retries failed reads, and turns I/O errors into messages that name the file and the fix."""
 
 import contextlib
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +10,7 @@ from typing import TypeVar
 from clipft.errors import DataError
 
 READ_RETRY_SECONDS = (0.05, 0.25, 1.0)
+DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError)
 
 T = TypeVar("T")
 
@@ -18,6 +21,8 @@ def reading(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+    except DAMAGED_ZIP as error:
+        raise DataError(f"Cannot read {path}: its archive is damaged. Fetch or write it again.") from error
 
 
 @contextlib.contextmanager

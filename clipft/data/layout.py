@@ -24,6 +24,7 @@ class Fields:
     encoding: str | None = None  # of text that is not Unicode
     lines: str | None = None  # `data.caption_lines`
     multi_label: bool | None = None
+    label_separator: str | None = field(default=None, repr=False)  # stored runs know a layout by the rest
     probe: bool = False  # for a manifest; see `picture_digest`
 
     @classmethod
@@ -43,6 +44,7 @@ class Fields:
             encoding=data.encoding,
             lines=data.caption_lines,
             multi_label=data.multi_label,
+            label_separator=data.label_separator,
         )
 
     @property
@@ -62,20 +64,22 @@ class Fields:
         if self.captions:
             findings.uses("data.caption_lines")
         if self.label or self.flags:
-            findings.uses("data.multi_label")
+            findings.uses("data.multi_label", "data.label_separator")
 
 
 @dataclass(frozen=True)
 class TableFile:
     path: str
-    format: Literal["delimited", "json lines", "json", "xml", "parquet"]
+    format: Literal["delimited", "json lines", "json", "xml", "parquet", "list", "workbook"]
     encoding: str | None = None
-    # The rest is for delimited text.
+    # The rest is for delimited text, lists and workbooks.
     separator: str = ""
     header_line: int = 0
     columns: tuple[str, ...] = ()
     ends_in_caption: bool = False  # which then needs no quotes round a separator
     names_images: bool = False  # with their extension, which shows where a row begins
+    sheet: str = ""
+    more_sheets: tuple["TableFile", ...] = ()  # where each is a split
 
 
 @dataclass(frozen=True)
@@ -89,12 +93,18 @@ class TableLayout:
     split_folders: dict[str, str] = field(default_factory=dict)  # by kind, if that is the split column
     named_split: str = ""  # what the table's own path says
     obeys_marks: bool = True  # of a split, a rejection or a failed download
+    downloads: bool = False  # the pictures that it names by URL
+    is_all_remote: bool = False  # in its first rows
+    shares_text: bool = False  # a group's one row with a caption or a label may speak for its others
     unused: tuple[str, ...] = ()
     guesses: tuple[str, ...] = ()  # for the user to check
 
     def describe(self, findings: Findings) -> None:
         self.fields.describe_columns(findings)
-        if self.root:
+        if self.file.sheet:
+            names = (repr(each.sheet) for each in (self.file, *self.file.more_sheets))
+            findings.state(f"sheet: {', '.join(names)}", "data.sheet")
+        if self.root and not self.is_all_remote:
             where = f"any below {self.root}" if self.anywhere else self.root
             findings.state(f"image folder: {where}", "data.image_root")
         if self.folder:
@@ -119,8 +129,9 @@ class FolderLayout:
     reads_one_file: bool = False  # of those, for each picture
     labels: dict[str, str] = field(default_factory=dict)
     captions: dict[str, str] = field(default_factory=dict)  # for pictures with no caption file
+    texts: dict[str, str] = field(default_factory=dict)  # the folder of their .txt files, if it is another
     splits: dict[str, str] = field(default_factory=dict)
-    stated_keys: tuple[str, ...] = ()  # that chose the labels
+    stated_keys: tuple[str, ...] = ()  # that chose the labels, or all of the splits
     images: int = 0
     passed_over: dict[str, int] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
@@ -132,7 +143,9 @@ class FolderLayout:
         if names := sorted(set(self.labels.values())):
             like = ", ".join(map(repr, names[:3]))
             findings.state(f"label: the names of the folders, like {like} (data.label_key)")
-            findings.uses(*self.stated_keys)
+        findings.uses(*self.stated_keys)
+        if self.texts:
+            findings.state(f"caption files: in other folders, like {next(iter(self.texts.values()))}/")
         if self.captions:
             findings.state("caption of an image with no caption file: its folder's name, without the count")
         for remark in self.remarks:

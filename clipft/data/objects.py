@@ -12,6 +12,7 @@ from clipft.data.images import as_viewed, is_deep, orientation, upright
 from clipft.data.readers.cells import Row, is_url
 from clipft.data.readers.paths import ImageRoot
 from clipft.data.sample import BadSample, ImageFile
+from clipft.data.storage import archives
 from clipft.errors import DataError, first_line
 
 
@@ -28,7 +29,7 @@ def picture_of(value: Any, root: str | None = None) -> bytes | Image.Image:
                 if is_url(str(value))
                 else f"the image is not found at {value}"
             )
-        return ImageFile(path).read()
+        return archives.picture_at(path).read()
     if isinstance(value, Image.Image):
         return _unread_bytes(value) or value
     if getattr(value, "ndim", 0) in (2, 3):
@@ -151,7 +152,7 @@ def _undecoded(items: Any) -> tuple[Any, Callable[[Any], Any]]:
 
     def convert(item: Any) -> Any:
         for name in pictures:
-            if isinstance(cell := item[name], dict) and is_url(cell["path"] or ""):
+            if isinstance(cell := item[name], dict) and _is_in_a_store(cell["path"] or ""):
                 import fsspec
 
                 item[name] = cell["bytes"] or fsspec.open(cell["path"]).open().read()
@@ -159,6 +160,11 @@ def _undecoded(items: Any) -> tuple[Any, Callable[[Any], Any]]:
         return item | named if named else item
 
     return items, convert
+
+
+def _is_in_a_store(path: str) -> bool:
+    """Like `hf://…`. A web address is fetched like any other picture's."""
+    return is_url(path) and not path.lower().startswith(("http:", "https:"))
 
 
 def _class_name(number: Any, names: Sequence[str]) -> Any:

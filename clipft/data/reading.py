@@ -1,6 +1,7 @@
 """Says how the data was read, before `train`, `fit`, `pack` or `inspect` does anything with it."""
 
 import bisect
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +10,7 @@ from clipft.data.batch import Skip
 from clipft.data.images import HEIC_ADVICE, reads_heic
 from clipft.data.order.dataset import Dataset
 from clipft.data.pixel_range import describe_range
-from clipft.data.sample import ImageFile, Sample
+from clipft.data.sample import AUGMENTED_COPY, Sample
 from clipft.data.skips import SkipTally
 from clipft.errors import DataError
 from clipft.reporting import console
@@ -25,9 +26,13 @@ _NEEDS = {
     "label_key": "has a column, a member or files of that name",
     "multi_label": "has labels in a table, in shards or in files",
     "template": "has class labels",
-    "class_names": "has numbers for labels",
+    "class_names": "has class labels",
     "image_root": "is a table of image paths",
     "separator": "is a CSV or TSV table",
+    "sheet": "is a workbook",
+    "label_separator": "has labels in a table, in shards or in files",
+    "split_file": "is a folder or a table whose pictures it lists",
+    "exclude": "is a folder or a table with a path that it matches",
     "partial_shards": "is in shards",
     "shuffle_shards": "is in shards",
 }
@@ -78,7 +83,7 @@ def _description(
 ) -> Iterator[str]:
     size = "an unstated number of samples"
     if dataset.size:
-        size = f"{dataset.size:,} samples" if dataset.size > 1 else "1 sample"
+        size = console.counted(dataset.size, "sample")
     places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
     yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
     findings = [source.findings for source in dataset.sources_read]
@@ -86,7 +91,9 @@ def _description(
     yield from (f"  {fact}" for fact in facts[:_MOST_LINES])
     if len(facts) > _MOST_LINES:
         yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"
-    if passed := [f"{count:,} {what}" for each in findings for what, count in each.passed_over.items()]:
+    if any(AUGMENTED_COPY.search(sample.key) for sample in samples):
+        yield "  groups: the pictures whose names agree before `.rf.` (data.group_key)"
+    if passed := [_counted(count, what) for each in findings for what, count in each.passed_over.items()]:
         more = ", and more" if len(passed) > _MOST_LINES else ""
         yield f"  passed over: {', '.join(passed[:_MOST_LINES])}{more}"
     firsts: dict[str, Sample] = {}
@@ -95,6 +102,12 @@ def _description(
             firsts.setdefault(sample.captions[0], sample)
     for sample in list(firsts.values())[:_PAIRS_SHOWN]:
         yield f"  {sample.name}: {_as_seen(sample, inputs)}"
+
+
+def _counted(count: int, things: str) -> str:
+    """For a plural like `rows that were rejected`."""
+    one = re.sub(r"\b(file|row|image|sample|picture|label)s\b", r"\1", things, count=1).replace("were", "was")
+    return console.counted(count, one, things)
 
 
 def _as_seen(sample: Sample, inputs: Preprocessing | None) -> str:
@@ -126,9 +139,8 @@ def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing
             )
     if len(captions) > 1 == len(set(captions)):
         yield f'Every caption is "{captions[0][:_LONGEST_SHOWN]}", so there is nothing to tell apart.'
-    files = (sample.picture.path for sample in samples if isinstance(sample.picture, ImageFile))
-    if (heic := sum(path.lower().endswith((".heic", ".heif")) for path in files)) and not reads_heic():
-        yield _sentence(f"{among}{heic:,} pictures will be skipped: {HEIC_ADVICE}")
+    if (heic := sum(each.name.lower().endswith((".heic", ".heif")) for each in samples)) and not reads_heic():
+        yield _sentence(f"{among}{console.counted(heic, 'picture')} will be skipped: {HEIC_ADVICE}")
 
 
 def _sentence(text: str) -> str:

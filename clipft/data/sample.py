@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
@@ -17,6 +18,7 @@ MAX_IMAGE_BYTES = 256 * MIB
 MAX_TEXT_BYTES = MIB  # a caption file, a JSON member, or one line of a table
 MAX_CAPTION_CHARACTERS = 20_000
 
+AUGMENTED_COPY = re.compile(r"([^/\\]+)\.rf\.\w{20}")  # Roboflow's name for each version of one photograph
 _PROBE_BYTES = 1024
 
 
@@ -61,7 +63,8 @@ class Sample:
 
     @property
     def group(self) -> str | None:
-        return self.extras.get("group")
+        original = AUGMENTED_COPY.search(self.key) if ".rf." in self.key else None
+        return self.extras.get("group") or (original and original[1].casefold())
 
 
 @dataclass(frozen=True, slots=True)

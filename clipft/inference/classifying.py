@@ -36,9 +36,9 @@ _MOST_COSINES = 2**20
 def training_classes(config: Config, train: Dataset, val: Dataset | None = None) -> Classifier | None:
     """Of remote data only one shard is read, so its classes need a list or the validation data."""
     labels: dict[int, set[str]] = defaultdict(set)
-    is_remote, names = any(part.remote for part in train.parts), list(train.labeller.class_names)
+    is_remote = any(part.remote for part in train.parts)
     stated = [label for source in train.sources_read for label in source.classes or source.findings.labels]
-    if is_remote and not (val or names):
+    if is_remote and not (val or config.data.class_names):
         return None
     if train.sources_read and not (is_remote or stated):
         return None
@@ -47,13 +47,12 @@ def training_classes(config: Config, train: Dataset, val: Dataset | None = None)
         for sample in dataset.typical_samples(_SAMPLES_READ):
             labels[sample.digest].update(() if sample.problem else sample.labels)
     has_several |= sum(len(own) > 1 for own in labels.values()) > _STRAY_SHARE * len(labels)
-    names += stated
     met = set().union(*labels.values())
     if is_remote or (train.size or 0) > _SAMPLES_READ:
         are_numbers = all(map(is_class_number, met))
-        met |= {name for name in names if name and (are_numbers or not is_class_number(name))}
+        met |= {name for name in stated if name and (are_numbers or not is_class_number(name))}
     # A sample's label has lost its underscores, which the name that the user sees must have.
-    spellings = {class_of(name): name for name in reversed(names)}
+    spellings = {class_of(name): name for name in reversed(stated)}
     classes = sorted({spellings.get(class_of(label), label) for label in met})
     return Classifier(classes, templates_of(config), has_several) if classes else None
 

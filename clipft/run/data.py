@@ -7,11 +7,13 @@ from pathlib import Path
 
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
+from clipft.config.saved import from_saved
 from clipft.config.schema import Config
 from clipft.data.caption_bank import check_negatives
 from clipft.data.catalog import Catalog
 from clipft.data.datasets import Datasets, open_datasets, open_validation
 from clipft.data.holdout import PICTURES, History, Validation, is_only_listed, list_training, survey_training
+from clipft.data.pixel_range import with_pixel_range
 from clipft.data.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
 from clipft.inference.open_model import OpenModel
@@ -37,7 +39,13 @@ def open_data(launch: Launch) -> Datasets:
             _refuse_idle_scoring(config, data)
         check_negatives(data.train, config.seed, config.data.negative_key)
         inputs = build.stored_model(config, launch.checkpoint).source.preprocessing
-        reading = show_reading({"Training data": data.train, "Validation data": data.val}, inputs)
+        if launch.checkpoint:
+            ranged = from_saved(launch.checkpoint.state.config)
+        else:
+            ranged = with_pixel_range(config, data.train, data.val, inputs.image.pixel_range)
+        data = replace(data, pixel_range=ranged.model.pixel_range)
+        sets = {"Training data": data.train, "Validation data": data.val}
+        reading = show_reading(sets, inputs, data.pixel_range)
         if not (data.validation.pictures or config.data.kind == "demo" or data.catalog.is_first_release):
             listed = list_training(data.train.parts, config.cache, pictures)
             data = replace(data, validation=replace(data.validation, pictures=listed))
@@ -57,7 +65,7 @@ def open_scored(model: OpenModel) -> Validation:
         origin = _with_checkpoint(Origin(model.run, model.checkpoint))
         pictures, catalog = _pictures_of(origin, config), _catalog_of(origin, config)
         if config.data.val != last_launched(origin)[0].data.val:  # so no earlier release has read it
-            catalog = Catalog(spellings=catalog.spellings)
+            catalog = catalog.for_other_data()
     elif model.export or os.path.isdir(config.model.pretrained or ""):
         console.warn(f"An exported model does not record its training data, {_MAY_FLATTER}")
     if config.data.val_fraction and not pictures and (model.run or model.checkpoint):

@@ -60,7 +60,7 @@ def _stored(objects: dict[str, Any], config: Config, is_all: bool) -> list[Item]
                 raise ConfigError(f"{out} is not clipft's. Choose another run.dir.")
             if not (job.restarts and out.exists()):
                 refuse_if_used(run, config.run.dir)
-                findings = spool(value, out, config.data, role)
+                findings = spool(value, out, config.data, role, config.cache)
                 console.say("\n  ".join([f"Stored in {out}", *findings.facts]))
                 for note in findings.notes:
                     console.warn(note)

@@ -60,6 +60,7 @@ Steer = Callable[["Trainer"], None]
 def train(launch: Launch) -> dict[str, Any]:
     """All that `clipft train` does on one rank. Returns what `summary.json` holds."""
     data = open_data(launch)
+    launch = replace(launch, config=data.applied_to(launch.config))
     if (size := data.train.size) and size < launch.config.train.batch_size:
         console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
     return conclude(launch, run_training(launch, data))

@@ -5,6 +5,7 @@ import io
 import itertools
 import random
 import tarfile
+import zipfile
 import zlib
 
 import numpy as np
@@ -38,6 +39,9 @@ def picture(seed=0, kind="JPEG", size=(24, 20)):
     return encoded(noise(seed, size), kind)
 
 
+PETS = [(f"pets/{['cat', 'chiên'][n % 2]}/{n}.jpg", picture(n)) for n in range(6)]
+
+
 def pairs(numbers):
     """Shard members: a picture and a caption for each number."""
     return [m for n in numbers for m in ((f"{n}.jpg", picture(n)), (f"{n}.txt", f"caption {n}"))]
@@ -51,6 +55,13 @@ def tar_bytes(members, tar_format=tarfile.PAX_FORMAT):
             header = tarfile.TarInfo(name)
             header.size = len(content)
             tar.addfile(header, io.BytesIO(content))
+    return file.getvalue()
+
+
+def zip_bytes(files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        for name, content in files:
+            archive.writestr(name, content)
     return file.getvalue()
 
 

@@ -10,7 +10,7 @@ from clipft.data.datasets import open_dataset
 from clipft.data.readers import hub as reader
 from clipft.errors import DataError
 from clipft.util.hub import snapshot
-from data.kit import captions, picture
+from data.kit import PETS, captions, picture, samples, tar_bytes, zip_bytes
 from data.layouts import as_parquet
 from hub_server import HubServer
 from support import ON_CPU, cli, summary
@@ -20,6 +20,10 @@ SPLITS = {"train": ROWS[:4], "validation": ROWS[4:6], "test": ROWS[6:]}
 TABLES = {f"data/{name}-00000-of-00001.parquet": as_parquet(rows) for name, rows in SPLITS.items()}
 TRAINED = {f"{n}.jpg": [f"tile {n}"] for n in range(4)}
 FOLDER = {"a.jpg": picture("a"), "metadata.csv": b"file_name,text\na.jpg,loose\n"}
+ARCHIVES = {
+    "zipped": {"data/train.zip": zip_bytes(PETS), "data/test.zip": zip_bytes(PETS[:2])},
+    "tarred": {"pets-101.tar": tar_bytes(PETS), "README.md": b"Pets"},
+}
 
 
 def forget():
@@ -30,7 +34,8 @@ def forget():
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with HubServer({"me/tiles@main": TABLES, "me/loose@main": FOLDER}) as hub:
+    repos = {"tiles": TABLES, "loose": FOLDER} | ARCHIVES
+    with HubServer({f"me/{name}@main": files for name, files in repos.items()}) as hub:
         for name, value in hub.environment.items():
             monkeypatch.setenv(name, value)
         settings = {
@@ -83,3 +88,9 @@ def test_a_refusal_gives_the_hubs_reason(hub, load, code, message):
     hub.refusals["me/tiles"] = code, "The token lacks a scope."
     with pytest.raises(DataError, match=message):
         load("hf://datasets/me/tiles")
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_an_archive_is_read_as_a_folder(name, hub, load):
+    for location in (f"hf://datasets/me/{name}", f"hf://datasets/me/{name}/{next(iter(ARCHIVES[name]))}"):
+        assert [sample.label for sample in samples(load(location))] == ["cat"] * 3 + ["chiên"] * 3

@@ -193,7 +193,13 @@ def test_a_few_captions_of_several_lines_are_joined(tmp_path, load):
     assert captions(load(tmp_path))["0"] == ["a long caption"]
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
+def test_captions_in_a_parallel_folder_are_used_or_named(cache):
+    assert read(DOUBTFUL["captions_in_a_parallel_folder"](TRAIN, TEST), cache) == sorted(TRAIN)
+    with pytest.raises(AmbiguousData, match=r"text/cat/0\.txt may be a caption"):
+        read("set/images", cache)
+
+
+@pytest.mark.parametrize("name", sorted(set(DOUBTFUL) - {"captions_in_a_parallel_folder"}))
 def test_a_doubt_stops_the_run_with_commands_that_work(name, command, capsys):
     assert offered_readings(DOUBTFUL[name](TRAIN, TEST), command, capsys) >= 1
 

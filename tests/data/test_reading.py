@@ -46,7 +46,7 @@ def test_the_report_keeps_the_reading_as_text(command):
     write_files(Path("set"), [*pairs([1]), ("0.jpg", picture()), ("0.txt", LONG), ("logo.svg", "<svg/>")])
     assert command("train", *TRAIN, "data=folder", "data.train=set", "run.dir=run") == 0
     page = Path("run/report.html").read_text()
-    assert "passed over: 1 .svg files" in page and "(cut here)" in page
+    assert "passed over: 1 .svg file" in page and "(cut here)" in page
     assert "&lt;b&gt;dog" in page and "<b>dog" not in page
 
 
@@ -79,6 +79,6 @@ def test_without_the_extra_phone_pictures_are_counted_with_its_name(command, cap
     request.addfinalizer(images.reads_heic.cache_clear)
     write_files(Path("set"), [*pairs(range(2)), ("a.heic", b"\0\0\0\x18ftypheic"), ("a.txt", "a phone")])
     assert command("pack", "src=set", "out=packed", "data.workers=0") == 0
-    assert '1 pictures will be skipped: HEIC needs an extra; install it with: pip install "clipft[heic]"' in (
+    assert '1 picture will be skipped: HEIC needs an extra; install it with: pip install "clipft[heic]"' in (
         capsys.readouterr().err
     )

@@ -137,11 +137,10 @@ def test_numbered_caption_columns_and_labels(table):
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
         ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "'Satz' or the label 'label'"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
-        ("url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),
         ("image,caption\n", "no rows"),
         ("", "no rows"),
         ("img/a.jpg\nimg/b.jpg\n", "one column"),
-        (b"PK\3\4\0\0", "Save the sheet as CSV"),
+        (b"PK\3\4\0\0", "not a readable workbook"),
         (b"PAR1 and no more", "not a readable Parquet file"),
         ('[{"image": "img/a.jpg", "text": "x"}, {"ima', "not valid JSON"),
         pytest.param(

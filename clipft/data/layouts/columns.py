@@ -10,7 +10,9 @@ from clipft.data.layout import Fields, as_pattern
 from clipft.data.readers.cells import (
     Row,
     caption_fields,
+    group_in,
     image_in,
+    is_class_number,
     is_identifier,
     is_url,
     label_fields,
@@ -19,13 +21,14 @@ from clipft.data.readers.cells import (
     texts_in,
 )
 from clipft.data.readers.nested import is_answer
-from clipft.data.readers.table import SPLIT_FLAGS
+from clipft.data.readers.table import SPLIT_FLAGS, entry_of
 from clipft.data.splits import kind_of
 from clipft.errors import DataError, did_you_mean
 
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png")
 _FOLDER_COLUMN = re.compile(r"(image|img|file)?(sub)?(path|folder|dir|directory)(name)?")
 _BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|key|sku|hash|md5|sha256|date|time|timestamp|at|url|path)")
+_PICTURE_WORD = re.compile(r"image|img|photo|picture|thumb", re.IGNORECASE)
 _CHOICES = ("labels", "choice", "choices", "accept")  # labelling tools' names for a class
 _MOST_UNNAMED_SPLITS = 6
 _SPLIT_NAMES = ("subset", "set", "phase", "partition", "fold")  # if a cell names a split
@@ -40,11 +43,17 @@ def is_known_column(name: str, data: DataConfig) -> bool:
     return normalized_name(name) in chosen or bool(known)
 
 
+def is_image_column(name: str, data: DataConfig) -> bool:
+    if data.image_key:
+        return normalized_name(name) == normalized_name(data.image_key)
+    return _is_image_column(name) and normalized_name(name) != "name"
+
+
 class ColumnFinder:
     """Chooses by the `data` keys, else by the columns' names, else by the cells of a table's first rows."""
 
     def __init__(self, path: str, rows: Sequence[Row], data: DataConfig, guesses: list[str]) -> None:
-        self.path, self.data, self.guesses = path, data, guesses
+        self.path, self.data, self.guesses, self._rows = path, data, guesses, rows
         self._cells: dict[str, list[object]] = {}
         for name, cell in (pair for row in rows for pair in row.cells.items()):
             self._cells.setdefault(name, []).extend([] if cell in (None, "", []) else [cell])
@@ -71,6 +80,7 @@ class ColumnFinder:
             group_pattern=None if self._group else as_pattern(data.group_key),
             lines=data.caption_lines,
             multi_label=data.multi_label,
+            label_separator=data.label_separator,
         )
 
     def refuse_without_group(self, fields: Fields, role: Role) -> None:
@@ -85,6 +95,26 @@ class ColumnFinder:
         found = *named, self.split, *labels, *by_content
         return [name for name in dict.fromkeys(found) if name and name != self.image]
 
+    def addresses(self) -> list[str]:
+        """The columns of URLs, without those of pages if some are clearly of pictures."""
+        found = self._mostly(lambda cell: is_url(str(image_in(cell))), self.leaves)
+        by_content = self._mostly(lambda cell: names_an_image(str(image_in(cell)).partition("?")[0]), found)
+        return [name for name in found if name in by_content or _PICTURE_WORD.search(name)] or found
+
+    def continued_by(self, fields: Fields) -> str | None:
+        """The column by which rows with no text belong to one that has it, as in a shop's export."""
+        rows = [(row, entry_of(row, fields)) for row in self._rows if row.cells.get(self.image)]
+        rows_with_text = [row for row, entry in rows if entry.captions or entry.labels]
+        blank = [row for row, entry in rows if not (entry.captions or entry.labels)]
+        for name in (name for name in self.leaves if name not in fields.names):
+            owners, others = (
+                [group_in(row.cells.get(name)) for row in own] for own in (rows_with_text, blank)
+            )
+            is_unique = all(owners) and len(set(owners)) == len(owners)
+            if is_unique and len(set(others)) > 1 and set(others) <= set(owners) and not owners[0].isdigit():
+                return name
+        return None
+
     def _image(self) -> str:
         if self.data.image_key:
             return self._named("image_key", self.data.image_key)
@@ -92,7 +122,9 @@ class ColumnFinder:
         # A title is often the name of the file.
         by_content = [name for name in by_content if not caption_fields([name])] or by_content
         by_name = [name for name in self.names if _is_image_column(name)]
-        addresses = self._mostly(lambda cell: is_url(str(cell)), self.names)[:1]
+        addresses = self.addresses()
+        if addresses:  # beside them, a `name` is a product's
+            by_name = [name for name in by_name if name in addresses or is_image_column(name, self.data)]
         ids = [name for name in self.names if normalized_name(name) == "id"]
         outermost = [name for name in by_content if name not in self._nested]
         return self._only("image", outermost or by_content or by_name or addresses or ids)
@@ -128,6 +160,7 @@ class ColumnFinder:
         others = [name for name in others if name not in labels]
         stated = [self._named("caption_key", wanted) for wanted in data.caption_key]
         if groups := [stated] if stated else self._named_captions(others, bool(labels)):
+            groups = [group for group in groups if any(self._cells[name] for name in group)] or groups
             captions = choose("caption column", [_reading("caption", group) for group in groups], self.path)
             if not stated and self._mostly(_is_identifier, captions):
                 self.guesses.append(f"the captions in '{captions[0]}' look like ids. See data.caption_key.")
@@ -139,11 +172,23 @@ class ColumnFinder:
             readings = [_reading("caption", [name]) for name in prose]
             readings += (_reading("label", [name], "the label ") for name in labels)
             return Fields(label=choose("source of the captions", readings, self.path)[0])
+        if not worded and (label := self._unnamed_label(others)):
+            return Fields(label=label)
         if not worded and len(others) > 1 and all(map(self._is_flag, others)):
             return Fields(flags=tuple(others))
         caption, self.is_guess = self._only("caption", worded), True
         self.guesses.append(f"the captions are taken to be '{caption}'. See data.caption_key.")
         return Fields(captions=(caption,))
+
+    def _unnamed_label(self, names: Sequence[str]) -> str | None:
+        """In a table with no header: its only column of numbers, or the one of codes that are to be named."""
+        if not all(name.isdigit() for name in self.names):
+            return None
+        if self.data.class_names and len(coded := self._mostly(_has_letters, names)) == 1:
+            return coded[0]
+        cells = [str(cell).strip() for cell in self._cells[names[0]]] if len(names) == 1 else []
+        are_shared = len(set(cells)) < len(cells) or (self.data.class_names and self.image == "1")
+        return names[0] if cells and are_shared and all(map(is_class_number, cells)) else None
 
     def _labels(self, names: Sequence[str]) -> list[str]:
         outer = [name for name in names if name not in self._nested]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from clipft.config.schema import DataConfig
 from clipft.data.choice import Context, Reading
 from clipft.data.readers.cells import LABEL_SEPARATORS
 from clipft.data.readers.labels import class_of
@@ -18,6 +19,10 @@ _CELLS = (
     Reading(None, "several labels", {"data.multi_label": True}),
     Reading(None, "one label", {"data.multi_label": False}),
 )
+_TAGS = (
+    Reading(None, "several labels with spaces between them", {"data.label_separator": "space"}),
+    Reading(None, "one label", {"data.multi_label": False}),
+)
 
 
 def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
@@ -26,6 +31,8 @@ def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
         context.ask("lines of a caption file", _LINES, where)
     if data.multi_label is None and (cell := _list_of_labels(findings)):
         context.ask(f"label {cell[:60]!r}", _CELLS, where)
+    if context.is_current and (tags := _tags_with_spaces(findings, data)):
+        context.ask(f"label {tags[:60]!r}", _TAGS, where)
     if counts["zero bytes"] and context.asks:
         raise DataError(
             f"In {where}, some text seems to be UTF-16. Save it as UTF-8, or with a byte order mark."
@@ -38,6 +45,22 @@ def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
             "Name a column or a field that every picture has. For a path below the folder, give a regular "
             "expression with the group in parentheses."
         )
+
+
+def _tags_with_spaces(findings: Findings, data: DataConfig) -> str | None:
+    """Names share words too, as `red apple` and `green apple` do. Tags also come in sets that hold others."""
+    has_separator = data.label_separator or findings.counts["several labels"] or data.multi_label is False
+    if has_separator or "data.label_separator" not in findings.used_keys:
+        return None
+    cells = {frozenset(label.split()): label for label in findings.labels}
+    uses = Counter(word for words in cells for word in words)
+    shared = [words for words in cells if len(words) > 1 and any(uses[word] > 1 for word in words)]
+    if data.multi_label:
+        return cells[shared[0]] if shared else None
+    nested = [words for words in shared if any(words - {word} in cells for word in words)]
+    has_own_spaces = any("_" in word.strip("_") for words in shared for word in words)
+    are_combinations = len(uses) < len(cells) or (has_own_spaces and 2 * len(shared) > len(cells))
+    return cells[nested[0]] if nested and are_combinations else None
 
 
 def _list_of_labels(findings: Findings) -> str | None:

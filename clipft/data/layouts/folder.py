@@ -4,19 +4,22 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from clipft.data import splits
 from clipft.data.choice import Context, Reading, choose
+from clipft.data.images import is_image_name
 from clipft.data.layout import Fields, FolderLayout, TableLayout
 from clipft.data.layouts import folder_tables
+from clipft.data.layouts.companions import parallel_texts, refuse_masks, refuse_split_lists, texts_beside
 from clipft.data.layouts.folder_tables import caption_tables, is_metadata, rivals
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers import sidecars
-from clipft.data.readers.folder import read_sidecar
+from clipft.data.readers.folder import files_under, read_sidecar
 from clipft.data.readers.listing import Listing, walk
+from clipft.data.readers.selection import is_excluded
 from clipft.data.storage.index import Findings
 from clipft.errors import AmbiguousData, DataError
 
@@ -33,16 +36,17 @@ _NAMES_KEPT = 100  # of each folder's images, to recognise files that are about 
 class Survey:
     """One pass over the names of a folder's files."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, exclude: Sequence[str] = ()) -> None:
         self.root = root
         self.folders: Counter[str] = Counter()  # how many images each holds
-        self.some_images: set[str] = set()
+        self.some_images: dict[str, list[str]] = {}  # by folder
         self.tables: list[str] = []  # files that may be
         self.others: Counter[str] = Counter()  # files that are not images, by extension
         self.beside: Counter[str] = Counter()  # those that bear an image's name, by suffix
         self.document: str | None = None  # one such JSON file
         for listing in walk(root):
-            self._add(listing)
+            kept = (name for name in listing.files if not is_excluded(f"{listing.folder}/{name}", exclude))
+            self._add(replace(listing, files=list(kept)) if exclude else listing)
         self.images = self.folders.total()
 
     def count_beside(self, suffixes: Collection[str]) -> int:
@@ -51,7 +55,7 @@ class Survey:
     def _add(self, listing: Listing) -> None:
         if beside := listing.beside():
             self.folders[listing.folder] = len(beside)
-        self.some_images.update(itertools.islice(beside, _NAMES_KEPT))
+            self.some_images[listing.folder] = list(itertools.islice(beside, _NAMES_KEPT))
         self.beside.update(suffix for files in beside.values() for suffix in files)
         owned = {name for files in beside.values() for name in files.values()}
         others = [name for name in listing.files if name not in beside]
@@ -63,7 +67,7 @@ class Survey:
 
 
 def detect_folder(path: str, context: Context) -> FolderLayout:
-    return _FolderFinder(Survey(path), context).layout()
+    return _FolderFinder(Survey(path, context.data.exclude), context).layout()
 
 
 class _FolderFinder:
@@ -76,6 +80,7 @@ class _FolderFinder:
         self.splits = _splits_of(survey.folders)
         self.classes = classes_of(survey.folders, self.splits)
         self.remarks: list[str] = []
+        self.texts: dict[str, str] = {}
 
     def layout(self) -> FolderLayout:
         layout = FolderLayout(self.root, self.fields, images=self.survey.images)
@@ -87,9 +92,39 @@ class _FolderFinder:
         else:
             for suffix in self.suffixes:
                 others[f".{sidecars.extension_of(suffix)}"] -= self.survey.beside[suffix]
-            layout = self._with_folder_names(replace(layout, suffixes=self.suffixes, splits=self.splits))
+            if self.context.is_current and not (self.by_name or self.captioned):
+                self.texts = parallel_texts(self.root, self.survey.some_images, self.survey.tables)
+                self.captioned = sum(self.survey.folders[folder] for folder in self.texts)
+                others[".txt"] -= self.captioned
+            layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=self.texts)
+        if self.context.is_current:
+            layout = self._without_doubts(layout)
+        if not layout.tables:
+            layout = self._with_folder_names(layout)
         passed = {f"{end or 'other'} files": count for end, count in (+others).most_common()}
         return replace(layout, passed_over=passed, remarks=tuple(self.remarks[:3]))
+
+    def _without_doubts(self, layout: FolderLayout) -> FolderLayout:
+        survey, context, tables = self.survey, self.context, layout.tables
+        if not (tables or context.data.exclude or 2 * self.captioned > survey.images):
+            places = {each: (self.splits.get(each), self.classes.get(each)) for each in survey.folders}
+            refuse_masks(self.root, survey.some_images, places)
+        if context.splits == ("all",):
+            return replace(layout, stated_keys=(context.role.split_key,))
+
+        def pictures() -> Iterator[str]:
+            if tables:
+                return (path for table in tables for path, _ in folder_tables.images_of(table))
+            return filter(is_image_name, files_under(self.root))
+
+        has_splits = len(set(self.splits.values())) > 1 or any(
+            t.fields.split or t.named_split for t in tables
+        )
+        if not (has_splits or context.data.split_file):
+            files = [*survey.tables, *folder_tables.tables_above(self.root, folder_tables.LIST_FOLDERS)]
+            used = {table.file.path for table in tables}
+            refuse_split_lists([path for path in files if path not in used], pictures, context)
+        return layout
 
     def _sidecars(self, fields: Fields) -> tuple[Fields, tuple[str, ...]]:
         """The files beside the images that are to be read. Caption keys that match none are set aside."""
@@ -109,13 +144,17 @@ class _FolderFinder:
         data, naming = self.context.data, self.context.role.naming
         if self.by_name or sidecars.chosen(self.survey.beside, self.fields.captions):
             return []
-        tables, is_guess = caption_tables(self.root, self.survey.tables, self.context, self.remarks)
+        classes = set(self.classes.values())
+        has_classes = len(classes) > 1 and not _are_containers(classes)
+        tables, is_guess = caption_tables(
+            self.root, self.survey.tables, self.context, self.remarks, has_classes
+        )
         if not tables:
             return []
         first = tables[0].file.path
         readings = [Reading([one], one.file.path, naming(one.file.path, "table")) for one in rivals(tables)]
         readings = readings or [Reading(tables, first, naming(first, "table"))]
-        by_name, classes = Reading([], "the folders' names", _BY_NAME), set(self.classes.values())
+        by_name = Reading([], "the folders' names", _BY_NAME)
         if 2 * self.captioned > self.survey.images and not (is_metadata(first) or data.caption_key):
             readings += (Reading([], f"the .{end} files", {"data.caption_key": end}) for end in self.suffixes)
         elif len(classes) > 1 and is_guess:
@@ -123,7 +162,7 @@ class _FolderFinder:
             readings.append(by_name)
         tables = choose("source of the captions", readings, self.root)
         is_meant = data.caption_key or data.label_key or (is_metadata(first) and first in self.survey.tables)
-        if len(classes) > 1 and not (is_meant or _are_containers(classes)) and self._is_rival_of(tables):
+        if has_classes and not is_meant and self._is_rival_of(tables):
             self.context.ask("source of the captions", [*readings, by_name], self.root)
         return tables
 
@@ -152,16 +191,25 @@ class _FolderFinder:
         if labels and self.context.asks and not self.by_name and (doubt := self._doubt_of(labels)):
             meaning = f"classes named like {', '.join(sorted(set(labels.values()))[:3])}"
             raise AmbiguousData(f"In {self.root}, {doubt}", [(meaning, ["data.label_key=folder"])])
-        return replace(layout, labels=labels, stated_keys=tuple(_BY_NAME) if self.by_name else ())
+        return replace(
+            layout, labels=labels, stated_keys=(*layout.stated_keys, *(_BY_NAME if self.by_name else ()))
+        )
 
     def _doubt_of(self, labels: dict[str, str]) -> str | None:
         """Why the folders' names may not be all that the data says about its pictures."""
-        names, stems = set(labels.values()), {os.path.splitext(name)[0] for name in self.survey.some_images}
+        data, images = self.context.data, {name for own in self.survey.some_images.values() for name in own}
+        names, stems = set(labels.values()), {os.path.splitext(name)[0] for name in images}
         apart = [path for path in self.survey.tables if os.path.splitext(os.path.basename(path))[0] in stems]
         if texts := [path for path in apart if folder_tables.holds_words(path)]:
             return f"{texts[0]} may be a caption. If so, put each such file beside its picture."
-        if table := folder_tables.first_that_names(self.survey.some_images, self.survey.tables):
-            return f"{table} may give the pictures' captions or splits. If so, name it with data=table."
+        if self.context.is_current and (text := texts_beside(self.root, self.survey.some_images)):
+            return f"{text} may be a caption. If so, name {os.path.dirname(self.root)}, which holds both."
+        is_settled = data.split_file or self.context.splits == ("all",)
+        if not is_settled and (table := folder_tables.first_that_names(images, self.survey.tables)):
+            return (
+                f"{table} may give the pictures' captions or splits. If so, name it with data=table or with "
+                "data.split_file."
+            )
         for folder, label in labels.items():
             if splits.kind_of(label) and names & set(folder.split("/")) - {label}:
                 return f"{label}/ may be a split. If so, move it out, and name it with data.val."

@@ -10,6 +10,7 @@ import numpy as np
 
 from clipft.data.choice import Context
 from clipft.data.images import IMAGE_EXTENSIONS
+from clipft.data.io_errors import DAMAGED_ZIP
 from clipft.data.layout import TableLayout
 from clipft.data.layouts.table import TableFinder
 from clipft.data.layouts.table_file import is_table_name
@@ -18,12 +19,15 @@ from clipft.data.readers.folder import is_inside
 from clipft.data.readers.labels import class_of
 from clipft.data.readers.sidecars import BOXES
 from clipft.data.readers.table import entry_of, image_cell, root_of, rows_of
+from clipft.data.storage import archives
 from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 
 _TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
+LIST_FOLDERS = ("meta", "splits", "lists")
 _LEVELS_ABOVE, _MOST_OPENED = 2, 50
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
+_NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
 _AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
 
 
@@ -32,28 +36,30 @@ def is_metadata(path: str) -> bool:
 
 
 def may_be_table(name: str) -> bool:
-    return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and name != "skipped.jsonl"
+    return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and not _NO_TABLE.match(name)
 
 
-def tables_above(start: str) -> Iterator[str]:
+def tables_above(start: str, also_in: Sequence[str] = ()) -> Iterator[str]:
     root = start
     for _ in range(_LEVELS_ABOVE):
         root = os.path.dirname(root)
-        beside = (os.path.join(root, name) for name in _TABLE_FOLDERS)
+        beside = (os.path.join(root, name) for name in (*_TABLE_FOLDERS, *also_in))
         for folder in (root, *(path for path in beside if not f"{start}/".startswith(f"{path}/"))):
             with contextlib.suppress(OSError):
-                names = [name for name in os.listdir(folder) if may_be_table(name) and name[0] != "."]
+                names = [
+                    name for name, _ in archives.list_folder(folder) if may_be_table(name) and name[0] != "."
+                ]
                 names.sort(key=lambda name: (name.lower().endswith(_SELDOM_TABLES), name))
                 yield from (os.path.join(folder, name) for name in names[:_MOST_OPENED])
 
 
 def caption_tables(
-    root: str, inside: Sequence[str], context: Context, remarks: list[str]
+    root: str, inside: Sequence[str], context: Context, remarks: list[str], has_classes: bool
 ) -> tuple[list[TableLayout], bool]:
     """Those of the best kind, and whether their captions are a guess. Metadata goes before other tables."""
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
-    for path in filter(os.path.isfile, (*inside, *tables_above(root))):
+    for path in filter(archives.is_file, (*inside, *tables_above(root))):
         if path.lower().endswith(_SELDOM_TABLES) and not _AN_IMAGE.search(_start_of(path)):
             continue
         is_own = path.startswith(os.path.join(root, ""))
@@ -62,7 +68,9 @@ def caption_tables(
             table = TableFinder(path, context, root)
             if {"suggestion", "action"} <= set(map(normalized_name, table.located.file.columns)):
                 continue  # an audit's issues.csv, which only `data.corrections` applies
-            is_covering = is_covering or any(is_ours(image) for image, _ in _images(table.located))
+            if has_classes and table.located.file.format == "list":  # its numbers would replace their names
+                continue
+            is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
             if is_covering:
                 layout, is_guess = table.layout(), table.columns.is_guess
                 ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
@@ -86,7 +94,9 @@ def rivals(tables: Sequence[TableLayout]) -> list[TableLayout]:
     """The tables that mostly name the same images as others. The rest complete each other."""
     if len(tables) < 2:
         return []
-    named = [np.unique(np.fromiter((hash(path) for path, _ in _images(table)), np.int64)) for table in tables]
+    named = [
+        np.unique(np.fromiter((hash(path) for path, _ in images_of(table)), np.int64)) for table in tables
+    ]
     images, counts = np.unique(np.concatenate(named), return_counts=True)
     shared = [counts[images.searchsorted(own)] > 1 for own in named]
     if not any(2 * each.sum() > len(each) for each in shared):
@@ -98,7 +108,7 @@ def labels_by_folder(tables: Sequence[TableLayout], root: str) -> tuple[int, dic
     """How many of the folder's images are named, and each subfolder's labels if there are no captions."""
     named, labels, inside = set(), defaultdict[str, set[str]](set), is_inside(root)
     for table in tables:
-        for path, row in _images(table):
+        for path, row in images_of(table):
             if inside(path):
                 named.add(hash(path))
                 own = labels[os.path.dirname(path)]
@@ -122,18 +132,25 @@ def holds_words(path: str) -> bool:
 
 def first_that_names(images: Collection[str], paths: Sequence[str]) -> str | None:
     for path in paths[:_MOST_OPENED]:
-        if len(set(re.split(r"[\s,;|\"'/\\<>]+", _start_of(path))).intersection(images)) > 1:
+        text = _start_of(path)
+        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
+        is_audit = bool(re.match(r".*suggestion.*action", text))
+        if (
+            not (is_boxes or is_audit)
+            and len(set(re.split(r"[\s,;|\"'/\\<>]+", text)).intersection(images)) > 1
+        ):
             return path
     return None
 
 
-def _images(table: TableLayout) -> Iterator[tuple[str, Row]]:
+def images_of(table: TableLayout) -> Iterator[tuple[str, Row]]:
     """The images that exist, each with a row that names it."""
     if root := root_of(table):
         yield from ((path, row) for row in rows_of(table) if (path := root.find(image_cell(row, table))))
 
 
 def _start_of(path: str) -> str:
-    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else os.devnull, "rb") as file:
+    path = path if archives.is_file(path) else os.devnull
+    with contextlib.suppress(OSError, *DAMAGED_ZIP), archives.open_file(path) as file:
         return file.read(MIB).replace(b"\0", b"").decode(errors="replace")
     return ""

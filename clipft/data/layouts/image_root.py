@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from clipft.data import splits
 from clipft.data.choice import Context, Reading, choose
-from clipft.data.readers.cells import is_url
 from clipft.data.readers.paths import ImageRoot, Subfolders, as_path
+from clipft.data.storage import archives
 from clipft.errors import DataError
 from clipft.util.locations import local_path, redact
 
@@ -17,7 +17,8 @@ _IMAGE_FOLDERS = ("images", "imgs", "img", "photos", "pictures", "data")
 
 
 class RootFinder:
-    def __init__(self, table: str, context: Context) -> None:
+    def __init__(self, table: str, context: Context, addresses: Sequence[str] = ()) -> None:
+        self._addresses = addresses  # the table's columns of URLs
         self.table, self.context, self.is_stated = table, context, bool(context.data.image_root)
         self.home = local_path(context.data.image_root or os.path.dirname(table))
 
@@ -67,6 +68,10 @@ class RootFinder:
             yield [path for path in near if os.path.basename(path) in os.path.basename(self.table)]
             yield list(filter(self._is_named_alike, near))
             yield near
+        zipped = list(_archives(self.home)) if self.context.is_current else []
+        for tier in (zipped, [path for archive in zipped for path in _subfolders(archive)]):
+            yield list(filter(self._is_named_alike, tier))
+            yield tier
 
     def _outer_folders(self) -> list[str]:
         parent = os.path.dirname(self.home)
@@ -85,25 +90,24 @@ class RootFinder:
             others += (ImageRoot(folder, root.tail) for folder in _subfolders(os.path.dirname(root.folder)))
         for other in filter(None, others):
             found = ((root.find(cell), other.find(cell)) for cell in cells)
-            if any(ours and theirs and not os.path.samefile(ours, theirs) for ours, theirs in found):
+            if any(ours and theirs and not _is_same(ours, theirs) for ours, theirs in found):
                 yield other
 
     def _is_named_alike(self, folder: str) -> bool:
         """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
-        name, kind = os.path.basename(folder), splits.kind_of(splits.in_file_name(self.table))
+        name, kind = (
+            os.path.basename(folder).removesuffix(".zip"),
+            splits.kind_of(splits.in_file_name(self.table)),
+        )
         is_same_split = kind is not None and kind == splits.kind_of(splits.in_paths([name]))
         return is_same_split or name in os.path.basename(self.table)
 
     def _not_found(self, cells: Sequence[str]) -> DataError:
-        if cells and is_url(cells[0]):
-            return DataError(
-                f"{self.table} names its images by address, like {redact(cells[0])}.\n"
-                "Download them to shards with img2dataset, and use data=shards."
-            )
-        example = f", like '{cells[0][:200]}'," if cells else ""
+        example = f", like '{redact(cells[0])[:200]}'," if cells else ""
+        download = "".join(f" To download them, add data.image_key={name}." for name in self._addresses[:1])
         return DataError(
             f"The images that {self.table} names{example} are not found from {self.home}.\n"
-            "Name their folder with data.image_root, or their column with data.image_key."
+            f"Name their folder with data.image_root, or their column with data.image_key.{download}"
         )
 
 
@@ -119,6 +123,19 @@ def _hits(root: ImageRoot, cells: Sequence[str]) -> int:
 
 
 def _subfolders(folder: str) -> list[str]:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return sorted(entry.path for entry in entries if entry.is_dir())[:_MAX_SUBFOLDERS]
+    with contextlib.suppress(OSError):
+        names = sorted(name for name, is_dir in archives.list_folder(folder) if is_dir)
+        return [os.path.join(folder, name) for name in names[:_MAX_SUBFOLDERS]]
     return []
+
+
+def _archives(folder: str) -> Iterator[str]:
+    """The zip files that can be read."""
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        with contextlib.suppress(DataError):
+            if name.lower().endswith(".zip") and list(archives.list_folder(os.path.join(folder, name))):
+                yield os.path.join(folder, name)
+
+
+def _is_same(one: str, other: str) -> bool:
+    return one == other if archives.split(one) or archives.split(other) else os.path.samefile(one, other)

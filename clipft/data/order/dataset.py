@@ -101,7 +101,7 @@ class Collection(Dataset):
         self.size = sum(counts) if len(counts) == len(self.parts) else None
         self.window = max(1, min(window or self._default_window(), len(self.parts)))
         identities = [part.identity for part in self.parts]
-        self.fingerprint = digest_of(identities, self.window, labeller.template, labeller.class_names)
+        self.fingerprint = digest_of(identities, self.window, labeller.template, labeller.name_lines)
         self.skipped, self.notes = [], []
 
     def shuffled(self, seed: int, start: Position) -> Slots:

@@ -51,7 +51,7 @@ def without_caption_number(cell: str) -> str:
 
 
 def is_url(cell: str) -> bool:
-    return bool(re.match(r"(?!file:)[a-z][a-z0-9]+://", cell))
+    return bool(re.match(r"(?!file:)[a-z][a-z0-9]+://", cell, re.IGNORECASE))
 
 
 def image_in(cell: object) -> str | bytes:
@@ -111,8 +111,10 @@ def is_class_number(label: str) -> bool:
     return label.isascii() and label.isdigit() and len(label) < 10
 
 
-def labels_in(value: object, multi_label: bool | None) -> tuple[list[str], str]:
+def labels_in(value: object, multi_label: bool | None, separator: str | None) -> tuple[list[str], str]:
     """The labels, and the text if it may list several and was not split. A list's items never are."""
+    if separator and isinstance(value, str):
+        return texts_in(value.split(None if separator in ("space", " ") else separator)), ""
     if not (isinstance(value, str) and LABEL_SEPARATORS.search(value)):
         return texts_in(value), ""
     pieces = texts_in(LABEL_SEPARATORS.split(value))

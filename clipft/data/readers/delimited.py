@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.layout import TableFile
 from clipft.data.readers.cells import Row, names_an_image
 from clipft.data.readers.text import text_lines
@@ -13,12 +14,13 @@ from clipft.data.sample import MAX_TEXT_BYTES
 
 _MAX_CELL_LINES = 1000
 _UNCLEAR_QUOTES = 'its quotes can be read in more than one way; inside a quoted cell, write " as ""'
+_PATH_FIRST = re.compile(rf"(.+?\.(?:{'|'.join(IMAGE_EXTENSIONS)})(?:#\d+)?)(?:\s+(.*))?", re.IGNORECASE)
 
 Line = tuple[int, str]
 
 
 def delimited_rows(file: TableFile) -> Iterator[Row]:
-    names, separator = list(file.columns), file.separator
+    names, separator = list(file.columns), file.separator or " "
     lines = itertools.islice(enumerate(text_lines(file.path, file.encoding, []), 1), file.header_line, None)
     for number, cells in split_lines(lines, file):
         place = f"line {number}"
@@ -38,8 +40,8 @@ def split_lines(lines: Iterable[Line], file: TableFile) -> Iterator[tuple[int, l
     lines = iter(lines)
     while line := next(lines, None):
         number, text = line
-        cells = None
-        if '"' in text and not (cells := _first_row([text], file)[0]):
+        cells = list_cells(text) if file.format == "list" else None
+        if cells is None and '"' in text and not (cells := _first_row([text], file)[0]):
             lines, ahead = itertools.tee(lines)
             cells, used = _first_row(_up_to_the_next_row(itertools.chain([line], ahead), file), file)
             del ahead  # or `tee` would keep every later line for it
@@ -49,11 +51,18 @@ def split_lines(lines: Iterable[Line], file: TableFile) -> Iterator[tuple[int, l
             if not cells and file.columns and _has_quoted_cell(text, file.separator):
                 yield number, []
                 continue
-        cells = cells or text.rstrip("\n").split(file.separator)
+        cells = cells or text.rstrip("\n").split(file.separator or None)
         while cells and not cells[-1].strip():
             cells.pop()
         if cells:
             yield number, cells
+
+
+def list_cells(line: str) -> list[str]:
+    """A picture's path, which may hold spaces, and after it some numbers or one text."""
+    match = _PATH_FIRST.fullmatch(line.strip())
+    first, rest = match.groups("") if match else [*line.strip().split(None, 1), "", ""][:2]
+    return [first, *rest.split()] if re.fullmatch(r"[-\d.\s]*", rest) else [first, rest]
 
 
 def has_image(text: str, separator: str) -> bool:

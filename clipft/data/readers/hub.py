@@ -25,9 +25,9 @@ class HubFolder:
     url: str  # of the repository
 
     @classmethod
-    def at(cls, location: str) -> "HubFolder | None":
-        """None for a folder of shards, a range and a glob, which are read like any remote shards."""
-        if not (match := _FOLDER.fullmatch(location)) or is_shard_name(location):
+    def at(cls, location: str, is_any: bool = False) -> "HubFolder | None":
+        """None for a range, a glob and, unless `is_any`, tar files, which are read like any remote shards."""
+        if not (match := _FOLDER.fullmatch(location)) or (is_shard_name(location) and not is_any):
             return None
         url = location[: match.end(2 if match[2] else 1)] + "/"
         folder = cls(match[1], match[2] and unquote(match[2]), match[3] or "", url)
@@ -36,7 +36,7 @@ class HubFolder:
         holds_shards = any(
             is_shard_name(name) and name.rpartition("/")[0] == folder.inner for name in folder.names
         )
-        return None if holds_shards else folder
+        return None if holds_shards and not is_any else folder
 
     @property
     def names(self) -> list[str]:

@@ -1,16 +1,14 @@
-"""Gives class numbers their names and each class one spelling, and turns labels into captions."""
+"""Gives each class one spelling, and turns labels into captions."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from clipft.config.schema import DataConfig
 from clipft.data.io_errors import reading
-from clipft.data.readers.cells import is_class_number
 from clipft.data.readers.text import decode_text
 from clipft.data.sample import BadSample, Sample
+from clipft.data.storage import archives
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.locations import local_path
@@ -19,27 +17,22 @@ from clipft.util.locations import local_path
 @dataclass(frozen=True)
 class Labeller:
     template: str
-    class_names: tuple[str, ...] = ()
+    name_lines: tuple[str, ...] = ()  # of `data.class_names`, for the fingerprint; the `Catalog` applies them
 
     @classmethod
     def from_config(cls, data: DataConfig) -> "Labeller":
         names = data.class_names
-        return cls(data.template, names_in(names[0], data.encoding) if len(names) == 1 else names)
+        is_file = len(names) == 1 and ("=" not in names[0] or archives.is_file(names[0]))
+        return cls(data.template, names_in(names[0], data.encoding) if is_file else names)
 
     def apply(self, sample: Sample) -> Sample:
-        """Replace a class number with its name. A sample with no caption gets one from the template."""
+        """A sample with no caption gets one from the template."""
         sample = relabelled(self.name, sample)
         if sample.captions or not sample.labels or sample.problem:
             return sample
         return replace(sample, captions=tuple(self.template.replace("{}", label) for label in sample.labels))
 
     def name(self, label: str) -> str:
-        if self.class_names and is_class_number(label):
-            if int(label) >= len(self.class_names):
-                raise BadSample(
-                    f"class {label} has no name: data.class_names covers 0 to {len(self.class_names) - 1}"
-                )
-            label = self.class_names[int(label)]
         return " ".join(label.replace("_", " ").split())
 
 
@@ -60,11 +53,12 @@ def class_of(label: str) -> str:
 
 
 def names_in(location: str, encoding: str | None) -> tuple[str, ...]:
-    if not os.path.isfile(path := local_path(location)):
+    if not archives.is_file(path := local_path(location)):
         raise DataError(f"data.class_names: {path} is not a file. Give a file, or a list of names.")
     notes: list[str] = []
-    with reading(path):
-        text = decode_text(Path(path).read_bytes(), encoding, notes)
+    with reading(path), archives.open_file(path) as file:
+        text = decode_text(file.read(), encoding, notes)
     for note in notes:
         console.warn(f"{path}: {note}")
-    return tuple(map(str.strip, text.strip().splitlines()))
+    is_indented = path.lower().endswith((".yaml", ".yml"))
+    return tuple(map(str.rstrip if is_indented else str.strip, text.strip().splitlines()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
+from clipft.data.storage import archives
 from clipft.util.locations import natural_order
 
 
@@ -40,6 +41,10 @@ class Listing:
         return files
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
 def walk(root: str) -> Iterator[Listing]:
     """Links are followed, except back to a folder above. clipft's own runs are not data."""
     pending = [(Listing(root, (), []), frozenset[str]())]
@@ -49,11 +54,10 @@ def walk(root: str) -> Iterator[Listing]:
             continue
         files: list[str] = []
         folders: list[str] = []
-        with reading(listing.path), os.scandir(listing.path) as entries:
-            for entry in entries:
-                if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                    (folders if is_folder else files).append(entry.name)
+        with reading(listing.path):
+            for name, is_folder in archives.list_folder(listing.path):
+                if not is_hidden(name):
+                    (folders if is_folder else files).append(name)
         is_run = {"run.json", "config.yaml"} <= set(files) and not any(map(is_image_name, files))
         if is_run and listing.parents:
             continue

@@ -1,6 +1,7 @@
 """Finds the files that a table's image cells name."""
 
 import errno
+import io
 import os
 import re
 import stat
@@ -16,7 +17,8 @@ from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.readers.cells import without_caption_number
 from clipft.data.readers.listing import walk
-from clipft.data.sample import picture_digest, size_problem
+from clipft.data.sample import BadSample, picture_digest, size_problem
+from clipft.data.storage import archives
 from clipft.util.hashing import draw
 from clipft.util.locations import local_path
 
@@ -37,7 +39,7 @@ class ImageRoot:
         return os.path.normpath(os.path.join(self.folder, *parts))
 
     def find(self, cell: str) -> str | None:
-        return next(filter(os.path.isfile, self._spellings(cell)), None)
+        return next(filter(archives.is_file, self._spellings(cell)), None)
 
     def _spellings(self, cell: str) -> Iterator[str]:
         yield (path := self.path(cell))
@@ -81,11 +83,15 @@ class Subfolders(ImageRoot):
 def digest_of_file(path: str, is_probe: bool = False) -> tuple[int, str | None]:
     """An image file's digest, and the reason if it cannot be used."""
     try:
+        if isinstance(member := archives.picture_at(path), archives.ArchiveMember):
+            return picture_digest(io.BytesIO(data := member.read()), 0, len(data), is_probe), None
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             return 0, "the image is not a regular file"
         with open(path, "rb", buffering=0) as file:
             return picture_digest(file, 0, status.st_size, is_probe), size_problem(status.st_size)
+    except BadSample as reason:
+        return draw(ascii(os.path.basename(path))), str(reason)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ELOOP):
             return draw(ascii(os.path.basename(path))), "the image is a link to a file that does not exist"

@@ -124,7 +124,8 @@ def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:
     if entry.digest and replace(fields, multi_label=bool(fields.multi_label), probe=True) == MANIFEST_FIELDS:
         return entry.digest
     keys = fields.image, fields.captions, fields.label, fields.encoding, bool(fields.multi_label)
-    return digest_of(name, entry, [*keys, fields.negatives, fields.lines, fields.group or False])
+    unusual = [fields.label_separator] if fields.label_separator else []
+    return digest_of(name, entry, [*keys, fields.negatives, fields.lines, fields.group or False, *unusual])
 
 
 class RemoteListing:

@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -14,7 +12,9 @@ from clipft.data.readers.cells import Row, names_an_image
 from clipft.data.readers.delimited import delimited_rows
 from clipft.data.readers.nested import flattened
 from clipft.data.readers.text import text_lines
+from clipft.data.readers.workbook import workbook_rows
 from clipft.data.splits import kind_of
+from clipft.data.storage import archives
 from clipft.errors import DataError, first_line, require
 from clipft.util.host import available_memory
 
@@ -46,11 +46,11 @@ def _json_row(place: str, value: object) -> Row:
 
 def _json_document(file: TableFile) -> Iterator[Row]:
     """A list of objects, COCO's captions, Karpathy's splits, or a mapping from each image to its captions."""
-    if os.path.getsize(file.path) * _RAM_FOR_A_JSON_BYTE > available_memory():
+    if archives.size_of(file.path) * _RAM_FOR_A_JSON_BYTE > available_memory():
         raise DataError(f"{file.path} is too large to read at once in the free RAM. Save it as JSON Lines.")
     try:
-        # Python writes NaN for an empty cell.
-        document = json.loads(Path(file.path).read_bytes(), parse_constant=lambda _: None)
+        with archives.open_file(file.path) as source:  # Python writes NaN for an empty cell
+            document = json.load(source, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
         raise DataError(
             f"{file.path} is not valid JSON: {first_line(error)}. Mend it, and save it as UTF-8."
@@ -95,7 +95,7 @@ def _mapping(document: dict[str, Any]) -> Iterator[object]:
 def _xml_rows(file: TableFile) -> Iterator[Row]:
     """Each `<image>` element, as CVAT writes them, with its tags and their attributes."""
     try:
-        for _, element in ElementTree.iterparse(file.path):
+        for element in _elements(file.path):
             if element.tag == "image":
                 cells: dict[str, Any] = {"label": [tag.get("label") for tag in element.iterfind("tag")]}
                 cells |= {each.get("name", ""): each.text for each in element.iterfind("tag/attribute")}
@@ -105,11 +105,19 @@ def _xml_rows(file: TableFile) -> Iterator[Row]:
         raise DataError(f"{file.path} is not valid XML: {first_line(error)}.") from error
 
 
+def _elements(path: str) -> Iterator[ElementTree.Element]:
+    with archives.open_file(path) as source:
+        yield from (element for _, element in ElementTree.iterparse(source))
+
+
 def _parquet_rows(file: TableFile) -> Iterator[Row]:
     arrow = require("pyarrow", "parquet", "A Parquet table")
     parquet = require("pyarrow.parquet", "parquet", "A Parquet table")
     try:
-        with parquet.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as table:
+        with (
+            archives.open_file(file.path) as source,
+            parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as table,
+        ):
             class_names = _class_names(table.schema_arrow.metadata or {})
             batches = table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
             for number, cells in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
@@ -132,6 +140,8 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
 
 _FORMATS = {
     "delimited": delimited_rows,
+    "list": delimited_rows,
+    "workbook": workbook_rows,
     "json lines": _json_lines,
     "json": _json_document,
     "xml": _xml_rows,

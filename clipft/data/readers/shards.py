@@ -14,6 +14,7 @@ from clipft.data.readers.listing import walk
 from clipft.data.readers.manifest import ManifestEntry, local_manifest
 from clipft.data.readers.members import scan_shard
 from clipft.data.readers.tar import DamagedTar, is_compressed, is_shard_name, open_tar
+from clipft.data.storage import archives
 from clipft.data.storage.index import Index, IndexCache, file_stamp
 from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
 from clipft.data.storage.shard_cache import CacheWriter, ShardCache
@@ -45,6 +46,25 @@ def unpack(path: str, writer: CacheWriter) -> None:
     with contextlib.suppress(DamagedTar), reading(path), open_tar(path) as file:
         while block := file.read1(MIB):  # type: ignore[attr-defined]
             writer.write(block)
+
+
+def unpack_archive(location: str, cache: CacheConfig) -> None:
+    """If the location leads into a compressed tar, that gets a plain copy in which readers can seek."""
+    path = archives.on_disk(location)
+    if not (is_shard_name(path) and os.path.isfile(path) and is_compressed(path)):
+        return
+
+    def fill(writer: CacheWriter) -> None:
+        with reading(path), open_tar(path) as file:
+            while block := file.read(MIB):
+                writer.write(block)
+                archives.refuse_expansion(path, writer.written)
+
+    (events := FetchEvents()).needed.set()
+    try:
+        archives.unpacked[path] = ShardCache(cache).get(("archive", file_stamp([path])), path, events, fill)
+    except DamagedTar as damage:
+        raise DataError(f"Cannot use {path}: {damage}. Fetch or write it again.") from None
 
 
 def shards_in(folder: str) -> list[str]:

@@ -54,7 +54,7 @@ def parse(data: bytes, extension: str, fields: Fields, where: str, findings: Fin
         return Content(Entry(problem=f"its .{extension} holds the coordinates of boxes, and no caption"))
     if text.count("\0") > max(1, len(text) // 4):
         findings.counts["zero bytes"] += 1
-    labels, joined = labels_in(text, fields.multi_label)
+    labels, joined = labels_in(text, fields.multi_label, fields.label_separator)
     entry = Entry(captions=captions, labels=labels, negatives=lines, joined_labels=joined)
     return Content(entry._replace(has_lines=True) if len(lines) > 1 else entry)
 
@@ -88,7 +88,7 @@ def combined(contents: Contents, fields: Fields, where: str, findings: Findings)
         findings.uses("data.caption_lines")
     if label:
         findings.state(f"label: .{label}", "data.label_key")
-        findings.uses("data.multi_label")
+        findings.uses("data.multi_label", "data.label_separator")
     used = (*captioning, label, *grouping, *(documents if negatives or any(groups) else ()))
     for suffix in (suffix for suffix in (*others, *documents) if suffix not in used):
         findings.passed_over[f".{suffix} files"] += 1
@@ -148,7 +148,7 @@ def _parse_json(text: str, fields: Fields, where: str) -> Content:
     found = {name: captions_in(_field(value, name), fields.lines) for names in candidates for name in names}
     captions = [text for texts in found.values() for text in texts]
     label = _field(value, fields.label or next(iter(label_fields(list(value))), None))
-    labels, joined = labels_in(label, fields.multi_label)
+    labels, joined = labels_in(label, fields.multi_label, fields.label_separator)
     group = _field(value, "group" if version and isinstance(value.get("group"), str) else fields.group)
     entry = Entry(
         key=given,

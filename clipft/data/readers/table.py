@@ -24,6 +24,7 @@ from clipft.data.readers.cells import (
     group_in,
     group_in_path,
     image_in,
+    is_url,
     labels_in,
     names_an_image,
     normalized_name,
@@ -33,9 +34,12 @@ from clipft.data.readers.entries import Entry
 from clipft.data.readers.paths import ImageRoot, Subfolders, digest_of_file
 from clipft.data.readers.rows import read_rows
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, picture_digest
+from clipft.data.storage import archives
+from clipft.data.storage.downloads import PictureStore
 from clipft.data.storage.index import Findings
 from clipft.util.files import atomically
 from clipft.util.hashing import draw
+from clipft.util.locations import redact
 
 SPLIT_FLAGS = {  # the split for false, and for true
     **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
@@ -50,12 +54,27 @@ _LISTS = ("['", '["', '{"text"', '{"caption"', '{"choices"')
 _Named = Iterator[tuple[str, Entry]]  # entries of one name make one sample
 
 
-def read_table(layout: TableLayout, findings: Findings, pictures: Path) -> Iterator[Entry]:
+def read_table(
+    layout: TableLayout, findings: Findings, pictures: Path, store: PictureStore
+) -> Iterator[Entry]:
     """Pictures that the table holds itself are copied to `pictures`, where workers can seek."""
     rows, root = _wanted_rows(layout, findings), root_of(layout)
     named = _file_entries(rows, layout, root, findings) if root else _stored_entries(rows, layout, pictures)
+    is_fetched = False
     for entry in map(_merged, _by_name(named, pictures.parent)):
-        yield _located(entry, root) if root and entry.location else entry
+        if not (root and entry.location):
+            yield entry
+        elif not is_url(entry.location):
+            yield _located(entry, root)
+        else:
+            if not is_fetched:
+                cells = (image_cell(row, layout) for row in rows_of(layout))
+                store.fetch(cell for cell in cells if _is_download(cell, layout, root))
+                findings.state(
+                    f"pictures that it names by URL: downloaded to {store.folder}", "data.private_urls"
+                )
+                is_fetched = True
+            yield _downloaded(entry, store, findings)
 
 
 def root_of(layout: TableLayout) -> ImageRoot | None:
@@ -88,7 +107,7 @@ def entry_of(row: Row, fields: Fields) -> Entry:
     if fields.multi_label is None:
         label = _with_commas(label)
     label = _parse_list(label, _LISTS if fields.multi_label is False else ("[", *_LISTS))
-    labels, joined = labels_in(label, fields.multi_label)
+    labels, joined = labels_in(label, fields.multi_label, fields.label_separator)
     return Entry(
         captions=[text for cell in listed for text in captions_in(cell, fields.lines)],
         labels=labels,
@@ -112,8 +131,12 @@ def _split_in(row: Row, column: str) -> str:
 
 def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row, Entry]]:
     named_split = "" if layout.fields.split else layout.named_split
+    shared = _texts_of_groups(layout) if layout.shares_text else {}
     for row in rows_of(layout):
         entry = entry_of(row, layout.fields)
+        if entry.group in shared and row.cells.get(layout.fields.image or ""):
+            entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)
+            findings.state("a row with no text takes that of its group")
         is_absent = not (layout.root or row.cells.get(layout.fields.image or ""))
         if not layout.obeys_marks:
             yield row, entry._replace(split="")
@@ -123,6 +146,33 @@ def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row,
             findings.passed_over["rows that were rejected"] += 1
         else:
             yield row, entry._replace(named_split=named_split) if named_split else entry
+
+
+def _texts_of_groups(layout: TableLayout) -> dict[str, Entry]:
+    """For groups with blank rows. Empty if any group has text on two rows, since it is then a picture's."""
+    texts: dict[str, Entry] = {}
+    blank: set[str] = set()
+    for row in rows_of(layout):
+        if not (entry := entry_of(row, layout.fields)).group:
+            continue
+        if not (entry.captions or entry.labels):
+            blank.add(entry.group)
+        elif texts.setdefault(entry.group, entry) is not entry:
+            return {}
+    return {group: texts[group] for group in blank & texts.keys()}
+
+
+def _is_download(cell: str, layout: TableLayout, root: ImageRoot) -> bool:
+    """A labelling tool's address may stand for a file that is here."""
+    return layout.downloads and is_url(cell) and not ("/data/" in cell and root.find(cell))
+
+
+def _downloaded(entry: Entry, store: PictureStore, findings: Findings) -> Entry:
+    path, problem = store.look_up(entry.location)
+    if problem:
+        findings.note(store.advice())
+    digest = draw(ascii(entry.key)) if problem else digest_of_file(path)[0]
+    return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
 
 
 def _file_entries(
@@ -135,7 +185,15 @@ def _file_entries(
 
     for row, entry in rows:
         cell = image_cell(row, layout)
-        if not (row.problem or entry.captions or entry.labels or names_an_image(cell) or root.find(cell)):
+        if _is_download(cell, layout, root):
+            # A query can hold a secret, and also be all that tells two addresses apart.
+            key = cell if redact(cell) == cell else f"{redact(cell)} ({row.place})"
+            group = entry.group or group_in_path(cell, layout.fields.group_pattern)
+            yield (
+                f"{entry.split or entry.named_split}/{cell}",
+                entry._replace(key=key, location=cell, group=group),
+            )
+        elif not (row.problem or entry.captions or entry.labels or names_an_image(cell) or root.find(cell)):
             findings.passed_over["rows with neither an image nor a caption"] += 1  # a footer or a comment
         elif cell:
             path = root.path(cell)
@@ -207,7 +265,7 @@ def _merged(entries: list[Entry]) -> Entry:
 
 
 def _located(entry: Entry, root: ImageRoot) -> Entry:
-    path = entry.location if os.path.isfile(entry.location) else root.find(entry.key)
+    path = entry.location if archives.is_file(entry.location) else root.find(entry.key)
     if not path:
         missing = f"the image is not found at {entry.location}"
         return entry._replace(digest=draw(ascii(entry.key)), problem=missing)

@@ -21,7 +21,7 @@ _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2|txz)$", re.IGNORE
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "it is compressed with Zstandard; unpack it with `zstd -d`",
-    b"PK\3\4": "it is a zip file; unpack it, and use data=folder",
+    b"PK\3\4": "it is a zip file; end its name in .zip, and use data=folder",
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 _EXTENDED_HEADERS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
@@ -50,20 +50,20 @@ def looks_like_shard(path: str) -> bool:
 
 
 def is_compressed(path: str) -> bool:
-    return _decompressor(path) is not None
+    return decompressor(path) is not None
 
 
 @contextlib.contextmanager
 def open_tar(path: str) -> Iterator[IO[bytes]]:
     """The tar, decompressed if its first bytes call for it. Seeking backwards in that is slow."""
-    decompressor = _decompressor(path)
+    opener = decompressor(path)
     try:
-        with (decompressor or open)(path, "rb") as file:
+        with (opener or open)(path, "rb") as file:
             yield file
     except EOFError as error:
         raise DamagedTar("its compressed data is cut short") from error
     except (OSError, zlib.error, lzma.LZMAError) as error:
-        if not decompressor or getattr(error, "errno", None):
+        if not opener or getattr(error, "errno", None):
             raise
         raise DamagedTar(f"its compressed data is damaged ({error})") from error
 
@@ -133,7 +133,7 @@ def _read_extension(file: IO[bytes], header: tarfile.TarInfo) -> dict[str, str]:
     return fields
 
 
-def _decompressor(path: str) -> Any:
+def decompressor(path: str) -> Any:
     with open(path, "rb") as file:
         start = file.read(BLOCK)
     if start[257:262] == b"ustar":  # a plain tar's first member may be named BZh…

@@ -3,12 +3,14 @@
 chardet is not asked about Unicode: it is far slower, and misreads short UTF-16 and stray zero bytes.
 """
 
+import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
 
 from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.storage import archives
 from clipft.errors import DataError
 
 # chardet misreads more short captions if it may also choose rarer encodings.
@@ -77,9 +79,9 @@ def _errors(encoding: str) -> str:
 
 
 def _lines(path: str) -> Iterator[str]:
-    with open(path, "rb") as start:
+    with archives.open_file(path) as start:
         encoding = json.detect_encoding(start.read(4))
-    with open(path, encoding=encoding, errors=_errors(encoding)) as file:
+    with io.TextIOWrapper(archives.open_file(path), encoding, _errors(encoding)) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
             if len(line) > MAX_TEXT_BYTES:
                 raise DataError(

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from clipft.config.schema import CacheConfig
 from clipft.data.io_errors import caching, with_retries
+from clipft.data.storage import archives
 from clipft.errors import DataError
 from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
@@ -212,7 +213,7 @@ def file_stamp(paths: Iterable[str]) -> str:
     digest = xxhash.xxh3_128()
     for path in paths:
         try:
-            status = os.stat(path)
+            status = os.stat(archives.on_disk(path))
             state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         except (OSError, ValueError):
             state = "missing"

@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
-from clipft.data.sample import ImageFile, Picture, Sample, ShardMember
+from clipft.data.sample import Picture, Sample, ShardMember
+from clipft.data.storage import archives
 from clipft.data.storage.index import Findings, Index, IndexInfo
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of
@@ -70,7 +71,7 @@ class IndexedPart(Part):
         key, location, digest, captions, label, problem, extras = self.index.record(row)
         picture: Picture
         if isinstance(location, str):
-            picture = ImageFile(location)
+            picture = archives.picture_at(location)
         else:
             offset, size, *name = location
             picture = ShardMember(os.fspath(self.shard), offset, size, digest, *name)

@@ -129,8 +129,7 @@ def _samples(
                 leave_out(Skip.of(sample, image))
                 continue
             stored = slot.part.sample(slot.row)
-            labels = (sample if dataset.labeller.class_names else stored).labels
-            yield _members(image, sample, stored.captions, labels)
+            yield _members(image, sample, stored.captions, stored.labels)
             summary.samples += 1
             summary.shrunk += image.shrunk
             summary.converted += image.converted

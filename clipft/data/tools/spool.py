@@ -15,30 +15,32 @@ from clipft.data.images import is_image_name, opened
 from clipft.data.layouts.columns import ColumnFinder
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.objects import picture_bytes, rows_of
-from clipft.data.readers.cells import Row, group_in_path
+from clipft.data.readers.cells import Row, group_in_path, image_in, is_url
 from clipft.data.readers.entries import Entry, count
 from clipft.data.readers.manifest import write_manifest
 from clipft.data.readers.nested import flattened
 from clipft.data.readers.paths import ImageRoot
 from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
 from clipft.data.readers.table import entry_of
-from clipft.data.sample import BadSample
+from clipft.data.sample import AUGMENTED_COPY, BadSample
 from clipft.data.splits import chosen_splits
+from clipft.data.storage.downloads import PictureStore
 from clipft.data.storage.index import Findings
 from clipft.data.tools.pack import PackOptions, write_shards
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util import files
+from clipft.util.locations import redact
 from clipft.util.units import GIB, MIB
 
 MOST_UNCOUNTED = 100_000  # items of an iterable with no length, unless the user gives a limit
-_HEAD_ROWS, _LEAST_FREE_DISK = 16, GIB
+_HEAD_ROWS, _URLS_AT_ONCE, _LEAST_FREE_DISK = 16, 1000, GIB
 _SHARDS = PackOptions(shard_size=1000, shard_bytes=256 * MIB)
 _CONTENT = "\0"  # before the name of a column, for the bytes of the file that it names
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
-def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfig | None = None) -> Findings:
+def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfig) -> Findings:
     """A bad item keeps its place, with the reason, so that it is skipped and counted like any bad sample."""
     what, context, findings = "data=" if role.is_training else "val=", Context(data, role), Findings()
     items = _own_split(items, context, what, findings)
@@ -52,7 +54,7 @@ def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfi
         rows = itertools.islice(rows, limit) if limit else _unless_endless(items, rows, out, role)
     with files.replacing(out) as folder, console.progress(f"Storing {what}", size) as advance:
         folder.mkdir()
-        samples = _samples(rows, context, what, findings, advance)
+        samples = _samples(rows, context, what, findings, advance, PictureStore(data, cache))
         write_manifest(folder, write_shards(folder, samples, _SHARDS))
         refuse_doubts(findings, context, what)
     return findings
@@ -84,7 +86,12 @@ def _unless_endless(items: Any, rows: Iterator[Row], out: Path, role: Role) -> I
 
 
 def _samples(
-    rows: Iterator[Row], context: Context, what: str, findings: Findings, advance: Callable[[], None]
+    rows: Iterator[Row],
+    context: Context,
+    what: str,
+    findings: Findings,
+    advance: Callable[[], None],
+    store: PictureStore,
 ) -> Iterator[dict[str, bytes]]:
     data = context.data
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
@@ -97,13 +104,13 @@ def _samples(
     fields, bad = columns.fields(), 0
     columns.refuse_without_group(fields, context.role)
     fields.describe_columns(findings)
-    for position, row in enumerate(_emptying(head, rows)):
+    pattern = fields.group_pattern or AUGMENTED_COPY.pattern
+    for position, row in enumerate(_with_downloads(_emptying(head, rows), columns.image, store)):
         entry, cell = entry_of(_without_failures(row), fields), row.cells.get(columns.image)
         path = cell.get("path") if isinstance(cell, dict) else cell
-        group = entry.group or group_in_path(path if isinstance(path, str) else "", fields.group_pattern)
+        group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern)
         document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION, "split": entry.split, "group": group}
-        file = isinstance(path, str) and path and ImageRoot(data.image_root or os.getcwd()).path(path)
-        document["name"] = os.path.abspath(file) if file else f"{what[:-1]}[{position}]"
+        document["name"] = _name(path, data) or f"{what[:-1]}[{position}]"
         try:
             members = _picture(row, columns.image, data)
             document |= _annotations(entry, data)
@@ -116,6 +123,29 @@ def _samples(
         members["json"] = json.dumps({name: value for name, value in document.items() if value}).encode()
         yield members
         advance()
+
+
+def _name(path: object, data: DataConfig) -> str | None:
+    if not (isinstance(path, str) and path):
+        return None
+    return redact(path) if is_url(path) else os.path.abspath(ImageRoot(data.image_root or "").path(path))
+
+
+def _with_downloads(rows: Iterator[Row], column: str, store: PictureStore) -> Iterator[Row]:
+    """Rows that name a URL are taken many at a time. Any other is used before the next is made."""
+
+    def url_in(row: Row) -> str:
+        return cell if isinstance(cell := image_in(row.cells.get(column)), str) and is_url(cell) else ""
+
+    for has_urls, run in itertools.groupby(rows, lambda row: bool(url_in(row))):
+        if not has_urls:
+            yield from run
+        while some := list(itertools.islice(run, _URLS_AT_ONCE)):
+            store.fetch(map(url_in, some))
+            for row in some:
+                path, problem = store.look_up(url_in(row))
+                content = BadSample(problem) if problem else path
+                yield row._replace(cells={**row.cells, _CONTENT + column: content})
 
 
 def _emptying(head: list[Row], rest: Iterable[Row]) -> Iterator[Row]:

@@ -1,0 +1,114 @@
+"""`data.exclude` and `data.split_file`, which go by a picture's path."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from clipft.config.schema import DataConfig
+from clipft.data import splits
+from clipft.data.images import is_image_name
+from clipft.data.io_errors import reading
+from clipft.data.readers.cells import is_url, names_an_image, texts_in
+from clipft.data.readers.delimited import list_cells
+from clipft.data.readers.entries import Entry
+from clipft.data.readers.text import text_lines
+from clipft.data.storage import archives
+from clipft.data.storage.index import Findings
+from clipft.errors import DataError
+
+KEEP_ALL = "none"  # for `data.exclude`
+_MOST_MARKS, _MOST_NEIGHBOURS = 4, 50
+
+
+def selected(entries: Iterable[Entry], root: str, data: DataConfig, findings: Findings) -> Iterator[Entry]:
+    marks, is_listed = SplitLists(data.split_file), False
+    for entry in entries:
+        is_file = isinstance(entry.location, str) and entry.location and not is_url(entry.key)
+        path = entry.location if is_file else entry.key
+        if data.exclude and is_excluded(path.removeprefix(os.path.join(root, "")), data.exclude):
+            findings.passed_over["excluded pictures"] += 1
+            findings.uses("data.exclude")
+            continue
+        if data.split_file:
+            is_listed |= bool(split := marks.find(path))
+            entry = entry._replace(split=split or marks.rest)
+        yield entry
+    if data.exclude == (KEEP_ALL,):
+        findings.uses("data.exclude")
+    if is_listed:
+        findings.state(f"splits: from {', '.join(data.split_file)}", "data.split_file")
+
+
+def is_excluded(path: str, patterns: Sequence[str]) -> bool:
+    """A pattern matches the name of the file or of any folder above it, or several such in a row."""
+    bare = (re.sub(r"^(\*+/|\./)+", "", pattern).strip("/") for pattern in patterns if pattern != KEEP_ALL)
+    return any(fnmatchcase(f"/{path.lower()}/", f"*/{pattern.lower()}/*") for pattern in bare)
+
+
+def split_in_name(path: str) -> str:
+    """`train` for `Flickr_8k.trainImages.txt` too."""
+    return splits.in_file_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", os.path.basename(path)))
+
+
+class SplitLists:
+    """Files that name a picture on each line. A column gives its split, or else the file's name does."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._marks: dict[str, str] = {}
+        for path in reversed(paths):
+            self._marks.update(_marks_in(path))
+        kinds = set(map(splits.kind_of, set(self._marks.values())))
+        self.rest = "test" if kinds == {"train"} else "unlisted" if kinds & {"train", None} else "train"
+
+    def find(self, path: str) -> str | None:
+        steps = _without_suffix(path).split("/")
+        tails = ("/".join(steps[start:]) for start in range(len(steps)))
+        return next(filter(None, map(self._marks.get, tails)), None)
+
+
+def _marks_in(path: str) -> Iterator[tuple[str, str]]:
+    if not archives.is_file(path):
+        raise DataError(f"data.split_file: {path} is not a file.")
+    rows, named = list(_rows(path)), split_in_name(path)
+    columns = [{row[at] for row in rows[1:] if len(row) > at} for at in range(len(rows[-1]) if rows else 0)]
+    stated = [at for at, cells in enumerate(columns) if at and cells and all(map(splits.kind_of, cells))]
+    few = [at for at, cells in enumerate(columns) if at and 1 < len(cells) <= _MOST_MARKS and not named]
+    column = next(iter(stated or few), None)
+    by_id = {} if any(map(_picture_in, rows)) else _pictures_by_id(path, {row[0] for row in rows})
+    for row in rows:
+        mark = row[column] if column and len(row) > column else named or "listed"
+        yield _without_suffix(_picture_in(row) or by_id.get(row[0], row[0])), mark
+
+
+def _pictures_by_id(path: str, ids: set[str]) -> dict[str, str]:
+    """From a file beside this one that gives the picture of each id."""
+    folder, suffix = os.path.dirname(path), os.path.splitext(path)[1]
+    names = sorted(name for name, _ in archives.list_folder(folder) if name.endswith(suffix))
+    for other in filter(archives.is_file, (os.path.join(folder, name) for name in names[:_MOST_NEIGHBOURS])):
+        pairs = (re.split(r"[\s,;]+", " ".join(row), maxsplit=1) for row in _rows(other))
+        pictures = {pair[0]: picture for pair in pairs if (picture := _picture_in(pair[1:]))}
+        if 2 * len(ids & pictures.keys()) > len(ids):
+            return pictures
+    return {}
+
+
+def _rows(path: str) -> Iterator[list[str]]:
+    with reading(path):
+        for line in text_lines(path, None, []):
+            cells = re.split(r"[\t;,]", line) if re.search(r"[\t;,]", line) else list_cells(line)
+            if len(cells) == 2 and "/" in cells[1] and line.split(None, 1)[0] == cells[0]:
+                cells = re.split(r"\s+(?=\d+(?:\s|$))", line.strip())  # `grey heron/12 0` has no suffix
+            elif len(cells) == 2 and " " in cells[1].strip() and not names_an_image(cells[1]):
+                cells[1:] = cells[1].split()
+            if cells := texts_in([cell.strip().strip('"') for cell in cells]):
+                yield cells
+
+
+def _picture_in(cells: Sequence[str]) -> str | None:
+    return next(filter(names_an_image, cells), None)
+
+
+def _without_suffix(path: str) -> str:
+    path = path.replace("\\", "/").removeprefix("./").lstrip("/").casefold()
+    return path.rpartition(".")[0] if is_image_name(path) else path

@@ -1,0 +1,213 @@
+"""Zip and tar archives as folders: `pets.zip/cat/1.jpg` is a path to the functions here.
+
+They pass any other path on to the file system. Nothing is extracted, so no member's name reaches the disk.
+"""
+
+import functools
+import os
+import posixpath
+import re
+import struct
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, NamedTuple, cast
+
+from clipft.data.io_errors import DAMAGED_ZIP, reading, with_retries
+from clipft.data.readers.tar import DamagedTar, decompressor, is_compressed, members, open_tar
+from clipft.data.sample import MAX_IMAGE_BYTES, BadSample, ImageFile, Picture, size_problem
+from clipft.errors import DataError, first_line
+from clipft.util.units import format_bytes
+
+MAX_EXPANSION = 100  # pictures hardly compress, and text by about ten
+_ARCHIVE = re.compile(r"\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)(?=/|$)", re.IGNORECASE)
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # a zip member's flags
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
+
+unpacked: dict[str, os.PathLike[str]] = {}  # the plain copy of each compressed tar that is in use
+
+
+class _Member(NamedTuple):
+    offset: int
+    size: int
+    stored_size: int
+    method: int = zipfile.ZIP_STORED
+    crc: int | None = None  # a zip member has one, and a header at its offset
+
+
+@dataclass(frozen=True, slots=True)
+class ArchiveMember:
+    """A worker reads it without listing the archive."""
+
+    archive: str
+    member: _Member
+    name: str
+
+    def open(self) -> IO[bytes]:
+        info, file = zipfile.ZipInfo(), (decompressor(self.archive) or open)(self.archive, "rb")
+        offset, info.file_size, info.compress_size, info.compress_type, crc = self.member
+        info.CRC = cast(int, crc)  # None is not checked
+        file.seek(offset)
+        if crc is not None:
+            file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size).ljust(30))), os.SEEK_CUR)
+        return cast(IO[bytes], zipfile.ZipExtFile(file, "r", info, close_fileobj=True))
+
+    def read(self) -> bytes:
+        return with_retries(self._read, self.archive)
+
+    def _read(self) -> bytes:
+        if problem := size_problem(self.member.size):
+            raise BadSample(problem)
+        try:
+            with self.open() as file:
+                return file.read(self.member.size + 1)  # with no limit, zlib would inflate all that it finds
+        except DAMAGED_ZIP as error:
+            raise BadSample("the image is damaged in its archive") from error
+
+
+class _Contents(NamedTuple):
+    files: dict[str, _Member]
+    folders: dict[str, set[str]]  # the names in each
+
+
+def split(path: str) -> tuple[str, str] | None:
+    """The archive that a path leads into, and the rest of it."""
+    for match in _ARCHIVE.finditer(path):
+        if os.path.isfile(path[: match.end()]):
+            return path[: match.end()], path[match.end() + 1 :].rstrip("/")
+    return None
+
+
+def on_disk(path: str) -> str:
+    return (split(path) or (path,))[0]
+
+
+def is_file(path: str) -> bool:
+    if inside := split(path):
+        return bool(inside[1]) and inside[1] in _contents(inside[0]).files
+    return os.path.isfile(path)
+
+
+def is_dir(path: str) -> bool:
+    if inside := split(path):
+        return not inside[1] or inside[1] in _contents(inside[0]).folders
+    return os.path.isdir(path)
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path) or is_file(path) or is_dir(path)
+
+
+def size_of(path: str) -> int:
+    member = _member_at(path)
+    return member.member.size if member else os.path.getsize(path)
+
+
+def list_folder(path: str) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it is a folder's. An archive in a folder is a file."""
+    if not (inside := split(path)):
+        with os.scandir(path) as entries:
+            for entry in entries:
+                yield entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+        return
+    folders = _contents(inside[0]).folders
+    yield from ((name, posixpath.join(inside[1], name) in folders) for name in folders.get(inside[1], ()))
+
+
+def open_file(path: str) -> IO[bytes]:
+    member = _member_at(path)
+    return member.open() if member else open(path, "rb")
+
+
+def picture_at(path: str) -> Picture:
+    if (member := _member_at(path)) and member.member.crc is None and is_compressed(member.archive):
+        raise DataError(f"{member.archive} is a compressed tar. Name it with data.train or data.image_root.")
+    return member or ImageFile(path)
+
+
+def _member_at(path: str) -> ArchiveMember | None:
+    archive, inner = split(path) or ("", "")
+    member = _contents(archive).files.get(inner) if inner else None
+    return ArchiveMember(os.fspath(unpacked.get(archive, archive)), member, path) if member else None
+
+
+def refuse_expansion(path: str, size: int) -> None:
+    if size > MAX_IMAGE_BYTES and size > MAX_EXPANSION * size_of(path):
+        raise DataError(
+            f"{path} expands to {format_bytes(size)} or more, which is past the limit of {MAX_EXPANSION} "
+            "times its size. If you trust it, unpack it yourself."
+        )
+
+
+def _contents(path: str) -> _Contents:
+    with reading(path):
+        status = os.stat(path)
+        return _listed(path, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(64)
+def _listed(path: str, *version: int) -> _Contents:
+    files: dict[str, _Member] = {}
+    folders = defaultdict[str, set[str]](set)
+    for name, member in _zip_members(path) if zipfile.is_zipfile(path) and not _is_tar(path) else _tar(path):
+        files[name := _inner_path(name)] = member
+        while name:
+            name, _, last = name.rpartition("/")
+            folders[name].add(last)
+    return _Contents(files, dict(folders))
+
+
+def _is_tar(path: str) -> bool:
+    """One whose last member is a workbook also ends like a zip file."""
+    with open(path, "rb") as file:
+        return file.read(262)[257:] == b"ustar"
+
+
+def _inner_path(name: str) -> str:
+    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+
+
+def _zip_members(path: str) -> Iterator[tuple[str, _Member]]:
+    with zipfile.ZipFile(path) as archive:
+        infos = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
+    refuse_expansion(path, sum(info.file_size for info in infos))
+    for info, name in zip(infos, _zip_names(infos), strict=True):
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        ):
+            how = "needs a password" if info.flag_bits & _ENCRYPTED else "is not compressed with Deflate"
+            raise DataError(f"{path} {how}. Unpack it, and name the folder.")
+        yield (
+            name,
+            _Member(info.header_offset, info.file_size, info.compress_size, info.compress_type, info.CRC),
+        )
+
+
+def _zip_names(infos: list[zipfile.ZipInfo]) -> Iterator[str]:
+    """macOS and Windows do not mark a name's encoding, and `zipfile` takes it for that of DOS."""
+    from clipft.data.readers.text import decode_text  # which reads files through this module
+
+    unmarked = {info.orig_filename: None for info in infos if not info.flag_bits & _UTF8_NAME}
+    joined = "\n".join(name for name in unmarked if not name.isascii() and "\n" not in name)
+    decoded = decode_text(joined.encode("cp437"), None, []).split("\n")
+    meant = dict(zip(joined.split("\n"), decoded, strict=False))
+    return (meant.get(info.filename, info.filename) for info in infos)
+
+
+def _tar(path: str) -> Iterator[tuple[str, _Member]]:
+    found: dict[str, _Member] = {}
+    links: dict[str, str] = {}
+    try:
+        with open_tar(os.fspath(unpacked.get(path, path))) as file:
+            for member in members(file):
+                refuse_expansion(path, member.offset + member.size)
+                found[name := _inner_path(member.name)] = _Member(member.offset, member.size, member.size)
+                if member.link is not None:
+                    start = posixpath.dirname(name) if member.symbolic else ""
+                    links[name] = _inner_path(posixpath.join(start, member.link))
+    except DamagedTar as damage:
+        why = "it is cut short, or is no zip file" if path.lower().endswith(".zip") else first_line(damage)
+        raise DataError(f"Cannot use {path}: {why}. Fetch or write it again.") from None
+    return ((name, found.get(links.get(name, name), member)) for name, member in found.items())

@@ -1,0 +1,219 @@
+"""Pictures by URL, from servers that each test starts on loopback."""
+
+import gzip
+import shutil
+import socket
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import clipft
+from clipft.data import sample
+from clipft.data.storage import web
+from clipft.errors import DataError
+from data.kit import picture, samples
+from data.layouts import as_csv, put
+from support import ON_CPU, assert_same_run, cli, lines
+
+RUN = ("model=tiny", *ON_CPU, "train.batch_size=3", "optim.schedule=constant", "optim.warmup=0")
+
+
+class Pictures(BaseHTTPRequestHandler):
+    """`/N.jpg` is a picture. The server's `answers` replace that, once for each that a path has."""
+
+    def do_GET(self):
+        self.server.asked[self.path] += 1
+        self.server.times.append(time.monotonic())
+        answers = self.server.answers.get(self.path)
+        answer = answers.pop(0) if answers else (200, {}, picture(self.path))
+        if callable(answer):
+            return answer(self)
+        status, headers, body = answer
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """No name is looked up, and nothing but these servers can be reached."""
+    servers, connect = [], socket.socket.connect
+
+    def start(host="127.0.0.1"):
+        try:
+            server = ThreadingHTTPServer((host, 0), Pictures)
+        except OSError:
+            pytest.skip(f"{host} is not a loopback address here")
+        server.socket.listen(64)
+        server.asked, server.times, server.answers = Counter(), [], {}
+        server.url, server.handle_error = "http://{}:{}".format(*server.server_address), lambda *_: None
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        servers.append(server)
+        return server
+
+    def resolve(host, port, *_, **__):
+        if host not in ("127.0.0.1", "127.0.0.2", "shop.test"):
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host.replace("shop.test", "127.0.0.1"), port))]
+
+    def connect_to_ours(own, address):
+        assert address in [server.server_address for server in servers]
+        connect(own, address)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket, "getfqdn", str)
+    monkeypatch.setattr(socket.socket, "connect", connect_to_ours)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(web, "RETRY_SECONDS", (0, 0))
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def table(urls, name="t.csv"):
+    rows = [
+        (f"tile {n}", f"{url.partition('?')[0]}.html", url, f"a tile, no. {n}") for n, url in enumerate(urls)
+    ]
+    return Path(put(name, as_csv(("Name", "Product URL", "Photo link", "Description"), rows))).absolute()
+
+
+def numbered(server, count):
+    return [f"{server.url}/{n}.jpg" for n in range(count)]
+
+
+def test_each_picture_is_downloaded_once_and_several_at_a_time(serve, load):
+    server, together = serve(), threading.Barrier(4, timeout=10)
+
+    def with_the_others(handler):
+        together.wait()
+        handler.do_GET()
+
+    server.answers = {f"/{n}.jpg": [with_the_others] for n in range(4)}
+    urls = numbered(server, 40)
+    found = samples(load(table([*urls, urls[7]]), private_urls=True))
+    assert [(each.name, each.picture.read()) for each in found] == [
+        (url, picture(url.removeprefix(server.url))) for url in urls
+    ]
+    assert found[7].captions == ("a tile, no. 7", "a tile, no. 40")
+    assert len(samples(load(table(urls[::-1], "other.csv"), private_urls=True))) == 40
+    assert server.asked == Counter({f"/{n}.jpg": 2 if n < 4 else 1 for n in range(40)})
+
+
+def test_dead_links_are_counted_and_a_run_resumes_with_no_network(serve, cache):
+    server = serve()
+    server.answers = {"/0.jpg": [(404, {}, b"")], "/1.jpg?key=SECRET": [(200, {}, b"<html>Log in</html>")]}
+    urls = [
+        f"{server.url}/0.jpg",
+        f"{server.url}/1.jpg?key=SECRET",
+        "http://gone.test/a.jpg",
+        "file2://a.jpg",
+    ]
+    words = *RUN, "data=table", f"data.train={table(urls + numbered(server, 10)[2:])}", "data.max_skipped=0.5"
+    words += "data.private_urls=true", f"cache.dir={cache.dir}"
+    assert cli("train", *words, "train.steps=4", "run.dir=whole") == 0
+    assert cli("train", *words, "train.steps=1", "run.dir=run") == 0
+    server.asked.clear()
+    shutil.rmtree(Path(cache.dir, "indexes"))
+    assert cli("resume", "ckpt=run", "train.steps=4") == 0
+    assert_same_run("run", "whole")
+    assert not server.asked
+    reasons = " ".join(line["reason"] for line in lines("whole", "skipped.jsonl"))
+    assert not [
+        why
+        for why in ("answered 404", "not a readable image", "connection failed", "only http")
+        if why not in reasons
+    ]
+    assert not [path for path in Path("whole").glob("*.*") if b"SECRET" in path.read_bytes()]
+
+
+def test_a_time_out_a_cut_and_a_429_are_tried_again_as_the_server_asks(serve, load, monkeypatch):
+    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.5)
+    server = serve()
+    server.answers = {
+        "/0.jpg": [lambda _: time.sleep(0.7), (200, {"Content-Length": 999}, picture("/0.jpg")[:500])],
+        "/1.jpg": [(429, {"Retry-After": 1}, b"")],
+    }
+    for number, url in enumerate(numbered(server, 2)):
+        (found,) = samples(load(table([url]), private_urls=True))
+        assert found.picture.read() == picture(f"/{number}.jpg")
+    assert server.times[-1] - server.times[-2] >= 1
+
+
+def test_when_the_network_is_down_the_run_stops_and_nothing_is_given_up(serve, load):
+    server = serve()
+    server.answers = {f"/{n}.jpg": [(503, {}, b"")] * 3 for n in range(3)}
+    path = table(numbered(server, 4))
+    with pytest.raises(DataError, match=r"3 of 4 pictures could not be downloaded.*503"):
+        load(path, private_urls=True)
+    assert not any(each.problem for each in samples(load(path, private_urls=True)))
+    assert server.asked["/3.jpg"] == 1
+
+
+def test_the_limit_on_size_holds_while_downloading(serve, load, cache, monkeypatch):
+    def endless(handler):
+        handler.send_response(200)
+        handler.end_headers()
+        while True:
+            handler.wfile.write(bytes(2**16))
+
+    monkeypatch.setattr(sample, "MAX_IMAGE_BYTES", 2**20)
+    server = serve()
+    server.answers = {
+        "/0.jpg": [endless],
+        "/1.jpg": [(200, {"Content-Length": 2**40}, b"")],
+        "/2.jpg": [(200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(2**23)))],
+    }
+    found = samples(load(table(numbered(server, 3)), private_urls=True))
+    assert all("past the limit" in each.problem for each in found)
+    assert sum(path.stat().st_size for path in Path(cache.dir).rglob("*")) < 2**20
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "shop.test"])
+def test_a_private_address_is_refused_even_if_it_was_once_allowed(host, serve, load):
+    server = serve()
+    path = table([url.replace("127.0.0.1", host) for url in numbered(server, 2)])
+    load(path, private_urls=True)
+    server.asked.clear()
+    with pytest.raises(DataError, match=r"data\.private_urls=true"):
+        load(path)
+    assert not server.asked
+
+
+def test_a_redirect_is_followed_but_not_to_a_private_address_or_another_scheme(serve, load, monkeypatch):
+    public, private = serve(), serve("127.0.0.2")
+    monkeypatch.setattr(web, "is_public", lambda address: address == "127.0.0.1")
+    targets = "/9.jpg", f"{private.url}/a.jpg", Path(put("a.jpg", picture())).absolute().as_uri()
+    public.answers = {f"/{n}.jpg": [(302, {"Location": target}, b"")] for n, target in enumerate(targets)}
+    moved, hidden, local, *_ = samples(load(table(numbered(public, 5))))
+    assert moved.picture.read() == picture("/9.jpg")
+    assert "data.private_urls" in hidden.problem and not private.asked
+    assert "only http and https" in local.problem
+
+
+def test_which_addresses_are_public():
+    """Only the text is judged. Nothing is looked up or connected to."""
+    private = "127.0.0.1 10.1.2.3 172.16.0.1 192.168.0.1 169.254.1.1 100.64.0.1 0.0.0.0 224.0.0.1 :: ::1"
+    private += " fe80::1 fc00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
+    assert not [address for address in private.split() if web.is_public(address)]
+    assert all(map(web.is_public, ["93.184.0.1", "2a00:1:2::3", "::ffff:93.184.0.1"]))
+
+
+def test_python_objects_may_name_urls_and_files(serve):
+    server = serve()
+    server.answers = {"/0.jpg": [(404, {}, b"")]}
+    pairs = [(each, f"tile {n}") for n, each in enumerate([*numbered(server, 4), put("a.jpg", picture())])]
+    with pytest.raises(DataError, match=r"data\.private_urls=true"):
+        clipft.train(*RUN, data=pairs)
+    result = clipft.train(*RUN, "data.private_urls=true", "data.max_skipped=0.5", data=pairs)
+    assert [line["key"] for line in lines(result["run_dir"], "skipped.jsonl")] == ["000000000"]
+    assert server.asked.total() == 4

@@ -1,0 +1,145 @@
+"""A workbook reads like the same table saved as CSV."""
+
+import datetime
+import zipfile
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import openpyxl
+import pytest
+import xlwt
+
+from clipft.data.readers.workbook import sheets
+from clipft.errors import AmbiguousData, DataError
+from data.kit import captions, picture, samples
+from data.layouts import as_csv, put
+
+HEADER = ["Image", "Caption", "Price"]
+ROWS = [[7 + n, text, 9.5] for n, text in enumerate(["a <b> tile", "None", "café, crème", "007"])]
+
+
+def as_xlsx(path, book, merged):
+    file = openpyxl.Workbook()
+    for name, rows in book.items():
+        sheet = file.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for top, left, height, width in merged:
+            sheet.merge_cells(None, top + 1, left + 1, top + height, left + width)
+    file.save(path)
+
+
+def as_xls(path, book, merged):
+    file = xlwt.Workbook()
+    for name, rows in book.items():
+        sheet = file.add_sheet(name, cell_overwrite_ok=True)
+        for top, left, height, width in merged:
+            sheet.merge(top, top + height - 1, left, left + width - 1)
+        for down, row in enumerate(rows):
+            for across, value in enumerate(row):
+                sheet.write(down, across, value)
+    file.save(path)
+
+
+def as_ods(path, book, merged):
+    """As LibreOffice does, it pads a sheet with a million blank rows."""
+    spans = {(top, left): (height, width) for top, left, height, width in merged}
+
+    def cell(place, value):
+        size = 'table:number-rows-spanned="{}" table:number-columns-spanned="{}"'.format(
+            *spans.get(place, (1, 1))
+        )
+        text = escape(str(value or "")).replace(" ", "<text:s/>")
+        note = "<office:annotation><text:p>a remark</text:p></office:annotation>"
+        return f"<table:table-cell {size}>{note}<text:p>{text}</text:p></table:table-cell>"
+
+    def table(name, rows):
+        blank = '<table:table-cell table:number-columns-repeated="16000"/>'
+        lines = ("".join(cell((y, x), value) for x, value in enumerate(row)) for y, row in enumerate(rows))
+        body = "".join(f"<table:table-row>{line}{blank}</table:table-row>" for line in lines)
+        body += f'<table:table-row table:number-rows-repeated="1000000">{blank}</table:table-row>'
+        return f'<table:table table:name="{name}">{body}</table:table>'
+
+    spaces = (
+        f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text")
+    )
+    tables = "".join(table(*sheet) for sheet in book.items())
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("content.xml", f"<office:body {' '.join(spaces)}>{tables}</office:body>")
+
+
+@pytest.fixture(params=[as_xlsx, as_xls, as_ods])
+def save(request, tmp_path):
+    def save(book, merged=()):
+        request.param(path := tmp_path / request.param.__name__.replace("as_", "shop."), book, merged)
+        return path
+
+    for number in range(7, 11):
+        put(f"images/{number}.jpg", picture(number))
+    return save
+
+
+UNTIDY = {  # the rows, and the merged cells by their top, left, height and width
+    "clean": ([HEADER, *ROWS], []),
+    "a title and empty rows": ([["Photos"], [], HEADER, [], *ROWS[:2], [], [], *ROWS[2:]], [(0, 0, 1, 3)]),
+    "another case": ([[" IMAGE", "caption ", "price"], *ROWS], []),
+    "two tiers": ([["Image", "Details"], [None, "Caption", "Price"], *ROWS], [(0, 0, 2, 1), (0, 1, 1, 2)]),
+    "one tall header": ([HEADER, [None, None, "in euro"], *ROWS], [(0, 0, 2, 1), (0, 1, 2, 1)]),
+    "a wide header": ([["Image", "Caption"], *([n, None, text] for n, text, _ in ROWS)], [(0, 1, 1, 2)]),
+    "sections": ([HEADER, *ROWS[:2], ["Kitchen"], HEADER, *ROWS[2:]], [(3, 0, 1, 3)]),
+    "a margin": ([[None, *row] for row in (HEADER, *ROWS)], []),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_an_untidy_sheet_gives_the_samples_of_a_clean_csv(name, save, load):
+    rows, merged = UNTIDY[name]
+    path = save({"Notes": [["Prices exclude tax."]], "Spring": rows}, merged)
+    assert load(path).fingerprint == load(Path(put("t.csv", as_csv(HEADER, ROWS))).absolute()).fingerprint
+
+
+def test_a_label_that_is_merged_down_belongs_to_each_row(save, load):
+    rows = [["class", "file"], ["cat", 7], [None, 8], ["dog", 9], [None, 10]]
+    found = samples(load(save({"A": rows}, [(1, 0, 2, 1), (3, 0, 2, 1)])))
+    assert [each.label for each in found] == ["cat", "cat", "dog", "dog"]
+
+
+def test_several_sheets_stop_for_a_choice_unless_they_are_splits(save, load):
+    path = save(
+        {"Spring": [HEADER, *ROWS[:3]], "Fall": [HEADER, ROWS[3]], "Tax": [["kind", "rate"], ["a", 1]]}
+    )
+    with pytest.raises(AmbiguousData, match=r"(?s)'Spring' or 'Fall'\. .*data\.sheet=Fall"):
+        load(path)
+    assert captions(load(path, sheet="fall")) == {"10": ["007"]}
+    with pytest.raises(DataError, match="Did you mean 'Spring'"):
+        load(path, sheet="Sprung")
+    path = save({"Test": [HEADER, ROWS[3]], "Train": [["Title"], ["image", "caption"], *ROWS[:3]]})
+    assert (list(captions(load(path))), list(captions(load(path, split=("test",))))) == (
+        ["7", "8", "9"],
+        ["10"],
+    )
+
+
+SHOWN = [
+    (7.0, "General", "7"),
+    (7, "000", "007"),
+    (7, '"IMG_"0000', "IMG_0007"),
+    (4006381333931, "General", "4006381333931"),
+    (0.1 + 0.2, "General", "0.3"),
+    (2.5, "0.00", "2.50"),
+    (1234.5, "#,##0_);(#,##0)", "1,235"),
+    (0.25, "0%", "25%"),
+    (True, "General", "TRUE"),
+    (datetime.datetime(2024, 3, 1), "yyyy-mm-dd", "2024-03-01"),
+]
+
+
+def test_a_number_stays_as_it_is_shown():
+    new, old = openpyxl.Workbook(), xlwt.Workbook()
+    sheet = old.add_sheet("A")
+    for column, (value, number_format, _) in enumerate(SHOWN):
+        new.active.cell(1, column + 1, value).number_format = number_format
+        sheet.write(0, column, value, xlwt.easyxf(num_format_str=number_format))
+    for book, path in ((new, "a.xlsx"), (old, "a.xls")):
+        book.save(path)
+        assert [list(rows) for _, rows in sheets(path)] == [[(1, [text for _, _, text in SHOWN])]]
