@@ -98,7 +98,7 @@ def stored(run, name="train"):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_stored_alike(kind, unbroken):
-    spool(KINDS[kind](), Path("run/own-data/train").absolute(), DataConfig(), TRAINING)
+    spool(KINDS[kind](), Path("run/own-data/train").absolute(), DataConfig(), TRAINING, CacheConfig())
     shutil.rmtree("files", ignore_errors=True)
     found = stored(Path("run").absolute())
     assert [Image.open(io.BytesIO(each.picture.read())).tobytes() for each in found] == [

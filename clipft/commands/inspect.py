@@ -28,11 +28,11 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
+    from clipft.data.loading.scan import scan_workers
     from clipft.data.order.dataset import Collection
     from clipft.data.pixel_range import with_pixel_range
     from clipft.data.reading import refuse_idle_keys, show_reading
     from clipft.data.tools.inspection import Inspection, contact_sheet, leaks
-    from clipft.data.tools.scan import scan_workers
     from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()

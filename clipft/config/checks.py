@@ -148,9 +148,10 @@ def _problems(config: Config) -> Iterator[str]:
             f"Several processes cannot share device={config.device}. Use device=cuda or device=cpu.",
         ),
     ]
+    local = dict.fromkeys(("cache.dir", "memory.offload_dir", "data.image_root"), "a folder")
     rules += [
-        (is_remote(lookup(config, key) or ""), f"{key} must be on this machine, and not an address.")
-        for key in ("cache.dir", "memory.offload_dir", "data.image_root", "data.corrections")
+        (is_remote(lookup(config, key) or ""), f"{key} must be {kind} on this machine, and not an address.")
+        for key, kind in (local | {"data.corrections": "a file"}).items()
     ]
     return (message for broken, message in rules if broken)
 

@@ -19,10 +19,10 @@ from clipft.data.layouts.folder_tables import is_metadata
 from clipft.data.layouts.table import detect_table
 from clipft.data.readers.paths import digest_of_file
 from clipft.data.readers.remote import RemotePart
-from clipft.data.readers.tar import open_tar
 from clipft.data.sample import ImageFile, Sample, picture_digest
 from clipft.data.storage.index import IndexCache, IndexInfo, Record
 from clipft.data.storage.part import Derived, IndexedPart, Part
+from clipft.data.storage.tar import open_tar
 from clipft.util.hashing import digest_of
 
 _SUFFIXES = ("txt", "caption")

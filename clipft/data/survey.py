@@ -9,11 +9,11 @@ import numpy as np
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.copies import SIGNATURE, connected, find_copies, signature
 from clipft.data.loading.decode import thumbnails
+from clipft.data.loading.scan import scan_pictures, scan_workers
 from clipft.data.order.dataset import Collection, Slot
 from clipft.data.readers.labels import Labeller, class_of
 from clipft.data.sample import Sample
 from clipft.data.storage.part import Part
-from clipft.data.tools.scan import scan_pictures, scan_workers
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.hashing import draw

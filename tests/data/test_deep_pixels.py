@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import clipft
 from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.data.images import as_viewed, opened
@@ -12,7 +13,8 @@ from clipft.data.objects import picture_bytes
 from clipft.data.pixel_range import with_pixel_range
 from clipft.data.sample import BadSample
 from clipft.errors import DataError
-from data.kit import encoded, samples, write_files
+from data.kit import encoded, samples, write, write_files
+from support import ON_CPU, cli
 
 RAMP = np.linspace(0, 1, 1600).reshape(40, 40)
 COLOURS = np.dstack([RAMP, RAMP.T, 1 - RAMP])
@@ -111,3 +113,22 @@ def test_photographs_have_no_range_and_validation_data_in_other_units_stops(tmp_
     )
     with pytest.raises(DataError, match="validation pictures run from 0 to"):
         range_of(train, val)
+
+
+def test_the_range_stays_with_the_model_and_with_packed_shards(tmp_path, capsys):
+    folder_of(tmp_path / "scans", [png(np.rot90(RAMP, n) * (4095 - 300 * n)) for n in range(4)], "png")
+    dark = write(tmp_path / "dark.png", png(500 * RAMP))
+    as_meant = Image.fromarray((np.floor(500 * RAMP) * 255 / 4100).round().astype("u1"))
+    assert cli("pack", "src=scans", "out=packed", "data.workers=0") == 0
+    for run, data in (("a", ("data=folder", "data.train=scans")), ("b", ("data.train=packed",))):
+        capsys.readouterr()
+        assert cli("train", "model=tiny", *ON_CPU, *data, "train.steps=1", f"run.dir={run}") == 0
+        assert "model.pixel_range=[0,4100]" in capsys.readouterr().out
+    assert cli("resume", "ckpt=a", "train.steps=2") == 0
+    assert cli("export", "ckpt=a", "format=open_clip", "out=exported") == 0
+    for place in ("a", "b/model", "exported"):
+        ours, expected = clipft.load(place).encode_images([dark, as_meant])
+        assert np.allclose(ours, expected, atol=1e-6)
+    assert cli("pack", "src=scans", "out=other", "data.workers=0", "model.pixel_range=[0,9000]") == 0
+    assert cli("inspect", "model=tiny", "data.train=[packed,other]", "sheet=null") == 2
+    assert "Pack them again" in capsys.readouterr().err

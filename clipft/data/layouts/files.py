@@ -17,9 +17,9 @@ from clipft.data.readers.hub import HubFolder
 from clipft.data.readers.listing import is_hidden, walk
 from clipft.data.readers.rows import read_rows
 from clipft.data.readers.shards import shards_under
-from clipft.data.readers.tar import DamagedTar, is_shard_name, looks_like_shard, members, open_tar
 from clipft.data.storage import archives
 from clipft.data.storage.index import Findings
+from clipft.data.storage.tar import DamagedTar, is_shard_name, looks_like_shard, members, open_tar
 from clipft.errors import DataError, did_you_mean
 from clipft.util.locations import DEMO, expand, is_remote, natural_order, redact
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from clipft.data.readers.tar import is_shard_name
+from clipft.data.storage.tar import is_shard_name
 from clipft.errors import ConfigError, DataError
 from clipft.util.locations import HUB_DATA, natural_order
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from clipft.config.schema import DataConfig
+from clipft.data.encoding import decode_text
 from clipft.data.io_errors import reading
-from clipft.data.readers.text import decode_text
 from clipft.data.sample import BadSample, Sample
 from clipft.data.storage import archives
 from clipft.errors import DataError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clipft.data.layout import Fields
-from clipft.data.readers.tar import is_shard_name
+from clipft.data.storage.tar import is_shard_name
 from clipft.errors import DataError
 from clipft.util.files import write_json
 from clipft.util.locations import natural_order

@@ -16,9 +16,9 @@ from clipft.data.readers import sidecars
 from clipft.data.readers.cells import group_in_path
 from clipft.data.readers.entries import Entry, records_of
 from clipft.data.readers.sidecars import Content, Contents, extension_of
-from clipft.data.readers.tar import DamagedTar, Member, members, open_tar
 from clipft.data.sample import MAX_TEXT_BYTES, picture_digest, size_problem
 from clipft.data.storage.index import IndexInfo, Record
+from clipft.data.storage.tar import DamagedTar, Member, members, open_tar
 from clipft.errors import AmbiguousData, DataError
 
 _DOTTED_KEY = re.compile(r"(.+)\.([A-Za-z_][A-Za-z0-9_]*)")

@@ -22,12 +22,12 @@ from clipft.data.readers.manifest import (
 )
 from clipft.data.readers.members import scan_shard
 from clipft.data.readers.shards import unpack
-from clipft.data.readers.tar import is_compressed, is_shard_name
 from clipft.data.sample import Sample
 from clipft.data.storage import transport
 from clipft.data.storage.index import Index, IndexCache, IndexInfo
 from clipft.data.storage.part import FetchEvents, IndexedPart, Part
 from clipft.data.storage.shard_cache import Lease, ShardCache
+from clipft.data.storage.tar import is_compressed, is_shard_name
 from clipft.data.storage.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
 from clipft.parallel.job import RENDEZVOUS_FILE

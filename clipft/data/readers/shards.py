@@ -13,11 +13,11 @@ from clipft.data.layout import Fields
 from clipft.data.readers.listing import walk
 from clipft.data.readers.manifest import ManifestEntry, local_manifest
 from clipft.data.readers.members import scan_shard
-from clipft.data.readers.tar import DamagedTar, is_compressed, is_shard_name, open_tar
 from clipft.data.storage import archives
 from clipft.data.storage.index import Index, IndexCache, file_stamp
 from clipft.data.storage.part import FetchEvents, IndexedPart, Part, Source
 from clipft.data.storage.shard_cache import CacheWriter, ShardCache
+from clipft.data.storage.tar import DamagedTar, is_compressed, is_shard_name, open_tar
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.locations import natural_order

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from clipft.data.choice import Reading, ambiguity, choose
+from clipft.data.encoding import decode_text
 from clipft.data.layout import Fields
 from clipft.data.readers.cells import (
     caption_fields,
@@ -19,7 +20,6 @@ from clipft.data.readers.cells import (
 )
 from clipft.data.readers.entries import Entry
 from clipft.data.readers.nested import flattened, is_answer
-from clipft.data.readers.text import decode_text
 from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.storage.index import Findings
 from clipft.errors import AmbiguousData

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
+from clipft.data.encoding import decode_text
 from clipft.data.io_errors import DAMAGED_ZIP, reading, with_retries
-from clipft.data.readers.tar import DamagedTar, decompressor, is_compressed, members, open_tar
 from clipft.data.sample import MAX_IMAGE_BYTES, BadSample, ImageFile, Picture, size_problem
+from clipft.data.storage.tar import DamagedTar, decompressor, is_compressed, members, open_tar
 from clipft.errors import DataError, first_line
 from clipft.util.units import format_bytes
 
@@ -187,8 +188,6 @@ def _zip_members(path: str) -> Iterator[tuple[str, _Member]]:
 
 def _zip_names(infos: list[zipfile.ZipInfo]) -> Iterator[str]:
     """macOS and Windows do not mark a name's encoding, and `zipfile` takes it for that of DOS."""
-    from clipft.data.readers.text import decode_text  # which reads files through this module
-
     unmarked = {info.orig_filename: None for info in infos if not info.flag_bits & _UTF8_NAME}
     joined = "\n".join(name for name in unmarked if not name.isascii() and "\n" not in name)
     decoded = decode_text(joined.encode("cp437"), None, []).split("\n")

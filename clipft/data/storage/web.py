@@ -13,7 +13,6 @@ import requests
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from clipft import __version__
 from clipft.data.sample import BadSample, size_problem
 
 RETRY_SECONDS = (1.0, 3.0)
@@ -22,7 +21,7 @@ _LONGEST_DOWNLOAD, _LONGEST_PAUSE = 300.0, 300.0
 _MOST_REDIRECTS, _MOST_PAUSES = 10, 8
 _BUSY = (408, 425, 429, 500, 502, 503, 504)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-_HEADERS = {"User-Agent": f"clipft/{__version__}", "Accept": "image/*, */*;q=0.1"}
+_HEADERS = {"User-Agent": "clipft", "Accept": "image/*, */*;q=0.1"}
 
 
 class Unreached(Exception):

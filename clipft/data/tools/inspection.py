@@ -17,11 +17,11 @@ from clipft.data.batch import Skip
 from clipft.data.holdout import TRAINED, Validation
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.loading.patches import as_picture
+from clipft.data.loading.scan import scan_pictures
 from clipft.data.order.dataset import Dataset
 from clipft.data.reading import kept_of
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
-from clipft.data.tools.scan import scan_pictures
 from clipft.reporting import console
 from clipft.reporting.pages import render
 from clipft.util.hashing import draw
@@ -69,7 +69,7 @@ class Inspection:
         samples = self._samples_at([*rows, *twins[rows]])
 
         def pairs(found: np.ndarray) -> list[list[dict[str, Any]]]:
-            both = ((samples[row], samples[twins[row]]) for row in found[:MAX_EXAMPLES])
+            both = ((samples[row], samples[int(twins[row])]) for row in found[:MAX_EXAMPLES])
             return [[{"image": each.name, "labels": list(each.labels)} for each in pair] for pair in both]
 
         listed = itertools.chain(self.dataset.skipped, *self._skipped.examples.values())

@@ -17,6 +17,7 @@ from clipft.config.schema import CacheConfig
 from clipft.data.batch import Skip
 from clipft.data.layout import Fields
 from clipft.data.loading.decode import RecodedImage, recode
+from clipft.data.loading.scan import scan_pictures
 from clipft.data.order.dataset import Dataset
 from clipft.data.readers import manifest
 from clipft.data.readers.cells import LABEL_SEPARATORS
@@ -27,7 +28,6 @@ from clipft.data.readers.sidecars import PACKED_FIELD, PACKED_VERSION
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
 from clipft.data.storage.index import IndexCache, IndexInfo, write_index
-from clipft.data.tools.scan import scan_pictures
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import PixelRange
