@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import signal
+import sys
 import threading
 
 from clipft.errors import DataError
@@ -76,13 +77,35 @@ def exhaust_device():
 
 
 def shorten_fit(patch=setattr):
-    """Few and short trials, from a rate at which they learn."""
-    from clipft.fitting import costs, search
+    """Few and short trials, at a rate at which the tiny model learns."""
+    from clipft.fitting import costs, recipes, search
 
-    for name, value in {"_SHORT_STEPS": 6, "_FEWEST_STEPS": 6, "_MOST_LENGTHENINGS": 1}.items():
-        patch(search, name, value)
-    patch(search, "_RATES", [3e-3, 1e-2])
+    patch(recipes, "RATES", {"head": 1e-2, "last": 2e-4, "full": 2e-4, "lora": 2e-3})
+    patch(recipes, "FEWEST_HEAD_STEPS", 12)
+    patch(recipes, "HEAD_EPOCHS", 2)
+    patch(recipes.Recipes, "neighbours", lambda self, recipe: iter(()))
+    patch(search, "_ENOUGH_FOR_A_CURVE", 1)
+    patch(search, "DEEP_EPOCHS", 0.25)
+    patch(search, "_FEWEST_AFTER_HEADS", 16)
     patch(costs, "BLENDS", (0.5, 1.0))
+
+
+def fit_in_one_deep_run(patch=setattr):
+    """As if there were no time for deep trials."""
+    shorten_fit(patch)
+    patch(sys.modules["clipft.fitting.search"], "_ROOM_FOR_TRIALS", 1e9)
+
+
+def stop_deep_run(step, number):
+    fit_in_one_deep_run()
+    train = TrainStep.__call__
+
+    def stopping(self, batch, own, lr):
+        if own == step and not self.encoder.is_cached and len(batch.own) > 4:  # the timing has fewer
+            send_self(number)
+        return train(self, batch, own, lr)
+
+    TrainStep.__call__ = stopping
 
 
 def stop_fit_in_trial(trial, number):

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from clipft.fitting.record import Trial
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.scores import WAYS, Task
 
 _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
 # Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
 _STANDARD_ERRORS, _LEAST_GAIN = 2.5, 0.005
+_BENEFIT_OF_DOUBT = 0.5  # standard errors
 # Beyond this drift, SigLIP began to forget. The cost is limited, so that a large gain can still pay for it.
 _SAFE_DRIFT, _FULL_COST_AT, _FULL_COST = 0.07, 0.1, 0.2
 
@@ -80,6 +82,14 @@ def drift(embedded: EmbeddedSet, base: EmbeddedSet) -> float:
     """One less the mean cosine with the base model's embeddings, added up over pictures and captions."""
     sides = (embedded.images, base.images), (embedded.texts, base.texts)
     return sum(1 - (now * before).sum(1).mean().item() for now, before in sides)
+
+
+def is_no_worse(deep: Trial, head: Trial) -> bool:
+    """On the pictures that judged both. Depth usually pays, so a loss that is well within chance is none."""
+    count = min(len(deep.probability), len(head.probability))
+    gain = np.subtract(deep.probability[:count], head.probability[:count])
+    costs = [trial.best.score - trial.best.merit for trial in (deep, head)]
+    return count > 1 and bool(gain.mean() - costs[0] + costs[1] > -_BENEFIT_OF_DOUBT * standard_error(gain))
 
 
 def merit(score: float, base_score: float, moved: float) -> float:

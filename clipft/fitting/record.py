@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,10 +10,13 @@ from clipft.checkpoint.format import refuse_newer
 from clipft.errors import ConfigError
 from clipft.util.files import read_json, write_json
 
-FORMAT = 2
+FORMAT = 3
 FIT = "fit.json"
 
 Recipe = dict[str, Any]  # config keys and their values
+# `head`, `deep` and `curve` are cross-validated, the last on fewer pictures. `reserve` is judged on the
+# pictures of `data.reserve`. `earlier` is from format 1 or 2, and its hold-out compares with no other.
+Stage = Literal["head", "deep", "curve", "reserve", "earlier"]
 
 
 @dataclass
@@ -31,17 +34,21 @@ class Candidate:
 @dataclass
 class Trial:
     recipe: Recipe
+    stage: Stage = "earlier"
+    folds: int = 1
+    share: float = 1.0  # of each fold's training pictures
+    pictures: int = 0  # that it trained on, in a fold
     failure: str | None = None
     candidates: list[Candidate] = field(default_factory=list)
-    probability: list[float] = field(default_factory=list)  # by picture, of the best candidate
+    probability: list[float] = field(default_factory=list)  # of the best candidate, fold after fold
+    accuracies: list[float] = field(default_factory=list)  # of the best candidate, in each fold
     seconds: float = 0.0
     step_seconds: float | None = None
-    overhead: float = 0.0  # to load the model and to score it
-    is_cross_validated: bool = False
+    overhead: float = 0.0  # all but the steps, in each fold
 
     @property
     def best(self) -> Candidate:
-        return max(self.candidates, key=lambda candidate: candidate.merit)
+        return max(self.candidates, key=lambda candidate: (candidate.beats_base, candidate.merit))
 
     @property
     def merit(self) -> float:
@@ -74,29 +81,35 @@ class FitRecord:
     data_fingerprint: str = ""
     timings: dict[str, Timing] = field(default_factory=dict)  # by tune mode
     refused: dict[str, str] = field(default_factory=dict)  # the other modes, with the reason
-    wanted: int = 0  # the pictures that the trials have time for
-    pictures: int = 0  # those that they use, the held-out ones included
-    held_out: int = 0
-    is_split_by_digest: bool = False  # how format 1 chose the held-out pictures
+    pictures: int = 0  # that the trials use
+    folds: int = 0  # that those are dealt into; 0 until they are encoded
     attempts: int = 0  # at the trial that is under way
     base: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
+    curve_of: int = 0  # the trial whose recipe the learning curve has
+    augment: str = "zoom"  # as `data.augment`: the most that leaves the labels true
     winner: int | None = None  # among the trials; None is the base model
     blend: float = 0.0  # the winner's
     chosen: Recipe | None = None
+    most_steps: int = 0  # up to this, the chosen run's length follows the clock
+    fallback: Recipe | None = None  # while the chosen run has yet to be judged
+    outlook: str = ""  # what more time would give
+
+    def tried(self, stage: Stage) -> list[Trial]:
+        return [trial for trial in self.trials if trial.stage == stage]
 
     def write(self, folder: Path) -> None:
         write_json(folder / FIT, {"format": FORMAT} | asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "FitRecord | None":
+        """Earlier formats lack only fields that have a default. The speeds of format 1 are measured again."""
         if not (folder / FIT).exists():
             return None
         values = read_json(folder / FIT)
         refuse_newer(folder / FIT, values, FORMAT)
         try:
-            if values.pop("format") == 1:  # its `speed` is measured again
-                values["is_split_by_digest"] = bool(values["trials"])
+            del values["format"]
             return TypeAdapter(cls).validate_python(values)
         except (KeyError, ValidationError):
             raise ConfigError(f"{folder / FIT} is damaged. Copy it again, or start a new run.") from None

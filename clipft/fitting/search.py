@@ -1,273 +1,306 @@
-"""Which recipes `fit` tries, and which one wins.
+"""What `fit` tries next, and what it chooses. Both follow from the record and the time that is left.
 
-Each tune mode gets short trials to find its loss and its rate. Only the best of those is trained for longer,
-and only while that helps. A resume runs the same search, and finds the earlier trials in the record.
+The heads come first, since on cached features they are cheap enough to cross-validate. Most of the time then
+goes to one deep run. Only where there is time for several are deep recipes tried before one is chosen.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
+from clipft.fitting.costs import MARGIN, Costs
+from clipft.fitting.criterion import is_no_worse
+from clipft.fitting.recipes import DEEP_EPOCHS, FEWEST_HEAD_STEPS, WANTED_SAMPLES, Recipes
+from clipft.fitting.record import FitRecord, Recipe, Stage, Trial
+from clipft.fitting.splits import FOLDS, MOST_JUDGED
 
-from clipft.config.checks import LEARNING_RATES
-from clipft.config.schema import Config
-from clipft.fitting.costs import Costs
-from clipft.fitting.criterion import standard_error
-from clipft.fitting.record import Candidate, FitRecord, Recipe, Trial
-
-TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
-TOO_BIG, KILLED = "does not fit in memory", "killed twice"
-_RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)]
-_FEWEST_STEPS, _SHORT_STEPS, _SHORT_EPOCHS = 12, 50, 2
-_LONGER = 3
-_MOST_LENGTHENINGS = 3
-_SHORT_TRIALS_IN_ALL = 12  # a mode's search and the final run take at least this many short trials' steps
-_MOST_EXTRA_CAPTIONS = 1024
-_ENOUGH_TO_JUDGE = 100  # independent pictures
-_MOST_GROWTH = 4  # of the final run over its trial; beyond that, the trial says little about it
-
-
-def modes_of(config: Config, record: FitRecord) -> tuple[str, ...]:
-    """The tune modes to try, the cheapest first. Frozen random layers have nothing to give."""
-    if "tune.mode" in record.fixed:
-        return (config.tune.mode,)
-    return ("head", "last", "lora", "full") if config.model.pretrained else ("full",)
-
-
-def plain_recipe(config: Config, record: FitRecord, mode: str, captions_per_picture: float) -> Recipe:
-    """What is known of a mode's first recipe before the mode has been timed."""
-    # A model's preset may name a rate, as `tiny` does for its random weights.
-    is_preset = config.optim.lr != LEARNING_RATES[config.tune.mode]
-    usual = (is_preset and config.optim.lr) or LEARNING_RATES[mode]
-    recipe = {"tune.mode": mode, "optim.lr": min(_RATES, key=lambda rate: abs(math.log(rate / usual)))}
-    if captions_per_picture < 0.5 and mode != "full" and config.tune.image_blocks != 0:  # class labels
-        recipe["tune.text_blocks"] = 0
-    if config.model.freeze_batch_norm and config.loss.contrastive_weight:
-        recipe["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
-    return {key: value for key, value in recipe.items() if key not in record.fixed}
+CURVE_SHARES = (0.5, 0.25)
+FEWEST_SAMPLES = 64  # with nothing else in hand
+_FEWEST_AFTER_HEADS = 240  # a shorter deep run cannot add to fitted heads
+# Shares of the time, where a deep run can use the rest.
+_HEADS_SHARE, _CURVE_SHARE = 0.08, 0.04
+_ENOUGH_FOR_A_CURVE = 200  # judged pictures
+_SOLVED = 0.995  # an accuracy that leaves nothing to gain
+_FEWEST_FOR_A_RESERVE, _LEAST_RESERVE, _MOST_RESERVE = 100, 30, 500  # pictures
+_ROOM_FOR_TRIALS = _LONGEST = 2.5  # times the wanted length of a deep run
+_BOTH_TOWERS_FROM = 20_000  # samples with captions; fewer would teach the text tower only those by heart
+_LONGEST_TRIAL_OVER_FINAL = 4
 
 
 @dataclass(frozen=True)
 class Search:
     costs: Costs
+    recipes: Recipes
     is_usable: Callable[[str], bool]  # times a tune mode, if that has not been done
-    run_trial: Callable[[Recipe, float], Trial]  # takes the seconds that it may use, and records the trial
-    cross_validate: Callable[[Trial, float], None]  # may find that it beats the base model after all
     seconds_left: Callable[[], float]
-    has_logit_bias: bool
-    all_samples: int | None
-
-    def run(self) -> None:
-        leader = None
-        for mode in modes_of(self.costs.config, self.costs.record):
-            if not self._has_time_for(mode):
-                break
-            best = self._explore(self._starting_recipe(mode)) if self.is_usable(mode) else None
-            if best and self._is_in_doubt(best):
-                self.cross_validate(best, self._seconds_for_trial(best.recipe, best.recipe["train.steps"]))
-            if best and leader and not _is_clearly_better(best, leader):
-                break  # going deeper has stopped paying
-            # A head alone may have nothing to give where deeper layers do.
-            leader = best if best and (best.beats_base or mode != "head") else leader
+    samples: int  # that the trials have
+    all_samples: float  # that the final run could have
+    can_reserve: bool
 
     @property
-    def winner(self) -> tuple[Trial, Candidate] | None:
+    def record(self) -> FitRecord:
+        return self.costs.record
+
+    def next_trial(self) -> Trial | None:
+        if self.record.tried("reserve"):
+            return None
+        return self._head_trial() or self._curve_trial() or self._deep_trial()
+
+    def seconds_for(self, trial: Trial) -> float:
+        """What is left once the final run has its time, whether this trial wins or the best so far."""
+        recipes = [trial.recipe, *([self.winner.recipe] if self.winner else [])]
+        return self.seconds_left() - max(map(self.costs.final, recipes))
+
+    @property
+    def winner(self) -> Trial | None:
         """None is the base model."""
-        recipes = {trial.recipe.get("tune.mode"): trial.recipe for trial in self.costs.record.trials}
-        trials = [trial for recipe in recipes.values() for trial in self._eligible(recipe)]
-        better = [(trial, each) for trial in trials for each in trial.candidates if each.beats_base]
-        return max(better, key=lambda pair: pair[1].merit, default=None)
+        head, deep = self._best("head"), self._best("deep")
+        if not (head and head.beats_base):
+            return deep if deep and deep.beats_base else None
+        return deep if deep and is_no_worse(deep, head) else head
 
-    def final_recipe(self) -> Recipe:
-        """The winner on all the data, or on as much as the time allows."""
-        costs, fixed = self.costs, self.costs.record.fixed
-        if not (winner := self.winner):
-            cheapest = self._unless_fixed({"tune.mode": next(iter(costs.record.timings))})
-            return cheapest | {"train.steps": 1, "train.blend": 0.0}
-        recipe = winner[0].recipe | self._unless_fixed({"train.blend": winner[1].blend})
-        recipe = {key: value for key, value in recipe.items() if value is not None}
-        stated = self._stated_steps(costs.samples)
-        steps, everything = stated or recipe["train.steps"], (self.all_samples or math.inf) / costs.samples
-        growth = min(everything, self._least_growth)
-        spare = max(0.0, self.seconds_left() - costs.final(recipe, round(steps * growth)))
-        features = costs.samples * costs.pair(recipe) if costs.is_cached(recipe) else 0
-        price = steps * costs.step(recipe) + features
-        growth = min(everything, math.inf if stated else _MOST_GROWTH, growth + 0.7 * spare / price)
-        if growth < everything and costs.is_cached(recipe) and "data.max_pictures" not in fixed:
-            recipe["data.max_pictures"] = round(growth * (costs.record.pictures - costs.record.held_out))
-        recipe["train.steps"] = round(steps * growth)
-        return {key: value for key, value in recipe.items() if not (stated and key == "train.steps")}
+    def choose(self) -> None:
+        record, winner = self.record, self.winner
+        record.winner = record.trials.index(winner) if winner else None
+        record.blend, record.outlook = winner.best.blend if winner else 0.0, self._outlook()
+        if reserved := self._run_with_reserve():
+            record.fallback = self._final(winner)
+            record.chosen, most = (
+                reserved | {"train.blend": 0.75},
+                _LONGEST * self._wanted(reserved) * self._growth,
+            )
+            most_steps = int(most / self.costs.batch_size(reserved))
+        else:
+            record.chosen = self._final(winner)
+            most_steps = round(winner.recipe["train.steps"] * min(self._growth, 1e6)) if winner else 0
+        record.chosen = self._as_final(record.chosen)
+        record.fallback = record.fallback and self._as_final(record.fallback)
+        if {"optim.schedule", "optim.warmup", "train.steps"} <= record.chosen.keys():
+            record.most_steps = most_steps
 
-    def _is_in_doubt(self, trial: Trial) -> bool:
-        """A fifth of a small set cannot show even a large gain."""
-        record = self.costs.record
-        is_promising = record.base is not None and trial.best.score > record.base.score
-        is_small = len(trial.probability) < _ENOUGH_TO_JUDGE and not record.is_split_by_digest
-        return is_promising and is_small and not (self.winner or trial.is_cross_validated)
+    def missing_seconds(self, samples: int) -> float:
+        """For a deep run of this length."""
+        picture = next(iter(self.record.timings.values())).picture[0]
+        return 2 * picture * max(samples - self._roughly_affordable, samples)
 
-    def _has_time_for(self, mode: str) -> bool:
-        """Even timing a deeper mode takes a while, and to try it takes another pass over the pictures."""
-        record, winner = self.costs.record, self.winner
-        if (
-            mode in record.timings
-            or not winner
-            or any(t.recipe.get("tune.mode") == mode for t in record.trials)
+    # The heads
+
+    def _head_trial(self) -> Trial | None:
+        if not self._has_head_stage:
+            return None
+        if not (tried := self.record.tried("head")):
+            recipe, share = self.recipes.head(self.samples), _HEADS_SHARE * self.costs.config.fit.max_time
+            affordable = int(recipe["train.steps"] * share / self._folds / self.costs.steps(recipe))
+            steps = min(recipe["train.steps"], max(2 * FEWEST_HEAD_STEPS, affordable))
+            return Trial(recipe | {"train.steps": steps}, "head", self._folds)
+        return self._neighbour("head", self._allowance(_HEADS_SHARE, tried))
+
+    @property
+    def _has_head_stage(self) -> bool:
+        if "head" not in self.recipes.modes or not self.is_usable("head"):
+            return False
+        recipe = self.recipes.head(0) | {"train.steps": FEWEST_HEAD_STEPS}
+        is_cheap = (FOLDS + 2) * self.costs.steps(recipe) < self.costs.config.fit.max_time / 2
+        return bool(self.record.tried("head")) or self.costs.is_cached(recipe) or is_cheap
+
+    def _curve_trial(self) -> Trial | None:
+        """The best heads on fewer pictures. Captions have a curve too, of their recall."""
+        tried = self.record.tried("curve")
+        head = self.record.trials[self.record.curve_of] if tried else self._best("head")
+        if not (head and head.beats_base) or len(tried) == len(CURVE_SHARES) or self.record.tried("deep"):
+            return None
+        share, blend = CURVE_SHARES[len(tried)], self.recipes.unless_fixed({"train.blend": head.best.blend})
+        recipe = (
+            head.recipe | blend | {"train.steps": math.ceil(head.recipe["train.steps"] * (1 + share) / 2)}
+        )
+        if tried:
+            return self._if_affordable(Trial(recipe, "curve", tried[0].folds, share), math.inf)
+        self.record.curve_of = self.record.trials.index(head)
+        wanted = math.ceil(_ENOUGH_FOR_A_CURVE * head.folds / len(head.probability))
+        seconds = min(self._allowance(_CURVE_SHARE, []), self.seconds_for(head))
+        folds = min(head.folds, wanted, max(1, int(seconds / len(CURVE_SHARES) / self.costs.fold(recipe))))
+        return self._if_affordable(Trial(recipe, "curve", folds, share), self.seconds_for(head) / 2)
+
+    def _allowance(self, share: float, tried: list[Trial]) -> float:
+        spent = sum(trial.seconds for trial in tried)
+        return share * self.costs.config.fit.max_time - spent if self._may_go_deep else math.inf
+
+    # The deep run
+
+    def _deep_trial(self) -> Trial | None:
+        if self.record.tried("deep"):
+            return self._neighbour("deep", math.inf)
+        if reserved := self._run_with_reserve():  # the heads show what it must reach
+            share = {key: reserved[key] for key in reserved.keys() & {"data.reserve"}}
+            return self.winner and Trial(self.winner.recipe | share, "reserve")
+        if not (recipe := self._deep_recipe()):
+            return None
+        affordable, growth = self._affordable(recipe), min(self._growth, _LONGEST_TRIAL_OVER_FINAL)
+        samples = min(self._wanted(recipe), affordable / MARGIN / (1 + growth))
+        if samples < self._fewest_samples / 2:
+            return None
+        trial = Trial(self._sized(recipe, samples), "deep")
+        # Half the time is kept for its neighbours.
+        trial.folds = max(
+            1, min(self._folds, int(self.seconds_for(trial) / 2 / self.costs.fold(trial.recipe)))
+        )
+        return trial
+
+    def _run_with_reserve(self) -> Recipe | None:
+        """A deep run that takes all the time, and is judged afterwards on the few pictures that it left."""
+        pictures, costs = self.record.pictures, self.costs
+        is_possible = self.can_reserve and pictures >= _FEWEST_FOR_A_RESERVE and not self.record.tried("deep")
+        if not (is_possible and (recipe := self._deep_recipe())):
+            return None
+        if self._affordable(recipe) >= _ROOM_FOR_TRIALS * self._wanted(recipe) * self._growth:
+            return None
+        available = pictures * self._growth
+        most = min(_MOST_RESERVE, 0.015 * costs.config.fit.max_time / costs.pair(recipe, again=True))
+        # Against the base model a gain must be shown. Against the heads it is enough to show no loss.
+        count = max(_LEAST_RESERVE, min(available * (0.1 if self.winner else 0.2), most))
+        recipe |= self.recipes.unless_fixed({"data.reserve": float(f"{min(count / available, 0.2):.2g}")})
+        samples = min(self._affordable(recipe), _LONGEST * self._wanted(recipe) * self._growth)
+        if self.recipes.has_stated_length:
+            return (
+                self._sized(recipe, self._wanted(recipe))
+                if samples >= self._wanted(recipe) or not self.winner
+                else None
+            )
+        return self._sized(recipe, samples) if samples >= self._fewest_samples else None
+
+    def _deep_recipe(self) -> Recipe | None:
+        if not self._may_go_deep:
+            return None
+        modes = [mode for mode in self.recipes.modes if mode != "head" or len(self.recipes.modes) == 1]
+        if "full" in modes and not self.recipes.has_classes and self._roughly_affordable >= _BOTH_TOWERS_FROM:
+            modes.insert(0, "full")
+        if not (mode := next(filter(self.is_usable, modes), None)):
+            return None
+        head, plain = self._best("head") if self.winner else None, self.recipes.plain(mode)
+        recipe = self.recipes.deep(
+            mode, self._affordable(plain), head.recipe if head else None, self.record.augment
+        )
+        if not (
+            self.costs.timing(recipe).has_free_texts or self.costs.captions_per_picture * self.samples < 100
         ):
-            return True
-        recipe = winner[0].recipe
-        return self._seconds_for_trial(recipe, 0) > record.pictures * self.costs.pair(recipe)
-
-    def _explore(self, start: Recipe) -> Trial | None:
-        start = start | {"train.steps": self._short_length(start)}
-        first = self._attempt(start)
-        if first and first.failure == TOO_SLOW and not self._scored(start):  # now its speed is known
-            first = self._attempt(start := start | {"train.steps": self._short_length(start)})
-        if not first or first.failure not in (None, DIVERGED):
-            return None
-        best = first
-        for alternative in self._alternatives(start):
-            trial = self._attempt(best.recipe | alternative)
-            # Training the text tower on a few class prompts makes it forget, so that has to pay clearly.
-            if (
-                trial
-                and trial.merit > best.merit
-                and ("loss.kind" in alternative or _is_clearly_better(trial, best))
-            ):
-                best = trial
-        best = self._walk_rate(self._walk_rate(best, -1), +1)
-        wants_lower_rate = True
-        for count in range(_MOST_LENGTHENINGS):
-            steps = None if best.failure else self._longer(best.recipe)
-            if not (steps and (longer := self._attempt(best.recipe | {"train.steps": steps}))):
-                break
-            if wants_lower_rate:  # a longer run often does; once it has not, that is not tried again
-                lower = self._walk_rate(longer, -1)
-                longer, wants_lower_rate = lower, lower is not longer
-            # The first short trials can be too short to show anything.
-            if longer.merit <= best.merit and (count or best.beats_base) and not self._has_stated_length:
-                break
-            best = longer
-        return max(self._eligible(start), key=lambda trial: trial.merit, default=None)
-
-    def _walk_rate(self, best: Trial, direction: int) -> Trial:
-        while "optim.lr" in best.recipe:
-            place = _RATES.index(best.recipe["optim.lr"]) + direction
-            if not 0 <= place < len(_RATES) or (best.failure and direction > 0):
-                break
-            trial = self._attempt(best.recipe | {"optim.lr": _RATES[place]})
-            if not trial or not (trial.merit > best.merit or best.failure == DIVERGED):
-                break
-            best = trial
-        return best
-
-    def _attempt(self, recipe: Recipe) -> Trial | None:
-        """None where the trial would leave no time for the final run."""
-        if not recipe["train.steps"]:
-            return None
-        for trial in self.costs.record.trials:
-            if trial.recipe == recipe:
-                return trial
-        seconds = self._seconds_for_trial(recipe, recipe["train.steps"])
-        is_first = not self.costs.record.trials  # a guess is no reason to try nothing at all
-        if seconds < (0 if is_first else self.costs.trial(recipe, recipe["train.steps"])):
-            return None
-        return self.run_trial(recipe, seconds)
-
-    def _seconds_for_trial(self, recipe: Recipe, steps: int) -> float:
-        """What is left once the final run has its time, whether this recipe wins or the best so far."""
-        candidates = [recipe | {"train.steps": steps}]
-        if (winner := self.winner) and self.is_usable(
-            winner[0].recipe.get("tune.mode", self.costs.config.tune.mode)
-        ):
-            candidates.append(winner[0].recipe)
-        reserved = max(self.costs.final(each, self._final_steps(each)) for each in candidates)
-        if self._has_stated_length:  # it may not fit at all, and the rate should still be chosen
-            reserved = min(reserved, 0.7 * self.costs.config.fit.max_time)
-        return self.seconds_left() - reserved
-
-    def _final_steps(self, recipe: Recipe) -> int:
-        stated = self._stated_steps(self.all_samples or self.costs.samples)
-        return stated or round(recipe["train.steps"] * self._least_growth)
-
-    def _short_length(self, recipe: Recipe) -> int:
-        if scored := self._scored(recipe):
-            return scored[0].recipe["train.steps"]
-        costs, epoch = self.costs, math.ceil(self.costs.samples / self._batch_size)
-        spare = self._seconds_for_trial(recipe, 0) - costs.trial(recipe, 0)
-        affordable = int(spare / costs.step(recipe) / _SHORT_TRIALS_IN_ALL / (2 if costs.on_gpu else 1))
-        if affordable < _FEWEST_STEPS and self.winner:
-            return 0  # so few steps would not catch up with a cheaper mode
-        steps = max(_FEWEST_STEPS, min(affordable, max(_SHORT_STEPS, _SHORT_EPOCHS * epoch)))
-        return min(steps, self._stated_steps(costs.samples) or steps)
-
-    def _longer(self, recipe: Recipe) -> int | None:
-        steps = recipe["train.steps"]
-        if later := [n for trial in self._scored(recipe) if (n := trial.recipe["train.steps"]) > steps]:
-            return min(later)
-        stated = self._stated_steps(self.costs.samples)
-        for wanted in (stated or _LONGER * steps, _LONGER * steps, 2 * steps):
-            is_in_range = steps < wanted <= (stated or wanted)
-            if is_in_range and self.costs.trial(recipe, wanted) <= self._seconds_for_trial(recipe, wanted):
-                return wanted
-        return None
-
-    def _scored(self, recipe: Recipe) -> list[Trial]:
-        """The trials of this recipe's tune mode that ran to their end."""
-        mode, trials = recipe.get("tune.mode"), self.costs.record.trials
-        return [
-            each
-            for each in trials
-            if each.recipe.get("tune.mode") == mode and each.failure in (None, DIVERGED)
-        ]
-
-    def _eligible(self, recipe: Recipe) -> list[Trial]:
-        """Where the user has set the length, only the trials that come nearest to it."""
-        trials = [trial for trial in self._scored(recipe) if not trial.failure]
-        longest = max((trial.recipe["train.steps"] for trial in trials), default=0)
-        return [
-            each for each in trials if each.recipe["train.steps"] == longest or not self._has_stated_length
-        ]
-
-    def _alternatives(self, start: Recipe) -> Iterator[Recipe]:
-        if self.has_logit_bias and "loss.kind" not in self.costs.record.fixed:
-            yield {"loss.kind": "softmax"}
-        if "tune.text_blocks" in start:
-            yield {"tune.text_blocks": None}
-
-    def _starting_recipe(self, mode: str) -> Recipe:
-        costs = self.costs
-        recipe = plain_recipe(costs.config, costs.record, mode, costs.captions_per_picture)
-        if not (costs.timing(recipe).has_free_texts or costs.distinct_captions <= 3 * self._batch_size):
             recipe.pop("loss.extra_captions", None)
-        return recipe | self._unless_fixed({"train.batch_size": self._batch_size})
+        return recipe
 
     @property
-    def _batch_size(self) -> int:
-        """Small data needs many steps more than it needs large batches."""
-        if "train.batch_size" in self.costs.record.fixed:
-            return self.costs.config.train.batch_size
-        return max(size for size in (32, 64, 128, 256) if size == 32 or 64 * size <= self.costs.samples)
+    def _may_go_deep(self) -> bool:
+        """Even to time a deep run takes a while."""
+        if self.recipes.modes == ("head",) and self._has_head_stage:
+            return False
+        return not self._is_solved and self._roughly_affordable >= self._fewest_samples
 
     @property
-    def _least_growth(self) -> float:
-        record = self.costs.record
-        return record.pictures / (record.pictures - record.held_out)
+    def _roughly_affordable(self) -> float:
+        """A step on half the patches costs about as much as two forward passes."""
+        first = {"tune.mode": next(iter(self.record.timings))}
+        return (self.seconds_left() - 2 * self.costs.scoring(first)) / (
+            2 * self.costs.timing(first).picture[0]
+        )
+
+    def _affordable(self, recipe: Recipe) -> float:
+        """The samples that a final run has time for."""
+        return (self.seconds_left() - self.costs.final(recipe | {"train.steps": 0})) / self.costs.sample(
+            recipe
+        )
+
+    def _wanted(self, recipe: Recipe) -> float:
+        batch_size = self.recipes.batch_size(0, 16)
+        if stated := self.recipes.stated_steps(self.samples, batch_size):
+            return stated * batch_size
+        return max(DEEP_EPOCHS * self.samples, min(WANTED_SAMPLES, 4 * DEEP_EPOCHS * self.samples))
+
+    def _sized(self, recipe: Recipe, samples: float) -> Recipe:
+        if self.recipes.has_stated_length:  # as `_wanted` counted it
+            recipe = self.recipes.unless_fixed({"train.batch_size": 16}) | recipe
+            return recipe | {"train.steps": max(1, int(samples / self.recipes.batch_size(0, 16)))}
+        return self.recipes.with_length(recipe, samples)
 
     @property
-    def _has_stated_length(self) -> bool:
-        return self._stated_steps(1) is not None
+    def _fewest_samples(self) -> int:
+        return _FEWEST_AFTER_HEADS if self.winner else FEWEST_SAMPLES
 
-    def _stated_steps(self, samples: int) -> int | None:
-        train, fixed = self.costs.config.train, self.costs.record.fixed
-        if "train.steps" in fixed and train.steps:
-            return train.steps
-        return train.epochs * math.ceil(samples / self._batch_size) if "train.epochs" in fixed else None
+    # Both
 
-    def _unless_fixed(self, recipe: Recipe) -> Recipe:
-        return {key: value for key, value in recipe.items() if key not in self.costs.record.fixed}
+    def _neighbour(self, stage: Stage, allowance: float) -> Trial | None:
+        """An untried neighbour of the best recipe. If every trial failed, that is the last one."""
+        tried = self.record.tried(stage)
+        if self._is_solved:
+            return None
+        known = [trial.recipe for trial in tried]
+        start = self._best(stage) or min(tried, key=lambda trial: trial.recipe.get("optim.lr", 0))
+        recipes = [recipe for recipe in self.recipes.neighbours(start.recipe) if recipe not in known]
+        if start.failure:
+            recipes = [each for each in recipes if each.get("optim.lr", 0) < start.recipe.get("optim.lr", 0)]
+        trials = (self._if_affordable(Trial(recipe, stage, start.folds), allowance) for recipe in recipes)
+        return next(filter(None, trials), None)
 
+    def _if_affordable(self, trial: Trial, allowance: float) -> Trial | None:
+        needed = MARGIN * trial.folds * self.costs.fold(trial.recipe)
+        return trial if needed <= min(allowance, self.seconds_for(trial)) else None
 
-def _is_clearly_better(trial: Trial, other: Trial) -> bool:
-    gain = np.array(trial.probability) - (other.probability or 0.0)
-    return bool(gain.mean() > standard_error(gain))
+    def _best(self, stage: Stage) -> Trial | None:
+        """A longer run must gain something, or noise would lengthen it for ever."""
+        scored = [trial for trial in self.record.tried(stage) if trial.candidates]
+        return max(
+            scored,
+            key=lambda trial: (trial.beats_base, trial.merit - 0.002 * math.log(trial.recipe["train.steps"])),
+            default=None,
+        )
+
+    @property
+    def _is_solved(self) -> bool:
+        return bool(self.winner and self.winner.best.accuracy >= _SOLVED)
+
+    @property
+    def _folds(self) -> int:
+        """That a trial runs. One of a large set is enough."""
+        return max(
+            1,
+            min(FOLDS**2 // self.record.folds, round(MOST_JUDGED * self.record.folds / self.record.pictures)),
+        )
+
+    @property
+    def _growth(self) -> float:
+        """From the trials' data to the final run's. Where pictures must be encoded first, there is none."""
+        return 1.0 if self.is_limited else self.all_samples / self.samples
+
+    @property
+    def is_limited(self) -> bool:
+        is_cached = next(iter(self.record.timings.values())).cached_bytes > 0
+        return is_cached and self.samples < self.all_samples
+
+    def _final(self, winner: Trial | None) -> Recipe:
+        if not winner:
+            return {"tune.mode": next(iter(self.record.timings)), "train.steps": 1, "train.blend": 0.0}
+        recipe = winner.recipe | {"train.blend": winner.best.blend}
+        affordable = self._affordable(recipe) / self.costs.batch_size(recipe) / MARGIN
+        steps = min(recipe["train.steps"] * self._growth, max(recipe["train.steps"], affordable))
+        return recipe | {"train.steps": round(steps)}
+
+    def _as_final(self, recipe: Recipe) -> Recipe:
+        if recipe["train.blend"] == 0:  # the base model, whatever was stated
+            return self.recipes.unless_fixed(recipe) | {"train.steps": 1, "train.blend": 0.0}
+        recipe = recipe | ({"data.max_pictures": self.record.pictures} if self.is_limited else {})
+        if self.recipes.has_stated_length:
+            del recipe["train.steps"]
+        return {key: value for key, value in self.recipes.unless_fixed(recipe).items() if value is not None}
+
+    def _outlook(self) -> str:
+        if self._is_solved:
+            return "The held-out training pictures are all but all right, so more time would not help."
+        if self.is_limited:
+            return (
+                f"There was time for only {self.record.pictures:,} pictures. A higher fit.max_time uses more."
+            )
+        is_only_heads = not (self.record.tried("deep") or self._run_with_reserve())
+        if self.winner and is_only_heads and len(self.recipes.modes) > 1 and not self._may_go_deep:
+            missing = self.missing_seconds(WANTED_SAMPLES // 2)
+            minutes = 5 * math.ceil((self.costs.config.fit.max_time + missing) / 300)
+            return (
+                f"There was time only for the heads. With fit.max_time={minutes}m, deeper layers train too."
+            )
+        return ""

@@ -62,6 +62,7 @@ def _on_one_rank(record: FitRecord, lengths: dict[str, Any], launch: "Launch") -
     if lengths:  # these are no longer for `fit` to choose
         typed = [word for word in record.typed if word.partition("=")[0] not in _LENGTH_KEYS]
         record.fixed, record.typed = [*record.fixed, *lengths], [*typed, *as_overrides(lengths)]
-        if record.chosen:
-            record.chosen.pop("train.steps", None)
+        record.most_steps = 0
+        for recipe in filter(None, (record.chosen, record.fallback)):
+            recipe.pop("train.steps", None)
     return Fit(launch, record).run()

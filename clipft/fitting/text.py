@@ -1,27 +1,40 @@
 """What `clipft fit` tried and chose, in words."""
 
+import math
 import shlex
+import statistics
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
-from clipft.fitting.criterion import Judgement
-from clipft.fitting.record import Candidate, FitRecord
-from clipft.fitting.search import TOO_SLOW
-from clipft.reporting.report import Section
+from clipft.fitting.record import Candidate, FitRecord, Trial
+from clipft.reporting.report import Plot, Section
 from clipft.run.result import Remarks
 from clipft.util.units import format_seconds
 
-_HEADINGS = ("trial", "settings", "blend", "score", "accuracy", "drift", "time")
-_SAME_IN_EVERY_TRIAL = ("train.batch_size", "loss.extra_captions")
+MAY_HAVE_FORGOTTEN = (
+    "Only a large change to the model gave this gain, so it may have forgotten other subjects. eval.general "
+    "measures that, and a lower train.blend limits it."
+)
+_HEADINGS = ("trial", "settings", "judged on", "blend", "score", "accuracy", "drift", "time")
+_SHOWN = ("tune.mode", "tune.text_blocks", "optim.lr", "train.steps")
+_WORTH_LABELLING = 0.01  # of accuracy, for twice the pictures
 
 
-def plan_line(record: FitRecord, max_time: float) -> str:
+def plan_line(record: FitRecord, seconds_left: float) -> str:
     return (
-        f"Fit: trials use {record.pictures:,} pictures of the training data, and are judged on about "
-        f"{record.held_out:,} of them that they do not train on. "
-        f"The time allowed is {format_seconds(max_time)}."
+        f"Fit: the trials are cross-validated on {record.pictures:,} pictures of the training data; "
+        f"{format_seconds(max(0, seconds_left))} left"
+    )
+
+
+def too_little_time(missing: float, config: Config) -> str:
+    minutes = math.ceil((config.fit.max_time + 2 * missing) / 60)
+    return (
+        f"This model cannot be trained here in {format_seconds(config.fit.max_time)}.\n"
+        f"Use fit.max_time={minutes}m or more, or a smaller model."
     )
 
 
@@ -30,35 +43,31 @@ def base_line(base: Candidate) -> str:
 
 
 def trial_line(record: FitRecord, seconds_left: float) -> str:
-    number, settings, blend, score, accuracy, *_ = _trial_rows(record)[-1]
-    result = f"score {score}, accuracy {accuracy}" if blend else score
+    number, settings, judged, blend, score, accuracy, *_ = _trial_row(len(record.trials), record.trials[-1])
+    result = f"score {score}, accuracy {accuracy} on {judged}" if blend else score
     return f"Trial {number} ({settings}): {result}; {format_seconds(max(0, seconds_left))} left"
 
 
-def cross_validation_line(base: Judgement, tuned: Judgement, is_better: bool) -> str:
-    gain = "a clear gain" if is_better else "no clear gain"
-    return (
-        f"Cross-validation of the best trial, on the other training pictures: accuracy "
-        f"{base.accuracy:.3f} to {tuned.accuracy:.3f}, which is {gain}."
-    )
+def first_answer_line(folder: Path) -> str:
+    return f"Until the run ends, {folder / 'model'} holds a first model, with fitted heads."
 
 
 def choice_lines(record: FitRecord) -> list[str]:
-    if record.winner is None or not record.chosen:
+    training = f"Now training: {' '.join(as_overrides(record.chosen or {}))}"
+    if record.fallback:
+        return ["The rest of the time goes to one long run, which is judged at its end.", training]
+    if record.winner is None:
         return [_why_the_base(record)]
-    lines = [
-        f"Trial {record.winner + 1} wins at a blend of {record.blend:g}, with a score of "
-        f"{_winning_candidate(record).score:.3f}.",
-        f"Now training: {' '.join(as_overrides(record.chosen))}",
+    score = _winning_candidate(record).score
+    return [
+        f"Trial {record.winner + 1} wins at a blend of {record.blend:g}, with a score of {score:.3f}.",
+        training,
     ]
-    if limit := record.chosen.get("data.max_pictures"):
-        lines.append(
-            f"The time allows training on only {limit:,} of the pictures. A higher fit.max_time uses more."
-        )
-    return lines
 
 
 def remarks(record: FitRecord) -> Remarks:
+    curve = _learning_curve(record)
+
     def advise(config: Config, summary: Mapping[str, Any]) -> list[str]:
         if record.winner is None:
             return [_why_the_base(record)]
@@ -70,34 +79,61 @@ def remarks(record: FitRecord) -> Remarks:
         ]
 
     note = (
-        f"Each trial was judged on about {record.held_out:,} pictures that were set aside from the "
-        "training data. The score is the probability given to a right answer, and drift is how far the "
-        "embeddings of unrelated pictures and captions moved. "
-        "The winner was chosen by these figures, so they flatter it."
+        "Each trial was judged on training pictures that it had not trained on. The score is the probability "
+        "given to a right answer, and drift is how far the embeddings of unrelated pictures and captions "
+        "moved. The winner was chosen by these figures, so they flatter it."
     )
-    command = "" if record.winner is None else _train_command(record)
-    return Remarks(
-        {"chosen": as_overrides(record.chosen or {})},
-        [f"Chosen: {command}"] if command else [],
-        [Section("What fit tried", note, _HEADINGS, _trial_rows(record), command)],
-        advise,
+    command = _train_command(record) if record.winner is not None and not record.fallback else ""
+    sections = [Section("What fit tried", note, _HEADINGS, _trial_rows(record), command)]
+    lines = [f"Chosen: {command}", record.outlook] if command else []
+    if curve:
+        method = "Each point is the accuracy of fitted heads on the same held-out training pictures."
+        plot = Plot(curve, "training pictures", "accuracy")
+        sections.insert(
+            0, Section("Would more pictures help?", f"{_labelling_advice(curve)} {method}", plot=plot)
+        )
+        lines.append(_labelling_advice(curve))
+    summary = {
+        "chosen": as_overrides(record.chosen or {}),
+        "learning_curve": [list(point) for point in curve],
+    }
+    return Remarks(summary, list(filter(None, lines)), sections, advise)
+
+
+def _learning_curve(record: FitRecord) -> list[tuple[int, float]]:
+    """All the points are from one recipe, and from the folds that they have in common."""
+    if not (smaller := [trial for trial in record.tried("curve") if trial.candidates]):
+        return []
+    trials = [*smaller, record.trials[record.curve_of]]
+    folds = min(len(trial.accuracies) for trial in trials)
+    return sorted({trial.pictures: statistics.fmean(trial.accuracies[:folds]) for trial in trials}.items())
+
+
+def _labelling_advice(curve: list[tuple[int, float]]) -> str:
+    (few, low), (many, high) = curve[0], curve[-1]
+    is_rising = (high - low) / math.log2(max(2, many / few)) >= _WORTH_LABELLING
+    advice = (
+        "more pictures would probably help" if is_rising else "more pictures of the same kind may not help"
     )
+    return f"Accuracy went from {low:.3f} with {few:,} pictures to {high:.3f} with {many:,}, so {advice}."
 
 
 def _trial_rows(record: FitRecord) -> list[list[str]]:
     """Each trial at its best blend, and then the winner."""
-    rows = [["", "the base model", *_figures(record.base), ""]] if record.base else []
-    for number, trial in enumerate(record.trials, 1):
-        shown = {
-            key: value
-            for key, value in trial.recipe.items()
-            if key not in _SAME_IN_EVERY_TRIAL and value is not None
-        }
-        figures = _figures(trial.best) if trial.candidates else ["", trial.failure or "", "", ""]
-        rows.append([str(number), " ".join(as_overrides(shown)), *figures, format_seconds(trial.seconds)])
-    if record.winner is not None:
-        rows.append(["chosen", f"trial {record.winner + 1}", *_figures(_winning_candidate(record)), ""])
+    rows = [["", "the base model", "", *_figures(record.base), ""]] if record.base else []
+    rows += [_trial_row(number, trial) for number, trial in enumerate(record.trials, 1)]
+    if record.winner is not None and not record.fallback:
+        rows.append(["chosen", f"trial {record.winner + 1}", "", *_figures(_winning_candidate(record)), ""])
     return rows
+
+
+def _trial_row(number: int, trial: Trial) -> list[str]:
+    words = as_overrides({key: trial.recipe[key] for key in _SHOWN if trial.recipe.get(key) is not None})
+    settings = " ".join(words) + (f", on {trial.share:.0%} of the pictures" if trial.share < 1 else "")
+    if not trial.candidates:
+        return [str(number), settings, "", "", trial.failure or "", "", "", format_seconds(trial.seconds)]
+    judged = f"{len(trial.probability):,} {'reserved' if trial.stage == 'reserve' else 'held out'}"
+    return [str(number), settings, judged, *_figures(trial.best), format_seconds(trial.seconds)]
 
 
 def _figures(candidate: Candidate) -> list[str]:
@@ -111,9 +147,7 @@ def _winning_candidate(record: FitRecord) -> Candidate:
 
 def _why_the_base(record: FitRecord) -> str:
     if not any(trial.probability for trial in record.trials):
-        reason = "No trial could be finished, so the result is the base model."
-        is_time = all(trial.failure == TOO_SLOW for trial in record.trials)
-        return f"{reason} Raise fit.max_time." if is_time else reason
+        return "No trial could be finished, so the result is the base model. The report has the reasons."
     return (
         "No trial clearly beat the base model on the pictures that were set aside, so the result is the base "
         "model. Check that the captions match their pictures, or bring more pictures or more time."

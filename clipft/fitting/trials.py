@@ -1,17 +1,18 @@
-"""Run one trial: rehearse a recipe with the `Trainer`, and judge each blend of the result."""
+"""Run one trial: rehearse a recipe with the `Trainer` on each fold, and judge each blend of the result."""
 
 import itertools
-import math
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
+from clipft.data.holdout import Validation
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.readers.demo import DemoPart
 from clipft.data.readers.labels import Labeller
@@ -20,107 +21,139 @@ from clipft.errors import ClipftError, DivergedError, DoesNotFitError
 from clipft.fitting.costs import UNRELATED_PICTURES
 from clipft.fitting.criterion import Judgement, drift, judge, merit
 from clipft.fitting.record import Candidate, Trial
-from clipft.fitting.search import DIVERGED, TOO_BIG, TOO_SLOW
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.reporting import console
 from clipft.run.launch import Launch
-from clipft.run.trainer import Trainer, with_trainer
-from clipft.training.stops import OutOfTime
+from clipft.run.trainer import Trainer, fit_heads, with_trainer
 from clipft.util.signals import StopSignals
 
+TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
+TOO_BIG, KILLED = "does not fit in memory", "killed twice"
 _STEPS_TIMED, _RECENT_STEPS = 8, 64
-_LEAST_ENCODING_SECONDS = 30.0
 
 
 class _TooSlow(ClipftError):
     pass
 
 
+class Assessed(NamedTuple):
+    """One model on one fold."""
+
+    judgement: Judgement
+    unrelated: EmbeddedSet
+
+
+Assessments = dict[float, Assessed]  # by blend, the base model's 0 included
+
+
 @dataclass
 class TrialRunner:
     launch: Launch
-    data: Datasets  # its validation set is the part of the training data that is held out
-    signals: StopSignals
-    base: Candidate | None  # the first trial judges it
     minds_drift: bool
+    base: Candidate | None = None  # as the last trial saw it
+    _bases: dict[str, Assessed] = field(default_factory=dict)  # by the held-out pictures' fingerprint
 
     def run(
-        self, config: Config, trial: Trial, blends: Sequence[float], seconds: float
-    ) -> list[tuple[Judgement, Judgement]]:
-        """Fills `trial` in, and returns the judgements of the base model and of each blend.
+        self,
+        config: Config,
+        trial: Trial,
+        folds: Iterable[Datasets],
+        blends: Sequence[float],
+        signals: StopSignals,
+        seconds: float,
+        is_needed: bool,
+        afterwards: Callable[[Trainer], None] | None,
+    ) -> None:
+        """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial.
 
-        Running out of time or of memory, or diverging, ends only this trial.
+        A trial that `is_needed` goes on past its time, until the folds so far show that it beats the base
+        model. `afterwards` gets the first fold's trained model.
         """
         started, launch = time.monotonic(), replace(self.launch, config=config, origin=None, deadline=None)
+        deadline, done = started + seconds, list[Assessments]()
         try:
-            return with_trainer(
-                launch, self.data, partial(self._run, trial, blends, started, started + seconds)
-            )
+            for data in folds:
+                with console.quiet():  # a trial is meant to find out whether its loss runs away
+                    heads = fit_heads(launch, data) if config.tune.head_steps else None
+                    rehearse = partial(
+                        self._rehearse, trial, blends, signals, None if is_needed else deadline
+                    )
+                    done.append(
+                        with_trainer(launch, data, partial(rehearse, None if done else afterwards), heads)
+                    )
+                self.fill_in(trial, done)
+                trial.pictures, each = data.train.size or 0, (time.monotonic() - started) / len(done)
+                trial.overhead = max(0.0, each - (trial.step_seconds or 0) * (config.train.steps or 0))
+                if (
+                    is_needed
+                    and launch.group.gather(time.monotonic() + each > deadline)[0]
+                    and trial.beats_base
+                ):
+                    break
+            trial.folds = len(done)
         except (_TooSlow, DivergedError, DoesNotFitError) as error:
             if launch.group.world > 1 and not error.on_every_rank:
                 raise
             trial.failure = {_TooSlow: TOO_SLOW, DivergedError: DIVERGED}.get(type(error), TOO_BIG)
-            return []
-        finally:
-            trial.seconds = time.monotonic() - started
+            trial.candidates = []
+        trial.seconds = time.monotonic() - started
 
-    def _run(
-        self, trial: Trial, blends: Sequence[float], started: float, deadline: float, trainer: Trainer
-    ) -> list[tuple[Judgement, Judgement]]:
-        loaded, held_out, group = time.monotonic(), self.data.val, self.launch.group
-        assert held_out
+    def assess(
+        self, trainer: Trainer, held_out: Validation, blends: Sequence[float], check: Callable[[], None]
+    ) -> Assessments:
+        pictures = held_out.scored
+        assert pictures
+
+        def at(blend: float) -> Assessed:
+            # In the precision of training, so that the trials and the final run share one cache.
+            with trainer.evaluator(blend, check, in_fp32=False) as evaluator:
+                embedded = replace(evaluator, validation=held_out).embed(pictures)
+                unrelated = replace(evaluator, classes=None).embed(_unrelated())
+            return Assessed(
+                self.launch.group.first(partial(judge, embedded, trainer.config.eval.metric)), unrelated
+            )
+
+        if pictures.fingerprint not in self._bases:
+            self._bases[pictures.fingerprint] = at(0.0)
+        return {0.0: self._bases[pictures.fingerprint]} | {blend: at(blend) for blend in blends if blend}
+
+    def fill_in(self, trial: Trial, folds: Sequence[Assessments]) -> None:
+        pooled = {blend: Judgement.pooled([fold[blend].judgement for fold in folds]) for blend in folds[0]}
+        base, trial.candidates = pooled[0.0], []
+        self.base = Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
+        for blend in [blend for blend in pooled if blend] or [0.0]:
+            own = pooled[blend]
+            moved = statistics.fmean(drift(fold[blend].unrelated, fold[0.0].unrelated) for fold in folds)
+            worth = merit(own.score, base.score, moved) if self.minds_drift else own.score
+            trial.candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
+        trial.probability = pooled[trial.best.blend].probability.round(4).tolist()
+        trial.accuracies = [fold[trial.best.blend].judgement.accuracy for fold in folds]
+
+    def _rehearse(
+        self,
+        trial: Trial,
+        blends: Sequence[float],
+        signals: StopSignals,
+        deadline: float | None,
+        afterwards: Callable[[Trainer], None] | None,
+        trainer: Trainer,
+    ) -> Assessments:
         times: list[float] = []
-
-        def check_clock() -> None:
-            steps_left = trainer.state.total_steps - trainer.state.step
-            if time.monotonic() + (trial.step_seconds or 0) * steps_left > deadline:
-                raise _TooSlow
-
-        def while_encoding() -> None:
-            """Only now can a trial stop for `train.max_time` and lose nothing, thanks to the cache."""
-            check_clock()
-            is_late = time.time() > (self.launch.deadline.at if self.launch.deadline else math.inf)
-            if is_late and time.monotonic() > loaded + _LEAST_ENCODING_SECONDS:
-                raise OutOfTime("train.max_time is reached.")
 
         def between_steps() -> None:
             times.append(time.monotonic())
             if len(times) > min(_STEPS_TIMED, trainer.state.total_steps - 2) > 0:
-                trial.step_seconds = statistics.median(
-                    b - a for a, b in itertools.pairwise(times[-_RECENT_STEPS:])
-                )
-            check_clock()
+                pairs = itertools.pairwise(times[-_RECENT_STEPS:])
+                trial.step_seconds = statistics.median(after - before for before, after in pairs)
+            steps_left = trainer.state.total_steps - trainer.state.step
+            if deadline and time.monotonic() + (trial.step_seconds or 0) * steps_left > deadline:
+                raise _TooSlow
 
-        stops = trainer.stop_conditions(self.signals)
-
-        def embed(blend: float) -> tuple[EmbeddedSet, EmbeddedSet]:
-            # In the precision of training, so that the trials and the final run share one cache.
-            with trainer.evaluator(
-                blend, replace(stops, on_check=check_clock).check, in_fp32=False
-            ) as evaluator:
-                return evaluator.embed(held_out), evaluator.embed(_unrelated())
-
-        if trainer.encoder.is_cached:  # so that the steps are timed at their true speed
-            with trainer.evaluator(
-                1.0, replace(stops, on_check=while_encoding).check, in_fp32=False
-            ) as evaluator:
-                evaluator.store.fill(self.data.train)
-        untrained, unmoved = embed(1.0)
-        base = group.first(partial(judge, untrained, trainer.config.eval.metric))
-        self.base = self.base or Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
-        with console.quiet():  # a trial is meant to find out whether its loss runs away
-            trainer.rehearse(replace(stops, on_check=between_steps))
-
-        trained, candidates, judgements = time.monotonic(), [], []
-        for blend in blends:
-            embedded, unrelated = embed(blend)
-            judgements.append(own := group.first(partial(judge, embedded, trainer.config.eval.metric)))
-            moved = drift(unrelated, unmoved)
-            worth = merit(own.score, base.score, moved) if self.minds_drift else own.score
-            candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
-        trial.overhead, trial.candidates = loaded - started + time.monotonic() - trained, candidates
-        trial.probability = judgements[candidates.index(trial.best)].probability.round(4).tolist()
-        return [(base, own) for own in judgements]
+        stops = trainer.stop_conditions(signals)
+        trainer.rehearse(replace(stops, on_check=between_steps))
+        if afterwards:
+            afterwards(trainer)
+        return self.assess(trainer, trainer.data.validation, blends, stops.check)
 
 
 def _unrelated() -> Dataset:

@@ -33,7 +33,7 @@ def open_data(launch: Launch) -> Datasets:
         if launch.origin:
             data, pictures = _as_begun(config, launch.origin), _record_of(launch.origin)
         else:
-            pictures = _pictures_of(launch.earlier_run, config) if launch.earlier_run else None
+            pictures = pictures_of(launch.earlier_run, config) if launch.earlier_run else None
             data = open_datasets(config.data, config.cache, config.seed, History(pictures, keeps_split=False))
             refuse_idle_keys(config.data, data.train, data.val or data.validation.shared)
             _refuse_idle_scoring(config, data)
@@ -63,7 +63,7 @@ def open_scored(model: OpenModel) -> Validation:
     config, pictures, catalog = model.config, None, Catalog()
     if model.run or model.checkpoint:
         origin = _with_checkpoint(Origin(model.run, model.checkpoint))
-        pictures, catalog = _pictures_of(origin, config), _catalog_of(origin, config)
+        pictures, catalog = pictures_of(origin, config), _catalog_of(origin, config)
         if config.data.val != last_launched(origin)[0].data.val:  # so no earlier release has read it
             catalog = catalog.for_other_data()
     elif model.export or os.path.isdir(config.model.pretrained or ""):
@@ -111,7 +111,7 @@ def _record_of(origin: Origin) -> Path | None:
     return origin.run.path / PICTURES if origin.run and (origin.run.path / PICTURES).is_file() else None
 
 
-def _pictures_of(origin: Origin, config: Config) -> Path | None:
+def pictures_of(origin: Origin, config: Config) -> Path | None:
     """The record of what that run trained on. If it never looked for copies, its data is read again."""
     record = _record_of(origin)
     if (record and not is_only_listed(record)) or not (config.data.val or config.data.val_fraction):

@@ -54,7 +54,7 @@ from clipft.util.signals import StopSignals
 from clipft.util.tensorfile import LazyTensor, Tensors
 
 T = TypeVar("T")
-Steer = Callable[["Trainer"], None]
+Steer = Callable[["Trainer", Callable[[], None]], None]  # between steps; it gets the check for a stop
 
 
 def train(launch: Launch) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def train(launch: Launch) -> dict[str, Any]:
     return conclude(launch, run_training(launch, data))
 
 
-def run_training(launch: Launch, data: Datasets, steer: Steer = lambda trainer: None) -> Result:
+def run_training(launch: Launch, data: Datasets, steer: Steer = lambda trainer, check: None) -> Result:
     heads = None
     if launch.config.tune.head_steps and not launch.checkpoint:
         # The heads take a while, and `resume` must then know what to start again.
@@ -116,7 +116,7 @@ class Trainer:
         self.state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
         self.loader = parts.open_loader(memory, self.plan, group, stack)
 
-    def train(self, steer: Steer = lambda trainer: None) -> Result:
+    def train(self, steer: Steer = lambda trainer, check: None) -> Result:
         """Train in the launch's folder. An error that clipft can explain is part of the result."""
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
         describe_plan(self.config, self.memory.planner, self.plan, launch.device)
@@ -137,7 +137,7 @@ class Trainer:
         failure = None
         try:
             with launch.watchdog.reporting(leave_reading):
-                self._run_loop(stops, journal, validator, partial(steer, self))
+                self._run_loop(stops, journal, validator, partial(steer, self, stops.check))
             group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
         except ClipftError as error:
             error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
