@@ -4,7 +4,6 @@ import itertools
 import os
 import resource
 import signal
-import sys
 import threading
 
 from clipft.errors import DataError
@@ -90,10 +89,14 @@ def shorten_fit(patch=setattr):
     patch(costs, "BLENDS", (0.5, 1.0))
 
 
-def fit_in_one_deep_run(patch=setattr):
-    """As if there were no time for deep trials."""
+def fit_in_one_deep_run(patch=setattr, is_kept=True):
+    """As if there were no time for deep trials. Colours leave depth no real gain for which to keep it."""
+    from clipft.fitting import search, steering
+
     shorten_fit(patch)
-    patch(sys.modules["clipft.fitting.search"], "_ROOM_FOR_TRIALS", 1e9)
+    patch(search, "_ROOM_FOR_TRIALS", 1e9)
+    if is_kept:
+        patch(steering, "is_no_worse", lambda deep, heads: True)
 
 
 def stop_deep_run(step, number):

@@ -7,6 +7,7 @@ from typing import Any
 
 from clipft.checkpoint.run_folder import SUMMARY
 from clipft.config.convert import replaced
+from clipft.data.datasets import Datasets
 from clipft.errors import DivergedError, Interrupted
 from clipft.fitting import text
 from clipft.fitting.criterion import may_have_forgotten
@@ -41,7 +42,10 @@ class Fit:
                 Searcher(fit, self.runner).run()
             while True:
                 launch = self._final_launch(is_new)
-                if result := self._train(launch, is_new):
+                with console.quiet() if is_new else contextlib.nullcontext():  # it has been described
+                    data = open_data(launch)
+                launch = replace(launch, config=data.applied_to(launch.config))
+                if result := self._train(launch, data):
                     break
                 record.chosen, record.fallback, record.most_steps, is_new = record.fallback, None, 0, True
                 fit.save()
@@ -77,7 +81,7 @@ class Fit:
         }
         return replace(launch, config=replaced(launch.config, changes))
 
-    def _train(self, launch: Launch, is_new: bool) -> Result | None:
+    def _train(self, launch: Launch, data: Datasets) -> Result | None:
         """None if the fallback is to take its place."""
         record = self.record
         assert record.chosen is not None
@@ -86,8 +90,6 @@ class Fit:
         if record.fallback and record.attempts > MOST_ATTEMPTS:
             self.fit.add(Trial(record.chosen, "reserve", failure=KILLED))
             return None
-        with console.quiet() if is_new else contextlib.nullcontext():  # the search has described the data
-            data = open_data(launch)
         result = run_training(launch, data, Steering(self.fit, self.runner, data))
         if record.fallback and isinstance(result.error, DivergedError):
             self.fit.add(Trial(record.chosen, "reserve", failure=DIVERGED))

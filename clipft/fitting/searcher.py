@@ -61,6 +61,7 @@ class Searcher:
         ):
             self._choose_validation_share()
         self.data = open_data(fit.launch)
+        fit.launch = replace(fit.launch, config=self.data.applied_to(fit.config))
         size, scored = Size.of(self.data.train), Size.of(self.data.val, open_general(fit.config))
         self._refuse_unfit(size)
         self.recipes = self._recipes(size)

@@ -1,26 +1,43 @@
 """Whole runs of `clipft fit`, on three classes of coloured squares."""
 
+import html
 import json
 import random
+import re
 import shlex
 import shutil
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import open_clip
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
+from clipft.fitting import recipes
+from clipft.fitting.steering import Pace
 from clipft.fitting.trials import TrialRunner
-from support import ON_CPU, assert_same_run, class_folders, cli, final_weights, lines, losses, summary
+from clipft.models.transformer_towers import VisionTower
+from support import (
+    COLOURS,
+    ON_CPU,
+    assert_same_run,
+    class_folders,
+    cli,
+    final_weights,
+    lines,
+    summary,
+)
 
 ENOUGH_TIME = "fit.max_time=10h"  # so that the clock decides nothing
-ONE_RECIPE = ("tune=head", "optim.lr=0.01", "tune.text_blocks=0")  # where the search is not the point
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +46,10 @@ def home(tmp_path_factory):
     class_folders(home / "train", 25)
     class_folders(home / "val", 12)
     clipft.export("model=tiny", out=home / "base")
+    class_folders(home / "more", 36)
+    rng, files = random.Random(0), sorted(home.glob("more/*/*.png"))
+    labels = [rng.choice(list(COLOURS)) if rng.random() < 0.15 else path.parent.name for path in files]
+    (home / "noisy.csv").write_text("image,label\n" + "".join(map("{},{}\n".format, files, labels)))
     return home
 
 
@@ -47,36 +68,193 @@ def runs():
 @pytest.fixture
 def fitted(home, words, runs):
     """One `fit` of the head, which several tests compare theirs with."""
-    if not runs:
+    if "head" not in runs:
         runs["head"] = clipft.fit(*words, "tune=head", f"run.dir={home}/run")
     return home / "run"
 
 
+@pytest.fixture
+def noisy(home, words):
+    """A tenth of the labels are wrong, so the heads leave something to gain."""
+    return (*words, "data=table", f"data.train={home}/noisy.csv")
+
+
+@pytest.fixture
+def deep(home, noisy, runs, monkeypatch):
+    """One `fit` that ends in a deep run, which is kept however it scores."""
+    troubles.fit_in_one_deep_run(monkeypatch.setattr)
+    if "deep" not in runs:
+        runs["deep"] = clipft.fit(
+            *noisy, "data.template=it's {}, mostly", "log.keys=true", f"run.dir={home}/deep"
+        )
+    return home / "deep"
+
+
+def record(run):
+    return json.loads(Path(run, "fit.json").read_text())
+
+
 def trials(run):
-    return [
-        (each["recipe"], each["candidates"])
-        for each in json.loads(Path(run, "fit.json").read_text())["trials"]
-    ]
+    return [(each["recipe"], each["candidates"]) for each in record(run)["trials"]]
 
 
-def test_fit_makes_a_better_model_that_its_printed_command_makes_again(words, capsys):
-    assert cli("fit", *words, "data.template=it's {}, mostly", "run.dir=run") == 0
-    result, said = summary("run"), capsys.readouterr().out
+def assert_chosen_line_trains_it_again(run):
+    line = html.unescape(re.search(r"clipft train [^<]*", Path(run, "report.html").read_text())[0])
+    command, chosen = shlex.split(line), summary(run)["chosen"]
+    assert command[-len(chosen) :] == chosen and cli(*command[1:], "run.dir=again") == 0
+    assert_same_run(run, "again")
+
+
+def test_the_heads_make_a_better_model_that_the_chosen_line_makes_again(fitted):
+    result = summary(fitted)
     assert (result["status"], result["verdict"], result["after"]["zero_shot_top1"]) == (
         "finished",
         "better",
         1,
     )
-    assert {"head", "last"} <= {recipe["tune.mode"] for recipe, _ in trials("run")}
-    assert (
-        said.splitlines()[-1].startswith("Better:")
-        and "What fit tried" in Path("run/report.html").read_text()
+    assert_chosen_line_trains_it_again(fitted)
+
+
+def test_the_report_plots_the_accuracy_against_the_number_of_pictures(fitted):
+    sizes = [pictures for pictures, _ in summary(fitted)["learning_curve"]]
+    assert sizes == pytest.approx([14, 28, 56], abs=3)
+    section = (fitted / "report.html").read_text().partition("Would more pictures help?")[2]
+    assert "<svg" in section.partition("What fit tried")[0]
+
+
+def test_a_deep_run_is_judged_on_pictures_that_it_left_and_the_chosen_line_makes_it_again(deep):
+    last, result = record(deep)["trials"][-1], summary(deep)
+    trained = {key for line in lines(deep) for key in line.get("keys", ())}
+    assert (last["recipe"]["tune.mode"], result["verdict"]) == ("last", "better")
+    assert len(trained) + len(last["probability"]) == 108 and result["before"]["zero_shot_top1"] < 0.5
+    assert_chosen_line_trains_it_again(deep)
+
+
+def test_a_deep_run_is_an_ordinary_open_clip_model(home, deep):
+    model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{deep}/model")
+    files, tokenize = sorted(home.glob("val/*/*.png")), open_clip.get_tokenizer(f"local-dir:{deep}/model")
+    prompts = [f"it's {path.parent.name.replace('_', ' ')}, mostly" for path in files]
+    with torch.no_grad():
+        images = model.eval().encode_image(torch.stack([transform(Image.open(path)) for path in files]))
+        guesses = (images @ model.encode_text(tokenize(prompts), normalize=True).T).argmax(1)
+    hits = [prompts[guess] == prompt for guess, prompt in zip(guesses, prompts, strict=True)]
+    assert sum(hits) / len(hits) == summary(deep)["after"]["zero_shot_top1"]
+
+
+def test_a_deep_run_that_is_killed_has_a_model_in_hand_and_goes_on_to_the_same_one(home, noisy, deep):
+    words = *noisy, "data.template=it's {}, mostly", "checkpoint.every_steps=5", "run.dir=run"
+    kill = partial(troubles.stop_deep_run, 8, signal.SIGKILL)
+    assert processes.command("fit", *words, prepare=kill).wait() == -signal.SIGKILL
+    first = clipft.evaluate(
+        "data.template=it's {}, mostly", f"data.val={home}/val", *ON_CPU, ckpt="run/model"
     )
-    (line,) = (line.removeprefix("Chosen: ") for line in said.splitlines() if line.startswith("Chosen: "))
-    command = shlex.split(line)
-    assert command[:2] == ["clipft", "train"] and command[-len(result["chosen"]) :] == result["chosen"]
-    assert cli(*command[1:], "run.dir=again") == 0
-    assert_same_run("run", "again")
+    assert first["zero_shot_top1"] > summary(deep)["before"]["zero_shot_top1"]
+    assert clipft.resume(ckpt="run")["chosen"] == summary(deep)["chosen"]
+    assert_same_run("run", deep)
+
+
+def test_a_run_whose_length_the_clock_changed_is_the_one_that_its_chosen_line_names(noisy, deep, monkeypatch):
+    monkeypatch.setattr(Pace, "total_steps", lambda self, step, total, seconds: 20 if step > 3 else total)
+    assert clipft.fit(*noisy, "run.dir=run")["steps"] == 20 != summary(deep)["steps"]
+    assert_chosen_line_trains_it_again("run")
+
+
+@pytest.mark.parametrize("rate", [0.3, 1e30])
+def test_a_deep_run_that_ruins_the_model_gives_way_to_the_heads(noisy, monkeypatch, rate):
+    troubles.fit_in_one_deep_run(monkeypatch.setattr, is_kept=False)
+    monkeypatch.setitem(recipes.RATES, "last", rate)
+    result = clipft.fit(*noisy, "checkpoint.every_steps=1" if rate < 1 else "log.keys=false", "run.dir=run")
+    assert record("run")["trials"][-1]["recipe"]["optim.lr"] == rate and "tune=head" in result["chosen"]
+    assert (result["verdict"], result["after"]["zero_shot_top1"]) == ("better", 1)
+    assert_chosen_line_trains_it_again("run")
+
+
+def test_with_time_for_it_deep_recipes_are_cross_validated(noisy):
+    assert clipft.fit(*noisy, "run.dir=run")["verdict"] == "better"
+    last = record("run")["trials"][-1]
+    assert (last["stage"], len(last["probability"]), last["recipe"]["tune.head_steps"]) == ("deep", 108, 12)
+
+
+def test_a_machine_that_slows_down_while_it_encodes_still_gives_a_model_in_time(words, monkeypatch):
+    class_folders("many", 150)
+    clock, encode = [time.time()], VisionTower.embed
+
+    def slow(tower, inputs, *arguments):
+        """A picture takes a second while it is timed, and then three."""
+        clock[0] += len(inputs) * (3 if Path("run/fit.json").exists() else 1)
+        return encode(tower, inputs, *arguments)
+
+    monkeypatch.setattr(VisionTower, "embed", slow)
+    for name in ("time", "monotonic"):
+        monkeypatch.setattr(time, name, lambda: clock.append(0) or clock[0] + len(clock) * 1e-4)
+    started = time.time()
+    result = clipft.fit(*words, "data.train=many", "fit.max_time=900", "cache.dir=cache", "run.dir=run")
+    assert result["verdict"] == "better" and 600 < time.time() - started < 945
+    assert any(word.startswith("data.max_pictures") for word in result["chosen"])
+
+
+def test_if_nothing_can_be_trained_in_the_time_it_says_so_at_once(words, capsys):
+    assert cli("fit", *words, "tune=full", "fit.max_time=0.01", "run.dir=run") == 2
+    assert "Use fit.max_time=1m or more" in capsys.readouterr().err and not trials("run")
+
+
+def test_a_new_class_is_learnt_on_top_of_an_earlier_run(home, words):
+    shutil.copytree(home / "train", "old", ignore=shutil.ignore_patterns("deep_red"))
+    clipft.fit(*words, "tune=head", "data.train=old", "data.val=[]", "data.val_fraction=0", "run.dir=earlier")
+    result = clipft.fit(*words[2:], "model.pretrained=earlier", "tune=head")
+    assert result["before"]["zero_shot_top1"] < 0.7 and result["after"]["zero_shot_top1"] == 1
+
+
+def test_an_earlier_run_is_not_judged_on_the_pictures_that_it_trained_on(home, words, fitted):
+    clipft.fit(
+        *words[2:],
+        f"model.pretrained={fitted}",
+        f"data.train=[{home}/train,{home}/more]",
+        "data.label_key=folder",
+        "tune=head",
+        "run.dir=run",
+    )
+    first = record("run")["trials"][0]
+    assert (len(first["probability"]), first["pictures"]) == (108, 75 + 81)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"blue": ["0"], "green": ["1"], "deep_red": ["2"]},
+        {"blue": ["NG"], "green": ["type_b"], "deep_red": ["type_b"]},
+        {"blue": ["cold"], "green": ["cold", "leafy"], "deep_red": ["warm"]},
+    ],
+)
+def test_names_that_mean_nothing_two_classes_and_several_labels(home, words, labels):
+    for part in ("train", "val"):
+        rows = [
+            f"{path},{label}\n"
+            for path in sorted(home.glob(f"{part}/*/*"))
+            for label in labels[path.parent.name]
+        ]
+        Path(f"{part}.csv").write_text("image,label\n" + "".join(rows))
+    result = clipft.fit(
+        *words, "data=table", "data.train=train.csv", "data.val=val.csv", "tune=head", "train.steps=50"
+    )
+    assert result["after"]["balanced_top1"] == 1 > result["before"]["balanced_top1"]
+
+
+@pytest.mark.parametrize(("corners", "augment"), [("ab", "zoom"), ("ac", "mirror")])
+def test_a_flip_that_changes_the_class_is_not_used(words, corners, augment):
+    """The classes differ only in where the bright half is."""
+    noise = np.random.default_rng(0)
+    halves = {"ab": (np.s_[:, :16], np.s_[:, 16:]), "ac": (np.s_[:16], np.s_[16:])}[corners]
+    for name, half in zip(corners, halves, strict=True):
+        Path("halves", name).mkdir(parents=True)
+        for number in range(50):
+            pixels = noise.integers(0, 120, (4, 4, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+            pixels[half] += 120
+            Image.fromarray(pixels).save(f"halves/{name}/{number}.png")
+    clipft.fit(
+        *words, "data.train=halves", "data.val=[]", "data.val_fraction=0", "train.steps=40", "run.dir=run"
+    )
+    assert record("run")["augment"] == augment
 
 
 def test_the_validation_data_has_no_say(home, words, fitted):
@@ -140,14 +318,14 @@ def test_short_launches_each_get_further_until_the_run_ends(words, fitted):
 
 
 def test_two_ranks_search_together(words):
-    ranks = processes.ranks("fit", *words, *ONE_RECIPE, "run.dir=run", prepare=[troubles.shorten_fit] * 2)
+    ranks = processes.ranks("fit", *words, "tune=head", "run.dir=run", prepare=[troubles.shorten_fit] * 2)
     assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output
     assert summary("run")["verdict"] == "better"
 
 
 def test_remote_shards_of_unknown_size_are_sampled(home, words):
     assert cli("pack", f"src={home}/train", "out=shards", "shard_size=25", "data.workers=0") == 0
-    result = clipft.fit(*words, *ONE_RECIPE, "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
+    result = clipft.fit(*words, "tune=head", "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
     assert result["verdict"] == "better"
 
 
@@ -175,13 +353,13 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
 
 
 def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(words, monkeypatch, capsys):
-    words, seen, run = (*words, *ONE_RECIPE, "data.val=[]", "log.keys=true"), set(), TrialRunner.run
+    words, seen, run = (*words, "tune=head", "data.val=[]", "log.keys=true"), set(), TrialRunner.run
 
-    def watched(runner, *arguments):
-        seen.update(
-            each.sample(slot).key for each in (runner.data.train, runner.data.val) for slot in each.in_order()
-        )
-        return run(runner, *arguments)
+    def watched(runner, config, trial, folds, *arguments):
+        folds = list(folds)
+        sets = [each for fold in folds for each in (fold.train, fold.val)]
+        seen.update(each.sample(slot).key for each in sets for slot in each.in_order())
+        return run(runner, config, trial, folds, *arguments)
 
     monkeypatch.setattr(TrialRunner, "run", watched)
     result = clipft.fit(*words, "run.dir=run")
@@ -198,18 +376,18 @@ def test_a_trial_that_is_killed_twice_is_passed_over(words):
         kill = partial(troubles.stop_fit_in_trial, number, signal.SIGKILL)
         assert processes.command(*command, prepare=kill).wait() == -signal.SIGKILL
     assert clipft.resume(ckpt="run")["verdict"] == "better"
-    assert json.loads(Path("run/fit.json").read_text())["trials"][2]["failure"] == "killed twice"
+    assert record("run")["trials"][2]["failure"] == "killed twice"
 
 
-def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_split():
+def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_validation_pictures():
     fixture = Path(__file__).parents[1] / "fixtures/1d8ab78-fit"
     class_folders("train", 25, suffix="ppm")
     shutil.copytree(fixture / "run", "run")
-    begun, unbroken = trials("run"), json.loads((fixture / "unbroken.json").read_text())
+    begun = trials("run")
     result = clipft.resume("data.train=train", "train.max_time=null", ckpt="run")
-    assert trials("run")[:1] == begun and result["chosen"] == unbroken["chosen"]
-    assert [each[-1]["score"] for _, each in trials("run")] == pytest.approx(unbroken["scores"], abs=1e-3)
-    assert [loss for _, loss in losses("run")] == pytest.approx(unbroken["losses"], rel=1e-3)
+    assert trials("run")[:1] == begun and "train.steps=6" in Path("run/report.html").read_text()
+    assert record("run")["data_fingerprint"] == record(fixture / "run")["data_fingerprint"]
+    assert (result["status"], result["after"]["zero_shot_top1"]) == ("finished", 1)
 
 
 def test_one_class_is_refused_before_any_trial(home, words, capsys):
@@ -221,19 +399,22 @@ def test_one_class_is_refused_before_any_trial(home, words, capsys):
     assert "nothing to tell apart" in capsys.readouterr().err.splitlines()[-1] and not Path("run").exists()
 
 
-@pytest.mark.parametrize("sizes", [(4, 4, 4), (100, 5, 0)])
-def test_a_set_that_is_too_small_for_one_hold_out_is_judged_by_cross_validation(words, sizes, capsys):
+@pytest.mark.parametrize("sizes", [(4, 4, 4), (200, 5, 0)])
+def test_every_picture_of_a_small_or_unequal_set_judges_the_heads(words, sizes, capsys):
     class_folders("few", max(sizes))
     for folder, size in zip(sorted(Path("few").iterdir()), sizes, strict=True):
         for path in sorted(folder.iterdir())[size:]:
             path.unlink()
-    result = clipft.fit(*words, "data.train=few", *ONE_RECIPE, "train.steps=24")
-    assert "which is a clear gain" in capsys.readouterr().out and "train.blend=0.0" not in result["chosen"]
-    assert result["after"]["zero_shot_top1"] > result["before"]["zero_shot_top1"]
+    result = clipft.fit(*words, "data.train=few", "tune=head", "train.steps=24")
+    assert (
+        f"on {sum(sizes)} held out" in capsys.readouterr().out and "train.blend=0.0" not in result["chosen"]
+    )
+    assert result["after"]["balanced_top1"] > result["before"]["balanced_top1"]
 
 
-def test_without_keep_general_drift_costs_nothing(words, fitted):
-    result = clipft.fit(*words, "tune=head", "fit.keep_general=false", "run.dir=run")
-    kept, free = ([each for _, candidates in trials(run) for each in candidates] for run in (fitted, "run"))
+def test_without_keep_general_drift_costs_nothing(words):
+    clipft.fit(*words, "tune=head", "optim.lr=0.1", "run.dir=kept")
+    result = clipft.fit(*words, "tune=head", "optim.lr=0.1", "fit.keep_general=false", "run.dir=run")
+    kept, free = ([each for _, candidates in trials(run) for each in candidates] for run in ("kept", "run"))
     assert any(each["merit"] < each["score"] for each in kept) and result["verdict"] == "better"
     assert all(each["merit"] == each["score"] for each in free)

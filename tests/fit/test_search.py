@@ -1,6 +1,7 @@
 """The search's decisions, on made-up trials and a made-up clock."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,119 +11,172 @@ import torch.nn.functional as F
 import clipft
 from clipft.fitting.costs import Costs, Size
 from clipft.fitting.criterion import judge, merit
-from clipft.fitting.record import Candidate, FitRecord, Timing, Trial
-from clipft.fitting.search import DIVERGED, TOO_SLOW, Search
-from clipft.fitting.splits import pictures_in_time
+from clipft.fitting.recipes import Recipes, Traits
+from clipft.fitting.record import Candidate, FitRecord, Timing
+from clipft.fitting.search import Search
+from clipft.fitting.steering import Pace
+from clipft.fitting.trials import DIVERGED
 from clipft.inference.embedded_set import EmbeddedSet
+from clipft.optim.schedule import Schedule
 
-PICTURE = 0.2
-STEP_SECONDS = {"head": 0.06, "last": 4, "lora": 20, "full": 20}
-TIMINGS = {
-    mode: Timing(2, 2, (PICTURE, again), (0.1, 0.0), 1, STEP_SECONDS[mode] / 32, int(again < PICTURE), True)
-    for mode, again in {"head": 0.002, "last": 0.04, "lora": PICTURE, "full": PICTURE}.items()
-}
+CPU, GPU = 0.2, 0.002  # seconds to encode a picture
 
 
 class World:
     """`quality` gives a recipe's score, or None where it diverges. The base model scores 0.3."""
 
-    def __init__(self, quality, seconds, slowness=1, all_samples=500, drift=0):
-        self.drift = drift
-        self.quality, self.left, self.slowness = quality, seconds, slowness
-        self.record = FitRecord(
-            [], [], timings=TIMINGS, pictures=500, held_out=100, base=Candidate(0, 0.3, 0.3, 0, 0.3, False)
-        )
+    def __init__(self, quality, seconds, picture=CPU, pictures=500, all_samples=None, drift=0, too_big=()):
+        self.quality, self.left, self.drift, self.pictures = quality, seconds, drift, pictures
+        self.deep = Timing(2, 2, (picture, picture), (0, 0), 1, 3 * picture, 0, True)
+        head = replace(self.deep, picture=(picture, 0.001), step=0.002, cached_bytes=int(picture == CPU))
+        self.record = FitRecord([], [], timings={"head": head}, pictures=pictures, folds=4)
         config = clipft.load_config("model=siglip-b-16", f"fit.max_time={seconds}")
-        costs = Costs(config, self.record, 0.02, Size(300, 6), on_gpu=False, samples=400)
-        self.search = Search(
-            costs, lambda mode: True, self.run_trial, None, lambda: self.left, True, all_samples
+        self.costs = Costs(config, self.record, 0.02, Size(300, 6))
+
+        def is_usable(mode):
+            return mode not in too_big and self.record.timings.setdefault(mode, self.deep)
+
+        recipes = Recipes(config, [], Traits(12, True, True), has_classes=True)
+        search = Search(
+            self.costs, recipes, is_usable, lambda: self.left, pictures, all_samples or pictures, True
         )
-        self.search.run()
-        self.chosen = self.search.final_recipe()
+        while trial := search.next_trial():
+            self.run(trial)
+        search.choose()
+        self.chosen = self.record.chosen
 
-    def run_trial(self, recipe, seconds):
-        trial = Trial(recipe, overhead=3, step_seconds=self.slowness * STEP_SECONDS[recipe["tune.mode"]])
-        needed, score = 3 + recipe["train.steps"] * trial.step_seconds, self.quality(recipe)
-        self.left -= needed if needed <= seconds else 3 + 8 * trial.step_seconds
-        if needed > seconds or score is None:
-            trial.failure = TOO_SLOW if needed > seconds else DIVERGED
-        else:
-            for blend, share in ((0.5, 0.9), (0.8, 0.97), (1.0, 1.0)):
-                own, moved = 0.3 + share * (score - 0.3), blend**2 * self.drift
-                trial.candidates.append(Candidate(blend, own, own, moved, merit(own, 0.3, moved), own > 0.35))
-            trial.probability = (
-                score + np.random.default_rng(len(self.record.trials)).normal(0, 0.01, 100)
-            ).tolist()
+    def seconds(self, recipe):
+        each = self.record.timings[recipe["tune.mode"]].step * (1 - recipe.get("model.patch_dropout", 0))
+        return recipe["train.steps"] * recipe["train.batch_size"] * each
+
+    def run(self, trial):
+        recipe, score = trial.recipe, self.quality(trial.recipe)
+        trial.overhead, trial.step_seconds = 3, self.seconds(recipe) / recipe["train.steps"]
+        trial.seconds = trial.folds * (3 + self.seconds(recipe))
+        self.left -= trial.seconds
         self.record.trials.append(trial)
-        return trial
+        if score is None:
+            trial.failure = DIVERGED
+            return
+        for blend, share in ((0.5, 0.9), (0.8, 0.97), (1.0, 1.0)):
+            own, moved = 0.3 + share * (score - 0.3), blend**2 * self.drift
+            trial.candidates.append(Candidate(blend, own, own, moved, merit(own, 0.3, moved), own > 0.35))
+        noise = np.random.default_rng(len(self.record.trials)).normal(
+            0, 0.01, trial.folds * self.pictures // 4
+        )
+        trial.probability = (trial.best.score + noise).tolist()
 
-    def tried(self, key):
-        return [trial.recipe.get(key) for trial in self.record.trials]
+    def stages(self):
+        return [trial.stage for trial in self.record.trials]
 
 
-def peaked(rate, depth_gain=0.0):
+def peaked(head_rate=3e-4, deep_rate=2e-5, depth_gain=0.05):
     def quality(recipe):
-        off = abs(math.log10(recipe["optim.lr"] / rate))
-        is_deep, is_softmax = recipe["tune.mode"] != "head", "loss.kind" in recipe
-        return 0.8 - 0.2 * off - 10 / recipe["train.steps"] + 0.03 * is_softmax + depth_gain * is_deep
+        is_deep = recipe["tune.mode"] != "head"
+        off = abs(math.log10(recipe["optim.lr"] / (deep_rate if is_deep else head_rate)))
+        return 0.8 - 0.2 * off - 1 / recipe["train.steps"] + depth_gain * is_deep
 
     return quality
 
 
-@pytest.mark.parametrize("rate", [1e-5, 3e-4, 1e-2])
-def test_it_finds_the_rate_and_the_loss_and_only_the_best_train_for_long(rate):
-    world = World(peaked(rate), 900)
-    assert (world.chosen["optim.lr"], world.chosen["loss.kind"]) == (rate, "softmax")
-    assert max(map(world.tried("train.steps").count, set(world.tried("train.steps")) - {50})) <= 2
-    assert set(world.tried("tune.mode")) == {"head"}
+@pytest.mark.parametrize("seconds", [900, 1800, 3600])
+def test_on_a_cpu_most_of_the_time_goes_to_one_deep_run_from_the_fitted_heads(seconds):
+    world = World(peaked(), seconds)
+    chosen, heads = world.chosen, world.record.fallback
+    assert "deep" not in world.stages() and world.stages()[-3:] == ["curve", "curve", "reserve"]
+    assert 0.5 * seconds < world.seconds(chosen) < world.left - 2 * 300 * CPU
+    assert (chosen["tune.image_blocks"], chosen["tune.text_blocks"], chosen["data.reserve"]) == (12, 0, 0.1)
+    assert (chosen["tune.head_steps"], chosen["optim.head_lr"]) == (heads["train.steps"], heads["optim.lr"])
 
 
-@pytest.mark.parametrize("slowness", [1, 5, 25])
-@pytest.mark.parametrize("seconds", [200, 900, 20_000])
-def test_the_final_run_fits_in_the_time_that_is_left_even_if_the_guesses_were_wrong(seconds, slowness):
-    world = World(peaked(3e-4), seconds, slowness)
-    step = slowness * STEP_SECONDS[world.chosen["tune.mode"]]
-    assert world.chosen["train.steps"] * step + 300 * PICTURE <= world.left
+def test_more_time_gives_a_longer_deep_run():
+    seconds = [(world := World(peaked(), limit)).seconds(world.chosen) for limit in (600, 1200, 2400, 4800)]
+    assert seconds == sorted(set(seconds))
 
 
-@pytest.mark.parametrize(("gain", "mode", "modes"), [(0.1, "last", 3), (-0.1, "head", 2)])
-def test_with_time_it_goes_deeper_while_that_pays(gain, mode, modes):
-    def quality(recipe):
-        return peaked(1e-4, gain)(recipe) - 0.05 * (recipe["tune.mode"] == "lora")
+def test_with_little_time_it_keeps_the_heads_and_names_the_time_that_would_go_deeper():
+    world = World(peaked(), 200)
+    assert (world.chosen["tune.mode"], world.record.fallback) == ("head", None)
+    minutes = int(world.record.outlook.partition("fit.max_time=")[2].partition("m")[0])
+    assert World(peaked(), 60 * minutes).chosen["tune.mode"] == "last"
 
-    world = World(quality, 1e6)
-    assert (world.chosen["tune.mode"], len(set(world.tried("tune.mode")))) == (mode, modes)
+
+@pytest.mark.parametrize("rate", [6e-6, 2e-5, 2e-4])
+def test_a_fast_device_tries_deep_recipes_and_trains_the_best_on_everything(rate):
+    world = World(peaked(deep_rate=rate), 1800, GPU)
+    assert (world.chosen["tune.mode"], world.chosen["optim.lr"]) == ("last", rate)
+    assert not {"data.reserve", "model.patch_dropout"} & set(world.chosen) and not world.record.fallback
+
+
+def test_a_deep_recipe_that_loses_to_the_heads_is_not_chosen():
+    assert World(peaked(depth_gain=-0.05), 1800, GPU).chosen["tune.mode"] == "head"
+
+
+def test_where_all_the_blocks_do_not_fit_in_memory_it_takes_lora():
+    assert World(peaked(), 1800, too_big=["last"]).chosen["tune.mode"] == "lora"
+
+
+def test_it_ends_early_when_the_heads_leave_nothing_to_gain():
+    world = World(lambda recipe: 1.0, 1800)
+    assert world.stages() == ["head", "curve", "curve"] and "more time would not help" in world.record.outlook
+
+
+@pytest.mark.parametrize("rate", [3e-5, 3e-3])
+def test_with_time_it_finds_the_heads_rate(rate):
+    assert World(peaked(rate), 36_000).chosen["optim.head_lr"] == rate
 
 
 @pytest.mark.parametrize(("drift", "blend"), [(0.05, 1), (0.1, 0.8), (0.2, 0.5), (2, 1)])
 def test_it_gives_up_a_little_of_the_gain_where_that_prevents_forgetting(drift, blend):
-    assert World(peaked(3e-4), 900, drift=drift).chosen["train.blend"] == blend
+    assert World(peaked(), 200, drift=drift).chosen["train.blend"] == blend
 
 
 def test_it_walks_down_from_rates_that_diverge():
-    world = World(lambda recipe: peaked(3e-5)(recipe) if recipe["optim.lr"] < 1e-4 else None, 900)
-    assert world.chosen["optim.lr"] == 3e-5
+    world = World(lambda recipe: peaked(3e-5)(recipe) if recipe["optim.lr"] < 1e-4 else None, 36_000)
+    assert world.chosen["optim.head_lr"] == 3e-5
 
 
-def test_where_nothing_helps_it_chooses_the_base():
-    assert World(lambda recipe: 0.31, 900).chosen["train.blend"] == 0
+@pytest.mark.parametrize("picture", [CPU, GPU])
+def test_where_nothing_helps_the_base_is_chosen_or_is_the_fallback(picture):
+    record = World(lambda recipe: 0.31, 900, picture).record
+    assert (record.fallback or record.chosen)["train.blend"] == 0 and record.winner is None
 
 
-def test_data_that_there_is_no_time_to_encode_is_limited_by_a_stated_key():
-    world = World(peaked(3e-4), 900, all_samples=1_000_000)
-    assert 500 <= world.chosen["data.max_pictures"] <= 1600
-    assert (world.chosen["data.max_pictures"] - 500) * PICTURE < world.left
+def test_data_that_there_was_no_time_to_encode_is_limited_by_a_stated_key():
+    world = World(peaked(), 900, all_samples=1_000_000)
+    assert world.chosen["data.max_pictures"] == world.record.fallback["data.max_pictures"] == 500
 
 
-def test_with_no_cache_judging_a_trial_leaves_the_time_for_training():
-    record, first = FitRecord([], [], timings=TIMINGS), {"tune.mode": "lora"}
-    costs = Costs(clipft.load_config("model=siglip-b-16"), record, 0.02, Size(300, 6), on_gpu=False)
-    record.pictures, record.held_out = pictures_in_time(costs, first, 1800)
-    assert costs.trial(first, 0) < 0.05 * 1800
+def test_without_a_cache_the_final_run_takes_more_of_the_data_than_the_trials():
+    world = World(peaked(), 1800, GPU, all_samples=1_000_000)
+    assert "data.max_pictures" not in world.chosen and 0.5 * 1800 < world.seconds(world.chosen) < world.left
 
 
-def test_a_second_scoring_that_the_cache_answers_costs_no_trial():
-    assert World(peaked(3e-4), 240).chosen["train.blend"] > 0
+def paced(seconds_of, planned, most=10_000):
+    """The rate of each step, the final length, and the time that is left of 1,000 s."""
+    pace, schedule, rates, total, left = Pace(most, 1000, 100), Schedule(1.0, 5, "wsd"), [], planned, 1000
+    while len(rates) < total:
+        rates.append(schedule(len(rates) + 1, total))
+        left -= seconds_of(len(rates))
+        total = pace.total_steps(len(rates), total, left)
+    return rates, total, left - 100 * seconds_of(total) / seconds_of(1)
+
+
+@pytest.mark.parametrize("planned", [30, 100, 300])
+@pytest.mark.parametrize("slower_from", [20, math.inf])
+def test_a_run_uses_its_time_whatever_was_planned_and_is_the_run_that_its_length_names(planned, slower_from):
+    rates, total, left = paced(lambda step: 9 if step < slower_from else 18, planned)
+    assert -55 < left < 40
+    assert rates == [Schedule(1.0, 5, "wsd")(step, total) for step in range(1, total + 1)]
+
+
+def test_a_run_is_cut_short_if_the_machine_slows_during_the_decay():
+    _, total, left = paced(lambda step: 9 if step < 65 else 27, 100)
+    assert total < 75 and left > -100
+
+
+def test_a_run_is_no_longer_than_its_data_wants():
+    assert paced(lambda step: 1, 50, most=120)[1] == 120
 
 
 def judged(images, prompts, labels):
