@@ -1,15 +1,15 @@
-"""Score `clipft fit` on the real SigLIP B/16, beside a linear probe and sentence-transformers.
+"""Score `clipft fit` on the real SigLIP B/16, beside a linear probe and two other fine-tunes.
 
     python scripts/bench_fit.py --general coco/captions.csv FOLDER [FOLDER ...]
 
 Each folder holds `train/` and `val/` with class folders, or `train.csv` and `val.csv`. The score is top-1 for
 classes, and otherwise the mean of the two R@1. `shuffled` is `fit` with the captions dealt out at random.
-`fit` starts with an empty cache. `shuffled` reuses its features, and gets a third of the time.
+`fit` starts with an empty cache. `shuffled` reuses its features, and gets a third of the time. `peer` is
+sentence-transformers, and `plain` is `plain_finetune.py`. Each row is printed as it ends.
 """
 
 import argparse
 import csv
-import functools
 import json
 import os
 import random
@@ -27,6 +27,7 @@ from harness import clipft, clipft_json, measure, row
 
 MODEL = "google/siglip-base-patch16-224"
 PROBE_STEPS = 5
+SCRIPTS = Path(__file__).parent
 
 
 def main() -> None:
@@ -35,6 +36,8 @@ def main() -> None:
     )
     parser.add_argument("--methods", default=",".join(METHODS))
     parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--seeds", default="0,1", help="for `fit`")
+    parser.add_argument("--shots", type=int, help="train on only this many pictures of each class")
     parser.add_argument("--general", type=Path, required=True, help="pairs that show what a model forgets")
     parser.add_argument("--template", default=DataConfig.template, help="the prompt for class folders")
     parser.add_argument("--keep", type=Path, help="a folder to move the runs of `fit` to")
@@ -46,8 +49,9 @@ def main() -> None:
         bench = Bench(options, scratch)
         row("data", "method", "seconds", "base", "score", "general set", "remarks")
         for folder in options.folders:
+            folder = with_shots(folder, options.shots, scratch) if options.shots else folder.absolute()
             for method in options.methods.split(","):
-                if cells := METHODS[method](bench, folder.absolute()):
+                for cells in METHODS[method](bench, folder):
                     row(folder.name, method, *(f"{c:.3f}" if isinstance(c, float) else c for c in cells))
         print(f"\nThe base model scores {bench.general('model=siglip-b-16'):.3f} on the general set.")
 
@@ -57,13 +61,22 @@ class Bench:
         self.options, self.scratch = options, scratch
         self.template = f"data.template={options.template}"
 
-    def fit(self, folder: Path, shuffled: bool = False) -> list[object]:
+    def fit(self, folder: Path) -> Iterator[list[object]]:
+        return (self._fit(folder, seed) for seed in self.options.seeds.split(","))
+
+    def shuffled(self, folder: Path) -> Iterator[list[object]]:
+        yield self._fit(folder, "0", shuffled=True)
+
+    def _fit(self, folder: Path, seed: str, shuffled: bool = False) -> list[object]:
         train = self._table(folder, shuffled=True) if shuffled else part(folder, "train")
-        run, minutes = self.scratch / f"{folder.name}{'-shuffled' * shuffled}", self.options.minutes
+        run, minutes = (
+            self.scratch / f"{folder.name}-{'shuffled' if shuffled else seed}",
+            self.options.minutes,
+        )
         if not shuffled:
             shutil.rmtree(os.environ["CLIPFT_CACHE"], ignore_errors=True)
         limit = f"fit.max_time={minutes / 3 if shuffled else minutes}m"
-        words = *overrides(train, folder), self.template, limit, f"run.dir={run}"
+        words = *overrides(train, folder), self.template, limit, f"seed={seed}", f"run.dir={run}"
         took = measure(clipft("fit", *words), every=1)
         result = json.loads((run / "summary.json").read_text())
         general = "" if shuffled else self.general(f"ckpt={run}", "base=false")
@@ -73,24 +86,35 @@ class Bench:
         remarks = f"{result['verdict']}, {harness.gib(took.host_peak)} GiB: {' '.join(result['chosen'])}"
         return [round(took.seconds), score(result["before"]), score(result["after"]), general, remarks]
 
-    def probe(self, folder: Path) -> list[object]:
+    def probe(self, folder: Path) -> Iterator[list[object]]:
         """Logistic regression on frozen embeddings, with its penalty chosen by cross-validation."""
         from sklearn.linear_model import LogisticRegression
         from sklearn.model_selection import GridSearchCV
 
         if not part(folder, "train").is_dir():
-            return []
+            return
         sets = list(labelled_embeddings(folder))
         search = GridSearchCV(LogisticRegression(max_iter=2000), {"C": np.logspace(0, 4, 5)}, cv=4)
-        return ["", "", float(search.fit(*sets[0]).score(*sets[1])), "", f"C={search.best_params_['C']:g}"]
+        yield ["", "", float(search.fit(*sets[0]).score(*sets[1])), "", f"C={search.best_params_['C']:g}"]
 
-    def peer(self, folder: Path) -> list[object]:
-        """As many steps as fit in the time, going by a few that are timed first."""
-        if not (python := harness.peer_python(self.options.peer_python)):
-            return []
-        step, overhead = self._peer_speed
-        steps, out = int((60 * self.options.minutes - overhead) / step), self.scratch / "peer"
-        took = measure(peer_command(python, self._table(folder), steps, out), every=1)
+    def peer(self, folder: Path) -> Iterator[list[object]]:
+        if python := harness.peer_python(self.options.peer_python):
+            yield self._in_time(folder, [python, SCRIPTS / "peer_finetune.py", MODEL, self._table(folder)])
+
+    def plain(self, folder: Path) -> Iterator[list[object]]:
+        if part(folder, "train").is_dir():
+            yield self._in_time(
+                folder, [sys.executable, SCRIPTS / "plain_finetune.py", MODEL, folder / "train"]
+            )
+
+    def _in_time(self, folder: Path, command: list[object]) -> list[object]:
+        """As many steps as fit in the time, going by a few that are timed first. Its scoring is not counted."""
+        out = self.scratch / "other"
+        took = measure([*command, PROBE_STEPS, out], every=1)
+        shutil.rmtree(out)
+        step = float(took.output.split()[-1])
+        steps = int((60 * self.options.minutes - (took.seconds - PROBE_STEPS * step)) / step)
+        took = measure([*command, steps, out], every=1)
         model = "model=transformers", f"model.name={out}"
         scores = clipft_json("eval", *model, self.template, f"data.val={part(folder, 'val')}")
         cells = [round(took.seconds), "", score(scores), self.general(*model), f"{steps} steps of 16"]
@@ -99,14 +123,6 @@ class Bench:
 
     def general(self, *model: str) -> float:
         return score(clipft_json("eval", *model, f"data.val={self.options.general.absolute()}"))
-
-    @functools.cached_property
-    def _peer_speed(self) -> tuple[float, float]:
-        python, out = harness.peer_python(self.options.peer_python), self.scratch / "timing"
-        took = measure(peer_command(python, self._table(self.options.folders[0]), PROBE_STEPS, out), every=1)
-        shutil.rmtree(out)
-        step = float(took.output.split()[-1])
-        return step, took.seconds - PROBE_STEPS * step
 
     def _table(self, folder: Path, shuffled: bool = False) -> Path:
         samples = list(harness.usable_samples(part(folder, "train"), template=self.options.template))
@@ -137,8 +153,15 @@ def labelled_embeddings(folder: Path) -> Iterator[tuple[np.ndarray, list[str]]]:
             yield found.embeddings, [sample.label for sample in found.samples]
 
 
-def peer_command(python: Path | None, table: Path, steps: int, out: Path) -> list[object]:
-    return [python or sys.executable, Path(__file__).with_name("peer_finetune.py"), MODEL, table, steps, out]
+def with_shots(folder: Path, shots: int, scratch: Path) -> Path:
+    """A copy with a seeded choice of each class's training pictures."""
+    copy = scratch / f"{folder.name}-{shots}-shots"
+    shutil.copytree(folder / "val", copy / "val")
+    for label in sorted((folder / "train").iterdir()):
+        (copy / "train" / label.name).mkdir(parents=True)
+        for path in random.Random(0).sample(sorted(label.iterdir()), shots):
+            shutil.copy(path, copy / "train" / label.name)
+    return copy
 
 
 def part(folder: Path, name: str) -> Path:
@@ -152,8 +175,9 @@ def score(scores: Mapping[str, Any]) -> float:
 METHODS = {
     "fit": Bench.fit,
     "probe": Bench.probe,
-    "shuffled": functools.partial(Bench.fit, shuffled=True),
+    "shuffled": Bench.shuffled,
     "peer": Bench.peer,
+    "plain": Bench.plain,
 }
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from clipft.fitting.record import Trial
 from clipft.inference.embedded_set import EmbeddedSet
@@ -19,8 +20,8 @@ _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained mod
 # Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
 _STANDARD_ERRORS, _LEAST_GAIN = 2.5, 0.005
 _BENEFIT_OF_DOUBT = 0.5  # standard errors
-# Beyond this drift, SigLIP began to forget. The cost is limited, so that a large gain can still pay for it.
-_SAFE_DRIFT, _FULL_COST_AT, _FULL_COST = 0.07, 0.1, 0.2
+# SigLIP, tuned on EuroSAT, lost nothing on COCO up to the first drift, and over two points at the second.
+_SAFE_DRIFT, _HARMFUL_DRIFT = 0.1, 0.15
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,13 @@ def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
 
 
 def drift(embedded: EmbeddedSet, base: EmbeddedSet) -> float:
-    """One less the mean cosine with the base model's embeddings, added up over pictures and captions."""
+    """One less the mean cosine with the base model's embeddings, added up over pictures and captions.
+
+    Each side is centred first, since a shift that all the embeddings share changes few ranks.
+    """
     sides = (embedded.images, base.images), (embedded.texts, base.texts)
-    return sum(1 - (now * before).sum(1).mean().item() for now, before in sides)
+    cosines = (F.cosine_similarity(now - now.mean(0), before - before.mean(0)) for now, before in sides)
+    return sum(max(0.0, 1 - each.mean().item()) for each in cosines)
 
 
 def is_no_worse(deep: Trial, head: Trial) -> bool:
@@ -94,12 +99,13 @@ def is_no_worse(deep: Trial, head: Trial) -> bool:
 
 def merit(score: float, base_score: float, moved: float) -> float:
     """The last of the gain takes most of the drift, so a drift that is not safe costs a share of the gain."""
-    cost = float(np.interp(moved, (_SAFE_DRIFT, _FULL_COST_AT), (0, _FULL_COST)))
+    excess = max(0.0, moved - _SAFE_DRIFT) / (_HARMFUL_DRIFT - _SAFE_DRIFT)
+    cost = excess**2 / (4 + excess**2)  # a fifth where harm begins, and never all of it
     return score - cost * max(0.0, score - base_score)
 
 
 def may_have_forgotten(moved: float) -> bool:
-    return moved >= _FULL_COST_AT
+    return moved >= _HARMFUL_DRIFT
 
 
 def _by_query(task: Task) -> np.ndarray:

@@ -126,7 +126,7 @@ def test_with_time_it_finds_the_heads_rate(rate):
     assert World(peaked(rate), 36_000).chosen["optim.head_lr"] == rate
 
 
-@pytest.mark.parametrize(("drift", "blend"), [(0.05, 1), (0.1, 0.8), (0.2, 0.5), (2, 1)])
+@pytest.mark.parametrize(("drift", "blend"), [(0.1, 1), (0.15, 0.8), (0.3, 0.5), (2, 0.5)])
 def test_it_gives_up_a_little_of_the_gain_where_that_prevents_forgetting(drift, blend):
     assert World(peaked(), 200, drift=drift).chosen["train.blend"] == blend
 
