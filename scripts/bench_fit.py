@@ -108,7 +108,7 @@ class Bench:
             )
 
     def _in_time(self, folder: Path, command: list[object]) -> list[object]:
-        """As many steps as fit in the time, going by a few that are timed first. Its scoring is not counted."""
+        """As many steps as fit in the time, going by a few that are timed first. Scoring is not counted."""
         out = self.scratch / "other"
         took = measure([*command, PROBE_STEPS, out], every=1)
         shutil.rmtree(out)

@@ -67,8 +67,8 @@ def compare(general: list[Path], launch: Launch) -> dict[str, Any]:
     for path, lost in zip(general, losses, strict=True):
         passed = [each for drift, each in zip(drifts, lost, strict=True) if not may_have_forgotten(drift)]
         print(
-            f"{path}: rank correlation {spearmanr(drifts, lost).statistic:.2f}; the {len(passed)} models that "
-            f"would get no warning lose at most {max(passed):.3f}"
+            f"{path}: rank correlation {spearmanr(drifts, lost).statistic:.2f}. The {len(passed)} models "
+            f"with no warning lose at most {max(passed):.3f}"
         )
     return {}
 
