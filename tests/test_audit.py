@@ -128,9 +128,9 @@ def made_up(count, classes=10, width=16):
     return images, centres, given, dict(zip(swapped, labels[swapped], strict=True))
 
 
-def test_swapped_labels_are_found_in_blocks_although_the_names_mislead(monkeypatch):
-    images, centres, given, swapped = made_up(300)
-    arguments = images, centres[::-1], given[:, None], np.arange(300)
+def test_swapped_labels_are_found_whatever_the_size_of_a_block(monkeypatch):
+    images, _, given, swapped = made_up(300)
+    arguments = images, given[:, None], np.arange(300)
     whole = list(suspects.wrong_labels(*arguments))
     assert {row: better for row, _, _, better in whole} == swapped
     monkeypatch.setattr(suspects, "_BLOCK_CELLS", 200)
@@ -144,7 +144,7 @@ def test_a_large_set_needs_no_square_matrix(monkeypatch):
     images, centres, given, swapped = made_up(10_000)
     images[7], every = -unit(centres.sum(0)), np.arange(10_000)
     tracemalloc.start()
-    labels = {row for row, *_ in suspects.wrong_labels(images, centres, given[:, None], every)}
+    labels = {row for row, *_ in suspects.wrong_labels(images, given[:, None], every)}
     captions = {row for row, *_ in suspects.wrong_captions(images, centres, np.stack([every, given], 1))}
     strangers = suspects.outliers(images)
     peak = tracemalloc.get_traced_memory()[1]

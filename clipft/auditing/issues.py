@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
-from clipft.checkpoint.classifier import Classifier
 from clipft.config.schema import Config
 from clipft.data.copies import connected
 from clipft.data.order.dataset import Dataset
@@ -16,7 +15,6 @@ from clipft.data.readers.labels import class_of
 from clipft.data.sample import Sample
 from clipft.data.survey import clusters, survey
 from clipft.errors import DataError, DivergedError
-from clipft.inference.classifying import embedded, templates_of
 from clipft.inference.features import FeatureStore, readable
 from clipft.inference.results import as_text, thumbnail
 from clipft.reporting.console import escape
@@ -100,14 +98,10 @@ class Audit:
         labels = [list(map(self._spelt, self.samples[row].labels)) for row in labelled]
         classes = sorted({label for own in labels for label in own})
         if len(classes) > 1:
-            prompts = embedded(Classifier(classes, templates_of(self.config)), self.store).embeddings
-            assert prompts is not None
             numbers = {name: number for number, name in enumerate(classes)}
             numbered = [[numbers[label] for label in own] for own in labels]
             originals = _first_equal(self.originals[labelled])
-            for place, score, own, better in wrong_labels(
-                self.images[labelled], prompts, numbered, originals
-            ):
+            for place, score, own, better in wrong_labels(self.images[labelled], numbered, originals):
                 row = labelled[place]
                 yield row, Issue(self.samples[row], "label", score, classes[own], classes[better])
         captions = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 _BLOCK_CELLS = 2**22
-_RIDGE, _ZERO_SHOT_SCALE = 0.5, 100
+_RIDGE = 1.0
 _RIVALS, _SUGGESTIONS = 4096, 65536  # how many others each picture or caption is compared with, at most
 _NEIGHBOURS, _FEWEST_PICTURES = 3, 20  # with more neighbours, all of a small class would be outliers
 _WRONG_CAPTION = 0.03  # the share of the other pairings that fit better
@@ -13,51 +13,41 @@ _OUTLIER = 5.0  # robust standard deviations
 
 
 def wrong_labels(
-    images: np.ndarray, prompts: np.ndarray, labels: Sequence[Sequence[int]], originals: np.ndarray
+    images: np.ndarray, labels: Sequence[Sequence[int]], originals: np.ndarray
 ) -> Iterator[tuple[int, float, int, int]]:
     """A picture, its score, its class and a better one.
 
-    Each picture is classified by a ridge regression on all the others, which is exact in closed form.
+    Each picture is classified by a ridge regression on all the others, which is exact in closed form. The
+    classes' prompts are left out, because their mistakes crowded out the real ones.
     `originals` gives each row's first copy. Only those are fitted, or a copy would vouch for its twin.
     """
-    fitted, width = np.unique(originals), max(prompts.shape)
-    mean = images.mean(0)
-    spread = np.sqrt(max(1 - mean @ mean, 1e-12))
+    classes, mean = 1 + max(map(max, labels)), images.mean(0, dtype=float)
+    spread, width = np.sqrt(max(1 - mean @ mean, 1e-12)), len(mean) + 1
+    fitted = _blocks(np.unique(originals), width + classes)
 
     def block(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The features, and two targets: the labels, and the model's own zero-shot answers."""
-        answers = np.exp(_ZERO_SHOT_SCALE * (images[rows] @ prompts.T - 1).astype(float))
-        targets = np.stack([np.zeros_like(answers), answers / answers.sum(1, keepdims=True)])
+        targets = np.zeros((len(rows), classes))
         for place, row in enumerate(rows):
-            targets[0, place, labels[row]] = 1
+            targets[place, labels[row]] = 1
         return np.column_stack([(images[rows] - mean) / spread, np.ones(len(rows))]), targets
 
-    gram, moments = _RIDGE * np.eye(len(mean) + 1), np.zeros((2, len(mean) + 1, len(prompts)))
-    for features, targets in map(block, _blocks(fitted, width)):
+    gram, moments = _RIDGE * np.eye(width), np.zeros((width, classes))
+    for features, targets in map(block, fitted):
         gram += features.T @ features
         moments += features.T @ targets
     inverse = np.linalg.inv(gram)
     weights = inverse @ moments
 
-    def left_out(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The labels, and how far the fit on the other pictures misses each target."""
+    def left_out(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features, targets = block(rows)
         leverage = ((features @ inverse) * features).sum(1, keepdims=True)
-        missed, unexplained = (targets - features @ weights) / (1 - leverage)
-        return targets[0], missed, unexplained
+        return targets - (targets - features @ weights) / (1 - leverage), targets
 
-    # Zero-shot answers count as far as they explain the misses, so names that mean nothing do no harm.
-    # Ridge scores a rare class low, so each class is also measured against what its own pictures get.
-    sums = np.zeros((5, len(prompts)))
-    for truth, missed, extra in map(left_out, _blocks(fitted, width)):
-        sums += np.sum([missed * extra, extra**2, truth * (truth - missed), truth * extra, truth], axis=1)
-    trust = np.clip(sums[0].sum() / (sums[1].sum() + 1e-9), 0, 1)
-    own_scores, sizes = sums[2] + trust * sums[3], sums[4]
-    typical = ((own_scores + own_scores.sum() / sizes.sum()) / (sizes + 1)).clip(0.05)
-
-    for rows in _blocks(np.arange(len(images)), width):
-        truth, missed, extra = left_out(originals[rows])
-        for row, scores in zip(rows, (truth - missed + trust * extra) / np.sqrt(typical), strict=True):
+    # Ridge scores a rare class low, so each class is measured against what its own pictures get.
+    totals, sizes = np.sum([np.sum([scores * own, own], axis=1) for scores, own in map(left_out, fitted)], 0)
+    typical = ((totals + totals.sum() / sizes.sum()) / (sizes + 1)).clip(0.05)
+    for rows in _blocks(np.arange(len(images)), width + classes):
+        for row, scores in zip(rows, left_out(originals[rows])[0] / np.sqrt(typical), strict=True):
             given, scores[labels[row]] = scores[labels[row]], -np.inf
             for own, margin in zip(labels[row], scores.max() - given, strict=True):
                 if margin > 0:

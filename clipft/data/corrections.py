@@ -57,7 +57,7 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
         for place in matches:
             own[place.part, place.row].append((place.sample, correction))
 
-    classes = _classes(sources)
+    classes = {_folded(label): label for source in sources for label in source.classes}
     edits: dict[Part, dict[int, Sample | None]] = defaultdict(dict)
     for (part, row), pairs in own.items():
         edits[part][row] = _corrected(pairs[0][0], [pair[1] for pair in pairs], classes, is_whole)
@@ -136,11 +136,6 @@ def _matching(correction: _Correction, root: str, places: Sequence[_Place]) -> l
             f"{correction.where}: {name} could be {pictures[0][0]} or {pictures[1][0]}. Write its whole path."
         )
     return matches
-
-
-def _classes(sources: Sequence[Source]) -> dict[str, str]:
-    """The data's own label for each class, by its folded name."""
-    return {_folded(label): label for source in sources for label in source.classes}
 
 
 def _corrected(

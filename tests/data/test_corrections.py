@@ -38,6 +38,7 @@ def edits(root):
     return [
         f"{root}/train/cat/0.jpg,label,0.9,cat,big_dog,,relabel",
         f"{root}/train/cat/1.jpg,label,0.5,cat,big_dog,,",
+        f"{root}/val/cat/0.jpg,leak,1,cat,,{root}/train/cat/0.jpg,",
         f"{root}/train/=sum/0.jpg,label,0.4,'=sum,cat,,drop",
         f"{root}/val/big_dog/1.jpg,label,0.3,big_dog,'=sum,,relabel",
     ]
@@ -91,6 +92,11 @@ def test_a_namesake_is_never_corrected_in_a_pictures_place(photos, cache):
         open_datasets(config(other, *edits(photos)), cache, 0)
     only_training = config(other, "/gone/train/cat/1.jpg,,,,,,drop")
     assert open_validation(only_training, cache, 0, None, Catalog()).scored.size == 6
+
+
+def test_the_file_is_never_taken_for_the_labels(photos, load):
+    write(photos / "train/issues.csv", "\n".join([HEADER, *edits(photos)]))
+    assert load(photos / "train").size == 6
 
 
 def test_eval_applies_those_of_its_own_split(photos, cache):
