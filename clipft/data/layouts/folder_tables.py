@@ -13,7 +13,7 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import DAMAGED_ZIP
 from clipft.data.layout import TableLayout
 from clipft.data.layouts.table import TableFinder
-from clipft.data.layouts.table_file import is_table_name
+from clipft.data.layouts.table_file import detect_file, is_table_name
 from clipft.data.readers.cells import Row, normalized_name
 from clipft.data.readers.folder import is_inside
 from clipft.data.readers.labels import class_of
@@ -65,9 +65,10 @@ def caption_tables(
         is_own = path.startswith(os.path.join(root, ""))
         is_covering = is_own and is_metadata(path)
         try:
-            table = TableFinder(path, context, root)
-            if {"suggestion", "action"} <= set(map(normalized_name, table.located.file.columns)):
+            columns = detect_file(path, context.data, []).columns
+            if {"suggestion", "action"} <= set(map(normalized_name, columns)):
                 continue  # an audit's issues.csv, which only `data.corrections` applies
+            table = TableFinder(path, context, root)
             if has_classes and table.located.file.format == "list":  # its numbers would replace their names
                 continue
             is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
