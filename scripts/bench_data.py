@@ -1,28 +1,33 @@
 """Shows that the data stream's RAM does not grow with the data, or with time.
 
-    python scripts/bench_data.py [growth] [epochs] [million] [objects]
+    python scripts/bench_data.py [growth] [epochs] [million] [objects] [forms]
 
-Each figure but the last comes from a fresh process that runs the loader with two workers. The data is
-generated, and repeats through links, so that a million samples need little disk. The exit code is 1 where
+Each figure but that of `objects` comes from a fresh process that runs the loader with two workers. The data
+is generated, and repeats through links, so that a million samples need little disk. The exit code is 1 where
 a target is missed.
 """
 
 import argparse
 import contextlib
+import functools
 import io
 import itertools
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openpyxl
 import psutil
 from PIL import Image
 
@@ -46,7 +51,7 @@ clipft.train("model=tiny", "train.batch_size=20", "data.workers=1", f"run.dir={s
 
 
 def main() -> int:
-    checks = {"growth": growth, "epochs": epochs, "million": million, "objects": objects}
+    checks = {"growth": growth, "epochs": epochs, "million": million, "objects": objects, "forms": forms}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -111,6 +116,70 @@ def objects(folder: Path) -> bool:
     return verdict(f"growth {peaks[1] / peaks[0] - 1:+.1%}, target at most 5%", peaks[1] <= 1.05 * peaks[0])
 
 
+def forms(folder: Path) -> bool:
+    """Workbooks, archives and URLs, at a usual size and at ten times that."""
+    met = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Photographs) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        makers: dict[str, Any] = {
+            "xlsx": (workbook, 10_000),
+            "zip": (archive, 1000),
+            "tar.gz": (archive, 1000),
+        }
+        makers["urls"] = functools.partial(addresses, server.server_port), 1000
+        for form, (make, usual) in makers.items():
+            small, large = (
+                in_fresh_process(make(folder / form / "set", form, count)) for count in (usual, 10 * usual)
+            )
+            for result in (small, large):
+                print(
+                    f"{form}, {result['size']:,}: {result['start']:.1f} s, peak {result['peak'] / MB:.0f} MB"
+                )
+            slower, growth = large["start"] / small["start"], large["peak"] / small["peak"] - 1
+            summary = f"{slower:.1f} times the time, RAM {growth:+.1%}; targets 12 times and 5%"
+            met.append(verdict(summary, slower <= 12 and growth <= 0.05))
+        server.shutdown()
+    return all(met)
+
+
+def workbook(folder: Path, form: str, count: int) -> Path:
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+    for line in table(folder, count, (32, 32)).read_text().splitlines():
+        sheet.append(line.split(","))
+    book.save(path := folder / f"{count}.{form}")
+    return path
+
+
+def archive(folder: Path, form: str, count: int) -> Path:
+    for number in range(count):
+        (own := folder / f"classes{count}" / f"kind {number % 10}").mkdir(parents=True, exist_ok=True)
+        (own / f"{number}.jpg").write_bytes(photograph(number, (64, 64)))
+    kind = "zip" if form == "zip" else "gztar"
+    return Path(shutil.make_archive(str(folder / f"archive{count}"), kind, folder, f"classes{count}"))
+
+
+def addresses(port: int, folder: Path, form: str, count: int) -> Path:
+    rows = (f"http://127.0.0.1:{port}/{count}/{row}.jpg,{caption(row)}\n" for row in range(count))
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / f"{form}{count}.csv").write_text("url,caption\n" + "".join(rows))
+    return path
+
+
+class Photographs(BaseHTTPRequestHandler):
+    protocol_version, wbufsize = "HTTP/1.1", -1
+
+    def do_GET(self) -> None:
+        content = photograph(len(self.path), (64, 64))
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
 def verdict(text: str, met: bool) -> bool:
     print(f"  {text}: {'met' if met else 'MISSED'}", flush=True)
     return met
@@ -168,7 +237,7 @@ def measure(location: str, epochs: int) -> dict[str, Any]:
     spec = ImageSpec((224, 224), (0.5,) * 3, (0.5,) * 3)
     preprocessing = Preprocessing(spec, lambda texts: np.zeros((len(texts), 77), np.int64), len, 77)
     began, start, workers, epoch_ends = time.perf_counter(), None, 0, []
-    dataset = open_dataset((location,), DataConfig(), CacheConfig())
+    dataset = open_dataset((location,), DataConfig(private_urls=True), CacheConfig())
     me = psutil.Process()
     with Loader(preprocessing, WORKERS, PREFETCH) as loader:
         batches = loader.batches(dataset, batch_size=BATCH_SIZE, seed=0, start=Position(), augment=True)

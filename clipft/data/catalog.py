@@ -98,6 +98,8 @@ class Catalog:
         refuse_doubts(findings, context, where)
         parts = [self._as_begun(part, cache) for part in source.parts]
         parts = splits.select_rows(parts, context, where, findings)
+        if self.format < FORMAT:
+            parts = list(map(migration.without_named_groups, parts))
         if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
             parts = _with_class_list(parts, location, paths, data, findings)
         kind = "a copy of your Python objects" if findings.counts["objects"] else DESCRIPTIONS[form]

@@ -27,6 +27,7 @@ from clipft.util.host import cache_root
 
 FORMAT = 1
 PICTURES = "pictures.npz"
+_RULES = 2  # raise it when the same pictures get other sides, so that a cached split is not used
 TRAINED, SCORED, SHARED, UNUSED = range(4)  # a shared picture is a validation picture that cannot be scored
 _MOST_REMOTE_SAMPLES, _MOST_UNCOUNTED_SHARDS = 200_000, 32
 _RECORDS_CACHED = 20
@@ -176,7 +177,7 @@ def _record(
         return history.pictures
     _refuse_long_download(parts, data)
     earlier = _field(history.pictures, "name")
-    name = digest_of(identity, earlier, history.keeps_split, history.is_by_digest, data.find_copies)
+    name = digest_of(identity, earlier, history.keeps_split, history.is_by_digest, data.find_copies, _RULES)
     folder = cache_root(cache.dir) / "signatures"
     with caching(folder):
         folder.mkdir(parents=True, exist_ok=True)

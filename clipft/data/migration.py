@@ -19,7 +19,7 @@ from clipft.data.layouts.folder_tables import is_metadata
 from clipft.data.layouts.table import detect_table
 from clipft.data.readers.paths import digest_of_file
 from clipft.data.readers.remote import RemotePart
-from clipft.data.sample import ImageFile, Sample, picture_digest
+from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest
 from clipft.data.storage.index import IndexCache, IndexInfo, Record
 from clipft.data.storage.part import Derived, IndexedPart, Part
 from clipft.data.storage.tar import open_tar
@@ -48,6 +48,13 @@ def as_first_read(part: Part, cache: CacheConfig) -> Part:
         keys = part.fields.image, part.fields.captions, part.fields.label, part.fields.encoding
         part.identity = digest_of(part.name, part.entry, keys)
     return part
+
+
+def without_named_groups(part: Part) -> Part:
+    """For a run of any earlier release, whose split did not take Roboflow's names for groups."""
+    if part.remote or not (part.count and AUGMENTED_COPY.search(part.sample(0).key)):
+        return part
+    return Derived(part, lambda sample: replace(sample, extras={"group": None, **sample.extras}))
 
 
 class _Probed(Derived):

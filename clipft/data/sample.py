@@ -64,7 +64,7 @@ class Sample:
     @property
     def group(self) -> str | None:
         original = AUGMENTED_COPY.search(self.key) if ".rf." in self.key else None
-        return self.extras.get("group") or (original and original[1].casefold())
+        return self.extras.get("group", original and original[1].casefold())
 
 
 @dataclass(frozen=True, slots=True)

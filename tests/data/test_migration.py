@@ -14,6 +14,7 @@ import released_data
 from clipft.config.schema import DataConfig
 from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_dataset
+from clipft.util.hashing import digest_of
 from data.kit import samples, tar_bytes, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, members, put
 
@@ -64,3 +65,20 @@ def test_a_first_release_run_skips_heic_and_its_samples_have_whole_digests(tmp_p
     old = samples(open_dataset((location,), DataConfig(), cache, catalog=Catalog.of({}, SAVED["deac3fd"])))
     assert [bool(sample.problem) for sample in old] == [False, True]
     assert [sample.digest for sample in old] == [sample.digest for sample in samples(load(location))]
+
+
+def test_a_run_with_a_catalog_of_format_1_keeps_its_names_its_masks_and_its_groups(tmp_path, cache):
+    files = [(f"set/{n % 2 + 1}/p_jpg.rf.{n:032}.png", PAIRS[n][0]) for n in range(4)]
+    files += [(name.replace("/p_", "/masks/p_"), content) for name, content in files]
+    write_files(tmp_path, [*files, ("names.txt", "1 cat\n2 dog\n3 bird\n")])
+    data, catalog = DataConfig(class_names=(str(tmp_path / "names.txt"),)), Catalog.of({"format": 1}, {})
+    found = samples(open_dataset((str(tmp_path / "set"),), data, cache, catalog=catalog))
+    assert [(sample.label, sample.group) for sample in found] == [("2 dog", None)] * 4 + [
+        ("3 bird", None)
+    ] * 4
+    # The name by which that release stored a layout.
+    fields = "image=None, captions=(), label=None, flags=(), negatives=None, split=None, group=None"
+    fields += ", group_pattern=None, encoding=None, lines=None, multi_label=None, probe=False"
+    assert list(catalog.layouts) == [
+        digest_of(str(tmp_path / "set"), f"(Fields({fields}), None, None)", True, False)
+    ]
