@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -72,7 +72,7 @@ class Catalog:
         for source in sources if self.asks else ():
             if source.parts and source.parts[0].remote and not self.spellings:
                 source.parts[0].open_now()  # for its labels
-        names = self._name(sources, context) if data.class_names else {}
+        names = self._name(sources, data) if data.class_names else {}
         if self.asks:
             self._respell(sources, names.values(), role)
         return sources
@@ -100,8 +100,9 @@ class Catalog:
         parts = splits.select_rows(parts, context, where, findings)
         if self.format < FORMAT:
             parts = list(map(migration.without_named_groups, parts))
-        if "data.class_names" in findings.used_keys and form != "remote" and not self.is_first_release:
-            parts = _with_class_list(parts, location, paths, data, findings)
+        is_unnamed = "data.class_names" in findings.used_keys and not (data.class_names or form == "remote")
+        if is_unnamed and not self.is_first_release and (listed := class_list(location, paths)):
+            parts = self._with_class_list(parts, listed, data, findings)
         kind = "a copy of your Python objects" if findings.counts["objects"] else DESCRIPTIONS[form]
         return Source(parts, source.skipped, findings, f"{where}, {kind}")
 
@@ -117,25 +118,34 @@ class Catalog:
                 part.identity, part.was_staged = identity, was_staged
         return part
 
-    def _name(self, sources: Sequence[Source], context: Context) -> Names:
-        """The first labels that are met decide how `data.class_names` is read."""
-        lines = Labeller.from_config(context.data).name_lines
-        readings = readings_of(lines) if context.is_current else {FROM_ZERO: in_order(lines)}
+    def _naming(self, lines: Sequence[str], labels: Collection[str], is_whole: bool) -> tuple[str, Names]:
+        """How these class names are read, which the first labels that meet them decide."""
+        if self.format < FORMAT or not self.asks:
+            return FROM_ZERO, in_order(lines)
+        readings = readings_of(lines)
+        if (how := self.namings.get(digest_of(lines), "")) not in readings:
+            how = self.namings[digest_of(lines)] = fitting(readings, labels or ["0"], is_whole)
+        return how, readings[how]
+
+    def _name(self, sources: Sequence[Source], data: DataConfig) -> Names:
         labels = {label for source in sources for label in source.findings.labels}
         is_whole = not any(part.remote for source in sources for part in source.parts)
-        if (how := self.namings.get(digest_of(lines))) not in readings:
-            if not context.is_current:
-                how = FROM_ZERO
-            elif labels or not is_whole:
-                how = fitting(readings, labels or ["0"], is_whole)
-            else:
-                return {}
-            self.namings[digest_of(lines)] = how
+        if is_whole and not labels:
+            return {}
+        how, names = self._naming(Labeller.from_config(data).name_lines, labels, is_whole)
         for source in sources:
             if source.findings.labels:
                 source.findings.state(f"class names: {how}", "data.class_names")
-            _rename(source, readings[how or ""])
-        return readings[how or ""]
+            _rename(source, names)
+        return names
+
+    def _with_class_list(self, parts: list[Part], path: str, data: DataConfig, found: Findings) -> list[Part]:
+        lines = names_in(path, data.encoding)
+        names = self._naming(lines, found.labels, is_whole=False)[1]
+        found.state(f"list of classes: {path}", "data.class_names")
+        found.labels.update(names.values())
+        change = partial(relabelled, partial(name_of, names))
+        return [Derived(part, change, digest_of(part.identity, lines)) for part in parts]
 
     def _respell(self, sources: Sequence[Source], names: Iterable[str], role: Role) -> None:
         """A class is spelt as most of the training data has it. Only a first remote shard has a say."""
@@ -163,18 +173,6 @@ def _gather(parts: Sequence[Part], findings: Findings) -> None:
                 noted.setdefault(note, []).append(part.source)
     for note, (first, *others) in noted.items():
         findings.note(f"{first} and {len(others):,} more: {note}" if others else f"{first}: {note}")
-
-
-def _with_class_list(
-    parts: list[Part], location: str, paths: Sequence[str], data: DataConfig, findings: Findings
-) -> list[Part]:
-    if data.class_names or not (path := class_list(location, paths)):
-        return parts
-    lines = names_in(path, data.encoding)
-    findings.state(f"list of classes: {path}", "data.class_names")
-    findings.labels.update(lines)
-    change = partial(relabelled, partial(name_of, in_order(lines)))
-    return [Derived(part, change, digest_of(part.identity, lines)) for part in parts]
 
 
 def _rename(source: Source, names: Names) -> None:

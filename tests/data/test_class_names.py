@@ -26,6 +26,7 @@ FILES = {  # the labels that it fits, and its content
     "words.txt": (SYNSETS, "n00000011\tred finch, small finch\nn00000022\ttit\nn00000033\tgrey heron, crane"),
     "synsets.txt": (SYNSETS, "n00000011 red finch, finch\nn00000022 tit, Parus\nn00000033 grey heron, crane"),
     "header.csv": (["001", "002", "010"], 'ClassId,SignName\n1,"red finch"\n2,tit\n10,grey heron\n'),
+    "titled.csv": (["1.0", "2.0", "3.0"], "Birds,\n,\nid,name\n1,red finch\n,\n2,tit\n3,grey heron\n"),
     "name first.csv": ([0, 1, 2], "name;id\nred finch;0\ntit;1\ngrey heron;2\n"),
     "codes.csv": (["RF", "T", "GH"], "rf,red finch\nt,tit\ngh,grey heron\n"),
     "list.json": ([0, 1, 2], json.dumps(NAMES, indent=1)),
@@ -103,6 +104,11 @@ def test_names_that_do_not_fit_stop_the_run(own, names, load):
 def test_a_list_for_words_stops_with_the_mapping(load):
     with pytest.raises(AmbiguousData, match=r"data\.class_names=\[blue=red fox,red=blue tit\]"):
         load(table(["red", "blue"]), class_names=("red fox", "blue tit"))
+
+
+def test_a_list_beside_the_data_counts_from_where_the_labels_do(load):
+    put("classnames.txt", "\n".join(NAMES))
+    assert labels(load(table([1, 2, 3]))) == NAMES
 
 
 def test_later_data_with_fewer_classes_counts_from_where_the_training_data_did(cache):

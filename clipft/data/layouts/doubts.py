@@ -31,7 +31,7 @@ def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
         context.ask("lines of a caption file", _LINES, where)
     if data.multi_label is None and (cell := _list_of_labels(findings)):
         context.ask(f"label {cell[:60]!r}", _CELLS, where)
-    if context.is_current and (tags := _tags_with_spaces(findings, data)):
+    if context.is_current and context.role.is_training and (tags := _tags_with_spaces(findings, data)):
         context.ask(f"label {tags[:60]!r}", _TAGS, where)
     if counts["zero bytes"] and context.asks:
         raise DataError(

@@ -27,7 +27,11 @@ Names = dict[str, str]  # by `_key` of the label
 
 def name_of(names: Names, label: str) -> str:
     """A word that has no name of its own is one already."""
-    if (name := names.get(_key(label))) is None and is_class_number(label) and label not in names.values():
+    if (
+        (name := names.get(_key(label))) is None
+        and is_class_number(_key(label))
+        and label not in names.values()
+    ):
         raise BadSample(f"class {label} has no name in data.class_names")
     return label if name is None else name
 
@@ -46,7 +50,7 @@ def readings_of(lines: Sequence[str]) -> dict[str, Names]:
         if others:
             column = max(others, key=lambda column: _wordiness(rows, column))
             pairs = {_key(row[key]): row[column] for row in rows if len(row) > max(key, column)}
-            is_backwards = not _is_typed(lines) and not _wordiness(rows, column) and _wordiness(rows, key)
+            is_backwards = not _is_typed(lines) and 2 * _wordiness(rows, column) < _wordiness(rows, key)
             if len(pairs) >= len(rows) - 1 and not is_backwards:  # the first says that the column holds ids
                 found[f"column {key + 1} is the label, and column {column + 1} its name"] = _tidied(pairs)
     return found | ({FROM_ZERO: in_order(names), _FROM_ONE: in_order(names, 1)} if names else {})
@@ -95,7 +99,8 @@ def _no_numbers(labels: list[str], names: list[str]) -> DataError:
 
 
 def _key(label: str) -> str:
-    return str(int(label)) if is_class_number(label) else class_of(label)
+    number = label.removesuffix(".0")  # as pandas writes a column that has an empty cell
+    return str(int(number)) if is_class_number(number) else class_of(label)
 
 
 def _rows_and_names(lines: Sequence[str]) -> tuple[list[list[str]], list[str]]:
@@ -108,8 +113,9 @@ def _rows_and_names(lines: Sequence[str]) -> tuple[list[list[str]], list[str]]:
     filled = list(filter(None, lines))
     if not _is_typed(lines):
         for separator in "\t;,":
-            rows = [texts_in(cells) for cells in csv.reader(filled, delimiter=separator)]
-            if all(len(row) > 1 for row in rows) and not all(re.match(r"(n?\d+):? ", row[0]) for row in rows):
+            every = map(texts_in, csv.reader((f"{line}\n" for line in filled), delimiter=separator))
+            rows = [row for row in every if len(row) > 1]  # without a title or a blank row
+            if 2 * len(rows) >= len(filled) and not all(re.match(r"(n?\d+):? ", row[0]) for row in rows):
                 return rows, lines
     matches = [match for match in map(_PAIR.fullmatch, filled) if match]
     rows = [texts_in([match[1] or match[3], match[2] or match[4]]) for match in matches]
