@@ -10,7 +10,7 @@ import pytest
 from clipft.config.schema import DataConfig
 from clipft.data.choice import TRAINING, VALIDATION
 from clipft.data.datasets import open_dataset, open_datasets, open_images
-from clipft.data.storage import archives
+from clipft.data.storage import archives, tar
 from clipft.errors import DataError
 from data.kit import PETS, pairs, picture, samples, skips, tar_bytes, train, write_files, zip_bytes
 from data.layouts import LAYOUTS, WITH_SPLITS, as_csv, put
@@ -99,3 +99,9 @@ def test_an_archive_that_expands_past_the_limit_is_refused(suffix, cache, monkey
 def test_a_name_that_leads_out_of_the_archive_stays_inside(tmp_path, load):
     archive = put("a/pets.zip", zip_bytes([("../../cat/0.jpg", picture(0)), ("/dog/1.jpg", picture(1))]))
     assert [each.key for each in samples(load(tmp_path / archive))] == ["cat/0", "dog/1"]
+
+
+def test_endless_padding_is_refused(tmp_path, load, monkeypatch):
+    monkeypatch.setattr(tar, "_MOST_PADDING", 2**16)
+    with pytest.raises(DataError, match="nothing but zeros"):
+        load(tmp_path / put("pets.tgz", gzip.compress(tar_bytes(PETS) + bytes(2**17))))

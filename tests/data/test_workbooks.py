@@ -50,6 +50,8 @@ def as_ods(path, book, merged):
             *spans.get(place, (1, 1))
         )
         text = escape(str(value or "")).replace(" ", "<text:s/>")
+        if isinstance(value, int):  # as pandas writes a number
+            size, text = f'{size} office:value="{value}.0"', f"{value}.0"
         note = "<office:annotation><text:p>a remark</text:p></office:annotation>"
         return f"<table:table-cell {size}>{note}<text:p>{text}</text:p></table:table-cell>"
 

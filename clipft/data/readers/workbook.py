@@ -205,4 +205,5 @@ def _ods_text(cell: ElementTree.Element) -> str:
     for gap in cell.iter():
         gap.text = {f"{_TEXT}s": " ", f"{_TEXT}tab": " ", f"{_TEXT}line-break": "\n"}.get(gap.tag, gap.text)
     text = "\n".join("".join(line.itertext()) for line in cell.iterfind(f"{_TEXT}p"))
-    return text or cell.get(_VALUE, "").removesuffix(".0")
+    value = cell.get(_VALUE, "")
+    return value.removesuffix(".0") if text in ("", value) else text  # pandas writes 7.0 where 7 is shown

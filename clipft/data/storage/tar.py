@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple
 from clipft.data.sample import MAX_TEXT_BYTES
 
 BLOCK = tarfile.BLOCKSIZE
+_MOST_PADDING = 2**25
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2|txz)$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _OTHER_FORMATS = {
@@ -70,7 +71,7 @@ def open_tar(path: str) -> Iterator[IO[bytes]]:
 
 def members(file: IO[bytes]) -> Iterator[Member]:
     """Files and links. The caller may read a member's bytes before it asks for the next."""
-    offset, archive, ended = 0, 0, False
+    offset, archive, ended, last_end = 0, 0, False, 0
     extended: dict[str, str] = {}
     while True:
         file.seek(offset)
@@ -79,6 +80,8 @@ def members(file: IO[bytes]) -> Iterator[Member]:
             return
         if not any(block) and (len(block) == BLOCK or ended):
             offset, archive, ended = offset + BLOCK, archive + (not ended), True
+            if offset - last_end > _MOST_PADDING:  # gigabytes of zeros compress to almost nothing
+                raise DamagedTar(f"it has nothing but zeros after byte {last_end:,}")
             continue
         header = _parse_header(block, offset)
         offset, ended = offset + BLOCK, False
@@ -92,6 +95,7 @@ def members(file: IO[bytes]) -> Iterator[Member]:
                 yield member
             extended = {}
         offset += -(-size // BLOCK) * BLOCK
+        last_end = offset
 
 
 def _member(header: tarfile.TarInfo, more: dict[str, str], archive: int, at: int, size: int) -> Member | None:
