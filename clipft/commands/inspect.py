@@ -82,7 +82,7 @@ def run(call: Call) -> None:
     for name, report in reports.items():
         _say_findings(name, report, config.data.max_skipped)
     if overlap and overlap["count"]:
-        count = console.counted(overlap["count"], "validation picture")
+        count = console.counted(datasets.validation.shared_pictures, "validation picture")
         console.warn(f"The scores leave out {count} with a copy or a group in train:{_pairs(leaked)}")
     elif overlap:
         console.say("No validation picture was found to have a copy in train.")
