@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_score, recall_score
 
 import clipft
+import troubles
 from clipft.checkpoint.classifier import Classifier
 from clipft.inference.classifying import calibrated
 from clipft.reporting.classes import changes_since_earlier, compared
@@ -251,3 +252,17 @@ def test_one_bad_file_is_counted_once_however_many_epochs_meet_it(home, capsys):
     Path("train/blue/bad.png").write_text("no picture")
     assert cli("train", *SHORT, "data=folder", "data.train=train", "train.epochs=3", "run.dir=run") == 0
     assert "Left out 1 sample:" in capsys.readouterr().err and summary("run")["skipped"] == 1
+
+
+def test_fit_calibrates_its_model_and_compares_it_with_an_earlier_run(home, capsys, monkeypatch):
+    troubles.shorten_fit(monkeypatch.setattr)
+    paint("more/dark_yellow", (150, 150, 10), 16)
+    for name, colour in COLOURS.items():
+        paint(f"more/{name}", colour, 16)
+    data = ("data=folder", "data.train=more", "data.val_fraction=0.25", "tune=head", "train.steps=4")
+    recipe = ("optim.lr=1e-3", "train.blend=1")
+    assert cli("fit", f"model.pretrained={home}/run", *data, *recipe, *ON_CPU, "run.dir=run") == 0
+    said = capsys.readouterr().out
+    assert "got worse than in the earlier run" in said and "New since the earlier run: dark_yellow" in said
+    classifier = Classifier.read(Path("run/model"))
+    assert (classifier.classes, classifier.calibrated_on) == (sorted([*NAMES, "dark_yellow"]), 16)

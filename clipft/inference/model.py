@@ -16,6 +16,7 @@ from clipft.data.loading.transforms import evaluation_view
 from clipft.data.objects import picture_of
 from clipft.data.readers.folder import files_under
 from clipft.data.sample import BadSample
+from clipft.data.storage import archives
 from clipft.errors import DataError, first_line
 from clipft.inference.classifying import chosen, embedded
 from clipft.inference.features import FeatureStore
@@ -107,7 +108,9 @@ def _each_image(images: Any) -> Iterator[Any]:
     for image in (
         [images] if is_array or isinstance(images, str | os.PathLike | bytes | Image.Image) else images
     ):
-        if not (isinstance(image, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(image))):
+        if not (
+            isinstance(image, str | os.PathLike) and archives.is_dir(folder := os.path.expanduser(image))
+        ):
             yield image
         elif paths := sorted(filter(is_image_name, files_under(folder))):
             yield from paths
