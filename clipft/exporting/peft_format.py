@@ -10,7 +10,8 @@ from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.models.encoder import EncoderSettings
 from clipft.models.lora import DOWN, UP
-from clipft.util.files import read_json
+from clipft.util.files import read_json, write_json
+from clipft.util.preprocessing import PIXEL_RANGE
 from clipft.util.tensorfile import write_tensors
 
 USAGE = """
@@ -60,6 +61,8 @@ def write(exported: ExportedModel, folder: Path) -> None:
     source.write_config(folder)
     # Saving the processor again records its class, which otherwise comes from `config.json`.
     source.library.AutoProcessor.from_pretrained(folder).save_pretrained(folder)
+    if pixel_range := read_json(folder / "config.json").get(PIXEL_RANGE):
+        write_json(folder / f"{PIXEL_RANGE}.json", {PIXEL_RANGE: pixel_range})
     # If these files stayed, the libraries would take the folder for a whole model.
     for name in ("config.json", "modules.json"):
         (folder / name).unlink(missing_ok=True)

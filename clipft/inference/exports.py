@@ -42,7 +42,7 @@ def base_of_adapter(folder: Path) -> dict[str, Any]:
         "model.name": name,
         "model.pretrained": "default",
         "model.revision": revision,
-        "model.pixel_range": read_json(folder / "config.json").get(PIXEL_RANGE),
+        "model.pixel_range": read_json(folder / f"{PIXEL_RANGE}.json").get(PIXEL_RANGE),
     }
 
 

@@ -15,7 +15,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 import clipft
+from clipft.config.compose import Overrides
 from clipft.exporting.tokenizer_files import write_standalone_tokenizer
+from clipft.inference.open_model import open_model
 from clipft.models.build import stored_model
 from models import zoo
 from support import ON_CPU, cli, losses
@@ -137,12 +139,17 @@ def test_tokenizer_json_alone_gives_the_tokens_that_trained(family):
 def test_a_peft_adapter_on_the_base_equals_the_merged_model(family, alpha, images):
     from peft import PeftModel
 
-    run = zoo.trained(family, "tune=lora", "tune.rank=2", *["train.blend=0.8"] * (alpha != 1))
+    words = ["train.blend=0.8", "model.pixel_range=[0,4095]"] if alpha != 1 else []
+    run = zoo.trained(family, "tune=lora", "tune.rank=2", *words)
     clipft.export(ckpt=run, format="peft", alpha=alpha, out="adapter")
     clipft.export(ckpt=run, alpha=alpha, out="merged")
     adapted = PeftModel.from_pretrained(zoo.plain(family), "adapter").eval()
     merged = through_transformers("merged", images)
     assert_same_embeddings(through_transformers("adapter", images, adapted), merged)
+    for folder in ("adapter", "merged"):
+        assert open_model(folder, Overrides.parse([])).stored.source.pixel_range == (
+            (0, 4095) if words else None
+        )
     assert adapted.logit_scale == zoo.plain(family, "merged").logit_scale
     assert F.cosine_similarity(through_own_library(family, images)[0], merged[0]).min() < 0.999
 

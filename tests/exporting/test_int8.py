@@ -4,7 +4,9 @@ import contextlib
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,8 +16,10 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 import clipft
+from clipft.checkpoint.classifier import Classifier
 from clipft.exporting import onnx_format, quantization
 from clipft.run import shipping
+from clipft.util.preprocessing import ImageSpec
 from support import ON_CPU, class_folders, cli, summary
 
 
@@ -86,6 +90,40 @@ def test_the_card_and_classify_agree_and_classify_needs_no_text_side(home, capsy
     assert cli("classify", "ckpt=out", f"images={home}/new", "--json") == 0
     assert [record["label"] for record in json.loads(capsys.readouterr().out)] == expected[:-1]
     assert cli("search", "ckpt=out", f"images={home}/new", "query=green") == 2
+
+
+def card_for(folder, **changes):
+    """The card's functions, as if the model prepared its pictures in another way."""
+    described = json.loads((folder / "inputs.json").read_text())
+    described["image"] |= changes
+    (folder / "inputs.json").write_text(json.dumps(described))
+    inputs = SimpleNamespace(image=ImageSpec(**described["image"]))
+    code = onnx_format.usage(SimpleNamespace(source=SimpleNamespace(preprocessing=inputs)), folder)
+    exec(code.replace('folder = "."', f"folder = {str(folder)!r}"), card := {})
+    return card
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"resize_mode": "longest"}, {"resize_to": 48}, {"pixel_range": [1000, 3000]}, {"pixel_range": "each"}],
+)
+def test_the_card_prepares_a_picture_as_clipft_does(changes, home):
+    card = card_for(folder := shutil.copytree(home / "fp32", Path("out")), **changes)
+    noise = np.random.default_rng(0).integers(0, 256, (3, 6, 4), np.uint8)
+    deep = np.uint16(Image.fromarray(noise[..., 0]).resize((96, 48))) * 16
+    Image.fromarray(deep).save("deep.png")
+    Image.fromarray(noise).resize((96, 48)).save("clear.png")
+    name = "deep.png" if "pixel_range" in changes else "clear.png"
+    assert card["embed"](name) @ clipft.load(folder).encode_images(name)[0] > 0.9999
+
+
+def test_the_card_gives_several_labels(home):
+    folder, picture = shutil.copytree(home / "int8", Path("out")), home / "new/green/0.png"
+    classifier, (row,) = Classifier.read(folder), clipft.load(folder).encode_images(picture)
+    biases = np.float32([1, -1, 3]) - classifier.scale * classifier.embeddings @ row
+    replace(classifier, multi_label=True, biases=biases).write(folder)
+    (record,) = clipft.load(folder).classify(picture)
+    assert card_for(folder)["classify"](picture) == sorted(record["labels"]) == ["blue", "green"]
 
 
 def test_other_validation_data_is_scored_in_fp32_too(home, traced, capsys):
