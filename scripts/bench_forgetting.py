@@ -77,7 +77,7 @@ def train_and_score(general: list[Path], trainer: Trainer) -> list[list[float]]:
     """For each blend, its drift and what it has lost on each general set."""
     stops, runner, trial = (
         trainer.stop_conditions(StopSignals()),
-        TrialRunner(trainer.launch, True),
+        TrialRunner(minds_drift=True),
         Trial({}),
     )
     trainer.rehearse(stops)

@@ -77,24 +77,24 @@ def exhaust_device():
 
 def shorten_fit(patch=setattr):
     """Few and short trials, at a rate at which the tiny model learns."""
-    from clipft.fitting import costs, recipes, search
+    from clipft.fitting import costs, deep, recipes, search
 
     patch(recipes, "RATES", {"head": 1e-2, "last": 2e-4, "full": 2e-4, "lora": 2e-3})
     patch(recipes, "FEWEST_HEAD_STEPS", 12)
     patch(recipes, "HEAD_EPOCHS", 2)
     patch(recipes.Recipes, "neighbours", lambda self, recipe: iter(()))
     patch(search, "_ENOUGH_FOR_A_CURVE", 1)
-    patch(search, "DEEP_EPOCHS", 0.25)
-    patch(search, "_FEWEST_AFTER_HEADS", 16)
+    patch(deep, "DEEP_EPOCHS", 0.25)
+    patch(deep, "_FEWEST_AFTER_HEADS", 16)
     patch(costs, "BLENDS", (0.5, 1.0))
 
 
 def fit_in_one_deep_run(patch=setattr, is_kept=True):
     """As if there were no time for deep trials. Colours leave depth no real gain for which to keep it."""
-    from clipft.fitting import search, steering
+    from clipft.fitting import deep, steering
 
     shorten_fit(patch)
-    patch(search, "_ROOM_FOR_TRIALS", 1e9)
+    patch(deep, "_ROOM_FOR_TRIALS", 1e9)
     if is_kept:
         patch(steering, "is_no_worse", lambda deep, heads: True)
 

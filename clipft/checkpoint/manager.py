@@ -60,10 +60,6 @@ class CheckpointManager:
         is_late = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
         return bool(steps and self.state.step % steps == 0) or self.group.gather(is_late)[0]
 
-    def outdate(self) -> None:
-        """The state has changed without a step, so a checkpoint of this step must be written again."""
-        self._saved_step = -1
-
     def mark_folder_used(self) -> None:
         self.group.first(partial(self.run.note, has_trained=True))
 

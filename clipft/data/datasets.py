@@ -92,9 +92,14 @@ def without_reserve(
     sources: Sources, data: DataConfig, cache: CacheConfig, seed: int
 ) -> tuple[Dataset, Validation]:
     rest, reserve = hold_out(sources, replace(data, val_fraction=data.reserve), cache, seed, None)
-    filled = [number for number, parts in enumerate(rest) if any(part.count for part in parts)]
+    return combine_filled(rest, data), reserve
+
+
+def combine_filled(sources: Sources, data: DataConfig) -> Dataset:
+    """With their weights, and without those that a split has left empty."""
+    filled = [number for number, parts in enumerate(sources) if any(part.count for part in parts)]
     weights = [data.weights[number] for number in filled] if data.weights else []
-    return combine([rest[number] for number in filled], data, weights), reserve
+    return combine([sources[number] for number in filled], data, weights)
 
 
 def open_validation(

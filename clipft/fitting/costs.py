@@ -46,6 +46,10 @@ class Costs:
     captions_per_picture: float  # distinct ones, so near 0 for class labels
     scored: Size  # the validation data and the general set. Their size is all that `fit` knows of them
 
+    @property
+    def first_mode(self) -> str:
+        return next(iter(self.record.timings))
+
     def timing(self, recipe: Recipe) -> Timing:
         return self.record.timings[recipe.get("tune.mode", self.config.tune.mode)]
 
@@ -110,6 +114,10 @@ class Costs:
         repeats = recipe["train.steps"] // (self.config.eval.every_steps or math.inf)
         scoring = self.scoring(recipe) + repeats * self.scoring(recipe, again=True)
         return self.starting(recipe) + scoring + self.steps(recipe) + self.closing(recipe)
+
+    def affordable(self, recipe: Recipe, seconds: float) -> float:
+        """The samples that a final run has time for."""
+        return (seconds - self.final(recipe | {"train.steps": 0})) / self.sample(recipe)
 
     def _alike(self, recipe: Recipe) -> list[Trial]:
         keys = "tune.mode", "model.patch_dropout"

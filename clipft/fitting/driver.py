@@ -5,17 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.run_folder import SUMMARY
 from clipft.config.convert import replaced
 from clipft.data.datasets import Datasets
-from clipft.errors import DivergedError, Interrupted
+from clipft.errors import DivergedError, DoesNotFitError, Interrupted
 from clipft.fitting import text
 from clipft.fitting.criterion import may_have_forgotten
-from clipft.fitting.record import FitRecord, Trial
+from clipft.fitting.record import DIVERGED, KILLED, TOO_BIG, FitRecord, Trial
 from clipft.fitting.searcher import MOST_ATTEMPTS, Searcher
 from clipft.fitting.state import FitState
 from clipft.fitting.steering import Disappoints, Steering
-from clipft.fitting.trials import DIVERGED, KILLED, TrialRunner
+from clipft.fitting.trials import TrialRunner
 from clipft.reporting import console
 from clipft.reporting.verdict_text import command
 from clipft.run.data import open_data
@@ -31,9 +32,13 @@ _GRACE_SHARE, _LEAST_GRACE = 0.1, 60.0  # a run that is nearly done is worth mor
 class Fit:
     def __init__(self, launch: Launch, record: FitRecord) -> None:
         # Work that a kill has lost does not count.
-        spent = launch.checkpoint.state.seconds if launch.checkpoint else record.seconds
+        spent = (
+            launch.checkpoint.state.seconds
+            if launch.checkpoint and not record.has_abandoned
+            else record.seconds
+        )
         self.fit, self.record = FitState(launch, record, launch.started - spent), record
-        self.runner = TrialRunner(launch, self.fit.minds_drift)
+        self.runner = TrialRunner(self.fit.minds_drift)
 
     def run(self) -> dict[str, Any]:
         fit, record = self.fit, self.record
@@ -47,7 +52,8 @@ class Fit:
                 launch = replace(launch, config=data.applied_to(launch.config))
                 if result := self._train(launch, data):
                     break
-                record.chosen, record.fallback, record.most_steps, is_new = record.fallback, None, 0, True
+                record.chosen, record.fallback, record.most_steps = record.fallback, None, 0
+                record.has_abandoned = is_new = True
                 fit.save()
         except (Interrupted, OutOfTime) as stop:
             return self._pause(stop)
@@ -59,20 +65,20 @@ class Fit:
     def _final_launch(self, is_new: bool) -> Launch:
         fit, record, launch = self.fit, self.record, self.fit.launch
         assert record.chosen is not None
-        if launch.origin and (checkpoint := launch.origin.checkpoint):
-            has_reserve = (
-                checkpoint.state.config["data"].get("reserve") and "data.reserve" not in record.fixed
-            )
-            if not (is_new or (has_reserve and "data.reserve" not in record.chosen)):
-                return self._as_amended(launch)
-            launch = replace(launch, origin=replace(launch.origin, checkpoint=None))  # of the abandoned run
-        launch.group.first(partial(launch.folder.set_aside_after, 0))
+        if record.has_abandoned:  # as a resume of the same run, so that its bucket and its trackers go on
+            is_described = (launch.folder.path / "config.yaml").exists()
+            run = launch.origin.run if launch.origin and not is_described else launch.folder
+            launch = replace(launch, origin=Origin(run, None))
+        elif launch.checkpoint:
+            return self._as_amended(launch)
         console.say("\n".join(text.choice_lines(record)))
-        if is_new and {"train.steps", "train.epochs"} & set(record.fixed):  # no clock shortens such a run
-            limit = fit.config.fit.max_time
+        config = fit.configured(record.chosen)
+        is_brief = config.tune.mode == "head" and record.tried("head") and "train.steps" in record.chosen
+        if is_new and not (is_brief or (record.fallback and record.most_steps)):
+            limit = config.fit.max_time
             own = Deadline(fit.began + limit + max(_LEAST_GRACE, _GRACE_SHARE * limit), "fit.max_time")
             launch = replace(launch, deadline=min(own, launch.deadline or own))
-        return replace(launch, config=fit.configured(record.chosen), started=fit.began)
+        return replace(launch, config=config, started=fit.began)
 
     def _as_amended(self, launch: Launch) -> Launch:
         chosen = self.record.chosen or {}
@@ -90,7 +96,14 @@ class Fit:
         if record.fallback and record.attempts > MOST_ATTEMPTS:
             self.fit.add(Trial(record.chosen, "reserve", failure=KILLED))
             return None
-        result = run_training(launch, data, Steering(self.fit, self.runner, data))
+        try:
+            result = run_training(launch, data, Steering(self.fit, self.runner, data))
+        except (DoesNotFitError, DivergedError) as error:  # before its first step
+            if not record.fallback or (launch.group.world > 1 and not error.on_every_rank):
+                raise
+            failure = TOO_BIG if isinstance(error, DoesNotFitError) else DIVERGED
+            self.fit.add(Trial(record.chosen, "reserve", failure=failure))
+            return None
         if record.fallback and isinstance(result.error, DivergedError):
             self.fit.add(Trial(record.chosen, "reserve", failure=DIVERGED))
         elif not isinstance(result.error, Disappoints):

@@ -32,6 +32,8 @@ def harmless_flips(trainer: Trainer, affordable: float, check: Callable[[], None
         return found
     pictures = sample_pictures([list(held_out.parts)], count, trainer.config.seed)
     some = combine(pictures[: int(min(affordable, _MOST, 2 * count))], trainer.config.data)
+    if sum(bool(sample.labels) for sample in some.typical_samples(_MOST)) < count:
+        return found
 
     def hits(evaluator: Evaluator) -> np.ndarray:
         """For each class, how many of its pictures are named rightly."""

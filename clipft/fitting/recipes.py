@@ -15,7 +15,7 @@ HEAD_EPOCHS, FEWEST_HEAD_STEPS = 6, 60
 DEEP_EPOCHS, WANTED_SAMPLES = 8, 1600  # the second is a hundred steps, with which all the weights do well
 _SMOOTHING = 0.1  # it tempers wrong labels, and leaves the deep run a gradient when the heads are right
 _MOST_EXTRA_CAPTIONS = 1024
-_LONGER = 3
+_LONGER, _DEEP_BATCH_SIZE = 3, 16
 # What only a deep run sets, and the run that takes its place must not inherit.
 DEEP_ONLY = ("tune.head_steps", "optim.head_lr", "optim.schedule", "model.patch_dropout", "data.reserve")
 
@@ -90,7 +90,10 @@ class Recipes:
 
     def with_length(self, recipe: Recipe, samples: float) -> Recipe:
         """The warm-up is in steps, so that it stays the same if the length changes."""
-        batch_size = self.batch_size(samples, 8 if samples < WANTED_SAMPLES else 16)
+        is_short = samples < WANTED_SAMPLES and not self.has_stated_length
+        batch_size = self.batch_size(
+            0 if self.has_stated_length else samples, 8 if is_short else _DEEP_BATCH_SIZE
+        )
         steps = max(1, int(samples / batch_size))
         own = {"train.batch_size": batch_size, "optim.warmup": min(200, math.ceil(steps / 10))}
         return recipe | self.unless_fixed(own) | {"train.steps": steps}
@@ -120,6 +123,11 @@ class Recipes:
         if "train.steps" in self.fixed and train.steps:
             return train.steps
         return train.epochs * math.ceil(samples / batch_size) if "train.epochs" in self.fixed else None
+
+    def stated_samples(self, samples: int) -> int:
+        """Of a deep run, or 0."""
+        batch_size = self.batch_size(0, _DEEP_BATCH_SIZE)
+        return (self.stated_steps(samples, batch_size) or 0) * batch_size
 
     def mode_of(self, recipe: Recipe) -> str:
         return recipe.get("tune.mode", self.config.tune.mode)

@@ -12,6 +12,8 @@ from clipft.util.files import read_json, write_json
 
 FORMAT = 3
 FIT = "fit.json"
+TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
+TOO_BIG, KILLED = "does not fit in memory", "killed twice"
 
 Recipe = dict[str, Any]  # config keys and their values
 # `head`, `deep` and `curve` are cross-validated, the last on fewer pictures. `reserve` is judged on the
@@ -37,6 +39,7 @@ class Trial:
     stage: Stage = "earlier"
     folds: int = 1
     share: float = 1.0  # of each fold's training pictures
+    part_of: int | None = None  # the trial that has all of them
     pictures: int = 0  # that it trained on, in a fold
     failure: str | None = None
     candidates: list[Candidate] = field(default_factory=list)
@@ -86,13 +89,13 @@ class FitRecord:
     attempts: int = 0  # at the trial that is under way
     base: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
-    curve_of: int = 0  # the trial whose recipe the learning curve has
-    augment: str = "zoom"  # as `data.augment`: the most that leaves the labels true
+    augment: str | None = None  # as `data.augment`: the most that leaves the labels true
     winner: int | None = None  # among the trials; None is the base model
     blend: float = 0.0  # the winner's
     chosen: Recipe | None = None
     most_steps: int = 0  # up to this, the chosen run's length follows the clock
     fallback: Recipe | None = None  # while the chosen run has yet to be judged
+    has_abandoned: bool = False  # the run whose checkpoints are still in the folder
     outlook: str = ""  # what more time would give
 
     def tried(self, stage: Stage) -> list[Trial]:
@@ -109,7 +112,8 @@ class FitRecord:
         values = read_json(folder / FIT)
         refuse_newer(folder / FIT, values, FORMAT)
         try:
-            del values["format"]
+            if values.pop("format") < FORMAT and "tune.mode" not in values["fixed"]:
+                values.get("timings", {}).pop("last", None)  # it was of two blocks
             return TypeAdapter(cls).validate_python(values)
         except (KeyError, ValidationError):
             raise ConfigError(f"{folder / FIT} is damaged. Copy it again, or start a new run.") from None

@@ -10,21 +10,17 @@ from dataclasses import dataclass
 
 from clipft.fitting.costs import MARGIN, Costs
 from clipft.fitting.criterion import is_no_worse
-from clipft.fitting.recipes import DEEP_EPOCHS, FEWEST_HEAD_STEPS, WANTED_SAMPLES, Recipes
-from clipft.fitting.record import FitRecord, Recipe, Stage, Trial
+from clipft.fitting.deep import DeepPlanner
+from clipft.fitting.recipes import FEWEST_HEAD_STEPS, Recipes
+from clipft.fitting.record import TOO_BIG, TOO_SLOW, FitRecord, Recipe, Stage, Trial
 from clipft.fitting.splits import FOLDS, MOST_JUDGED
 
 CURVE_SHARES = (0.5, 0.25)
-FEWEST_SAMPLES = 64  # with nothing else in hand
-_FEWEST_AFTER_HEADS = 240  # a shorter deep run cannot add to fitted heads
-# Shares of the time, where a deep run can use the rest.
-_HEADS_SHARE, _CURVE_SHARE = 0.08, 0.04
+_HEADS_SHARE, _CURVE_SHARE = 0.08, 0.04  # of the time, where a deep run can use the rest
 _ENOUGH_FOR_A_CURVE = 200  # judged pictures
-_SOLVED = 0.995  # an accuracy that leaves nothing to gain
-_FEWEST_FOR_A_RESERVE, _LEAST_RESERVE, _MOST_RESERVE = 100, 30, 500  # pictures
-_ROOM_FOR_TRIALS = _LONGEST = 2.5  # times the wanted length of a deep run
-_BOTH_TOWERS_FROM = 20_000  # samples with captions; fewer would teach the text tower only those by heart
-_LONGEST_TRIAL_OVER_FINAL = 4
+_FEWEST_FOR_A_RESERVE = 100  # independent pictures
+_MOST_RESIZINGS = 3
+_UNTIL_JUDGED = 0.75  # the blend of a run that is judged at its end
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class Search:
     is_usable: Callable[[str], bool]  # times a tune mode, if that has not been done
     seconds_left: Callable[[], float]
     samples: int  # that the trials have
+    independent: int  # of the pictures that judge them, counting copies and groups once
     all_samples: float  # that the final run could have
     can_reserve: bool
 
@@ -59,31 +56,41 @@ class Search:
             return deep if deep and deep.beats_base else None
         return deep if deep and is_no_worse(deep, head) else head
 
-    def choose(self) -> None:
-        record, winner = self.record, self.winner
+    @property
+    def may_go_deep(self) -> bool:
+        has_only_heads = self.recipes.modes == ("head",) and self._has_head_stage
+        return not (has_only_heads or self._is_solved) and self.deep.has_time
+
+    @property
+    def deep(self) -> DeepPlanner:
+        head = self._best("head")
+        heads = head.recipe if head and head.beats_base else None
+        return DeepPlanner(
+            self.costs, self.recipes, self.is_usable, self.seconds_left(), self.samples, self._growth, heads
+        )
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether pictures must be encoded before they are trained on, and not all were."""
+        return self.record.timings[self.costs.first_mode].cached_bytes > 0 and self.samples < self.all_samples
+
+    def choose(self) -> bool:
+        """Puts the choice in the record. False if there was no time for anything."""
+        record, winner, run = self.record, self.winner or self._earlier_winner(), self._run_with_reserve()
+        if not (record.trials or run):
+            return False
         record.winner = record.trials.index(winner) if winner else None
-        record.blend, record.outlook = winner.best.blend if winner else 0.0, self._outlook()
-        if reserved := self._run_with_reserve():
-            record.fallback = self._final(winner)
-            record.chosen, most = (
-                reserved | {"train.blend": 0.75},
-                _LONGEST * self._wanted(reserved) * self._growth,
+        record.blend, record.outlook = winner.best.blend if winner else 0.0, "" if run else self._outlook()
+        record.chosen = self._as_final(self._on_all_the_data(winner))
+        if run:
+            record.fallback, record.chosen = (
+                record.chosen,
+                self._as_final(run | {"train.blend": _UNTIL_JUDGED}),
             )
-            most_steps = int(most / self.costs.batch_size(reserved))
-        else:
-            record.chosen = self._final(winner)
-            most_steps = round(winner.recipe["train.steps"] * min(self._growth, 1e6)) if winner else 0
-        record.chosen = self._as_final(record.chosen)
-        record.fallback = record.fallback and self._as_final(record.fallback)
         if {"optim.schedule", "optim.warmup", "train.steps"} <= record.chosen.keys():
-            record.most_steps = most_steps
-
-    def missing_seconds(self, samples: int) -> float:
-        """For a deep run of this length."""
-        picture = next(iter(self.record.timings.values())).picture[0]
-        return 2 * picture * max(samples - self._roughly_affordable, samples)
-
-    # The heads
+            steps = self.deep.longest / self.costs.batch_size(run) if run else record.chosen["train.steps"]
+            record.most_steps = int(min(steps, 1e9))
+        return True
 
     def _head_trial(self) -> Trial | None:
         if not self._has_head_stage:
@@ -104,129 +111,59 @@ class Search:
         return bool(self.record.tried("head")) or self.costs.is_cached(recipe) or is_cheap
 
     def _curve_trial(self) -> Trial | None:
-        """The best heads on fewer pictures. Captions have a curve too, of their recall."""
-        tried = self.record.tried("curve")
-        head = self.record.trials[self.record.curve_of] if tried else self._best("head")
-        if not (head and head.beats_base) or len(tried) == len(CURVE_SHARES) or self.record.tried("deep"):
+        """The best heads on fewer pictures."""
+        record, tried = self.record, self.record.tried("curve")
+        head = record.trials[tried[0].part_of or 0] if tried else self._best("head")
+        if not (head and head.beats_base) or len(tried) == len(CURVE_SHARES) or record.tried("deep"):
             return None
-        share, blend = CURVE_SHARES[len(tried)], self.recipes.unless_fixed({"train.blend": head.best.blend})
-        recipe = (
-            head.recipe | blend | {"train.steps": math.ceil(head.recipe["train.steps"] * (1 + share) / 2)}
+        share, recipe = CURVE_SHARES[len(tried)], head.recipe | {"train.blend": head.best.blend}
+        recipe["train.steps"] = math.ceil(recipe["train.steps"] * (1 + share) / 2)
+        trial, spare = (
+            Trial(recipe, "curve", share=share, part_of=record.trials.index(head)),
+            self.seconds_for(head),
         )
         if tried:
-            return self._if_affordable(Trial(recipe, "curve", tried[0].folds, share), math.inf)
-        self.record.curve_of = self.record.trials.index(head)
+            trial.folds = tried[0].folds
+            return self._if_affordable(trial, spare)
         wanted = math.ceil(_ENOUGH_FOR_A_CURVE * head.folds / len(head.probability))
-        seconds = min(self._allowance(_CURVE_SHARE, []), self.seconds_for(head))
-        folds = min(head.folds, wanted, max(1, int(seconds / len(CURVE_SHARES) / self.costs.fold(recipe))))
-        return self._if_affordable(Trial(recipe, "curve", folds, share), self.seconds_for(head) / 2)
+        seconds = min(self._allowance(_CURVE_SHARE, []), spare) / len(CURVE_SHARES)
+        trial.folds = min(head.folds, wanted, max(1, int(seconds / self.costs.fold(recipe))))
+        return self._if_affordable(trial, spare / len(CURVE_SHARES))
 
     def _allowance(self, share: float, tried: list[Trial]) -> float:
         spent = sum(trial.seconds for trial in tried)
-        return share * self.costs.config.fit.max_time - spent if self._may_go_deep else math.inf
-
-    # The deep run
+        return share * self.costs.config.fit.max_time - spent if self.may_go_deep else math.inf
 
     def _deep_trial(self) -> Trial | None:
-        if self.record.tried("deep"):
+        tried = self.record.tried("deep")
+        if len(tried) >= _MOST_RESIZINGS or any(trial.failure not in (TOO_SLOW, TOO_BIG) for trial in tried):
             return self._neighbour("deep", math.inf)
-        if reserved := self._run_with_reserve():  # the heads show what it must reach
-            share = {key: reserved[key] for key in reserved.keys() & {"data.reserve"}}
-            return self.winner and Trial(self.winner.recipe | share, "reserve")
-        if not (recipe := self._deep_recipe()):
+        if run := self._run_with_reserve():  # the heads show what it must reach
+            return self.winner and Trial(
+                self.winner.recipe | {"data.reserve": run["data.reserve"]}, "reserve"
+            )
+        too_big = [self.recipes.mode_of(trial.recipe) for trial in tried if trial.failure == TOO_BIG]
+        recipe = self.may_go_deep and self.deep.recipe(too_big)
+        if not (recipe and (sized := self.deep.as_trial(recipe, MARGIN))):
             return None
-        affordable, growth = self._affordable(recipe), min(self._growth, _LONGEST_TRIAL_OVER_FINAL)
-        samples = min(self._wanted(recipe), affordable / MARGIN / (1 + growth))
-        if samples < self._fewest_samples / 2:
-            return None
-        trial = Trial(self._sized(recipe, samples), "deep")
-        # Half the time is kept for its neighbours.
-        trial.folds = max(
-            1, min(self._folds, int(self.seconds_for(trial) / 2 / self.costs.fold(trial.recipe)))
-        )
+        trial = Trial(sized, "deep")
+        for_its_folds = self.seconds_for(trial) / 2  # the rest is for its neighbours
+        trial.folds = max(1, min(self._folds, int(for_its_folds / self.costs.fold(sized))))
         return trial
 
     def _run_with_reserve(self) -> Recipe | None:
         """A deep run that takes all the time, and is judged afterwards on the few pictures that it left."""
-        pictures, costs = self.record.pictures, self.costs
-        is_possible = self.can_reserve and pictures >= _FEWEST_FOR_A_RESERVE and not self.record.tried("deep")
-        if not (is_possible and (recipe := self._deep_recipe())):
+        is_possible = self.can_reserve and self.independent >= _FEWEST_FOR_A_RESERVE and self.may_go_deep
+        if self.record.tried("deep") or not (is_possible and (recipe := self.deep.recipe())):
             return None
-        if self._affordable(recipe) >= _ROOM_FOR_TRIALS * self._wanted(recipe) * self._growth:
+        if tried := self.record.tried("reserve"):
+            return self.deep.in_one_run(recipe | {"data.reserve": tried[0].recipe["data.reserve"]})
+        if (deep := self.deep).has_room_for_trials(recipe):
             return None
-        available = pictures * self._growth
-        most = min(_MOST_RESERVE, 0.015 * costs.config.fit.max_time / costs.pair(recipe, again=True))
-        # Against the base model a gain must be shown. Against the heads it is enough to show no loss.
-        count = max(_LEAST_RESERVE, min(available * (0.1 if self.winner else 0.2), most))
-        recipe |= self.recipes.unless_fixed({"data.reserve": float(f"{min(count / available, 0.2):.2g}")})
-        samples = min(self._affordable(recipe), _LONGEST * self._wanted(recipe) * self._growth)
-        if self.recipes.has_stated_length:
-            return (
-                self._sized(recipe, self._wanted(recipe))
-                if samples >= self._wanted(recipe) or not self.winner
-                else None
-            )
-        return self._sized(recipe, samples) if samples >= self._fewest_samples else None
-
-    def _deep_recipe(self) -> Recipe | None:
-        if not self._may_go_deep:
-            return None
-        modes = [mode for mode in self.recipes.modes if mode != "head" or len(self.recipes.modes) == 1]
-        if "full" in modes and not self.recipes.has_classes and self._roughly_affordable >= _BOTH_TOWERS_FROM:
-            modes.insert(0, "full")
-        if not (mode := next(filter(self.is_usable, modes), None)):
-            return None
-        head, plain = self._best("head") if self.winner else None, self.recipes.plain(mode)
-        recipe = self.recipes.deep(
-            mode, self._affordable(plain), head.recipe if head else None, self.record.augment
-        )
-        if not (
-            self.costs.timing(recipe).has_free_texts or self.costs.captions_per_picture * self.samples < 100
-        ):
-            recipe.pop("loss.extra_captions", None)
-        return recipe
-
-    @property
-    def _may_go_deep(self) -> bool:
-        """Even to time a deep run takes a while."""
-        if self.recipes.modes == ("head",) and self._has_head_stage:
-            return False
-        return not self._is_solved and self._roughly_affordable >= self._fewest_samples
-
-    @property
-    def _roughly_affordable(self) -> float:
-        """A step on half the patches costs about as much as two forward passes."""
-        first = {"tune.mode": next(iter(self.record.timings))}
-        return (self.seconds_left() - 2 * self.costs.scoring(first)) / (
-            2 * self.costs.timing(first).picture[0]
-        )
-
-    def _affordable(self, recipe: Recipe) -> float:
-        """The samples that a final run has time for."""
-        return (self.seconds_left() - self.costs.final(recipe | {"train.steps": 0})) / self.costs.sample(
-            recipe
-        )
-
-    def _wanted(self, recipe: Recipe) -> float:
-        batch_size = self.recipes.batch_size(0, 16)
-        if stated := self.recipes.stated_steps(self.samples, batch_size):
-            return stated * batch_size
-        return max(DEEP_EPOCHS * self.samples, min(WANTED_SAMPLES, 4 * DEEP_EPOCHS * self.samples))
-
-    def _sized(self, recipe: Recipe, samples: float) -> Recipe:
-        if self.recipes.has_stated_length:  # as `_wanted` counted it
-            recipe = self.recipes.unless_fixed({"train.batch_size": 16}) | recipe
-            return recipe | {"train.steps": max(1, int(samples / self.recipes.batch_size(0, 16)))}
-        return self.recipes.with_length(recipe, samples)
-
-    @property
-    def _fewest_samples(self) -> int:
-        return _FEWEST_AFTER_HEADS if self.winner else FEWEST_SAMPLES
-
-    # Both
+        return deep.in_one_run(recipe | {"data.reserve": deep.reserve(recipe, self.independent)})
 
     def _neighbour(self, stage: Stage, allowance: float) -> Trial | None:
-        """An untried neighbour of the best recipe. If every trial failed, that is the last one."""
+        """An untried neighbour of the best recipe. If every trial failed, it has a lower rate."""
         tried = self.record.tried(stage)
         if self._is_solved:
             return None
@@ -244,62 +181,56 @@ class Search:
 
     def _best(self, stage: Stage) -> Trial | None:
         """A longer run must gain something, or noise would lengthen it for ever."""
-        scored = [trial for trial in self.record.tried(stage) if trial.candidates]
         return max(
-            scored,
+            (trial for trial in self.record.tried(stage) if trial.candidates),
             key=lambda trial: (trial.beats_base, trial.merit - 0.002 * math.log(trial.recipe["train.steps"])),
             default=None,
         )
 
+    def _earlier_winner(self) -> Trial | None:
+        best = self._best("earlier")
+        return (
+            best if best and best.beats_base and self.is_usable(self.recipes.mode_of(best.recipe)) else None
+        )
+
     @property
     def _is_solved(self) -> bool:
-        return bool(self.winner and self.winner.best.accuracy >= _SOLVED)
+        return bool(self.winner and self.winner.best.accuracy == 1)
 
     @property
     def _folds(self) -> int:
         """That a trial runs. One of a large set is enough."""
-        return max(
-            1,
-            min(FOLDS**2 // self.record.folds, round(MOST_JUDGED * self.record.folds / self.record.pictures)),
-        )
+        dealt = self.record.folds
+        return max(1, min(FOLDS**2 // dealt, round(MOST_JUDGED * dealt / self.independent)))
 
     @property
     def _growth(self) -> float:
-        """From the trials' data to the final run's. Where pictures must be encoded first, there is none."""
         return 1.0 if self.is_limited else self.all_samples / self.samples
 
-    @property
-    def is_limited(self) -> bool:
-        is_cached = next(iter(self.record.timings.values())).cached_bytes > 0
-        return is_cached and self.samples < self.all_samples
-
-    def _final(self, winner: Trial | None) -> Recipe:
+    def _on_all_the_data(self, winner: Trial | None) -> Recipe:
         if not winner:
-            return {"tune.mode": next(iter(self.record.timings)), "train.steps": 1, "train.blend": 0.0}
-        recipe = winner.recipe | {"train.blend": winner.best.blend}
-        affordable = self._affordable(recipe) / self.costs.batch_size(recipe) / MARGIN
-        steps = min(recipe["train.steps"] * self._growth, max(recipe["train.steps"], affordable))
-        return recipe | {"train.steps": round(steps)}
+            return self.recipes.plain(self.costs.first_mode) | {"train.steps": 1, "train.blend": 0.0}
+        recipe, steps = winner.recipe | {"train.blend": winner.best.blend}, winner.recipe["train.steps"]
+        affordable = (
+            self.costs.affordable(recipe, self.seconds_left()) / self.costs.batch_size(recipe) / MARGIN
+        )
+        return recipe | {"train.steps": round(min(steps * self._growth, max(steps, affordable)))}
 
     def _as_final(self, recipe: Recipe) -> Recipe:
+        final = {key: value for key, value in self.recipes.unless_fixed(recipe).items() if value is not None}
         if recipe["train.blend"] == 0:  # the base model, whatever was stated
-            return self.recipes.unless_fixed(recipe) | {"train.steps": 1, "train.blend": 0.0}
-        recipe = recipe | ({"data.max_pictures": self.record.pictures} if self.is_limited else {})
+            return final | {"train.steps": 1, "train.blend": 0.0}
         if self.recipes.has_stated_length:
-            del recipe["train.steps"]
-        return {key: value for key, value in self.recipes.unless_fixed(recipe).items() if value is not None}
+            final.pop("train.steps", None)
+        return final | ({"data.max_pictures": self.record.pictures} if self.is_limited else {})
 
     def _outlook(self) -> str:
         if self._is_solved:
-            return "The held-out training pictures are all but all right, so more time would not help."
-        if self.is_limited:
             return (
-                f"There was time for only {self.record.pictures:,} pictures. A higher fit.max_time uses more."
+                "The model makes no mistake on the held-out training pictures, so more time would not help."
             )
-        is_only_heads = not (self.record.tried("deep") or self._run_with_reserve())
-        if self.winner and is_only_heads and len(self.recipes.modes) > 1 and not self._may_go_deep:
-            missing = self.missing_seconds(WANTED_SAMPLES // 2)
-            minutes = 5 * math.ceil((self.costs.config.fit.max_time + missing) / 300)
+        if self.winner and len(self.recipes.modes) > 1 and not self._best("deep"):
+            minutes = 5 * math.ceil((self.costs.config.fit.max_time + self.deep.missing_seconds()) / 300)
             return (
                 f"There was time only for the heads. With fit.max_time={minutes}m, deeper layers train too."
             )

@@ -11,32 +11,35 @@ from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets, combine, open_datasets, open_general, sampled, without_reserve
 from clipft.data.holdout import History, Validation, without_copies
+from clipft.data.order.dataset import Dataset
 from clipft.data.order.split import Sources, sample_pictures
 from clipft.errors import ConfigError, DataError, DoesNotFitError, Interrupted, first_line
 from clipft.fitting import text
 from clipft.fitting.costs import Costs, Size
+from clipft.fitting.deep import FEWEST_SAMPLES
 from clipft.fitting.encoding import encode_in_time, fold_count, most_pictures, refuse_long_scoring
 from clipft.fitting.flips import harmless_flips
 from clipft.fitting.recipes import Recipes, Traits
-from clipft.fitting.record import Recipe, Trial
-from clipft.fitting.search import FEWEST_SAMPLES, Search
+from clipft.fitting.record import KILLED, TOO_BIG, Recipe, Trial
+from clipft.fitting.search import Search
 from clipft.fitting.splits import Folds, validation_share
 from clipft.fitting.state import FitState
 from clipft.fitting.timing import measure_timing
-from clipft.fitting.trials import KILLED, TOO_BIG, TrialRunner
+from clipft.fitting.trials import TrialRunner
 from clipft.models import build
 from clipft.models.stored import StoredModel
 from clipft.optim.schedule import total_steps
 from clipft.reporting import console
 from clipft.run.data import open_data, pictures_of
 from clipft.run.folder import describe
+from clipft.run.launch import Launch
 from clipft.run.trainer import Trainer, with_trainer
 from clipft.training.stops import OutOfTime
 from clipft.util import files
 from clipft.util.signals import StopSignals
 
 MOST_ATTEMPTS = 2  # a trial that is killed twice may be what the system kills for
-_FEWEST_PICTURES = 10
+_FEWEST_PICTURES, _SAMPLES_READ = 10, 2000
 _FEWEST_TIMED, _MOST_TIMED, _TIMED_SECONDS = 4, 32, 1.0
 _LEAST_ENCODING_SECONDS = 30.0
 _FLIPS_SHARE = 0.015  # of the time
@@ -85,7 +88,8 @@ class Searcher:
                 record.folds = fold_count(self.costs, self.first, record.pictures)
             with self.group.together():
                 sources = self._sample(record.pictures)
-            folds = Folds.of(config, sources, record.folds, self.group.first(partial(self._unseen, sources)))
+            unseen = self.group.first(partial(self._unseen, sources))
+            folds = Folds.of(config, sources, record.folds, unseen)
             console.say(text.plan_line(record, fit.seconds_left()))
             search = Search(
                 self.costs,
@@ -93,15 +97,17 @@ class Searcher:
                 partial(self._is_usable, data, self.recipes),
                 fit.seconds_left,
                 samples=len(folds.digests),
+                independent=folds.independent,
                 all_samples=sum(part.count or math.inf for part in data.train.parts),
-                can_reserve=not (config.eval.every_steps or any(part.remote for part in data.train.parts)),
+                can_reserve=not (self._is_remote or config.eval.every_steps or "data.reserve" in record.fixed)
+                and unseen is None,
             )
             while trial := search.next_trial():
                 self._run_trial(search, trial, folds, sources if search.is_limited else data.sources)
-            search.choose()
-            if not (record.trials or record.fallback):
-                record.chosen = None
-                raise ConfigError(text.too_little_time(search.missing_seconds(FEWEST_SAMPLES), config))
+                if not record.augment and trial.stage == "head" and search.winner and search.may_go_deep:
+                    self._give_first_answer(search.winner, folds.fold(0))
+            if not search.choose():
+                raise ConfigError(text.too_little_time(search.deep.missing_seconds(), config))
             fit.save()
             self._check_signals()
 
@@ -120,7 +126,7 @@ class Searcher:
         config, data = self.fit.config, self.data
         if "train.epochs" in self.record.fixed:
             total_steps(config.train, data.train.size)  # refuses data of unknown size before the trials
-        if size.captions == 1 and size.pictures > 1:
+        if size.pictures > 1 and _has_one_caption(data.train):
             raise DataError("Every picture has the same caption or label, so there is nothing to tell apart.")
         with self.group.together():
             count = len(sample_pictures(data.sources, _FEWEST_PICTURES, config.seed))
@@ -147,7 +153,7 @@ class Searcher:
         if mode in timings or mode in record.refused:
             return mode in timings
         try:
-            config = self.fit.configured(recipes.plain(mode) | _IN_A_TRIAL)
+            config = self.fit.configured(recipes.plain(mode) | _IN_A_TRIAL | {"train.blend": 0.5})
             measure = partial(measure_timing, self.fit.launch, config, data.sources)
             known = next(iter(timings.values()), None) or measure(_FEWEST_TIMED)
             # A fast device is only at its best with many pictures.
@@ -162,10 +168,13 @@ class Searcher:
             console.say(f"Passing over tune={mode}: {record.refused[mode]}")
         return mode in timings
 
+    @property
+    def _is_remote(self) -> bool:
+        return any(part.remote for part in self.data.train.parts)
+
     def _sample(self, count: int) -> Sources:
         config, data = self.fit.config, self.data
-        is_local = not any(part.remote for part in data.train.parts)
-        if is_local and len(sample_pictures(data.sources, count, config.seed)) <= count:
+        if not self._is_remote and len(sample_pictures(data.sources, count, config.seed)) <= count:
             return data.sources
         return sampled(data.sources, count, config.data.weights, config.seed)
 
@@ -189,7 +198,7 @@ class Searcher:
                     raise OutOfTime("train.max_time is reached.")
 
         # Only a sample of local, unweighted data holds every smaller one, so that the clock can end it.
-        can_end = not (config.data.weights or any(part.remote for part in self.data.train.parts))
+        can_end = not (config.data.weights or self._is_remote)
         encode = partial(
             encode_in_time,
             self.costs,
@@ -198,10 +207,9 @@ class Searcher:
             fit.seconds_left if can_end else lambda: math.inf,
             check,
         )
-        launch = replace(
-            fit.launch, config=fit.configured(self.first | _IN_A_TRIAL), origin=None, deadline=None
+        encoded = with_trainer(
+            self._rehearsal(self.first), Datasets(combine(sources, config.data), Validation()), encode
         )
-        encoded = with_trainer(launch, Datasets(combine(sources, config.data), Validation()), encode)
         return encoded if can_end or not config.data.weights else count
 
     def _unseen(self, sources: Sources) -> Collection[int] | None:
@@ -231,45 +239,63 @@ class Searcher:
         blends = self.costs.blends(trial.recipe, record.pictures / record.folds)
         blends = (trial.recipe["train.blend"],) if "train.blend" in trial.recipe else blends
         # With a blend, the memory plan leaves room for scoring it.
-        config = fit.configured(trial.recipe | _IN_A_TRIAL | {"train.blend": min(blends)})
+        launch = self._rehearsal(trial.recipe | {"train.blend": min(blends)})
+        config = launch.config
         if trial.stage == "reserve":
             data = iter([Datasets(*without_reserve(sources, config.data, config.cache, config.seed))])
         else:
             data = (folds.fold(number, trial.share) for number in range(min(trial.folds, len(folds))))
-        is_needed, models = not search.winner and not record.tried(trial.stage), list[StoredModel]()
         if record.attempts > MOST_ATTEMPTS:
             trial.failure = KILLED
         else:
-            afterwards = (
-                partial(self._learn_from_first, models) if is_needed and trial.stage == "head" else None
-            )
+            is_needed = not (search.winner or record.tried(trial.stage))
             seconds = math.inf if trial.stage == "reserve" else search.seconds_for(trial)
-            self.runner.run(config, trial, data, blends, self.signals, seconds, is_needed, afterwards)
+            self.runner.run(launch, trial, data, blends, self.signals, seconds, is_needed)
         if self.runner.base and not record.base:
             record.base = self.group.gather(self.runner.base)[0]
             console.say(text.base_line(record.base))
         fit.add(trial)
         fit.save()
         self.group.first(partial(fit.launch.folder.note, has_trained=True))
-        if models and (first := record.trials[-1]).beats_base and len(self.recipes.modes) > 1:
-            self.group.first(partial(self._write_first_answer, replace(models[0], blend=first.best.blend)))
 
-    def _learn_from_first(self, models: list[StoredModel], trainer: Trainer) -> None:
-        if len(self.recipes.modes) == 1:
-            return
-        models.append(replace(trainer.stored, tuned={**trainer.stored.base(), **trainer.trained_weights()}))
-        if "data.augment" not in self.record.fixed:
-            affordable = _FLIPS_SHARE * self.fit.config.fit.max_time / 2 / self.costs.pair(self.first)
-            found = harmless_flips(trainer, affordable, trainer.stop_conditions(self.signals).check)
-            self.record.augment = self.group.gather(found)[0]
+    def _give_first_answer(self, heads: Trial, fold: Datasets) -> None:
+        """Write these heads to `model/`, and ask them which flips the deep run may use."""
+        fit, folder = self.fit, self.fit.launch.folder.path
 
-    def _write_first_answer(self, model: StoredModel) -> None:
-        folder = self.fit.launch.folder.path
-        with files.replacing(folder / "model") as target:
-            model.source.write_model(target, model.table.with_aliases(model.weights()))
+        def write(model: StoredModel) -> None:
+            with files.replacing(folder / "model") as target:
+                model.source.write_model(target, model.table.with_aliases(model.weights()))
+
+        def work(trainer: Trainer) -> str:
+            stops, stored = trainer.stop_conditions(self.signals), trainer.stored
+            trainer.rehearse(stops)
+            tuned = {**stored.base(), **trainer.trained_weights()}
+            self.group.first(partial(write, replace(stored, tuned=tuned, blend=heads.best.blend)))
+            affordable = _FLIPS_SHARE * fit.config.fit.max_time / 2 / self.costs.pair(self.first)
+            return harmless_flips(
+                trainer, 0 if "data.augment" in self.record.fixed else affordable, stops.check
+            )
+
+        with console.quiet():
+            self.record.augment = self.group.gather(with_trainer(self._rehearsal(heads.recipe), fold, work))[
+                0
+            ]
         console.say(text.first_answer_line(folder))
+
+    def _rehearsal(self, recipe: Recipe) -> Launch:
+        return replace(
+            self.fit.launch, config=self.fit.configured(recipe | _IN_A_TRIAL), origin=None, deadline=None
+        )
 
     def _check_signals(self) -> None:
         with self.group.together():
             if self.signals.received:
                 raise Interrupted(self.signals.received)
+
+
+def _has_one_caption(dataset: Dataset) -> bool:
+    """A rare class may be in no sample of a large set, but its source lists it."""
+    captions = {caption for sample in dataset.typical_samples(_SAMPLES_READ) for caption in sample.captions}
+    return (
+        len(captions) == 1 and len({name for source in dataset.sources_read for name in source.classes}) < 2
+    )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets, combine
+from clipft.data.datasets import Datasets, combine, combine_filled
 from clipft.data.holdout import Validation
 from clipft.data.io_errors import caching
 from clipft.data.order.split import Sources
-from clipft.data.storage.part import Part, Selection
+from clipft.data.storage.part import Selection
 from clipft.data.survey import clusters, survey
 from clipft.errors import DataError
 from clipft.fitting.costs import Size
@@ -36,7 +36,7 @@ class Folds:
     """Each class is dealt out among the folds, and copies and groups stay together."""
 
     config: Config
-    parts: list[Part]
+    sources: Sources
     digests: np.ndarray  # this and the rest have a value for each sample
     roots: np.ndarray
     numbers: np.ndarray  # of the fold that holds it out; -1 is none
@@ -45,10 +45,10 @@ class Folds:
     @classmethod
     def of(cls, config: Config, sources: Sources, count: int, unseen: Collection[int] | None) -> "Folds":
         """`unseen` has the digests of the pictures that the starting weights were not trained on."""
-        parts = [part for own in sources for part in own if part.count]
+        sources = [[part for part in own if part.count] for own in sources]
         with caching(folder := cache_root(config.cache.dir) / "signatures"):
             folder.mkdir(parents=True, exist_ok=True)
-        rows, _ = survey(parts, config.data, config.cache)
+        rows, _ = survey([part for own in sources for part in own], config.data, config.cache)
         roots, is_judged = clusters(rows), rows["digest"] > 0
         if unseen is not None:
             is_new = is_judged & np.isin(rows["digest"], np.fromiter(unseen, np.uint64))
@@ -67,10 +67,14 @@ class Folds:
         numbers[order[is_dealt[order]]] = np.arange(is_dealt.sum()) % count
         for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             places[members] = np.arange(len(members)) / len(members)
-        return cls(config, parts, rows["digest"], roots, numbers[own], places[own])
+        return cls(config, sources, rows["digest"], roots, numbers[own], places[own])
 
     def __len__(self) -> int:
         return int(self.numbers.max()) + 1
+
+    @property
+    def independent(self) -> int:
+        return len(np.unique(self.roots[self.numbers >= 0]))
 
     def fold(self, number: int, share: float = 1.0) -> Datasets:
         """Its held-out pictures take the place of the validation data. It trains on a `share` of the rest."""
@@ -80,12 +84,12 @@ class Folds:
         by_digest = dict(
             zip(self.digests[is_held_out].tolist(), self.roots[is_held_out].tolist(), strict=True)
         )
-        held_out = Validation(combine([self._select(is_held_out)], data), clusters=by_digest)
-        return Datasets(combine([self._select(is_trained)], data), held_out)
+        held_out = Validation(combine(self._select(is_held_out), data), clusters=by_digest)
+        return Datasets(combine_filled(self._select(is_trained), data), held_out)
 
-    def _select(self, is_chosen: np.ndarray) -> list[Part]:
-        ends = np.cumsum([part.count for part in self.parts])[:-1]
+    def _select(self, is_chosen: np.ndarray) -> Sources:
+        marks = iter(np.split(is_chosen, np.cumsum([part.count for own in self.sources for part in own])))
         return [
-            Selection(part, part.picture_digests(), np.flatnonzero(own))
-            for part, own in zip(self.parts, np.split(is_chosen, ends), strict=True)
+            [Selection(part, part.picture_digests(), np.flatnonzero(next(marks))) for part in own]
+            for own in self.sources
         ]

@@ -30,21 +30,28 @@ class Steering:
         self.fit, self.runner, self.record, self.started = fit, runner, fit.record, time.monotonic()
         size, scored = Size.of(data.train), Size.of(data.val, open_general(fit.config))
         self.costs, self.pace = Costs(fit.config, fit.record, size.captions / size.pictures, scored), None
-        if self.record.most_steps and self.record.chosen:
+        record, self.has_stepped = self.record, False  # in this launch
+        if record.most_steps and record.chosen:
+            # A run that will not be judged must be at least as long as the trial that vouches for it.
+            least = 1 if record.fallback else record.trials[record.winner or 0].recipe["train.steps"]
             self.pace = Pace(
-                self.record.most_steps, fit.config.fit.max_time, self.costs.closing(self.record.chosen)
+                least, record.most_steps, fit.config.fit.max_time, self.costs.closing(record.chosen)
             )
 
     def __call__(self, trainer: Trainer, check: Callable[[], None]) -> None:
-        state = trainer.state
+        state, record = trainer.state, self.record
+        if record.has_abandoned:  # its checkpoints have now been set aside
+            record.has_abandoned = False
+            self.fit.save(counts_time=False)
         if state.is_complete:
-            self.record.most_steps = 0
-            if self.record.fallback:
+            record.most_steps = 0
+            if record.fallback:
                 self._judge(trainer, check)
         elif self.pace:
             own = self.pace.total_steps(state.step, state.total_steps, self.fit.seconds_left())
             if (total := trainer.launch.group.gather(own)[0]) != state.total_steps:
                 self._amend(trainer, "train.steps", total)
+        self.has_stepped = True
 
     def _judge(self, trainer: Trainer, check: Callable[[], None]) -> None:
         record, reserve = self.record, trainer.data.reserve
@@ -52,6 +59,8 @@ class Steering:
         recipe = {key: value for key, value in record.chosen.items() if key != "train.blend"}
         trial, heads = Trial(recipe, "reserve"), next(iter(record.tried("reserve")), None)
         blends = self.costs.blends(recipe, reserve.scored.size or 0)
+        if not self.has_stepped:  # the last checkpoint is already written, with its blend
+            blends = (trainer.config.train.blend,)
         self.runner.fill_in(trial, [self.runner.assess(trainer, reserve, blends, check)])
         trial.seconds, record.base = time.monotonic() - self.started, record.base or self.runner.base
         self.fit.add(trial)
@@ -73,6 +82,7 @@ class Steering:
 class Pace:
     """With the WSD schedule, a length that is set before the decay begins gives the run that it names."""
 
+    least_steps: int
     most_steps: int
     max_time: float
     closing: float  # the seconds that are needed after the last step, at the speed of the first steps
@@ -93,7 +103,9 @@ class Pace:
             step + int(spare / each) for spare in (seconds, seconds + _GRACE * self.max_time)
         )
         if step >= (1 - DECAY_SHARE) * total:
-            return max(step + 1, min(total, in_grace))
+            return max(step + 1, self.least_steps, min(total, in_grace))
         with_whole_decay = math.ceil(step / (1 - DECAY_SHARE))
-        wanted = max(step + 1, min(self.most_steps, max(in_time, min(with_whole_decay, in_grace))))
+        wanted = max(
+            step + 1, self.least_steps, min(self.most_steps, max(in_time, min(with_whole_decay, in_grace)))
+        )
         return wanted if abs(wanted - total) > _WORTH_A_CHANGE * total else total

@@ -31,7 +31,7 @@ def plan_line(record: FitRecord, seconds_left: float) -> str:
 
 
 def too_little_time(missing: float, config: Config) -> str:
-    minutes = math.ceil((config.fit.max_time + 2 * missing) / 60)
+    minutes = math.ceil((config.fit.max_time + missing) / 60)
     return (
         f"This model cannot be trained here in {format_seconds(config.fit.max_time)}.\n"
         f"Use fit.max_time={minutes}m or more, or a smaller model."
@@ -86,6 +86,8 @@ def remarks(record: FitRecord) -> Remarks:
     command = _train_command(record) if record.winner is not None and not record.fallback else ""
     sections = [Section("What fit tried", note, _HEADINGS, _trial_rows(record), command)]
     lines = [f"Chosen: {command}", record.outlook] if command else []
+    if command and (limit := (record.chosen or {}).get("data.max_pictures")):
+        lines.append(f"There was time for only {limit:,} pictures. A higher fit.max_time uses more.")
     if curve:
         method = "Each point is the accuracy of fitted heads on the same held-out training pictures."
         plot = Plot(curve, "training pictures", "accuracy")
@@ -104,7 +106,7 @@ def _learning_curve(record: FitRecord) -> list[tuple[int, float]]:
     """All the points are from one recipe, and from the folds that they have in common."""
     if not (smaller := [trial for trial in record.tried("curve") if trial.candidates]):
         return []
-    trials = [*smaller, record.trials[record.curve_of]]
+    trials = [*smaller, record.trials[smaller[0].part_of or 0]]
     folds = min(len(trial.accuracies) for trial in trials)
     return sorted({trial.pictures: statistics.fmean(trial.accuracies[:folds]) for trial in trials}.items())
 
@@ -160,5 +162,7 @@ def _train_command(record: FitRecord) -> str:
     replaced = {word.partition("=")[0] for word in chosen}
     if recipe.get("tune.mode", "lora") != "lora":  # `train` refuses settings with no effect
         replaced |= {"tune.rank", "tune.alpha"}
+    if recipe.get("tune.mode") == "head":
+        replaced |= {"tune.head_steps", "optim.head_lr"}
     typed = [word for word in record.typed if word.partition("=")[0] not in replaced]
     return shlex.join(["clipft", "train", *typed, *chosen])

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.holdout import Validation
 from clipft.data.order.dataset import Collection, Dataset
@@ -20,15 +19,13 @@ from clipft.data.storage.part import Selection
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError
 from clipft.fitting.costs import UNRELATED_PICTURES
 from clipft.fitting.criterion import Judgement, drift, judge, merit
-from clipft.fitting.record import Candidate, Trial
+from clipft.fitting.record import DIVERGED, TOO_BIG, TOO_SLOW, Candidate, Trial
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.reporting import console
 from clipft.run.launch import Launch
 from clipft.run.trainer import Trainer, fit_heads, with_trainer
 from clipft.util.signals import StopSignals
 
-TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
-TOO_BIG, KILLED = "does not fit in memory", "killed twice"
 _STEPS_TIMED, _RECENT_STEPS = 8, 64
 
 
@@ -48,47 +45,37 @@ Assessments = dict[float, Assessed]  # by blend, the base model's 0 included
 
 @dataclass
 class TrialRunner:
-    launch: Launch
     minds_drift: bool
     base: Candidate | None = None  # as the last trial saw it
     _bases: dict[str, Assessed] = field(default_factory=dict)  # by the held-out pictures' fingerprint
 
     def run(
         self,
-        config: Config,
+        launch: Launch,
         trial: Trial,
         folds: Iterable[Datasets],
         blends: Sequence[float],
         signals: StopSignals,
         seconds: float,
         is_needed: bool,
-        afterwards: Callable[[Trainer], None] | None,
     ) -> None:
         """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial.
 
-        A trial that `is_needed` goes on past its time, until the folds so far show that it beats the base
-        model. `afterwards` gets the first fold's trained model.
+        One that `is_needed` goes on past its time, until the folds so far show that it beats the base model.
         """
-        started, launch = time.monotonic(), replace(self.launch, config=config, origin=None, deadline=None)
-        deadline, done = started + seconds, list[Assessments]()
+        started, done = time.monotonic(), list[Assessments]()
+        deadline = started + seconds
+        rehearse = partial(self._rehearse, trial, blends, signals, None if is_needed else deadline)
         try:
             for data in folds:
                 with console.quiet():  # a trial is meant to find out whether its loss runs away
-                    heads = fit_heads(launch, data) if config.tune.head_steps else None
-                    rehearse = partial(
-                        self._rehearse, trial, blends, signals, None if is_needed else deadline
-                    )
-                    done.append(
-                        with_trainer(launch, data, partial(rehearse, None if done else afterwards), heads)
-                    )
+                    heads = fit_heads(launch, data) if launch.config.tune.head_steps else None
+                    done.append(with_trainer(launch, data, rehearse, heads))
                 self.fill_in(trial, done)
                 trial.pictures, each = data.train.size or 0, (time.monotonic() - started) / len(done)
-                trial.overhead = max(0.0, each - (trial.step_seconds or 0) * (config.train.steps or 0))
-                if (
-                    is_needed
-                    and launch.group.gather(time.monotonic() + each > deadline)[0]
-                    and trial.beats_base
-                ):
+                trial.overhead = max(0.0, each - (trial.step_seconds or 0) * trial.recipe["train.steps"])
+                is_late = time.monotonic() + each > deadline
+                if is_needed and launch.group.gather(is_late and trial.beats_base)[0]:
                     break
             trial.folds = len(done)
         except (_TooSlow, DivergedError, DoesNotFitError) as error:
@@ -110,7 +97,7 @@ class TrialRunner:
                 embedded = replace(evaluator, validation=held_out).embed(pictures)
                 unrelated = replace(evaluator, classes=None).embed(_unrelated())
             return Assessed(
-                self.launch.group.first(partial(judge, embedded, trainer.config.eval.metric)), unrelated
+                trainer.launch.group.first(partial(judge, embedded, trainer.config.eval.metric)), unrelated
             )
 
         if pictures.fingerprint not in self._bases:
@@ -135,7 +122,6 @@ class TrialRunner:
         blends: Sequence[float],
         signals: StopSignals,
         deadline: float | None,
-        afterwards: Callable[[Trainer], None] | None,
         trainer: Trainer,
     ) -> Assessments:
         times: list[float] = []
@@ -151,8 +137,6 @@ class TrialRunner:
 
         stops = trainer.stop_conditions(signals)
         trainer.rehearse(replace(stops, on_check=between_steps))
-        if afterwards:
-            afterwards(trainer)
         return self.assess(trainer, trainer.data.validation, blends, stops.check)
 
 

@@ -101,14 +101,15 @@ class Trainer:
             MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
         )
         self.suspects = Suspects()
-        self.classes = training_classes(config, data.train, data.val) if data.val else None
+        self.classes = (
+            training_classes(config, data.train, data.val) if data.val or data.reserve.scored else None
+        )
         self.stateful = parts.restored(
             config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
         )
         if heads:
             self.encoder.load(heads.weights, self.strategy.place)
         self._base_scores = heads.base_scores if heads else None
-        self._saver: CheckpointManager | None = None
         self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
         self.step = parts.build_step(
             config, self.optimizer, self.average, memory.work, self.plan, self.strategy
@@ -127,7 +128,7 @@ class Trainer:
         journal = self._journal()
         group.first(partial(readings.clear, folder))
         size = sum(checkpoint_parts(self.memory.work).values())
-        checkpoints = self._saver = self._checkpoints(size)
+        checkpoints = self._checkpoints(size)
         stops = replace(
             self.stop_conditions(signals),
             seconds_to_save=lambda: checkpoints.seconds_to_save + launch.seconds_to_upload(size),
@@ -137,7 +138,7 @@ class Trainer:
         failure = None
         try:
             with launch.watchdog.reporting(leave_reading):
-                self._run_loop(stops, journal, validator, partial(steer, self, stops.check))
+                self._run_loop(stops, journal, validator, checkpoints, partial(steer, self, stops.check))
             group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
         except ClipftError as error:
             error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
@@ -151,7 +152,9 @@ class Trainer:
     def rehearse(self, stops: StopConditions) -> None:
         """Make the same steps as `train`, but score nothing and write nothing."""
         journal = Journal(None)
-        self._run_loop(stops, journal, Validator(self.config.eval, self.state, None, journal), lambda: None)
+        self._run_loop(
+            stops, journal, Validator(self.config.eval, self.state, None, journal), None, lambda: None
+        )
 
     def amend(self, changes: Mapping[str, Any]) -> None:
         """Change `train.steps` or `train.blend` on the way, as if the run had begun so."""
@@ -159,8 +162,6 @@ class Trainer:
         self.state.config, withheld = to_saved(self.config)
         self.state.total_steps = total_steps(self.config.train, self.data.train.size)
         self.launch.group.first(partial(self.launch.folder.write_config, self.state.config, withheld))
-        if self._saver and self.state.is_complete:
-            self._saver.outdate()
 
     def trained_weights(self) -> Tensors:
         """Whole copies on the host."""
@@ -212,6 +213,7 @@ class Trainer:
         stops: StopConditions,
         journal: Journal,
         validator: Validator,
+        checkpoints: CheckpointManager | None,
         steer: Callable[[], None],
     ) -> None:
         optim, state, step = self.config.optim, self.state, self.step
@@ -229,7 +231,7 @@ class Trainer:
             caching_steps,
         )
         with self._batches(journal) as batches, explaining_out_of_memory("between two steps"):
-            Loop(state, batches, schedule, step, self._saver, validator, stops, health, log, steer).run()
+            Loop(state, batches, schedule, step, checkpoints, validator, stops, health, log, steer).run()
 
     def _batches(self, journal: Journal) -> contextlib.AbstractContextManager[Iterator[GlobalBatch]]:
         config, state, train, measured = self.config, self.state, self.data.train, self.memory.measured

@@ -22,7 +22,7 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.fitting import recipes
+from clipft.fitting import recipes, steering
 from clipft.fitting.steering import Pace
 from clipft.fitting.trials import TrialRunner
 from clipft.models.transformer_towers import VisionTower
@@ -167,6 +167,22 @@ def test_a_deep_run_that_ruins_the_model_gives_way_to_the_heads(noisy, monkeypat
     assert record("run")["trials"][-1]["recipe"]["optim.lr"] == rate and "tune=head" in result["chosen"]
     assert (result["verdict"], result["after"]["zero_shot_top1"]) == ("better", 1)
     assert_chosen_line_trains_it_again("run")
+
+
+def test_a_bucket_follows_a_run_that_falls_back(noisy, monkeypatch):
+    troubles.fit_in_one_deep_run(monkeypatch.setattr, is_kept=False)
+    bucket = Path("bucket").absolute()
+
+    def loses_once_uploaded(deep, heads):
+        deadline = time.monotonic() + 60
+        while not list(bucket.glob("checkpoints/*/manifest.json")) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return False
+
+    monkeypatch.setattr(steering, "is_no_worse", loses_once_uploaded)
+    result = clipft.fit(*noisy, "checkpoint.every_steps=25", f"run.dir=file://{bucket}")
+    assert "tune=head" in result["chosen"] and summary(bucket)["chosen"] == result["chosen"]
+    assert [path.name for path in bucket.glob("checkpoints/*/manifest.json")] == ["manifest.json"]
 
 
 def test_with_time_for_it_deep_recipes_are_cross_validated(noisy):
@@ -355,11 +371,11 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
 def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(words, monkeypatch, capsys):
     words, seen, run = (*words, "tune=head", "data.val=[]", "log.keys=true"), set(), TrialRunner.run
 
-    def watched(runner, config, trial, folds, *arguments):
+    def watched(runner, launch, trial, folds, *arguments):
         folds = list(folds)
         sets = [each for fold in folds for each in (fold.train, fold.val)]
         seen.update(each.sample(slot).key for each in sets for slot in each.in_order())
-        return run(runner, config, trial, folds, *arguments)
+        return run(runner, launch, trial, folds, *arguments)
 
     monkeypatch.setattr(TrialRunner, "run", watched)
     result = clipft.fit(*words, "run.dir=run")

@@ -12,10 +12,9 @@ import clipft
 from clipft.fitting.costs import Costs, Size
 from clipft.fitting.criterion import judge, merit
 from clipft.fitting.recipes import Recipes, Traits
-from clipft.fitting.record import Candidate, FitRecord, Timing
+from clipft.fitting.record import DIVERGED, TOO_SLOW, Candidate, FitRecord, Timing
 from clipft.fitting.search import Search
 from clipft.fitting.steering import Pace
-from clipft.fitting.trials import DIVERGED
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.optim.schedule import Schedule
 
@@ -25,8 +24,20 @@ CPU, GPU = 0.2, 0.002  # seconds to encode a picture
 class World:
     """`quality` gives a recipe's score, or None where it diverges. The base model scores 0.3."""
 
-    def __init__(self, quality, seconds, picture=CPU, pictures=500, all_samples=None, drift=0, too_big=()):
+    def __init__(
+        self,
+        quality,
+        seconds,
+        picture=CPU,
+        pictures=500,
+        all_samples=None,
+        drift=0,
+        too_big=(),
+        groups=None,
+        slowness=1,
+    ):
         self.quality, self.left, self.drift, self.pictures = quality, seconds, drift, pictures
+        self.slowness = slowness
         self.deep = Timing(2, 2, (picture, picture), (0, 0), 1, 3 * picture, 0, True)
         head = replace(self.deep, picture=(picture, 0.001), step=0.002, cached_bytes=int(picture == CPU))
         self.record = FitRecord([], [], timings={"head": head}, pictures=pictures, folds=4)
@@ -38,23 +49,33 @@ class World:
 
         recipes = Recipes(config, [], Traits(12, True, True), has_classes=True)
         search = Search(
-            self.costs, recipes, is_usable, lambda: self.left, pictures, all_samples or pictures, True
+            self.costs,
+            recipes,
+            is_usable,
+            lambda: self.left,
+            pictures,
+            groups or pictures,
+            all_samples or pictures,
+            True,
         )
         while trial := search.next_trial():
-            self.run(trial)
+            self.run(trial, search.seconds_for(trial))
         search.choose()
         self.chosen = self.record.chosen
 
     def seconds(self, recipe):
         each = self.record.timings[recipe["tune.mode"]].step * (1 - recipe.get("model.patch_dropout", 0))
-        return recipe["train.steps"] * recipe["train.batch_size"] * each
+        return recipe["train.steps"] * recipe["train.batch_size"] * each * self.slowness
 
-    def run(self, trial):
+    def run(self, trial, allowed):
         recipe, score = trial.recipe, self.quality(trial.recipe)
         trial.overhead, trial.step_seconds = 3, self.seconds(recipe) / recipe["train.steps"]
         trial.seconds = trial.folds * (3 + self.seconds(recipe))
-        self.left -= trial.seconds
         self.record.trials.append(trial)
+        if trial.stage == "deep" and trial.seconds > allowed:
+            trial.failure, self.left = TOO_SLOW, self.left - 8 * trial.step_seconds
+            return
+        self.left -= trial.seconds
         if score is None:
             trial.failure = DIVERGED
             return
@@ -116,6 +137,18 @@ def test_where_all_the_blocks_do_not_fit_in_memory_it_takes_lora():
     assert World(peaked(), 1800, too_big=["last"]).chosen["tune.mode"] == "lora"
 
 
+def test_a_few_groups_make_no_reserve_so_the_deep_recipe_is_tried_on_a_fold():
+    world = World(peaked(), 1800, groups=10)
+    assert (world.chosen["tune.mode"], world.record.fallback, world.stages()[-1]) == ("last", None, "deep")
+    assert world.seconds(world.chosen) < world.left
+
+
+def test_a_deep_trial_that_proves_too_slow_is_sized_again():
+    world = World(peaked(), 3600, groups=10, slowness=2)
+    assert [trial.failure for trial in world.record.tried("deep")][:2] == [TOO_SLOW, None]
+    assert world.chosen["tune.mode"] == "last" and world.seconds(world.chosen) < world.left
+
+
 def test_it_ends_early_when_the_heads_leave_nothing_to_gain():
     world = World(lambda recipe: 1.0, 1800)
     assert world.stages() == ["head", "curve", "curve"] and "more time would not help" in world.record.outlook
@@ -154,7 +187,7 @@ def test_without_a_cache_the_final_run_takes_more_of_the_data_than_the_trials():
 
 def paced(seconds_of, planned, most=10_000):
     """The rate of each step, the final length, and the time that is left of 1,000 s."""
-    pace, schedule, rates, total, left = Pace(most, 1000, 100), Schedule(1.0, 5, "wsd"), [], planned, 1000
+    pace, schedule, rates, total, left = Pace(1, most, 1000, 100), Schedule(1.0, 5, "wsd"), [], planned, 1000
     while len(rates) < total:
         rates.append(schedule(len(rates) + 1, total))
         left -= seconds_of(len(rates))
@@ -173,6 +206,11 @@ def test_a_run_uses_its_time_whatever_was_planned_and_is_the_run_that_its_length
 def test_a_run_is_cut_short_if_the_machine_slows_during_the_decay():
     _, total, left = paced(lambda step: 9 if step < 65 else 27, 100)
     assert total < 75 and left > -100
+
+
+def test_a_run_that_will_not_be_judged_is_never_shorter_than_its_trial():
+    pace = Pace(100, 120, 1000, 100)
+    assert [pace.total_steps(step, 120, 50 - step) for step in range(5)][-1] == 100
 
 
 def test_a_run_is_no_longer_than_its_data_wants():
