@@ -206,6 +206,14 @@ def test_confidence_and_the_share_declined_hold_on_new_pictures():
     assert not any(each["label"] for each in fitted.records(foreign))
 
 
+def test_few_pictures_of_many_classes_give_neither_certainty_nor_undue_doubt():
+    prompts = np.eye(100, dtype=np.float32)
+    images = prompts[:20] + 0.9 * prompts[20:40]  # each is right, and has one near rival
+    plain = Classifier(list(map(str, range(100))), ["{}"], embeddings=prompts)
+    fitted = calibrated(plain, images, np.arange(20)[:, None], np.arange(20))
+    assert fitted.confidences(images).max(1) == pytest.approx(21 / 22, abs=0.01)  # Laplace's rule
+
+
 def test_a_classifiers_report_speaks_of_classes_and_agrees_with_scikit_learn(home):
     records = clipft.load(home / "run", *ON_CPU).classify(home / "val")
     truth, given = (

@@ -145,10 +145,14 @@ def calibrated(
 
 
 def _scale(cosines: np.ndarray, truth: np.ndarray) -> float:
-    """Temperature scaling. Platt's soft targets keep a set with no mistake from asking for certainty."""
+    """Temperature scaling. Platt's soft targets keep a set with no mistake from asking for certainty.
+
+    The doubt goes to the best wrong class. Spread over many classes, it would make the model too modest.
+    """
     doubt, scores = 1 / (len(truth) + 2), torch.from_numpy(cosines)
-    targets = torch.from_numpy(truth / truth.sum(1, keepdims=True))
-    losses = [F.cross_entropy(scale * scores, targets, label_smoothing=doubt).item() for scale in _SCALES]
+    targets = (1 - doubt) * truth / truth.sum(1, keepdims=True)
+    targets[np.arange(len(truth)), np.where(truth > 0, -np.inf, cosines).argmax(1)] += doubt
+    losses = [F.cross_entropy(scale * scores, torch.from_numpy(targets)).item() for scale in _SCALES]
     return float(_SCALES[np.argmin(losses)])
 
 
