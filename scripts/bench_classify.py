@@ -22,7 +22,7 @@ from clipft.inference.open_model import open_model
 from clipft.run.data import open_scored
 from harness import row
 
-SPLITS, BINS = 20, 10
+SPLITS, BINS, FEWEST = 20, 10, 20
 
 
 def main() -> None:
@@ -34,6 +34,8 @@ def main() -> None:
     for run in options.runs:
         model = open_model(run, Overrides.parse([]), reads_data=True)
         classifier, val = model.classifier(), open_scored(model).scored
+        if not (classifier and classifier.calibrated_on >= FEWEST):
+            raise SystemExit(f"{run} needs a calibration on {FEWEST} validation pictures or more.")
         with model.features() as store:
             held_out, scale = store.images(val), store.logit_scale
             foreign = [store.images(open_images(each, model.config.cache)) for each in options.foreign]
