@@ -21,6 +21,7 @@ from clipft.data.readers.demo import DemoPart
 from clipft.data.readers.labels import Labeller, class_of, names_in, relabelled
 from clipft.data.readers.shards import open_shards, unpack_archive
 from clipft.data.sample import BadSample
+from clipft.data.storage import archives
 from clipft.data.storage.index import Findings
 from clipft.data.storage.part import Derived, Part, Source
 from clipft.errors import DataError
@@ -85,6 +86,8 @@ class Catalog:
         if form in ("folder", "table"):
             for path in (*paths, local_path(data.image_root or "")):
                 unpack_archive(path, cache)
+                for note in archives.read_names_as(path, data.encoding):
+                    findings.note(note)
             paths = list(map(without_wrapper, paths))
         if form == "remote":
             source = Source(open_remote(paths, context, cache, findings))

@@ -13,11 +13,11 @@ from clipft.util.preprocessing import PixelRange
 
 _WHITE_IS_ZERO, _RGB, _PLANAR, _NO_DATA = 0, 2, 2, 42113  # the last is GDAL's tag
 _OUTLIERS = 0.001  # of a picture's pixels at each end, such as a sensor's hot ones
-_MOST_MEASURED = 1_000_000
+_MOST_MEASURED, _MOST_FILLERS = 1_000_000, 2
 
 
 def to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
-    values, opacity = _values(image)
+    values, opacity = _one_band(image) if pixel_range == "full" else _values(image)
     if pixel_range == "full":
         values = np.nan_to_num(values)
         low, high = 0.0, _viewers_white(values)
@@ -48,8 +48,11 @@ def own_range(image: Image.Image) -> tuple[float, float]:
     flat = flat[np.isfinite(flat) & (flat != float(_tags(image).get(_NO_DATA, "nan")))]
     if not len(flat):
         return 0.0, 0.0
-    inner = flat[(flat > flat.min()) & (flat < flat.max())]
-    if len(inner) and (span := np.ptp(inner)):
+    inner = flat
+    for _ in range(_MOST_FILLERS):
+        inner = inner[(inner > inner.min()) & (inner < inner.max())]
+        if not (len(inner) and (span := np.ptp(inner))):
+            break
         flat = flat[(flat >= inner.min() - 2 * span) & (flat <= inner.max() + 2 * span)]
     low, high = np.quantile(flat, [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
     return (float(low), float(high)) if low < high else (float(flat.min()), float(flat.max()))
@@ -102,6 +105,8 @@ def _all_bands(image: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if bands > 1 and tags.get(Tag.PlanarConfiguration) == _PLANAR:
             values = np.moveaxis(values, 0, 2)
     opaque = np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 1
+    if image.format == "TIFF":  # libraries mark any fourth band as opacity, and infrared is nowhere opaque
+        has_alpha = has_alpha and values[..., -1].max() >= opaque
     opacity = (values[..., -1] * (255 / opaque)).round().clip(0, 255).astype(np.uint8) if has_alpha else None
     return values[..., 0] if bands == 1 else values[..., :3], opacity
 

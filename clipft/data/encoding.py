@@ -41,10 +41,10 @@ def without_cut_letter(text: str) -> str | None:
     return None if NOT_UTF8.search(rest) or may_be_one_letter else rest
 
 
-def guess_encoding(data: bytes, notes: list[str]) -> str:
+def guess_encoding(data: bytes, notes: list[str], among: tuple[str, ...] = _ENCODINGS) -> str:
     import chardet  # its models take 30 MiB, which Unicode text never needs
 
-    guess = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "cp1252"
+    guess = chardet.detect(data, include_encodings=among, compat_names=False)["encoding"] or "cp1252"
     note = f"text that is not UTF-8 is read as {guess}, which is a guess"
     if not any(known.startswith(note) for known in notes):
         example = "".join(re.findall(r".{0,30}[^\0-\x7f].{0,30}", data.decode(guess, "replace"))[:1])

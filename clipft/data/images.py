@@ -32,6 +32,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIGNED = 2  # among TIFF's types of number
 logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # it logs each file with many bands
 
 
@@ -129,18 +130,19 @@ def _to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     if pixel_range == "full" and hasattr(image, "encoded"):
         if image.mode == "1":
             raise BadSample("this kind of TIFF needs a model.pixel_range other than full")
-        return image
+        return to_eight_bits(image, pixel_range) if image.mode in ("I", "F") else image
     result = to_eight_bits(image, pixel_range)
     is_unturned = image.format == "TIFF" and hasattr(image, "encoded") and image.mode != "1"
     return upright(result, image.getexif().get(ExifTags.Base.Orientation, 1)) if is_unturned else result
 
 
 def _with_all_bits(image: Any, data: bytes) -> Image.Image:
-    """Keeps the file at hand where Pillow would drop bits."""
+    """Keeps the file at hand where Pillow would drop bits, or mistake their order or their sign."""
     tags = getattr(image, "tag_v2", {})
     if tags.get(ExifTags.Base.SamplesPerPixel, 1) > 1 == len(image.getbands()):
         return unopened_tiff(data)
     bits = data[24] if image.format == "PNG" else max(tags.get(ExifTags.Base.BitsPerSample, (8,)))
-    if image.mode in ("RGB", "RGBA", "LA") and bits > 8:
+    is_signed = _SIGNED in tags.get(ExifTags.Base.SampleFormat, ())
+    if is_signed or (bits > 8 and image.mode in ("RGB", "RGBA", "LA")) or (tags and image.mode in ("I", "F")):
         image.encoded = data
     return image

@@ -14,9 +14,10 @@ from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data import migration, splits
 from clipft.data.choice import Context
 from clipft.data.layout import Fields, FolderLayout, Layout
+from clipft.data.layouts.companions import lists_above
 from clipft.data.layouts.doubts import refuse_doubts
 from clipft.data.layouts.folder import detect_folder
-from clipft.data.layouts.folder_tables import LIST_FOLDERS, tables_above
+from clipft.data.layouts.folder_tables import tables_above
 from clipft.data.layouts.table import detect_table
 from clipft.data.readers.entries import records_of
 from clipft.data.readers.folder import files_on_disk, read_folder
@@ -83,7 +84,7 @@ def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[
     def stamp(info: IndexInfo) -> str:
         if not (known == _LAYOUT.validate_python(info.layout) if known else info.is_detected):
             return "another layout"
-        above = tables_above(path, LIST_FOLDERS) if archives.is_dir(path) else ()
+        above = [*tables_above(path), *lists_above(path)] if archives.is_dir(path) else ()
         others = [str(pictures), *data.split_file]
         return "".join(map(file_stamp, (files_on_disk(path), above, others, _paths_in(watched))))
 

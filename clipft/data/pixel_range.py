@@ -108,8 +108,11 @@ def _hull(ranges: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 
 def _loses_contrast(ranges: Sequence[tuple[float, float]], common: tuple[float, ...]) -> bool:
-    """Many faint pictures, as of 12 bits among 16, or a few blank ones, which must be in other units."""
+    """Many faint pictures, or a few that must be in other units: blank ones, or of 12 bits among 16."""
     if not ranges:
         return False
     levels = 255 * np.ptp(np.clip(ranges, common[0], common[1]), axis=1) / (common[1] - common[0])
-    return bool(np.mean(levels < 20) > 0.3 or np.mean(levels < 1) > 0.02)
+    lows, highs = np.transpose(ranges)
+    fills_its_bits = np.any([(highs > 0.9 * top) & (highs < top) for top in (2**8, 2**10, 2**12)], axis=0)
+    is_other = (levels < 1) | ((levels < 20) & fills_its_bits & (abs(lows) < 0.1 * highs))
+    return bool(np.mean(levels < 20) > 0.3 or np.mean(is_other) > 0.02)

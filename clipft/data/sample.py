@@ -44,7 +44,7 @@ class Sample:
     @property
     def name(self) -> str:
         """What the user knows the picture by: its path, its address, or its place in a shard or a table."""
-        if self.key.startswith(("http://", "https://")):
+        if self.key.lower().startswith(("http://", "https://")):
             return self.key
         return getattr(self.picture, "name", "") or f"{self.source}/{self.key}"
 

@@ -52,7 +52,7 @@ def redact(location: str) -> str:
 
 def _without_secrets(address: str, scheme: str) -> str:
     if scheme in ("http", "https", ""):
-        return _HTTP_LOGIN.sub("", address).partition("?")[0]
+        return re.split("[?#]", _HTTP_LOGIN.sub("", address))[0]
     return re.sub(r"\?[^/?]*=.*", "", _PASSWORD.sub("", address))  # a `?` alone belongs to a glob
 
 

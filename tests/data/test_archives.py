@@ -105,3 +105,19 @@ def test_endless_padding_is_refused(tmp_path, load, monkeypatch):
     monkeypatch.setattr(tar, "_MOST_PADDING", 2**16)
     with pytest.raises(DataError, match="nothing but zeros"):
         load(tmp_path / put("pets.tgz", gzip.compress(tar_bytes(PETS) + bytes(2**17))))
+
+
+def test_the_encoding_of_names_is_shown_if_guessed_and_can_be_stated(tmp_path, load):
+    files = [(f"{['@@@@', '####'][n % 2]}/{n}.jpg", picture(n)) for n in range(4)]
+    content = zip_bytes(files, zipfile.ZIP_STORED)
+    content = content.replace(b"@@@@/", "小猫/".encode("gbk")).replace(b"####/", "小狗/".encode("gbk"))
+    archive = tmp_path / put("pets.zip", content)
+    assert "set data.encoding" in " ".join(load(archive).notes)
+    assert {each.label for each in samples(load(archive, encoding="gbk"))} == {"小猫", "小狗"}
+
+
+def test_an_archive_of_masks_beside_one_of_pictures_stops_the_run(tmp_path, load):
+    for name in ("images", "masks"):
+        put(f"set/{name}.zip", zip_bytes(PETS))
+    with pytest.raises(DataError, match=r"data\.train=\S+images\.zip"):
+        load(tmp_path / "set")

@@ -1,6 +1,7 @@
 """Lists of splits, masks, tags and rows that belong together."""
 
 import io
+import json
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,15 @@ LISTS = {
     "with labels": {"test.txt": listed("images/{path} {flag}", PATHS[5:])},
     "camel case": {"TestImages.txt": listed("{path}", PATHS[5:]).replace("/", "\\")},
     "a column": {"partition.txt": "file split\n" + listed("{name} {split}")},
+    "joined words": {"testlist01.txt": listed("{path}", PATHS[5:])},
+    "two folders down": {"ImageSets/Main/train.txt": listed("{stem}", TRAINED)},
+    "all in one": {"Eval/list_eval_partition.txt": listed("{name} {flag}")},
+    "any name": {"info.csv": "id,subset\n" + listed("{stem},{split}")},
+    "with an index": {"test.csv": ",id\n" + listed("{id},{stem}", PATHS[5:])},
+    "from elsewhere": {"test.list": listed("/home/ann/birds/{path}", PATHS[5:])},
+    "by split": {"splits.json": json.dumps({"train": TRAINED, "test": PATHS[5:]})},
+    "by picture": {"split.json": json.dumps({p: "train" if p in TRAINED else "test" for p in PATHS})},
+    "yaml": {"splits.yaml": "val:\n" + listed("- {stem}", PATHS[5:])},
 }
 
 
@@ -86,6 +96,10 @@ def mask(number):
         "{kind}/images/{n}_mask.png",
         "{kind}/images/{n}_Segmentation_1.png",
         "ground_truth/{kind}-{n}.png",
+        "{kind}/images/mask_{n}.png",
+        "{kind}/images/{n}Mask.png",
+        "{kind}/images/{n}.gif",
+        "{kind}/SegmentationClass/s{n}.png",
     ],
 )
 def test_masks_stop_the_run_and_can_be_left_out(pattern, tmp_path, load):
@@ -102,6 +116,44 @@ def test_photographs_of_masks_and_drawings_with_equal_names_are_classes(tmp_path
         for kind, content in (("mask", picture(n)), ("no_mask", picture(n + 3)), ("sign", mask(n))):
             put(f"set/{kind}/{n}.png", content)
     assert load(tmp_path / "set").size == 9
+
+
+def test_a_class_named_like_masks_may_repeat_a_name_in_its_own_folders(tmp_path, load):
+    for n in range(8):
+        put(f"set/{['thumbs_up', 'fist'][n % 2]}/person{n // 4}/{n // 2 % 2}.jpg", picture(n))
+    assert load(tmp_path / "set").size == 8
+
+
+def test_masks_stop_the_run_when_something_else_is_excluded(tmp_path, load):
+    for n in range(4):
+        for folder, content in (("images", picture(n)), ("masks", mask(n)), ("old", picture(n + 4))):
+            put(f"set/{'ab'[n % 2]}/{folder}/{n}.png", content)
+    assert offered(load, tmp_path / "set", exclude=("old",))[0] == {"exclude": ("old", "masks")}
+
+
+def test_the_ids_of_another_splits_folder_divide_nothing(tmp_path, load):
+    for n in range(6):
+        put(f"set/train/{'ab'[n % 2]}/{n}.jpg", picture(n))
+    put("set/test/0.jpg", picture(6))
+    put("set/test.csv", "id\n0\n")
+    assert load(tmp_path / "set/train").size == 6
+
+
+@pytest.mark.parametrize("folder", ["set", "set/images"])
+@pytest.mark.parametrize("name", ["captions/{}.caption", "text/{}.jpg.txt", "captions/{}.json"])
+def test_captions_in_another_folder_are_not_passed_over(name, folder, tmp_path, load):
+    for path in PATHS:
+        put(f"set/images/{path}", picture(path))
+        put("set/" + name.format(path[:-4]), '{"caption": "a bird"}' if "json" in name else "a bird")
+    with pytest.raises(AmbiguousData, match="may be a caption"):
+        load(tmp_path / folder)
+
+
+def test_a_detectors_labels_are_no_captions(tmp_path, load):
+    for path in PATHS:
+        put(f"set/images/{path}", picture(path))
+        put(f"set/labels/{path[:-4]}.txt", "Bird 0.00 0 -1.58 587.01 173.33 614.12 200.12")
+    assert captions(load(tmp_path / "set"))["images/finch/p0"] == ["a photo of a finch."]
 
 
 def labelled(cells):

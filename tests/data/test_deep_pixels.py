@@ -48,6 +48,11 @@ DEEP = {
     "colour PNG": (lambda: png(4000 * COLOURS), COLOURS),
     "opaque PNG": (lambda: png(np.dstack([4000 * RAMP, np.full_like(RAMP, 65535)])), RAMP[..., None]),
     "signed TIFF": (lambda: tiff(4000 * RAMP, "i2"), RAMP[..., None]),
+    "big-endian TIFF": (lambda: tiff(4000 * RAMP, "f4", byteorder=">", compression="lzw"), RAMP[..., None]),
+    "infrared as opacity": (
+        lambda: tiff(4000 * np.dstack([COLOURS, RAMP]), "u2", photometric="rgb", extrasample=2),
+        COLOURS,
+    ),
     "double TIFF": (lambda: tiff(4000 * RAMP, "f8"), RAMP[..., None]),
     "white at 0": (lambda: tiff(4000 * RAMP, "u2", photometric="miniswhite"), 1 - RAMP[..., None]),
     "colour TIFF": (lambda: tiff(4000 * COLOURS, "u2", compression="lzw"), COLOURS),
@@ -66,12 +71,23 @@ def test_every_kind_of_deep_picture_keeps_its_contrast(name):
         assert np.abs(viewed(data, pixel_range) - 255 * shades).max() <= 1
 
 
+@pytest.mark.parametrize(("dtype", "low", "high"), [("u4", 0, 4e9), ("i1", -127, 127)])
+def test_a_tiffs_numbers_keep_their_sign(dtype, low, high):
+    assert np.abs(viewed(tiff(low + (high - low) * RAMP, dtype), (low, high))[..., 0] - 255 * RAMP).max() <= 2
+
+
+def test_a_float_tiff_is_turned_upright_once():
+    data = encoded(Image.fromarray(RAMP[:20].astype("f4")), "TIFF", tiffinfo={274: 6})
+    for pixel_range in ((0, 1), "full"):
+        assert np.abs(viewed(data, pixel_range)[..., 0] - 255 * np.rot90(RAMP[:20], -1)).max() <= 1
+
+
 def test_a_run_of_an_earlier_release_keeps_its_dark_pictures():
     assert viewed(png(4000 * RAMP), "full").max() == 16
     assert viewed(png(4000 * COLOURS), "full").max() == 15
 
 
-@pytest.mark.parametrize("gap", [np.nan, np.inf, -9999, -3.4e38, 65535])
+@pytest.mark.parametrize("gap", [np.nan, np.inf, -9999, -3.4e38, 65535, [-9999, -32768] * 4])
 def test_gaps_and_hot_pixels_do_not_take_the_range(gap):
     values = 0.3 * RAMP
     values[:, :8], values[20, 20] = gap, 0.9
@@ -98,7 +114,14 @@ def test_a_set_has_one_range_so_a_darker_picture_stays_darker(tmp_path, load):
         range_of(scans, inherited=(0, 1e6))
 
 
-@pytest.mark.parametrize("ends", [[(-25, -2), (0, 1), (-1000, 1500)], [(0, 4095), (0, 65535)]])
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [(-25, -2), (0, 1), (-1000, 1500)],
+        [(0, 4095), (0, 65535)],
+        [(0, 255), (0, 4095), (0, 4000), (0, 3900)],
+    ],
+)
 def test_pictures_with_no_common_range_are_stretched_one_by_one(ends, tmp_path, load):
     files = [tiff(low + (high - low + n / 100) * RAMP, "f4") for low, high in ends for n in range(2)]
     assert range_of(load(folder_of(tmp_path, files))) == "each"

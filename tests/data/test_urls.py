@@ -13,7 +13,7 @@ import pytest
 
 import clipft
 from clipft.data import sample
-from clipft.data.storage import web
+from clipft.data.storage import downloads, web
 from clipft.errors import DataError
 from data.kit import picture, samples
 from data.layouts import as_csv, put
@@ -217,3 +217,24 @@ def test_python_objects_may_name_urls_and_files(serve):
     result = clipft.train(*RUN, "data.private_urls=true", "data.max_skipped=0.5", data=pairs)
     assert [line["key"] for line in lines(result["run_dir"], "skipped.jsonl")] == ["000000000"]
     assert server.asked.total() == 4
+
+
+def test_a_dead_server_at_the_start_of_a_table_is_not_the_network(serve, load, monkeypatch):
+    monkeypatch.setattr(downloads, "_ENOUGH_TO_JUDGE", 20)
+    urls = [f"http://gone.test/{n}.jpg" for n in range(15)] + numbered(serve(), 65)
+    assert sum(not each.problem for each in samples(load(table(urls), private_urls=True))) == 65
+
+
+def test_a_proxys_error_and_a_redirect_in_latin1_are_passed_and_a_fragment_is_not_kept(serve, load):
+    server = serve()
+    server.answers = {"/0.jpg": [(522, {}, b""), (302, {"Location": "/é.jpg"}, b"")]}
+    (found,) = samples(load(table([f"{server.url}/0.jpg#token=SECRET"]), private_urls=True))
+    assert found.picture.read() == picture("/%E9.jpg")
+    assert "SECRET" not in found.name
+
+
+def test_pictures_that_are_here_by_name_are_not_downloaded(serve, load):
+    server = serve()
+    rows = [(put(f"k{n}.jpg", picture(n))[:-4], f"{server.url}/{n}", f"tile {n}") for n in range(3)]
+    found = samples(load(Path(put("t.csv", as_csv(("name", "source", "caption"), rows))).absolute()))
+    assert [each.picture.read() for each in found] == [picture(n) for n in range(3)]

@@ -89,6 +89,15 @@ UNTIDY = {  # the rows, and the merged cells by their top, left, height and widt
     "one tall header": ([HEADER, [None, None, "in euro"], *ROWS], [(0, 0, 2, 1), (0, 1, 2, 1)]),
     "a wide header": ([["Image", "Caption"], *([n, None, text] for n, text, _ in ROWS)], [(0, 1, 1, 2)]),
     "sections": ([HEADER, *ROWS[:2], ["Kitchen"], HEADER, *ROWS[2:]], [(3, 0, 1, 3)]),
+    "known words above": (
+        [
+            ["Picture", None, "Text"],
+            ["Image", "Width", "Caption", "Lang"],
+            *([n, 4, t, "en"] for n, t, _ in ROWS),
+        ],
+        [(0, 0, 1, 2), (0, 2, 1, 2)],
+    ),
+    "row numbers": ([[None, *HEADER], *([n, *row] for n, row in enumerate(ROWS, 1))], []),
     "a margin": ([[None, *row] for row in (HEADER, *ROWS)], []),
 }
 
@@ -145,3 +154,26 @@ def test_a_number_stays_as_it_is_shown():
     for book, path in ((new, "a.xlsx"), (old, "a.xls")):
         book.save(path)
         assert [list(rows) for _, rows in sheets(path)] == [[(1, [text for _, _, text in SHOWN])]]
+
+
+def test_cells_that_equal_their_columns_numbers_are_no_header(save, load):
+    rows = [["image", "0", "1"], *([n, str(n % 2), str(1 - n % 2)] for n in range(7, 11))]
+    assert [each.label for each in samples(load(save({"A": rows})))] == ["0", "1", "0", "1"]
+
+
+def test_an_error_and_a_carriage_return_are_no_text():
+    as_xlsx("a.xlsx", {"A": [["a tile_x000D_\nin blue", "#N/A", "x"]]}, [])
+    assert [list(rows) for _, rows in sheets("a.xlsx")][-1:] == [[(1, ["a tile\nin blue", "", "x"])]]
+
+
+def test_a_hidden_sheet_of_libreoffice_is_passed_over():
+    as_ods("a.ods", {"Old": [HEADER], "New": [HEADER]}, [])
+    with zipfile.ZipFile("a.ods") as file:
+        content = file.read("content.xml").decode()
+    style = '<s:style xmlns:s="urn:oasis:names:tc:opendocument:xmlns:style:1.0" s:name="ta2">'
+    style += '<s:table-properties table:display="false"/></s:style>'
+    with zipfile.ZipFile("a.ods", "w") as file:
+        file.writestr(
+            "content.xml", content.replace("<table:table ", f'{style}<table:table table:style-name="ta2" ', 1)
+        )
+    assert [name for name, _ in sheets("a.ods")] == ["New"]

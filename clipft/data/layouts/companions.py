@@ -12,30 +12,93 @@ from PIL import Image
 from clipft.data import splits
 from clipft.data.choice import Context, Reading, choose
 from clipft.data.images import as_viewed, is_deep, opened
-from clipft.data.layouts.folder_tables import holds_words
-from clipft.data.readers.selection import KEEP_ALL, SplitLists, split_in_name
+from clipft.data.layouts.folder_tables import holds_words, start_of
+from clipft.data.readers.listing import is_hidden, walk
+from clipft.data.readers.selection import DOCUMENTS, KEEP_ALL, SplitLists, is_excluded, split_in_name
 from clipft.data.sample import BadSample
 from clipft.data.storage import archives
 from clipft.errors import DataError
+from clipft.util.units import MIB
 
 _SPLIT_WORDS = re.compile(r"split|partition|hold.?out|held.?out|train.*(test|val)", re.IGNORECASE)
+_SPLIT_CELL = re.compile(r"(?im)[,;\t]\W?(train|test|val)[a-z]*\W?([,;\t]|$)")
 _MASK_WORDS = re.compile(
     r"(?<![a-z])(mask|seg(ment(ation|ed)?)?|label|gt|ground.?truth|annotation|trimap|matte|alpha|depth"
     r"|thumb(nail)?)s?(?![a-z])"
 )
+_NO_LETTER = "[-_. 0-9]*"  # ends a word in a pattern
 _ENDING = re.compile(r"(.+?)([-_. ][a-z]+)([-_ ]?\d{1,2})?")  # `scan_mask_1`
-_LISTS = (".txt", ".csv", ".tsv", ".lst")
-_MOST_LISTS, _PICTURES_OPENED = 50, 5
+_LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", "", *DOCUMENTS)
+_LIST_FOLDER = re.compile(
+    r"(?i)(meta(data)?|\w*?(split|list)|partition|imageset|eval|label|annotation|caption)s?"
+)
+_TEXT_FOLDER = re.compile(r"(?i)([a-z]+[-_ ])?(te?xt|caption|description|prompt|annotation)s?([-_ ]\w{1,5})?")
+_MOST_LISTS, _LARGEST_DOCUMENT, _PICTURES_OPENED = 50, 32 * MIB, 5
 
 
-def refuse_split_lists(files: Sequence[str], pictures: Callable[[], Iterable[str]], context: Context) -> None:
-    """Stops if a file that is named like a split sorts the pictures into several."""
+def may_list_splits(name: str) -> bool:
+    suffix = os.path.splitext(name)[1].lower()
+    return suffix in (".csv", ".tsv") or (suffix in _LISTS and _is_named_for_splits(name))
+
+
+def _is_named_for_splits(path: str) -> bool:
+    return bool(split_in_name(path) or _SPLIT_WORDS.search(os.path.basename(path)))
+
+
+def lists_above(root: str) -> Iterator[str]:
+    """Up to two folders above, and in folders there like `meta/` and `ImageSets/Main/`."""
+    for above in (parent := os.path.dirname(root), os.path.dirname(parent)):
+        beside = _folders_in(above, _LIST_FOLDER, root)
+        for folder in (above, *beside, *(inner for each in beside for inner in _folders_in(each)[:5])):
+            with contextlib.suppress(OSError):
+                names = (
+                    name for name, is_dir in archives.list_folder(folder) if not (is_dir or is_hidden(name))
+                )
+                yield from (
+                    os.path.join(folder, n) for n in sorted(filter(may_list_splits, names))[:_MOST_LISTS]
+                )
+
+
+def _folders_in(folder: str, like: re.Pattern[str] | None = None, root: str = "") -> list[str]:
+    """Without the one that leads to `root`."""
+    with contextlib.suppress(OSError):
+        names = (
+            name
+            for name, is_dir in archives.list_folder(folder)
+            if is_dir and (not like or like.fullmatch(name))
+        )
+        paths = (os.path.join(folder, name) for name in sorted(names))
+        return [path for path in paths if not f"{root}/".startswith(f"{path}/")]
+    return []
+
+
+def _may_divide(path: str, root: str) -> bool:
+    is_named = _is_named_for_splits(path)
+    if not archives.is_file(path):
+        return False
+    if (path.endswith(DOCUMENTS) or not is_named) and archives.size_of(path) > _LARGEST_DOCUMENT:
+        return False
+    if not is_named:
+        return bool(_SPLIT_CELL.search(start_of(path)))
+    # Beside `train/`, the ids in `test.csv` are those of `test/`.
+    kind, beside = splits.kind_of(split_in_name(path)), _folders_in(os.path.dirname(root), root=root)
+    others = {splits.kind_of(os.path.basename(folder)) for folder in beside}
+    return not (kind and kind in others and splits.kind_of(os.path.basename(root)))
+
+
+def refuse_split_lists(
+    root: str, files: Sequence[str], pictures: Callable[[], Iterable[str]], context: Context
+) -> None:
+    """Stops if a file that is named like a split, or has a column of them, divides the pictures."""
     dividing: dict[str, list[str]] = {}
-    named = (path for path in files if split_in_name(path) or _SPLIT_WORDS.search(os.path.basename(path)))
-    for path in itertools.islice((path for path in named if path.lower().endswith(_LISTS)), _MOST_LISTS):
+    files = sorted(files, key=_is_named_for_splits, reverse=True)[:_MOST_LISTS]
+    for path in (path for path in files if _may_divide(path, root)):
         with contextlib.suppress(DataError):
             lists = SplitLists([path])
-            if len(marks := {lists.find(picture) or lists.rest for picture in pictures()}) > 1:
+            counts = Counter(map(lists.find, pictures()))
+            marks = {mark or lists.rest for mark in counts}
+            is_ours = splits.are_splits(marks) and 2 * counts[None] < counts.total()
+            if len(marks) > 1 and (is_ours or _is_named_for_splits(path)):
                 dividing[path] = sorted(marks)
     if not dividing:
         return
@@ -56,40 +119,66 @@ def refuse_split_lists(files: Sequence[str], pictures: Callable[[], Iterable[str
     context.ask("split", readings, os.path.dirname(next(iter(dividing))))
 
 
-def refuse_masks(root: str, pictures: Mapping[str, Sequence[str]], classes: Mapping[str, object]) -> None:
+def refuse_masks(
+    root: str, pictures: Mapping[str, Sequence[str]], classes: Mapping[str, object], excluded: Sequence[str]
+) -> None:
     """`pictures` holds some of each folder's names.
 
-    A kind of file is suspect on two of three signs: a name like `masks`, another picture of the same name in
-    its class, and a few flat colours where the other pictures have many.
+    A kind of file is suspect on two of three signs: a name like `masks`, a picture of another kind and the
+    same name in its class, and a few flat colours where the other pictures have many.
     """
+    files = {
+        os.path.join(root, folder, name): (folder, name)
+        for folder, names in pictures.items()
+        for name in names
+    }
+    stems = {path: (classes.get(folder), _stem(name)) for path, (folder, name) in files.items()}
+    uses, uses_in_folder = Counter(stems.values()), Counter((f, _stem(name)) for f, name in files.values())
     kinds: dict[str, list[str]] = defaultdict(list)  # paths, by the pattern that excludes them
-    twins: Counter[str] = Counter()
-    files = [(folder, name) for folder, names in pictures.items() for name in names]
-    stems = Counter((classes.get(folder), _stem(name)) for folder, name in files)
-    for folder, name in files:
-        label, stem = classes.get(folder), _stem(name)
-        has_twin = dict.fromkeys(filter(None, folder.lower().split("/")), stems[label, stem] > 1)
-        if ending := _ENDING.fullmatch(stem):
-            has_twin[f"*{ending[2]}[-_. 0-9]*"] = (label, ending[1]) in stems
-        for pattern, is_twin in has_twin.items():
-            kinds[pattern].append(os.path.join(root, folder, name))
-            twins[pattern] += is_twin
-    everything = {os.path.join(root, folder, name) for folder, name in files}
+    named, extended = set[str](), Counter[str]()  # the second counts names like `a_mask` beside `a`
+    for path, (folder, name) in files.items():
+        patterns = {step.lower(): step for step in folder.split("/") if step}  # with the words in each
+        if ending := _ENDING.fullmatch(_stem(name)):
+            patterns[pattern := f"*{ending[2]}{_NO_LETTER}"] = ending[2]
+            extended[pattern] += (classes.get(folder), ending[1]) in uses
+        if word := _MASK_WORDS.search(_words(name)):
+            before = _words(name)[: word.start()]
+            patterns[("*" if before else "") + before[-1:].strip("/0123456789") + word[0] + _NO_LETTER] = (
+                word[0]
+            )
+        if uses_in_folder[folder, _stem(name)] > 1:
+            patterns[f"*{os.path.splitext(name)[1].lower()}"] = ""
+        for pattern, words in patterns.items():
+            kinds[pattern].append(path)
+            named.update([pattern] if is_named_like_masks(words) else [])
     suspects: list[str] = []
     for pattern, paths in kinds.items():
-        signs = bool(_MASK_WORDS.search(pattern)) + (2 * twins[pattern] > len(paths))
-        if not signs or len(paths) == len(everything):
+        own = Counter(stems[path] for path in paths)
+        twins = extended[pattern] + sum(count for stem, count in own.items() if count < uses[stem])
+        signs = (pattern in named) + (2 * twins > len(paths))
+        if not signs or len(paths) == len(files):
             continue
-        if signs > 1 or (_are_flat(paths) and not _are_flat(sorted(everything - set(paths)))):
+        if signs > 1 or (_are_flat(paths) and not _are_flat(sorted(files.keys() - paths))):
             suspects.append(pattern)
     suspects = [each for each in suspects if not any(set(kinds[each]) < set(kinds[o]) for o in suspects)]
     if suspects:
         shown = ", ".join(f"{each}/" if "*" not in each else each.partition("[")[0] for each in suspects)
         readings = [
-            Reading(None, "masks or other companions, to leave out", {"data.exclude": suspects}),
-            Reading(None, "pictures to train on", {"data.exclude": KEEP_ALL}),
+            Reading(
+                None, "masks or other companions, to leave out", {"data.exclude": [*excluded, *suspects]}
+            ),
+            Reading(None, "pictures to train on", {"data.exclude": [*excluded, KEEP_ALL]}),
         ]
         choose(f"files in {shown}, like {os.path.relpath(kinds[suspects[0]][0], root)},", readings, root)
+
+
+def is_named_like_masks(name: str) -> bool:
+    return bool(_MASK_WORDS.search(_words(name)))
+
+
+def _words(name: str) -> str:
+    """In lower case, with a slash where `SegmentationClass` has a capital."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "/", name).lower()
 
 
 def _are_flat(paths: Sequence[str]) -> bool:
@@ -133,15 +222,17 @@ def parallel_texts(root: str, pictures: Mapping[str, Sequence[str]], files: Iter
     return found
 
 
-def texts_beside(root: str, pictures: Mapping[str, Sequence[str]]) -> str | None:
-    """A text that bears a picture's name in a folder beside `root`, as `text/` lies beside `images/`."""
-    folder, names = next(iter(pictures.items()), ("", ()))
-    stems, parent = [os.path.splitext(name)[0] for name in names[:3]], os.path.dirname(root)
-    with contextlib.suppress(OSError):
-        others = (name for name, is_dir in archives.list_folder(parent) if is_dir)
-        for other in (name for name in others if re.search(r"te?xt|caption|descr", name.lower())):
-            if texts := list(filter(holds_words, _texts(os.path.join(parent, other, folder), stems))):
-                return texts[0]
+def stray_text(root: str, pictures: Mapping[str, Sequence[str]], excluded: Sequence[str]) -> str | None:
+    """A text that bears a picture's name, in a folder like `text/` that lies in `root` or beside it."""
+    names = {each for own in pictures.values() for name in own for each in (name.lower(), _stem(name))}
+    for folder in (*_folders_in(root, _TEXT_FOLDER), *_folders_in(os.path.dirname(root), _TEXT_FOLDER, root)):
+        with contextlib.suppress(DataError):
+            listings = (each for each in itertools.islice(walk(folder), _MOST_LISTS) if not each.images)
+            paths = (os.path.join(each.path, n) for each in listings for n in each.files if _stem(n) in names)
+            kept = (path for path in paths if not is_excluded(os.path.relpath(path, root), excluded))
+            found = list(itertools.islice(kept, _PICTURES_OPENED))
+            if len(found) > 1 and (text := next(filter(holds_words, found), None)):
+                return text
     return None
 
 

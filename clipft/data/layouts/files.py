@@ -11,6 +11,7 @@ from clipft.data.choice import Context, Reading, choose
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.layout import TableFile
+from clipft.data.layouts.companions import is_named_like_masks
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers.cells import image_in
 from clipft.data.readers.hub import HubFolder
@@ -140,7 +141,12 @@ def _archives_in(folder: str, context: Context) -> list[str]:
             return []
         found += (os.path.join(listing.path, name) for name in listing.files if name.lower().endswith(".zip"))
     counts = {path: sum(len(listing.images) for listing in walk(path)) for path in found}
-    return [path for path in sorted(counts, key=natural_order) if counts[path] > 2 * loose]
+    found = [path for path in sorted(counts, key=natural_order) if counts[path] > 2 * loose]
+    if (others := [path for path in found if not is_named_like_masks(os.path.basename(path))]) != found:
+        key = context.role.key
+        readings = [Reading(None, "those that are not named like masks", {key: others})] if others else []
+        choose("archives to read", [*readings, Reading(None, "all", {key: found})], folder)
+    return found
 
 
 def _is_archive(path: str, kind: str) -> bool:

@@ -12,14 +12,13 @@ from clipft.data import splits
 from clipft.data.choice import Context, Reading, choose
 from clipft.data.images import is_image_name
 from clipft.data.layout import Fields, FolderLayout, TableLayout
-from clipft.data.layouts import folder_tables
-from clipft.data.layouts.companions import parallel_texts, refuse_masks, refuse_split_lists, texts_beside
+from clipft.data.layouts import companions, folder_tables
 from clipft.data.layouts.folder_tables import caption_tables, is_metadata, rivals
 from clipft.data.layouts.table_file import is_table_name
 from clipft.data.readers import sidecars
 from clipft.data.readers.folder import files_under, read_sidecar
 from clipft.data.readers.listing import Listing, walk
-from clipft.data.readers.selection import is_excluded
+from clipft.data.readers.selection import KEEP_ALL, is_excluded
 from clipft.data.storage.index import Findings
 from clipft.errors import AmbiguousData, DataError
 
@@ -41,6 +40,7 @@ class Survey:
         self.folders: Counter[str] = Counter()  # how many images each holds
         self.some_images: dict[str, list[str]] = {}  # by folder
         self.tables: list[str] = []  # files that may be
+        self.lists: list[str] = []  # files that may list a split
         self.others: Counter[str] = Counter()  # files that are not images, by extension
         self.beside: Counter[str] = Counter()  # those that bear an image's name, by suffix
         self.document: str | None = None  # one such JSON file
@@ -59,6 +59,8 @@ class Survey:
         self.beside.update(suffix for files in beside.values() for suffix in files)
         owned = {name for files in beside.values() for name in files.values()}
         others = [name for name in listing.files if name not in beside]
+        lists = (name for name in others if name not in owned and companions.may_list_splits(name))
+        self.lists += (os.path.join(listing.path, name) for name in lists)
         self.others.update(os.path.splitext(name)[1].lower() for name in others)
         tables = (name for name in others if folder_tables.may_be_table(name) and name not in owned)
         self.tables += (os.path.join(listing.path, name) for name in tables)
@@ -93,7 +95,7 @@ class _FolderFinder:
             for suffix in self.suffixes:
                 others[f".{sidecars.extension_of(suffix)}"] -= self.survey.beside[suffix]
             if self.context.is_current and not (self.by_name or self.captioned):
-                self.texts = parallel_texts(self.root, self.survey.some_images, self.survey.tables)
+                self.texts = companions.parallel_texts(self.root, self.survey.some_images, self.survey.tables)
                 self.captioned = sum(self.survey.folders[folder] for folder in self.texts)
                 others[".txt"] -= self.captioned
             layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=self.texts)
@@ -106,9 +108,9 @@ class _FolderFinder:
 
     def _without_doubts(self, layout: FolderLayout) -> FolderLayout:
         survey, context, tables = self.survey, self.context, layout.tables
-        if not (tables or context.data.exclude or 2 * self.captioned > survey.images):
+        if not (tables or KEEP_ALL in context.data.exclude or 2 * self.captioned > survey.images):
             places = {each: (self.splits.get(each), self.classes.get(each)) for each in survey.folders}
-            refuse_masks(self.root, survey.some_images, places)
+            companions.refuse_masks(self.root, survey.some_images, places, context.data.exclude)
         if context.splits == ("all",):
             return replace(layout, stated_keys=(context.role.split_key,))
 
@@ -121,9 +123,9 @@ class _FolderFinder:
             t.fields.split or t.named_split for t in tables
         )
         if not (has_splits or context.data.split_file):
-            files = [*survey.tables, *folder_tables.tables_above(self.root, folder_tables.LIST_FOLDERS)]
             used = {table.file.path for table in tables}
-            refuse_split_lists([path for path in files if path not in used], pictures, context)
+            files = [path for path in (*survey.lists, *companions.lists_above(self.root)) if path not in used]
+            companions.refuse_split_lists(self.root, files, pictures, context)
         return layout
 
     def _sidecars(self, fields: Fields) -> tuple[Fields, tuple[str, ...]]:
@@ -202,8 +204,12 @@ class _FolderFinder:
         apart = [path for path in self.survey.tables if os.path.splitext(os.path.basename(path))[0] in stems]
         if texts := [path for path in apart if folder_tables.holds_words(path)]:
             return f"{texts[0]} may be a caption. If so, put each such file beside its picture."
-        if self.context.is_current and (text := texts_beside(self.root, self.survey.some_images)):
-            return f"{text} may be a caption. If so, name {os.path.dirname(self.root)}, which holds both."
+        if self.context.is_current and (
+            text := companions.stray_text(self.root, self.survey.some_images, data.exclude)
+        ):
+            if text.endswith(".txt") and not text.startswith(os.path.join(self.root, "")):
+                return f"{text} may be a caption. If so, name {os.path.dirname(self.root)}, which holds both."
+            return f"{text} may be a caption. If so, put each such file beside its picture."
         is_settled = data.split_file or self.context.splits == ("all",)
         if not is_settled and (table := folder_tables.first_that_names(images, self.survey.tables)):
             return (

@@ -1,6 +1,7 @@
 """Which of the tables in and above a folder hold the captions of its images."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -17,14 +18,13 @@ from clipft.data.layouts.table_file import detect_file, is_table_name
 from clipft.data.readers.cells import Row, normalized_name
 from clipft.data.readers.folder import is_inside
 from clipft.data.readers.labels import class_of
-from clipft.data.readers.sidecars import BOXES
 from clipft.data.readers.table import entry_of, image_cell, root_of, rows_of
+from clipft.data.splits import kind_of
 from clipft.data.storage import archives
 from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 
 _TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
-LIST_FOLDERS = ("meta", "splits", "lists")
 _LEVELS_ABOVE, _MOST_OPENED = 2, 50
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
 _NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
@@ -39,11 +39,11 @@ def may_be_table(name: str) -> bool:
     return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and not _NO_TABLE.match(name)
 
 
-def tables_above(start: str, also_in: Sequence[str] = ()) -> Iterator[str]:
+def tables_above(start: str) -> Iterator[str]:
     root = start
     for _ in range(_LEVELS_ABOVE):
         root = os.path.dirname(root)
-        beside = (os.path.join(root, name) for name in (*_TABLE_FOLDERS, *also_in))
+        beside = (os.path.join(root, name) for name in _TABLE_FOLDERS)
         for folder in (root, *(path for path in beside if not f"{start}/".startswith(f"{path}/"))):
             with contextlib.suppress(OSError):
                 names = [
@@ -60,7 +60,7 @@ def caption_tables(
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
     for path in filter(archives.is_file, (*inside, *tables_above(root))):
-        if path.lower().endswith(_SELDOM_TABLES) and not _AN_IMAGE.search(_start_of(path)):
+        if path.lower().endswith(_SELDOM_TABLES) and not _AN_IMAGE.search(start_of(path)):
             continue
         is_own = path.startswith(os.path.join(root, ""))
         is_covering = is_own and is_metadata(path)
@@ -74,7 +74,8 @@ def caption_tables(
             is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
             if is_covering:
                 layout, is_guess = table.layout(), table.columns.is_guess
-                ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
+                if not (context.is_current and _holds_only_splits(layout)):
+                    ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
             elif is_own:
                 remarks.append(f"{path} is not used: it names none of these images.")
         except DataError as error:
@@ -127,13 +128,23 @@ def disagree(pairs: Collection[tuple[str, str]]) -> bool:
 
 
 def holds_words(path: str) -> bool:
-    text = _start_of(path).strip()
-    return path.lower().endswith(".txt") and bool(text) and not BOXES.match(text)
+    """Whether a file may be a caption. A detector's labels are mostly numbers."""
+    text, suffix = start_of(path).strip(), os.path.splitext(path)[1].lower()
+    if suffix == ".json":
+        return bool(re.search(r'"(caption|prompt|text)s?"\s*:', text))
+    numbers = len(re.findall(r"(?<![^\s,])-?[\d.]+(?![^\s,])", text))
+    return suffix in (".txt", ".caption") and 2 * numbers < len(text.split()) + 1 and bool(text)
+
+
+def _holds_only_splits(table: TableLayout) -> bool:
+    entries = (entry_of(row, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
+    captions = {caption for entry in entries for caption in entry.captions}
+    return bool(captions) and all(map(kind_of, captions))
 
 
 def first_that_names(images: Collection[str], paths: Sequence[str]) -> str | None:
     for path in paths[:_MOST_OPENED]:
-        text = _start_of(path)
+        text = start_of(path)
         is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
         is_audit = bool(re.match(r".*suggestion.*action", text))
         if (
@@ -150,7 +161,7 @@ def images_of(table: TableLayout) -> Iterator[tuple[str, Row]]:
         yield from ((path, row) for row in rows_of(table) if (path := root.find(image_cell(row, table))))
 
 
-def _start_of(path: str) -> str:
+def start_of(path: str) -> str:
     path = path if archives.is_file(path) else os.devnull
     with contextlib.suppress(OSError, *DAMAGED_ZIP), archives.open_file(path) as file:
         return file.read(MIB).replace(b"\0", b"").decode(errors="replace")

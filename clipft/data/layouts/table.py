@@ -14,7 +14,7 @@ from clipft.data.layout import Fields, TableLayout
 from clipft.data.layouts.columns import ColumnFinder
 from clipft.data.layouts.image_root import RootFinder
 from clipft.data.layouts.table_file import detect_file
-from clipft.data.readers.cells import Row, image_in, is_url
+from clipft.data.readers.cells import Row, image_in, is_url, normalized_name
 from clipft.data.readers.paths import ImageRoot, Subfolders
 from clipft.data.readers.rows import read_rows
 from clipft.data.readers.table import image_cell
@@ -45,6 +45,8 @@ class TableFinder:
             why = f" For {head[0].place}, {head[0].problem}." if head and head[0].problem else ""
             raise DataError(f"{path} has no rows that name an image and its caption.{why}")
         self.columns = ColumnFinder(path, head, context.data, self._guesses)
+        if name := _local_names(self.columns, head, RootFinder(path, context)):
+            self.columns.image = name
         folders = os.path.relpath(os.path.dirname(path), within).split(os.sep) if within else ()
         named_split = (
             splits.in_folders([file.sheet]) or splits.in_file_name(path) or splits.in_folders(folders)
@@ -93,3 +95,13 @@ class TableFinder:
         tables.append(plain)
         found = [roots.best_roots(list({image_cell(row, each) for row in head}))[1] for each in tables]
         return tables[found.index(max(found))] if any(found) else plain
+
+
+def _local_names(columns: ColumnFinder, head: Sequence[Row], roots: RootFinder) -> str | None:
+    """Beside addresses, a column `name` is a product's, unless the pictures are here under those names."""
+    if columns.data.image_key or columns.image not in columns.addresses():
+        return None
+    for name in (name for name in columns.names if normalized_name(name) == "name"):
+        if roots.best_roots([str(image_in(row.cells.get(name))) for row in head])[1]:
+            return name
+    return None

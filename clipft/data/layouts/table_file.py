@@ -166,7 +166,8 @@ def _header(rows: Sequence[tuple[int, list[str]]], data: DataConfig) -> tuple[in
     above = [row for row in rows[: 10 if first is None else first] if len(texts_in(row[1])) > 1]
     known = {at: len({normalized_name(c) for c in cells if is_known_column(c, data)}) for at, cells in above}
     if any(known.values()):
-        line, cells = max(above, key=lambda row: (known[row[0]], len(row[1]), -row[0]))
+        # An upper tier of merged cells repeats its words.
+        line, cells = max(above, key=lambda row: (known[row[0]], len(row[1]), len(set(row[1])), -row[0]))
     elif above and not (first is None and any(map(is_url, above[0][1]))):
         line, cells = above[0 if first is None else -1]
     else:

@@ -19,6 +19,8 @@ from clipft.errors import AmbiguousData, DataError
 FROM_ZERO, _FROM_ONE = "in order from 0", "in order from 1"
 _HOLDERS = ("id2label", "label2id", "names", "classes", "labels", "categories", "class_names")
 _PAIR = re.compile(r"""["'{]*([^=]+?)["']?\s*=\s*(.+)|["'{]*([^\s:"']+)["']?(?::\s*|\s+)(.+)""")
+_NUMBERED = re.compile(r"(\d+)\s*[.)-]\s*(?=[^\d\s])")  # `1. cat`, `1) cat`, `1 - cat`
+_NAME_COLUMN = re.compile(r"((class|label|category|display)[ _]?)?name", re.IGNORECASE)
 _SYNSET = re.compile(r"n\d{8}")
 _MOST_COLUMNS, _MOST_OFFERED = 6, 30
 
@@ -48,7 +50,7 @@ def readings_of(lines: Sequence[str]) -> dict[str, Names]:
     for key in range(width):
         others = [column for column in range(width) if column != key]
         if others:
-            column = max(others, key=lambda column: _wordiness(rows, column))
+            column = max(others, key=lambda column: _naming(rows, column))
             pairs = {_key(row[key]): row[column] for row in rows if len(row) > max(key, column)}
             is_backwards = not _is_typed(lines) and 2 * _wordiness(rows, column) < _wordiness(rows, key)
             if len(pairs) >= len(rows) - 1 and not is_backwards:  # the first says that the column holds ids
@@ -76,11 +78,14 @@ def fitting(readings: dict[str, Names], labels: Collection[str], is_whole: bool)
     if not numbers:
         raise _no_numbers(sorted(labels), listed)
     low, high, count = min(numbers), max(numbers), len(listed)
+    if low > 0 and "-1" in keys:
+        raise DataError("A list in data.class_names cannot name the label -1. Write it like [-1=no,1=yes].")
     if low > 0 and high == count:
         return _FROM_ONE
-    # Labels with gaps are a part of a larger set. Without gaps, a name too many would shift all the others.
-    is_part = not is_whole or low > 1 or low == high or len(numbers) <= high - low
-    if high < count and (is_part or (low, high) == (0, count - 1)):
+    # Labels with gaps are a part of a larger set. Most of a set from 1 on could lack its last class, or 0.
+    has_gaps = len(numbers) <= high - low and (low == 0 or 2 * len(numbers) <= count)
+    is_part = not is_whole or low > 1 or low == high or has_gaps
+    if high < count and (is_part or (low, high) == (0, count - 1) or "background" in listed[0].lower()):
         return FROM_ZERO
     raise DataError(
         f"data.class_names does not fit the labels: it lists {count:,} names, and they run from {low} to "
@@ -106,17 +111,20 @@ def _key(label: str) -> str:
 def _rows_and_names(lines: Sequence[str]) -> tuple[list[list[str]], list[str]]:
     """As the rows of a table, and as a plain list. Either may be empty."""
     text = "\n".join(lines)
-    if text.startswith(("{", "[")) or re.search(rf"(?m)^\s*({'|'.join(_HOLDERS)}):", text):
+    if text.startswith(("{", "[", "- ")) or re.search(rf"(?m)^\s*({'|'.join(_HOLDERS)}):", text):
         with contextlib.suppress(yaml.YAMLError, RecursionError):
             return _from_document(_parsed(text))
     lines = [line.strip() for line in lines]
     filled = list(filter(None, lines))
     if not _is_typed(lines):
-        for separator in "\t;,":
+        for separator in "\t;,|":
             every = map(texts_in, csv.reader((f"{line}\n" for line in filled), delimiter=separator))
             rows = [row for row in every if len(row) > 1]  # without a title or a blank row
             if 2 * len(rows) >= len(filled) and not all(re.match(r"(n?\d+):? ", row[0]) for row in rows):
-                return rows, lines
+                has_index = re.match(rf"(?i)[{separator}].*(\b|_)(id|label)\b", text) and len(rows[0]) > 1
+                return [row[-len(rows[0]) :] for row in rows] if has_index else rows, lines  # pandas' own
+        if all(map(_NUMBERED.match, filled)):
+            filled = [_NUMBERED.sub(r"\1 ", line, count=1) for line in filled]
     matches = [match for match in map(_PAIR.fullmatch, filled) if match]
     rows = [texts_in([match[1] or match[3], match[2] or match[4]]) for match in matches]
     if len(rows) < len(filled):
@@ -137,10 +145,11 @@ def _is_typed(lines: Sequence[str]) -> bool:
 
 def _parsed(text: str) -> object:
     """YAML also reads what Python prints."""
-    try:
+    with contextlib.suppress(ValueError):
         return json.loads(text)
-    except ValueError:
-        return yaml.load(text, TextLoader)
+    with contextlib.suppress(ValueError):
+        return [json.loads(line) for line in text.splitlines() if line]
+    return yaml.load(text, TextLoader)
 
 
 def _from_document(document: object) -> tuple[list[list[str]], list[str]]:
@@ -159,6 +168,13 @@ def _cells(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         value = [value[name] for name in value if re.fullmatch(r"(.*_)?(id|index|name)|label", str(name))]
     yield from texts_in(value)
+
+
+def _naming(rows: Sequence[Sequence[str]], column: int) -> tuple[bool, int, int]:
+    """How likely a column is to hold the names, beside one of codes, descriptions or broader classes."""
+    is_called_so = any(map(_NAME_COLUMN.fullmatch, rows[0][column : column + 1]))
+    wordiness, different = _wordiness(rows, column), {row[column] for row in rows if len(row) > column}
+    return is_called_so and 2 * wordiness >= len(rows) - 1, wordiness, len(different)
 
 
 def _wordiness(rows: Sequence[Sequence[str]], column: int) -> int:

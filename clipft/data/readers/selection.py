@@ -1,11 +1,16 @@
 """`data.exclude` and `data.split_file`, which go by a picture's path."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
+
+import yaml
 
 from clipft.config.schema import DataConfig
+from clipft.config.yaml_files import TextLoader
 from clipft.data import splits
 from clipft.data.images import is_image_name
 from clipft.data.io_errors import reading
@@ -15,9 +20,10 @@ from clipft.data.readers.entries import Entry
 from clipft.data.readers.text import text_lines
 from clipft.data.storage import archives
 from clipft.data.storage.index import Findings
-from clipft.errors import DataError
+from clipft.errors import DataError, first_line
 
 KEEP_ALL = "none"  # for `data.exclude`
+DOCUMENTS = (".json", ".yaml", ".yml")
 _MOST_MARKS, _MOST_NEIGHBOURS = 4, 50
 
 
@@ -47,8 +53,9 @@ def is_excluded(path: str, patterns: Sequence[str]) -> bool:
 
 
 def split_in_name(path: str) -> str:
-    """`train` for `Flickr_8k.trainImages.txt` too."""
-    return splits.in_file_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", os.path.basename(path)))
+    """`train` for `Flickr_8k.trainImages.txt` and `trainlist01.txt` too."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z]|list|set|ids)", "_", os.path.basename(path))
+    return splits.in_file_name(re.sub("eval.partition", "", name))  # which lists every split
 
 
 class SplitLists:
@@ -57,7 +64,8 @@ class SplitLists:
     def __init__(self, paths: Sequence[str]) -> None:
         self._marks: dict[str, str] = {}
         for path in reversed(paths):
-            self._marks.update(_marks_in(path))
+            marks = {_without_suffix(name): mark for name, mark in _marks_in(path)}
+            self._marks |= _moved(marks) | marks
         kinds = set(map(splits.kind_of, set(self._marks.values())))
         self.rest = "test" if kinds == {"train"} else "unlisted" if kinds & {"train", None} else "train"
 
@@ -67,18 +75,56 @@ class SplitLists:
         return next(filter(None, map(self._marks.get, tails)), None)
 
 
+def _moved(marks: dict[str, str]) -> dict[str, str]:
+    """Without a start like `/home/ann/images/`, where the pictures were when they were listed."""
+    start = os.path.commonprefix([name.split("/")[:-1] for name in marks if "/" in name])  # noqa: RUF071
+    if len(start) < 2 or splits.in_paths(start):
+        return {}
+    return {name.removeprefix("/".join(start) + "/"): mark for name, mark in marks.items()}
+
+
 def _marks_in(path: str) -> Iterator[tuple[str, str]]:
     if not archives.is_file(path):
         raise DataError(f"data.split_file: {path} is not a file.")
-    rows, named = list(_rows(path)), split_in_name(path)
+    named = split_in_name(path)
+    if path.lower().endswith(DOCUMENTS):
+        yield from _marks_below(_document(path), named)
+        return
+    rows = list(_rows(path))
     columns = [{row[at] for row in rows[1:] if len(row) > at} for at in range(len(rows[-1]) if rows else 0)]
     stated = [at for at, cells in enumerate(columns) if at and cells and all(map(splits.kind_of, cells))]
     few = [at for at, cells in enumerate(columns) if at and 1 < len(cells) <= _MOST_MARKS and not named]
     column = next(iter(stated or few), None)
     by_id = {} if any(map(_picture_in, rows)) else _pictures_by_id(path, {row[0] for row in rows})
     for row in rows:
-        mark = row[column] if column and len(row) > column else named or "listed"
-        yield _without_suffix(_picture_in(row) or by_id.get(row[0], row[0])), mark
+        mark = row[column] if column and len(row) > column else named or Path(path).stem
+        yield _picture_in(row) or by_id.get(row[0], row[0]), mark
+
+
+def _document(path: str) -> object:
+    with reading(path), archives.open_file(path) as file:
+        try:
+            return json.load(file) if path.lower().endswith(".json") else yaml.load(file, TextLoader)
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            raise DataError(f"data.split_file: {path} cannot be read: {first_line(error)}.") from None
+
+
+def _marks_below(node: object, mark: str) -> Iterator[tuple[str, str]]:
+    """Pictures under a split's name, or each with its split."""
+    if isinstance(node, list):
+        for item in node:
+            yield from [(item, mark)] if isinstance(item, str) and mark else _marks_below(item, mark)
+    elif isinstance(node, dict):
+        mark = str(node.get("split", mark))
+        for key, value in node.items():
+            if isinstance(value, str) and splits.kind_of(value) and key != "split":
+                yield str(key), value
+            elif isinstance(value, list) and splits.kind_of(str(key)):
+                yield from _marks_below([str(item) if isinstance(item, int) else item for item in value], key)
+            else:
+                yield from _marks_below(value, key if splits.kind_of(str(key)) else mark)
+    elif isinstance(node, str) and mark and names_an_image(node):
+        yield node, mark
 
 
 def _pictures_by_id(path: str, ids: set[str]) -> dict[str, str]:
@@ -95,7 +141,10 @@ def _pictures_by_id(path: str, ids: set[str]) -> dict[str, str]:
 
 def _rows(path: str) -> Iterator[list[str]]:
     with reading(path):
-        for line in text_lines(path, None, []):
+        has_index = False  # pandas' own, which has no name
+        for number, line in enumerate(text_lines(path, None, [])):
+            if has_index := has_index or (not number and bool(re.match(r",\w", line))):
+                line = line.partition(",")[2] + ","
             cells = re.split(r"[\t;,]", line) if re.search(r"[\t;,]", line) else list_cells(line)
             if len(cells) == 2 and "/" in cells[1] and line.split(None, 1)[0] == cells[0]:
                 cells = re.split(r"\s+(?=\d+(?:\s|$))", line.strip())  # `grey heron/12 0` has no suffix

@@ -1,4 +1,4 @@
-"""The sheets of .xlsx, .xls and .ods files, as the text that each cell shows."""
+"""The sheets of .xlsx, .xls and .ods files, as the text that each cell shows. An error is none."""
 
 import contextlib
 import datetime
@@ -14,7 +14,7 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 from clipft.data.layout import TableFile
-from clipft.data.readers.cells import Row
+from clipft.data.readers.cells import Row, names_an_image
 from clipft.data.storage import archives
 from clipft.errors import DataError, first_line
 from clipft.util.units import MIB
@@ -26,6 +26,8 @@ _NUMBER_FORMAT = re.compile(rf"({_LITERAL})([#,]*)(0+)(?:\.(0+))?(%?)({_LITERAL}
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
 _VALUE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}value"
+_STYLE_NAME = "{urn:oasis:names:tc:opendocument:xmlns:style:1.0}name"
+_KIND = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}value-type"
 
 Cells = tuple[int, list[str]]  # with the row's number
 _Merge = tuple[int, int, int]  # that begins in a row: its first column from 0, its width and its height
@@ -38,10 +40,17 @@ def workbook_rows(file: TableFile) -> Iterator[Row]:
         rows = (row for name, own in sheets(file.path) if name == sheet.sheet for row in own)
         for number, cells in rows:
             named = dict(zip(sheet.columns, itertools.chain(cells, itertools.repeat("")), strict=False))
-            repeated = sum(cell.strip() == name for name, cell in named.items())  # a header again
-            if number > sheet.header_line and repeated < (1 if number == sheet.header_line + 1 else 2):
+            if number > sheet.header_line and not _is_header(named, number == sheet.header_line + 1):
                 marks = {"split": sheet.sheet} if file.more_sheets else {}
                 yield Row(f"sheet {sheet.sheet}, row {number}", marks | named)
+
+
+def _is_header(cells: dict[str, str], is_next: bool) -> bool:
+    """The header again, or its lower tier. A column with no name has a number, which a cell may equal."""
+    same = [name for name, cell in cells.items() if cell.strip() == name]
+    words = sum(not name.isdigit() for name in same)
+    is_likely = words > 1 or (words == 1 and (is_next or len(same) == len(cells)))
+    return is_likely and not any(map(names_an_image, cells.values()))
 
 
 def sheets(path: str) -> Iterator[tuple[str, Iterator[Cells]]]:
@@ -101,7 +110,7 @@ def _shown(value: object, number_format: str) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if not isinstance(value, int | float):
-        return "" if value is None else str(value)
+        return "" if value is None else str(value).replace("_x000D_", "")  # Excel's carriage return
     plain = str(int(value)) if value == int(value) else f"{value:.15g}"
     first = re.sub(r'("[^"]*"|\\.)|[_*].|\[[^]]*]', r"\1", number_format.partition(";")[0])  # no padding
     if not (match := _NUMBER_FORMAT.fullmatch(first)) or abs(value) > 1e15:
@@ -126,6 +135,10 @@ def _xlsx_sheets(file: IO[bytes]) -> Iterator[tuple[str, _Rows]]:
 def _xlsx_rows(sheet: Any) -> _Rows:
     from openpyxl.utils import range_boundaries
 
+    def shown(cell: Any) -> str:
+        number_format = cell.number_format if cell.data_type == "n" else ""
+        return "" if cell.data_type == "e" else _shown(cell.value, number_format)
+
     merges, tail = defaultdict[int, set[_Merge]](set), b""
     with sheet._get_source() as source:  # they follow the rows, and a streamed sheet does not give them
         while block := source.read(MIB):
@@ -135,8 +148,7 @@ def _xlsx_rows(sheet: Any) -> _Rows:
             tail = block[-64:]
     sheet.reset_dimensions()  # some programs state too few rows
     for number, row in enumerate(sheet.iter_rows(), 1):
-        texts = [_shown(cell.value, cell.number_format if cell.data_type == "n" else "") for cell in row]
-        yield number, texts, sorted(merges.get(number, ()))
+        yield number, list(map(shown, row)), sorted(merges.get(number, ()))
 
 
 def _xls_sheets(content: bytes) -> Iterator[tuple[str, _Rows]]:
@@ -148,7 +160,7 @@ def _xls_sheets(content: bytes) -> Iterator[tuple[str, _Rows]]:
         if cell.ctype == xlrd.XL_CELL_DATE:
             return _shown(xlrd.xldate_as_datetime(cell.value, book.datemode), "")
         if cell.ctype == xlrd.XL_CELL_ERROR:
-            return str(xlrd.error_text_from_code[cell.value])
+            return ""
         number_format = book.format_map[book.xf_list[cell.xf_index].format_key].format_str or ""
         return _shown(bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value, number_format)
 
@@ -171,14 +183,18 @@ def _ods_sheets(content: IO[bytes]) -> Iterator[tuple[str, _Rows]]:
 
 def _ods_row_elements(content: IO[bytes]) -> Iterator[tuple[tuple[int, str], ElementTree.Element]]:
     parents: list[ElementTree.Element] = []
-    sheet = 0, ""
+    sheet, hiding, is_hidden = (0, ""), set(), False
     for event, element in ElementTree.iterparse(content, ("start", "end")):
         if event == "start":
+            if element.get(f"{_TABLE}display") == "false":
+                hiding.add(parents[-1].get(_STYLE_NAME, ""))
             parents.append(element)
             if element.tag == f"{_TABLE}table":
                 sheet = sheet[0] + 1, element.get(f"{_TABLE}name", "")
+                is_hidden = element.get(f"{_TABLE}style-name") in hiding
         elif parents.pop().tag == f"{_TABLE}table-row":
-            yield sheet, element
+            if not is_hidden:
+                yield sheet, element
             parents[-1].remove(element)
 
 
@@ -202,6 +218,8 @@ def _ods_rows(rows: Iterable[ElementTree.Element]) -> _Rows:
 
 
 def _ods_text(cell: ElementTree.Element) -> str:
+    if cell.get(_KIND) == "error":
+        return ""
     for gap in cell.iter():
         gap.text = {f"{_TEXT}s": " ", f"{_TEXT}tab": " ", f"{_TEXT}line-break": "\n"}.get(gap.tag, gap.text)
     text = "\n".join("".join(line.itertext()) for line in cell.iterfind(f"{_TEXT}p"))

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
-from clipft.data.encoding import decode_text
+from clipft.data.encoding import NOT_UTF8, decode_text, guess_encoding
 from clipft.data.io_errors import DAMAGED_ZIP, reading, with_retries
 from clipft.data.sample import MAX_IMAGE_BYTES, BadSample, ImageFile, Picture, size_problem
 from clipft.data.storage.tar import DamagedTar, decompressor, is_compressed, members, open_tar
@@ -23,10 +23,12 @@ from clipft.util.units import format_bytes
 
 MAX_EXPANSION = 100  # pictures hardly compress, and text by about ten
 _ARCHIVE = re.compile(r"\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)(?=/|$)", re.IGNORECASE)
+_NAME_ENCODINGS = ("cp850", "cp866", "cp932", "gb18030", "big5", "cp949")  # those of DOS
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # a zip member's flags
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 
 unpacked: dict[str, os.PathLike[str]] = {}  # the plain copy of each compressed tar that is in use
+_stated_encodings: dict[str, str | None] = {}  # by archive
 
 
 class _Member(NamedTuple):
@@ -70,6 +72,7 @@ class ArchiveMember:
 class _Contents(NamedTuple):
     files: dict[str, _Member]
     folders: dict[str, set[str]]  # the names in each
+    notes: list[str]
 
 
 def split(path: str) -> tuple[str, str] | None:
@@ -78,6 +81,15 @@ def split(path: str) -> tuple[str, str] | None:
         if os.path.isfile(path[: match.end()]):
             return path[: match.end()], path[match.end() + 1 :].rstrip("/")
     return None
+
+
+def read_names_as(path: str, encoding: str | None) -> list[str]:
+    """For the zip file that a path may lead into. The notes tell of a guess."""
+    if not (archive := on_disk(path)).lower().endswith(".zip") or not os.path.isfile(archive):
+        return []
+    # Windows has these for the text in a file, and others for its name.
+    _stated_encodings[archive] = None if re.search(r"125\d|8859|latin", encoding or "") else encoding
+    return [f"In the names in {archive}, {note}" for note in _contents(archive).notes]
 
 
 def on_disk(path: str) -> str:
@@ -144,19 +156,21 @@ def refuse_expansion(path: str, size: int) -> None:
 def _contents(path: str) -> _Contents:
     with reading(path):
         status = os.stat(path)
-        return _listed(path, status.st_size, status.st_ctime_ns)
+        return _listed(path, _stated_encodings.get(path), status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(64)
-def _listed(path: str, *version: int) -> _Contents:
+def _listed(path: str, encoding: str | None, *version: int) -> _Contents:
     files: dict[str, _Member] = {}
     folders = defaultdict[str, set[str]](set)
-    for name, member in _zip_members(path) if zipfile.is_zipfile(path) and not _is_tar(path) else _tar(path):
+    notes: list[str] = []
+    is_zip = zipfile.is_zipfile(path) and not _is_tar(path)
+    for name, member in _zip_members(path, encoding, notes) if is_zip else _tar(path):
         files[name := _inner_path(name)] = member
         while name:
             name, _, last = name.rpartition("/")
             folders[name].add(last)
-    return _Contents(files, dict(folders))
+    return _Contents(files, dict(folders), notes)
 
 
 def _is_tar(path: str) -> bool:
@@ -169,11 +183,11 @@ def _inner_path(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-def _zip_members(path: str) -> Iterator[tuple[str, _Member]]:
+def _zip_members(path: str, encoding: str | None, notes: list[str]) -> Iterator[tuple[str, _Member]]:
     with zipfile.ZipFile(path) as archive:
         infos = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
     refuse_expansion(path, sum(info.file_size for info in infos))
-    for info, name in zip(infos, _zip_names(infos), strict=True):
+    for info, name in zip(infos, _zip_names(infos, encoding, notes), strict=True):
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (
             zipfile.ZIP_STORED,
             zipfile.ZIP_DEFLATED,
@@ -186,11 +200,13 @@ def _zip_members(path: str) -> Iterator[tuple[str, _Member]]:
         )
 
 
-def _zip_names(infos: list[zipfile.ZipInfo]) -> Iterator[str]:
+def _zip_names(infos: list[zipfile.ZipInfo], encoding: str | None, notes: list[str]) -> Iterator[str]:
     """macOS and Windows do not mark a name's encoding, and `zipfile` takes it for that of DOS."""
     unmarked = {info.orig_filename: None for info in infos if not info.flag_bits & _UTF8_NAME}
     joined = "\n".join(name for name in unmarked if not name.isascii() and "\n" not in name)
-    decoded = decode_text(joined.encode("cp437"), None, []).split("\n")
+    if NOT_UTF8.search((raw := joined.encode("cp437")).decode(errors="surrogateescape")):
+        encoding = encoding or guess_encoding(raw, notes, _NAME_ENCODINGS)
+    decoded = decode_text(raw, encoding, notes).split("\n")
     meant = dict(zip(joined.split("\n"), decoded, strict=False))
     return (meant.get(info.filename, info.filename) for info in infos)
 

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import IO
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import opened
@@ -55,9 +56,8 @@ class PictureStore:
                     else:
                         total += 1
                         print(json.dumps(url), file=missing)
-                missing.seek(0)
                 if total:
-                    self._fetch_missing(map(json.loads, missing), total)
+                    self._fetch_missing(map(json.loads, _spread_first(missing, total)), total)
 
     def _fetch_missing(self, urls: Iterator[str], total: int) -> None:
         from clipft.data.storage.web import Client, Unreached
@@ -122,3 +122,11 @@ class PictureStore:
     def _paths(self, url: str) -> tuple[Path, Path]:
         name = hashlib.sha256(url.encode("utf-8", "surrogatepass")).hexdigest()[:32]
         return self.folder / name[:2] / name, self.folder / "failed" / name
+
+
+def _spread_first(lines: IO[str], total: int) -> Iterator[str]:
+    """The first ones judge the network, so they must not all be those of one dead server."""
+    step = max(1, total // _ENOUGH_TO_JUDGE)
+    for is_early in (True, False):
+        lines.seek(0)
+        yield from (line for number, line in enumerate(lines) if (number % step == 0) == is_early)

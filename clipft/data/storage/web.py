@@ -3,11 +3,12 @@
 import ipaddress
 import os
 import socket
+import string
 import threading
 import time
 from pathlib import Path
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import requests
 import urllib3
@@ -19,7 +20,7 @@ RETRY_SECONDS = (1.0, 3.0)
 TIMEOUT_SECONDS = 20.0  # the longest wait for the next byte
 _LONGEST_DOWNLOAD, _LONGEST_PAUSE = 300.0, 300.0
 _MOST_REDIRECTS, _MOST_PAUSES = 10, 8
-_BUSY = (408, 425, 429, 500, 502, 503, 504)
+_BUSY = (408, 425, 429, *range(500, 600))
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _HEADERS = {"User-Agent": "clipft", "Accept": "image/*, */*;q=0.1"}
 
@@ -113,7 +114,7 @@ class Client:
                 with self._get(url) as response:
                     if not response.is_redirect:
                         return self._save(response, path)
-                    url = urljoin(url, response.headers["Location"].encode("latin1").decode())
+                    url = urljoin(url, quote(response.headers["Location"], string.punctuation, "latin1"))
         except (requests.Timeout, urllib3.exceptions.TimeoutError):
             raise _Transient(f"nothing arrived for {TIMEOUT_SECONDS:g} seconds") from None
         except requests.exceptions.SSLError:
