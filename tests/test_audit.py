@@ -68,6 +68,8 @@ def test_each_kind_is_found_and_the_edited_file_mends_it(photos, capsys):
     assert cli(*AUDIT, *DATA, "out=audit") == 2
     assert "overwrites nothing" in capsys.readouterr().err
     assert clipft.audit(*AUDIT[1:], *DATA, "data.corrections=audit/issues.csv", out="again") == []
+    assert [row["action"] for row in read("again/issues.csv")] == ["relabel", *["drop"] * 3]
+    assert clipft.audit(*AUDIT[1:], *DATA, "data.corrections=again/issues.csv", out="third") == []
     assert before == {path: path.read_bytes() for path in photos.rglob("*") if path.is_file()}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
 from clipft.config.schema import Config
 from clipft.data.copies import connected
+from clipft.data.corrections import read_corrections
 from clipft.data.order.dataset import Dataset
 from clipft.data.readers.labels import class_of
 from clipft.data.sample import Sample
@@ -123,7 +124,8 @@ class Audit:
         return self.spellings.get(class_of(label), label)
 
 
-def write_issues(issues: Sequence[Issue], pictures: int, out: Path) -> None:
+def write_issues(issues: Sequence[Issue], pictures: int, out: Path, corrections: str | None) -> None:
+    """The `corrections` that were applied end the new CSV, or using it in their place would undo them."""
     by_kind = {kind: [issue for issue in issues if issue.kind == kind] for kind in KINDS}
     values = {"kinds": KINDS, "issues": by_kind, "pictures": pictures, "shown": _SHOWN, "jpeg": _jpeg}
     with files.replacing(out) as folder:
@@ -133,6 +135,10 @@ def write_issues(issues: Sequence[Issue], pictures: int, out: Path) -> None:
             writer.writerow(COLUMNS)
             for issue in issues:
                 writer.writerow(map(_cell, issue.row().values()))
+            for each in read_corrections(corrections) if corrections else ():
+                if each.action:
+                    cells = each.image, "", "", each.label, each.suggestion, "", each.action
+                    writer.writerow(map(_cell, cells))
         (folder / "index.html").write_text(render("audit.html", title="Audit", **values), encoding="utf-8")
 
 

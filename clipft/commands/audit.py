@@ -64,7 +64,7 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
         found = Audit(config, store, datasets)
         issues = found.issues()
     _check_folder(out, ())  # again, since minutes may have passed
-    write_issues(issues, len(found.samples), out)
+    write_issues(issues, len(found.samples), out, config.data.corrections)
     counts = Counter(issue.kind for issue in issues)
     rows = [(title, f"{counts[kind]:,}") for kind, title in KINDS.items()]
     console.table(f"Audit of {console.counted(len(found.samples), 'picture')}", ["", "found"], rows)

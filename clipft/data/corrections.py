@@ -44,7 +44,7 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
     """Unless the sources are all of the run's data, a correction may be about a picture in the rest."""
     if not data.corrections:
         return
-    rows = list(_read(data.corrections))
+    rows = list(read_corrections(data.corrections))
     corrections, root = [row for row in rows if row.action], _root([row.image for row in rows if row.image])
     places, own = _places(sources, corrections), defaultdict(list)
     for correction in corrections:
@@ -71,7 +71,7 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
             source.classes = list(dict.fromkeys(label for each in labels for label in each))
 
 
-def _read(path: str) -> Iterator[_Correction]:
+def read_corrections(path: str) -> Iterator[_Correction]:
     if not os.path.isfile(path):
         raise DataError(f"data.corrections: {path} is not a file. Name the edited issues.csv.")
     for row in read_rows(detect_file(path, DataConfig(), [])):
