@@ -28,16 +28,12 @@ FORMAT = 1
 LEAKS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
 _USAGE = """
-import json, numpy as np, onnxruntime
+import json, numpy as np, onnxruntime{{ ", tokenizers" if has_tokenizer }}
 from PIL import Image, ImageOps
-{% if has_tokenizer %}
-from tokenizers import Tokenizer
-{% endif %}
 
-folder = "."  # where this file is
-tower = onnxruntime.InferenceSession(f"{folder}/image.onnx")
+tower = onnxruntime.InferenceSession("image.onnx")  # run this in the model's folder
 
-def embed(path):
+def embed(path):{{ "  # of 8 bits a channel" if spec.pixel_range in (none, "full") }}
     image = ImageOps.exif_transpose(Image.open(path))
 {% if spec.pixel_range not in (none, "full") %}
     if image.mode[0] in "IF":  # grey, with more than 8 bits
@@ -48,28 +44,16 @@ def embed(path):
     pixels = (np.asarray({{ resized }})[..., :3] / 255 - {{ spec.mean }}) / {{ spec.std }}
     return tower.run(None, {"pixel_values": np.float32([pixels.transpose(2, 0, 1)])})[0][0]
 
-def embed_text(text):
-{% if has_tokenizer %}
-    ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
-{% else %}
-    ids = tokenize(text)  # the model's own code, cut and padded as inputs.json says
-{% endif %}
-    return onnxruntime.InferenceSession(f"{folder}/text.onnx").run(None, {"input_ids": [ids]})[0][0]
-
-def search(query, paths):  # the best match first
-    return [paths[row] for row in np.argsort([embed(path) for path in paths] @ -embed_text(query))]
-
 {% if classifier %}
 def classify(path):  # needs no text.onnx
-    x, classes = embed(path), np.load(f"{folder}/classifier.npz")
-    names = json.load(open(f"{folder}/classifier.json"))["classes"]
+    x, classes, about = embed(path), np.load("classifier.npz"), json.load(open("classifier.json"))
 {% if classifier.biases is none %}
     best = (classes["embeddings"] @ x).argmax()
-{% set answer = "names[best]" %}
+{% set answer = 'about["classes"][best]' %}
 {% else %}
-    logits = {{ classifier.scale }} * classes["embeddings"] @ x + classes["biases"]
+    logits = about["scale"] * classes["embeddings"] @ x + classes["biases"]
     best = logits.argmax()
-{% set answer = "[name for row, name in enumerate(names) if row == best or logits[row] >= 0]" %}
+{% set answer = '[name for row, name in enumerate(about["classes"]) if row == best or logits[row] >= 0]' %}
 {% endif %}
 {% if classifier.centres is none %}
     return {{ answer }}
@@ -80,6 +64,17 @@ def classify(path):  # needs no text.onnx
 def classify(path, names):
     return names[np.argmax([embed_text(f"a photo of a {name}.") for name in names] @ embed(path))]
 {% endif %}
+
+def embed_text(text):
+{% if has_tokenizer %}
+    ids = tokenizers.Tokenizer.from_file("tokenizer.json").encode(text).ids
+{% else %}
+    ids = tokenize(text)  # the model's own code, cut and padded as inputs.json says
+{% endif %}
+    return onnxruntime.InferenceSession("text.onnx").run(None, {"input_ids": [ids]})[0][0]
+
+def search(query, paths):  # the best match first
+    return [paths[row] for row in np.argsort([embed(path) for path in paths] @ -embed_text(query))]
 """
 _INPUT_NAMES = {"image": "pixel_values", "text": "input_ids"}
 

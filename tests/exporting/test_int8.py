@@ -77,12 +77,15 @@ def test_the_card_and_classify_agree_and_classify_needs_no_text_side(home, capsy
     paths = [*sorted((home / "new").glob("*/*")), Path("foreign.png").absolute()]
     expected = [path.parent.name for path in paths[:-1]] + [None]
     with contextlib.chdir("out"):
-        exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
+        code = re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1]
+        exec(code, card := {})
         assert {path.parent.name for path in card["search"]("a photo of a green.", paths[:-1])[:3]} == {
             "green"
         }
         for path in [*Path().glob("text.*"), *Path().glob("tokenizer*")]:
             path.unlink()
+        dozen = [line for line in code.splitlines() if line][:12]
+        exec("\n".join(dozen), card := {})
         assert [card["classify"](path) for path in paths] == expected
     model = clipft.load("out")
     assert [record["label"] for record in model.classify(paths)] == expected
@@ -99,7 +102,8 @@ def card_for(folder, **changes):
     (folder / "inputs.json").write_text(json.dumps(described))
     inputs = SimpleNamespace(image=ImageSpec(**described["image"]))
     code = onnx_format.usage(SimpleNamespace(source=SimpleNamespace(preprocessing=inputs)), folder)
-    exec(code.replace('folder = "."', f"folder = {str(folder)!r}"), card := {})
+    with contextlib.chdir(folder):
+        exec(code, card := {})
     return card
 
 
@@ -123,7 +127,9 @@ def test_the_card_gives_several_labels(home):
     biases = np.float32([1, -1, 3]) - classifier.scale * classifier.embeddings @ row
     replace(classifier, multi_label=True, biases=biases).write(folder)
     (record,) = clipft.load(folder).classify(picture)
-    assert card_for(folder)["classify"](picture) == sorted(record["labels"]) == ["blue", "green"]
+    classify = card_for(folder)["classify"]
+    with contextlib.chdir(folder):
+        assert classify(picture) == sorted(record["labels"]) == ["blue", "green"]
 
 
 def test_other_validation_data_is_scored_in_fp32_too(home, traced, capsys):
