@@ -79,6 +79,8 @@ def test_a_copied_model_folder_needs_nothing_else_and_other_weights_lose_the_cal
     expected = classified(capsys, f"ckpt={home}/run", images)
     assert classified(capsys, "ckpt=alone", images) == expected
     assert classified(capsys, f"ckpt={home}/run/checkpoints/step-00000020", images)[0]["label"] is None
+    resized = classified(capsys, "ckpt=alone", "model.image_size=48", images)[0]
+    assert resized["label"] in NAMES
     shutil.copytree(home / "run", "unfinished", ignore=shutil.ignore_patterns("summary.json"))
     assert classified(capsys, "ckpt=unfinished", images)[0]["label"] in NAMES
 
@@ -128,7 +130,11 @@ def test_other_names_work_for_any_model_and_stay_text(home, capsys):
     pictures = [Image.open(home / "new/deep_red/0.png").copy(), home / "foreign/0.png"]
     first, second = model.classify(pictures, classes=["Deep Red", "green"])
     assert (first["image"], first["label"], second["label"]) == (None, "Deep Red", None)
-    assert {each["label"] for each in model.classify(pictures, ["cat", "dog"])[0]["top"]} == {"cat", "dog"}
+    assert "not calibrated" not in capsys.readouterr().err
+    for _ in range(2):
+        top = model.classify(pictures, ["cat", "dog"])[0]["top"]
+    assert {each["label"] for each in top} == {"cat", "dog"}
+    assert capsys.readouterr().err.count("not calibrated") == 1
 
 
 @pytest.mark.parametrize("name", ["mine.csv", "mine.html", "labels.txt"])
@@ -177,6 +183,8 @@ def test_a_model_of_several_labels_gives_several(capsys):
         set(mix.split("|")) for mix in mixes for _ in range(6)
     ]
     assert len(rows("labels.csv")) == 1 + 5 * 6
+    (record,) = clipft.load("run", *ON_CPU).classify("val/3/0.png", ["red", "blue", "white"])
+    assert record["labels"][0] == record["label"]
 
 
 def simulated(rng, centres, count):

@@ -36,7 +36,7 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_images
     from clipft.inference import results
-    from clipft.inference.classifying import chosen, embedded
+    from clipft.inference.classifying import chosen, embedded, warn_if_uncalibrated
     from clipft.inference.features import readable
     from clipft.inference.open_model import open_model
 
@@ -46,11 +46,7 @@ def run(call: Call) -> None:
         model = open_model(arguments.ckpt, call.overrides())
     classifier = chosen(model.config, model.classifier(), arguments.classes or None)
     pictures = open_images(arguments.images, model.config.cache)
-    if not classifier.calibrated_on:
-        console.warn(
-            "These classes were not calibrated on held-out pictures. The confidences are rough, and a "
-            "picture of something else gets a label too."
-        )
+    warn_if_uncalibrated(classifier)
     counts: Counter[bool] = Counter()
 
     def classified() -> Iterator[dict[str, Any]]:

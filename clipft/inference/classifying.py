@@ -99,7 +99,15 @@ def chosen(config: Config, trained: Classifier | None, classes: str | Iterable[s
     rows = {class_of(name): row for row, name in enumerate(trained.classes if trained else ())}
     if trained and all(class_of(name) in rows for name in names):
         return replace(trained.among([rows[class_of(name)] for name in names]), classes=names)
-    return Classifier(names, templates)
+    return Classifier(names, templates, bool(trained and trained.multi_label))
+
+
+def warn_if_uncalibrated(classifier: Classifier) -> None:
+    if not classifier.calibrated_on:
+        console.warn(
+            "These classes were not calibrated on held-out pictures. The confidences are rough, and a "
+            "picture of something else gets a label too."
+        )
 
 
 def _names(classes: str | Iterable[str], encoding: str | None) -> list[str]:

@@ -18,7 +18,7 @@ from clipft.data.readers.folder import files_under
 from clipft.data.sample import BadSample
 from clipft.data.storage import archives
 from clipft.errors import DataError, first_line
-from clipft.inference.classifying import chosen, embedded
+from clipft.inference.classifying import chosen, embedded, warn_if_uncalibrated
 from clipft.inference.features import FeatureStore
 from clipft.inference.open_model import OpenModel
 from clipft.inference.results import IN_A_NOTEBOOK, Results
@@ -44,6 +44,7 @@ class Model:
         wanted = chosen(self._model.config, self._trained, classes)
         last = self._last_used
         if not (last and (last.classes, last.templates) == (wanted.classes, wanted.templates)):
+            warn_if_uncalibrated(wanted)
             last = self._last_used = embedded(wanted, self._store)
         records = []
         shown: list[Any] = []

@@ -53,14 +53,14 @@ class OpenModel:
             return self.stored.encoder(device, chosen, alpha)
 
     def classifier(self, alpha: float = 1.0) -> Classifier | None:
-        """Its calibration holds for one set of weights. A blend or another step gets only the names."""
-        run, model, folder = self.run, self.config.model, self.export
+        """Its calibration holds for one set of weights. A blend, another step or size gets only the names."""
+        run, model, folder, is_same = self.run, self.config.model, self.export, alpha == 1
         if not self.checkpoint:
-            folder = None if model.is_resized else folder or Path(model.pretrained or "none")
+            folder, is_same = folder or Path(model.pretrained or "none"), is_same and not model.is_resized
         elif run and self.checkpoint.state.step == run.summary.get("model_step"):
             folder = run.path / "model"
         if folder and (own := Classifier.read(folder)):
-            return own if alpha == 1 else own.for_other_weights()
+            return own if is_same else own.for_other_weights()
         if run and (other := Classifier.read(run.path / "model") or Classifier.read(run.path)):
             return other.for_other_weights()
         if not (run or self.checkpoint) or (run and "classes" in run.summary):
