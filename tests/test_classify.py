@@ -139,9 +139,9 @@ def test_other_names_work_for_any_model_and_stay_text(home, capsys):
 
 @pytest.mark.parametrize("name", ["mine.csv", "mine.html", "labels.txt"])
 def test_results_replace_no_file_of_the_users(home, name):
-    Path(name).write_text("image,label\n")
+    Path(name).write_bytes(mine := b"image,label,confidence\r\na.jpg,cat,0.1234\r\nb.jpg,dog,1\r\n")
     assert cli("classify", f"ckpt={home}/run", f"images={home}/new", f"out={name}") == 2
-    assert Path(name).read_text() == "image,label\n"
+    assert Path(name).read_bytes() == mine
 
 
 def test_pages_and_notebooks_show_whole_pictures(home, monkeypatch):

@@ -25,7 +25,10 @@ IN_A_NOTEBOOK, _ON_A_PAGE = 48, 600  # pictures
 _THUMBNAIL = (384, 384)
 _COLUMNS = ("image", "label", "confidence")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
-_OWN_FILE = re.compile(rb'^image,label,confidence\r\n|<div class="clipft-results">')
+# A spreadsheet saves 0.9000 as 0.9, so a file that was edited in one seldom passes for ours.
+_OWN_FILE = re.compile(
+    rb'^image,label,confidence\r\n([^\r]*,\d\.\d{4}\r\n)+[^\r]*\r?\Z|<div class="clipft-results">'
+)
 
 Record = dict[str, Any]
 
@@ -53,7 +56,7 @@ def writable(name: str, *suffixes: str) -> Path:
         if path.exists():
             with path.open("rb") as file:
                 if (start := file.read(2**16)) and not _OWN_FILE.search(start):
-                    raise ConfigError(f"{path} exists, and holds no results of clipft. Name another out=.")
+                    raise ConfigError(f"{path} exists, and is not as clipft wrote it. Name another out=.")
     return path
 
 
