@@ -99,6 +99,14 @@ def test_the_file_is_never_taken_for_the_labels(photos, load):
     assert load(photos / "train").size == 6
 
 
+@pytest.mark.parametrize("place", ["labels.csv", "train/labels.csv"])
+def test_a_models_guesses_are_never_taken_for_the_labels(photos, load, place):
+    before = labels(load(photos / "train"))
+    rows = [f"{path},guess,0.9000\r\n" for path in (photos / "train").glob("*/*.jpg")]
+    (photos / place).write_bytes("".join(["image,label,confidence\r\n", *rows]).encode())
+    assert labels(load(photos / "train")) == before
+
+
 def test_eval_applies_those_of_its_own_split(photos, cache):
     scored = open_validation(config(photos, *edits(photos), train=()), cache, 0, None, Catalog()).scored
     assert labels(scored)["val/big_dog/1.jpg"] == "=sum"

@@ -29,6 +29,7 @@ _LEVELS_ABOVE, _MOST_OPENED = 2, 50
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
 _NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
 _AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
+_PREDICTIONS = re.compile(r"image,label,confidence\r\n[^\r]*,\d\.\d{4}\r\n")  # as `classify` writes them
 
 
 def is_metadata(path: str) -> bool:
@@ -59,8 +60,9 @@ def caption_tables(
     """Those of the best kind, and whether their captions are a guess. Metadata goes before other tables."""
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
-    for path in filter(archives.is_file, (*inside, *tables_above(root))):
-        if path.lower().endswith(_SELDOM_TABLES) and not _AN_IMAGE.search(start_of(path)):
+    for path in filter(_may_name_images, (*inside, *tables_above(root))):
+        if _PREDICTIONS.match(start_of(path)):
+            remarks.append(f"{path} is not used: it holds a model's guesses. data=table would train on them.")
             continue
         is_own = path.startswith(os.path.join(root, ""))
         is_covering = is_own and is_metadata(path)
@@ -90,6 +92,11 @@ def caption_tables(
     if embedding := [table for table in tables[1:] if not table.root]:
         raise DataError(f"{embedding[0].file.path} holds its own pictures. Name it with data=table.")
     return tables, next((is_guess for rank, _, is_guess in ranked if rank == best), False)
+
+
+def _may_name_images(path: str) -> bool:
+    is_likely = not path.lower().endswith(_SELDOM_TABLES)
+    return archives.is_file(path) and (is_likely or bool(_AN_IMAGE.search(start_of(path))))
 
 
 def rivals(tables: Sequence[TableLayout]) -> list[TableLayout]:
@@ -146,9 +153,9 @@ def first_that_names(images: Collection[str], paths: Sequence[str]) -> str | Non
     for path in paths[:_MOST_OPENED]:
         text = start_of(path)
         is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
-        is_audit = bool(re.match(r".*suggestion.*action", text))
+        is_ours = re.match(r".*suggestion.*action", text) or _PREDICTIONS.match(text)
         if (
-            not (is_boxes or is_audit)
+            not (is_boxes or is_ours)
             and len(set(re.split(r"[\s,;|\"'/\\<>]+", text)).intersection(images)) > 1
         ):
             return path
