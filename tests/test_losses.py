@@ -101,3 +101,16 @@ def test_label_smoothing_is_torchs(leaves, tile):
     expected = sum(F.cross_entropy(each, own, label_smoothing=0.1) for each in (logits, logits.T[:COUNT])) / 2
     objective, pairs = Objective("softmax", tile, smoothing=0.1), Pairs(own, torch.arange(COUNT + 5))
     assert_matches(objective, [*leaves, more], pairs, expected)
+
+
+def test_a_fixed_temperature_replaces_the_models_own(leaves):
+    objective, pairs = (
+        Objective("softmax", 4, temperature=0.05),
+        Pairs(torch.arange(COUNT), torch.arange(COUNT)),
+    )
+    loss, gradients = objective(dict(zip(NAMES, leaves, strict=False)), pairs)
+    torch.testing.assert_close(loss, expected := ClipLoss()(*leaves[:2], 20.0))
+    torch.testing.assert_close(
+        [gradients["image"], gradients["text"]], list(torch.autograd.grad(expected, leaves[:2]))
+    )
+    assert gradients["scale"] == 0

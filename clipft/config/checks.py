@@ -178,7 +178,11 @@ def _idle_settings(config: Config) -> dict[str, str]:
         "model.revision": (is_on_the_hub, "a model from the Hub"),
         "model.pretrained_tag": (is_open_clip_file, "an open_clip registry name and model.pretrained=FILE"),
         "tune.head_steps": (config.tune.mode != "head", "tune=last, tune=lora or tune=full"),
-        "optim.head_lr": (config.tune.mode != "head", "tune=last, tune=lora or tune=full"),
+        "optim.head_lr": (bool(config.tune.head_steps), "tune.head_steps=…"),
+        "loss.smoothing": (
+            bool(config.tune.head_steps) or not config.loss.temperature,
+            "tune.head_steps=…, at a fixed temperature",
+        ),
         "tune.rank": (is_lora, "tune=lora"),
         "tune.alpha": (is_lora, "tune=lora"),
         "optim.beta2": (is_adam, "optim=adamw"),

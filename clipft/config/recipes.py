@@ -35,6 +35,7 @@ def heads_alone(config: Config) -> Config:
         "optim.lr": config.optim.head_lr,
         "optim.head_lr": None,
         "optim.schedule": "cosine",
+        "loss.temperature": None,
         "model.patch_dropout": 0.0,
         "train.steps": tune.head_steps,
         "train.batch_size": max(HEAD_BATCH_SIZE, config.train.batch_size),

@@ -315,6 +315,12 @@ class LossConfig:
         "every class prompt.",
         at_least=0,
     )
+    temperature: float | None = key(
+        None,
+        "Train at this fixed temperature with no smoothing, and leave the model's own as it is. It does not apply "
+        "during `tune.head_steps`.",
+        above=0,
+    )
     smoothing: float = key(
         0.0, "Label smoothing: the share of each target that is spread over all answers.", at_least=0, below=1
     )
@@ -334,7 +340,7 @@ class OptimConfig:
     )
     head_lr: float | None = key(
         None,
-        "The peak learning rate of the heads, where deeper layers train too. The default is `optim.lr`.",
+        "The peak learning rate during `tune.head_steps`. The default is that of `tune=head`.",
         above=0,
     )
     weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)

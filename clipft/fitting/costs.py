@@ -77,7 +77,7 @@ class Costs:
         if self.is_cached(recipe) and recipe.get("tune.mode", self.config.tune.mode) == "head":
             # The step that was timed is so small that it is nearly all overhead.
             return min(timing.step, timing.step * _TIMED_BATCH / batch_size + timing.picture[1] / 2)
-        return timing.step * (1 - recipe.get("model.patch_dropout", 0))
+        return timing.step
 
     def batch_size(self, recipe: Recipe) -> int:
         return min(
@@ -120,9 +120,8 @@ class Costs:
         return (seconds - self.final(recipe | {"train.steps": 0})) / self.sample(recipe)
 
     def _alike(self, recipe: Recipe) -> list[Trial]:
-        keys = "tune.mode", "model.patch_dropout"
         return [
             trial
             for trial in self.record.trials
-            if trial.stage != "earlier" and all(trial.recipe.get(key) == recipe.get(key) for key in keys)
+            if trial.stage != "earlier" and trial.recipe.get("tune.mode") == recipe.get("tune.mode")
         ]

@@ -8,7 +8,7 @@ from clipft.fitting.recipes import DEEP_EPOCHS, WANTED_SAMPLES, Recipes
 from clipft.fitting.record import Recipe
 
 FEWEST_SAMPLES = 64  # with nothing else in hand
-_FEWEST_AFTER_HEADS = 240  # a shorter deep run cannot add to fitted heads
+_FEWEST_AFTER_HEADS = 320  # a shorter deep run cannot add to fitted heads
 _LEAST_RESERVE, _MOST_RESERVE, _LARGEST_RESERVE_SHARE = 30, 500, 0.2
 _RESERVE_PASS = 0.015  # of the time
 _ROOM_FOR_TRIALS = _LONGEST = 2.5  # times the wanted length
@@ -47,8 +47,7 @@ class DeepPlanner:
             modes.insert(0, "full")
         if not (mode := next((mode for mode in modes if mode not in too_big and self.is_usable(mode)), None)):
             return None
-        affordable = costs.affordable(recipes.plain(mode), self.seconds_left)
-        recipe = recipes.deep(mode, affordable, self.heads, costs.record.augment or "zoom")
+        recipe = recipes.deep(mode, self.heads, costs.record.augment or "zoom")
         if (
             not costs.timing(recipe).has_free_texts
             and costs.captions_per_picture * self.samples > _FEW_CAPTIONS
@@ -110,8 +109,8 @@ class DeepPlanner:
 
     @property
     def _rough_sample(self) -> float:
-        """A step on half the patches costs about as much as two forward passes."""
-        return 2 * self.costs.record.timings[self.costs.first_mode].picture[0]
+        """A step costs about as much as three forward passes."""
+        return 3 * self.costs.record.timings[self.costs.first_mode].picture[0]
 
     @property
     def _roughly_affordable(self) -> float:

@@ -10,21 +10,23 @@ from clipft.config.recipes import HEAD_BATCH_SIZE
 from clipft.config.schema import Config
 from clipft.fitting.record import Recipe
 
-RATES = {"head": 3e-4, "last": 2e-5, "full": 2e-5, "lora": 2e-4}
+RATES = {"head": 3e-4, "last": 1.5e-5, "full": 1.5e-5, "lora": 2e-4}
 HEAD_EPOCHS, FEWEST_HEAD_STEPS = 6, 60
 DEEP_EPOCHS, WANTED_SAMPLES = 8, 1600  # the second is a hundred steps, with which all the weights do well
-_SMOOTHING = 0.1  # it tempers wrong labels, and leaves the deep run a gradient when the heads are right
+_SMOOTHING = 0.1  # it tempers wrong labels
+# At a model's own temperature, fitted heads leave the deeper layers a gradient that is mostly noise. At this one,
+# a picture that is already right still pulls the classes apart.
+_DEEP_TEMPERATURE = 0.05
 _MOST_EXTRA_CAPTIONS = 1024
 _LONGER, _DEEP_BATCH_SIZE = 3, 16
 # What only a deep run sets, and the run that takes its place must not inherit.
-DEEP_ONLY = ("tune.head_steps", "optim.head_lr", "optim.schedule", "model.patch_dropout", "data.reserve")
+DEEP_ONLY = ("tune.head_steps", "optim.head_lr", "optim.schedule", "loss.temperature", "data.reserve")
 
 
 class Traits(NamedTuple):
     """Of the model."""
 
     image_blocks: int
-    drops_patches: bool
     has_logit_bias: bool
 
 
@@ -73,29 +75,26 @@ class Recipes:
         recipe = self.unless_fixed(self.plain("head") | {"train.batch_size": batch_size})
         return recipe | {"train.steps": self.stated_steps(samples, batch_size) or steps}
 
-    def deep(self, mode: str, affordable: float, head: Recipe | None, augment: str) -> Recipe:
-        """Without its length. `affordable` is the samples that the plain recipe would have time for."""
+    def deep(self, mode: str, head: Recipe | None, augment: str) -> Recipe:
+        """Without its length."""
         recipe = self.plain(mode) | {"optim.schedule": "wsd"}
         uses_cache = mode in ("head", "last") and "tune.mode" in self.fixed
         if not uses_cache:
             recipe["data.augment"] = augment
-        if not uses_cache and affordable < WANTED_SAMPLES and self.traits.drops_patches:
-            recipe["model.patch_dropout"] = 0.5
         if head:
             recipe |= {"tune.head_steps": head["train.steps"]}
             recipe |= {"optim.head_lr": head.get("optim.lr", self.config.optim.lr)}
+            if self.has_classes and self.config.loss.kind != "sigmoid":
+                recipe["loss.temperature"] = _DEEP_TEMPERATURE
             if mode != "full" and self.has_classes and head.get("tune.text_blocks") is None:
                 recipe["tune.text_blocks"] = "head"
         return self.unless_fixed(recipe)
 
     def with_length(self, recipe: Recipe, samples: float) -> Recipe:
         """The warm-up is in steps, so that it stays the same if the length changes."""
-        is_short = samples < WANTED_SAMPLES and not self.has_stated_length
-        batch_size = self.batch_size(
-            0 if self.has_stated_length else samples, 8 if is_short else _DEEP_BATCH_SIZE
-        )
+        batch_size = self.batch_size(0 if self.has_stated_length else samples, _DEEP_BATCH_SIZE)
         steps = max(1, int(samples / batch_size))
-        own = {"train.batch_size": batch_size, "optim.warmup": min(200, math.ceil(steps / 10))}
+        own = {"train.batch_size": batch_size, "optim.warmup": min(200, max(3, math.ceil(steps / 10)))}
         return recipe | self.unless_fixed(own) | {"train.steps": steps}
 
     def neighbours(self, recipe: Recipe) -> Iterator[Recipe]:
@@ -138,5 +137,7 @@ class Recipes:
 
 def _next_rate(rate: float, factor: float, is_head: bool) -> float:
     """On a grid, so that going up and then down comes back to the same rate."""
-    grid = [float(f"{digit}e{power}") for power in range(-7, -1) for digit in ((1, 3) if is_head else (2, 6))]
+    grid = [
+        float(f"{digit}e{power}") for power in range(-7, -1) for digit in ((1, 3) if is_head else (1.5, 5))
+    ]
     return min(grid, key=lambda each: abs(math.log(each / (rate * factor))))

@@ -55,8 +55,7 @@ class Searcher:
         # This also imports the model's library, which must not be timed as its loading.
         with self.group.together():
             encoder = build.skeleton(fit.config, build.stored_model(fit.config, None).source)
-        image = encoder.image
-        self.traits = Traits(len(image.layers.blocks), image.drops_patches, encoder.logit_bias is not None)
+        self.traits = Traits(len(encoder.image.layers.blocks), encoder.logit_bias is not None)
         if (
             fit.config.data.val_fraction
             and "data.val_fraction" not in self.record.fixed

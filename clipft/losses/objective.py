@@ -18,20 +18,23 @@ class Objective:
     caption_weight: float = 0.0
     short_sizes: tuple[int, ...] = ()  # Matryoshka: the mean of the loss at each of these and at full size
     smoothing: float = 0.0
+    temperature: float | None = None  # in place of the model's own, which then gets no gradient
 
     def __call__(self, inputs: Mapping[str, Tensor], pairs: Pairs) -> tuple[Tensor, dict[str, Tensor]]:
         """Takes `image`, `text`, `scale` and `bias`. Any other name holds more texts, such as negatives."""
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
         more = [leaf for name, leaf in leaves.items() if name not in ("image", "text", "scale", "bias")]
         total = leaves["image"].new_zeros(())
+        scale = leaves["scale"].new_full((), 1 / self.temperature) if self.temperature else leaves["scale"]
         for size in (None, *self.short_sizes):
             image, text = leaves["image"], torch.cat([leaves["text"], *more]) if more else leaves["text"]
             if size:
                 image, text = F.normalize(image[:, :size], dim=-1), F.normalize(text[:, :size], dim=-1)
             loss = contrastive_loss(
-                self.kind, image, text, leaves["scale"], leaves["bias"], pairs, self.tile, self.smoothing
+                self.kind, image, text, scale, leaves["bias"], pairs, self.tile, self.smoothing
             )
             loss = loss * (self.contrastive_weight / (1 + len(self.short_sizes)))
             loss.backward()
             total += loss.detach()
-        return total, {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        grads = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        return total, grads | ({"scale": torch.zeros_like(scale)} if self.temperature else {})

@@ -135,8 +135,8 @@ def refuse_idle_losses(config: Config, encoder: Encoder, samples: int | None) ->
             "With one pair in a batch, the softmax loss has nothing to contrast it with, and is always 0.\n"
             "Use train.batch_size=2 or more, which is split to fit in memory, or loss.extra_captions=256."
         )
-    if loss.smoothing and loss_kind(config, encoder) != "softmax":
-        raise ConfigError("loss.smoothing needs loss.kind=softmax. Add that, or leave it out.")
+    if (loss.smoothing or loss.temperature) and loss_kind(config, encoder) != "softmax":
+        raise ConfigError("loss.smoothing and loss.temperature need loss.kind=softmax. Add that.")
     if not has_decoder and loss.caption_weight not in (0, LossConfig().caption_weight):
         raise ConfigError(f"loss.caption_weight needs a CoCa model, and {config.model.name} is none.")
 

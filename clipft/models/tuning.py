@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from clipft.config.schema import OptimConfig, TuneConfig
+from clipft.config.schema import TuneConfig
 from clipft.errors import ConfigError
 from clipft.models import lora
 from clipft.models.encoder import Encoder
@@ -63,14 +63,12 @@ def cast_frozen_to_bf16(encoder: Encoder) -> None:
         overwrite(encoder.weights[name], encoder.weights[name].detach().to(torch.bfloat16))
 
 
-def learning_rate_factors(encoder: Encoder, optim: OptimConfig) -> dict[str, float]:
+def learning_rate_factors(encoder: Encoder, layer_decay: float) -> dict[str, float]:
     factors = dict.fromkeys(encoder.weights.trainable(), 1.0)
     for tower in encoder.towers.values():
         for name, depth in tower.layers.depths.items():
-            if name in factors and depth == tower.layers.head and optim.head_lr and optim.lr:
-                factors[name] = optim.head_lr / optim.lr
-            elif name in factors:
-                factors[name] = optim.layer_decay ** max(tower.layers.norm - depth, 0)
+            if name in factors:
+                factors[name] = layer_decay ** max(tower.layers.norm - depth, 0)
     return factors
 
 

@@ -66,7 +66,7 @@ class Optimizer:
         self.store = open_store(sizes)
         # For each block, its segments by their factor on the rate and their weight decay.
         self.groups: list[dict[tuple[float, float], list[_Placement]]] = [defaultdict(list) for _ in sizes]
-        for name, factor in tuning.learning_rate_factors(encoder, config).items():
+        for name, factor in tuning.learning_rate_factors(encoder, config.layer_decay).items():
             decay = config.weight_decay if tuning.decays(encoder, name) else 0.0
             for segment in self.segments[name]:
                 self.groups[segment.block][factor, decay].append(segment)

@@ -131,7 +131,13 @@ def build_step(
     )
     kind = build.loss_kind(config, encoder)
     objective = Objective(
-        kind, plan.loss_tile, loss.contrastive_weight, loss.caption_weight, loss.matryoshka, loss.smoothing
+        kind,
+        plan.loss_tile,
+        loss.contrastive_weight,
+        loss.caption_weight,
+        loss.matryoshka,
+        0.0 if loss.temperature else loss.smoothing,
+        loss.temperature,
     )
     return TrainStep(encoder, strategy.wrap(encoder), strategy, chunker, objective, optimizer, average)
 

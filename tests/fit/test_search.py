@@ -47,7 +47,7 @@ class World:
         def is_usable(mode):
             return mode not in too_big and self.record.timings.setdefault(mode, self.deep)
 
-        recipes = Recipes(config, [], Traits(12, True, True), has_classes=True)
+        recipes = Recipes(config, [], Traits(12, True), has_classes=True)
         search = Search(
             self.costs,
             recipes,
@@ -64,7 +64,7 @@ class World:
         self.chosen = self.record.chosen
 
     def seconds(self, recipe):
-        each = self.record.timings[recipe["tune.mode"]].step * (1 - recipe.get("model.patch_dropout", 0))
+        each = self.record.timings[recipe["tune.mode"]].step
         return recipe["train.steps"] * recipe["train.batch_size"] * each * self.slowness
 
     def run(self, trial, allowed):
@@ -91,7 +91,7 @@ class World:
         return [trial.stage for trial in self.record.trials]
 
 
-def peaked(head_rate=3e-4, deep_rate=2e-5, depth_gain=0.05):
+def peaked(head_rate=3e-4, deep_rate=1.5e-5, depth_gain=0.05):
     def quality(recipe):
         is_deep = recipe["tune.mode"] != "head"
         off = abs(math.log10(recipe["optim.lr"] / (deep_rate if is_deep else head_rate)))
@@ -122,11 +122,11 @@ def test_with_little_time_it_keeps_the_heads_and_names_the_time_that_would_go_de
     assert World(peaked(), 60 * minutes).chosen["tune.mode"] == "last"
 
 
-@pytest.mark.parametrize("rate", [6e-6, 2e-5, 2e-4])
+@pytest.mark.parametrize("rate", [5e-6, 1.5e-5, 1.5e-4])
 def test_a_fast_device_tries_deep_recipes_and_trains_the_best_on_everything(rate):
     world = World(peaked(deep_rate=rate), 1800, GPU)
     assert (world.chosen["tune.mode"], world.chosen["optim.lr"]) == ("last", rate)
-    assert not {"data.reserve", "model.patch_dropout"} & set(world.chosen) and not world.record.fallback
+    assert "data.reserve" not in world.chosen and not world.record.fallback
 
 
 def test_a_deep_recipe_that_loses_to_the_heads_is_not_chosen():

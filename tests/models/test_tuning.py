@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clipft
-from clipft.config.schema import OptimConfig
 from clipft.models import build
 from clipft.models.tuning import decays, learning_rate_factors
 from models import zoo
@@ -79,7 +78,7 @@ def test_lora_adapts_a_custom_models_blocks_or_says_that_it_has_none(capsys):
 
 
 def test_layer_decay_slows_each_block_below_the_head():
-    factors = learning_rate_factors(tuned("vit"), OptimConfig(layer_decay=0.5))
+    factors = learning_rate_factors(tuned("vit"), 0.5)
     names = "conv1.weight", "transformer.resblocks.0.ln_1.bias", "transformer.resblocks.1.ln_1.bias", "proj"
     assert [factors[f"visual.{name}"] for name in names] == [0.125, 0.25, 0.5, 1]
     assert (factors["token_embedding.weight"], factors["ln_final.bias"], factors["logit_scale"]) == (
