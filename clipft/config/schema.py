@@ -317,8 +317,8 @@ class LossConfig:
     )
     temperature: float | None = key(
         None,
-        "Train at this fixed temperature with no smoothing, and leave the model's own as it is. It does not apply "
-        "during `tune.head_steps`.",
+        "Train at this fixed temperature with no smoothing, and leave the model's own as it is. It does not "
+        "apply during `tune.head_steps`.",
         above=0,
     )
     smoothing: float = key(

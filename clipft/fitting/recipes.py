@@ -14,8 +14,8 @@ RATES = {"head": 3e-4, "last": 1.5e-5, "full": 1.5e-5, "lora": 2e-4}
 HEAD_EPOCHS, FEWEST_HEAD_STEPS = 6, 60
 DEEP_EPOCHS, WANTED_SAMPLES = 8, 1600  # the second is a hundred steps, with which all the weights do well
 _SMOOTHING = 0.1  # it tempers wrong labels
-# At a model's own temperature, fitted heads leave the deeper layers a gradient that is mostly noise. At this one,
-# a picture that is already right still pulls the classes apart.
+# At a model's own temperature, fitted heads leave the deeper layers a gradient that is mostly noise. At this
+# one, a picture that is already right still pulls the classes apart.
 _DEEP_TEMPERATURE = 0.05
 _MOST_EXTRA_CAPTIONS = 1024
 _LONGER, _DEEP_BATCH_SIZE = 3, 16
@@ -65,7 +65,7 @@ class Recipes:
             recipe["loss.kind"] = "softmax"
         if config.model.freeze_batch_norm and config.loss.contrastive_weight:
             recipe["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
-        if self.has_classes and config.loss.kind != "sigmoid":
+        if self.has_classes and config.loss.kind != "sigmoid" and not config.loss.temperature:
             recipe["loss.smoothing"] = _SMOOTHING
         return self.unless_fixed(recipe)
 
@@ -84,7 +84,7 @@ class Recipes:
         if head:
             recipe |= {"tune.head_steps": head["train.steps"]}
             recipe |= {"optim.head_lr": head.get("optim.lr", self.config.optim.lr)}
-            if self.has_classes and self.config.loss.kind != "sigmoid":
+            if self.config.loss.kind != "sigmoid":
                 recipe["loss.temperature"] = _DEEP_TEMPERATURE
             if mode != "full" and self.has_classes and head.get("tune.text_blocks") is None:
                 recipe["tune.text_blocks"] = "head"
