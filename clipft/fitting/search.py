@@ -41,7 +41,7 @@ class Search:
     def next_trial(self) -> Trial | None:
         if self.record.tried("reserve"):
             return None
-        return self._head_trial() or self._curve_trial() or self._deep_trial()
+        return self._curve_trial() or self._head_trial() or self._deep_trial()
 
     def seconds_for(self, trial: Trial) -> float:
         """What is left once the final run has its time, whether this trial wins or the best so far."""
@@ -111,7 +111,7 @@ class Search:
         return bool(self.record.tried("head")) or self.costs.is_cached(recipe) or is_cheap
 
     def _curve_trial(self) -> Trial | None:
-        """The best heads on fewer pictures."""
+        """The first heads that beat the base model, on fewer pictures."""
         record, tried = self.record, self.record.tried("curve")
         head = record.trials[tried[0].part_of or 0] if tried else self._best("head")
         if not (head and head.beats_base) or len(tried) == len(CURVE_SHARES) or record.tried("deep"):

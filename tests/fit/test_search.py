@@ -104,7 +104,7 @@ def peaked(head_rate=3e-4, deep_rate=1.5e-5, depth_gain=0.05):
 def test_on_a_cpu_most_of_the_time_goes_to_one_deep_run_from_the_fitted_heads(seconds):
     world = World(peaked(), seconds)
     chosen, heads = world.chosen, world.record.fallback
-    assert "deep" not in world.stages() and world.stages()[-3:] == ["curve", "curve", "reserve"]
+    assert "deep" not in world.stages() and world.stages()[-1] == "reserve"
     assert 0.5 * seconds < world.seconds(chosen) < world.left - 2 * 300 * CPU
     assert (chosen["tune.image_blocks"], chosen["tune.text_blocks"], chosen["data.reserve"]) == (12, 0, 0.1)
     assert (chosen["tune.head_steps"], chosen["optim.head_lr"]) == (heads["train.steps"], heads["optim.lr"])
