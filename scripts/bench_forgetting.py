@@ -65,7 +65,9 @@ def compare(general: list[Path], launch: Launch) -> dict[str, Any]:
             results += found
     drifts, *losses = zip(*results, strict=True)
     for path, lost in zip(general, losses, strict=True):
-        passed = [each for drift, each in zip(drifts, lost, strict=True) if not may_have_forgotten(drift)]
+        passed = [
+            each for drift, each in zip(drifts, lost, strict=True) if not may_have_forgotten(drift, "head")
+        ]
         print(
             f"{path}: rank correlation {spearmanr(drifts, lost).statistic:.2f}. The {len(passed)} models "
             f"with no warning lose at most {max(passed):.3f}"
@@ -81,7 +83,7 @@ def train_and_score(general: list[Path], trainer: Trainer) -> list[list[float]]:
         Trial({}),
     )
     trainer.rehearse(stops)
-    runner.fill_in(trial, [runner.assess(trainer, trainer.data.validation, BLENDS, stops.check)])
+    runner.fill_in(trial, [runner.assess(trainer, trainer.data.validation, BLENDS, stops.check)], "head")
     sets = [open_dataset((str(path.absolute()),), DataConfig(), trainer.config.cache) for path in general]
 
     def scores(blend: float) -> list[float]:

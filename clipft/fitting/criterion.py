@@ -20,8 +20,9 @@ _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained mod
 # Many trials are compared with the base, so one of them will be lucky. Both bars allow for that.
 _STANDARD_ERRORS, _LEAST_GAIN = 2.5, 0.005
 _BENEFIT_OF_DOUBT = 0.5  # standard errors
-# SigLIP, tuned on EuroSAT, lost nothing on COCO up to the first drift, and over two points at the second.
-_SAFE_DRIFT, _HARMFUL_DRIFT = 0.1, 0.15
+# SigLIP, tuned on EuroSAT, lost nothing on COCO up to these drifts. Deeper layers move the drawn shapes more
+# for the same harm. Heads lost two points at one and a half times theirs.
+_SAFE_DRIFT_OF_HEADS, _SAFE_DRIFT, _HARMFUL = 0.1, 0.22, 1.5
 
 
 @dataclass(frozen=True)
@@ -97,15 +98,19 @@ def is_no_worse(deep: Trial, head: Trial) -> bool:
     return count > 1 and bool(gain.mean() - costs[0] + costs[1] > -_BENEFIT_OF_DOUBT * standard_error(gain))
 
 
-def merit(score: float, base_score: float, moved: float) -> float:
+def merit(score: float, base_score: float, moved: float, mode: str) -> float:
     """The last of the gain takes most of the drift, so a drift that is not safe costs a share of the gain."""
-    excess = max(0.0, moved - _SAFE_DRIFT) / (_HARMFUL_DRIFT - _SAFE_DRIFT)
+    excess = max(0.0, moved / _safe_drift(mode) - 1) / (_HARMFUL - 1)
     cost = excess**2 / (4 + excess**2)  # a fifth where harm begins, and never all of it
     return score - cost * max(0.0, score - base_score)
 
 
-def may_have_forgotten(moved: float) -> bool:
-    return moved >= _HARMFUL_DRIFT
+def may_have_forgotten(moved: float, mode: str) -> bool:
+    return moved >= _HARMFUL * _safe_drift(mode)
+
+
+def _safe_drift(mode: str) -> float:
+    return _SAFE_DRIFT_OF_HEADS if mode == "head" else _SAFE_DRIFT
 
 
 def _by_query(task: Task) -> np.ndarray:

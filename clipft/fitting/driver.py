@@ -58,7 +58,8 @@ class Fit:
         except (Interrupted, OutOfTime) as stop:
             return self._pause(stop)
         winner = None if record.winner is None else record.trials[record.winner]
-        if fit.minds_drift and winner and not result.error and may_have_forgotten(winner.best.drift):
+        drift = winner.best.drift if winner and fit.minds_drift and not result.error else 0.0
+        if may_have_forgotten(drift, launch.config.tune.mode):
             console.warn(text.MAY_HAVE_FORGOTTEN)
         return conclude(self._as_amended(launch), result, text.remarks(record))
 

@@ -61,7 +61,9 @@ class Steering:
         blends = self.costs.blends(recipe, reserve.scored.size or 0)
         if not self.has_stepped:  # the last checkpoint is already written, with its blend
             blends = (trainer.config.train.blend,)
-        self.runner.fill_in(trial, [self.runner.assess(trainer, reserve, blends, check)])
+        self.runner.fill_in(
+            trial, [self.runner.assess(trainer, reserve, blends, check)], trainer.config.tune.mode
+        )
         trial.seconds, record.base = time.monotonic() - self.started, record.base or self.runner.base
         self.fit.add(trial)
         trial = record.trials[-1]

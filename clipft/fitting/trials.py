@@ -71,7 +71,7 @@ class TrialRunner:
                 with console.quiet():  # a trial is meant to find out whether its loss runs away
                     heads = fit_heads(launch, data) if launch.config.tune.head_steps else None
                     done.append(with_trainer(launch, data, rehearse, heads))
-                self.fill_in(trial, done)
+                self.fill_in(trial, done, launch.config.tune.mode)
                 trial.pictures, each = data.train.size or 0, (time.monotonic() - started) / len(done)
                 trial.overhead = max(0.0, each - (trial.step_seconds or 0) * trial.recipe["train.steps"])
                 is_late = time.monotonic() + each > deadline
@@ -104,14 +104,14 @@ class TrialRunner:
             self._bases[pictures.fingerprint] = at(0.0)
         return {0.0: self._bases[pictures.fingerprint]} | {blend: at(blend) for blend in blends if blend}
 
-    def fill_in(self, trial: Trial, folds: Sequence[Assessments]) -> None:
+    def fill_in(self, trial: Trial, folds: Sequence[Assessments], mode: str) -> None:
         pooled = {blend: Judgement.pooled([fold[blend].judgement for fold in folds]) for blend in folds[0]}
         base, trial.candidates = pooled[0.0], []
         self.base = Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
         for blend in [blend for blend in pooled if blend] or [0.0]:
             own = pooled[blend]
             moved = statistics.fmean(drift(fold[blend].unrelated, fold[0.0].unrelated) for fold in folds)
-            worth = merit(own.score, base.score, moved) if self.minds_drift else own.score
+            worth = merit(own.score, base.score, moved, mode) if self.minds_drift else own.score
             trial.candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
         trial.probability = pooled[trial.best.blend].probability.round(4).tolist()
         trial.accuracies = [fold[trial.best.blend].judgement.accuracy for fold in folds]

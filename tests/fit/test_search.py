@@ -81,7 +81,9 @@ class World:
             return
         for blend, share in ((0.5, 0.9), (0.8, 0.97), (1.0, 1.0)):
             own, moved = 0.3 + share * (score - 0.3), blend**2 * self.drift
-            trial.candidates.append(Candidate(blend, own, own, moved, merit(own, 0.3, moved), own > 0.35))
+            trial.candidates.append(
+                Candidate(blend, own, own, moved, merit(own, 0.3, moved, recipe["tune.mode"]), own > 0.35)
+            )
         noise = np.random.default_rng(len(self.record.trials)).normal(
             0, 0.01, trial.folds * self.pictures // 4
         )
