@@ -212,11 +212,11 @@ def test_an_io_error_stops_the_run_and_is_never_a_skip(tmp_path, load):
 
 
 def test_past_max_skipped_the_run_stops():
-    latest = [Skip("k", "0.tar", "the image is damaged")]
+    latest = [Skip("k", "0.tar", "the image is damaged", "0.tar/k.jpg")]
     check_skipped(5, 100, 100, 0.05, latest)
     check_skipped(2, 8, 1000, 0.05, latest)
     for skipped, seen, size in [(6, 100, 100), (30, 32, 10**6), (30, 32, None)]:
-        with pytest.raises(DataError, match=r"k in 0\.tar: the image is damaged"):
+        with pytest.raises(DataError, match=r"0\.tar/k\.jpg: the image is damaged"):
             check_skipped(skipped, seen, size, 0.05, latest)
 
 

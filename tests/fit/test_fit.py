@@ -177,12 +177,14 @@ def test_a_bucket_follows_a_run_that_falls_back(noisy, monkeypatch):
         deadline = time.monotonic() + 60
         while not list(bucket.glob("checkpoints/*/manifest.json")) and time.monotonic() < deadline:
             time.sleep(0.1)
+        assert (bucket / "checkpoints/step-00000010/manifest.json").exists()
         return False
 
     monkeypatch.setattr(steering, "is_no_worse", loses_once_uploaded)
-    result = clipft.fit(*noisy, "checkpoint.every_steps=25", f"run.dir=file://{bucket}")
+    result = clipft.fit(*noisy, "checkpoint.every_steps=10", f"run.dir=file://{bucket}")
     assert "tune=head" in result["chosen"] and summary(bucket)["chosen"] == result["chosen"]
-    assert [path.name for path in bucket.glob("checkpoints/*/manifest.json")] == ["manifest.json"]
+    state = json.loads(max(bucket.glob("checkpoints/*/state.json")).read_text())
+    assert state["config"]["tune"]["mode"] == "head"
 
 
 def test_with_time_for_it_deep_recipes_are_cross_validated(noisy):

@@ -64,6 +64,7 @@ class PictureStore:
 
         unreached: dict[str, str] = {}  # remembered only if the network turns out to work
         running: dict[Future[None], tuple[str, Path]] = {}
+        is_judged = False
         with (
             tempfile.TemporaryDirectory(dir=self.folder) as scratch,
             ThreadPoolExecutor(THREADS) as pool,
@@ -91,14 +92,17 @@ class PictureStore:
                         self._remember(url, str(reason), file)
                     self._seen += 1
                     advance()
-                if self._seen >= _ENOUGH_TO_JUDGE:
-                    self._refuse_if_mostly(unreached)
+                # Only once, since the addresses after the first ones come server by server.
+                if self._seen >= _ENOUGH_TO_JUDGE and not is_judged:
+                    self._refuse_if_mostly(unreached, len(running))
+                    is_judged = True
             self._refuse_if_mostly(unreached)
             for url, why in unreached.items():
                 self._remember(url, why, Path(scratch, "reason"))
 
-    def _refuse_if_mostly(self, unreached: dict[str, str]) -> None:
-        if unreached and self._unreached > max(0.5, self._data.max_skipped) * self._seen:
+    def _refuse_if_mostly(self, unreached: dict[str, str], running: int = 0) -> None:
+        """Failures end sooner than downloads, so those that are `running` count as good."""
+        if unreached and self._unreached > max(0.5, self._data.max_skipped) * (self._seen + running):
             url, reason = next(iter(unreached.items()))
             raise DataError(
                 f"{self._unreached:,} of {self._seen:,} pictures could not be downloaded, like "
