@@ -21,7 +21,6 @@ from clipft.inference.results import as_text, thumbnail
 from clipft.reporting.console import escape
 from clipft.reporting.pages import render
 from clipft.util import files
-from clipft.util.host import cache_root
 
 KINDS = {
     "label": "Likely wrong labels or captions",
@@ -77,7 +76,6 @@ class Audit:
 
     def _firsts(self, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.ndarray]:
         """For each sample, the first of its copies, and the first of its copies and its group together."""
-        (cache_root(self.config.cache.dir) / "signatures").mkdir(parents=True, exist_ok=True)
         parts = [part for dataset in datasets for part in dataset.parts]
         rows = survey(parts, self.config.data, self.config.cache)[0]
         rows["group"] = 0  # the pictures of a group are no copies

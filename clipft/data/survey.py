@@ -8,6 +8,7 @@ import numpy as np
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.copies import SIGNATURE, connected, find_copies, signature
+from clipft.data.io_errors import caching
 from clipft.data.loading.decode import thumbnails
 from clipft.data.loading.scan import scan_pictures, scan_workers
 from clipft.data.order.dataset import Collection, Slot
@@ -94,7 +95,8 @@ def _row(sample: Sample) -> bytes:
 @contextlib.contextmanager
 def _open_cache(config: CacheConfig) -> Iterator[sqlite3.Connection]:
     """Signatures by digest."""
-    folder = cache_root(config.dir) / "signatures"
+    with caching(folder := cache_root(config.dir) / "signatures"):
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         with contextlib.closing(sqlite3.connect(folder / "v2.sqlite", timeout=60)) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")

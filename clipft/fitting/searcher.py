@@ -263,7 +263,7 @@ class Searcher:
 
         def write(model: StoredModel) -> None:
             with files.replacing(folder / "model") as target:
-                model.source.write_model(target, model.table.with_aliases(model.weights()))
+                model.write(target)
 
         def work(trainer: Trainer) -> str:
             stops, stored = trainer.stop_conditions(self.signals), trainer.stored

@@ -8,7 +8,6 @@ import numpy as np
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, combine_filled
 from clipft.data.holdout import Validation
-from clipft.data.io_errors import caching
 from clipft.data.order.split import Sources
 from clipft.data.storage.part import Selection
 from clipft.data.survey import clusters, survey
@@ -16,7 +15,6 @@ from clipft.errors import DataError
 from clipft.fitting.costs import Size
 from clipft.fitting.record import Timing
 from clipft.util.hashing import scramble
-from clipft.util.host import cache_root
 
 FOLDS, MOST_JUDGED, FEWEST_JUDGED = 4, 1000, 40
 _LARGEST_SHARE = 0.25
@@ -46,8 +44,6 @@ class Folds:
     def of(cls, config: Config, sources: Sources, count: int, unseen: Collection[int] | None) -> "Folds":
         """`unseen` has the digests of the pictures that the starting weights were not trained on."""
         sources = [[part for part in own if part.count] for own in sources]
-        with caching(folder := cache_root(config.cache.dir) / "signatures"):
-            folder.mkdir(parents=True, exist_ok=True)
         rows, _ = survey([part for own in sources for part in own], config.data, config.cache)
         roots, is_judged = clusters(rows), rows["digest"] > 0
         if unseen is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -68,6 +69,10 @@ class StoredModel:
             else lazy
             for name, lazy in tuned.items()
         }
+
+    def write(self, folder: Path) -> None:
+        """In the library's own format."""
+        self.source.write_model(folder, self.table.with_aliases(self.weights()))
 
     def encoder(
         self, device: torch.device, precision: Precision | None = None, alpha: float = 1.0

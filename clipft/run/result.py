@@ -81,7 +81,7 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
         model_step = _model_step(launch, result)
         model = OpenModel(launch.config, folder.checkpoints()[model_step])
         with files.replacing(folder.path / "model") as target:
-            model.stored.source.write_model(target, model.stored.table.with_aliases(model.stored.weights()))
+            model.stored.write(target)
         classifier = training_classes(launch.config, result.data.train, result.data.val)
         if result.data.val and result.metric:
             comparison, calibrated = _compare(launch, result, model, classifier)
