@@ -41,6 +41,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is clipft's own
+        allocator.collect_seldom()
     words = list(sys.argv[1:] if argv is None else argv)
     output: Any = console.Output(sys.stdout)
     errors: Any = console.Output(sys.stderr)

@@ -1,10 +1,12 @@
 """The failures that clipft explains itself. Each message names the cause and the fix."""
 
+import contextlib
 import difflib
 import importlib
 import shlex
 import signal
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
 
@@ -91,3 +93,15 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package '{error.name or module}', which is not installed.\n"
             f'Install it with: pip install "clipft[{extra}]"   (in a clone: pip install ".[{extra}]")'
         ) from error
+
+
+@contextlib.contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """In this block, imports find the module missing."""
+    imported = sys.modules.pop(module, None)
+    sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[module]
+        sys.modules.update({module: imported} if imported else {})

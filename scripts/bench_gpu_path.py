@@ -3,7 +3,8 @@
     python scripts/bench_gpu_path.py [step] [captions] [host]
 
 step      kernels, syncs and live bytes of one step on the simulated device, beside the forecast
-host      samples for each second of the trainer's CPU time, in a simulated run whose step has no model
+host      samples for each second of the trainer's CPU time, in a simulated run whose step has no model,
+          beside an earlier release
 captions  the error of the 16-bit text gradient, with and without 800 copies of one caption
 """
 
@@ -13,7 +14,9 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 import time
+import timeit
 from pathlib import Path
 from unittest import mock
 
@@ -50,21 +53,38 @@ def step() -> None:
 
 
 def host() -> None:
+    with harness.scratch_folder() as folder:
+        shards = harness.make_shards(harness.made_up_pictures(folder, side=64), 2048, folder)
+        pythons = [sys.executable], harness.python_of(harness.RELEASE, folder)
+        outputs = (
+            harness.measure([*each, __file__, "--feed", shards], every=1).output for each in pythons * 3
+        )
+        ours, earlier = np.array([float(output.split()[-1]) for output in outputs]).reshape(-1, 2).T
+    pixels = np.ones((2, 256, 224, 224, 3), np.uint8)
+    limit = 256 / min(timeit.repeat(lambda: np.copyto(*pixels), number=1, repeat=10)) / 2
+    row("samples a CPU second", harness.RELEASE, "ratio", "of the rate of two plain copies")
+    row(
+        *map(harness.spread, (ours, earlier, ours / earlier)),
+        f"{np.median(ours) / limit:.0%} of {limit:,.0f}",
+    )
+
+
+def feed(shards: str) -> None:
     """CPU time leaves out the waiting for workers, so it is the rate with batches ready."""
     clocks = []
 
     def without_a_model(self, batch, number, lr):
-        clocks.append((time.thread_time(), time.process_time()))
+        clocks.append(time.process_time())
         if len(clocks) > WARM_STEPS + TIMED_STEPS:
             raise KeyboardInterrupt
         for chunk in self.chunker.split(batch, number):
             self.encoder.text.distinct(chunk.inputs().tokens)
         return metrics
 
-    with harness.scratch_folder() as folder, simulated_gpu():
-        shards = harness.make_shards(harness.made_up_pictures(folder, side=64), 2048, folder)
+    with tempfile.TemporaryDirectory() as folder, simulated_gpu():
         names = ("loss", "temperature", "similarity", "grad_norm", "skipped", "loss_scale")
         metrics = dict.fromkeys(names, torch.zeros((), device=GPU))
+        metrics["agreement"] = torch.zeros(256, device=GPU)
         words = (f"data.train={shards}", f"run.dir={folder}/run", "train.steps=1000", "device=cuda")
         with (
             mock.patch.object(TrainStep, "__call__", without_a_model),
@@ -72,8 +92,7 @@ def host() -> None:
             contextlib.suppress(KeyboardInterrupt),
         ):
             clipft.train("model=vit-b-32", *ON_A_T4, *words)
-    thread, process = 256 * TIMED_STEPS / np.subtract(clocks[-1], clocks[WARM_STEPS])
-    print(f"Samples a second: {thread:,.0f} for the trainer's thread, {process:,.0f} for all its threads.")
+    print(256 * TIMED_STEPS / (clocks[-1] - clocks[WARM_STEPS]))
 
 
 def captions() -> None:
@@ -97,11 +116,14 @@ def captions() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"step": step, "captions": captions, "host": host}  # the last leaves the device registered
+    parts = {"step": step, "captions": captions, "host": host}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", choices=[*parts, []])
+    parser.add_argument("--feed", help=argparse.SUPPRESS)
+    if (options := parser.parse_args()).feed:
+        sys.exit(feed(options.feed))
     harness.describe_machine()
-    for name in parser.parse_args().parts or parts:
+    for name in options.parts or parts:
         parts[name]()

@@ -27,8 +27,11 @@ class Setting:
 
 PARTS = {
     "budgets": [
+        Setting("model=vit-b-32 train.batch_size=128", 2.3),
+        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, exports=True),
+    ],
+    "offload": [
         Setting("model=vit-b-32 train.batch_size=128 optim=adamw-8bit", 3, resumes=True),
-        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 2, resumes=True, exports=True),
         Setting("model=vit-b-32 train.batch_size=128 memory.offload=disk", 3, resumes=True),
     ],
     "forecast": [
@@ -162,7 +165,7 @@ def run_ranks(shards: Path) -> None:
 
 def main() -> None:
     parser = harness.parser_for(__doc__)
-    on_cpu = ["budgets", "forecast", "long", "coca", "loss", "ranking", "peer", "ranks"]
+    on_cpu = ["budgets", "offload", "forecast", "long", "coca", "loss", "ranking", "peer", "ranks"]
     parser.add_argument("parts", nargs="*", help=f"of: {', '.join(on_cpu)}, cards")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*on_cpu, "cards"}:

@@ -1,6 +1,6 @@
 """Samples a second on ViT-B-32, beside open_clip's trainer.
 
-    python scripts/bench_speed.py [--data photos/] [--device cuda]
+    python scripts/bench_speed.py [--data photos/] [--device cuda] [--avx2]
 
 The two take turns on the same shards, threads and workers. Each one's own log gives the wall-clock rate
 of every step, waiting for data included, and the first step of each launch is left out.
@@ -12,7 +12,6 @@ import os
 import shutil
 import statistics
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -55,11 +54,12 @@ CONTESTS = {
         Contest(512, 4, 16, (Entry(" in chunks", 1.0, ("memory.chunk_size=128",)),)),
     ],
 }
+AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 WITH_PEERS_BLAS = """
 from clipft.util import allocator
 allocator.configure()
-import sys, clipft.cli, clipft.models.matmul
-clipft.models.matmul.USE_ONEDNN = False
+import sys, clipft.cli, clipft.models.cpu_kernels
+clipft.models.cpu_kernels.USE_ONEDNN = False
 sys.exit(clipft.cli.main())
 """
 
@@ -97,7 +97,7 @@ def run_ours(
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:
     """Prints a row for each entry. Returns whether the targets hold, and the first entry's rate."""
-    from clipft.models.matmul import USE_ONEDNN
+    from clipft.models.cpu_kernels import USE_ONEDNN
 
     theirs: list[Launch] = []
     ours: dict[Entry, list[Launch]] = {e: [] for e in contest.entries if USE_ONEDNN or not e.on_peers_blas}
@@ -141,26 +141,15 @@ def useful_flops(shards: Path) -> float:
     return 2 * (3 * (tower(50, 768) + tower(tokens, 512)) + 2 * patches)
 
 
-def matrix_rate(device: str) -> float:
-    """FLOP a second of a large product, at its best, by the faster library."""
-    import torch
-
-    from clipft.models.matmul import product
-
-    side, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
-    matrix, best = torch.randn(side, side, device=device, dtype=dtype), 0.0
-    for linear in (torch.nn.functional.linear, product) * 5:
-        started = time.perf_counter()
-        linear(matrix, matrix, None)[0, 0].item()
-        best = max(best, 2 * side**3 / (time.perf_counter() - started))
-    return best
-
-
 def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
+    parser.add_argument("--batch", type=int, help="only the contest at this batch size")
+    parser.add_argument("--avx2", action="store_true", help="limit both trainers to these instructions")
     options = parser.parse_args()
+    os.environ |= AVX2_ONLY if options.avx2 else {}
+    contests = [each for each in CONTESTS[options.device] if options.batch in (None, each.batch)]
     harness.describe_machine()
     with harness.scratch_folder() as folder:
         shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 384, folder)
@@ -174,10 +163,9 @@ def main() -> None:
             "clipft, GiB",
             "peer",
         )
-        held, rates = zip(
-            *(run_contest(contest, shards, options) for contest in CONTESTS[options.device]), strict=True
-        )
-        done, possible = rates[0] * useful_flops(shards), matrix_rate(options.device)
+        held, rates = zip(*(run_contest(contest, shards, options) for contest in contests), strict=True)
+        done = rates[0] * useful_flops(shards)
+        possible = harness.matrix_rate("fp16" if options.device == "cuda" else "fp32", options.device)
     print(
         f"\nIn one chunk: {done / 1e9:.0f} GFLOP/s of useful products, "
         f"{done / possible:.0%} of {possible / 1e9:.0f}."

@@ -1,6 +1,7 @@
 """What the benchmarks share: their data, the two trainers' command lines, and measurement from outside."""
 
 import argparse
+import compileall
 import contextlib
 import csv
 import functools
@@ -26,6 +27,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86", "datasets")
+RELEASE = "1d8ab78"  # that start-up and feeding are compared with
 MIB, GIB = 2**20, 2**30
 PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")
 
@@ -86,6 +88,15 @@ def clipft(*words: object) -> list[object]:
     return [sys.executable, "-m", "clipft", *words]
 
 
+def python_of(commit: str, folder: Path) -> list[object]:
+    """A command for Python that imports clipft as it was at that commit, from `folder/COMMIT`."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    (tree := folder / commit).mkdir()
+    subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    compileall.compile_dir(tree / "clipft", quiet=1)
+    return ["env", f"PYTHONPATH={tree}:{tree}/scripts", sys.executable, "-P"]
+
+
 def clipft_json(*words: object) -> Any:
     command = [str(word) for word in clipft(*words, "--json")]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -108,25 +119,9 @@ def made_up_pictures(folder: Path, side: int = 640) -> Path:
     from PIL import Image
 
     rng, lines = np.random.default_rng(0), ["image,caption"]
-    words = [
-        "a",
-        "the",
-        "red",
-        "small",
-        "dog",
-        "bus",
-        "plate",
-        "table",
-        "street",
-        "people",
-        "sits",
-        "on",
-        "near",
-        "with",
-        "of",
-        "two",
-        "old",
-    ]
+    words = re.findall(
+        r"\w+", "a the red small dog bus plate table street people sits on near with of two old"
+    )
     for number in range(256):
         coarse = Image.fromarray(rng.integers(256, size=(side // 10, side // 8, 3), dtype=np.uint8))
         coarse.resize((side, side * 3 // 4), Image.Resampling.BICUBIC).save(
@@ -138,6 +133,12 @@ def made_up_pictures(folder: Path, side: int = 640) -> Path:
 
 
 def make_shards(source: Path | None, samples: int, folder: Path) -> Path:
+    measure(clipft("pack", f"src={make_table(source, samples, folder)}", f"out={folder}/shards"))
+    shutil.rmtree(folder / "pairs")
+    return folder / "shards"
+
+
+def make_table(source: Path | None, samples: int, folder: Path) -> Path:
     """One sample for each caption of each picture, repeated if there are too few."""
     source = source or made_up_pictures(folder)
     every = ((sample.picture, caption) for sample in usable_samples(source) for caption in sample.captions)
@@ -151,10 +152,8 @@ def make_shards(source: Path | None, samples: int, folder: Path) -> Path:
             picture, caption = pairs[place]
             (folder / f"pairs/{number}.jpg").write_bytes(picture.read())
             # clipft encodes equal captions once, which must not count in its favour here.
-            rows.writerow([f"pairs/{number}.jpg", f"{caption} {turn}" if turn else caption])
-    measure(clipft("pack", f"src={folder}/pairs.csv", f"out={folder}/shards"))
-    shutil.rmtree(folder / "pairs")
-    return folder / "shards"
+            rows.writerow([f"{folder}/pairs/{number}.jpg", f"{caption} {turn}" if turn else caption])
+    return folder / "pairs.csv"
 
 
 @functools.cache
@@ -202,6 +201,30 @@ def peer_rates(output: str) -> list[float]:
     return [float(rate) for rate in re.findall(r"Batch \(t\): [\d.]+, ([\d.e+]+)/s", output)]
 
 
+def fast_precisions() -> list[str]:
+    import torch
+
+    from clipft.models.precision import fast_dtypes
+
+    return fast_dtypes(torch.device("cpu"))
+
+
+def matrix_rate(precision: str, device: str = "cpu") -> float:
+    """The machine's limit: the FLOP a second of a large product, at its best, by the faster library."""
+    import torch
+
+    from clipft.models.cpu_kernels import product
+    from clipft.models.precision import Precision
+
+    side = 8192 if device == "cuda" else 2048
+    matrix, best = torch.randn(side, side, device=device, dtype=Precision(precision).dtype), 0.0
+    for linear in (torch.nn.functional.linear, product) * 10:
+        started = time.perf_counter()
+        linear(matrix, matrix, None)[0, 0].item()
+        best = max(best, 2 * side**3 / (time.perf_counter() - started))
+    return best
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -229,9 +252,11 @@ def describe_machine() -> None:
 
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    flags = set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+    sets = " ".join(sorted(flags & {"avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile"}))
     ram = gib(psutil.virtual_memory().total)
     print(
-        f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, {ram} GiB, "
+        f"{named[1] if named else platform.processor()} ({sets}), {os.cpu_count()} cores, {ram} GiB, "
         f"torch {version('torch')}\n"
     )
 

@@ -1,6 +1,6 @@
-"""Fine-tune SigLIP with sentence-transformers and its usual recipe. `bench_fit.py` runs this.
+"""Fine-tune SigLIP with sentence-transformers and its usual recipe. The benchmarks run this.
 
-    python scripts/peer_finetune.py MODEL PAIRS.csv STEPS OUT
+    python scripts/peer_finetune.py MODEL PAIRS.csv STEPS OUT [lora]
 
 The last line of its output is the time that one step took.
 """
@@ -16,6 +16,8 @@ import torch
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from transformers import TrainerCallback
 
+RANK = 16
+
 
 class StepTimes(TrainerCallback):
     def __init__(self) -> None:
@@ -25,11 +27,15 @@ class StepTimes(TrainerCallback):
         self.ends.append(time.monotonic())
 
 
-def main(name: str, table: str, steps: str, out: str) -> None:
+def main(name: str, table: str, steps: str, out: str, mode: str = "full") -> None:
     # SigLIP was trained on captions padded to the full length.
     padding = {"text": {"padding": "max_length", "max_length": 64}}
     model = st.SentenceTransformer(name, device="cpu")
     model[0].processing_kwargs = padding
+    if mode == "lora":  # the same matrices and rank as clipft's default
+        from peft import LoraConfig
+
+        model.add_adapter(LoraConfig(r=RANK, target_modules=r".*layers.*\.(\w+_proj|fc\d)"))
     pairs = datasets.Dataset.from_csv(table, cache_dir=out, keep_default_na=False)
     arguments = st.SentenceTransformerTrainingArguments(
         out,

@@ -266,7 +266,9 @@ class MemoryConfig:
         None, "The most rows and columns of logits computed at once.", resumable=True, at_least=1
     )
     offload: Literal["none", "host", "disk"] | None = key(
-        None, "Where the optimizer's state is kept between updates.", resumable=True
+        None,
+        "Where the optimizer's state, and on a CPU a frozen token table, wait between uses.",
+        resumable=True,
     )
     offload_dir: str | None = key(
         None, "The folder for `memory.offload=disk`. The default is `cache.dir`.", resumable=True

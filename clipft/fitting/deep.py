@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from clipft.fitting.costs import Costs
+from clipft.fitting.costs import MARGIN, Costs
 from clipft.fitting.recipes import DEEP_EPOCHS, WANTED_SAMPLES, Recipes
 from clipft.fitting.record import Recipe
 
@@ -55,10 +55,10 @@ class DeepPlanner:
             recipe.pop("loss.extra_captions", None)
         return recipe
 
-    def as_trial(self, recipe: Recipe, margin: float) -> Recipe | None:
+    def as_trial(self, recipe: Recipe) -> Recipe | None:
         """It leaves the time to be repeated on all the data."""
         affordable = self.costs.affordable(recipe, self.seconds_left)
-        samples = min(self.wanted, affordable / margin / (1 + min(self.growth, 4)))
+        samples = min(self.wanted, affordable / MARGIN / (1 + min(self.growth, 4)))
         if self.recipes.has_stated_length and self.heads and affordable < self.wanted * self.growth:
             return None
         return (

@@ -35,8 +35,8 @@ def most_pictures(costs: Costs, first: Recipe, seconds_left: float) -> int:
     """That the trials could use, by the speed that was timed."""
     if not costs.is_cached(first):
         return max(_SMALLEST_SAMPLE, min(_MOST_UNCACHED, int(seconds_left / costs.pair(first))))
-    room = 0.8 * costs.config.cache.features / costs.timing(first).cached_bytes
-    return max(_SMALLEST_SAMPLE, int(min(room, _spare(costs, first, seconds_left) / costs.pair(first))))
+    in_time = _spare(costs, first, seconds_left) / costs.pair(first)
+    return max(_SMALLEST_SAMPLE, int(min(_cache_room(costs, first), in_time)))
 
 
 def fold_count(costs: Costs, first: Recipe, pictures: int) -> int:
@@ -55,7 +55,7 @@ def encode_in_time(
 ) -> int:
     """Returns how many pictures are cached: the first of those that `data.max_pictures` would take."""
     config, group, timing = costs.config, trainer.launch.group, costs.timing(first)
-    room = int(0.8 * config.cache.features / timing.cached_bytes)
+    room = _cache_room(costs, first)
     pictures = sample_pictures(sources, room, config.seed)
     most, done, timed = min(len(pictures), max(room, _SMALLEST_SAMPLE)), 0, timing.picture[0]
     kept = (1 - _SHARE_IF_NOT_ALL) * max(0.0, _spare(costs, first, seconds_left()))
@@ -81,6 +81,11 @@ def encode_in_time(
             done += size
             advance(size)
     return done
+
+
+def _cache_room(costs: Costs, first: Recipe) -> int:
+    """In pictures, with room left for the validation data."""
+    return int(0.8 * costs.config.cache.features / costs.timing(first).cached_bytes)
 
 
 def _spare(costs: Costs, first: Recipe, seconds_left: float) -> float:

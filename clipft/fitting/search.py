@@ -144,7 +144,7 @@ class Search:
             )
         too_big = [self.recipes.mode_of(trial.recipe) for trial in tried if trial.failure == TOO_BIG]
         recipe = self.may_go_deep and self.deep.recipe(too_big)
-        if not (recipe and (sized := self.deep.as_trial(recipe, MARGIN))):
+        if not (recipe and (sized := self.deep.as_trial(recipe))):
             return None
         trial = Trial(sized, "deep")
         for_its_folds = self.seconds_for(trial) / 2  # the rest is for its neighbours

@@ -61,7 +61,7 @@ class FeatureStore:
         def embed(side: str, inputs: Any) -> np.ndarray:
             if not isinstance(inputs, LazyImages):
                 return self.embed(side, inputs)
-            return cache.rows(inputs, compute, torch.device("cpu"), alone=False).numpy()
+            return cache.rows(inputs, compute, torch.device("cpu"), at_once=None).numpy()
 
         return replace(self, embed=embed, is_cached=cache.holds)
 

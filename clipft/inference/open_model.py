@@ -46,11 +46,11 @@ class OpenModel:
         stored = build.stored_model(self.config, self.checkpoint)
         return exports.with_adapter(stored, self.export) if self.export else stored
 
-    def encoder(self, alpha: float = 1.0) -> Encoder:
+    def encoder(self, alpha: float = 1.0, defers: bool = False) -> Encoder:
         device, precision = choose_device(self.config.device), self.config.precision
         with explaining_out_of_memory("while the model was loading"):
             chosen = Precision() if precision.dtype == "auto" else choose_precision(precision, device)
-            return self.stored.encoder(device, chosen, alpha)
+            return self.stored.encoder(device, chosen, alpha, defers)
 
     def classifier(self, alpha: float = 1.0) -> Classifier | None:
         """Its calibration holds for one set of weights. A blend, another step or size gets only the names."""
@@ -71,17 +71,16 @@ class OpenModel:
     @contextlib.contextmanager
     def features(self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True) -> Iterator[FeatureStore]:
         """`scored` counts the embeddings that will be in memory at once. `is_kept` uses the disk cache."""
-        allocator.release_memory()  # an earlier blend
         if self.export and exports.is_onnx(self.export):
             store, identity = exports.onnx_features(self.export, self.config)
         else:
             source, device = self.stored.source, choose_device(self.config.device)
             size, workers, prefetch = plan_inference(self.config, source, device, scored)
-            encoder, loader = self.encoder(alpha), Loader(source.preprocessing, workers, prefetch)
+            encoder, loader = self.encoder(alpha, is_kept), Loader(source.preprocessing, workers, prefetch)
             scale = encoder.logit_scale.exp().item()
             store = FeatureStore(embedding_with(encoder), loader, size, device, logit_scale=scale)
             identity = build.image_identity(source, encoder) if is_kept else ""
-        with store.loader, contextlib.ExitStack() as stack:
+        with store.loader, allocator.keeping_freed_blocks(), contextlib.ExitStack() as stack:
             if is_kept and self.config.cache.features:
                 cache = stack.enter_context(contextlib.closing(FeatureCache(self.config.cache, identity)))
                 store = store.kept_in(cache)

@@ -33,6 +33,7 @@ class Footprint:
     largest_tensor: int
     workspace_bytes: int
     token_table: int  # the weights of a table of which only some rows train
+    frozen_table: int
 
     def total(self, count: Callable[[Stage], int]) -> int:
         return sum(map(count, self.stages))
@@ -83,4 +84,5 @@ def footprint(encoder: Encoder, profile: Profile) -> Footprint:
         largest_tensor=max(weight.numel() for weight in parameters.values()),
         workspace_bytes=encoder.workspace_bytes,
         token_table=parameters[encoder.token_rows.table].numel() if encoder.token_rows else 0,
+        frozen_table=parameters[table].numel() if (table := tuning.frozen_table(encoder)) else 0,
     )

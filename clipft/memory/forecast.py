@@ -8,6 +8,7 @@ from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
 from clipft.memory.workers import TOKENIZER_WORKER_BYTES, loader_bytes
 from clipft.memory.workload import Limits, Plan, Workload
+from clipft.models.feature_cache import group_size
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
 from clipft.util.units import MIB
 
@@ -28,6 +29,7 @@ RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
 _MOST_TEXTS_PER_PAIR = 8
+_CPU_FORWARD_BYTES = 80 * MIB
 # By device: the weights that one optimizer call covers, and the offloaded state that one copy moves.
 _SEGMENT_SIZES = {"cpu": 2**20, "mps": 2**22, "cuda": 2**22}
 _BLOCK_BYTES = {"cpu": 8 * MIB, "mps": 32 * MIB, "cuda": 128 * MIB}
@@ -122,7 +124,13 @@ def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
 def scoring_batch(work: Workload, plan: Plan) -> int:
     """As many pictures as take no more room than a training step does."""
     room = max(moment.total() for moment in _training_moments(work, plan))
-    return max(1, min(256 if work.on_gpu else 16, room // _scoring_bytes_each(work)))
+    each = _scoring_bytes_each(work)
+    return max(1, min(256 if work.on_gpu else cpu_batch(each), room // each))
+
+
+def cpu_batch(forward_bytes: int) -> int:
+    """Of a forward pass. A larger one is slower, because the allocator maps its tensors afresh each time."""
+    return max(2, min(16, 1 << (_CPU_FORWARD_BYTES // forward_bytes).bit_length() >> 1))
 
 
 def scoring_bytes(samples: int, embedding_size: int, forward: int) -> int:
@@ -140,7 +148,7 @@ def _state_bytes(work: Workload) -> int:
 
 def _resident(work: Workload, plan: Plan) -> Parts:
     model = work.model
-    weights = 4 * model.weights
+    weights = 4 * (model.weights - work.mapped_weights(plan))
     if plan.frozen_bf16:
         weights -= 2 * model.total(lambda stage: stage.frozen_matrices)
     if work.has_average:
@@ -189,6 +197,8 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     # One tensor in transit: widened from 16 bits as it loads, or saved, gathered or restored.
     largest = work.model.largest_tensor
     passing = max(*work.model.trained, work.model.token_table if work.is_blended or work.has_average else 0)
+    if not work.has_stored_base:  # random weights are made all at once, and saved whole
+        passing = max(passing, work.mapped_weights(plan))
     yield Parts({"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * passing)})
     if work.validation_size:
         forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
@@ -272,7 +282,8 @@ def _kept(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bo
 
 def _forward_bytes(work: Workload, stage: Stage, count: float) -> int:
     if not stage.keeps_graph and work.cached_towers.get("image") and work.device == "cpu":
-        return int(stage.activations.working + 2 * count * stage.activations.entering)
+        working = stage.activations.working * group_size(stage.activations.rows)
+        return int(working + 2 * count * stage.activations.entering)
     share = MIXED_SHARE if work.precision != "fp32" and stage.is_block else 1
     return int(stage.activations.working * count * share)
 

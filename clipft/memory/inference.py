@@ -4,7 +4,7 @@ import torch
 
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
-from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, scoring_bytes
+from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, cpu_batch, scoring_bytes
 from clipft.memory.limits import read_limits
 from clipft.memory.measure import profile_of
 from clipft.memory.planner import HEADROOM
@@ -33,7 +33,8 @@ def plan_inference(
             "more than the limit allows.\n"
             f"Raise memory.{'budget, or use device=cpu' if on_gpu else 'host_budget'}."
         )
-    size = config.memory.chunk_size or min(256 if on_gpu else 16, 1 + int(room / 2 / measured.forward_bytes))
+    most = 256 if on_gpu else cpu_batch(measured.forward_bytes)
+    size = config.memory.chunk_size or min(most, 1 + int(room / 2 / measured.forward_bytes))
     spare = int(host_room if on_gpu else room / 4)
     workers, prefetch = choose_workers(
         config.data, inputs.image, batch_size=size, room=spare, on_accelerator=on_gpu

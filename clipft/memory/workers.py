@@ -1,7 +1,6 @@
 """How many workers and prefetched batches a machine has room for, and what they will take."""
 
 from clipft.config.schema import DataConfig
-from clipft.data.loading.decode import task_size
 from clipft.data.loading.pool import MAX_WORKERS
 from clipft.util.host import usable_cores
 from clipft.util.preprocessing import ImageSpec
@@ -16,8 +15,7 @@ def loader_bytes(spec: ImageSpec, *, batch_size: int, workers: int, prefetch: in
     """Resident bytes of the loader, beside the batch being trained on. Nothing goes through /dev/shm."""
     if not workers:
         return DECODE_BYTES
-    in_transit = 2 * task_size(spec) * spec.nbytes
-    return workers * (WORKER_BYTES + DECODE_BYTES + in_transit) + prefetch * batch_size * spec.nbytes
+    return workers * (WORKER_BYTES + DECODE_BYTES) + prefetch * batch_size * spec.nbytes
 
 
 def choose_workers(

@@ -66,6 +66,11 @@ class Workload:
         """With one chunk, DDP writes each gradient straight into its bucket."""
         return self.world > 1 and not self.is_sharded and not self.is_chunked(plan)
 
+    def mapped_weights(self, plan: Plan) -> int:
+        """Those of a frozen token table that is offloaded too."""
+        is_possible = self.device == "cpu" and self.world == 1
+        return self.model.frozen_table if is_possible and plan.offload == "disk" else 0
+
     @property
     def own_batch(self) -> int:
         return -(-self.batch_size // self.world)

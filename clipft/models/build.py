@@ -21,7 +21,7 @@ from clipft.errors import ConfigError
 from clipft.models.backends import open_source
 from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder, EncoderSettings
-from clipft.models.feature_cache import FeatureCache
+from clipft.models.feature_cache import ROWS_AT_ONCE, FeatureCache
 from clipft.models.layers import STEM
 from clipft.models.lora import lora_scale
 from clipft.models.position_embeddings import is_position_table
@@ -162,25 +162,37 @@ def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict
 
 
 def attach_feature_caches(
-    config: Config, encoder: Encoder, stored: StoredModel, sides: Mapping[str, bool]
+    config: Config,
+    encoder: Encoder,
+    stored: StoredModel,
+    sides: Mapping[str, bool],
+    deferrable: Collection[str],
 ) -> None:
     """A tower's cache depends on its own frozen weights alone, so runs that differ elsewhere share it."""
-    arithmetic = (encoder.device.type, encoder.precision.name, config.precision.tf32, torch.__version__)
+    precision = encoder.precision.name, config.precision.tf32
+    arithmetic = encoder.device.type, *precision, ROWS_AT_ONCE, torch.__version__
     weights = stored.unmerged() if sides else {}
     for side, in_training in sides.items():
         tower = encoder.towers[side]
-        frozen = (name for name, depth in tower.layers.depths.items() if depth < tower.frozen_depth)
+        frozen = [name for name, depth in tower.layers.depths.items() if depth < tower.frozen_depth]
         digest = digest_of_weights(weights, frozen)
         identity = (stored.source.identity(), digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
         tower.cache = FeatureCache(config.cache, repr(identity))
         tower.cache_in_training = in_training
+        if in_training:
+            own = {name: weights[name] for name in frozen if name in deferrable}
+            encoder.defer(tower, own, partial(_has_digest, weights, frozen, digest))
+
+
+def _has_digest(weights: Tensors, names: Collection[str], digest: str) -> bool:
+    return digest_of_weights(weights, names) == digest
 
 
 def image_identity(source: ModelSource, encoder: Encoder) -> str:
     """It differs if a picture's embedding could."""
     weights = {
         name: LazyTensor(tuple(each.shape), each.dtype, each.cpu) for name, each in encoder.weights.items()
-    }
+    } | encoder.deferred
     digest = digest_of_weights(weights, weights.keys() - encoder.text.layers.depths.keys())
     return repr((source.identity(), digest, encoder.device.type, encoder.precision.name, PIL.__version__))
 

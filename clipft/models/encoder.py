@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clipft.models.deferred import DeferredWeights, MappedTable
 from clipft.models.precision import Precision
 from clipft.models.token_rows import TokenRows
 from clipft.models.towers import Images, Tower
@@ -19,7 +20,7 @@ from clipft.models.weights import WeightTable, overwrite
 from clipft.parallel.strategies import Strategy
 from clipft.util.devices import to_device
 from clipft.util.preprocessing import Preprocessing
-from clipft.util.tensorfile import Tensors
+from clipft.util.tensorfile import LazyTensor, Tensors
 
 MAX_LOG_SCALE = math.log(100)
 
@@ -76,6 +77,8 @@ class Encoder(nn.Module):
         self.freeze_batch_norm = settings.freeze_batch_norm
         self.initial_log_scale = settings.initial_log_scale
         self.token_rows: TokenRows | None = None
+        self.deferred: dict[str, LazyTensor] = {}
+        self.mapped_table: MappedTable | None = None
 
     def forward(self, chunk: Chunk) -> Encoded:
         with self.precision.autocast(self.device):
@@ -144,9 +147,19 @@ class Encoder(nn.Module):
             norm.training = False
         return self
 
+    def defer(self, tower: Tower, source: Tensors, is_unchanged: Callable[[], bool] = lambda: True) -> None:
+        """Before `load`. On a CPU, the tower reads its frozen layers from `source` only when they run."""
+        stored = {name: source[name] for name in tower.deferrable if name in source}
+        if stored and self.device.type == "cpu":
+            tensors = {name: self.weights[name] for name in stored}
+            tower.deferred = DeferredWeights(tensors, stored, is_unchanged)
+            self.deferred |= stored
+
     def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Fill the model from `source` one tensor at a time, and move its other tensors to the device."""
-        source = self.with_rows(source)
+        source = {name: lazy for name, lazy in self.with_rows(source).items() if name not in self.deferred}
+        if (table := self.mapped_table) and table.name in source:  # first, while there is room for it
+            overwrite(self.weights[table.name], table.mapped(source.pop(table.name).read().float()))
         # Backwards, so that token rows are taken from their table before that is in memory too.
         for name, tensor in self.weights.items()[:: -1 if self.token_rows else 1]:
             if name in source:

@@ -1,6 +1,7 @@
 """A disk cache of the outputs of frozen layers, keyed by their weights and their input."""
 
 import contextlib
+import math
 import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,18 @@ from clipft.util.preprocessing import LazyImages
 from clipft.util.tensorfile import raw_bytes
 
 FORMAT = 2
+ROWS_AT_ONCE, _MOST_AT_ONCE = (
+    640,
+    8,
+)  # with fewer rows, a CPU spends much of a product on fetching the weights
+
+Compute = Callable[[Any], Sequence[Tensor]]
+_ignores_place: dict[tuple[str, bool], bool] = {}  # by cache and precision
+
+
+def group_size(rows: int) -> int:
+    """How many samples of so many tokens a CPU computes together."""
+    return min(_MOST_AT_ONCE, math.ceil(ROWS_AT_ONCE / max(1, rows)))
 
 
 class FeatureCache:
@@ -41,11 +54,14 @@ class FeatureCache:
     def rows(
         self,
         inputs: Any,
-        compute: Callable[[Any], Sequence[Tensor]],
+        compute: Compute,
         device: torch.device,
-        alone: bool = True,
+        at_once: int | None = 1,
     ) -> Tensor:
-        """Each sample's [rows, width] features, concatenated. Missing ones are computed and stored."""
+        """Each sample's [rows, width] features, concatenated. Missing ones are computed and stored.
+
+        On a CPU they are computed `at_once` at a time, unless that is None.
+        """
         is_mixed = torch.is_autocast_enabled(device.type)  # scoring runs in fp32, whatever training does
         if isinstance(inputs, LazyImages):
             keys = [_key(image_id, is_mixed) for image_id in inputs.ids.tolist()]
@@ -54,16 +70,15 @@ class FeatureCache:
         places = {key: index for index, key in enumerate(keys)}
         found = {key: stored for key in places if (stored := self._read(key)) is not None}
         missing = [key for key in places if key not in found]
-        # Rounding on a CPU depends on the batch size. Computing one sample at a time keeps a resume exact
-        # even if the cache is lost.
-        groups = (
-            [[key] for key in missing] if alone and device.type == "cpu" else [missing] if missing else []
-        )
-        for group in groups:
+        if missing:
             with torch.no_grad():
-                computed = compute(inputs[[places[key] for key in group]])
-            on_host = torch.cat(list(computed)).float().cpu()  # one device sync for the whole group
-            found |= zip(group, on_host.split([len(part) for part in computed]), strict=True)
+                wanted = inputs[[places[key] for key in missing]]
+                if at_once and device.type == "cpu":
+                    computed = self._in_groups(np.asarray(wanted), compute, at_once)
+                else:
+                    computed = list(compute(wanted))
+            on_host = torch.cat(computed).float().cpu()  # one device sync for them all
+            found |= zip(missing, on_host.split([len(part) for part in computed]), strict=True)
         self._write({key: found[key] for key in missing})
         return to_device(torch.cat([found[key] for key in keys]), device)
 
@@ -77,6 +92,23 @@ class FeatureCache:
         if self.database:
             self.database.close()
             self.database = None
+
+    def _in_groups(self, inputs: np.ndarray, compute: Compute, size: int) -> list[Tensor]:
+        """A sample's features depend on no other sample, so a resume is exact even if the cache is lost.
+
+        Rounding follows the batch's shape, so every group is filled up to one size. Where it also follows the
+        place in the batch, the samples go one at a time.
+        """
+        features: list[Tensor] = []
+        if size > 1 and (key := (self.path.name, torch.is_autocast_enabled("cpu"))) not in _ignores_place:
+            first, *copies = compute(inputs[[0] * size])
+            _ignores_place[key] = all(map(first.equal, copies))
+            features += [first] if _ignores_place[key] else []
+        size = size if size > 1 and _ignores_place[key] else 1
+        for start in range(len(features), len(inputs), size):
+            rows = np.arange(start, min(start + size, len(inputs)))
+            features += compute(inputs[np.resize(rows, size)])[: len(rows)]
+        return features
 
     def _read(self, key: bytes) -> Tensor | None:
         with contextlib.suppress(sqlite3.Error):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft.models.matmul import product
+from clipft.models.cpu_kernels import product
 
 ALL_ROWS = slice(None)
 _TENSORS = ("weight", "bias", "lora_down", "lora_up")

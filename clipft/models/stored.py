@@ -75,12 +75,19 @@ class StoredModel:
         self.source.write_model(folder, self.table.with_aliases(self.weights()))
 
     def encoder(
-        self, device: torch.device, precision: Precision | None = None, alpha: float = 1.0
+        self,
+        device: torch.device,
+        precision: Precision | None = None,
+        alpha: float = 1.0,
+        defers: bool = False,
     ) -> Encoder:
-        """Loaded, frozen and in evaluation mode."""
+        """Frozen and in evaluation mode. If it `defers`, a tower that is never used is not loaded."""
         encoder = self.source.wrap(self.source.skeleton(), EncoderSettings(device, precision or Precision()))
         freeze_everything(encoder)
-        encoder.load(self.weights(alpha), lambda _, value: value.to(device))
+        weights = self.weights(alpha)
+        for tower in encoder.towers.values() if defers else ():
+            encoder.defer(tower, weights)
+        encoder.load(weights, lambda _, value: value.to(device))
         return encoder.train(False)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from clipft.models.deferred import DeferredWeights
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import Layers
 from clipft.reporting import console
@@ -87,6 +88,7 @@ class Tower:
         self.frozen_depth = 0  # everything below this depth is frozen
         self.cache: FeatureCache | None = None
         self.cache_in_training = False
+        self.deferred: DeferredWeights | None = None
         self.forwards = [CheckpointedForward(block.forward) for block in layers.blocks]
         for block, forward in zip(layers.blocks, self.forwards, strict=True):
             block.forward = forward
@@ -115,6 +117,11 @@ class Tower:
     @property
     def has_cacheable_part(self) -> bool:
         return self.is_frozen
+
+    @property
+    def deferrable(self) -> list[str]:
+        """The frozen weights that the tower can fetch when it needs them."""
+        return []
 
     @property
     def caches_one_row(self) -> bool:

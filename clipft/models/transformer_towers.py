@@ -4,6 +4,7 @@ That lets it skip padding, compute only the pooled token in the last block, and 
 results equal the library's.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from clipft.models.blocks import Block, Pool, TensorFn, TokenLayout
+from clipft.models.feature_cache import group_size
 from clipft.models.layers import STEM, Layers
 from clipft.models.towers import Pixels, Tower
 from clipft.util.devices import to_device
@@ -42,15 +44,23 @@ class TransformerTower(Tower):
     def __call__(self, inputs: Any, seeds: np.ndarray | None = None) -> Tensor:
         lengths = self.lengths(inputs)
         if self.cache and self._uses_cache():
-            x, start = self.cache.rows(inputs, self._frozen_part, self.device), self._frozen_blocks
+            at_once = 1 if self.causal else group_size(lengths[0])  # packed captions have no one shape
+            x = self.cache.rows(inputs, self._frozen_rows, self.device, at_once)
+            if self.deferred:
+                self.deferred.drop_if_idle()
         else:
-            x, start = self.embed(inputs, lengths, seeds), 0
-        x = self._run_blocks(x, lengths, start, len(self.layers.blocks))
+            x = self._frozen_part(inputs, lengths, seeds)
+        x = self._run_blocks(x, lengths, self._frozen_blocks, len(self.layers.blocks))
         return self.head(x if self.pool else x.reshape(len(inputs), -1, x.shape[-1]))
 
     @property
     def _frozen_blocks(self) -> int:
-        return min(self.frozen_depth - 1, len(self.layers.blocks))
+        return min(max(self.frozen_depth - 1, 0), len(self.layers.blocks))
+
+    @property
+    def deferrable(self) -> list[str]:
+        below = min(self.frozen_depth, self.layers.norm)
+        return [name for name, depth in self.layers.depths.items() if depth < below]
 
     @property
     def is_deterministic(self) -> bool:
@@ -64,12 +74,19 @@ class TransformerTower(Tower):
     def caches_one_row(self) -> bool:
         return self._frozen_blocks == len(self.layers.blocks) and self.pool is not None
 
-    def _frozen_part(self, inputs: Any) -> Sequence[Tensor]:
+    def _frozen_part(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+        """The stem, even if it trains, and the frozen blocks."""
+        with self.deferred.loaded() if self.deferred else contextlib.nullcontext():
+            return self._run_blocks(self.embed(inputs, lengths, seeds), lengths, 0, self._frozen_blocks)
+
+    def _frozen_rows(self, inputs: Any) -> Sequence[Tensor]:
         lengths = self.lengths(inputs)
-        x = self._run_blocks(self.embed(inputs, lengths, None), lengths, 0, self._frozen_blocks)
+        x = self._frozen_part(inputs, lengths, None)
         return x.split(1 if len(x) == len(inputs) else lengths.tolist())
 
     def _run_blocks(self, x: Tensor, lengths: np.ndarray, start: int, stop: int) -> Tensor:
+        if start == stop:
+            return x
         layout = TokenLayout.of(lengths, self.causal, self.pool, self.device)
         for index in range(start, stop):
             is_last = index == len(self.layers.blocks) - 1

@@ -11,6 +11,7 @@ from clipft.models import lora
 from clipft.models.encoder import Encoder
 from clipft.models.layers import STEM
 from clipft.models.towers import Tower
+from clipft.models.transformer_towers import TransformerTower
 from clipft.models.weights import overwrite
 
 
@@ -55,6 +56,15 @@ def frozen_matrices(encoder: Encoder) -> list[str]:
         and not encoder.weights[name].requires_grad
         and lora.is_adaptable(encoder.weights, name)
     ]
+
+
+def frozen_table(encoder: Encoder) -> str | None:
+    """The token table, if it is frozen below blocks that train. Only its own lookup then reads it."""
+    text, weights = encoder.text, encoder.weights
+    if not isinstance(text, TransformerTower) or text.frozen_depth != STEM + 1:
+        return None
+    tables = [name for name in text.deferrable if type(weights.slots[name][0]) is nn.Embedding]
+    return max(tables, key=lambda name: weights[name].numel(), default=None)
 
 
 def cast_frozen_to_bf16(encoder: Encoder) -> None:

@@ -1,10 +1,7 @@
 """AdamW, 8-bit AdamW and SGD. Each updates flat segments of weights, and is handed the state for them."""
 
 import abc
-import contextlib
 import math
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +12,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from clipft.config.schema import OptimConfig
-from clipft.errors import require
+from clipft.errors import hidden, require
 from clipft.reporting.console import without_logged_warnings
 
 QUANTISED_BLOCK = 256
@@ -111,7 +108,8 @@ class AdamW8bit(AdamW):
     temporaries = 10
 
     def load_library(self) -> None:
-        with _hidden("kernels"):  # or the import asks the hub for a 4-bit kernel that is of no use here
+        # Or the import asks the hub for a 4-bit kernel that is of no use here.
+        with hidden("kernels"), without_logged_warnings():
             self.library = require("bitsandbytes.functional", "8bit", "optim=adamw-8bit")
         self.maps = [self.library.create_dynamic_map(signed=signed) for signed in (True, False)]
 
@@ -173,18 +171,6 @@ class Sgd(Algorithm):
 
 def choose_algorithm(config: OptimConfig) -> Algorithm:
     return {"adamw": AdamW, "adamw-8bit": AdamW8bit, "sgd": Sgd}[config.name](config)
-
-
-@contextlib.contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    imported = sys.modules.pop(module, None)
-    sys.modules[module] = None  # type: ignore[assignment]
-    try:
-        with without_logged_warnings():
-            yield
-    finally:
-        del sys.modules[module]
-        sys.modules.update({module: imported} if imported else {})
 
 
 def _unscale_and_skip(

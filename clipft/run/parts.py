@@ -17,9 +17,10 @@ from clipft.memory.launch_plan import MemoryPlan
 from clipft.memory.watchdog import Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
+from clipft.models.deferred import MappedTable
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.stored import StoredModel
-from clipft.models.tuning import cast_frozen_to_bf16
+from clipft.models.tuning import cast_frozen_to_bf16, frozen_table
 from clipft.optim.averaging import MovingAverage
 from clipft.optim.offload import open_store
 from clipft.optim.optimizer import Optimizer
@@ -49,12 +50,16 @@ def build_encoder(
     encoder.recompute(plan.recompute_image_blocks, plan.recompute_text_blocks)
     if plan.frozen_bf16:
         cast_frozen_to_bf16(encoder)
+    if memory.work.mapped_weights(plan) and (table := frozen_table(encoder)):
+        encoder.mapped_table = MappedTable(table, encoder.weights.slots[table][0], _offload_dir(config))
     for tower in encoder.towers.values() if config.train.compile else ():
         tower.compile()
     strategy.shard(encoder, [block for tower in encoder.towers.values() for block in tower.layers.blocks])
-    encoder.load(base, strategy.place)
-    build.attach_feature_caches(config, encoder, stored, memory.work.cached_towers)
+    # What a checkpoint holds must be at hand, and so must what DDP sends to the other ranks.
+    deferrable = _left_out(config, checkpoint, stored, encoder) if strategy.group.world == 1 else ()
     stack.callback(encoder.close)
+    build.attach_feature_caches(config, encoder, stored, memory.work.cached_towers, deferrable)
+    encoder.load(base, strategy.place)
     return encoder.train()
 
 
@@ -62,12 +67,15 @@ def build_optimizer(
     config: Config, encoder: Encoder, memory: MemoryPlan, strategy: Strategy, stack: ExitStack
 ) -> Optimizer:
     allocator.trim()  # what loading left behind
-    offload_dir = Path(config.memory.offload_dir or cache_root(config.cache.dir)).expanduser()
-    store = partial(open_store, memory.plan.offload, offload_dir, strategy.device)
+    store = partial(open_store, memory.plan.offload, _offload_dir(config), strategy.device)
     with strategy.group.together():
         optimizer = Optimizer(config.optim, encoder, strategy, store, *update_sizes(memory.work, memory.plan))
         stack.callback(optimizer.store.close)
     return optimizer
+
+
+def _offload_dir(config: Config) -> Path:
+    return Path(config.memory.offload_dir or cache_root(config.cache.dir)).expanduser()
 
 
 def restored(
@@ -80,8 +88,7 @@ def restored(
 ) -> dict[str, Stateful]:
     """Everything that has state, under its name in a checkpoint. Saving and restoring walk this mapping."""
     encoder = optimizer.encoder
-    leaves_out = checkpoint.state.leaves_out_frozen if checkpoint else stored.source.has_stored_base
-    left_out = set(build.left_to_the_base(config, encoder) if leaves_out else ())
+    left_out = _left_out(config, checkpoint, stored, encoder)
     stateful: dict[str, Stateful] = {
         WEIGHTS: build.TrainedWeights(encoder, optimizer.strategy, left_out),
         OPTIMIZER: optimizer,
@@ -97,6 +104,14 @@ def restored(
         checkpoint.restore(stateful)
     allocator.trim()
     return stateful
+
+
+def _left_out(
+    config: Config, checkpoint: Checkpoint | None, stored: StoredModel, encoder: Encoder
+) -> set[str]:
+    """Of the run's checkpoints."""
+    leaves_out = checkpoint.state.leaves_out_frozen if checkpoint else stored.source.has_stored_base
+    return set(build.left_to_the_base(config, encoder) if leaves_out else ())
 
 
 def confirmed_plan(config: Config, optimizer: Optimizer, memory: MemoryPlan, watchdog: Watchdog) -> Plan:

@@ -20,6 +20,7 @@ from clipft.reporting.classes import compared
 from clipft.reporting.journal import logged_evaluations
 from clipft.run.examples import write_review
 from clipft.run.folder import RANKS
+from clipft.util import allocator
 from clipft.util.files import read_json, write_json
 from clipft.util.hashing import digest_of
 
@@ -71,6 +72,7 @@ def score_blends(
     met: list[Skip] = []
     classes = classes or model.classifier()
     for alpha in dict.fromkeys(alphas):
+        allocator.release_memory()  # an earlier blend
         with model.features(alpha, scored_samples(val, general)) as store:
             scores[alpha] = Evaluator(model.config, store, validation, met.extend, classes).score(
                 val, general

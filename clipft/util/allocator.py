@@ -1,5 +1,6 @@
 """Make the C allocator give memory back: what it hoards counts against the budget too. Imports no torch."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -15,6 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The size from which a block has a mapping of its own, and the free top of the heap that is kept.
 _RETURNING = (MIB, MIB // 8)
 _KEEPING = (32 * MIB, 2**31 - 1)  # the most that glibc takes
+_YOUNG_COLLECTIONS = 200  # for each full one
 _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -32,6 +34,12 @@ def configure() -> None:
     if "torch" not in sys.modules and is_busy():
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     _set_thresholds(*_RETURNING)
+
+
+def collect_seldom() -> None:
+    """Python would walk all the libraries' objects many times as they load, and again at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 @contextlib.contextmanager

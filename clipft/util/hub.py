@@ -61,14 +61,18 @@ def reason_of(error: BaseException) -> str:
 def _file_by_file(name: str, patterns: tuple[str, ...], revision: str | None) -> Path | None:
     """Some mirrors serve a model's files, but not the listing that `snapshot_download` asks for."""
     try:
-        names = [
-            each.rfilename for each in huggingface_hub.model_info(name, revision=revision).siblings or ()
-        ]
+        info = huggingface_hub.model_info(name, revision=revision)
     except Exception:  # `snapshot_download` then uses an earlier download, or gives the reason
         return None
     download, folder = huggingface_hub.hf_hub_download, None
     takes_bar = "tqdm_class" in inspect.signature(download).parameters  # not under transformers 4
     bar: dict[str, Any] = {"tqdm_class": _DelayedProgressBar} if takes_bar else {}
-    for file in filter_repo_objects(names, allow_patterns=list(patterns)):
-        folder = Path(download(name, file, revision=revision, **bar)).parents[file.count("/")]
+    for file in filter_repo_objects(
+        [each.rfilename for each in info.siblings or ()], allow_patterns=list(patterns)
+    ):
+        # A download asks the hub about each file, even one that is cached at the newest commit.
+        path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+        if not (isinstance(path, str) and Path(path).parents[file.count("/")].name == info.sha):
+            path = download(name, file, revision=revision, **bar)
+        folder = Path(path).parents[file.count("/")]
     return folder

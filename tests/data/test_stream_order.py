@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import os
 import shlex
 import signal
@@ -202,6 +203,21 @@ def test_shedding_memory_changes_no_batch(tmp_path, load):
         batches, steps = zip(*((next(stream), loader.shed()) for _ in range(6)), strict=True)
     assert steps[3:5] == ("data.workers from 1 to 0", None)
     assert contents(batches) == contents(train(dataset))
+
+
+def test_a_batch_keeps_its_pixels_while_the_memory_of_others_is_used_again(tmp_path, load):
+    dataset = load(write_shards(tmp_path, [40]))
+    options = {"batch_size": 4, "seed": 0, "start": Position(), "augment": True}
+    kept = []
+    for workers in (0, 2):
+        with Loader(PREPROCESSING, workers, prefetch=2) as loader:
+            batches = enumerate(itertools.islice(loader.batches(dataset, **options), 60))
+            seen = [
+                (b.images.ctypes.data, b.images[1:] if n % 20 == 0 else b.images.copy()) for n, b in batches
+            ]
+        kept.append([pixels.tobytes() for _, pixels in seen])
+    assert kept[0] == kept[1]
+    assert len({address for address, _ in seen}) < 12
 
 
 def test_an_io_error_stops_the_run_and_is_never_a_skip(tmp_path, load):

@@ -3,6 +3,7 @@
 `test_families.py` holds the same paths to the libraries' gradients.
 """
 
+import contextlib
 import json
 import shutil
 import sqlite3
@@ -176,3 +177,23 @@ def test_a_damaged_or_unwritable_cache_only_costs_time():
     doubler.cache.path.write_bytes(b"not a database" * 100)
     assert Doubler("cache").check([1, 2]) == 2
     assert Doubler(doubler.cache.path / "below-a-file").check([1, 1]) == 2
+
+
+@pytest.mark.parametrize("follows_place", [False, True])
+def test_a_samples_features_do_not_depend_on_which_others_were_missing(follows_place):
+    shapes = []
+
+    def compute(inputs):
+        """Its rounding follows the size of the batch, and perhaps the place in it."""
+        shapes.append(len(inputs))
+        places = torch.arange(len(inputs))[:, None] * follows_place
+        return (torch.from_numpy(inputs) + len(inputs) / 64 + places / 1024).split(1)
+
+    def features(folder, *batches):
+        with contextlib.closing(FeatureCache(CacheConfig(dir=folder), str(follows_place))) as cache:
+            return [cache.rows(np.array(batch)[:, None], compute, CPU, 4) for batch in batches][-1]
+
+    at_once = features("one", range(10))
+    assert shapes == ([4] + [1] * 10 if follows_place else [4] * 4)
+    assert at_once.equal(features("other", [7], [3, 1], [9, 8, 7, 6, 5, 4], range(10)))
+    assert at_once.floor().flatten().tolist() == list(range(10))

@@ -7,6 +7,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import open_clip
 import pytest
@@ -164,6 +165,22 @@ def test_the_hub_gives_one_weights_file_of_the_pinned_revision(family):
         assert cli("export", *words, "model.revision=v1", "out=out") == 0
     assert [name for name in hub.downloaded if name in others] == [own]
     torch.testing.assert_close(load_file(f"out/{own}"), load_file(zoo.folder(family) / own))
+
+
+def test_a_cached_file_is_fetched_again_only_when_the_repository_has_moved_on(monkeypatch):
+    def fetched():
+        snapshot.cache_clear()
+        asked.clear()
+        return (snapshot("a/b", ("*.json",), None) / "config.json").read_bytes(), len(asked)
+
+    download, asked = huggingface_hub.hf_hub_download, []
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *a, **k: asked.append(a) or download(*a, **k)
+    )
+    with served({"a/b@main": {"config.json": b"1"}}) as hub:
+        assert [fetched(), fetched()] == [(b"1", 1), (b"1", 0)]
+        monkeypatch.setattr(hub, "find", lambda *_: ("f" * 40, {"config.json": b"2"}))
+        assert [fetched(), fetched()] == [(b"2", 1), (b"2", 0)]
 
 
 def test_a_model_comes_from_a_mirror_that_lists_no_trees_and_then_from_the_cache():

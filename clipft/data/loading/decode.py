@@ -5,11 +5,13 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from clipft.data.images import as_viewed, is_deep, opened, orientation, to_rgb, upright, upright_size
+from clipft.data.loading.shared import SharedRows
 from clipft.data.loading.transforms import evaluation_view, training_view, zoomed_view
 from clipft.data.sample import BadSample, Picture
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
@@ -22,7 +24,6 @@ _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
 
 class DecodedImage(NamedTuple):
-    pixels: bytes
     image_id: int
     patch_seed: int
 
@@ -42,8 +43,8 @@ class RecodedImage(NamedTuple):
 
 
 def task_size(spec: ImageSpec) -> int:
-    """The pictures that a worker decodes for one reply, which should fit one pipe buffer."""
-    return max(1, min(32, MIB // spec.nbytes))
+    """The pictures that a worker decodes for one reply."""
+    return max(1, min(64, 10 * MIB // spec.nbytes))
 
 
 def image_id(data: bytes) -> int:
@@ -52,10 +53,33 @@ def image_id(data: bytes) -> int:
 
 
 def decode_pictures(
-    pictures: Sequence[tuple[Picture, int | None]], spec: ImageSpec, augment: bool | str = True
+    pictures: Sequence[tuple[Picture, int | None]],
+    spec: ImageSpec,
+    augment: bool | str,
+    out: np.ndarray | SharedRows,
 ) -> list[DecodedImage | str]:
     """Each picture has its crop's seed, or None for the evaluation transform. A bad one gives a reason."""
-    return [_decode(picture, seed, spec, augment) for picture, seed in pictures]
+    results: list[DecodedImage | str] = []
+    for row, (picture, seed) in enumerate(pictures):
+        try:
+            with opened(data := picture.read()) as image:
+                pixels = np.asarray(_view(image, seed, spec, augment))
+        except BadSample as reason:
+            results.append(str(reason))
+        else:
+            out[row] = pixels
+            results.append(DecodedImage(image_id(data), xxhash.xxh3_64_intdigest(data) >> 1))
+    return results
+
+
+def _view(image: Image.Image, seed: int | None, spec: ImageSpec, augment: bool | str) -> Image.Image:
+    if seed is None:
+        return evaluation_view(image, spec)
+    return (
+        zoomed_view(image, spec, seed, augment)
+        if isinstance(augment, str)
+        else training_view(image, spec, seed)
+    )
 
 
 def describe(data: bytes) -> ImageInfo:
@@ -75,20 +99,6 @@ def thumbnails(data: bytes) -> tuple[bytes, bytes]:
         grey = rgb.convert("F").resize((GREY_SIDE, GREY_SIDE), Image.Resampling.BILINEAR, box, 8.0)
         colour = rgb.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BILINEAR, box, 16.0)
         return upright(grey, exif_orientation).tobytes(), upright(colour, exif_orientation).tobytes()
-
-
-def _decode(picture: Picture, seed: int | None, spec: ImageSpec, augment: bool | str) -> DecodedImage | str:
-    try:
-        with opened(data := picture.read()) as image:
-            if seed is None:
-                view = evaluation_view(image, spec)
-            elif isinstance(augment, str):
-                view = zoomed_view(image, spec, seed, augment)
-            else:
-                view = training_view(image, spec, seed)
-            return DecodedImage(view.tobytes(), image_id(data), xxhash.xxh3_64_intdigest(data) >> 1)
-    except BadSample as reason:
-        return str(reason)
 
 
 def recode(data: bytes, max_side: int | None, pixel_range: PixelRange = None) -> RecodedImage:

@@ -23,6 +23,7 @@ from clipft.util.hashing import draw
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
 
 IsCached = Callable[[int], bool]  # of an image id
+_NO_PIXELS = np.empty(0, np.uint8)
 
 
 @dataclass
@@ -39,13 +40,14 @@ class _Job:
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
     is_cached: IsCached | None = None
     to_decode: list[int] = field(default_factory=list)  # rows
+    pixels: np.ndarray = field(default_factory=lambda: _NO_PIXELS)  # of those rows, which the tasks fill in
     tasks: list[Future[list[DecodedImage | str]]] | None = None
     tokens: Future[np.ndarray] | None = None
 
     def cancel(self) -> None:
         for task in self.tasks or ():
             task.cancel()
-        self.tasks = self.tokens = None
+        self.tasks, self.tokens, self.pixels = None, None, _NO_PIXELS
 
 
 class Loader:
@@ -190,9 +192,10 @@ class Loader:
             for row in job.to_decode
         ]
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
+        job.pixels, out = self._pool.array((len(pictures), *spec.size, 3))
         job.tasks = [
-            self._pool.submit(decode_pictures, pictures[first : first + size], spec, job.augment)
-            for first in range(0, len(pictures), size)
+            self._pool.submit(decode_pictures, pictures[span], spec, job.augment, out[span])
+            for span in (slice(first, first + size) for first in range(0, len(pictures), size))
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
 
@@ -225,32 +228,36 @@ def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, l
     """The readable pictures, their ids, their patch seeds, their rows in the job, and the skipped samples."""
     if job.error:
         raise job.error
-    images = np.empty((len(job.samples), *spec.size, 3), np.uint8)
-    results, decoded, numbers, skipped = _drain(job.tasks or []), set(job.to_decode), [], []
-    kept: list[int] = []
-    readers: list[Callable[[], np.ndarray]] = []
+    results = itertools.chain.from_iterable(task.result() for task in job.tasks or ())
+    decoded = dict(zip(job.to_decode, enumerate(results), strict=True))
+    kept, places, numbers, skipped = [], [], [], []
     for row, sample in enumerate(job.samples):
-        result = next(results) if row in decoded else sample.problem
+        place, result = decoded.get(row) or (-1, sample.problem or DecodedImage(sample.image_id, 0))
         if isinstance(result, str):
             skipped.append(Skip.of(sample, result))
-            continue
-        if result:
-            images[len(kept)] = np.frombuffer(result.pixels, np.uint8).reshape(images.shape[1:])
-            readers.append(functools.partial(images.__getitem__, len(kept)))
-            numbers.append((result.image_id, result.patch_seed))
         else:
-            readers.append(functools.partial(_decode_now, sample, spec))
-            numbers.append((sample.image_id, 0))
-        kept.append(row)
+            kept.append(row)
+            places.append(place)
+            numbers.append(result)
     ids, seeds = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
-    return LazyImages(ids, readers) if job.is_cached else images[: len(kept)], ids, seeds, kept, skipped
+    pixels = job.pixels
+    if not job.is_cached:
+        return pixels if len(places) == len(pixels) else pixels[places], ids, seeds, kept, skipped
+    readers = [
+        functools.partial(_decode_now, job.samples[row], spec)
+        if place < 0
+        else functools.partial(pixels.__getitem__, place)
+        for row, place in zip(kept, places, strict=True)
+    ]
+    return LazyImages(ids, readers), ids, seeds, kept, skipped
 
 
 def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
-    (result,) = decode_pictures([(sample.picture, None)], spec)
+    pixels = np.empty((1, *spec.size, 3), np.uint8)
+    (result,) = decode_pictures([(sample.picture, None)], spec, False, pixels)
     if isinstance(result, str) or result.image_id != sample.image_id:
         raise DataError(f"{sample.name} changed while it was being read. Start again.")
-    return np.frombuffer(result.pixels, np.uint8).reshape(*spec.size, 3)
+    return pixels[0]
 
 
 def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[list[Slot], Position]]:
@@ -264,9 +271,3 @@ def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[li
                 batch = []
         if batch:  # the epoch's last remote shards turned out to be empty
             yield batch, Position(epoch + 1, 0)
-
-
-def _drain(tasks: list[Future[list[DecodedImage | str]]]) -> Iterator[DecodedImage | str]:
-    """Drops each task's result once it is used, so that a batch is never in memory twice."""
-    while tasks:
-        yield from tasks.pop(0).result()

@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from clipft.data.loading.shared import SharedMemory, SharedRows
 from clipft.errors import ClipftError
 from clipft.util.preprocessing import Tokenize
 from clipft.util.signals import STOP_SIGNALS
@@ -40,12 +41,20 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         self._lock = threading.Lock()
         self._closed = False
+        self._shared: SharedMemory | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def array(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray | SharedRows]:
+        """New bytes, and the argument through which a function fills them. Call it before any `submit`."""
+        if not self.size:
+            return (array := np.empty(shape, np.uint8)), array
+        self._shared = self._shared or SharedMemory()
+        return self._shared.array(shape)
 
     def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
         if self.size:
@@ -63,13 +72,16 @@ class WorkerPool:
         self._threads.shutdown()
         while self._workers:
             self._workers.pop().release()
+        if self._shared:
+            self._shared.file.close()
+            self._shared = None
 
     def _call(self, function: Callable[..., R], arguments: tuple[Any, ...]) -> R:
         with self._lock:
             if self._closed:
                 raise ClipftError("The data workers were closed.")
             if not hasattr(self._own, "worker"):
-                self._own.worker = _Worker()
+                self._own.worker = _Worker([self._shared.file.fileno()] if self._shared else [])
                 self._workers.append(self._own.worker)
         return self._own.worker.call(function, arguments)
 
@@ -100,7 +112,7 @@ def _tokenize(captions: Sequence[str]) -> np.ndarray:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, files: Sequence[int]) -> None:
         search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
         try:
@@ -108,6 +120,7 @@ class _Worker:
                 [sys.executable, "-P", "-m", "clipft.data.loading.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                pass_fds=files,
                 env=os.environ | single_threaded | {"PYTHONPATH": search_path},
             )
         except OSError as error:

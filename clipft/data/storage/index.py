@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -108,31 +108,32 @@ class Index:
     _offsets_at: int
 
     def record(self, row: int) -> Record:
-        def read(file: IO[bytes]) -> Record:
-            file.seek(self._offsets_at + 8 * row)
-            start, end = struct.unpack("<QQ", file.read(16))
-            file.seek(start)
-            return Record(*json.loads(file.read(end - start)))
+        def read(file: int) -> Record:
+            start, end = struct.unpack("<QQ", os.pread(file, 16, self._offsets_at + 8 * row))
+            return Record(*json.loads(os.pread(file, end - start, start).decode()))
 
         return self._reading(read)
 
     def picture_digests(self) -> np.ndarray:
-        def read(file: IO[bytes]) -> np.ndarray:
-            file.seek(self._offsets_at + 8 * (self.size + 1))
-            return np.fromfile(file, "<u8", self.size)
+        def read(file: int) -> np.ndarray:
+            with open(file, "rb", closefd=False) as stream:
+                return np.fromfile(stream, "<u8", self.size, offset=self._offsets_at + 8 * (self.size + 1))
 
         return self._reading(read)
 
-    def _reading(self, read: Callable[[IO[bytes]], Any]) -> Any:
+    def _reading(self, read: Callable[[int], Any]) -> Any:
         def attempt() -> Any:
-            with open(self.path, "rb", buffering=0) as file:
-                if file.read(_HEADER.size) == self._header:
+            file = os.open(self.path, os.O_RDONLY)  # a file object would cost more than the reading
+            try:
+                if os.pread(file, _HEADER.size, 0) == self._header:
                     return read(file)
+            finally:
+                os.close(file)
             raise DataError("The data changed, and was indexed again, while it was being read. Start again.")
 
         try:
             return with_retries(attempt, str(self.path))
-        except (ValueError, TypeError, struct.error) as error:
+        except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise DataError(f"The index {self.path} is damaged. Delete it, and it is rebuilt.") from error
 
 

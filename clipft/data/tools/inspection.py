@@ -163,14 +163,15 @@ def contact_sheet(
 def _pairs(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: int) -> Iterator[object]:
     """The first pairs of the run, with the crops that they will get."""
     spec = preprocessing.image
+    pixels = np.empty((1, *spec.size, 3), np.uint8)
     with contextlib.closing(dataset.first_epoch(seed)) as slots:
         for slot in itertools.islice(slots, SHEET_PAIRS):
             sample = dataset.sample(slot)
             crop_seed = slot.crop_seed(seed) if augment else None
-            decoded = sample.problem or decode_pictures([(sample.picture, crop_seed)], spec)[0]
+            decoded = sample.problem or decode_pictures([(sample.picture, crop_seed)], spec, True, pixels)[0]
             if isinstance(decoded, str):
                 continue
             file = io.BytesIO()
-            as_picture(decoded.pixels, spec).save(file, "PNG")
+            as_picture(pixels.tobytes(), spec).save(file, "PNG")
             captions = [(caption, kept_of(caption, preprocessing)) for caption in sample.captions[:5]]
             yield sample.name, base64.b64encode(file.getvalue()).decode(), captions

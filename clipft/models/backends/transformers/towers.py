@@ -9,6 +9,7 @@ from torch import Tensor
 
 from clipft.errors import ConfigError
 from clipft.models.blocks import Block, TensorFn
+from clipft.models.cpu_kernels import gelu_tanh
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
@@ -138,7 +139,9 @@ def _blocks(layers: Layers) -> list[Block]:
             out=Projection(block.self_attn.out_proj),
             norm2=block.layer_norm2,
             fc1=Projection(block.mlp.fc1),
-            activation=block.mlp.activation_fn,
+            activation=gelu_tanh
+            if block.mlp.config.hidden_act == "gelu_pytorch_tanh"
+            else block.mlp.activation_fn,
             fc2=Projection(block.mlp.fc2),
         )
         for block in blocks

@@ -1,5 +1,6 @@
-"""fp32 matrix multiplication on the CPU, through oneDNN where that is faster than MKL."""
+"""fp32 operations on the CPU, where the kernel that torch would choose is not the fastest."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ def _mkl_is_slow() -> bool:
 
 
 USE_ONEDNN = _mkl_is_slow()
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,6 +27,14 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if USE_ONEDNN and is_plain and not torch.compiler.is_compiling():
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """Written with a sigmoid, it takes half the time. Its gradient would gain nothing."""
+    if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32) or torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    inner = torch.addcmul(x.new_tensor(_GELU_SLOPE), x, x, value=0.044715 * _GELU_SLOPE)
+    return inner.mul_(x).sigmoid_().mul_(x)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,85 @@
+"""Frozen weights that stay in a file: the layers that a cache answers for, and a table of tokens."""
+
+import contextlib
+import mmap
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from clipft.errors import ConfigError
+from clipft.models.weights import overwrite
+from clipft.util import allocator
+from clipft.util.tensorfile import Tensors, raw_bytes
+
+_IDLE_LOADINGS = 50  # so that reading them again takes at most 2% of the time
+
+
+class DeferredWeights:
+    """`is_unchanged` tells whether the file still holds the weights that the cache is keyed by."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], stored: Tensors, is_unchanged: Callable[[], bool]
+    ) -> None:
+        self.tensors, self.stored, self.is_unchanged = tensors, stored, is_unchanged
+        self.is_loaded, self._loading_seconds, self._last_used = False, 0.0, 0.0
+        for tensor in tensors.values():
+            overwrite(tensor, _placeholder(tensor))
+
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[None]:
+        if not self.is_loaded:
+            self._load()
+        yield
+        self._last_used = time.monotonic()
+
+    def drop_if_idle(self) -> None:
+        if self.is_loaded and time.monotonic() > self._last_used + _IDLE_LOADINGS * self._loading_seconds:
+            for tensor in self.tensors.values():
+                tensor.data = _placeholder(tensor)
+            self.is_loaded = False
+            allocator.trim()
+
+    def _load(self) -> None:
+        started = time.monotonic()
+        with contextlib.suppress(OSError, SafetensorError):
+            for name, tensor in self.tensors.items():
+                tensor.data = self.stored[name].read().to(tensor.dtype)
+            self.is_loaded = self.is_unchanged()
+        if not self.is_loaded:
+            raise ConfigError(
+                "The file of the model's weights has changed while it was in use.\n"
+                "Put it back as it was, and run the command again, or `clipft resume` for a run."
+            )
+        self._loading_seconds = time.monotonic() - started
+
+
+class MappedTable:
+    """A lookup reads its rows from a file with no name, and then lets their pages go."""
+
+    def __init__(self, name: str, module: nn.Module, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        module.register_forward_hook(lambda *_: self._memory.madvise(mmap.MADV_DONTNEED))
+
+    def mapped(self, table: Tensor) -> Tensor:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                file.write(raw_bytes(table))
+                file.flush()
+                self._memory = mmap.mmap(file.fileno(), 0)
+        except OSError as error:
+            raise ConfigError(
+                f"The token table cannot be kept in {self.folder}: {error.strerror}.\n"
+                "Set memory.offload_dir to a folder on a disk with room."
+            ) from None
+        return torch.frombuffer(self._memory, dtype=table.dtype).view(table.shape)
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    """It takes no room, and any use of it shows."""
+    return torch.full((), torch.nan, dtype=tensor.dtype).expand(tensor.shape)
