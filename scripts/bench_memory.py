@@ -7,6 +7,7 @@ Models have random weights. Each run trains two steps unless it says otherwise, 
 resume for a third.
 """
 
+import functools
 import json
 import shutil
 import sys
@@ -23,12 +24,13 @@ class Setting:
     budget_gib: float | None = None
     resumes: bool = False
     exports: bool = False
+    from_file: bool = False  # as pretrained weights are, which then load one tensor at a time
 
 
 PARTS = {
     "budgets": [
-        Setting("model=vit-b-32 train.batch_size=128", 2.3),
-        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, exports=True),
+        Setting("model=vit-b-32 train.batch_size=128", 2.3, from_file=True),
+        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, from_file=True),
     ],
     "offload": [
         Setting("model=vit-b-32 train.batch_size=128 optim=adamw-8bit", 3, resumes=True),
@@ -83,14 +85,18 @@ print(json.dumps(before))
 """
 
 
+@functools.cache
+def random_weights(model: str, folder: Path) -> Path:
+    measure(clipft("export", model, "model.pretrained=null", f"out={folder}/{model[6:]}"))
+    return folder / model[6:]
+
+
 def run_setting(setting: Setting, shards: Path, device: str) -> bool:
     on_gpu, run = device == "cuda", shards.parent / "run"
     words = [f"data.train={shards}", f"device={device}", f"run.dir={run}", "data.workers=0", "train.steps=2"]
-    words += [
-        "precision=auto" if on_gpu else "precision=fp32",
-        *setting.words.split(),
-        "model.pretrained=null",
-    ]
+    words += ["precision=auto" if on_gpu else "precision=fp32", *setting.words.split()]
+    weights = random_weights(setting.words.split()[0], shards.parent) if setting.from_file else "null"
+    words.append(f"model.pretrained={weights}")
     if on_gpu and (setting.budget_gib or 0) * GIB > harness.gpu_bytes("free"):
         row(f"`{setting.words}`", setting.budget_gib, "skipped: this card has less free")
         return True

@@ -38,8 +38,10 @@ def caching(folder: Path) -> Iterator[None]:
 
 def with_retries(read: Callable[[], T], path: str) -> T:
     """An I/O error does not mean that the sample is bad, so it is retried and then stops the run."""
-    with contextlib.suppress(OSError):  # nearly every read succeeds, and need not pay for tenacity
-        return read()
+    try:
+        return read()  # nearly every read succeeds, and need not pay for tenacity
+    except OSError:
+        pass
     try:
         return retry(read, READ_RETRY_SECONDS, lambda error: isinstance(error, OSError))
     except OSError as error:

@@ -130,12 +130,12 @@ class Tower:
 
     def distinct(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The unique captions, and each caption's index among them. The index is None if nothing is saved."""
-        distinct, rows = np.unique(tokens, axis=0, return_inverse=True)
-        count = len(distinct)
+        count = len({row.tobytes() for row in tokens})
         if is_gpu(self.device):  # round up to a few sizes, so that cuDNN reuses its attention plans
             count += -count % max(8, 1 << count.bit_length() >> 3)
         if count >= len(tokens) or not self.is_deterministic:
             return tokens, None
+        distinct, rows = np.unique(tokens, axis=0, return_inverse=True)
         return np.resize(distinct, (count, tokens.shape[1])), rows.reshape(-1)
 
     def activation_cost(self, inputs: np.ndarray) -> float:

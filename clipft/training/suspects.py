@@ -31,11 +31,13 @@ class Suspects:
             total, visits = self._sums.get((*pair, image_id), (0.0, 0))
             self._sums[(*pair, image_id)] = total + value, visits + 1
         if len(self._sums) > 4 * _KEPT:
-            self._sums = {each[:3]: self._sums[each[:3]] for each in self.worst(_KEPT)}
+            self._sums = dict(self._ranked()[:_KEPT])
 
     def worst(self, count: int) -> list[Suspect]:
-        means = (Suspect(*pair, total / visits) for pair, (total, visits) in self._sums.items())
-        return sorted(means, key=lambda suspect: suspect.agreement)[:count]
+        return [Suspect(*pair, total / visits) for pair, (total, visits) in self._ranked()[:count]]
+
+    def _ranked(self) -> list[tuple[tuple[str, str, int], tuple[float, int]]]:
+        return sorted(self._sums.items(), key=lambda item: item[1][0] / item[1][1])
 
     def state_dict(self) -> list[list[Any]]:
         return [[*pair, *sums] for pair, sums in self._sums.items()]

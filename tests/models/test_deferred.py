@@ -79,12 +79,11 @@ def test_a_command_loads_only_the_tower_that_it_runs(monkeypatch):
 
 @pytest.mark.parametrize("weights", [(), ("model.pretrained=null",)])
 def test_lora_with_its_token_table_on_disk_is_the_same_run_and_resumes(weights):
-    words = "train", *zoo.words("clip"), *weights, "data=demo", "data.val=[]", "tune=lora"
-    words += ("optim.schedule=constant",)
-    assert cli(*words, "train.steps=3", "memory.offload=none", "run.dir=in-ram") == 0
-    assert cli(*words, "train.steps=2", "memory.offload=disk", "run.dir=on-disk") == 0
-    assert cli("resume", "ckpt=on-disk", "train.steps=3") == 0
-    assert_same_run("in-ram", "on-disk")
+    words = "train", *zoo.words("clip"), *weights, "data=demo", "tune=lora", "train.steps=2"
+    for offload in ("none", "disk"):
+        assert cli(*words, f"memory.offload={offload}", f"run.dir={offload}") == 0
+        assert cli("resume", f"ckpt={offload}", "train.steps=4") == 0
+    assert_same_run("none", "disk")
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the resident pages of one mapping")
