@@ -46,7 +46,7 @@ class Launch(NamedTuple):
 
 CONTESTS = {
     "cpu": [
-        Contest(32, 1, 5, (Entry("", 1.5), Entry(", both on MKL", on_peers_blas=True))),
+        Contest(32, 1, 5, (Entry("", 1.6), Entry(", both on MKL", on_peers_blas=True))),
         Contest(128, 32, 2, (Entry(" in chunks", 1.7, ("memory.chunk_size=32",)), Entry(" as planned"))),
     ],
     "cuda": [

@@ -3,6 +3,7 @@ import os
 import platform
 import re
 import time
+import types
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import processes
 import troubles
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.data.datasets import open_datasets
-from clipft.memory import readings
+from clipft.memory import activations, readings
 from clipft.memory.forecast import PARTS, forecast
 from clipft.memory.heap_trimmer import trimming_above
 from clipft.memory.measure import measure
@@ -28,6 +29,7 @@ from clipft.models.encoder import Encoder
 from clipft.parallel.job import Job
 from clipft.util import allocator, host
 from clipft.util.units import GIB, MIB
+from models import zoo
 from support import (
     TINY,
     built_step,
@@ -351,3 +353,12 @@ def test_a_reading_is_written_only_when_it_tells_a_resume_something(monkeypatch)
     assert readings.report_last_launch(run).short_of is None
     readings.leave_reading(run, {"chunk_size": 4}, 60, 100)
     assert readings.report_last_launch(run).plan == {"chunk_size": 4}
+
+
+@pytest.mark.parametrize("family", ["vit", "siglip", "coca"])
+def test_skipping_the_products_changes_nothing_in_a_profile(family, monkeypatch):
+    config = clipft.load_config(*zoo.words(family))
+    source = build.stored_model(config, None).source
+    quick = activations.profile(build.skeleton(config, source), source.preprocessing)
+    monkeypatch.setattr(activations, "F", types.SimpleNamespace(linear=None))
+    assert quick == activations.profile(build.skeleton(config, source), source.preprocessing)

@@ -15,6 +15,7 @@ from clipft.data.order.dataset import Dataset
 from clipft.data.order.split import Sources, sample_pictures
 from clipft.fitting.record import Timing
 from clipft.memory.forecast import checkpoint_parts
+from clipft.models.feature_cache import MOST_AT_ONCE
 from clipft.reporting import console
 from clipft.run.launch import Launch
 from clipft.run.trainer import Trainer, with_trainer
@@ -44,7 +45,8 @@ def _time(warm_up: Dataset, started: float, trainer: Trainer) -> Timing:
     loading, pictures, encoder = time.monotonic() - started, trainer.data.train, trainer.encoder
     count, cached = pictures.size or 1, trainer.memory.work.cached_towers
     own_captions = pictures.sample_captions(count) or ["a"]
-    captions = [f"{number} {text}" for number, text in enumerate(own_captions)]
+    whole_groups = range(count + -count % MOST_AT_ONCE)  # as the feature cache computes them
+    captions = [f"{number} {own_captions[number % len(own_captions)]}" for number in whole_groups]
 
     def seconds(work: Callable[[], object], among: int) -> float:
         started = time.monotonic()
@@ -54,9 +56,9 @@ def _time(warm_up: Dataset, started: float, trainer: Trainer) -> Timing:
     with trainer.evaluator(1.0, lambda: None, in_fp32=False) as evaluator:
         store = evaluator.store
         store.images(warm_up)
+        store.texts(own_captions)
         picture = [seconds(partial(store.images, pictures), count) for _ in range(2)]
         caption = [seconds(partial(store.texts, captions), len(captions)) for _ in range(2)]
-        store.texts(own_captions)
     in_fp32 = 1.0
     if encoder.precision.is_mixed:
         with trainer.evaluator(1.0, lambda: None) as evaluator:

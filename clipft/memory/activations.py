@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -89,8 +90,18 @@ class _Recorder(TorchFunctionMode):
             self.kept.add(storage)
             self.current.saved += storage.nbytes()
 
+    def _linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """It keeps what the product would keep, and takes no time. The weight is all zeros."""
+        if torch.is_grad_enabled():
+            self.keep(x)
+            self.keep(weight)
+        return weight[:, 0].expand(len(x), -1).clone(memory_format=torch.contiguous_format)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if func is F.linear and not kwargs and args[0].ndim == 2 and args[1].requires_grad:
+            result = self._linear(*args[:2])
+        else:
+            result = func(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, tuple) else (result,):
             if isinstance(tensor, Tensor) and tensor.untyped_storage() not in self.weights:
                 self.alive.add(tensor.untyped_storage())

@@ -32,7 +32,7 @@ def held_to_forecast(work: Workload, plan: Plan, limits: Limits) -> Iterator[Non
         with trimming_above(level):
             yield
     else:
-        with allocator.keeping_freed_blocks(), trimming_above(int(_REUSE_ALLOWANCE * level)):
+        with allocator.keeping_freed_blocks(of_any_size=True), trimming_above(int(_REUSE_ALLOWANCE * level)):
             yield
 
 

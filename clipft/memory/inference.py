@@ -9,7 +9,6 @@ from clipft.memory.limits import read_limits
 from clipft.memory.measure import profile_of
 from clipft.memory.planner import HEADROOM
 from clipft.memory.workers import choose_workers
-from clipft.models import build
 from clipft.models.source import ModelSource
 from clipft.util.devices import is_gpu
 from clipft.util.host import tree_memory
@@ -20,9 +19,8 @@ def plan_inference(
     config: Config, source: ModelSource, device: torch.device, scored: int
 ) -> tuple[int, int, int]:
     """The batch size, the workers and the prefetch that the limits have room for."""
-    inputs, skeleton = source.preprocessing, build.skeleton(config, source)
-    weights = sum(parameter.nbytes for parameter in skeleton.parameters())
-    measured = profile_of(config, source)
+    inputs, measured = source.preprocessing, profile_of(config, source)
+    weights = sum(tensor.nbytes for _, tensor in source.table.items())
     limits, on_gpu = read_limits(config.memory, device, shares_machine=False), is_gpu(device)
     host_room = HEADROOM * limits.host - sum(tree_memory()) - FIRST_STEP_BYTES
     room = HEADROOM * limits.device - CUDA_CONTEXT_BYTES if limits.device else host_room

@@ -18,10 +18,8 @@ from clipft.util.preprocessing import LazyImages
 from clipft.util.tensorfile import raw_bytes
 
 FORMAT = 2
-ROWS_AT_ONCE, _MOST_AT_ONCE = (
-    640,
-    8,
-)  # with fewer rows, a CPU spends much of a product on fetching the weights
+ROWS_AT_ONCE = 640  # with fewer, a CPU spends much of a product on fetching the weights
+MOST_AT_ONCE = 8
 
 Compute = Callable[[Any], Sequence[Tensor]]
 _ignores_place: dict[tuple[str, bool], bool] = {}  # by cache and precision
@@ -29,7 +27,7 @@ _ignores_place: dict[tuple[str, bool], bool] = {}  # by cache and precision
 
 def group_size(rows: int) -> int:
     """How many samples of so many tokens a CPU computes together."""
-    return min(_MOST_AT_ONCE, math.ceil(ROWS_AT_ONCE / max(1, rows)))
+    return min(MOST_AT_ONCE, math.ceil(ROWS_AT_ONCE / max(1, rows)))
 
 
 class FeatureCache:

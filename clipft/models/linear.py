@@ -32,7 +32,7 @@ class Linear:
         out = product(x, weight, bias)
         if self.lora_down is None or self.lora_up is None:
             return out
-        return torch.addmm(out, F.linear(x, self.lora_down), self.lora_up[rows].T, alpha=self.lora_scale)
+        return out.addmm_(F.linear(x, self.lora_down), self.lora_up[rows].T, alpha=self.lora_scale)
 
 
 @dataclass(frozen=True)

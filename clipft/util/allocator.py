@@ -12,10 +12,12 @@ from typing import Any
 from clipft.util.host import is_busy
 from clipft.util.units import MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The size from which a block has a mapping of its own, and the free top of the heap that is kept.
-_RETURNING = (MIB, MIB // 8)
-_KEEPING = (32 * MIB, 2**31 - 1)  # the most that glibc takes
+_MALLOPT = {"MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_MAX_": -4}
+# The size from which a block has a mapping of its own, the free top of the heap that is kept, and how many
+# blocks may have such a mapping.
+_RETURNING = (MIB, MIB // 8, 65536)
+_KEEPING = (32 * MIB, 2**31 - 1, 65536)  # the most that glibc takes
+_KEEPING_ALL = (*_KEEPING[:2], 0)
 _YOUNG_COLLECTIONS = 200  # for each full one
 _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -33,7 +35,7 @@ def configure() -> None:
     # OpenMP's threads spin while they wait, which on a busy machine keeps the awaited thread off its core.
     if "torch" not in sys.modules and is_busy():
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    _set_thresholds(*_RETURNING)
+    _set_thresholds(_RETURNING)
 
 
 def collect_seldom() -> None:
@@ -43,13 +45,13 @@ def collect_seldom() -> None:
 
 
 @contextlib.contextmanager
-def keeping_freed_blocks() -> Iterator[None]:
+def keeping_freed_blocks(of_any_size: bool = False) -> Iterator[None]:
     """They are then used again with no page faults, until `trim` returns them."""
-    _set_thresholds(*_KEEPING)
+    _set_thresholds(_KEEPING_ALL if of_any_size else _KEEPING)
     try:
         yield
     finally:
-        _set_thresholds(*_RETURNING)
+        _set_thresholds(_RETURNING)
 
 
 def release_memory() -> None:
@@ -63,10 +65,7 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
-def _set_thresholds(mapped: int, trimmed: int) -> None:
-    if not hasattr(_libc, "mallopt"):
-        return
-    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        _libc.mallopt(_M_MMAP_THRESHOLD, mapped)
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        _libc.mallopt(_M_TRIM_THRESHOLD, trimmed)
+def _set_thresholds(values: tuple[int, ...]) -> None:
+    for (variable, option), value in zip(_MALLOPT.items(), values, strict=True):
+        if hasattr(_libc, "mallopt") and variable not in os.environ:
+            _libc.mallopt(option, value)

@@ -75,11 +75,9 @@ def decode_pictures(
 def _view(image: Image.Image, seed: int | None, spec: ImageSpec, augment: bool | str) -> Image.Image:
     if seed is None:
         return evaluation_view(image, spec)
-    return (
-        zoomed_view(image, spec, seed, augment)
-        if isinstance(augment, str)
-        else training_view(image, spec, seed)
-    )
+    if isinstance(augment, str):
+        return zoomed_view(image, spec, seed, augment)
+    return training_view(image, spec, seed)
 
 
 def describe(data: bytes) -> ImageInfo:

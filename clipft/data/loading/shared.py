@@ -3,12 +3,14 @@
 It is a file with no name. On Linux that lies in RAM and outside /dev/shm, which containers keep small.
 """
 
+import contextlib
+import errno
 import math
 import mmap
 import os
-import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,8 +34,9 @@ class SharedRows:
         return SharedRows(self.file, self.offset + span.start * self.array.strides[0], self.array[span])
 
     def __setitem__(self, row: int, values: np.ndarray) -> None:
-        if os.pwrite(self.file, values.data, self.offset + row * values.nbytes) < values.nbytes:
-            raise MemoryError
+        with _sharing():
+            if os.pwrite(self.file, values.data, self.offset + row * values.nbytes) < values.nbytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedRows, (self.file, self.offset)
@@ -46,7 +49,7 @@ class _Region(NamedTuple):
 
 class SharedMemory:
     def __init__(self) -> None:
-        if sys.platform == "linux":
+        if hasattr(os, "memfd_create"):
             self.file = open(os.memfd_create("clipft-pixels"), "r+b", buffering=0)  # noqa: SIM115
         else:
             self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -68,19 +71,26 @@ class SharedMemory:
     def _new_region(self, count: int) -> _Region:
         # Pages that are never written cost nothing, and sizes that are rounded up fit more often.
         offset, size = self._size, max(mmap.ALLOCATIONGRANULARITY, 1 << count.bit_length())
-        try:
+        with _sharing():
             self.file.truncate(offset + size)
             memory = mmap.mmap(self.file.fileno(), size, offset=offset)
-        except OSError as error:
-            raise ClipftError(
-                f"Cannot share memory with the data workers: {error.strerror}. Use data.workers=0."
-            ) from None
         self._size += size
         return _Region(offset, memory)
 
     def _release(self, region: _Region) -> None:
-        if len(self._free) >= _KEPT_FREE and sys.platform == "linux":
-            region.memory.madvise(mmap.MADV_REMOVE)
-            self._free.insert(0, region)
-        else:
+        if len(self._free) < _KEPT_FREE:
             self._free.append(region)
+            return
+        with contextlib.suppress(AttributeError, OSError):  # not every system can take the pages back
+            region.memory.madvise(mmap.MADV_REMOVE)
+        self._free.insert(0, region)
+
+
+@contextlib.contextmanager
+def _sharing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ClipftError(
+            f"Cannot share memory with the data workers: {error.strerror}. Use data.workers=0."
+        ) from None

@@ -18,6 +18,7 @@ from clipft.models.transformer_towers import TextTower, VisionTower, first_of, h
 from clipft.util.preprocessing import ImageSpec
 
 _IMAGE = under("vision", "visual", "image")
+_ACTIVATIONS: dict[str, TensorFn] = {"gelu_pytorch_tanh": gelu_tanh}
 SIGLIPS = ("siglip", "siglip2")  # the second is NaFlex; SigLIP 2 at a fixed size is of the first type
 TUNED_TEXT = ("clip", "metaclip_2", *SIGLIPS)
 LEGACY_EOS = 2  # old CLIP configs hold this wrong id, and transformers then pools the highest token
@@ -139,9 +140,7 @@ def _blocks(layers: Layers) -> list[Block]:
             out=Projection(block.self_attn.out_proj),
             norm2=block.layer_norm2,
             fc1=Projection(block.mlp.fc1),
-            activation=gelu_tanh
-            if block.mlp.config.hidden_act == "gelu_pytorch_tanh"
-            else block.mlp.activation_fn,
+            activation=_ACTIVATIONS.get(block.mlp.config.hidden_act, block.mlp.activation_fn),
             fc2=Projection(block.mlp.fc2),
         )
         for block in blocks
