@@ -31,6 +31,7 @@ PARTS = {
     "budgets": [
         Setting("model=vit-b-32 train.batch_size=128", 2.3, from_file=True),
         Setting("model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, from_file=True),
+        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 2, resumes=True, exports=True),
     ],
     "offload": [
         Setting("model=vit-b-32 train.batch_size=128 optim=adamw-8bit", 3, resumes=True),

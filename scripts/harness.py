@@ -119,9 +119,7 @@ def made_up_pictures(folder: Path, side: int = 640) -> Path:
     from PIL import Image
 
     rng, lines = np.random.default_rng(0), ["image,caption"]
-    words = re.findall(
-        r"\w+", "a the red small dog bus plate table street people sits on near with of two old"
-    )
+    words = "a the red small dog bus plate table street people sits on near with of two old".split()  # noqa: SIM905
     for number in range(256):
         coarse = Image.fromarray(rng.integers(256, size=(side // 10, side // 8, 3), dtype=np.uint8))
         coarse.resize((side, side * 3 // 4), Image.Resampling.BICUBIC).save(
@@ -251,8 +249,8 @@ def describe_machine() -> None:
     from importlib.metadata import version
 
     cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    flags = set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    named, flags = re.search(r"model name\s*: (.*)", text), set(text.split())
     sets = " ".join(sorted(flags & {"avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile"}))
     ram = gib(psutil.virtual_memory().total)
     print(

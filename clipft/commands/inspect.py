@@ -9,12 +9,15 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import Call
 from clipft.config.schema import key
 from clipft.errors import ConfigError
 from clipft.reporting import console
+
+if TYPE_CHECKING:
+    from clipft.data.datasets import Datasets
 
 JSON = True
 _SHOWN_SKIPS, _SHOWN_CLASSES, _SHOWN_PAIRS = 20, 100, 5
@@ -29,19 +32,14 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
     from clipft.data.loading.scan import scan_workers
-    from clipft.data.order.dataset import Collection
     from clipft.data.pixel_range import with_pixel_range
     from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.inspection import Inspection, contact_sheet, leaks
+    from clipft.data.tools.inspection import Inspection, contact_sheet, whole_sets
     from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()
-    if arguments.sheet and not arguments.sheet.lower().endswith((".html", ".htm")):
-        raise ConfigError(f"sheet={arguments.sheet} is not the name of a web page. End it in .html.")
-    if arguments.sheet and _is_another_page(Path(arguments.sheet).expanduser()):
-        raise ConfigError(
-            f"{arguments.sheet} exists, and is no contact sheet. Name another file with sheet=."
-        )
+    if arguments.sheet:
+        _refuse_unfit(arguments.sheet)
     datasets = open_datasets(config.data, config.cache, config.seed)
     refuse_idle_keys(config.data, datasets.train, datasets.val)
     preprocessing = stored_model(config, None).source.preprocessing
@@ -50,49 +48,48 @@ def run(call: Call) -> None:
     preprocessing = replace(preprocessing, image=image)
     titled = {"Training data": datasets.train, "Validation data": datasets.val}
     reading = show_reading(titled, preprocessing, image.pixel_range)
-    val, overlap = datasets.val, {"count": 0, "examples": []} if datasets.val else None
-    leaked = []
-    if shared := datasets.validation.shared:  # these are not scored, but they are part of the data
-        found = leaks(datasets.validation, datasets.train)
-        overlap = {"count": datasets.validation.shared_pictures, "examples": [each.key for each, _ in found]}
-        leaked = [[{"image": each.name}, {"image": twin}] for each, twin in found]
-        val = Collection([*(val.parts if val else ()), *shared.parts], shared.labeller)
-        val.notes, val.skipped = (datasets.val or shared).notes, (datasets.val or shared).skipped
-    sets = {"train": datasets.train} | ({"val": val} if val else {})
-    inspections = {name: Inspection(dataset, preprocessing) for name, dataset in sets.items()}
-    for name, inspection in inspections.items():
+    sets, leaks, reports, sheet = whole_sets(datasets), _leaks(datasets), {}, None
+    for name, dataset in sets.items():
+        inspection = Inspection(dataset, preprocessing)
         inspection.read(f"Reading {name}", scan_workers(config.data), arguments.limit)
-    reports = {name: inspection.report() for name, inspection in inspections.items()}
-    sheet = None
+        reports[name] = inspection.report()
     if arguments.sheet:
         views = {
             name: (dataset, name == "train" and bool(config.data.augment)) for name, dataset in sets.items()
         }
         sheet = _write(arguments.sheet, contact_sheet(views, preprocessing, config.seed))
     if call.json:
-        call.emit(
-            {"val": None}
-            | reports
-            | {"overlap": overlap, "leaks": leaked, "sheet": sheet, "reading": reading}
-        )
+        call.emit({"val": None} | reports | leaks | {"sheet": sheet, "reading": reading})
         return
     columns = [dict(_rows(report)) for report in reports.values()]
     console.table("Data", ["", *reports], ([row, *(column[row] for column in columns)] for row in columns[0]))
     _say_classes(reports)
     for name, report in reports.items():
         _say_findings(name, report, config.data.max_skipped)
-    if overlap and overlap["count"]:
-        count = console.counted(datasets.validation.shared_pictures, "validation picture")
-        console.warn(f"The scores leave out {count} with a copy or a group in train:{_pairs(leaked)}")
-    elif overlap:
-        console.say("No validation picture was found to have a copy in train.")
+    _say_leaks(**leaks)
     if sheet:
         console.say(f"The contact sheet is {sheet}.")
 
 
-def _is_another_page(path: Path) -> bool:
+def _leaks(datasets: "Datasets") -> dict[str, Any]:
+    from clipft.data.tools.inspection import leaks
+
+    validation = datasets.validation
+    found = leaks(validation, datasets.train) if validation.shared else []
+    overlap = {"count": validation.shared_pictures, "examples": [each.key for each, _ in found]}
+    return {
+        "overlap": overlap if datasets.val or validation.shared else None,
+        "leaks": [[{"image": each.name}, {"image": twin}] for each, twin in found],
+    }
+
+
+def _refuse_unfit(sheet: str) -> None:
+    if not sheet.lower().endswith((".html", ".htm")):
+        raise ConfigError(f"sheet={sheet} is not the name of a web page. End it in .html.")
+    path = Path(sheet).expanduser()
     start = path.read_bytes()[:500] if path.is_file() else b""
-    return bool(start) and b"<title>Contact sheet</title>" not in start
+    if start and b"<title>Contact sheet</title>" not in start:
+        raise ConfigError(f"{sheet} exists, and is no contact sheet. Name another file with sheet=.")
 
 
 def _write(name: str, page: str) -> str:
@@ -156,6 +153,14 @@ def _say_findings(name: str, report: dict[str, Any], max_skipped: float) -> None
         console.warn(
             f"More samples are bad than data.max_skipped={max_skipped:g} allows, so training would stop."
         )
+
+
+def _say_leaks(overlap: dict[str, Any] | None, leaks: list[list[dict[str, Any]]]) -> None:
+    if overlap and overlap["count"]:
+        count = console.counted(overlap["count"], "validation picture")
+        console.warn(f"The scores leave out {count} with a copy or a group in train:{_pairs(leaks)}")
+    elif overlap:
+        console.say("No validation picture was found to have a copy in train.")
 
 
 def _pairs(pairs: list[list[dict[str, Any]]]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from clipft.errors import ConfigError
 from clipft.models.weights import overwrite
 from clipft.util import allocator
+from clipft.util.files import offload_file, writing
 from clipft.util.tensorfile import Tensors, raw_bytes
 
 _IDLE_LOADINGS = 50  # so that reading them again takes at most 2% of the time
@@ -66,17 +66,10 @@ class MappedTable:
         module.register_forward_hook(lambda *_: self._memory.madvise(mmap.MADV_DONTNEED))
 
     def mapped(self, table: Tensor) -> Tensor:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=self.folder) as file:
-                file.write(raw_bytes(table))
-                file.flush()
-                self._memory = mmap.mmap(file.fileno(), 0)
-        except OSError as error:
-            raise ConfigError(
-                f"The token table cannot be kept in {self.folder}: {error.strerror}.\n"
-                "Set memory.offload_dir to a folder on a disk with room."
-            ) from None
+        with offload_file(self.folder, table.nbytes, "token embeddings") as file, writing(self.folder):
+            file.write(raw_bytes(table))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), 0)
         return torch.frombuffer(self._memory, dtype=table.dtype).view(table.shape)
 
 

@@ -77,7 +77,6 @@ class Encoder(nn.Module):
         self.freeze_batch_norm = settings.freeze_batch_norm
         self.initial_log_scale = settings.initial_log_scale
         self.token_rows: TokenRows | None = None
-        self.deferred: dict[str, LazyTensor] = {}
         self.mapped_table: MappedTable | None = None
 
     def forward(self, chunk: Chunk) -> Encoded:
@@ -153,11 +152,16 @@ class Encoder(nn.Module):
         if stored and self.device.type == "cpu":
             tensors = {name: self.weights[name] for name in stored}
             tower.deferred = DeferredWeights(tensors, stored, is_unchanged)
-            self.deferred |= stored
+
+    @property
+    def deferred(self) -> dict[str, LazyTensor]:
+        stores = (tower.deferred.stored for tower in self.towers.values() if tower.deferred)
+        return {name: lazy for stored in stores for name, lazy in stored.items()}
 
     def load(self, source: Tensors, place: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Fill the model from `source` one tensor at a time, and move its other tensors to the device."""
-        source = {name: lazy for name, lazy in self.with_rows(source).items() if name not in self.deferred}
+        deferred = self.deferred
+        source = {name: lazy for name, lazy in self.with_rows(source).items() if name not in deferred}
         if (table := self.mapped_table) and table.name in source:  # first, while there is room for it
             overwrite(self.weights[table.name], table.mapped(source.pop(table.name).read().float()))
         # Backwards, so that token rows are taken from their table before that is in memory too.

@@ -5,18 +5,16 @@ The state is a few blocks of bytes. An update loads one block at a time, each in
 
 import contextlib
 import itertools
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from clipft.errors import ClipftError, ConfigError
+from clipft.errors import ClipftError
 from clipft.util.devices import is_gpu, runtime
+from clipft.util.files import offload_file
 from clipft.util.tensorfile import raw_bytes
-from clipft.util.units import format_bytes
 
 
 class DeviceStore:
@@ -58,22 +56,10 @@ class HostStore(DeviceStore):
 
 
 class DiskStore:
-    """A file with no name, which the system removes however the run ends."""
-
     def __init__(self, sizes: Sequence[int], device: torch.device, folder: Path) -> None:
         self.sizes, self.device, self.folder = sizes, device, folder
         *self.offsets, total = itertools.accumulate(sizes, initial=0)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            self.file.truncate(total)
-            if total and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.file.fileno(), 0, total)  # a full disk shows now, not hours in
-        except OSError as error:
-            raise ConfigError(
-                f"{format_bytes(total)} of optimizer state cannot be kept in {folder}: {error.strerror}.\n"
-                "Set memory.offload_dir to a folder on a disk with room."
-            ) from None
+        self.file = offload_file(folder, total, "optimizer state")
 
     @contextlib.contextmanager
     def on_device(self, block: int) -> Iterator[Tensor]:

@@ -1,15 +1,18 @@
 """Atomic writes: a file is either replaced whole or left as it was."""
 
 import contextlib
+import io
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from clipft.errors import ClipftError
+from clipft.errors import ClipftError, ConfigError
+from clipft.util.units import format_bytes
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -55,6 +58,22 @@ def replacing(path: Path) -> Iterator[Path]:
     """`atomically`, with an I/O error explained."""
     with writing(path), atomically(path) as temporary:
         yield temporary
+
+
+def offload_file(folder: Path, size: int, content: str) -> io.BufferedRandom:
+    """A file of zeros with no name, which the system removes however the run ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        file.truncate(size)
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)  # a full disk shows now, not hours in
+    except OSError as error:
+        raise ConfigError(
+            f"{format_bytes(size)} of {content} cannot be kept in {folder}: {error.strerror}.\n"
+            "Set memory.offload_dir to a folder on a disk with room."
+        ) from None
+    return file
 
 
 def write_json(path: Path, value: Any) -> None:

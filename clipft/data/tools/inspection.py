@@ -14,11 +14,12 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
+from clipft.data.datasets import Datasets
 from clipft.data.holdout import TRAINED, Validation
 from clipft.data.loading.decode import ImageInfo, decode_pictures, describe
 from clipft.data.loading.patches import as_picture
 from clipft.data.loading.scan import scan_pictures
-from clipft.data.order.dataset import Dataset
+from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.reading import kept_of
 from clipft.data.sample import Sample
 from clipft.data.skips import SkipTally
@@ -124,6 +125,15 @@ class Inspection:
         with contextlib.closing(self.dataset.in_order()) as slots:
             early = enumerate(itertools.islice(slots, max(wanted, default=-1) + 1))
             return {wanted[at]: self.dataset.sample(slot) for at, slot in early if at in wanted}
+
+
+def whole_sets(datasets: Datasets) -> dict[str, Dataset]:
+    """The validation pictures that are not scored are still part of the data."""
+    val = datasets.val
+    if shared := datasets.validation.shared:
+        val = Collection([*(val.parts if val else ()), *shared.parts], shared.labeller)
+        val.notes, val.skipped = (datasets.val or shared).notes, (datasets.val or shared).skipped
+    return {"train": datasets.train} | ({"val": val} if val else {})
 
 
 def leaks(validation: Validation, train: Dataset) -> list[tuple[Sample, str]]:
