@@ -84,8 +84,11 @@ class Costs:
             recipe.get("train.batch_size", self.config.train.batch_size), self.record.pictures or 10**9
         )
 
+    def step(self, recipe: Recipe) -> float:
+        return self.batch_size(recipe) * self.sample(recipe)
+
     def steps(self, recipe: Recipe) -> float:
-        return recipe["train.steps"] * self.batch_size(recipe) * self.sample(recipe)
+        return recipe["train.steps"] * self.step(recipe)
 
     def starting(self, recipe: Recipe) -> float:
         """Until the first step."""
@@ -108,7 +111,9 @@ class Costs:
         """After the final run's last step."""
         timing, judged = self.timing(recipe), recipe.get("data.reserve", 0) * self.record.pictures
         judging = self.judging(recipe, judged) if judged else 0
-        return MARGIN * (judging + self.scoring(recipe, again=True) + timing.loading + timing.saving)
+        # After fitted heads, the base model was scored through their cache, which is not this run's.
+        scoring = self.scoring(recipe, again=not recipe.get("tune.head_steps"))
+        return MARGIN * (judging + scoring + timing.loading + timing.saving)
 
     def final(self, recipe: Recipe) -> float:
         repeats = recipe["train.steps"] // (self.config.eval.every_steps or math.inf)

@@ -34,6 +34,11 @@ class DeepPlanner:
         is_timed = self.costs.first_mode != "head" or len(self.recipes.modes) == 1
         return is_timed or self._roughly_affordable >= self._fewest
 
+    @property
+    def is_short_of_time(self) -> bool:
+        """To train all the blocks for as long as the data wants."""
+        return self._roughly_affordable < self.wanted * self.growth
+
     def missing_seconds(self) -> float:
         """For a run that is worth making."""
         samples = WANTED_SAMPLES / 2 if self.heads else 2 * FEWEST_SAMPLES
@@ -47,7 +52,7 @@ class DeepPlanner:
             modes.insert(0, "full")
         if not (mode := next((mode for mode in modes if mode not in too_big and self.is_usable(mode)), None)):
             return None
-        recipe = recipes.deep(mode, self.heads, costs.record.augment or "zoom")
+        recipe = recipes.deep(mode, self.heads)
         if (
             not costs.timing(recipe).has_free_texts
             and costs.captions_per_picture * self.samples > _FEW_CAPTIONS

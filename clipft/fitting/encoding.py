@@ -8,7 +8,7 @@ from functools import partial
 from clipft.data.datasets import combine
 from clipft.data.order.split import Sources, sample_pictures
 from clipft.errors import ConfigError
-from clipft.fitting.costs import MARGIN, Costs
+from clipft.fitting.costs import Costs
 from clipft.fitting.record import Recipe
 from clipft.fitting.splits import FEWEST_JUDGED, FOLDS, MOST_JUDGED
 from clipft.reporting import console
@@ -19,6 +19,7 @@ _SMALLEST_SAMPLE, _MOST_UNCACHED = 48, 20_000
 _SMALLEST_SLICE, _SLICE_SECONDS = 8, 20.0
 _SHARE_IF_NOT_ALL = 0.7  # of the time; a sample that is a little larger is worth less than the trials
 _JUDGING_SHARE = 0.01  # of the time, for one pass over a fold's held-out pictures
+_FOLDS_ASSURED = 2  # of the first trial; more pictures are worth more than its other folds
 _SCORING_ALWAYS_ALLOWED = 60.0
 
 
@@ -90,4 +91,4 @@ def _cache_room(costs: Costs, first: Recipe) -> int:
 
 def _spare(costs: Costs, first: Recipe, seconds_left: float) -> float:
     """Once the first trial and the final run have their time."""
-    return seconds_left - MARGIN * FOLDS * costs.fold(first) - costs.final(first)
+    return seconds_left - _FOLDS_ASSURED * costs.fold(first) - costs.final(first)

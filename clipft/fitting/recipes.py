@@ -8,7 +8,7 @@ from typing import NamedTuple
 from clipft.config.checks import LEARNING_RATES
 from clipft.config.recipes import HEAD_BATCH_SIZE
 from clipft.config.schema import Config
-from clipft.fitting.record import Recipe
+from clipft.fitting.record import FitRecord, Recipe
 
 RATES = {"head": 3e-4, "last": 1.5e-5, "full": 1.5e-5, "lora": 2e-4}
 HEAD_EPOCHS, FEWEST_HEAD_STEPS = 6, 60
@@ -35,9 +35,13 @@ class Recipes:
     """No recipe has a key that the user set, but for the length, which a trial may have to shorten."""
 
     config: Config
-    fixed: Collection[str]
+    record: FitRecord
     traits: Traits
     has_classes: bool
+
+    @property
+    def fixed(self) -> Collection[str]:
+        return self.record.fixed
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -55,7 +59,8 @@ class Recipes:
         if mode == "last" and "tune.mode" in self.fixed:
             recipe["optim.lr"] = LEARNING_RATES[mode]
         elif mode == "last" and self.traits.image_blocks:
-            recipe["tune.image_blocks"] = self.traits.image_blocks
+            recipe["tune.image_blocks"] = self.record.image_blocks or self.traits.image_blocks
+            recipe["data.augment"] = "zoom"  # so that the frozen blocks are timed too
         # Training the text tower on a few class prompts makes it forget.
         if mode != "full" and config.tune.image_blocks != 0 and self.has_classes:
             recipe["tune.text_blocks"] = 0
@@ -75,12 +80,12 @@ class Recipes:
         recipe = self.unless_fixed(self.plain("head") | {"train.batch_size": batch_size})
         return recipe | {"train.steps": self.stated_steps(samples, batch_size) or steps}
 
-    def deep(self, mode: str, head: Recipe | None, augment: str) -> Recipe:
+    def deep(self, mode: str, head: Recipe | None) -> Recipe:
         """Without its length."""
         recipe = self.plain(mode) | {"optim.schedule": "wsd"}
         uses_cache = mode in ("head", "last") and "tune.mode" in self.fixed
         if not uses_cache:
-            recipe["data.augment"] = augment
+            recipe["data.augment"] = self.record.augment or "zoom"
         if head:
             recipe |= {"tune.head_steps": head["train.steps"]}
             recipe |= {"optim.head_lr": head.get("optim.lr", self.config.optim.lr)}

@@ -10,7 +10,7 @@ from clipft.checkpoint.format import refuse_newer
 from clipft.errors import ConfigError
 from clipft.util.files import read_json, write_json
 
-FORMAT = 3
+FORMAT = 4
 FIT = "fit.json"
 TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
 TOO_BIG, KILLED = "does not fit in memory", "killed twice"
@@ -90,6 +90,7 @@ class FitRecord:
     base: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
     augment: str | None = None  # as `data.augment`: the most that leaves the labels true
+    image_blocks: int | None = None  # that a deep run trains; None is all
     winner: int | None = None  # among the trials; None is the base model
     blend: float = 0.0  # the winner's
     chosen: Recipe | None = None
@@ -112,7 +113,7 @@ class FitRecord:
         values = read_json(folder / FIT)
         refuse_newer(folder / FIT, values, FORMAT)
         try:
-            if values.pop("format") < FORMAT and "tune.mode" not in values["fixed"]:
+            if values.pop("format") < 3 and "tune.mode" not in values["fixed"]:
                 values.get("timings", {}).pop("last", None)  # it was of two blocks
             return TypeAdapter(cls).validate_python(values)
         except (KeyError, ValidationError):

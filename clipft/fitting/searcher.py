@@ -17,6 +17,7 @@ from clipft.errors import ConfigError, DataError, DoesNotFitError, Interrupted, 
 from clipft.fitting import text
 from clipft.fitting.costs import Costs, Size
 from clipft.fitting.deep import FEWEST_SAMPLES
+from clipft.fitting.depth import measure_depth
 from clipft.fitting.encoding import encode_in_time, fold_count, most_pictures, refuse_long_scoring
 from clipft.fitting.flips import harmless_flips
 from clipft.fitting.recipes import Recipes, Traits
@@ -42,7 +43,7 @@ MOST_ATTEMPTS = 2  # a trial that is killed twice may be what the system kills f
 _FEWEST_PICTURES, _SAMPLES_READ = 10, 2000
 _FEWEST_TIMED, _MOST_TIMED, _TIMED_SECONDS = 4, 32, 1.0
 _LEAST_ENCODING_SECONDS = 30.0
-_FLIPS_SHARE = 0.015  # of the time
+_FLIPS_SHARE, _DEPTH_SHARE = 0.015, 0.025  # of the time
 _EARLIER_PICTURES = f"{OWN_DATA}/earlier-pictures.npz"
 # A small sample can have more than its share of skips.
 _IN_A_TRIAL = {"eval.general": (), "data.max_skipped": 1.0}
@@ -104,7 +105,7 @@ class Searcher:
             while trial := search.next_trial():
                 self._run_trial(search, trial, folds, sources if search.is_limited else data.sources)
                 if not record.augment and trial.stage == "head" and search.winner and search.may_go_deep:
-                    self._give_first_answer(search.winner, folds.fold(0))
+                    self._give_first_answer(search.winner, folds.fold(0), search.deep.is_short_of_time)
             if not search.choose():
                 raise ConfigError(text.too_little_time(search.deep.missing_seconds(), config))
             fit.save()
@@ -136,7 +137,7 @@ class Searcher:
             )
 
     def _recipes(self, size: Size) -> Recipes:
-        return Recipes(self.fit.config, self.record.fixed, self.traits, size.captions < size.pictures / 2)
+        return Recipes(self.fit.config, self.record, self.traits, size.captions < size.pictures / 2)
 
     def _first_recipe(self, data: Datasets, size: Size) -> Recipe:
         """About what the first trial will be."""
@@ -257,28 +258,29 @@ class Searcher:
         fit.save()
         self.group.first(partial(fit.launch.folder.note, has_trained=True))
 
-    def _give_first_answer(self, heads: Trial, fold: Datasets) -> None:
-        """Write these heads to `model/`, and ask them which flips the deep run may use."""
-        fit, folder = self.fit, self.fit.launch.folder.path
+    def _give_first_answer(self, heads: Trial, fold: Datasets, is_short_of_time: bool) -> None:
+        """Write these heads to `model/`, and learn from them the deep run's flips and its depth."""
+        fit, record, folder = self.fit, self.record, self.fit.launch.folder.path
+        in_all_the_time = fit.config.fit.max_time / self.costs.timing(self.first).picture[0]
+        chooses_depth = is_short_of_time and not {"tune.mode", "tune.image_blocks"} & {*record.fixed}
 
         def write(model: StoredModel) -> None:
             with files.replacing(folder / "model") as target:
                 model.write(target)
 
-        def work(trainer: Trainer) -> str:
+        def work(trainer: Trainer) -> tuple[str, int | None]:
             stops, stored = trainer.stop_conditions(self.signals), trainer.stored
             trainer.rehearse(stops)
             tuned = {**stored.base(), **trainer.trained_weights()}
             self.group.first(partial(write, replace(stored, tuned=tuned, blend=heads.best.blend)))
-            affordable = _FLIPS_SHARE * fit.config.fit.max_time / 2 / self.costs.pair(self.first)
-            return harmless_flips(
-                trainer, 0 if "data.augment" in self.record.fixed else affordable, stops.check
-            )
+            for_flips = 0 if "data.augment" in record.fixed else _FLIPS_SHARE * in_all_the_time / 2
+            for_depth = _DEPTH_SHARE * in_all_the_time if chooses_depth else 0
+            augment = harmless_flips(trainer, for_flips, stops.check)
+            return augment, measure_depth(trainer, for_depth, stops.check)
 
         with console.quiet():
-            self.record.augment = self.group.gather(with_trainer(self._rehearsal(heads.recipe), fold, work))[
-                0
-            ]
+            found = with_trainer(self._rehearsal(heads.recipe), fold, work)
+        record.augment, record.image_blocks = self.group.gather(found)[0]
         console.say(text.first_answer_line(folder))
 
     def _rehearsal(self, recipe: Recipe) -> Launch:

@@ -34,9 +34,8 @@ class Steering:
         if record.most_steps and record.chosen:
             # A run that will not be judged must be at least as long as the trial that vouches for it.
             least = 1 if record.fallback else record.trials[record.winner or 0].recipe["train.steps"]
-            self.pace = Pace(
-                least, record.most_steps, fit.config.fit.max_time, self.costs.closing(record.chosen)
-            )
+            closing, step = self.costs.closing(record.chosen), self.costs.step(record.chosen)
+            self.pace = Pace(least, record.most_steps, fit.config.fit.max_time, closing, step)
 
     def __call__(self, trainer: Trainer, check: Callable[[], None]) -> None:
         state, record = trainer.state, self.record
@@ -87,9 +86,9 @@ class Pace:
     least_steps: int
     most_steps: int
     max_time: float
-    closing: float  # the seconds that are needed after the last step, at the speed of the first steps
+    closing: float  # the seconds that are needed after the last step
+    timed_step: float  # if steps take longer than this, so will the closing
     _marks: deque[tuple[int, float]] = field(default_factory=deque)  # a step, and the seconds left after it
-    _first_speed: float | None = None
 
     def total_steps(self, step: int, total: int, seconds_left: float) -> int:
         marks = self._marks
@@ -99,8 +98,7 @@ class Pace:
         if len(marks) <= _FEWEST_TIMED or step >= total:
             return total
         each = max(1e-6, (marks[0][1] - seconds_left) / (step - marks[0][0]))
-        self._first_speed = min(each, self._first_speed or each)
-        seconds = seconds_left - self.closing * each / self._first_speed
+        seconds = seconds_left - self.closing * max(1.0, each / self.timed_step)
         in_time, in_grace = (
             step + int(spare / each) for spare in (seconds, seconds + _GRACE * self.max_time)
         )

@@ -76,8 +76,11 @@ class TransformerTower(Tower):
 
     def _frozen_part(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         """The stem, even if it trains, and the frozen blocks."""
-        with self.deferred.loaded() if self.deferred else contextlib.nullcontext():
+        with self._frozen_weights():
             return self._run_blocks(self.embed(inputs, lengths, seeds), lengths, 0, self._frozen_blocks)
+
+    def _frozen_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.deferred.loaded() if self.deferred else contextlib.nullcontext()
 
     def _frozen_rows(self, inputs: Any) -> Sequence[Tensor]:
         lengths = self.lengths(inputs)
@@ -126,6 +129,16 @@ class VisionTower(TransformerTower):
         assert seeds is not None
         kept = [sample * x.shape[1] + self.kept_tokens(seed, lengths[0]) for sample, seed in enumerate(seeds)]
         return rows.index_select(0, to_device(np.concatenate(kept), self.device))
+
+    def block_means(self, inputs: Any) -> Tensor:
+        """The mean of each block's tokens, [n, blocks, width]. A last block may have only its pooled one."""
+        lengths, means = self.lengths(inputs), []
+        with self._frozen_weights():
+            x = self.embed(inputs, lengths, None)
+            for index in range(len(self.layers.blocks)):
+                x = self._run_blocks(x, lengths, index, index + 1)
+                means.append(x.unflatten(0, (len(inputs), -1)).mean(1))
+        return torch.stack(means, 1)
 
     def kept_tokens(self, seed: int, count: int) -> np.ndarray:
         """Each sample draws from its own seed, so chunks and ranks do not change what is dropped."""

@@ -22,7 +22,8 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.fitting import recipes, steering
+from clipft.fitting import depth, recipes, steering
+from clipft.fitting.deep import DeepPlanner
 from clipft.fitting.steering import Pace
 from clipft.fitting.trials import TrialRunner
 from clipft.models.transformer_towers import VisionTower
@@ -153,9 +154,18 @@ def test_a_deep_run_that_is_killed_has_a_model_in_hand_and_goes_on_to_the_same_o
     assert_same_run("run", deep)
 
 
-def test_a_run_whose_length_the_clock_changed_is_the_one_that_its_chosen_line_names(noisy, deep, monkeypatch):
+def test_a_short_run_is_the_one_that_its_chosen_line_names_with_its_depth_and_length(
+    noisy, deep, monkeypatch
+):
+    def upper_block(explained):
+        assert len(explained) == 2 and min(explained) > 0.4  # any block tells the colours apart
+        return 1
+
+    monkeypatch.setattr(DeepPlanner, "is_short_of_time", True)
+    monkeypatch.setattr(depth, "blocks_to_train", upper_block)
     monkeypatch.setattr(Pace, "total_steps", lambda self, step, total, seconds: 20 if step > 3 else total)
     assert clipft.fit(*noisy, "run.dir=run")["steps"] == 20 != summary(deep)["steps"]
+    assert "tune.image_blocks=1" in set(summary("run")["chosen"]) - set(summary(deep)["chosen"])
     assert_chosen_line_trains_it_again("run")
 
 

@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import zscore
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import clipft
 from clipft.fitting.costs import Costs, Size
 from clipft.fitting.criterion import judge, merit
+from clipft.fitting.depth import blocks_to_train, explained_variance
 from clipft.fitting.recipes import Recipes, Traits
 from clipft.fitting.record import DIVERGED, TOO_SLOW, Candidate, FitRecord, Timing
 from clipft.fitting.search import Search
@@ -47,7 +52,7 @@ class World:
         def is_usable(mode):
             return mode not in too_big and self.record.timings.setdefault(mode, self.deep)
 
-        recipes = Recipes(config, [], Traits(12, True), has_classes=True)
+        recipes = Recipes(config, self.record, Traits(12, True), has_classes=True)
         search = Search(
             self.costs,
             recipes,
@@ -189,7 +194,8 @@ def test_without_a_cache_the_final_run_takes_more_of_the_data_than_the_trials():
 
 def paced(seconds_of, planned, most=10_000):
     """The rate of each step, the final length, and the time that is left of 1,000 s."""
-    pace, schedule, rates, total, left = Pace(1, most, 1000, 100), Schedule(1.0, 5, "wsd"), [], planned, 1000
+    pace, schedule = Pace(1, most, 1000, 100, seconds_of(1)), Schedule(1.0, 5, "wsd")
+    rates, total, left = [], planned, 1000
     while len(rates) < total:
         rates.append(schedule(len(rates) + 1, total))
         left -= seconds_of(len(rates))
@@ -205,18 +211,40 @@ def test_a_run_uses_its_time_whatever_was_planned_and_is_the_run_that_its_length
     assert rates == [Schedule(1.0, 5, "wsd")(step, total) for step in range(1, total + 1)]
 
 
+def test_a_few_quick_steps_do_not_make_the_rest_look_slow():
+    assert paced(lambda step: 5 if 10 < step < 20 else 9, 100)[2] < 40
+
+
 def test_a_run_is_cut_short_if_the_machine_slows_during_the_decay():
     _, total, left = paced(lambda step: 9 if step < 65 else 27, 100)
     assert total < 75 and left > -100
 
 
 def test_a_run_that_will_not_be_judged_is_never_shorter_than_its_trial():
-    pace = Pace(100, 120, 1000, 100)
+    pace = Pace(100, 120, 1000, 100, 1)
     assert [pace.total_steps(step, 120, 50 - step) for step in range(5)][-1] == 100
 
 
 def test_a_run_is_no_longer_than_its_data_wants():
     assert paced(lambda step: 1, 50, most=120)[1] == 120
+
+
+def test_the_explained_variance_is_that_of_ridge_regressions_that_each_leave_one_picture_out():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(30, 40))
+    targets, scaled = features[:, :2] + 0.1 * rng.normal(size=(30, 2)), zscore(features, ddof=1) / 40**0.5
+    guesses = (cross_val_predict(Ridge(each), scaled, targets, cv=LeaveOneOut()) for each in (0.01, 0.1, 1))
+    best = max(r2_score(targets, each, multioutput="variance_weighted") for each in guesses)
+    assert explained_variance(torch.tensor(features), torch.tensor(targets)) == pytest.approx(best, abs=1e-3)
+    assert explained_variance(torch.tensor(features), torch.tensor(rng.permutation(targets))) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("explained", "blocks"),
+    [([0.5] * 8, 8), ([0.1, 0.2, 0.3, 0.49, 0.5, 0.5, 0.4, 0.4], 7), (range(8), 3), ([0.01] * 8, None)],
+)
+def test_training_begins_a_little_below_the_first_block_that_knows_the_captions(explained, blocks):
+    assert blocks_to_train(explained) == blocks
 
 
 def judged(images, prompts, labels):
