@@ -15,9 +15,8 @@ import troubles
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preloaded"])
-_ROOT = Path(__file__).parents[1]
 # The server ignores sys.path.
-os.environ["PYTHONPATH"] = os.pathsep.join(str(_ROOT / name) for name in ("", "tests", "scripts"))
+os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
 PATIENCE_SECONDS = 120
 
 
