@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -21,10 +23,11 @@ from support import ON_CPU, TINY, assert_same_run, built_step, class_folders, cl
 
 
 @contextlib.contextmanager
-def fed(step, inputs, *, ahead, **loader):
+def fed(step, inputs, *, ahead, prepare=lambda loader: None, **loader):
     config = clipft.load_config(*TINY)
     train = open_datasets(config.data, config.cache, config.seed).train
     with Loader(inputs, **{"workers": 0, "prefetch": 0} | loader) as loading:
+        prepare(loading)
         batches = loading.batches(train, batch_size=6, seed=0, start=Position(), augment=True)
         with contextlib.closing(feed(batches, step.encoder, Group(), print, ahead=ahead)) as ready:
             yield ready
@@ -35,15 +38,29 @@ def contents(batch):
     return batch.keys, chunk.images.tobytes(), chunk.tokens.tolist(), batch.own.following
 
 
-def test_a_thread_and_a_tokenizer_process_change_no_batch():
-    threads = threading.active_count()
+class SlowToImport:
+    __call__ = staticmethod(plain_tokenizer.tokenize)
+
+    def __reduce__(self):
+        return time.sleep, (60,)
+
+
+def wait_for_tokenizer(loader):
+    loader._tokenizer._started.result()
+    loader.preprocessing = replace(loader.preprocessing, tokenize=None)  # only its process can answer now
+
+
+def test_a_thread_and_a_tokenizer_process_change_no_batch_and_none_waits_for_its_start():
+    threads, loader = threading.active_count(), {"workers": 1, "prefetch": 2, "tokenizer_worker": True}
     with built_step(*TINY) as (step, source):
         real = source.preprocessing
         assert real.tokenize_pickles
         inputs = Preprocessing(real.image, plain_tokenizer.tokenize, len, 16, tokenize_pickles=True)
         with fed(step, inputs, ahead=False) as batches:
             expected = list(map(contents, islice(batches, 4)))
-        with fed(step, inputs, ahead=True, workers=1, prefetch=2, tokenizer_worker=True) as batches:
+        with fed(step, inputs, ahead=True, prepare=wait_for_tokenizer, **loader) as batches:
+            assert list(map(contents, islice(batches, 4))) == expected
+        with fed(step, replace(inputs, tokenize=SlowToImport()), ahead=True, **loader) as batches:
             assert list(map(contents, islice(batches, 4))) == expected
     assert threading.active_count() == threads
 

@@ -94,10 +94,11 @@ class TokenizerWorker:
 
     def __init__(self, tokenize: Tokenize) -> None:
         self._pool = WorkerPool(1)
-        self._pool.submit(_set_tokenizer, tokenize)
+        self._started = self._pool.submit(_set_tokenizer, tokenize)
 
-    def submit(self, captions: Sequence[str]) -> Future[np.ndarray]:
-        return self._pool.submit(_tokenize, captions)
+    def submit(self, captions: Sequence[str]) -> Future[np.ndarray] | None:
+        """None while it imports that library, which takes longer than a short run."""
+        return self._pool.submit(_tokenize, captions) if self._started.done() else None
 
     def close(self) -> None:
         self._pool.close()
