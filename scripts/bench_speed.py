@@ -91,8 +91,7 @@ def run_ours(
     rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
     plan = harness.plan_of(run)
     shutil.rmtree(run)
-    timed = rates[1:-1] if on_gpu else rates[1:]  # a GPU's last two steps are read back together
-    return Launch(statistics.harmonic_mean(timed), measured.device_peak or measured.host_peak, plan)
+    return Launch(statistics.harmonic_mean(rates[1:]), measured.device_peak or measured.host_peak, plan)
 
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 import clipft
 import processes
 import simulate_gpu
+import troubles
 from clipft.memory import dry_step
 from clipft.optim.optimizer import Optimizer
 from clipft.run import parts
@@ -118,6 +120,14 @@ def test_a_run_trains_saves_resumes_and_scores(precision, words, most_syncs):
     inputs = [copy for copy in step.copies if copy.to_device and copy.on_side_stream]
     state = [copy for copy in step.copies if copy.to_device and not copy.on_side_stream]
     assert inputs and len(state) == any("offload" in word for word in words), state
+
+
+@in_a_child
+def test_steps_that_are_read_together_each_get_their_own_speed():
+    troubles.at_step(1, time.sleep, 0.1)
+    with simulated_gpu():
+        assert cli("train", *TINY, "device=cuda", "train.steps=2", "run.dir=run") == 0
+    assert [line["samples_per_second"] < 8 / 0.1 for line in lines("run") if "loss" in line] == [True, True]
 
 
 @in_a_child

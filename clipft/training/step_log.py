@@ -66,6 +66,7 @@ class StepLog:
         self._pending: deque[tuple[dict[str, Any], PendingMetrics, Callable[[list[float]], None]]] = deque()
         self._times: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._speed, self._chunk_size = 0.0, state.plan["chunk_size"]
+        self._stepped = time.monotonic()
         self._restart_clock()
 
     @contextlib.contextmanager
@@ -79,6 +80,7 @@ class StepLog:
         self._read_pending()
         yield
         self._times.clear()
+        self._stepped = time.monotonic()
         self._restart_clock()
 
     def add(self, batch: GlobalBatch, lr: float, metrics: dict[str, Tensor]) -> None:
@@ -94,6 +96,9 @@ class StepLog:
         self.health.remember(batch.own)
         note_agreement = partial(self.suspects.add, batch.pairs, batch.image_ids)
         self._pending.append((line, PendingMetrics(metrics), note_agreement))
+        self._read_pending(leave=1)
+        # Not when it is read: before a save, two steps are read at once.
+        self._stepped = time.monotonic()
         self._read_pending(leave=is_gpu(device))
 
     def flush(self) -> None:
@@ -108,10 +113,10 @@ class StepLog:
             self._record(line, metrics)
 
     def _restart_clock(self) -> None:
-        self._since, self._samples, self._host_bytes = time.monotonic(), 0, 0
+        self._since, self._samples, self._host_bytes = self._stepped, 0, 0
 
     def _record(self, line: dict[str, Any], metrics: dict[str, float]) -> None:
-        now, step = time.monotonic(), line["step"]
+        now, step = self._stepped, line["step"]
         self._samples += line["samples"]
         self._host_bytes = max(self._host_bytes, line["host_bytes"])
         self._speed = self._samples / max(now - self._since, 1e-9)
