@@ -250,7 +250,8 @@ class Searcher:
         else:
             is_needed = not (search.winner or record.tried(trial.stage))
             seconds = math.inf if trial.stage == "reserve" else search.seconds_for(trial)
-            self.runner.run(launch, trial, data, blends, self.signals, seconds, is_needed)
+            has_rival = any(each.candidates for each in record.tried(trial.stage))
+            self.runner.run(launch, trial, data, blends, self.signals, seconds, is_needed, has_rival)
         if self.runner.base and not record.base:
             record.base = self.group.gather(self.runner.base)[0]
             console.say(text.base_line(record.base))

@@ -58,10 +58,12 @@ class TrialRunner:
         signals: StopSignals,
         seconds: float,
         is_needed: bool,
+        has_rival: bool,
     ) -> None:
         """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial.
 
         One that `is_needed` goes on past its time, until the folds so far show that it beats the base model.
+        One that `has_rival` is compared fold for fold. Any other keeps the folds that it had time for.
         """
         started, done = time.monotonic(), list[Assessments]()
         deadline = started + seconds
@@ -75,14 +77,15 @@ class TrialRunner:
                 trial.pictures, each = data.train.size or 0, (time.monotonic() - started) / len(done)
                 trial.overhead = max(0.0, each - (trial.step_seconds or 0) * trial.recipe["train.steps"])
                 is_late = time.monotonic() + each > deadline
-                if is_needed and launch.group.gather(is_late and trial.beats_base)[0]:
+                if not has_rival and launch.group.gather(is_late and (trial.beats_base or not is_needed))[0]:
                     break
-            trial.folds = len(done)
         except (_TooSlow, DivergedError, DoesNotFitError) as error:
             if launch.group.world > 1 and not error.on_every_rank:
                 raise
-            trial.failure = {_TooSlow: TOO_SLOW, DivergedError: DIVERGED}.get(type(error), TOO_BIG)
-            trial.candidates = []
+            if has_rival or not (done and isinstance(error, _TooSlow)):
+                trial.failure = {_TooSlow: TOO_SLOW, DivergedError: DIVERGED}.get(type(error), TOO_BIG)
+                trial.candidates = []
+        trial.folds = trial.folds if trial.failure else len(done)
         trial.seconds = time.monotonic() - started
 
     def assess(

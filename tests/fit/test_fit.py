@@ -203,6 +203,19 @@ def test_with_time_for_it_deep_recipes_are_cross_validated(noisy):
     assert (last["stage"], len(last["probability"]), last["recipe"]["tune.head_steps"]) == ("deep", 108, 12)
 
 
+def test_a_deep_trial_that_runs_out_of_time_keeps_the_folds_that_it_finished(noisy, monkeypatch):
+    rehearse = TrialRunner._rehearse
+
+    def late_after_one_fold(runner, trial, blends, signals, deadline, trainer):
+        is_late = trial.stage == "deep" and trial.candidates
+        return rehearse(runner, trial, blends, signals, time.monotonic() if is_late else deadline, trainer)
+
+    monkeypatch.setattr(TrialRunner, "_rehearse", late_after_one_fold)
+    clipft.fit(*noisy, "run.dir=run")
+    (deep,) = [trial for trial in record("run")["trials"] if trial["stage"] == "deep"]
+    assert (deep["failure"], deep["folds"]) == (None, 1) and deep["candidates"]
+
+
 def test_a_machine_that_slows_down_while_it_encodes_still_gives_a_model_in_time(words, monkeypatch):
     class_folders("many", 150)
     clock, encode = [time.time()], VisionTower.embed
