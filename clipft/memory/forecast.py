@@ -24,7 +24,7 @@ PARTS = (
 )
 FIRST_STEP_BYTES = 64 * MIB  # library code and BLAS buffers that a first step brings in
 CUDA_HOST_BYTES = 1200 * MIB  # the driver, cuBLAS and cuDNN, in RAM
-CUDA_CONTEXT_BYTES = 600 * MIB
+CUDA_CONTEXT_BYTES = 900 * MIB  # with the kernels of a step loaded, an H200 has 844 MiB outside the allocator
 RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
