@@ -82,7 +82,7 @@ def shorten_fit(patch=setattr):
     patch(recipes, "RATES", {"head": 1e-2, "last": 2e-4, "full": 2e-4, "lora": 2e-3})
     patch(recipes, "FEWEST_HEAD_STEPS", 12)
     patch(recipes, "HEAD_EPOCHS", 2)
-    patch(recipes.Recipes, "neighbours", lambda self, recipe: iter(()))
+    patch(recipes.Recipes, "neighbours", lambda *_: iter(()))
     patch(search, "_ENOUGH_FOR_A_CURVE", 1)
     patch(deep, "DEEP_EPOCHS", 0.25)
     patch(deep, "_FEWEST_AFTER_HEADS", 16)

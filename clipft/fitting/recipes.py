@@ -102,12 +102,13 @@ class Recipes:
         own = {"train.batch_size": batch_size, "optim.warmup": min(200, max(3, math.ceil(steps / 10)))}
         return recipe | self.unless_fixed(own) | {"train.steps": steps}
 
-    def neighbours(self, recipe: Recipe) -> Iterator[Recipe]:
+    def neighbours(self, recipe: Recipe, went_too_far: bool) -> Iterator[Recipe]:
         """Those most likely to pay come first."""
         is_head = self.mode_of(recipe) == "head"
         if not self.has_stated_length:
             yield recipe | {"train.steps": _LONGER * recipe["train.steps"]}
-        for factor in (1 / 3, 3) if "optim.lr" in recipe else ():
+        factors = (1 / 3, 3) if went_too_far else (3, 1 / 3)
+        for factor in factors if "optim.lr" in recipe else ():
             yield recipe | {"optim.lr": _next_rate(recipe["optim.lr"], factor, is_head)}
         if is_head and recipe.get("tune.text_blocks") == 0:
             yield recipe | {"tune.text_blocks": None}

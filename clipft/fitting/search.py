@@ -169,7 +169,8 @@ class Search:
             return None
         known = [trial.recipe for trial in tried]
         start = self._best(stage) or min(tried, key=lambda trial: trial.recipe.get("optim.lr", 0))
-        recipes = [recipe for recipe in self.recipes.neighbours(start.recipe) if recipe not in known]
+        went_too_far = not start.beats_base or start.best.blend < 1
+        recipes = [each for each in self.recipes.neighbours(start.recipe, went_too_far) if each not in known]
         if start.failure:
             recipes = [each for each in recipes if each.get("optim.lr", 0) < start.recipe.get("optim.lr", 0)]
         trials = (self._if_affordable(Trial(recipe, stage, start.folds), allowance) for recipe in recipes)

@@ -136,6 +136,14 @@ def test_a_fast_device_tries_deep_recipes_and_trains_the_best_on_everything(rate
     assert "data.reserve" not in world.chosen and not world.record.fallback
 
 
+@pytest.mark.parametrize(("drift", "rate"), [(0, 5e-5), (0.4, 5e-6)])
+def test_a_higher_rate_is_tried_first_unless_a_blend_had_to_hold_the_model_back(drift, rate):
+    rates = (
+        trial.recipe["optim.lr"] for trial in World(peaked(), 1800, GPU, drift=drift).record.tried("deep")
+    )
+    assert list(dict.fromkeys(rates))[:2] == [1.5e-5, rate]
+
+
 def test_a_deep_recipe_that_loses_to_the_heads_is_not_chosen():
     assert World(peaked(depth_gain=-0.05), 1800, GPU).chosen["tune.mode"] == "head"
 
