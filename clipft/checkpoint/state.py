@@ -32,6 +32,7 @@ class RunState:
     skipped: int = 0
     seconds: float = 0.0
     initial_log_scale: float = 0.0
+    base_digest: str = ""  # of all the starting weights, unless they were random
     frozen_digest: str = ""
     leaves_out_frozen: bool = False  # they are then read from the base model, and checked against the digest
     plan: dict[str, Any] = field(default_factory=dict)

@@ -69,6 +69,13 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
     if validation.shared:
         console.warn(left_out(validation.shared_pictures, len(validation.clusters)))
 
+    if with_base and model.result and not arguments.alpha:
+        try:
+            model.stored.base()
+        except ConfigError as error:
+            console.warn(f"The base model is not scored. {error}")
+            with_base = False
+
     scores = score_blends(model, validation, [1.0, *([0.0] if with_base else []), *arguments.alpha])
     result = scores[1.0].plain()
     if by_class := classes_compared(scores[0.0] if with_base else None, scores[1.0]):

@@ -46,9 +46,8 @@ def write(exported: ExportedModel, folder: Path) -> None:
     for module in adapted:
         weights[f"{module}.lora_A.weight"] = tuned[f"{module}.weight{DOWN}"]
         weights[f"{module}.lora_B.weight"] = tuned[f"{module}.weight{UP}"]
-    write_tensors(
-        folder / "adapter_model.safetensors", {_PREFIX + name: lazy for name, lazy in weights.items()}
-    )
+    base = {"clipft_base_digest": exported.stored.digest_of_base(exported.stored.base())}
+    write_tensors(folder / "adapter_model.safetensors", {_PREFIX + k: v for k, v in weights.items()}, base)
     _library().LoraConfig(
         r=rank,
         lora_alpha=exported.alpha * exported.stored.blend * exported.stored.lora_scale * rank,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 
 from clipft.checkpoint.format import refuse_newer
 from clipft.config.schema import Config
@@ -15,9 +16,11 @@ from clipft.data.loading.loader import Loader
 from clipft.data.storage.index import file_stamp
 from clipft.errors import ConfigError, first_line, require
 from clipft.inference.features import FeatureStore
+from clipft.models.build import DECODERS
 from clipft.models.lora import DOWN, UP
 from clipft.models.stored import StoredModel
 from clipft.models.towers import Pixels
+from clipft.models.weights import unchanging
 from clipft.util.files import read_json
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, Preprocessing, Tokenize
 from clipft.util.tensorfile import open_tensors
@@ -48,8 +51,10 @@ def base_of_adapter(folder: Path) -> dict[str, Any]:
 
 def with_adapter(base: StoredModel, folder: Path) -> StoredModel:
     """The reverse of `format=peft`."""
-    settings, tuned = read_json(folder / ADAPTER_CONFIG), base.base()
-    for name, lazy in open_tensors(folder / "adapter_model.safetensors").items():
+    settings, path = read_json(folder / ADAPTER_CONFIG), folder / "adapter_model.safetensors"
+    adapter, marks = unchanging(open_tensors(path), {}), safe_open(path, "pt").metadata() or {}
+    tuned = replace(base, base_digest=marks.get("clipft_base_digest", "")).base()
+    for name, lazy in adapter.items():
         name = name.removeprefix("base_model.model.")
         tuned[name.replace(".lora_A.weight", f".weight{DOWN}").replace(".lora_B.weight", f".weight{UP}")] = (
             lazy
@@ -99,4 +104,23 @@ def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None
         config.memory.chunk_size or _ONNX_BATCH,
     )
     store = FeatureStore(embed, loader, size, torch.device("cpu"), logit_scale=described["logit_scale"])
-    return store, file_stamp(sorted(map(str, folder.iterdir())))
+    return store, repr((_stamp(folder), described, spec, DECODERS, runtime.__version__))
+
+
+def watched(store: FeatureStore, folder: Path) -> FeatureStore:
+    """onnxruntime maps its weights, so it would follow a file that is overwritten."""
+    stamp = _stamp(folder)
+
+    def embed(side: str, inputs: np.ndarray) -> np.ndarray:
+        rows = store.embed(side, inputs) if _stamp(folder) == stamp else None
+        if rows is None or _stamp(folder) != stamp:
+            raise ConfigError(
+                f"The model in {folder} has changed while it was in use. Run the command again."
+            )
+        return rows
+
+    return replace(store, embed=embed)
+
+
+def _stamp(folder: Path) -> str:
+    return file_stamp(sorted(map(str, folder.glob("*.onnx*"))))

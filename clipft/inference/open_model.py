@@ -35,15 +35,16 @@ class OpenModel:
     """Nothing is loaded until it is asked for."""
 
     config: Config
-    checkpoint: Checkpoint | None = None  # with one, the base model is known too
+    checkpoint: Checkpoint | None = None  # with one, the base model is named too
     run: RunFolder | None = None  # that trained these weights
     export: Path | None = None  # an adapter or an ONNX model
+    result: Path | None = None  # the `model/` that the checkpoint has become
 
     @cached_property
     def stored(self) -> StoredModel:
         if self.export and exports.is_onnx(self.export):
             raise ConfigError(f"{self.export} is an ONNX model, which holds no torch weights. Name its run.")
-        stored = build.stored_model(self.config, self.checkpoint)
+        stored = build.stored_model(self.config, self.checkpoint, self.result)
         return exports.with_adapter(stored, self.export) if self.export else stored
 
     def encoder(self, alpha: float = 1.0, defers: bool = False) -> Encoder:
@@ -73,6 +74,7 @@ class OpenModel:
         """`scored` counts the embeddings that will be in memory at once. `is_kept` uses the disk cache."""
         if self.export and exports.is_onnx(self.export):
             store, identity = exports.onnx_features(self.export, self.config)
+            store = exports.watched(store, self.export) if is_kept else store
         else:
             source, device = self.stored.source, choose_device(self.config.device)
             size, workers, prefetch = plan_inference(self.config, source, device, scored)
@@ -80,6 +82,8 @@ class OpenModel:
             scale = encoder.logit_scale.exp().item()
             store = FeatureStore(embedding_with(encoder), loader, size, device, logit_scale=scale)
             identity = build.image_identity(source, encoder) if is_kept else ""
+            for name in encoder.deferred.keys() & encoder.text.layers.depths.keys() if scored else ():
+                encoder.deferred[name].read()  # now, so that an overwrite cannot pass for this model's later
         with store.loader, allocator.keeping_freed_blocks(), contextlib.ExitStack() as stack:
             if is_kept and self.config.cache.features:
                 cache = stack.enter_context(contextlib.closing(FeatureCache(self.config.cache, identity)))
@@ -92,8 +96,8 @@ def open_model(
 ) -> OpenModel:
     """A run means its result, and a checkpoint means itself. With no `ckpt`, the overrides may name a model.
 
-    A finished run's `model/` needs nothing else. `with_base` takes the checkpoint of the same weights, which
-    can be compared and blended with the base model.
+    A finished run's `model/` needs nothing else. `with_base` adds the checkpoint of the same weights, by
+    which they can be compared and blended with the base model.
     """
     folder, touched = Path(ckpt or "latest").expanduser().absolute(), overrides.touched
     if exports.is_onnx(folder):
@@ -112,11 +116,11 @@ def open_model(
     origin, result = find(ckpt or "latest", touched.get("run.dir")), None
     if origin.run and not origin.checkpoint:
         origin, result = _result(origin.run, with_base)
-    config = inference_config(origin, overrides, result, reads_data=reads_data)
+    config = inference_config(origin, overrides, None if origin.checkpoint else result, reads_data=reads_data)
     if ckpt in (None, "latest", "best") and origin.run:
         step = f", at step {origin.checkpoint.state.step:,}" if origin.checkpoint else ""
         console.say(f"Using the run {origin.run.path}{step}.")
-    return OpenModel(config, None if result else origin.checkpoint, origin.run)
+    return OpenModel(config, origin.checkpoint, origin.run, result=result)
 
 
 def _named_model(overrides: Overrides) -> OpenModel:
@@ -126,14 +130,14 @@ def _named_model(overrides: Overrides) -> OpenModel:
 
 
 def _result(run: RunFolder, with_base: bool) -> tuple[Origin, Path | None]:
-    """The checkpoint of the run's model, and its `model/` if that is to be read instead."""
+    """The checkpoint of the run's model, and its `model/` if it has ended."""
     if not (result := result_of(run.path)):
         if not (checkpoint := best_checkpoint(run)):
             raise ConfigError(f"{run.path} has no checkpoint yet. Continue it with `clipft resume`.")
         return Origin(run, checkpoint), None
     checkpoint = run.checkpoints().get(run.summary.get("model_step", run.summary["steps"]))
     if checkpoint and with_base and not checkpoint.damage(with_optimizer=False):
-        return Origin(run, checkpoint), None
+        return Origin(run, checkpoint), result
     if with_base:
         console.warn(f"{result} has no whole checkpoint any more, so it is used without its base model.")
     return Origin(run, None), result

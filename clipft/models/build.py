@@ -1,8 +1,10 @@
 """Build a model from a config: as stored in files, as a skeleton with no weights, and with its caches."""
 
 import math
+import os
+import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 import PIL
 import torch
+import xxhash
 from torch import Tensor
 
 from clipft.checkpoint.format import AVERAGE, TOKEN_ROWS, WEIGHTS, Checkpoint
@@ -30,21 +33,32 @@ from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.token_rows import TokenRows, big_table
 from clipft.models.tuning import apply_tuning
-from clipft.models.weights import digest_of_weights
+from clipft.models.weights import digest_of_weights, unchanging
 from clipft.parallel.strategies import Strategy
 from clipft.util.devices import is_gpu
 from clipft.util.tensorfile import LazyTensor, Tensors
+from clipft.version import __version__
+
+DECODERS = PIL.__version__, __version__  # a release may read a picture otherwise
 
 
-def stored_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel:
+def stored_model(config: Config, checkpoint: Checkpoint | None, result: Path | None = None) -> StoredModel:
+    """`result` is the `model/` that the checkpoint has become."""
     source = open_source(config.model, config.seed, checkpoint.base if checkpoint else None)
     source.check_size()
     read_base = partial(_base_weights, source)
     if checkpoint is None:
         return StoredModel(source, read_base)
     tuned = {**checkpoint.tensors(WEIGHTS), **(checkpoint.tensors(AVERAGE) if config.train.ema else {})}
-    digest = checkpoint.state.frozen_digest
-    return StoredModel(source, read_base, tuned, digest, lora_scale(config.tune), config.train.blend)
+    state, scale, blend = checkpoint.state, lora_scale(config.tune), config.train.blend
+    stored = StoredModel(
+        source, read_base, unchanging(tuned, {}), state.frozen_digest, scale, blend, state.base_digest
+    )
+    if result:
+        own = replace(config.model, pretrained=str(result), image_size=None, context_length=None)
+        tensors = open_source(own, config.seed, checkpoint.base).base_weights()
+        stored.result = unchanging(source.table.select(tensors, str(result)), {})
+    return stored
 
 
 def _base_weights(source: ModelSource) -> Tensors:
@@ -169,23 +183,25 @@ def attach_feature_caches(
     deferrable: Collection[str],
 ) -> None:
     """A tower's cache depends on its own frozen weights alone, so runs that differ elsewhere share it."""
-    precision = encoder.precision.name, config.precision.tf32
-    arithmetic = encoder.device.type, *precision, ROWS_AT_ONCE, torch.__version__
     weights = stored.unmerged() if sides else {}
     for side, in_training in sides.items():
         tower = encoder.towers[side]
         frozen = [name for name, depth in tower.layers.depths.items() if depth < tower.frozen_depth]
         digest = digest_of_weights(weights, frozen)
-        identity = (stored.source.identity(), digest, side, tower.frozen_depth, arithmetic, PIL.__version__)
-        tower.cache = FeatureCache(config.cache, repr(identity))
+        identity = digest, side, tower.frozen_depth, config.precision.tf32, ROWS_AT_ONCE
+        tower.cache = FeatureCache(config.cache, repr((_computation(stored.source, encoder), identity)))
         tower.cache_in_training = in_training
         if in_training:
-            own = {name: weights[name] for name in frozen if name in deferrable}
-            encoder.defer(tower, own, partial(_has_digest, weights, frozen, digest))
+            encoder.defer(tower, {name: weights[name] for name in frozen if name in deferrable})
 
 
-def _has_digest(weights: Tensors, names: Collection[str], digest: str) -> bool:
-    return digest_of_weights(weights, names) == digest
+def _computation(source: ModelSource, encoder: Encoder) -> tuple[object, ...]:
+    """What decides a cached value besides the weights: the settings, the decoders and the model's code."""
+    names = {kind.__module__ for module in encoder.model.modules() for kind in type(module).__mro__}
+    own = sorted(name for name in names if name.partition(".")[0] not in ("torch", "clipft"))
+    paths = filter(None, (getattr(sys.modules.get(name), "__file__", None) for name in own))
+    code = [xxhash.xxh3_128_hexdigest(Path(path).read_bytes()) for path in filter(os.path.isfile, paths)]
+    return source.identity(), code, encoder.device.type, encoder.precision.name, DECODERS, torch.__version__
 
 
 def image_identity(source: ModelSource, encoder: Encoder) -> str:
@@ -194,7 +210,7 @@ def image_identity(source: ModelSource, encoder: Encoder) -> str:
         name: LazyTensor(tuple(each.shape), each.dtype, each.cpu) for name, each in encoder.weights.items()
     } | encoder.deferred
     digest = digest_of_weights(weights, weights.keys() - encoder.text.layers.depths.keys())
-    return repr((source.identity(), digest, encoder.device.type, encoder.precision.name, PIL.__version__))
+    return repr((_computation(source, encoder), digest))
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import xxhash
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from clipft.errors import ConfigError
@@ -123,6 +126,22 @@ def digest_of_weights(tensors: Tensors, names: Iterable[str]) -> str:
     for name in sorted(names):
         digest.update(raw_bytes(tensors[name].read().float()))
     return digest.hexdigest()
+
+
+def unchanging(tensors: Tensors, digests: dict[str, str]) -> dict[str, LazyTensor]:
+    """Each read must give what the first gave, since a file may be overwritten while it is in use."""
+
+    def read(name: str) -> Tensor:
+        with contextlib.suppress(OSError, SafetensorError):
+            digest = xxhash.xxh3_128_hexdigest(raw_bytes(tensor := tensors[name].read()))
+            if digests.setdefault(name, digest) == digest:
+                return tensor
+        raise ConfigError(
+            "The file of the model's weights has changed while it was in use.\n"
+            "Put it back as it was, and run the command again, or `clipft resume` for a run."
+        )
+
+    return {name: replace(lazy, read=partial(read, name)) for name, lazy in tensors.items()}
 
 
 def _same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

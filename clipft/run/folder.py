@@ -78,7 +78,7 @@ def describe(run: RunFolder, config: dict[str, Any], withheld: list[str], pictur
     run.note()
     if pictures and pictures != run.path / PICTURES:
         with files.replacing(run.path / PICTURES) as temporary:
-            _link_or_copy(pictures, temporary)
+            shutil.copyfile(pictures, temporary)  # a link would share the cache's fate
     run.write_config(config, withheld)
     for stale in (SUMMARY, "report.html"):
         (run.path / stale).unlink(missing_ok=True)

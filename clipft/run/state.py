@@ -59,8 +59,11 @@ def with_plan(state: RunState, launch: Launch, stored: StoredModel, encoder: Enc
     """A new run also notes what it needs of the base model."""
     state = replace(state, plan=asdict(plan), planned_for=planned_for(launch.group, launch.device))
     if launch.checkpoint:
+        if stored.blend != 1:
+            stored.base()  # refuses another base now, and not when the run ends
         return state
-    state = replace(state, initial_log_scale=encoder.initial_log_scale)
+    whole = stored.digest_of_base() if launch.config.model.pretrained else ""
+    state = replace(state, initial_log_scale=encoder.initial_log_scale, base_digest=whole)
     if not stored.source.has_stored_base:
         return state
     digest = digest_of_weights(stored.base(), left_to_the_base(launch.config, encoder))
