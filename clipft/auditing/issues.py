@@ -126,8 +126,7 @@ def write_issues(issues: Sequence[Issue], pictures: int, out: Path, corrections:
     """The `corrections` that were applied end the new CSV, or using it in their place would undo them."""
     by_kind = {kind: [issue for issue in issues if issue.kind == kind] for kind in KINDS}
     values = {"kinds": KINDS, "issues": by_kind, "pictures": pictures, "shown": _SHOWN, "jpeg": _jpeg}
-    with files.replacing(out) as folder:
-        folder.mkdir()
+    with files.output_folder(out) as folder:
         with open(folder / "issues.csv", "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(COLUMNS)

@@ -104,7 +104,8 @@ class RunFolder:
             with contextlib.suppress(OSError):
                 if [path.name for path in self.path.iterdir()] == [".lock"]:
                     (self.path / ".lock").unlink()
-                    self.path.rmdir()
+                    if not self.path.samefile("."):
+                        self.path.rmdir()
             lock.release()
 
     def refuse_if_used(self) -> None:

@@ -15,6 +15,7 @@ from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
+from clipft.util import files
 from clipft.util.locations import is_command
 
 if TYPE_CHECKING:
@@ -51,7 +52,11 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
         config = replace(config, data=finalize(overrides.compose()).data)
     elif any(map(is_command, config.data.train + config.data.val)):
         raise ConfigError("A saved config cannot start a shell command. Type data.train=… again.")
-    _check_folder(out, config.data.train + config.data.val)
+    files.refuse_unless_empty(out)
+    if any(out.is_relative_to(Path(place).resolve()) for place in config.data.train + config.data.val):
+        raise ConfigError(
+            f"{out} is inside the data, where issues.csv would be read as labels. Name another."
+        )
 
     sources, val_sources = open_sources(config.data, config.cache, Catalog())
     train, val = joined(sources, config.data), joined(val_sources, config.data) if val_sources else None
@@ -63,7 +68,6 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     with replace(model, config=config).features(scored=sum(each.size or 0 for each in datasets)) as store:
         found = Audit(config, store, datasets)
         issues = found.issues()
-    _check_folder(out, ())  # again, since minutes may have passed
     write_issues(issues, len(found.samples), out, config.data.corrections)
     counts = Counter(issue.kind for issue in issues)
     rows = [(title, f"{counts[kind]:,}") for kind, title in KINDS.items()]
@@ -73,12 +77,3 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
         f"data.corrections={out / 'issues.csv'} to any command."
     )
     return [issue.row() for issue in issues]
-
-
-def _check_folder(out: Path, locations: tuple[str, ...]) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{out} is not empty, and an audit overwrites nothing. Name another out=.")
-    if any(out.is_relative_to(Path(location).resolve()) for location in locations):
-        raise ConfigError(
-            f"{out} is inside the data, where issues.csv would be read as labels. Name another."
-        )

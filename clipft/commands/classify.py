@@ -41,9 +41,9 @@ def run(call: Call) -> None:
     from clipft.inference.open_model import open_model
 
     arguments = call.arguments(Arguments)
-    out = results.writable(arguments.out, ".csv", ".html") if arguments.out else None
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the results
         model = open_model(arguments.ckpt, call.overrides())
+    out = results.Output(arguments.out, model.config.cache, ".csv", ".html") if arguments.out else None
     classifier = chosen(model.config, model.classifier(), arguments.classes or None)
     pictures = open_images(arguments.images, model.config.cache)
     warn_if_uncalibrated(classifier)
@@ -59,7 +59,7 @@ def run(call: Call) -> None:
                     yield {"image": sample.key, **record}
 
     records = classified()
-    if out and out.suffix.lower() == ".csv":
+    if out and out.path.suffix.lower() == ".csv":
         records = results.into_csv(records, out)
     elif out:
         records = results.into_page(records, out, len(classifier.classes))
@@ -71,4 +71,4 @@ def run(call: Call) -> None:
             console.say(f"{record['confidence']:.3f}  {labels}  {record['image']}")
     if out:
         classified_count = console.counted(counts.total(), "picture")
-        console.say(f"Wrote {out}: {classified_count}, {counts[True]:,} of them with no label.")
+        console.say(f"Wrote {out.path}: {classified_count}, {counts[True]:,} of them with no label.")

@@ -34,16 +34,13 @@ def run(call: Call) -> None:
     out, texts = Path(arguments.out).expanduser(), Path(arguments.texts or "").expanduser()
     if bool(arguments.images) == bool(arguments.texts):
         raise ConfigError("Give one of images=FILE_OR_FOLDER and texts=FILE.")
-    if out.exists():
-        raise ConfigError(f"{out} exists, and is not overwritten. Name another out=.")
-    if out.suffix == ".npy":
-        raise ConfigError(f"A .npy file has no room for the keys. Use out={out.with_suffix('.npz')}.")
 
     from clipft.data.datasets import open_images
-    from clipft.inference.embeddings_file import write_embeddings
+    from clipft.inference.embeddings_file import refuse_unfit, write_embeddings
     from clipft.inference.features import readable
     from clipft.inference.open_model import open_model
 
+    refuse_unfit(out)
     model = open_model(arguments.ckpt, call.overrides())
     if arguments.images:
         pictures = open_images(arguments.images, model.config.cache)

@@ -15,6 +15,7 @@ from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
+from clipft.util import files
 
 if TYPE_CHECKING:
     from clipft.config.compose import Overrides
@@ -53,7 +54,7 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
         raise ConfigError("quantize=int8 needs format=onnx.")
 
     from clipft.exporting import push
-    from clipft.exporting.export import refuse_to_overwrite, write_export
+    from clipft.exporting.export import write_export
     from clipft.exporting.exported_model import ExportedModel
     from clipft.inference.open_model import open_model
     from clipft.memory.export import has_room_to_check
@@ -65,7 +66,7 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     if arguments.alpha != 1 and not model.checkpoint:
         raise ConfigError("alpha blends a checkpoint with its base model. Add ckpt=….")
     out, format = Path(arguments.out).expanduser().resolve(), arguments.format or config.model.backend
-    refuse_to_overwrite(out)
+    files.refuse_unless_empty(out)
     if arguments.push:
         push.check_target(arguments.push)
     exported = ExportedModel(model.stored, arguments.alpha, _scored_state(model))

@@ -41,11 +41,11 @@ def run(call: Call) -> None:
     from clipft.inference.features import readable
     from clipft.inference.model import Model, names_a_picture
     from clipft.inference.open_model import open_model
-    from clipft.inference.results import writable, write_search_page
+    from clipft.inference.results import Output, write_search_page
 
-    out = writable(arguments.out, ".html") if arguments.out else None
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the results
         opened = open_model(arguments.ckpt, call.overrides())
+    out = Output(arguments.out, opened.config.cache, ".html") if arguments.out else None
     pictures = open_images(os.path.expanduser(arguments.images), opened.config.cache)
     is_picture = names_a_picture(file)
     with opened.features() as store:

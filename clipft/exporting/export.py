@@ -24,8 +24,7 @@ def write_export(
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
     cosine = None
     # The libraries log harmless warnings here. The comparison shows whether the export is right.
-    with files.replacing(out) as folder, torch.no_grad(), without_logged_warnings():
-        folder.mkdir()
+    with files.output_folder(out) as folder, torch.no_grad(), without_logged_warnings():
         # Normally write first, so that an unsupported model is refused before it is loaded.
         ours = _reference_outputs(exported) if getattr(writer, "LEAKS_WEIGHTS", False) else None
         try:
@@ -42,7 +41,6 @@ def write_export(
             findings = f"{verdict(cosine)} {finish(folder)}".strip()
         usage = writer.usage(exported, folder) if hasattr(writer, "usage") else writer.USAGE
         (folder / "README.md").write_text(model_card(exported, format, usage, findings), encoding="utf-8")
-        refuse_to_overwrite(out)  # again, since minutes may have passed
     return findings
 
 
@@ -59,11 +57,6 @@ def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> C
     return ConfigError(
         f"{exported.source.config.name} ({exported.backend}) cannot be written as {format}: {reason}.\n{fix}."
     )
-
-
-def refuse_to_overwrite(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{out} is not empty, and an export overwrites nothing. Name another out=.")
 
 
 def _compare(ours: comparison.Outputs, theirs: comparison.Outputs, format: str) -> float:

@@ -10,16 +10,24 @@ from typing import IO
 
 import numpy as np
 
+from clipft.errors import ConfigError
 from clipft.util import files
 
 FORMAT = 1
+
+
+def refuse_unfit(path: Path) -> None:
+    if path.exists():
+        raise ConfigError(f"{path} exists, and is not overwritten. Name another out=.")
+    if path.suffix.lower() != ".npz":
+        raise ConfigError(f"Embeddings are written as an .npz file. Use out={path.with_suffix('.npz')}.")
 
 
 def write_embeddings(path: Path, batches: Iterable[tuple[list[str], np.ndarray]]) -> tuple[int, int]:
     """Returns the shape. An array's header holds its length, so the rows go to a temporary file first."""
     count = size = longest = 0
     with (
-        files.replacing(path) as partial,
+        files.output_file(path, lambda: refuse_unfit(path)) as partial,
         tempfile.TemporaryFile(dir=path.parent) as rows,
         tempfile.TemporaryFile("w+", dir=path.parent) as keys,
     ):

@@ -1,17 +1,21 @@
 """Results as people see them: pictures in a page or a notebook, and cells in a spreadsheet."""
 
 import base64
+import contextlib
 import csv
+import hashlib
 import heapq
 import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import xxhash
 from PIL import Image
 
+from clipft.config.schema import CacheConfig
 from clipft.data.images import as_viewed, opened
 from clipft.data.objects import picture_of
 from clipft.data.sample import BadSample
@@ -19,16 +23,13 @@ from clipft.errors import ConfigError
 from clipft.reporting.console import counted
 from clipft.reporting.pages import render
 from clipft.util import files
+from clipft.util.host import cache_root
 
 NO_LABEL = "none of these"
 IN_A_NOTEBOOK, _ON_A_PAGE = 48, 600  # pictures
 _THUMBNAIL = (384, 384)
 _COLUMNS = ("image", "label", "confidence")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
-# A spreadsheet saves 0.9000 as 0.9, so a file that was edited in one seldom passes for ours.
-_OWN_FILE = re.compile(
-    rb'^image,label,confidence\r\n([^\r]*,\d\.\d{4}\r\n)+[^\r]*\r?\Z|<div class="clipft-results">'
-)
 
 Record = dict[str, Any]
 
@@ -47,25 +48,39 @@ class Results(list[Record]):
         return render("results.html", groups=[("", note, cards)])
 
 
-def writable(name: str, *suffixes: str) -> Path:
-    """Earlier results are replaced, but no other file."""
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in suffixes:
-        raise ConfigError(f"out={name} must end in {' or '.join(suffixes)}.")
-    with files.writing(path):
-        if path.exists():
-            with path.open("rb") as file:
-                if (start := file.read(2**16)) and not _OWN_FILE.search(start):
-                    raise ConfigError(f"{path} exists, and is not as clipft wrote it. Name another out=.")
-    return path
+class Output:
+    """A command's `out=`. The cache marks the digest of what is written, and only such a file is replaced."""
+
+    def __init__(self, name: str, cache: CacheConfig, *suffixes: str) -> None:
+        self.path, self._marks = Path(name).expanduser(), cache_root(cache.dir) / "results"
+        if self.path.suffix.lower() not in suffixes:
+            raise ConfigError(f"out={name} must end in {' or '.join(suffixes)}.")
+        with files.writing(self.path):
+            self._refuse_if_changed()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        with files.output_file(self.path, self._refuse_if_changed) as temporary:
+            with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                yield file
+            with contextlib.suppress(OSError):  # with no mark, the file is only kept for good
+                self._marks.mkdir(parents=True, exist_ok=True)
+                self._mark(temporary).touch()
+
+    def _refuse_if_changed(self) -> None:
+        if self.path.exists() and self.path.stat().st_size and not self._mark(self.path).exists():
+            raise ConfigError(
+                f"{self.path} exists, and may hold your own work. Delete it, or name another out=."
+            )
+
+    def _mark(self, path: Path) -> Path:
+        with path.open("rb") as file:
+            return self._marks / hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def into_csv(records: Iterable[Record], path: Path) -> Iterator[Record]:
+def into_csv(records: Iterable[Record], out: Output) -> Iterator[Record]:
     """Passes each record on as it writes it. A picture has a row for each of its labels."""
-    with (
-        files.replacing(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
+    with out.opened() as file:
         writer = csv.writer(file)
         writer.writerow(_COLUMNS)
         for record in records:
@@ -76,7 +91,7 @@ def into_csv(records: Iterable[Record], path: Path) -> Iterator[Record]:
             yield record
 
 
-def into_page(records: Iterable[Record], path: Path, classes: int) -> Iterator[Record]:
+def into_page(records: Iterable[Record], out: Output, classes: int) -> Iterator[Record]:
     """Passes the records on, and then writes the least certain pictures of each label."""
     counts, room = Counter[str](), max(1, _ON_A_PAGE // (classes + 1))
     kept: dict[str, list[tuple[float, int, Record]]] = defaultdict(list)
@@ -94,18 +109,18 @@ def into_page(records: Iterable[Record], path: Path, classes: int) -> Iterator[R
         note += f", of which {len(heap):,} are shown." if len(heap) < counts[label] else "."
         note += " The least certain come first." if label else ""
         groups.append((label or NO_LABEL, note, [_card(each[2]) for each in sorted(heap, reverse=True)]))
-    _write_page(path, f"Labels of {counted(counts.total(), 'picture')}", groups)
+    _write_page(out, f"Labels of {counted(counts.total(), 'picture')}", groups)
 
 
-def write_search_page(path: Path, query: str, is_picture: bool, found: Sequence[Record]) -> None:
+def write_search_page(out: Output, query: str, is_picture: bool, found: Sequence[Record]) -> None:
     asked: list[object] = [("Query", "", [(thumbnail(query), query, [])])] if is_picture else []
     nearest = ("Nearest pictures", "The numbers are cosines.", list(map(_card, found)))
-    _write_page(path, f"Search: {query}", [*asked, nearest])
+    _write_page(out, f"Search: {query}", [*asked, nearest])
 
 
-def _write_page(path: Path, title: str, groups: Sequence[object]) -> None:
-    with files.replacing(path) as temporary:
-        temporary.write_text(render("results_page.html", title=title, groups=groups), "utf-8")
+def _write_page(out: Output, title: str, groups: Sequence[object]) -> None:
+    with out.opened() as file:
+        file.write(render("results_page.html", title=title, groups=groups))
 
 
 def _given(record: Record) -> list[Record]:

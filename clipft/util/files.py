@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from clipft.errors import ClipftError, ConfigError
 from clipft.util.units import format_bytes
 
 PARTIAL_SUFFIX = ".partial"
+_STAGING = f".output{PARTIAL_SUFFIX}"
+_FILE_SUFFIXES = (".csv", ".html", ".onnx", ".pt", ".pth", ".bin", ".safetensors", ".zip", ".tar", ".gz")
 
 
 @contextlib.contextmanager
@@ -29,11 +31,13 @@ def writing(what: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomically(path: Path, *, contested: bool = False) -> Iterator[Path]:
+def atomically(
+    path: Path, *, contested: bool = False, check: Callable[[], None] = lambda: None
+) -> Iterator[Path]:
     """Yields a temporary path for a file or a folder, then syncs it and renames it to `path`.
 
-    `contested` makes the temporary name unique. Use it in a cache shared by machines, where a lock may not
-    reach the others.
+    `contested` makes the temporary name unique. Use it wherever no lock keeps other writers away. `check` may
+    still refuse, just before the rename.
     """
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise OSError("it is not a regular file")  # the rename would replace a device
@@ -43,8 +47,8 @@ def atomically(path: Path, *, contested: bool = False) -> Iterator[Path]:
     _delete(temporary)
     try:
         yield temporary
-        for written in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
-            _sync(written)
+        _sync_all(temporary)
+        check()
         if path.is_dir():
             remove(path)
         temporary.replace(path)
@@ -58,6 +62,48 @@ def replacing(path: Path) -> Iterator[Path]:
     """`atomically`, with an I/O error explained."""
     with writing(path), atomically(path) as temporary:
         yield temporary
+
+
+@contextlib.contextmanager
+def output_file(out: Path, refuse: Callable[[], None]) -> Iterator[Path]:
+    """For a command's `out=`, to which the user or another command may have written in the meantime."""
+    with writing(out), atomically(out, contested=True, check=refuse) as temporary:
+        yield temporary
+
+
+@contextlib.contextmanager
+def output_folder(out: Path) -> Iterator[Path]:
+    """`out` is filled and never replaced, since it may be a mount point or the working directory."""
+    from filelock import FileLock, Timeout  # `doctor` runs without it
+
+    is_new = not out.exists()
+    with writing(out), contextlib.ExitStack() as stack:
+        (staging := out / _STAGING).mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(staging / "lock", timeout=0))
+        except Timeout:
+            raise ConfigError(f"Another command is writing to {out}. Name another out=.") from None
+        try:
+            _delete(temporary := staging / "files")  # of a command that was killed
+            temporary.mkdir()
+            yield temporary
+            _sync_all(temporary)
+            refuse_unless_empty(out)
+            for path in sorted(temporary.iterdir()):
+                path.rename(out / path.name)
+            _sync(out)
+        finally:
+            stack.close()  # NFS cannot delete a file that is open
+            _delete(staging)
+            if is_new and not any(out.iterdir()):
+                out.rmdir()
+
+
+def refuse_unless_empty(out: Path) -> None:
+    if out.suffix.lower() in _FILE_SUFFIXES and not out.is_dir():
+        raise ConfigError(f"This command writes a folder, and {out.name} names a file. Name another out=.")
+    if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_STAGING}):
+        raise ConfigError(f"{out} is not empty, and this command overwrites nothing. Name another out=.")
 
 
 def offload_file(folder: Path, size: int, content: str) -> io.BufferedRandom:
@@ -107,6 +153,11 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def _sync_all(path: Path) -> None:
+    for written in (*path.rglob("*"), path) if path.is_dir() else (path,):
+        _sync(written)
 
 
 def _sync(path: Path) -> None:
