@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -214,13 +215,14 @@ def _run_hydra(choices: Choices, user_folders: list[Path]) -> DictConfig:
     overrides = [f"{_PACKAGED.get(group, group)}={_quoted(choice)}" for group, choice in choices]
     overrides += [f"hydra.searchpath=[{_quoted(f'clipft://{folder}')}]" for folder in user_folders]
     Plugins.instance().register(_UserFiles)
-    ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
     # The program that calls us may be using Hydra itself, so its instance is put back afterwards.
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        with initialize_config_dir(str(_PRESETS), version_base="1.3"):
-            return compose("config", overrides)
+        with warnings.catch_warnings(action="ignore"):  # Hydra 1.4 deprecates what 1.3 needs
+            ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
+            with initialize_config_dir(str(_PRESETS), version_base="1.3"):
+                return compose("config", overrides)
     finally:
         GlobalHydra.instance().hydra = callers_hydra
 

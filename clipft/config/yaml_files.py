@@ -1,12 +1,12 @@
 """Read YAML files that may come from someone else."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf._utils import get_yaml_loader
 
 from clipft.errors import ConfigError
 from clipft.util.units import MIB
@@ -14,12 +14,20 @@ from clipft.util.units import MIB
 _MOST_BYTES, _MOST_VALUES = MIB, 100_000
 
 
-class TextLoader(get_yaml_loader()):  # type: ignore[misc]
+class TextLoader(yaml.SafeLoader):
     """Leaves values as text, as on the command line. YAML would make 690 of `11:30`, and false of `no`."""
 
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = Counter(key.value for key, _ in node.value if key.tag == self.DEFAULT_SCALAR_TAG)
+        if twice := [name for name in names if names[name] > 1]:
+            raise yaml.MarkedYAMLError(
+                problem=f"found duplicate key {twice[0]}", problem_mark=node.start_mark
+            )
+        return super().construct_mapping(node, deep)
 
-for _tag in ("bool", "int", "float"):
-    TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", TextLoader.construct_yaml_str)
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda own, node: own.construct_scalar(node))
 
 
 def read_yaml(path: Path, loader: Any = yaml.SafeLoader) -> dict[str, Any]:

@@ -3,8 +3,12 @@
 chardet is not asked about Unicode: it is far slower, and misreads short UTF-16 and stray zero bytes.
 """
 
+import codecs
 import json
 import re
+from collections.abc import Callable, Iterable
+
+from packaging.version import Version
 
 from clipft.errors import DataError
 
@@ -34,6 +38,17 @@ def decode_text(data: bytes, encoding: str | None, notes: list[str]) -> str:
         raise DataError(f"data.encoding={encoding} is not an encoding. Try cp1252 or shift_jis.") from None
 
 
+def name_reader(paths: Iterable[str], encoding: str | None, notes: list[str]) -> Callable[[str], str]:
+    """Decodes these paths, whose bytes need not be UTF-8. They share one guess, since each is short."""
+    names = {name for path in paths if NOT_UTF8.search(path) for name in path.split("/")}
+    raw = {name: name.encode("utf-8", "surrogateescape") for name in sorted(filter(NOT_UTF8.search, names))}
+    if not raw:
+        return str
+    encoding = encoding or guess_encoding(b" ".join(raw.values()), notes)
+    meant = {name: decode_text(data, encoding, notes) for name, data in raw.items()}
+    return lambda path: "/".join(meant.get(name, name) for name in path.split("/"))
+
+
 def without_cut_letter(text: str) -> str | None:
     """None unless the rest of the text shows itself to be UTF-8."""
     rest = _CUT_LETTER.sub("", text, count=1)
@@ -44,7 +59,16 @@ def without_cut_letter(text: str) -> str | None:
 def guess_encoding(data: bytes, notes: list[str], among: tuple[str, ...] = _ENCODINGS) -> str:
     import chardet  # its models take 30 MiB, which Unicode text never needs
 
-    guess = chardet.detect(data, include_encodings=among, compat_names=False)["encoding"] or "cp1252"
+    if Version(chardet.__version__) >= Version("7.8"):
+        guess = chardet.detect(data, include_encodings=among, compat_names=False)["encoding"] or "cp1252"
+    else:  # Colab's, which knows fewer encodings and needs more text
+        try:
+            data.decode(guess := (chardet.detect(data, should_rename_legacy=True)["encoding"] or "utf-8"))
+        except (LookupError, UnicodeError):
+            raise DataError(
+                f"The encoding of {data[:60]!r} is not known. Name it with data.encoding."
+            ) from None
+        guess = codecs.lookup(guess).name
     note = f"text that is not UTF-8 is read as {guess}, which is a guess"
     if not any(known.startswith(note) for known in notes):
         example = "".join(re.findall(r".{0,30}[^\0-\x7f].{0,30}", data.decode(guess, "replace"))[:1])

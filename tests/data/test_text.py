@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from clipft.errors import DataError
@@ -85,3 +88,13 @@ def test_a_guess_about_class_names_is_printed(tmp_path, load, capsys):
     write_files(tmp_path, [("a.jpg", JPEG), ("t.csv", "image,label\na.jpg,0\n")])
     assert samples(load(tmp_path / "t.csv", class_names=(str(names),)))[0].label == FRENCH
     assert "data.encoding" in capsys.readouterr().err
+
+
+def test_colabs_chardet_is_asked_in_its_own_way_and_a_guess_that_cannot_be_stops(read, monkeypatch):
+    def detect(data, should_rename_legacy=False):
+        return {"encoding": "Windows-1252" if should_rename_legacy else "ISO-8859-1"}
+
+    monkeypatch.setitem(sys.modules, "chardet", SimpleNamespace(__version__="5.2.0", detect=detect))
+    assert read("a café for 2 €", "cp1252")[0] == "a café for 2 €"
+    with pytest.raises(DataError, match=r"not known\. Name it with data\.encoding"):
+        read(LEGACY["shift_jis"], "shift_jis")
