@@ -9,9 +9,17 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from clipft.data.deep_pixels import to_eight_bits, unopened_tiff
+from clipft.data.deep_pixels import (
+    HOLD_ANY_BANDS,
+    PREMULTIPLIED,
+    is_opacity,
+    is_shallow,
+    to_eight_bits,
+    unopened_tiff,
+)
 from clipft.data.sample import MAX_PIXELS, BadSample
 from clipft.errors import first_line
 from clipft.util.preprocessing import PixelRange
@@ -32,7 +40,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIGNED = 2  # among TIFF's types of number
+_EVERY_PILLOWS = (1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32946)  # of TIFF's compressions
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0")
 logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # it logs each file with many bands
 
 
@@ -66,7 +75,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow rotates these itself
+    if image.format == "TIFF":  # these are turned as they are decoded
         return 1
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
@@ -97,29 +106,34 @@ def reads_heic() -> bool:
 def _open(data: bytes) -> Image.Image:
     if not data:
         raise BadSample("the image file is empty")
+    if data.startswith(b"MM\0+"):  # Pillow misreads a big-endian BigTIFF's header
+        return unopened_tiff(data)
     try:
         return _with_all_bits(Image.open(io.BytesIO(data), formats=_FORMATS), data)
     except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow has no AVIF
-        if data.startswith((b"II*\0", b"MM\0*", b"II+\0")):
+        if data.startswith(_TIFF_STARTS):
             return unopened_tiff(data)
         if data[4:8] == b"ftyp" and not reads_heic():
             raise BadSample(HEIC_ADVICE) from None
         with contextlib.suppress(UnidentifiedImageError):
             if data[4:8] == b"ftyp":
-                return Image.open(io.BytesIO(data), formats=["HEIF"])
+                return _with_all_bits(Image.open(io.BytesIO(data), formats=["HEIF"]), data)
         raise BadSample(f"the file is not a readable image; it starts with {data[:12]!r}") from None
 
 
 def is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F")) or hasattr(image, "encoded")
+    return image.mode.startswith(("I", "F")) or (hasattr(image, "encoded") and not is_shallow(image))
 
 
 def to_rgb(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
     """Transparent areas become white. The EXIF orientation is not applied."""
-    if is_deep(image):
+    if is_deep(image) or hasattr(image, "encoded"):
         image = _to_eight_bits(image, pixel_range)
     image.load()
-    if image.has_transparency_data:
+    is_any_band = image.format in HOLD_ANY_BANDS and image.mode in ("RGBA", "LA")
+    if image.has_transparency_data and (
+        not is_any_band or is_opacity(np.asarray(image.getchannel("A")), 255)
+    ):
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -127,22 +141,37 @@ def to_rgb(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
 
 def _to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     """Pillow's own conversion clips one band at 255, and keeps only the high byte of several."""
-    if pixel_range == "full" and hasattr(image, "encoded"):
+    if pixel_range == "full" and hasattr(image, "encoded") and is_deep(image):
         if image.mode == "1":
             raise BadSample("this kind of TIFF needs a model.pixel_range other than full")
-        return to_eight_bits(image, pixel_range) if image.mode in ("I", "F") else image
+        return to_eight_bits(image, pixel_range) if image.mode.startswith(("I", "F")) else image
     result = to_eight_bits(image, pixel_range)
-    is_unturned = image.format == "TIFF" and hasattr(image, "encoded") and image.mode != "1"
-    return upright(result, image.getexif().get(ExifTags.Base.Orientation, 1)) if is_unturned else result
+    tags = getattr(image, "tag_v2", {}) if hasattr(image, "encoded") else {}  # Pillow has not turned these
+    return upright(result, tags.get(ExifTags.Base.Orientation, 1))
 
 
 def _with_all_bits(image: Any, data: bytes) -> Image.Image:
-    """Keeps the file at hand where Pillow would drop bits, or mistake their order or their sign."""
-    tags = getattr(image, "tag_v2", {})
-    if tags.get(ExifTags.Base.SamplesPerPixel, 1) > 1 == len(image.getbands()):
-        return unopened_tiff(data)
-    bits = data[24] if image.format == "PNG" else max(tags.get(ExifTags.Base.BitsPerSample, (8,)))
-    is_signed = _SIGNED in tags.get(ExifTags.Base.SampleFormat, ())
-    if is_signed or (bits > 8 and image.mode in ("RGB", "RGBA", "LA")) or (tags and image.mode in ("I", "F")):
-        image.encoded = data
+    """Keeps the file at hand where Pillow would drop bits, scale them, or mistake their order or sign."""
+    if tags := getattr(image, "tag_v2", None):
+        if tags.get(ExifTags.Base.SamplesPerPixel, 1) > 1 == len(image.getbands()):
+            return unopened_tiff(data)
+        is_pillows = is_shallow(image) or image.mode.startswith(("I;16", "CMYK"))
+        is_pillows &= tags.get(ExifTags.Base.Compression, 1) in _EVERY_PILLOWS
+        if not is_pillows or PREMULTIPLIED in tags.get(ExifTags.Base.ExtraSamples, ()):
+            image.encoded = data
+    elif (white := _stated_white(image, data)) > 255:
+        image.encoded, image.white = data, white
     return image
+
+
+def _stated_white(image: Any, data: bytes) -> int:
+    """The highest value that the file's header allows."""
+    if image.format == "PNG" and image.mode in ("RGB", "RGBA", "LA"):
+        return 2 ** data[24] - 1
+    if image.format == "PPM" and image.mode in ("RGB", "I") and image.tile[0][0] != "raw":
+        return image.tile[0][3][-1]
+    if image.format == "JPEG2000":
+        return 2 ** (data[data.index(b"\xff\x4f\xff\x51") + 42] % 128 + 1) - 1
+    # With 10 bits, these two hold ordinary photographs.
+    is_avif_12 = image.format == "AVIF" and data[data.find(b"av1C") + 6] & 0x20
+    return 4095 if is_avif_12 or (image.format == "HEIF" and image.info["bit_depth"] == 12) else 255

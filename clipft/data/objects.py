@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from clipft.data.deep_pixels import is_opacity
 from clipft.data.images import as_viewed, is_deep, orientation, upright
 from clipft.data.readers.cells import Row, is_url
 from clipft.data.readers.paths import ImageRoot
@@ -75,6 +76,8 @@ def _from_array(value: Any) -> bytes | Image.Image:
     if is_normalised or not -0.5 <= array.min() <= array.max() <= 255.5:
         raise BadSample("the image seems to be normalised; give pixels from 0 to 1, or from 0 to 255")
     array = array if array.dtype == np.uint8 else array.round().clip(0, 255).astype(np.uint8)
+    if array.shape[2:] == (4,) and not is_opacity(array[..., 3], 255):
+        array = array[..., :3]
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 

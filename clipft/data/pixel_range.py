@@ -18,7 +18,7 @@ from clipft.errors import DataError
 from clipft.util.preprocessing import PIXEL_RANGE, PixelRange
 
 _SEARCHED, _MEASURED = 64, 256  # pictures: to find a deep one, and then in all
-_ALWAYS_SHALLOW = (".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".heic", ".avif")
+_ALWAYS_SHALLOW = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Pictures of more than 8 bits keep their contrast, by one rule that stays with the model."""
 
+import io
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -27,6 +29,22 @@ def tiff(values, dtype, **options):
 
 def png(values):
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(values, np.uint16)))
+
+
+def netpbm(values, white, is_text=False):
+    values = values.round().astype(">u2")
+    header = f"P{values.ndim + 3 * (not is_text)}\n# from a camera\n40 40\n{white}\n".encode()
+    return header + (" ".join(map(str, values.ravel())).encode() if is_text else values.tobytes())
+
+
+def jp2(values, bits, dtype="u2"):
+    return bytes(
+        imagecodecs.jpeg2k_encode(values.round().astype(dtype), 0, bitspersample=bits, reversible=True)
+    )
+
+
+def avif(values):
+    return bytes(imagecodecs.avif_encode(values.astype("u2"), 100, speed=10, bitspersample=12, numthreads=1))
 
 
 def viewed(data, pixel_range=None):
@@ -58,6 +76,16 @@ DEEP = {
     "colour TIFF": (lambda: tiff(4000 * COLOURS, "u2", compression="lzw"), COLOURS),
     "float colour TIFF": (lambda: tiff(4000 * COLOURS, "f4", bigtiff=True), COLOURS),
     "planar TIFF": (lambda: tiff(4000 * COLOURS.transpose(2, 0, 1), "u2", planarconfig="separate"), COLOURS),
+    "ZSTD TIFF": (lambda: tiff(4000 * RAMP, "u2", compression="zstd"), RAMP[..., None]),
+    "big-endian BigTIFF": (lambda: tiff(4000 * COLOURS, "u2", bigtiff=True, byteorder=">"), COLOURS),
+    "PGM of 12 bits": (lambda: netpbm(4000 * RAMP, 4000), RAMP[..., None]),
+    "PGM of 16 bits": (lambda: netpbm(4000 * RAMP, 65535), RAMP[..., None]),
+    "PPM": (lambda: netpbm(4000 * COLOURS, 65535), COLOURS),
+    "PPM as text": (lambda: netpbm(4000 * COLOURS, 16383, is_text=True), COLOURS),
+    "grey JPEG 2000": (lambda: jp2(4000 * RAMP, 14), RAMP[..., None]),
+    "signed JPEG 2000": (lambda: jp2(4000 * RAMP, 16, "i2"), RAMP[..., None]),
+    "colour JPEG 2000": (lambda: jp2(4000 * COLOURS, 16), COLOURS),
+    "infrared in JPEG 2000": (lambda: jp2(4000 * np.dstack([COLOURS, RAMP]), 16), COLOURS),
     "array": (lambda: picture_bytes((4000 * COLOURS).astype(np.uint16)), COLOURS),
     "float array": (lambda: picture_bytes(4000 * RAMP), RAMP[..., None]),
     "loaded image": (lambda: picture_bytes(Image.fromarray((4000 * RAMP).astype("u2"))), RAMP[..., None]),
@@ -69,6 +97,70 @@ def test_every_kind_of_deep_picture_keeps_its_contrast(name):
     data, shades = DEEP[name][0](), DEEP[name][1]
     for pixel_range in ((0, 4000), "each", None):
         assert np.abs(viewed(data, pixel_range) - 255 * shades).max() <= 1
+
+
+def test_twelve_bits_are_read_in_their_own_units_and_shown_as_in_a_viewer():
+    heif = io.BytesIO()
+    pixels = (1600 * COLOURS).astype("<u2")
+    pytest.importorskip("pillow_heif").encode(
+        "RGB;12", (40, 40), pixels.tobytes(), heif, quality=-1, chroma=444
+    )
+    for data in (avif(pixels), heif.getvalue(), jp2(pixels, 12), netpbm(pixels, 4095)):
+        assert np.abs(viewed(data, (0, 1600)) - 255 * COLOURS).max() <= 1.5
+        assert np.abs(viewed(data) - 255 * COLOURS * 1600 / 4095).max() <= 1.5
+
+
+@pytest.mark.parametrize("save", [netpbm, jp2])
+def test_a_model_whose_range_was_measured_in_sixteen_bits_sees_the_same_pictures(save):
+    data = save(4000 * RAMP, 4095 if save is netpbm else 12)
+    scaled = np.asarray(Image.open(io.BytesIO(data))).astype(int)
+    for pixel_range, white in ((0, 64000), 64000), ("full", 65535):
+        assert np.abs(viewed(data, pixel_range)[..., 0] - 255 * scaled / white).max() <= 1
+
+
+PHOTO = (200 * COLOURS).astype("u1")
+FOUR_BANDS = {
+    "GDAL's TIFF": lambda bands: tiff(bands, "u1", photometric="rgb", extrasample=2),
+    "premultiplied": lambda bands: tiff(bands, "u1", photometric="rgb", extrasample=1),
+    "ZSTD": lambda bands: tiff(bands, "u1", photometric="rgb", extrasample=2, compression="zstd"),
+    "JPEG 2000": lambda bands: jp2(bands, 8, "u1"),
+    "array": lambda bands: picture_bytes(bands.astype("u1")),
+}
+
+
+@pytest.mark.parametrize("name", FOUR_BANDS)
+def test_a_fourth_band_of_8_bits_fades_a_picture_only_if_it_is_a_mask(name):
+    water, field_with_a_roof, cloud = 20 * RAMP, (300 * RAMP).clip(0, 255), (90 + 900 * RAMP).clip(0, 255)
+    for infrared in (water, field_with_a_roof, cloud):
+        assert np.array_equal(viewed(FOUR_BANDS[name](np.dstack([PHOTO, infrared]))), PHOTO)
+    mask = RAMP[..., None] > 0.7
+    assert np.array_equal(
+        viewed(FOUR_BANDS[name](np.dstack([PHOTO, 255 * mask]))), np.where(mask, PHOTO, 255)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": "zstd"},
+        {"compression": "webp", "level": 101},
+        {"compression": "lzma"},
+        {"compression": "lerc"},
+        {"bigtiff": True, "byteorder": ">"},
+    ],
+)
+def test_a_tiff_that_pillow_may_not_read_is_still_a_photograph(options, tmp_path, load):
+    files = [tiff(PHOTO // n, "u1", **options) for n in (1, 8)]
+    assert range_of(load(folder_of(tmp_path, files))) is None
+    for pixel_range in (None, (0, 4000), "full"):
+        assert np.abs(viewed(files[1], pixel_range) - PHOTO // 8).max() <= 3 * ("level" in options)
+
+
+def test_such_a_tiff_keeps_its_palette_and_its_shades():
+    palette = np.random.default_rng(0).integers(0, 256, (3, 256)).astype("u2") * 257
+    for options in {"photometric": "palette", "colormap": palette}, {"photometric": "miniswhite"}:
+        plain, other = (tiff(200 * RAMP, "u1", **options, compression=each) for each in ("none", "zstd"))
+        assert np.array_equal(viewed(other), Image.open(io.BytesIO(plain)).convert("RGB"))
 
 
 @pytest.mark.parametrize(("dtype", "low", "high"), [("u4", 0, 4e9), ("i1", -127, 127)])
