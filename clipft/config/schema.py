@@ -183,6 +183,12 @@ class DataConfig:
     private_urls: bool = key(
         False, "Allow picture URLs on loopback, private and link-local addresses.", resumable=True
     )
+    user_agent: str | None = key(
+        None,
+        "What clipft calls itself when it downloads pictures. The default is `clipft/VERSION`, and some "
+        "sites want an address at which to reach you.",
+        resumable=True,
+    )
     encoding: str | None = key(
         None, "The encoding of non-Unicode text, like `cp1251`. By default it is guessed.", resumable=True
     )

@@ -80,6 +80,7 @@ class TableFile:
     names_images: bool = False  # with their extension, which shows where a row begins
     sheet: str = ""
     more_sheets: tuple["TableFile", ...] = ()  # where each is a split
+    marks_formulas: bool = False  # that have no result; an earlier release took 0 or nothing
 
 
 @dataclass(frozen=True)

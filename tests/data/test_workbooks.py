@@ -1,6 +1,7 @@
 """A workbook reads like the same table saved as CSV."""
 
 import datetime
+import re
 import zipfile
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -9,9 +10,10 @@ import openpyxl
 import pytest
 import xlwt
 
+from clipft.data.readers import workbook
 from clipft.data.readers.workbook import sheets
 from clipft.errors import AmbiguousData, DataError
-from data.kit import captions, picture, samples
+from data.kit import captions, picture, samples, zip_bytes
 from data.layouts import as_csv, put
 
 HEADER = ["Image", "Caption", "Price"]
@@ -177,3 +179,63 @@ def test_a_hidden_sheet_of_libreoffice_is_passed_over():
             "content.xml", content.replace("<table:table ", f'{style}<table:table table:style-name="ta2" ', 1)
         )
     assert [name for name, _ in sheets("a.ods")] == ["New"]
+
+
+def edited(rows, *changes):
+    """An .xlsx file of these rows, with some of its XML replaced."""
+    for number in range(7, 11):
+        put(f"images/{number}.jpg", picture(number))
+    as_xlsx("a.xlsx", {"A": rows}, [])
+    with zipfile.ZipFile("a.xlsx") as file:
+        parts = {name: file.read(name).decode() for name in file.namelist()}
+    for old, new in changes:
+        parts = {name: re.sub(old, new, text) for name, text in parts.items()}
+    return Path(put("a.xlsx", zip_bytes(parts.items()))).absolute()
+
+
+def test_an_empty_cell_in_the_last_column_costs_nothing(load, monkeypatch):
+    calls, shown = [], workbook._shown
+    monkeypatch.setattr(workbook, "_shown", lambda *cell: calls.append(cell) or shown(*cell))
+    path = edited([HEADER, *ROWS], (r'(<row r="(\d+)".*?)</row>', r'\1<c r="XFD\2" s="0"/></row>'))
+    assert captions(load(path)) == {str(number): [text] for number, text, _ in ROWS}
+    assert len(calls) < 1000
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_drop_down_list_is_read_quietly(load):
+    lists = '<extLst><ext uri="{CCE6A557-97BC-4b89-ADB6-D9C93CAAB3DF}"/></extLst>'
+    assert len(captions(load(edited([HEADER, *ROWS], ("</worksheet>", f"{lists}</worksheet>"))))) == 4
+
+
+@pytest.mark.parametrize("result", ["<v/>", "<v>0</v>"], ids=["openpyxl", "XlsxWriter"])
+def test_a_formula_with_no_result_stops_the_run_if_its_column_is_read(result, load):
+    def with_formulas(header, column, first=0):
+        rows = [
+            [*row[:column], "=1+1" if n >= first else row[column], *row[column + 1 :]]
+            for n, row in enumerate(ROWS)
+        ]
+        return edited([header, *rows], (r"<v ?/>|<v></v>", result))
+
+    for header, column, first in (
+        (HEADER, 0, 0),
+        (HEADER, 1, 3),
+        (["Image", "Title"], 1, 0),
+        (["Image", "Blurb"], 1, 0),
+    ):
+        with pytest.raises(
+            DataError, match=f"row {first + 2}, the formula under '{header[column]}' has never"
+        ):
+            load(with_formulas(header, column, first))
+    assert len(captions(load(with_formulas(HEADER, 2)))) == 4
+
+
+def test_a_formula_that_was_calculated_gives_its_result(load):
+    rows = [["Image", "Label"], [7, "=1-1"], [8, 1]]
+    path = edited(rows, (r"<v ?/>|<v></v>", "<v>0</v>"), ('fullCalcOnLoad="1"', ""))
+    assert [each.label for each in samples(load(path))] == ["0", "1"]
+
+
+def test_strict_open_xml_is_named(load):
+    strict = "schemas.openxmlformats.org/spreadsheetml/2006/main", "purl.oclc.org/ooxml/spreadsheetml/main"
+    with pytest.raises(DataError, match=r"Strict Open XML.*Save it as"):
+        load(edited([HEADER, *ROWS], strict))

@@ -22,6 +22,7 @@ from clipft.data.readers.cells import (
 )
 from clipft.data.readers.nested import is_answer
 from clipft.data.readers.table import SPLIT_FLAGS, entry_of
+from clipft.data.readers.workbook import refuse_uncalculated
 from clipft.data.splits import kind_of
 from clipft.errors import DataError, did_you_mean
 
@@ -238,6 +239,7 @@ class ColumnFinder:
 
     def _only(self, purpose: str, names: Sequence[str]) -> str:
         if not names:
+            refuse_uncalculated(self.path, self._rows[0], self.names)
             why = " Ids, dates and paths are not taken for captions." if purpose == "caption" else ""
             raise DataError(
                 f"In {self.path}, no {purpose} column is found.{why} {self._listing}\n"

@@ -136,10 +136,18 @@ def _archives_in(folder: str, context: Context) -> list[str]:
     """Empty unless they, and not a few loose images, are the data."""
     found: list[str] = []
     loose = 0
-    for listing in walk(folder) if os.path.isdir(folder) and context.is_current else ():
+    is_packed = archives.split(folder)
+    for listing in walk(folder) if context.is_current else ():
         if (loose := loose + len(listing.images)) > _CARD_IMAGES:
             return []
-        found += (os.path.join(listing.path, name) for name in listing.files if name.lower().endswith(".zip"))
+        names = (
+            each
+            for each in listing.files
+            if each.lower().endswith(".zip") or (is_packed and is_shard_name(each))
+        )
+        found += (os.path.join(listing.path, name) for name in names)
+    if found and is_packed:
+        raise DataError(f"{found[0]} is an archive in an archive. Unpack the outer one, and name its folder.")
     counts = {path: sum(len(listing.images) for listing in walk(path)) for path in found}
     found = [path for path in sorted(counts, key=natural_order) if counts[path] > 2 * loose]
     if (others := [path for path in found if not is_named_like_masks(os.path.basename(path))]) != found:

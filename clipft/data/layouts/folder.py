@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 
 from clipft.data import splits
 from clipft.data.choice import Context, Reading, choose
+from clipft.data.encoding import name_reader
 from clipft.data.images import is_image_name
 from clipft.data.layout import Fields, FolderLayout, TableLayout
 from clipft.data.layouts import companions, folder_tables
@@ -80,8 +81,10 @@ class _FolderFinder:
         self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if self.by_name else fields)
         self.captioned = survey.count_beside(self.suffixes)
         self.splits = _splits_of(survey.folders)
-        self.classes = classes_of(survey.folders, self.splits)
         self.remarks: list[str] = []
+        self.as_text = name_reader(survey.folders, context.data.encoding, self.remarks)
+        classes = classes_of(survey.folders, self.splits)
+        self.classes = {folder: self.as_text(name) for folder, name in classes.items()}
         self.texts: dict[str, str] = {}
 
     def layout(self) -> FolderLayout:
@@ -178,7 +181,7 @@ class _FolderFinder:
 
     def _with_folder_names(self, layout: FolderLayout) -> FolderLayout:
         folders, is_one_class = self.survey.folders, len(set(self.classes.values())) < 2
-        lasts = {folder: folder.rpartition("/")[2] for folder in folders}
+        lasts = {folder: self.as_text(folder.rpartition("/")[2]) for folder in folders}
         has_counts = not self.by_name and all(map(_REPEATS.match, lasts.values()))
         concepts = {folder: last.partition("_")[2] for folder, last in lasts.items() if has_counts}
         if concepts and self.captioned:

@@ -18,6 +18,7 @@ from clipft.data.readers.cells import Row, image_in, is_url, normalized_name
 from clipft.data.readers.paths import ImageRoot, Subfolders
 from clipft.data.readers.rows import read_rows
 from clipft.data.readers.table import image_cell
+from clipft.data.readers.workbook import refuse_uncalculated
 from clipft.errors import DataError
 
 _HEAD_ROWS = 100
@@ -45,6 +46,7 @@ class TableFinder:
             why = f" For {head[0].place}, {head[0].problem}." if head and head[0].problem else ""
             raise DataError(f"{path} has no rows that name an image and its caption.{why}")
         self.columns = ColumnFinder(path, head, context.data, self._guesses)
+        refuse_uncalculated(path, head[0], [self.columns.image])
         if name := _local_names(self.columns, head, RootFinder(path, context)):
             self.columns.image = name
         folders = os.path.relpath(os.path.dirname(path), within).split(os.sep) if within else ()

@@ -125,7 +125,7 @@ def _workbook(path: str, data: DataConfig) -> TableFile:
         is_known = any(is_image_column(each, data) for each in columns)
         if len(columns) > 1 and below:
             file = TableFile(path, "workbook", header_line=line, columns=tuple(columns), sheet=name)
-            found[name] = file, is_known or 2 * pictures > len(below)
+            found[name] = replace(file, marks_formulas=True), is_known or 2 * pictures > len(below)
     chosen = [file for file, names_pictures in found.values() if names_pictures]
     chosen = chosen or [file for file, _ in found.values()]
     if data.sheet:

@@ -33,6 +33,7 @@ from clipft.data.readers.cells import (
 from clipft.data.readers.entries import Entry
 from clipft.data.readers.paths import ImageRoot, Subfolders, digest_of_file
 from clipft.data.readers.rows import read_rows
+from clipft.data.readers.workbook import refuse_uncalculated
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, picture_digest
 from clipft.data.storage import archives
 from clipft.data.storage.downloads import PictureStore
@@ -133,6 +134,8 @@ def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row,
     named_split = "" if layout.fields.split else layout.named_split
     shared = _texts_of_groups(layout) if layout.shares_text else {}
     for row in rows_of(layout):
+        if layout.file.marks_formulas:
+            refuse_uncalculated(layout.file.path, row, (*layout.fields.names, layout.folder))
         entry = entry_of(row, layout.fields)
         if entry.group in shared and row.cells.get(layout.fields.image or ""):
             entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)

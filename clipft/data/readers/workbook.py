@@ -20,6 +20,7 @@ from clipft.errors import DataError, first_line
 from clipft.util.units import MIB
 
 ZIP, OLE = b"PK\3\4", b"\xd0\xcf\x11\xe0"  # how the files begin
+UNCALCULATED = "\ue000"  # stands for such a formula. It is no letter, so it is never guessed to be a caption
 _MOST_COLUMNS = 16_384
 _LITERAL = r'(?:"[^"]*"|\\.|[$€£¥ ()-])*'
 _NUMBER_FORMAT = re.compile(rf"({_LITERAL})([#,]*)(0+)(?:\.(0+))?(%?)({_LITERAL})")
@@ -37,12 +38,22 @@ _Rows = Iterator[tuple[int, list[str], list[_Merge]]]
 def workbook_rows(file: TableFile) -> Iterator[Row]:
     """Several sheets are the splits of one table."""
     for sheet in (file, *file.more_sheets):
-        rows = (row for name, own in sheets(file.path) if name == sheet.sheet for row in own)
+        rows = (
+            row for name, own in sheets(file.path, file.marks_formulas) if name == sheet.sheet for row in own
+        )
         for number, cells in rows:
             named = dict(zip(sheet.columns, itertools.chain(cells, itertools.repeat("")), strict=False))
             if number > sheet.header_line and not _is_header(named, number == sheet.header_line + 1):
                 marks = {"split": sheet.sheet} if file.more_sheets else {}
                 yield Row(f"sheet {sheet.sheet}, row {number}", marks | named)
+
+
+def refuse_uncalculated(path: str, row: Row, columns: Iterable[str | None]) -> None:
+    if name := next((name for name in columns if row.cells.get(name or "") == UNCALCULATED), None):
+        raise DataError(
+            f"In {path}, {row.place}, the formula under {name!r} has never been calculated.\n"
+            "Open the file in a spreadsheet, recalculate it and save it."
+        )
 
 
 def _is_header(cells: dict[str, str], is_next: bool) -> bool:
@@ -53,10 +64,10 @@ def _is_header(cells: dict[str, str], is_next: bool) -> bool:
     return is_likely and not any(map(names_an_image, cells.values()))
 
 
-def sheets(path: str) -> Iterator[tuple[str, Iterator[Cells]]]:
+def sheets(path: str, marks_formulas: bool = True) -> Iterator[tuple[str, Iterator[Cells]]]:
     """Each visible sheet's name, and its rows that are not blank. Read those before the next sheet."""
     with _explained(path), archives.open_file(path) as file:
-        for name, rows in _sheets_in(file, path):
+        for name, rows in _sheets_in(file, path, marks_formulas):
             yield name, _unmerged(rows, path)
 
 
@@ -72,7 +83,7 @@ def _explained(path: str) -> Iterator[None]:
         ) from None
 
 
-def _sheets_in(file: IO[bytes], path: str) -> Iterator[tuple[str, _Rows]]:
+def _sheets_in(file: IO[bytes], path: str, marks_formulas: bool) -> Iterator[tuple[str, _Rows]]:
     if file.read(4) == OLE:
         return _xls_sheets(OLE + file.read())
     archive = zipfile.ZipFile(file)
@@ -81,7 +92,12 @@ def _sheets_in(file: IO[bytes], path: str) -> Iterator[tuple[str, _Rows]]:
         return _ods_sheets(archive.open("content.xml"))
     if "[Content_Types].xml" not in archive.namelist():
         raise DataError(f"{path} is a zip file. End its name in .zip, and use data=folder.")
-    return _xlsx_sheets(file)
+    head = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/workbook.xml"))
+    if b"purl.oclc.org/ooxml" in head:
+        raise DataError(f"{path} is in Strict Open XML, which is not read. Save it as an Excel Workbook.")
+    # A program that cannot calculate saves no result, or else 0 and a request to calculate.
+    stand_ins = (None, "", "0") if re.search(rb'fullCalcOnLoad="(1|true)"', head) else (None, "")
+    return _xlsx_sheets(file, stand_ins if marks_formulas else ())
 
 
 def _unmerged(rows: _Rows, path: str) -> Iterator[Cells]:
@@ -124,31 +140,49 @@ def _shown(value: object, number_format: str) -> str:
     return f"{'-' if value < 0 else ''}{before}{text}{percent}{after}"
 
 
-def _xlsx_sheets(file: IO[bytes]) -> Iterator[tuple[str, _Rows]]:
+def _xlsx_sheets(file: IO[bytes], stand_ins: tuple[str | None, ...]) -> Iterator[tuple[str, _Rows]]:
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # of the features that it would lose in saving
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    yield from ((each.title, _xlsx_rows(each)) for each in book.worksheets if each.sheet_state == "visible")
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    yield from ((sheet.title, _xlsx_rows(sheet, stand_ins)) for sheet in visible)
 
 
-def _xlsx_rows(sheet: Any) -> _Rows:
+def _xlsx_rows(sheet: Any, stand_ins: tuple[str | None, ...]) -> _Rows:
+    """Through openpyxl's parser, since its sheets pad a row up to its last cell, and hide formulas."""
+    from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.utils import range_boundaries
+    from openpyxl.worksheet._reader import FORMULA_TAG, ROW_TAG, VALUE_TAG, WorkSheetParser, iterparse
 
-    def shown(cell: Any) -> str:
+    def shown(cell: Any, element: ElementTree.Element) -> str:
+        is_formula = element.find(FORMULA_TAG) is not None and element.get("t") != "str"
+        if is_formula and element.findtext(VALUE_TAG) in stand_ins:
+            return UNCALCULATED
         number_format = cell.number_format if cell.data_type == "n" else ""
         return "" if cell.data_type == "e" else _shown(cell.value, number_format)
 
     merges, tail = defaultdict[int, set[_Merge]](set), b""
     with sheet._get_source() as source:  # they follow the rows, and a streamed sheet does not give them
         while block := source.read(MIB):
-            for cells in re.findall(rb'mergeCell ref="(\w+:\w+)"', tail + block):
-                left, top, right, bottom = range_boundaries(cells.decode())
+            for span in re.findall(rb'mergeCell ref="(\w+:\w+)"', tail + block):
+                left, top, right, bottom = range_boundaries(span.decode())
                 merges[top].add((left - 1, right - left + 1, bottom - top + 1))
             tail = block[-64:]
-    sheet.reset_dimensions()  # some programs state too few rows
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        yield number, list(map(shown, row)), sorted(merges.get(number, ()))
+        source.seek(0)
+        book = sheet.parent
+        dates = book.epoch, book._date_formats, book._timedelta_formats
+        parser = WorkSheetParser(source, sheet._shared_strings, True, *dates)
+        for row in (element for _, element in iterparse(source) if element.tag == ROW_TAG):
+            with warnings.catch_warnings(action="ignore"):  # of a date that cannot be
+                number, parsed = parser.parse_row(row)
+            cells: list[str] = []
+            for cell, element in zip(parsed, row, strict=True):
+                if (text := shown(ReadOnlyCell(sheet, **cell), element)).strip():
+                    cells += [""] * (cell["column"] - len(cells))
+                    cells[cell["column"] - 1] = text
+            row.clear()
+            yield number, cells, sorted(merges.get(number, ()))
 
 
 def _xls_sheets(content: bytes) -> Iterator[tuple[str, _Rows]]:
