@@ -17,6 +17,7 @@ from clipft.reporting import console
 from clipft.util.preprocessing import PixelRange, Preprocessing
 
 _SAMPLES_COUNTED, _PAIRS_SHOWN, _LONGEST_SHOWN, _MOST_LINES = 5000, 3, 200, 12
+_NOT_USED = " is not used"
 _NEEDS = {
     "split": "marks its own splits",
     "val_split": "marks its own splits",
@@ -42,11 +43,13 @@ def show_reading(
     sets: Mapping[str, Dataset | None], inputs: Preprocessing | None, pixel_range: PixelRange = None
 ) -> list[str]:
     """Prints the reading of each set under its title, and returns the lines. `inputs` is the model's."""
-    shown = []
+    shown, sources = [], [source for each in sets.values() if each for source in each.sources_read]
+    told = [line for source in sources for line in (source.description, *source.findings.facts)]
+    used = "\n".join(line for line in told if _NOT_USED not in line)
     for title, dataset in sets.items():
         if dataset:
             samples = list(dataset.typical_samples(_SAMPLES_COUNTED))
-            lines = list(_description(title, dataset, samples, inputs))
+            lines = list(_description(title, dataset, samples, inputs, used))
             console.say("\n".join(lines))
             for warning in (warnings := [*dataset.notes, *_warnings(dataset, samples, inputs)]):
                 console.warn(warning)
@@ -79,7 +82,7 @@ def kept_of(caption: str, inputs: Preprocessing) -> int:
 
 
 def _description(
-    title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None
+    title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None, used: str
 ) -> Iterator[str]:
     size = "an unstated number of samples"
     if dataset.size:
@@ -88,6 +91,8 @@ def _description(
     yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
     findings = [source.findings for source in dataset.sources_read]
     facts = list(dict.fromkeys(fact for each in findings for fact in each.facts))
+    # A table that one folder passes over may be what another source is read from.
+    facts = [fact for fact in facts if not (_NOT_USED in fact and fact.partition(_NOT_USED)[0] in used)]
     yield from (f"  {fact}" for fact in facts[:_MOST_LINES])
     if len(facts) > _MOST_LINES:
         yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"

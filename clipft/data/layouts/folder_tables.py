@@ -85,7 +85,7 @@ def caption_tables(
             if (is_own and is_metadata(path)) or (is_ambiguous and (is_own or is_covering)):
                 raise
             if is_own or is_covering or is_ambiguous:
-                remarks.append(f"{os.path.basename(path)} is not used. {first_line(error)}")
+                remarks.append(f"{path} is not used. {first_line(error)}")
     best = min((rank for rank, _, _ in ranked), default=0)
     remarks += (f"{table.file.path} is not used: another goes first." for n, table, _ in ranked if n > best)
     tables = [table for rank, table, _ in ranked if rank == best]
