@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 import clipft
 from clipft.auditing import suspects
+from clipft.data.datasets import open_datasets
 from support import COLOURS, ON_CPU, class_folders, cli
 
 DATA = ("data=folder", "data.train=photos/train", "data.val=photos/val")
@@ -49,9 +50,10 @@ def test_each_kind_is_found_and_the_edited_file_mends_it(photos, capsys):
     before = {path: path.read_bytes() for path in photos.rglob("*.png")}
     assert cli(*AUDIT, *DATA, "out=audit") == 0
     rows = read()
-    assert list(rows[0]) == ["image", "kind", "score", "label", "suggestion", "other", "action"]
+    assert list(rows[0]) == ["image", "kind", "score", "label", "suggestion", "other", "action", "digest"]
     found = [
-        [cell.removeprefix(f"{photos}/") for name, cell in row.items() if name != "score"] for row in rows
+        [cell.removeprefix(f"{photos}/") for name, cell in row.items() if name not in ("score", "digest")]
+        for row in rows
     ]
     assert found == [
         ["train/=<b>blue/red.png", "label", "'=<b>blue", "deep_red", "", ""],
@@ -90,6 +92,42 @@ def test_a_corrected_run_resumes_exactly_or_says_that_its_corrections_changed(ph
     assert {row["kind"] for row in clipft.audit(ckpt="whole", out="own")} == {"copy", "leak", "outlier"}
     other = clipft.audit("data=folder", "data.train=photos/val", ckpt="whole", out="other")
     assert "leak" not in {row["kind"] for row in other}
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_run_keeps_its_corrections_and_passes_them_on(is_released, photos):
+    assert cli(*AUDIT, *DATA, "out=audit") == 0
+    actions = {"red.png": "relabel", "white.png": "drop"}
+    save([row | {"action": actions.get(Path(row["image"]).name, "")} for row in read()])
+    short = ("data=folder", "train.batch_size=64", "train.steps=1", *ON_CPU)
+    assert (
+        cli("train", "model=tiny", *DATA, *short, "data.corrections=audit/issues.csv", "run.dir=first") == 0
+    )
+    if is_released:
+        Path("first/applied-corrections.csv").unlink()
+    else:
+        shutil.rmtree("audit")
+        assert cli("eval", "ckpt=first") == cli("resume", "ckpt=first", "train.steps=2") == 0
+
+    def trained_on(*words):
+        config = clipft.load_config(*words, *short, "data.train=[photos/train,new]")
+        train = open_datasets(config.data, config.cache, 0).train
+        return {Path(each.name).name: each.label for each in map(train.sample, train.in_order())}
+
+    class_folders("new", 1, "jpg")
+    Path("new/blue").rename("new/=<b>blue")
+    plain = trained_on("model=tiny")
+    assert trained_on("model.pretrained=first", "data.corrections=null") == plain
+    del plain["white.png"]
+    assert trained_on("model.pretrained=first") == plain | {"red.png": "deep red"}
+    Path("more.csv").write_text("image,action\nred2.png,drop")
+    only_new = "data.train=new", "model.pretrained=first", "run.dir=second"
+    assert cli("train", *short, *only_new) == 0
+    shutil.rmtree("first")
+    del plain["red2.png"]
+    assert trained_on("model.pretrained=second", "data.corrections=more.csv") == plain | {
+        "red.png": "deep red"
+    }
 
 
 def test_a_group_on_both_sides_is_a_leak_and_no_copy(photos):

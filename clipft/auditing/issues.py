@@ -1,7 +1,6 @@
 """Find a data set's issues, and write them as a page to look through and a CSV to edit."""
 
-import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +9,15 @@ import numpy as np
 from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
 from clipft.config.schema import Config
 from clipft.data.copies import connected
-from clipft.data.corrections import read_corrections
+from clipft.data.corrections import identify
+from clipft.data.corrections_file import COLUMNS, write_rows
 from clipft.data.order.dataset import Dataset
 from clipft.data.readers.labels import class_of
 from clipft.data.sample import Sample
 from clipft.data.survey import clusters, survey
 from clipft.errors import DataError, DivergedError
 from clipft.inference.features import FeatureStore, readable
-from clipft.inference.results import as_text, thumbnail
+from clipft.inference.results import thumbnail
 from clipft.reporting.console import escape
 from clipft.reporting.pages import render
 from clipft.util import files
@@ -28,7 +28,6 @@ KINDS = {
     "leak": "Leaks between training and validation",
     "outlier": "Pictures that may not belong",
 }
-COLUMNS = ("image", "kind", "score", "label", "suggestion", "other", "action")
 _SHOWN = 100  # of each kind
 
 
@@ -39,10 +38,11 @@ class Issue(NamedTuple):
     label: str
     suggestion: str = ""
     other: Sample | None = None
+    digest: str = ""
 
     def row(self) -> dict[str, Any]:
         score, other = round(float(self.score), 4), self.other.name if self.other else ""
-        cells = self.sample.name, self.kind, score, self.label, self.suggestion, other, ""
+        cells = self.sample.name, self.kind, score, self.label, self.suggestion, other, "", self.digest
         return dict(zip(COLUMNS, cells, strict=True))
 
 
@@ -71,6 +71,11 @@ class Audit:
             Issue(self.samples[row], "outlier", strangers[original], self._label(row))
             for row, original in enumerate(self.originals)
             if original in strangers
+        ]
+        digests = {issue.sample.digest for issue in found}
+        cells = identify(sample for sample in self.samples if sample.digest in digests)
+        found = [
+            each._replace(digest=cells.get((each.sample.digest, each.sample.name), "")) for each in found
         ]
         return sorted(found, key=lambda issue: (list(KINDS).index(issue.kind), -issue.score))
 
@@ -122,25 +127,16 @@ class Audit:
         return self.spellings.get(class_of(label), label)
 
 
-def write_issues(issues: Sequence[Issue], pictures: int, out: Path, corrections: str | None) -> None:
-    """The `corrections` that were applied end the new CSV, or using it in their place would undo them."""
+def write_issues(
+    issues: Sequence[Issue], pictures: int, out: Path, applied: Sequence[Mapping[str, str]]
+) -> None:
+    """The corrections that were `applied` end the new CSV, or using it in their place would undo them."""
     by_kind = {kind: [issue for issue in issues if issue.kind == kind] for kind in KINDS}
     values = {"kinds": KINDS, "issues": by_kind, "pictures": pictures, "shown": _SHOWN, "jpeg": _jpeg}
+    rows = [{k: escape(v) if isinstance(v, str) else v for k, v in each.row().items()} for each in issues]
     with files.output_folder(out) as folder:
-        with open(folder / "issues.csv", "w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(COLUMNS)
-            for issue in issues:
-                writer.writerow(map(_cell, issue.row().values()))
-            for each in read_corrections(corrections) if corrections else ():
-                if each.action:
-                    cells = each.image, "", "", each.label, each.suggestion, "", each.action
-                    writer.writerow(map(_cell, cells))
+        write_rows(folder / "issues.csv", [*rows, *applied])
         (folder / "index.html").write_text(render("audit.html", title="Audit", **values), encoding="utf-8")
-
-
-def _cell(value: str | float) -> str | float:
-    return as_text(escape(value)) if isinstance(value, str) else value
 
 
 def _jpeg(sample: Sample) -> str | None:

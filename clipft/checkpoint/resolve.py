@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from clipft.checkpoint.locate import Origin
-from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS
+from clipft.checkpoint.run_folder import CORRECTIONS, OWN_DATA, OWN_WEIGHTS, RunFolder
 from clipft.config import saved
 from clipft.config.checks import finalize
 from clipft.config.compose import Overrides
 from clipft.config.convert import replaced
-from clipft.config.model_folders import model_in, weights_folder
+from clipft.config.model_folders import model_in, run_around, weights_folder
 from clipft.config.schema import Config, MemoryConfig, ModelConfig
 from clipft.errors import ConfigError
 from clipft.reporting import console
@@ -24,6 +24,8 @@ def new_config(overrides: Overrides) -> Config:
     if config.model.pretrained and (folder := weights_folder(Path(config.model.pretrained).expanduser())):
         model = _with_weights(config.model, folder.absolute(), is_named="model.name" in overrides.touched)
         config = replace(config, model=model)
+        if run := run_around(folder.absolute()):
+            return _with_corrections_of(RunFolder(run), finalize(config), overrides)
     return finalize(config)
 
 
@@ -51,6 +53,11 @@ def inference_config(
     if result and trained.model.backend != "custom":  # loading the folder asks for trust if it needs any
         before = replaced(before, {"model.trust_remote_code": False})
     config = saved.for_inference(before, withheld, overrides, reads_data=reads_data)
+    if origin.run and (origin.run.path / CORRECTIONS).is_file():
+        own = (
+            config if "data.corrections" in overrides.touched else replaced(config, {"data.corrections": ()})
+        )
+        config = _with_corrections_of(origin.run, own, overrides)
     if result:
         trust, pixel_range = config.model.trust_remote_code, config.model.pixel_range
         model = ModelConfig(pretrained=str(result), pixel_range=pixel_range, trust_remote_code=trust)
@@ -70,7 +77,25 @@ def with_own_data(config: Config, origin: Origin) -> Config:
         places, own = getattr(config.data, name), origin.run.path / OWN_DATA / name
         if len(places) == 1 and places[0].endswith(f"/{OWN_DATA}/{name}") and own.is_dir():
             changes[f"data.{name}"] = (str(own),)
+    kept, applied = tuple(filter(os.path.isfile, config.data.corrections)), origin.run.path / CORRECTIONS
+    if kept != config.data.corrections and applied.is_file():
+        changes["data.corrections"] = (str(applied), *kept)
     return replaced(config, changes)
+
+
+def _with_corrections_of(run: RunFolder, config: Config, overrides: Overrides) -> Config:
+    """They go before the config's own, unless it asks for none. An earlier release kept only their path."""
+    own, earlier = config.data.corrections, [str(run.path / CORRECTIONS)]
+    if not own and "data.corrections" in overrides.stated:
+        return config
+    if not os.path.isfile(earlier[0]):
+        named = (
+            saved.from_saved(run.read_config()[0]).data.corrections
+            if (run.path / "config.yaml").exists()
+            else ()
+        )
+        earlier = [path for path in named if os.path.isfile(path) or not own]
+    return replaced(config, {"data.corrections": tuple(dict.fromkeys([*earlier, *own]))})
 
 
 def _with_weights(model: ModelConfig, folder: Path, is_named: bool) -> ModelConfig:

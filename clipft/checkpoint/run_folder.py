@@ -22,7 +22,7 @@ from clipft.util import files
 
 FORMAT = 1
 RUNS = Path("runs")
-SUMMARY = "summary.json"
+SUMMARY, CORRECTIONS = "summary.json", "applied-corrections.csv"
 OWN_DATA = "own-data"  # what came as Python objects, and starting weights that came from another run
 OWN_WEIGHTS = f"{OWN_DATA}/weights"
 RECORDS = (
@@ -37,6 +37,7 @@ RECORDS = (
     "classifier.json",
     "fit.json",
     "pictures.npz",
+    CORRECTIONS,
 )
 _OWN_NAMES = (
     *("run.json", *RECORDS, "memory.json", "memory.ran-out"),

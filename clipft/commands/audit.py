@@ -68,7 +68,7 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     with replace(model, config=config).features(scored=sum(each.size or 0 for each in datasets)) as store:
         found = Audit(config, store, datasets)
         issues = found.issues()
-    write_issues(issues, len(found.samples), out, config.data.corrections)
+    write_issues(issues, len(found.samples), out, sources[0].corrections)
     counts = Counter(issue.kind for issue in issues)
     rows = [(title, f"{counts[kind]:,}") for kind, title in KINDS.items()]
     console.table(f"Audit of {console.counted(len(found.samples), 'picture')}", ["", "found"], rows)

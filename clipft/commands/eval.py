@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import key
-from clipft.errors import ConfigError, DataError
+from clipft.errors import ConfigError, DataError, first_line
 from clipft.reporting import console
 from clipft.reporting.classes import say_classes
 from clipft.reporting.score_table import is_shown, score_name, score_rows
@@ -73,7 +73,7 @@ def evaluate(arguments: Arguments, overrides: "Overrides") -> dict[str, Any]:
         try:
             model.stored.base()
         except ConfigError as error:
-            console.warn(f"The base model is not scored. {error}")
+            console.warn(f"To score the base model too, name it with model.pretrained=…: {first_line(error)}")
             with_base = False
 
     scores = score_blends(model, validation, [1.0, *([0.0] if with_base else []), *arguments.alpha])

@@ -50,8 +50,7 @@ def finalize(config: Config) -> Config:
     changes["data.split_file"] = tuple(map(_absolute, config.data.split_file))
     if len(names := config.data.class_names) == 1 and os.path.isfile(os.path.expanduser(names[0])):
         changes["data.class_names"] = (_absolute(names[0]),)
-    if config.data.corrections:
-        changes["data.corrections"] = _absolute(config.data.corrections)
+    changes["data.corrections"] = tuple(map(_absolute, config.data.corrections))
     return replaced(config, changes | _absolute_model_paths(config.model))
 
 
@@ -148,10 +147,14 @@ def _problems(config: Config) -> Iterator[str]:
             f"Several processes cannot share device={config.device}. Use device=cuda or device=cpu.",
         ),
     ]
-    local = dict.fromkeys(("cache.dir", "memory.offload_dir", "data.image_root"), "a folder")
+    local = [
+        (key, lookup(config, key), "a folder")
+        for key in ("cache.dir", "memory.offload_dir", "data.image_root")
+    ]
+    local += [("data.corrections", path, "a file") for path in data.corrections]
     rules += [
-        (is_remote(lookup(config, key) or ""), f"{key} must be {kind} on this machine, and not an address.")
-        for key, kind in (local | {"data.corrections": "a file"}).items()
+        (is_remote(place or ""), f"{key} must be {kind} on this machine, and not an address.")
+        for key, place, kind in local
     ]
     return (message for broken, message in rules if broken)
 

@@ -156,10 +156,11 @@ class DataConfig:
     negative_key: str | None = key(
         None, "The column, shard member or JSON field that holds wrong captions for each picture."
     )
-    corrections: str | None = key(
-        None,
-        "An edited `issues.csv` of `clipft audit`. An `action` of `drop` leaves the picture out, and "
-        "`relabel` gives it the `suggestion`.",
+    corrections: tuple[str, ...] = key(
+        (),
+        "An edited `issues.csv` of `clipft audit`, or several, of which the later overrule. An `action` of "
+        "`drop` leaves the picture out, and `relabel` gives it the `suggestion`. A run in `model.pretrained` "
+        "adds its own, unless this is `null`.",
         resumable=True,
     )
     max_pictures: int | None = key(

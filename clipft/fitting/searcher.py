@@ -80,7 +80,7 @@ class Searcher:
             record.trials, record.base, record.folds = [], None, 0
         record.data_fingerprint = data.train.fingerprint
         fit.save()  # first, or a kill would leave what looks like a plain run
-        self.group.first(partial(describe, fit.launch.folder, *to_saved(config), data.validation.pictures))
+        self.group.first(partial(describe, fit.launch.folder, *to_saved(config), data))
         console.say(f"Run: {fit.launch.folder.path}")
         with self.signals:
             if not record.folds:

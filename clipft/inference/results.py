@@ -6,7 +6,6 @@ import csv
 import hashlib
 import heapq
 import io
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import xxhash
 from PIL import Image
 
 from clipft.config.schema import CacheConfig
+from clipft.data.corrections_file import as_text
 from clipft.data.images import as_viewed, opened
 from clipft.data.objects import picture_of
 from clipft.data.sample import BadSample
@@ -29,7 +29,6 @@ NO_LABEL = "none of these"
 IN_A_NOTEBOOK, _ON_A_PAGE = 48, 600  # pictures
 _THUMBNAIL = (384, 384)
 _COLUMNS = ("image", "label", "confidence")
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 Record = dict[str, Any]
 
@@ -152,8 +151,3 @@ def _jpeg(image: Image.Image) -> str:
     image.thumbnail(_THUMBNAIL)
     image.save(file := io.BytesIO(), "JPEG", quality=75)
     return base64.b64encode(file.getvalue()).decode()
-
-
-def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula. An apostrophe keeps it text."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -12,10 +12,12 @@ from clipft.checkpoint.classifier import ARRAYS, SETTINGS
 from clipft.checkpoint.format import OPTIMIZER, Checkpoint
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.mirror import Mirror
-from clipft.checkpoint.run_folder import OWN_DATA, OWN_WEIGHTS, RECORDS, SUMMARY, RunFolder
+from clipft.checkpoint.run_folder import CORRECTIONS, OWN_DATA, OWN_WEIGHTS, RECORDS, SUMMARY, RunFolder
 from clipft.checkpoint.state import RunState
 from clipft.config.model_folders import is_checkpoint, run_around
 from clipft.config.schema import Config
+from clipft.data.corrections_file import write_rows
+from clipft.data.datasets import Datasets
 from clipft.data.holdout import PICTURES
 from clipft.reporting import console
 from clipft.reporting.journal import carry_over, logged_evaluations
@@ -73,20 +75,23 @@ def open_mirror(request: Request, run: RunFolder, stack: contextlib.ExitStack) -
     return stack.enter_context(mirror)
 
 
-def describe(run: RunFolder, config: dict[str, Any], withheld: list[str], pictures: Path | None) -> None:
+def describe(run: RunFolder, config: dict[str, Any], withheld: list[str], data: Datasets) -> None:
     """From here on, the folder is a run that `resume` can continue."""
     run.note()
-    if pictures and pictures != run.path / PICTURES:
+    if (pictures := data.validation.pictures) and pictures != run.path / PICTURES:
         with files.replacing(run.path / PICTURES) as temporary:
             shutil.copyfile(pictures, temporary)  # a link would share the cache's fate
+    if config["data"]["corrections"]:
+        with files.replacing(run.path / CORRECTIONS) as temporary:
+            write_rows(temporary, data.train.sources_read[0].corrections)
+    else:
+        (run.path / CORRECTIONS).unlink(missing_ok=True)
     run.write_config(config, withheld)
     for stale in (SUMMARY, "report.html"):
         (run.path / stale).unlink(missing_ok=True)
 
 
-def begin(
-    run: RunFolder, origin: Origin | None, state: RunState, pictures: Path | None
-) -> list[dict[str, Any]]:
+def begin(run: RunFolder, origin: Origin | None, state: RunState, data: Datasets) -> list[dict[str, Any]]:
     """Returns the evaluations so far, with those made after the checkpoint was written."""
     earlier, checkpoint = origin.run if origin else None, origin.checkpoint if origin else None
     run.note()
@@ -94,7 +99,7 @@ def begin(
         run.set_aside_after(state.step)
     elif checkpoint:
         _bring_along(checkpoint.path, earlier, run, state.step)
-    describe(run, state.config, state.withheld, pictures)
+    describe(run, state.config, state.withheld, data)
     # Trackers know a run by its id. A new folder is a new run, which may branch off an earlier one.
     run.note(id=(is_in_place and run.header.get("id")) or uuid.uuid4().hex[:12])
     is_rescored = bool(

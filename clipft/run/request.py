@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from clipft.checkpoint.locate import Origin, locate, run_named, runs_to_restart
 from clipft.checkpoint.resolve import last_launched, new_config, with_own_data
-from clipft.checkpoint.run_folder import OWN_WEIGHTS
+from clipft.checkpoint.run_folder import CORRECTIONS, OWN_WEIGHTS
 from clipft.config import saved
 from clipft.config.checks import LOCATION_KEYS, refuse_idle
 from clipft.config.compose import Overrides
@@ -37,6 +37,11 @@ def for_resume(ckpt: str, overrides: Overrides) -> Request:
     origin = locate(ckpt, run_dir)
     before, withheld = last_launched(origin)
     config = saved.for_resume(before, withheld, overrides)
+    if config.data.corrections:  # another file takes the place of the user's own, and not of a run's
+        passed_on = [path for path in before.data.corrections if path.endswith(CORRECTIONS)]
+        config = replaced(
+            config, {"data.corrections": tuple(dict.fromkeys([*passed_on, *config.data.corrections]))}
+        )
     for doubt in overrides.doubts:
         console.warn(doubt)
     config = replaced(config, {"run.dir": run_dir or (origin.run and str(origin.run.path))})

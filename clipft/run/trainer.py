@@ -70,9 +70,7 @@ def run_training(launch: Launch, data: Datasets, steer: Steer = lambda trainer, 
     heads = None
     if launch.config.tune.head_steps and not launch.checkpoint:
         # The heads take a while, and `resume` must then know what to start again.
-        launch.group.first(
-            partial(describe, launch.folder, *to_saved(launch.config), data.validation.pictures)
-        )
+        launch.group.first(partial(describe, launch.folder, *to_saved(launch.config), data))
         heads = fit_heads(launch, data, scores_base=True)
     return with_trainer(launch, data, partial(Trainer.train, steer=steer), heads)
 
@@ -122,9 +120,7 @@ class Trainer:
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
         describe_plan(self.config, self.memory.planner, self.plan, launch.device)
         signals = self._stack.enter_context(StopSignals())  # until here a signal had nothing to save
-        state.evaluations = group.first(
-            partial(begin, folder, launch.origin, state, self.data.validation.pictures)
-        )
+        state.evaluations = group.first(partial(begin, folder, launch.origin, state, self.data))
         journal = self._journal()
         group.first(partial(readings.clear, folder))
         size = sum(checkpoint_parts(self.memory.work).values())

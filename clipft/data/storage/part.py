@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -132,3 +132,4 @@ class Source:
     findings: Findings = field(default_factory=Findings)
     description: str = ""
     classes: Sequence[str] = ()
+    corrections: Sequence[Mapping[str, str]] = ()  # those of all the run's data, as rows with digests
