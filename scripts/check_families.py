@@ -180,7 +180,7 @@ def _compare(name: str) -> tuple[float, float]:
         step = build_step(config, optimizer, None, memory.work, memory.plan, strategy)
         with torch.no_grad():
             ours = encoder(Chunk(batch.images, batch.tokens))
-        step.backward(share(arrange(batch, encoder), group), 1)
+        step.backward(step.prepared(share(arrange(batch, encoder), group), 1).on(step.strategy.device))
         pairs = [(encoder.weights[n].grad, w.grad) for n, w in model.named_parameters() if w.grad is not None]
         error = sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs)
         encoder.train().zero_grad()

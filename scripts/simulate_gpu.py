@@ -1,14 +1,18 @@
 """Count what a training step would ask of a CUDA GPU, on a machine that has none.
 
     python scripts/simulate_gpu.py model=vit-b-32 train.batch_size=256 precision=fp16 memory.budget=15GiB
+    python scripts/simulate_gpu.py [--values] train model=tiny data=demo    # or any other command
 
     with simulated_gpu() as tally:  # as a library: `device=cuda` then means the simulated device
         clipft.train("model=tiny", "data=demo", "device=cuda")
 
 Simulated: shapes, dtypes, autograd, CUDA autocast's casts, fused attention, how long each tensor lives, the
-memory limit, which host memory is pinned, and which stream a copy is on.
-Not simulated: values (the device answers 0, or True), timing, the allocator's rounding and fragmentation,
-cuDNN's and cuBLAS's workspaces, torch.compile, several GPUs, and code behind `is_cuda`.
+memory limit, which host memory is pinned, which stream a copy is on, and graphs with their pools.
+With `values`, the CPU also computes what each kernel would. Without, the device answers 0, or True.
+A capture runs nothing. It records each operator with its Python numbers and its buffers, which is all that a
+replay runs, and it raises for what CUDA refuses.
+Not simulated: timing, the order of streams, the allocator's rounding and fragmentation, cuDNN's and cuBLAS's
+workspaces, torch.compile, nvJPEG (libjpeg stands in), several GPUs, and code behind `is_cuda`.
 A "kernel" is an operator that is not a view: a foreach or fused one counts once, but CUDA launches several.
 A "sync" makes the host wait for everything that is queued. Waiting for an event is counted apart.
 It rests on private parts of torch (written for 2.14), and the device stays registered in the process.
@@ -32,20 +36,23 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torchvision
 from torch import Tensor
 from torch._subclasses import fake_tensor as fake
 from torch.utils import _foreach_utils, backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 GPU = "gpu:0"  # not a fake `cuda`, whose backward pass needs a driver
 aten = torch.ops.aten
 _FREE = re.compile(r"(new_)?empty.*|_unsafe_view|(t|transpose|(un)?squeeze|detach)_")  # they launch nothing
+_GARBAGE = 255  # NaN in every floating-point format
+_H100_PRODUCTS = 400e12  # multiply-adds a second
 _cast_weights: dict[Tensor, Tensor] = {}
 _clear_casts = torch.clear_autocast_cache
 
 
-_empty = torch.empty
+_empty, _decode_jpeg = torch.empty, torchvision.io.decode_jpeg
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -55,20 +62,60 @@ class Transfer(NamedTuple):
     on_side_stream: bool
 
 
-class Tally(TorchDispatchMode):
-    """Runs the host's operators for real and the device's on shapes alone, and counts the latter."""
+class Pool:
+    """The memory of some graphs. It keeps its largest size until they and their tensors have all gone."""
 
-    def __init__(self, total_bytes: int, capability: tuple[int, int]) -> None:
+    def __init__(self) -> None:
+        self.live_bytes = self.reserved_bytes = 0
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def grow(self, size: int) -> None:
+        self.live_bytes += size
+        more, self.reserved_bytes = (
+            self.live_bytes - self.reserved_bytes,
+            max(self.reserved_bytes, self.live_bytes),
+        )
+        if more > 0:
+            weakref.finalize(self, _Runtime.tally.grow, -more)
+            _Runtime.tally.grow(more)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.pool, self.kernels = Pool(), list[Callable[[], None]]()
+        self.outside: set[weakref.ref[torch.UntypedStorage]] = (
+            set()
+        )  # what it reads or writes beyond its pool
+
+    def replay(self) -> None:
+        tally = _Runtime.tally
+        tally.refuse_in_capture("a replay")
+        if not all(storage() is not None for storage in self.outside):
+            raise RuntimeError("The graph uses memory that has been freed.")
+        tally.replays += 1
+        with torch.utils._python_dispatch._disable_current_modes():
+            for storage in self.pool.storages if tally.has_values else ():  # the other graphs' outputs
+                tally.memory[storage].fill_(_GARBAGE)
+            for kernel in self.kernels:
+                kernel()
+
+
+class Tally(TorchDispatchMode):
+    """Runs the host's operators for real and the device's on shapes, and counts the latter."""
+
+    def __init__(self, total_bytes: int, capability: tuple[int, int], has_values: bool) -> None:
         super().__init__()
         self._fake = fake.FakeTensorMode(allow_fallback_kernels=False)
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self.total_bytes, self.capability, self.memory_fraction = total_bytes, capability, 1.0
-        self.live_bytes, self.on_side_stream = 0, False
+        self.live_bytes, self.on_side_stream, self.has_values = 0, False, has_values
+        self.capture: Graph | None = None
+        self.captures, self.sync_debug_mode = 0, "default"
         self.observe: Callable[[Any, Any, Any], None] = lambda operator, arguments, out: None
         self.reset()
 
     def reset(self) -> None:
-        self.kernels = self.casts = self.syncs = self.event_waits = 0
+        self.kernels = self.casts = self.syncs = self.event_waits = self.replays = 0
         self.copies: list[Transfer] = []
         self.operators, self.sync_sites, self.peak_bytes = Counter[str](), Counter[str](), self.live_bytes
 
@@ -82,32 +129,32 @@ class Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default and isinstance(args[0], fake.FakeTensor):
+            return torch.device("meta") if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
+        if func.is_view and isinstance(args[0], fake.FakeTensor):  # most operators; this way is much quicker
+            with fake.in_kernel_invocation_manager(self._fake):
+                views = func(*args, **kwargs)
+            wrap = functools.partial(fake.FakeTensor, self._fake, device=args[0].fake_device)
+            return wrap(views) if isinstance(views, Tensor) else list(map(wrap, views))
         if func.namespace == "prim" or not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
-        try:
-            with self._fake:
-                out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)
-        except (fake.DataDependentOutputException, fake.DynamicOutputShapeException):
-            self.sync()  # `item`, `nonzero`, a mask as an index: the host needs values
-            out = func(*tree_map_only(Tensor, _made_up, args), **kwargs)
-            with self._fake:
-                out = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=GPU), out)
-        self._fake.fake_tensor_converter.tensor_memo.clear()  # `swap_tensors` refuses what has a weakref
-        for storage in {x.untyped_storage() for x in tree_leaves(out) if _is_on_gpu(x)}:
-            if storage not in self._storages:
-                self._storages.add(storage)
-                weakref.finalize(storage, self._grow, -storage.nbytes())
-                self._grow(storage.nbytes())
+        out = self._shapes(func, args, kwargs) if func._schema.returns else None
+        self._allocate(out)
         self.observe(func, args, out)
         source = args[func._opname == "copy_"] if func._opname in ("_to_copy", "copy_") else None
         if source is not None and _is_on_gpu(source) != _is_on_gpu(out):
+            self.refuse_in_capture("a copy between the host and the device")
             self.copies.append(Transfer(_is_on_gpu(out), out.nbytes, self.on_side_stream))
             # torch pins the result of a `to("cpu")` that is not blocking. Any other pageable copy blocks.
             host = source if _is_on_gpu(out) else args[0] if func._opname == "copy_" else None
             if not kwargs.get("non_blocking", any(args[2:])) or not (host is None or is_pinned(host)):
                 self.sync()
-            return args[0] if func._opname == "copy_" else out if _is_on_gpu(out) else _made_up(out)
+            result = self._launch(func, args, kwargs, out)
+            if func._opname == "copy_" or _is_on_gpu(out):
+                return args[0] if func._opname == "copy_" else out
+            return result if self.has_values else _made_up(out)
         if not (func.is_view or _FREE.fullmatch(func._opname) or isinstance(out, int | float)):
+            self._launch(func, args, kwargs, out)
             self.kernels += 1
             self.casts += (
                 source is not None and source.dtype != out.dtype
@@ -115,13 +162,77 @@ class Tally(TorchDispatchMode):
             self.operators[func._opname] += 1
         return out
 
+    def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            with self._fake:
+                out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)
+        except (fake.DataDependentOutputException, fake.DynamicOutputShapeException):
+            self.sync()  # `item`, `nonzero`, a mask as an index: the host needs values
+            out = func(*tree_map(self._on_host, args), **kwargs)
+            with self._fake:
+                out = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=GPU), out)
+        self._fake.fake_tensor_converter.tensor_memo.clear()  # `swap_tensors` refuses what has a weakref
+        return out
+
+    def _allocate(self, out: Any) -> None:
+        for storage in {x.untyped_storage() for x in tree_leaves(out) if _is_on_gpu(x)}:
+            if storage not in self.memory:
+                size, owner = storage.nbytes(), self.capture.pool if self.capture else self
+                self.memory[storage] = (
+                    _empty(size, dtype=torch.uint8).fill_(_GARBAGE) if self.has_values else None
+                )
+                if self.capture:
+                    self.capture.pool.storages.add(storage)
+                weakref.finalize(storage, owner.grow, -size)
+                owner.grow(size)
+
+    def _launch(self, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
+        if graph := self.capture:
+            storages = (
+                x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, fake.FakeTensor)
+            )
+            graph.outside |= {weakref.ref(each) for each in storages if each not in graph.pool.storages}
+            # A number in a tensor of the host's is a kernel's argument like any other.
+            args, kwargs = tree_map_only(Tensor, lambda x: x if _is_on_gpu(x) else x.clone(), (args, kwargs))
+        if not self.has_values:
+            return None
+        args, kwargs = tree_map(self._on_host, (args, kwargs))
+        buffers = [self._on_host(x) if _is_on_gpu(x) else None for x in tree_leaves(out)]
+
+        def kernel() -> Any:
+            result = func(*args, **kwargs)
+            for buffer, values in zip(buffers, tree_leaves(result), strict=True):
+                if buffer is not None and values is not None and buffer.shape == values.shape:
+                    buffer.copy_(values)
+            return result
+
+        return graph.kernels.append(kernel) if graph else kernel()
+
+    def _on_host(self, x: Any) -> Any:
+        """The same memory, as the CPU can use it."""
+        if not _is_on_gpu(x):
+            return x
+        if isinstance(x, torch.device):
+            return torch.device("cpu")
+        if not self.has_values:
+            return _made_up(x)
+        memory = self.memory[x.untyped_storage()].untyped_storage()
+        return _empty(0, dtype=x.dtype).set_(memory, x.storage_offset(), x.shape, x.stride())
+
+    def refuse_in_capture(self, what: str) -> None:
+        if self.capture:
+            raise RuntimeError(f"CUDA error: {what} is not permitted when a stream is capturing")
+
     def sync(self) -> None:
+        self.refuse_in_capture("waiting for the device")
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next(f for f in frames if not re.match(rf"(torch|{__name__})\b", f.f_globals["__name__"]))
         self.syncs += 1
         self.sync_sites[f"{caller.f_globals['__name__']}.{caller.f_code.co_name}"] += 1
 
-    def _grow(self, size: int) -> None:
+    def grow(self, size: int) -> None:
         self.live_bytes += size
         if size > 0 and self.live_bytes > self.memory_fraction * self.total_bytes:
             raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
@@ -145,7 +256,28 @@ class _Runtime(backend_registration._DummyBackendModule):
         def __init__(self, blocking: bool = False) -> None: ...
 
         def synchronize(self) -> None:
+            _Runtime.tally.refuse_in_capture("waiting for an event")
             _Runtime.tally.event_waits += 1
+
+    CUDAGraph, graph_pool_handle = Graph, Pool
+
+    @contextlib.contextmanager
+    def graph(self, graph: Graph, pool: Pool, stream: Stream, capture_error_mode: str) -> Iterator[None]:
+        self.synchronize()
+        if not self.tally.on_side_stream:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        graph.pool, self.tally.captures = pool, self.tally.captures + 1
+        with mock.patch.object(self.tally, "capture", graph):
+            yield
+
+    def is_current_stream_capturing(self) -> bool:
+        return self.tally.capture is not None
+
+    def get_sync_debug_mode(self) -> str:
+        return self.tally.sync_debug_mode
+
+    def set_sync_debug_mode(self, mode: str) -> None:
+        self.tally.sync_debug_mode = mode
 
     def current_stream(self, device: Any) -> Stream:
         return self.Stream()
@@ -178,18 +310,27 @@ class _Runtime(backend_registration._DummyBackendModule):
         self.tally.memory_fraction = fraction
 
     def get_rng_state(self, *_: Any) -> Tensor:
+        self.tally.refuse_in_capture("reading the generator")
         return torch.zeros(1, dtype=torch.uint8)
+
+    def manual_seed(self, *_: Any) -> None:
+        self.tally.refuse_in_capture("setting the generator")
+
+    def empty_cache(self) -> None:
+        self.tally.refuse_in_capture("freeing memory")
 
     def device(self, device: Any) -> Any:
         return contextlib.nullcontext()
 
     def _ignore(self, *_: Any) -> None: ...
 
-    manual_seed = set_rng_state = set_device = empty_cache = reset_peak_memory_stats = _ignore
+    set_rng_state, set_device, reset_peak_memory_stats = manual_seed, _ignore, _ignore
 
 
 @contextlib.contextmanager
-def simulated_gpu(total_bytes: int = 2**50, capability: tuple[int, int] = (8, 0)) -> Iterator[Tally]:
+def simulated_gpu(
+    total_bytes: int = 2**50, capability: tuple[int, int] = (8, 0), values: bool = False
+) -> Iterator[Tally]:
     """Inside it, clipft takes the simulated device for any `device` but `cpu`."""
     _register_device()
     with contextlib.ExitStack() as stack:
@@ -201,13 +342,15 @@ def simulated_gpu(total_bytes: int = 2**50, capability: tuple[int, int] = (8, 0)
             (_foreach_utils, "_foreach_supported_types", [Tensor, fake.FakeTensor]),
             (torch, "empty", _empty_maybe_pinned),
             (Tensor, "pin_memory", lambda x: x if is_pinned(x) else _pin(x.clone())),
+            (torchvision.io, "decode_jpeg", _decode_jpegs),
+            (importlib.import_module("clipft.run.pace"), "_product_rate", lambda *_: _H100_PRODUCTS),
             *((module, "choose_device", _choose_device) for module in _modules_that_choose_a_device()),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")
-        _Runtime.tally = stack.enter_context(Tally(total_bytes, capability))
+        _Runtime.tally = stack.enter_context(Tally(total_bytes, capability, values))
         yield _Runtime.tally
 
 
@@ -222,6 +365,11 @@ def _pin(x: Tensor) -> Tensor:
 
 def _empty_maybe_pinned(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
     return _pin(_empty(*args, **kwargs)) if pin_memory else _empty(*args, **kwargs)
+
+
+def _decode_jpegs(files: list[Tensor], mode: Any, device: torch.device) -> list[Tensor]:
+    _Runtime.tally.refuse_in_capture("nvJPEG")
+    return [_pin(picture).to(device, non_blocking=True) for picture in _decode_jpeg(files, mode)]
 
 
 def _choose_device(name: str, *_: Any, **__: Any) -> torch.device:
@@ -290,6 +438,8 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: A
     if mask is not None:
         mask = torch.where(mask, q.new_zeros(()), -torch.inf) if mask.dtype == torch.bool else mask
         mask = mask.expand(*q.shape[:-1], k.shape[-2])
+    if _Runtime.tally.has_values:
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, *rest, attn_mask=mask, **kwargs)[0]
     has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     return aten._scaled_dot_product_efficient_attention(q, k, v, mask, has_backward, *rest, **kwargs)[0]
 
@@ -327,13 +477,24 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
         encoder = build_encoder(config, stored, None, memory, strategy, stack)
         optimizer = build_optimizer(config, encoder, memory, strategy, stack)
         train = build_step(config, optimizer, None, work, plan, strategy)
-        for step in range(2):
-            images = np.random.default_rng(step).integers(256, size=(size, *inputs.image.size, 3), dtype="u1")
+        for step in (1, 2):
+            images, ids = np.zeros((size, *work.decoded.size, 3), np.uint8), np.arange(size)
             tokens = inputs.tokenize([f"{step} {row} " + "a " * inputs.context_length for row in range(size)])
-            batch = Batch(images, tokens, np.arange(size), [""] * size, [], 0, Position(), np.arange(size))
+            has_crops = work.canvas and work.canvas.augment
+            crops = work.canvas.crops(np.full((size, 2), 640), ids, 0, 0) if has_crops else None
+            batch = Batch(images, tokens, ids, [""] * size, [], 0, Position(), ids, crops=crops)
             tally.reset()
             PendingMetrics(train(share(arrange(batch, encoder), strategy.group), step, lr=1e-5))
-    counts = ("kernels", "casts", "syncs", "sync_sites", "transfers", "transfer_bytes", "peak_bytes")
+    counts = (
+        "replays",
+        "kernels",
+        "casts",
+        "syncs",
+        "sync_sites",
+        "transfers",
+        "transfer_bytes",
+        "peak_bytes",
+    )
     parts = forecast(work, plan).device  # its "runtime" is CUDA's context, which `peak_bytes` leaves out
     return {name: getattr(tally, name) for name in counts} | {
         "forecast_bytes": sum(parts.values()),
@@ -343,4 +504,11 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(probe_clipft(sys.argv[1:])))
+    from clipft.cli import main
+
+    words = [word for word in sys.argv[1:] if word != "--values"]
+    if not words or "=" in words[0]:
+        print(json.dumps(probe_clipft(words)))
+    else:
+        with simulated_gpu(80 * 2**30, values="--values" in sys.argv):
+            sys.exit(main(words))

@@ -1,5 +1,6 @@
 """Real clipft processes that start in a moment, because they fork from one that has imported torch."""
 
+import functools
 import multiprocessing
 import os
 import runpy
@@ -75,6 +76,17 @@ def ranks(*words, prepare=(None, None)):
     return [
         command(*words, env=env, prepare=own) for env, own in zip(rank_environments(), prepare, strict=True)
     ]
+
+
+def in_a_child(test):
+    """For the simulated GPU, which cannot be unregistered and would change what `torch.accelerator` says."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        child = Process(call_test, test.__code__.co_filename, test.__name__, arguments)
+        assert child.wait() == 0, child.output
+
+    return run
 
 
 def call_test(path, name, arguments):

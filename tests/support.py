@@ -109,7 +109,16 @@ def built_step(*words, group=None):
     with contextlib.ExitStack() as stack:
         encoder = build_encoder(config, stored, None, memory, strategy, stack)
         optimizer = build_optimizer(config, encoder, memory, strategy, stack)
-        yield build_step(config, optimizer, None, memory.work, memory.plan, strategy), stored.source
+        compiles = config.train.compile is True
+        yield build_step(config, optimizer, None, memory.work, memory.plan, strategy, compiles), stored.source
+
+
+def compile_with(backend, monkeypatch):
+    """In place of Inductor, which is slow."""
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda code, dynamic, **_: real(code, dynamic=dynamic, backend=backend)
+    )
 
 
 def random_batch(source, captions=CAPTIONS, rows=slice(None)):
@@ -140,9 +149,13 @@ def shared(step, batch):
     return share(arrange(batch, step.encoder), step.strategy.group)
 
 
+def inputs_of(step, batch, number=1):
+    return step.prepared(shared(step, batch), number).on(step.strategy.device)
+
+
 def step_gradients(step, batch):
     """The loss of one step, and the gradient of each weight that trains."""
-    loss = step.backward(shared(step, batch), 1)["loss"]
+    loss = step.backward(inputs_of(step, batch))["loss"]
     strategy, gradients = step.strategy, {}
     for name, weight in step.optimizer.weights.items():
         if weight.grad is not None:

@@ -12,7 +12,7 @@ import clipft
 import plain_tokenizer
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
-from clipft.data.loading import decode
+from clipft.data.loading import canvas, decode
 from clipft.data.loading.loader import Loader
 from clipft.errors import DataError
 from clipft.models.feature_cache import FeatureCache
@@ -34,8 +34,7 @@ def fed(step, inputs, *, ahead, prepare=lambda loader: None, **loader):
 
 
 def contents(batch):
-    chunk = batch.own.chunk(slice(None))
-    return batch.keys, chunk.images.tobytes(), chunk.tokens.tolist(), batch.own.following
+    return batch.keys, batch.own.images.fetch().tobytes(), batch.own.tokens.tolist(), batch.own.following
 
 
 class SlowToImport:
@@ -86,7 +85,8 @@ def test_a_cached_picture_is_decoded_again_only_if_the_cache_loses_it(monkeypatc
     words = ("train", "model=tiny", "data=folder", "data.train=train", "tune=head", "train.epochs=3", *ON_CPU)
     view, decoded = decode.evaluation_view, []
     monkeypatch.setattr("clipft.run.examples._add_thumbnails", lambda *_: None)  # they decode too
-    monkeypatch.setattr(decode, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
+    for module in (decode, canvas):
+        monkeypatch.setattr(module, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
     assert cli(*words, "cache.dir=cache", "run.dir=cached") == 0
     assert len(decoded) == 6
 

@@ -36,10 +36,10 @@ from support import (
     class_folders,
     cli,
     final_weights,
+    inputs_of,
     lines,
     random_batch,
     saved_steps,
-    shared,
     summary,
 )
 
@@ -74,7 +74,7 @@ def test_the_profile_matches_what_autograd_keeps_for_a_real_batch():
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            step.backward(shared(step, batch), 1)
+            step.backward(inputs_of(step, batch))
     expected = 8 * planner_for(*TINY).work.model.total(lambda stage: stage.activations.saved)
     assert sum(size for place, size in kept.items() if place not in weights) == pytest.approx(
         expected, rel=0.03

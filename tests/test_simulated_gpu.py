@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import clipft
-import processes
 import simulate_gpu
 import troubles
 from clipft.memory import dry_step
@@ -23,6 +22,7 @@ from clipft.optim.optimizer import Optimizer
 from clipft.run import parts
 from clipft.training.loop import Loop
 from clipft.util.tensorfile import LazyTensor
+from processes import in_a_child
 from simulate_gpu import GPU, simulated_gpu
 from support import (
     CAPTIONS,
@@ -31,6 +31,7 @@ from support import (
     built_step,
     class_folders,
     cli,
+    inputs_of,
     lines,
     random_batch,
     saved_steps,
@@ -41,17 +42,6 @@ from support import (
 ON_GPU = (*TINY, "device=cuda", "data.val=val", "train.steps=2", "run.dir=run")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 SUMS = {"index_add", "index_add_", "index_put_", "scatter_add", "scatter_add_", "embedding_dense_backward"}
-
-
-def in_a_child(test):
-    """The device cannot be unregistered, and would change what `torch.accelerator` says in other tests."""
-
-    @functools.wraps(test)
-    def run(**arguments):
-        child = processes.Process(processes.call_test, __file__, test.__name__, arguments)
-        assert child.wait() == 0, child.output
-
-    return run
 
 
 @dataclass
@@ -220,7 +210,7 @@ def test_repeated_captions_sum_in_fp32_and_lengths_give_few_attention_shapes():
         step.chunker.size, tally.observe = 40, observe
         for distinct, words in ((3, 1), (5, 3), (7, 5)):
             captions = [CAPTIONS[0]] + [f"{number} " + "a " * (words - 1) for number in range(distinct - 1)]
-            step.backward(shared(step, random_batch(source, (captions * 14)[:40])), 1)
+            step.backward(inputs_of(step, random_batch(source, (captions * 14)[:40])))
     assert sums == {torch.float32}
     assert len(shapes) == 2  # one for each tower
 
@@ -242,10 +232,10 @@ def test_a_t4_takes_fp16_and_warns_of_bf16(precision, said):
 def test_a_pinned_batch_keeps_each_picture_with_its_caption():
     with simulated_gpu(), built_step(*TINY, "device=cuda") as (step, source):
         batch = random_batch(source)
-        chunk = shared(step, batch).own.chunk(slice(2, 6))
-        assert simulate_gpu.is_pinned(chunk.images)
+        own = shared(step, batch).own
+        assert simulate_gpu.is_pinned(images := own.images[2:6].fetch())
     pictures = {tokens.tobytes(): image for tokens, image in zip(batch.tokens, batch.images, strict=True)}
-    for tokens, image in zip(chunk.tokens, chunk.images.numpy(), strict=True):
+    for tokens, image in zip(own.tokens[2:6], images.numpy(), strict=True):
         assert (pictures[tokens.tobytes()] == image).all()
 
 

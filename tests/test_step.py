@@ -1,6 +1,5 @@
 """One step's gradient, against open_clip's own forward pass and dense loss."""
 
-import functools
 import itertools
 from dataclasses import replace
 
@@ -18,9 +17,10 @@ from support import (
     TINY,
     assert_same_gradients,
     built_step,
+    compile_with,
     dense_gradients,
+    inputs_of,
     random_batch,
-    shared,
     step_gradients,
 )
 
@@ -64,10 +64,10 @@ def test_a_chunk_is_replayed_with_the_dropout_that_it_was_recorded_with():
         step.encoder.image.head = lambda x: head(torch.nn.functional.dropout(x, 0.3))
         gradients = step_gradients(step, batch)[1]
 
-        outs = []
-        for chunk in step.chunker.split(shared(step, batch), 1):
-            seed_generators(chunk.seed, step.strategy.device)
-            outs.append(step.encoder(chunk.inputs()))
+        inputs, outs = inputs_of(step, batch), []
+        for chunk, seed in zip(inputs.chunks, inputs.seeds, strict=True):
+            seed_generators(seed, step.strategy.device)
+            outs.append(step.encoder(chunk.inputs))
         ClipLoss()(
             torch.cat([out.image for out in outs]), torch.cat([out.text for out in outs]), outs[0].scale
         ).backward()
@@ -78,9 +78,9 @@ def test_a_chunk_is_replayed_with_the_dropout_that_it_was_recorded_with():
 
 def test_chunks_cover_the_batch_and_the_last_is_full():
     with built_step(*TINY, "memory.chunk_size=3") as (step, source):
-        chunks = step.chunker.split(shared(step, random_batch(source)), 1)
-    assert [len(chunk.inputs().tokens) for chunk in chunks] == [1, 3, 3]
-    assert len({row.tobytes() for chunk in chunks for row in chunk.inputs().tokens}) == len(CAPTIONS)
+        chunks = [chunk.inputs for chunk in inputs_of(step, random_batch(source)).chunks]
+    assert [chunk.text.layout.samples for chunk in chunks] == [1, 3, 3]
+    assert len({row.tobytes() for chunk in chunks for row in chunk.image.data.fetch()}) == len(CAPTIONS)
 
 
 def test_frozen_weights_in_bf16_change_no_gradient(monkeypatch):
@@ -113,7 +113,7 @@ def test_compiled_blocks_need_a_bounded_number_of_graphs(monkeypatch):
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    compile_with(backend, monkeypatch)
     with built_step(*TINY, "train.compile=true") as (step, source):
         assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1])
         step_gradients(step, random_batch(source, CAPTIONS[:5]))
@@ -128,7 +128,7 @@ def test_compiled_blocks_need_a_bounded_number_of_graphs(monkeypatch):
 def test_a_block_that_reaches_the_limit_on_graphs_says_so_and_goes_on(monkeypatch, capsys):
     torch._dynamo.reset()
     monkeypatch.setattr("clipft.models.towers._MAX_GRAPHS", 1)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    compile_with("eager", monkeypatch)
     with built_step(*TINY, "train.compile=true") as (step, source):
         assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1])
     assert "goes on uncompiled" in capsys.readouterr().err
@@ -155,11 +155,11 @@ def test_shared_pictures_and_captions_are_positives_in_a_step():
     captions, pictures = ["b", "a", "c", "a", "d", "e"], np.array([0, 1, 2, 3, 4, 0])
     with built_step(*TINY, "memory.chunk_size=4") as (step, source):
         batch = replace(random_batch(source, captions), image_ids=pictures)
-        metrics = step.backward(shared(step, batch), 1)
+        metrics = step.backward(inputs_of(step, batch))
         metrics["agreement"] = metrics["agreement"].sort().values
         # Softmax cannot tell equal captions apart, so only sigmoid shows that they are positives.
         sigmoid = replace(step, objective=replace(step.objective, kind="sigmoid"))
-        metrics["sigmoid"] = sigmoid.backward(shared(step, batch), 1)["loss"]
+        metrics["sigmoid"] = sigmoid.backward(inputs_of(step, batch))["loss"]
         out = step.encoder(Chunk(batch.images, batch.tokens))
     positive = torch.eye(6)
     positive[[1, 3, 0, 5], [3, 1, 5, 0]] = 1
@@ -175,9 +175,9 @@ def test_shared_pictures_and_captions_are_positives_in_a_step():
 
 
 def test_each_step_and_each_chunk_draws_its_own_random_numbers():
-    with built_step(*TINY, "memory.chunk_size=3") as (step, source):
-        chunks = [
-            c for number in (1, 2) for c in step.chunker.split(shared(step, random_batch(source)), number)
-        ]
-    assert len({chunk.seed for chunk in chunks}) == 6
-    assert len({seed for chunk in chunks for seed in chunk.inputs().seeds}) == 2 * len(CAPTIONS)
+    with built_step(*TINY, "memory.chunk_size=3", "model.patch_dropout=0.5") as (step, source):
+        steps = [inputs_of(step, random_batch(source), number) for number in (1, 2)]
+    assert len({seed for inputs in steps for seed in inputs.seeds}) == 6
+    images = [chunk.inputs.image for inputs in steps for chunk in inputs.chunks]
+    kept = [rows - rows[0] for image in images for rows in image.places.reshape(len(image.data), -1)]
+    assert len({rows.tobytes() for rows in kept}) == 2 * len(CAPTIONS)

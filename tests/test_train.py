@@ -125,7 +125,7 @@ def test_a_lasting_nan_stops_the_run_and_is_logged_as_valid_json():
 )
 def test_collapse_and_a_stalled_loss_are_warned_of_once(metrics, symptom, capsys):
     with built_step(*TINY) as (built, _):
-        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler, total_steps=100)
+        health = Health(1e-3, built.encoder, built.strategy, built.preparer.filler, total_steps=100)
     for step in range(100):
         health.observe(step, 8, metrics | {"skipped": 0.0, "loss_scale": 1.0})
     warning = capsys.readouterr().err
@@ -142,7 +142,7 @@ def test_collapse_and_a_stalled_loss_are_warned_of_once(metrics, symptom, capsys
 )
 def test_a_short_run_that_runs_away_or_collapses_is_warned_of(last, symptom, capsys):
     with built_step(*TINY) as (built, _):
-        health = Health(1e-3, built.encoder, built.strategy, built.chunker.filler, total_steps=2)
+        health = Health(1e-3, built.encoder, built.strategy, built.preparer.filler, total_steps=2)
     first = {"loss": 4.9, "similarity": 0.5, "skipped": 0.0, "loss_scale": 1.0}
     health.observe(1, 64, first)
     health.observe(2, 64, first | last)

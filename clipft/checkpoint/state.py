@@ -37,6 +37,11 @@ class RunState:
     leaves_out_frozen: bool = False  # they are then read from the base model, and checked against the digest
     plan: dict[str, Any] = field(default_factory=dict)
     planned_for: str = ""  # the device and the process count
+    # How training pictures are made: wholly on the `host`, or cropped on the device from a `canvas` that the
+    # host has decoded, or `nvjpeg` has.
+    pixels: str = "host"
+    is_compiled: bool = False
+    replayed_steps: int = 0
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # as in `metrics.jsonl`
     host_peak_bytes: int = 0  # of the launch that saved, which a kill leaves without a summary
     device_peak_bytes: int | None = None

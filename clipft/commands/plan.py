@@ -72,6 +72,7 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
         "precision": planner.work.precision,
         "batch_size": planner.work.batch_size,
         **dataclasses.asdict(plan),
+        "why_eager": planner.work.why_eager(plan),
         "host_parts": expected.host,
         "device_parts": expected.device,
         "checkpoint_bytes": sum(stored.values()),
@@ -96,6 +97,9 @@ def _show(result: dict[str, Any]) -> None:
     settings = [f"memory.{name}={str(result[name]).lower()}" for name in _MEMORY_KEYS if name in result]
     settings += [f"data.{name}={result[name]}" for name in ("workers", "prefetch")]
     console.say(f"{'Chosen' if result['fits'] else 'Leanest'} settings:\n  " + "\n  ".join(settings))
+    if result["device_parts"]:
+        eager = result["why_eager"]
+        console.say(f"\nThe step is {f'eager, because {eager}' if eager else 'replayed as a CUDA graph'}.")
     held = ", ".join(
         f"{part} {format_bytes(size)}" for part, size in result["checkpoint_parts"].items() if size
     )

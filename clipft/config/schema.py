@@ -207,6 +207,11 @@ class DataConfig:
         "swaps left and right, and `flip` also top and bottom. It is `true` except with `tune=head` and "
         "`tune=last`.",
     )
+    decode: Literal["auto", "host", "device"] = key(
+        "auto",
+        "Where training pictures are decoded. `auto` takes the GPU for a stream of JPEGs that the host "
+        "cannot keep up with, if the GPU is quicker.",
+    )
     max_skipped: float = key(
         0.05, "Stop when more than this share of samples is left out.", resumable=True, at_least=0, at_most=1
     )
@@ -282,6 +287,11 @@ class MemoryConfig:
     )
     frozen_bf16: bool | None = key(
         None, "Store frozen weight matrices in bf16. This needs `precision=bf16`.", resumable=True
+    )
+    resident: Literal["none", "host", "device"] | None = key(
+        None,
+        "Where a run on a GPU keeps its decoded pictures, or their frozen features, between epochs.",
+        resumable=True,
     )
     background_save: bool | None = key(
         None, "Write checkpoints from a copy in RAM while training goes on.", resumable=True
@@ -395,7 +405,16 @@ class TrainConfig:
     ema: float | None = key(
         None, "Hand back a moving average of the weights, with this decay for each step.", above=0, below=1
     )
-    compile: bool = key(False, "Run the transformer blocks through `torch.compile`.", resumable=True)
+    graph: bool | Literal["auto"] = key(
+        "auto",
+        "Replay the step as a CUDA graph. `auto` does so where it can, and `true` stops where it cannot.",
+        resumable=True,
+    )
+    compile: bool | Literal["auto"] = key(
+        "auto",
+        "Run the blocks through `torch.compile`. `auto` does so under a graph, in a run that repays it.",
+        resumable=True,
+    )
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from clipft.data.sample import Sample
-from clipft.util.preprocessing import LazyImages
+from clipft.util.preprocessing import Crops, LazyImages
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Skip:
 class Batch:
     """One rank's part of a global batch, which may be empty. Parts in rank order make the whole."""
 
-    images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
+    images: Any  # uint8 [n, height, width, 3]: an array, `LazyImages`, or a tensor that the GPU has decoded
     tokens: np.ndarray  # int64 [n, context length]
     image_ids: np.ndarray  # int64 [n], equal for images with equal bytes
     keys: list[str]
@@ -43,6 +44,7 @@ class Batch:
     patch_seeds: np.ndarray  # int64 [n], for patch dropout
     samples: Sequence[Sample] = ()  # none in a made-up batch
     captions: Sequence[str] = ()  # the one that was drawn for each sample
+    crops: Crops | None = None  # where `images` are canvases
 
 
 @dataclass(frozen=True)

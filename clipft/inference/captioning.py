@@ -75,7 +75,7 @@ class Captioner:
     def __call__(self, images: np.ndarray, image_ids: Sequence[int]) -> list[list[str]]:
         encoder, found = self.encoder, [list[str]() for _ in images]
         with encoder.precision.autocast(encoder.device):
-            context = encoder.model(encoder.image.prepare(images, encoder.device))["image_embs"]
+            context = encoder.model(encoder.image.convert(images, encoder.device))["image_embs"]
             # Different tokens can spell the same text, and then the search must be wider.
             for factor in _WIDTH_FACTORS:
                 short = [index for index, captions in enumerate(found) if len(captions) < self.search.num]

@@ -4,24 +4,37 @@ Each computes its gradient in the same sweep as its value. A dense loss is the c
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_NEVER = -1e4  # a logit whose exponential is exactly 0, and which still multiplies with 0 to 0
 
-@dataclass(frozen=True)
-class Pairs:
+
+class Pairs(NamedTuple):
     """Says which texts are positives for which pictures: those whose pairs share the picture or the caption.
 
     Text `i` is the caption of picture `i`. There may be more texts than pictures, each with a caption id.
     """
 
-    image_ids: Tensor
-    caption_ids: Tensor
-    also_right: Tensor | None = None  # [pictures, any]: the ids of each picture's other captions, or -1
+    image_ids: Any  # these are arrays on the host and tensors on the device
+    caption_ids: Any
+    also_right: Any = None  # [pictures, any]: the ids of each picture's other captions, or -1
+    is_real: Any = None  # for each text, and so for its picture; the others only pad the batch
+
+    def counted(self, rows: slice, columns: slice) -> Tensor | None:
+        return None if self.is_real is None else self.is_real[rows, None] & self.is_real[None, columns]
+
+    def real(self, texts: int) -> Any:
+        """How many of the first so many are real."""
+        return texts if self.is_real is None else self.is_real[:texts].sum()
+
+    def mean(self, rows: Tensor) -> Tensor:
+        if self.is_real is None:
+            return rows.mean(0)
+        return (rows * self.is_real[: len(rows), None]).sum(0) / self.real(len(rows))
 
     def positives(self, rows: slice, columns: slice) -> Tensor:
         positive = self.caption_ids[rows, None] == self.caption_ids[None, columns]
@@ -46,7 +59,10 @@ class _Tiles:
         for rows in self.rows:
             scaled = self.image[rows] * self.scale
             for columns in self.columns:
-                yield rows, columns, scaled @ self.text[columns].T, self.pairs.positives(rows, columns)
+                logits, positive = scaled @ self.text[columns].T, self.pairs.positives(rows, columns)
+                if (counted := self.pairs.counted(rows, columns)) is not None:
+                    logits, positive = logits.masked_fill_(~counted, _NEVER), positive.logical_and_(counted)
+                yield rows, columns, logits, positive
 
     def add_gradient(self, rows: slice, columns: slice, logit_grad: Tensor) -> None:
         self.image_grad[rows].addmm_(logit_grad, self.text[columns])
@@ -76,27 +92,30 @@ def _softmax(tiles: _Tiles, smoothing: float) -> Tensor:
         if columns.start < count:
             column_norm[columns] = torch.logaddexp(column_norm[columns], logits.logsumexp(0))
             column_positives[columns] += positive.sum(0, dtype=logits.dtype)
-    total = tiles.image.new_zeros(())
+    total, pairs, texts = tiles.image.new_zeros(()), *map(tiles.pairs.real, (count, len(tiles.text)))
     for rows, columns, logits, positive in tiles:
-        directions = [(logits - row_norm[rows, None], row_positives[rows, None], len(tiles.text))]
+        directions = [(logits - row_norm[rows, None], row_positives[rows, None], texts)]
         if columns.start < count:
             directions.append(
-                (logits.sub_(column_norm[None, columns]), column_positives[None, columns], count)
+                (logits.sub_(column_norm[None, columns]), column_positives[None, columns], pairs)
             )
-        grad = torch.zeros_like(logits)
+        grad, counted = torch.zeros_like(logits), tiles.pairs.counted(rows, columns)
         for log_probability, positives, answers in directions:
             target = positive / positives
             if smoothing:
                 target.mul_(1 - smoothing).add_(smoothing / answers)
+            if counted is not None:
+                target.masked_fill_(~counted, 0)
+                log_probability.masked_fill_(~counted, _NEVER)
             grad.sub_(target)
             total -= target.mul_(log_probability).sum()
             grad.add_(log_probability.exp_())
-        tiles.add_gradient(rows, columns, grad.div_(2 * count))
-    return total / (2 * count)
+        tiles.add_gradient(rows, columns, grad.div_(2 * pairs))
+    return total / (2 * pairs)
 
 
 def _sigmoid(tiles: _Tiles, bias: Tensor) -> Tensor:
-    count, total = len(tiles.image), tiles.image.new_zeros(())
+    count, total = tiles.pairs.real(len(tiles.image)), tiles.image.new_zeros(())
     for rows, columns, logits, positive in tiles:
         sign = positive.to(logits.dtype).mul_(-2).add_(1)
         against = logits.add_(bias).mul_(sign)

@@ -35,6 +35,7 @@ class Activations:
 class Profile:
     places: dict[Place, Activations]  # in the order of the forward pass
     embedding_size: int
+    is_random: bool = False  # in training
 
     @property
     def forward_bytes(self) -> int:
@@ -56,7 +57,9 @@ def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
     hooks = torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda nothing: nothing)
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), hooks, recorder:
         try:
+            before = torch.default_generator.get_state()
             out = encoder.train()(chunk)
+            is_random = not before.equal(torch.default_generator.get_state())
         except (RuntimeError, AssertionError, ValueError, IndexError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"The model cannot embed a picture of {inputs.image.side} pixels and a caption of "
@@ -64,7 +67,7 @@ def profile(encoder: Encoder, inputs: Preprocessing) -> Profile:
             ) from error
     if out.image.ndim != 2 or out.image.shape != out.text.shape:
         raise ConfigError("The model's two towers do not each give one embedding of the same size.")
-    return Profile(dict(recorder.places), out.image.shape[-1])
+    return Profile(dict(recorder.places), out.image.shape[-1], is_random)
 
 
 class _Recorder(TorchFunctionMode):

@@ -11,7 +11,14 @@ import torch
 
 from clipft.data.batch import Batch, Position
 from clipft.errors import DoesNotFitError
-from clipft.memory.forecast import forecast, largest_chunks, loss_bytes, update_bytes
+from clipft.memory.forecast import (
+    forecast,
+    input_bytes,
+    largest_chunks,
+    loss_bytes,
+    resident_bytes,
+    update_bytes,
+)
 from clipft.memory.planner import Planner
 from clipft.memory.watchdog import ALARM, Watchdog
 from clipft.memory.workload import Plan, Workload
@@ -65,10 +72,12 @@ def _run(step: TrainStep, work: Workload, plan: Plan, batch: Batch, holds_gradie
         weight.grad = torch.zeros_like(weight)
     buckets = ballast(4 * sum(work.model.trained) if is_chunked and is_replicated else 0)
     rest_of_loss = ballast(loss_bytes(work, plan) if is_chunked or is_replicated else 0)
-    step.backward(share(arrange(batch, step.encoder), step.strategy.group), 0)
+    inputs = ballast(input_bytes(work, plan) + resident_bytes(work, plan, "device"))
+    prepared = step.prepared(share(arrange(batch, step.encoder), step.strategy.group), 0)
+    step.backward(prepared.on(step.strategy.device))
     del rest_of_loss
     ballast(update_bytes(work, plan))
-    del buckets
+    del buckets, inputs
     return True
 
 

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from clipft.data.loading.nvjpeg import scratch_bytes
 from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
 from clipft.memory.workers import TOKENIZER_WORKER_BYTES, loader_bytes
 from clipft.memory.workload import Limits, Plan, Workload
 from clipft.models.feature_cache import group_size
+from clipft.training.prepare import FEATURES_AT_ONCE
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
 from clipft.util.units import MIB
 
@@ -25,6 +27,8 @@ PARTS = (
 FIRST_STEP_BYTES = 64 * MIB  # library code and BLAS buffers that a first step brings in
 CUDA_HOST_BYTES = 1200 * MIB  # the driver, cuBLAS and cuDNN, in RAM
 CUDA_CONTEXT_BYTES = 900 * MIB  # with the kernels of a step loaded, an H200 has 844 MiB outside the allocator
+GRAPH_BYTES = 96 * MIB  # an estimate: the graphs themselves, and cuBLAS's workspaces for their stream
+_KEPT_SAMPLE_BYTES = 1024  # what the loader remembers of a resident picture, or of a caption
 RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
 MIXED_SHARE = (2 * 4 + 14 * 2) / (16 * 4)
@@ -58,7 +62,7 @@ def forecast(work: Workload, plan: Plan) -> Forecast:
     compute = _resident(work, plan) + max(_moments(work, plan), key=Counter.total)
     host = _host_side(work, plan)
     if work.on_gpu:
-        compute["runtime"] += CUDA_CONTEXT_BYTES
+        compute["runtime"] += CUDA_CONTEXT_BYTES + GRAPH_BYTES * work.is_replayed(plan)
         host["runtime"] += CUDA_HOST_BYTES
         # Stored weights pass through the host one at a time; random ones are made there all at once.
         host["weights"] += 4 * (work.model.largest_tensor if work.has_stored_base else work.model.weights)
@@ -99,6 +103,25 @@ def loss_bytes(work: Workload, plan: Plan) -> int:
     embeddings = 4 * (work.batch_size + texts) * work.model.embedding_size
     columns = min(plan.loss_tile, max(work.batch_size, work.extra_texts))
     return 4 * embeddings + 4 * TILE_COPIES * min(plan.loss_tile, work.batch_size) * columns
+
+
+def resident_bytes(work: Workload, plan: Plan, home: str) -> int:
+    return sum(count * size for count, size in work.tables(plan).values()) if plan.resident == home else 0
+
+
+def input_bytes(work: Workload, plan: Plan) -> int:
+    """What waits on the device beside a step. A graph's pool has no room to lend to it."""
+    features, pixels = work.features(plan), work.own_batch * work.decoded.nbytes
+    decoding = scratch_bytes(work.decoded.nbytes) + pixels if work.may_decode(plan) else 0
+    if not work.is_replayed(plan):
+        return decoding and decoding + pixels
+    batch = work.own_batch * features["image"] if "image" in features else pixels
+    batch += (work.own_batch + work.extra_texts) * features.get("text", 0)
+    group = min(FEATURES_AT_ONCE, plan.chunk_size)
+    frozen = (
+        _forward_bytes(work, stage, group) for stage in work.model.stages if _runs_apart(stage, features)
+    )
+    return 2 * batch + decoding + max(frozen, default=0)  # the graph's copy, and one that is on its way
 
 
 def texts_per_pair(work: Workload) -> int:
@@ -155,13 +178,14 @@ def _resident(work: Workload, plan: Plan) -> Parts:
         weights += 4 * sum(model.trained)
     state = _state_bytes(work) if plan.offload == "none" else 0
     parts = Parts({"weights": weights // work.shards + model.buffer_bytes, "optimizer state": state})
+    parts["resident set"] = resident_bytes(work, plan, "device")
     if work.world > 1 and not work.is_sharded:
         parts["gradients"] = 4 * sum(model.trained)  # DDP's buckets
     return parts
 
 
 def _host_side(work: Workload, plan: Plan) -> Parts:
-    spec = work.inputs.image
+    spec = work.decoded
     sample = spec.nbytes + 8 * work.inputs.context_length
     parts = Parts(
         {
@@ -178,6 +202,9 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
         pinned = pinned_bytes(batch if batch <= MAX_PINNED_BATCH_BYTES else chunk)
         # One pinned block is being copied, one is in use and one is being filled, from one more batch.
         parts["waiting batch"] += 3 * pinned + (batch if plan.workers else 0)
+    if work.tables(plan):
+        remembered = _KEPT_SAMPLE_BYTES * sum(each.rows for each in work.keepable.values())
+        parts["resident set"] = resident_bytes(work, plan, "host") + remembered
     if plan.offload == "host":
         state = _state_bytes(work)
         # A block is pinned at its full size, and is at least three quarters full.
@@ -213,6 +240,11 @@ def _waiting_weights(work: Workload) -> int:
 
 
 def _training_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
+    waiting = Parts({"waiting batch": input_bytes(work, plan)})
+    return (moment + waiting for moment in _step_moments(work, plan))
+
+
+def _step_moments(work: Workload, plan: Plan) -> Iterator[Parts]:
     for pictures, holds_gradients in largest_chunks(work, plan.chunk_size):
         counts = {"image": pictures, "text": work.text_load(pictures), "decoder": pictures}
         yield from _chunk_moments(work, plan, counts, holds_gradients)
@@ -237,15 +269,23 @@ def _chunk_moments(
     yield Parts(activations=sum(kept), loss=loss_bytes(work, plan))
 
     earlier = gradients = _trained_bytes(work) if holds_gradients else 0
+    if work.canvas and work.canvas.augment:  # the canvas, the crop and its grid in fp32
+        each = 4 * work.decoded.nbytes + 7 * work.inputs.image.nbytes
+        yield Parts(activations=int(counts["image"] * each), gradients=earlier)
+    apart = work.features(plan) if work.is_replayed(plan) else {}
     for index, stage in reversed(list(enumerate(stages))):
         count, gathered = counts[stage.side], _unsharded(work, stage)
-        forward = _forward_bytes(work, stage, count)
+        forward = 0 if _runs_apart(stage, apart) else _forward_bytes(work, stage, count)
         yield gathered + Parts(activations=sum(kept[:index]) + forward, gradients=earlier)
         if stage.keeps_graph:
             held = Parts(activations=sum(kept[: index + 1]), gradients=gradients, loss=2 * embeddings)
             yield gathered + held + _passing_backward(work, plan, stage, count, recomputed[index])
             if not (holds_gradients or work.is_in_buckets(plan)):
                 gradients += 4 * sum(stage.trained) // work.shards
+
+
+def _runs_apart(stage: Stage, features: Mapping[str, int]) -> bool:
+    return stage.side in features and not stage.keeps_graph
 
 
 def _passing_backward(work: Workload, plan: Plan, stage: Stage, count: float, recomputed: bool) -> Parts:

@@ -6,9 +6,11 @@ from functools import partial
 import torch
 
 from clipft.checkpoint.locate import Origin
+from clipft.checkpoint.state import RunState
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
+from clipft.errors import ConfigError
 from clipft.memory import advice
 from clipft.memory.forecast import forecast
 from clipft.memory.measure import Measurements, measure
@@ -54,10 +56,16 @@ def plan_memory(
         if not checkpoint:
             build.refuse_idle_losses(config, skeleton, data.train.size if data else None)
         measured = measure(config, source, data, device, group.job)
+        measured = replace(measured, pixels=checkpoint.state.pixels) if checkpoint else measured
         build.keep_to_used_rows(config, skeleton, measured.used_tokens, checkpoint)
         planner = measured.planner(config, skeleton)
     inherited = group.first(partial(_inherited_plan, config, origin, planner, planned_for(group, device)))
     plan = inherited or _new_plan(config, measured, planner, group)
+    if planner.work.needs_graph and (reason := planner.work.why_eager(plan)):
+        with group.together():
+            raise ConfigError(
+                f"train.graph=true, but the step cannot be replayed: {reason}.\nUse train.graph=auto."
+            )
     return MemoryPlan(measured, planner, plan, inherited is not None)
 
 
@@ -65,7 +73,19 @@ def planned_for(group: Group, device: torch.device) -> str:
     return f"{group.world} x {device.type}"
 
 
-def describe_plan(config: Config, planner: Planner, plan: Plan, device: torch.device) -> None:
+def describe_step(work: Workload, plan: Plan, pixels: str = "host", is_compiled: bool = False) -> str:
+    """What keeps a GPU busy, or why it cannot."""
+    step = f"eager, because {reason}" if (reason := work.why_eager(plan)) else "replayed as a CUDA graph"
+    pictures = f"pictures are decoded on the {'GPU' if pixels == 'nvjpeg' else 'host'}"
+    if work.tables(plan):
+        kept = "frozen features" if plan.resident_features else "decoded pictures"
+        pictures = f"{kept} stay {'on the GPU' if plan.resident == 'device' else 'in RAM'}"
+    return f"Step: {step}; {'blocks are compiled; ' * is_compiled}{pictures}"
+
+
+def describe_plan(
+    config: Config, planner: Planner, plan: Plan, state: RunState, device: torch.device
+) -> None:
     work, expected, limits = planner.work, forecast(planner.work, plan), planner.limits
     name = config.model.name if config.model.pretrained else f"{config.model.name} with random weights"
     trained = f"{sum(work.model.trained) / 1e6:.1f}M of {work.model.weights / 1e6:.1f}M weights"
@@ -77,6 +97,12 @@ def describe_plan(config: Config, planner: Planner, plan: Plan, device: torch.de
     if expected.device_peak and limits.device:
         memory += f", {format_bytes(expected.device_peak)} of {format_bytes(limits.device)} on the GPU"
     console.say(f"Plan: batch {work.batch_size}, {plan.describe(work.own_batch)}; about {memory}")
+    if work.on_gpu:
+        console.say(describe_step(work, plan, state.pixels, state.is_compiled))
+    elif state.pixels == "nvjpeg":
+        console.say(
+            "A GPU has decoded this run's JPEGs so far. The host's decoder rounds a little differently."
+        )
     if not choose_precision(config.precision, device).is_fast:
         fast = fast_dtypes(device)[0]
         console.warn(
@@ -116,6 +142,7 @@ def _inherited_plan(config: Config, origin: Origin | None, planner: Planner, mac
         prefetch = config.data.prefetch or min(1, plan.prefetch)
         plan = replace(plan, prefetch=prefetch, background_save=bool(config.memory.background_save))
     is_allowed = planner.work.can_freeze_in_bf16 or not plan.frozen_bf16
+    is_allowed &= plan.offload == "none" or not planner.work.needs_graph
     return plan if is_allowed and planner.share(plan) <= ALARM else None
 
 

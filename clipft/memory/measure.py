@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import psutil
@@ -12,8 +12,10 @@ import torch
 from clipft.config.schema import Config
 from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used_tokens
 from clipft.data.datasets import Datasets, open_general
+from clipft.data.loading.canvas import Canvas
 from clipft.data.order.dataset import Dataset
 from clipft.errors import ConfigError
+from clipft.memory import gpu_path
 from clipft.memory.activations import Profile, profile
 from clipft.memory.footprint import footprint
 from clipft.memory.limits import read_limits
@@ -24,8 +26,9 @@ from clipft.models.encoder import Encoder
 from clipft.models.source import ModelSource
 from clipft.optim.algorithms import choose_algorithm
 from clipft.parallel.job import Job
+from clipft.training.padding import Padding
 from clipft.util import allocator
-from clipft.util.devices import is_gpu, kind_of
+from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, kind_of
 
 _CAPTIONS_SAMPLED = 512
 _UNSTATED_SIZE = 10_000
@@ -47,6 +50,7 @@ class Measurements:
     limits: Limits
     used_tokens: Callable[[], np.ndarray | None]  # by the training captions, where that can be known
     bank: CaptionBank | None = None  # only where a batch needs more than its own pairs
+    pixels: str | None = None  # as a run that is resumed has stored them
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         if encoder is None:
@@ -81,9 +85,47 @@ class Measurements:
             + batch_size * (self.bank.most_negatives if self.bank else 0),
             has_average=bool(config.train.ema),
             is_blended=config.train.blend != 1,
+            needs_graph=config.train.graph is True,
+            canvas=gpu_path.canvas_of(
+                config, self.source.preprocessing.image, self.pixels, is_gpu(self.device)
+            ),
         )
-        _refuse_impossible(config, work)
+        work = self._on_gpu(config, encoder, work) if work.on_gpu else work
+        _refuse_impossible(config, work, is_new=self.pixels is None)
         return Planner(work, config.memory, config.data, self.limits)
+
+    def _on_gpu(self, config: Config, encoder: Encoder, work: Workload) -> Workload:
+        inputs, batch_bytes = work.inputs, work.own_batch * work.decoded.nbytes
+        decode = ("device" if self.pixels == "nvjpeg" else "host") if self.pixels else config.data.decode
+        # The cache and the scores share their features, so those are never of nvJPEG's pixels.
+        cached = {side: True for side in work.cached_towers if (side, decode) != ("image", "device")}
+        has_features = not (work.is_sharded or encoder.trains_captions)
+        suits_nvjpeg = (
+            bool(work.canvas) and Canvas.suits(inputs.image) and batch_bytes <= MAX_PINNED_BATCH_BYTES
+        )
+        work = replace(
+            work,
+            cached_towers=cached,
+            cached_bytes={
+                side: gpu_path.feature_bytes(encoder, self.profile, side) for side in cached if has_features
+            },
+            is_eager_because=gpu_path.why_eager(config, encoder, self.profile, work.world, batch_bytes),
+            suits_nvjpeg=suits_nvjpeg and decode != "host" and "image" not in cached,
+        )
+        if self.datasets and work.canvas and decode != "device":
+            texts, train = work.batch_size + work.extra_texts, self.datasets.train
+            work = replace(
+                work, keepable=gpu_path.keepable(config, encoder, self.profile, train, texts, has_features)
+            )
+        if work.is_eager_because:
+            return work
+        sample = inputs.tokenize(self.captions or ["word " * inputs.context_length])
+        padding = Padding.of(
+            sample, encoder.text, work.batch_size, self.extra_captions(config), work.extra_texts
+        )
+        return replace(
+            work, padding=padding, text_load=lambda count: padding.text(count).load(inputs.context_length)
+        )
 
     def extra_captions(self, config: Config) -> int:
         available, wanted = len(self.bank.captions) if self.bank else SAMPLES_READ, config.loss.extra_captions
@@ -152,7 +194,7 @@ def scored_samples(*datasets: Dataset | None) -> int:
     return max((dataset.size or _UNSTATED_SIZE for dataset in datasets if dataset), default=0)
 
 
-def _refuse_impossible(config: Config, work: Workload) -> None:
+def _refuse_impossible(config: Config, work: Workload, is_new: bool) -> None:
     memory = config.memory
     recomputes = memory.recompute_image_blocks or memory.recompute_text_blocks
     if not work.can_chunk and (
@@ -164,6 +206,11 @@ def _refuse_impossible(config: Config, work: Workload) -> None:
         raise ConfigError(
             "BatchNorm statistics that train have no exact form under chunks, checkpointing, extra captions "
             "or several processes.\nUse model.freeze_batch_norm=true."
+        )
+    if config.data.decode == "device" and is_new and not work.suits_nvjpeg:
+        raise ConfigError(
+            "data.decode=device needs a CUDA GPU, a batch of at most 256 MiB of pixels, and a model that "
+            "neither pads its pictures nor cuts them into patches.\nUse data.decode=auto."
         )
     if memory.frozen_bf16 and not work.can_freeze_in_bf16:
         raise ConfigError(

@@ -17,7 +17,7 @@ _TEXT_MARGIN = 1.25
 
 # Rough prices that rank plans: the token rows that a chunk's fixed costs are worth, and the
 # multiply-adds that the time to move one byte of optimizer state is worth.
-_CHUNK_ROWS = {"cpu": 100, "mps": 500, "cuda": 1000}
+_CHUNK_ROWS = {"cpu": 100, "mps": 500, "cuda": 1000, "graph": 300}
 _BYTE_PRICE = {("cpu", "disk"): 60, ("mps", "disk"): 1500, ("cuda", "host"): 2000, ("cuda", "disk"): 15000}
 
 T = TypeVar("T")
@@ -56,20 +56,22 @@ class Planner:
 
     def _wants_tokenizer_worker(self, plan: Plan) -> bool:
         is_possible = self.work.on_gpu and self.work.inputs.tokenize_pickles and plan.workers > 0
-        return is_possible and self.fits(replace(plan, tokenizer_worker=True))
+        is_needed = not self.work.tables(plan)  # a resident set's captions are tokenized once
+        return is_possible and is_needed and self.fits(replace(plan, tokenizer_worker=True))
 
     def cost(self, plan: Plan) -> float:
         """Multiply-adds a step, or their equal in time."""
         work, batch = self.work, self.work.own_batch
         chunk = min(plan.chunk_size, batch)
         recomputed = {"image": plan.recompute_image_blocks, "text": plan.recompute_text_blocks}
+        fixed = _CHUNK_ROWS["graph" if work.is_replayed(plan) else work.device]
         text_share, total = work.text_load(chunk) / chunk, 0.0
         for stage in (stage for stage in work.model.stages if stage.is_block):
             side = "image" if stage.side == "image" else "text"
             again = min(1, recomputed[side] / max(1, work.model.blocks_with_graph(stage.side)))
             passes = 2 - chunk / batch + (2 + again if stage.keeps_graph else 0)
             rows = stage.activations.rows * (text_share if stage.side == "text" else 1)
-            total += stage.weights * passes * (batch * rows + -(-batch // chunk) * _CHUNK_ROWS[work.device])
+            total += stage.weights * passes * (batch * rows + -(-batch // chunk) * fixed)
         state = 2 * sum(map(work.state_bytes, work.model.trained)) / work.shards
         return total + state * _BYTE_PRICE.get((work.device, plan.offload), 0)
 
@@ -80,7 +82,9 @@ class Planner:
         text = max(text, work.model.blocks_with_graph("decoder"))
         if not work.can_chunk:  # a second pass would count twice in BatchNorm's statistics
             image = text = 0
-        offloads = ["none", "host", "disk"] if work.on_gpu else ["none", "disk"]
+        offloads = (
+            ["none"] if work.needs_graph else ["none", "host", "disk"] if work.on_gpu else ["none", "disk"]
+        )
         chunk = memory.chunk_size or (1 if memory.auto and work.can_chunk else work.own_batch)
         tile = memory.loss_tile or (work.batch_size if not memory.auto else 2048 if work.on_gpu else 1024)
         for images, texts, offload, narrow in itertools.product(
@@ -92,9 +96,20 @@ class Planner:
             self._options(memory.frozen_bf16, [False, work.can_freeze_in_bf16]),
         ):
             offload = "none" if offload == "host" and not work.on_gpu else offload
-            yield Plan(
+            plan = Plan(
                 min(chunk, work.own_batch), images, texts, tile, offload, narrow and work.can_freeze_in_bf16
             )
+            yield next(self._resident(plan, [memory.resident or "none"]), plan)
+
+    def _resident(self, plan: Plan, homes: list[str]) -> Iterator[Plan]:
+        """The ways to keep the set, the best first. Features save more time than pixels."""
+        work = self.work
+        if image := work.keepable.get("image"):
+            kinds = (
+                [True] if "image" in work.cached_bytes else [True, False] if image.feature_bytes else [False]
+            )
+            for features, home in itertools.product(kinds, (home for home in homes if home != "none")):
+                yield replace(plan, resident=home, resident_features=features)
 
     def _options(self, stated: T | None, options: list[T]) -> list[T]:
         return (
@@ -110,7 +125,7 @@ class Planner:
         choices = (
             choose_workers(
                 self.data,
-                work.inputs.image,
+                work.decoded,
                 batch_size=work.own_batch,
                 room=int(self.limits.host * share / work.local_world),
                 on_accelerator=work.device != "cpu",
@@ -144,6 +159,8 @@ class Planner:
 
     def _with_extras(self, plan: Plan) -> Plan:
         work, stated = self.work, self.memory.background_save
+        if self.memory.auto and not self.memory.resident:
+            plan = next(filter(self.fits, self._resident(plan, ["device", "host"])), plan)
         plan = replace(plan, tokenizer_worker=self._wants_tokenizer_worker(plan))
         # On a CPU the writer would only take the cores that training is using.
         wanted = stated if stated is not None else self.memory.auto and work.on_gpu

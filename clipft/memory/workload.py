@@ -1,10 +1,13 @@
 """What the forecast is told: the work, the machine, and the settings that the planner may choose."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from clipft.data.loading.canvas import Canvas
 from clipft.memory.footprint import Footprint
-from clipft.util.preprocessing import Preprocessing
+from clipft.memory.gpu_path import Keepable
+from clipft.training.padding import Padding
+from clipft.util.preprocessing import ImageSpec, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Plan:
     prefetch: int = 0
     text_limit: float | None = None  # full-length captions' worth of activations in one chunk
     tokenizer_worker: bool = False
+    resident: str = "none"  # where the decoded set stays
+    resident_features: bool = False  # as the output of the frozen layers, in place of its pixels
 
     def describe(self, batch_size: int) -> str:
         recomputed = self.recompute_image_blocks + self.recompute_text_blocks
@@ -58,6 +63,44 @@ class Workload:
     extra_texts: int = 0  # the most in one batch, over all ranks
     has_average: bool = False
     is_blended: bool = False
+    is_eager_because: str | None = "the device is not a CUDA GPU"  # whatever the plan
+    needs_graph: bool = False
+    padding: Padding | None = None
+    canvas: Canvas | None = None
+    suits_nvjpeg: bool = False
+    keepable: Mapping[str, Keepable] = field(default_factory=dict)  # by tower
+    cached_bytes: Mapping[str, int] = field(
+        default_factory=dict
+    )  # of a sample that a GPU takes from the cache
+
+    def why_eager(self, plan: Plan) -> str | None:
+        return self.is_eager_because or (
+            None if plan.offload == "none" else "the optimizer's state is offloaded"
+        )
+
+    def is_replayed(self, plan: Plan) -> bool:
+        return not self.why_eager(plan)
+
+    def may_decode(self, plan: Plan) -> bool:
+        """On the device, which is only for a stream."""
+        return self.suits_nvjpeg and not self.tables(plan)
+
+    def features(self, plan: Plan) -> dict[str, int]:
+        """The towers whose frozen layers run apart from the step, with the bytes that they give a sample."""
+        wanted = {"image": plan.resident_features, "text": plan.resident != "none"}
+        kept = {side: each.feature_bytes for side, each in self.keepable.items() if wanted[side]}
+        return {side: size for side, size in kept.items() if size} | dict(self.cached_bytes)
+
+    def tables(self, plan: Plan) -> dict[str, tuple[int, int]]:
+        """The towers whose rows are resident, with how many there can be, and the bytes of each."""
+        sizes = {"image": self.decoded.nbytes} | self.features(plan)
+        sides = self.keepable.keys() & sizes.keys() if plan.resident != "none" else ()
+        return {side: (self.keepable[side].rows, sizes[side]) for side in sides}
+
+    @property
+    def decoded(self) -> ImageSpec:
+        """What the loader gives for a training picture."""
+        return replace(self.inputs.image, size=self.canvas.size) if self.canvas else self.inputs.image
 
     def is_chunked(self, plan: Plan) -> bool:
         return plan.chunk_size < self.own_batch or self.extra_texts > 0

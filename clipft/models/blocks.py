@@ -5,7 +5,7 @@ The tokens of all samples are packed into one [tokens, width] matrix, and are pa
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from clipft.models.linear import Linear, Projection, cast_and_fuse
-from clipft.util.devices import is_gpu, to_device
+from clipft.util.devices import is_gpu
 
 Pool = Literal["first", "last"] | None
 TensorFn = Callable[[Tensor], Tensor]
@@ -29,23 +29,29 @@ class TokenLayout(NamedTuple):
     samples: int
     longest: int
     causal: bool
-    pooled_rows: Tensor | None
-    padded_rows: Tensor | None  # each token's row once samples are padded; None if none needs padding
-    is_token: Tensor | None  # [samples, 1, 1, longest]
+    pooled_rows: Any  # these are arrays on the host and tensors on the device, or None
+    padded_rows: Any  # each token's row once samples are padded; None if none needs padding
+    is_token: Any  # [samples, 1, 1, longest]
 
     @classmethod
     def of(cls, lengths: np.ndarray, causal: bool, pool: Pool, device: torch.device) -> "TokenLayout":
-        """Computed on the host, so that nothing waits for the device."""
-        ends = np.cumsum(lengths)
-        pooled = None if pool is None else to_device(ends - 1 if pool == "last" else ends - lengths, device)
         longest = int(lengths.max())
-        if lengths.min() == longest:
-            return cls(len(lengths), longest, causal, pooled, None, None)
+        if lengths.min() < longest:
+            return cls.ragged(lengths, lengths, longest, device)
+        ends = np.cumsum(lengths)
+        pooled = None if pool is None else ends - 1 if pool == "last" else ends - lengths
+        return cls(len(lengths), longest, causal, pooled, None, None)
+
+    @classmethod
+    def ragged(
+        cls, lengths: np.ndarray, spans: np.ndarray, longest: int, device: torch.device
+    ) -> "TokenLayout":
+        """Of causal captions. Each has `spans` rows, and those past its length cannot reach its result."""
         if is_gpu(device):  # cuDNN plans attention anew for each shape
             longest += -longest % _LENGTH_MULTIPLE
-        is_token = np.arange(longest) < lengths[:, None]
-        rows, mask = to_device(np.flatnonzero(is_token), device), to_device(is_token[:, None, None], device)
-        return cls(len(lengths), longest, causal, pooled, rows, mask)
+        places, pooled = np.arange(longest), np.cumsum(spans) - spans + lengths - 1
+        rows, is_token = np.flatnonzero(places < spans[:, None]), places < lengths[:, None]
+        return cls(len(lengths), longest, True, pooled, rows, is_token[:, None, None])
 
     def padded(self, rows: Tensor) -> Tensor:
         if self.padded_rows is None:

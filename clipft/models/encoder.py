@@ -3,9 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from clipft.models.deferred import DeferredWeights, MappedTable
 from clipft.models.precision import Precision
 from clipft.models.token_rows import TokenRows
-from clipft.models.towers import Images, Tower
+from clipft.models.towers import Images, TextShape, Tower, TowerInputs, cropped
 from clipft.models.weights import WeightTable, overwrite
 from clipft.parallel.strategies import Strategy
-from clipft.util.devices import to_device
-from clipft.util.preprocessing import Preprocessing
+from clipft.util.preprocessing import Crops, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors
+from clipft.util.transfer import Rows, on_device
 
 MAX_LOG_SCALE = math.log(100)
 
@@ -30,13 +30,30 @@ class Chunk:
     """Inputs on the host, with one row for each sample. Either side may be absent."""
 
     images: Images | None = None
-    tokens: np.ndarray | None = None
+    tokens: np.ndarray | Rows | None = None
     seeds: np.ndarray | None = None  # for patch dropout
+    crops: Crops | None = None  # where `images` are canvases
+
+    def __getitem__(self, span: slice) -> "Chunk":
+        images, tokens, seeds = (
+            None if x is None else x[span] for x in (self.images, self.tokens, self.seeds)
+        )
+        return Chunk(images, tokens, seeds, self.crops and self.crops.of(span))  # type: ignore[arg-type]
 
     @classmethod
     def blank(cls, inputs: Preprocessing, caption: str = "a") -> "Chunk":
         picture = np.zeros((1, *inputs.image.size, 3), np.uint8)
         return cls(picture, inputs.tokenize([caption]), np.zeros(1, np.uint64))
+
+
+class Inputs(NamedTuple):
+    """A chunk that needs no more work on the host."""
+
+    image: TowerInputs | None = None
+    crops: Crops | None = None
+    text: TowerInputs | None = None
+    copies: Any = None  # each row's caption, where equal ones are encoded once
+    caption_targets: int | None = None  # where a decoder trains
 
 
 class Encoded(NamedTuple):
@@ -66,6 +83,7 @@ class EncoderSettings(NamedTuple):
 
 class Encoder(nn.Module):
     workspace_bytes = 0  # what a forward pass needs beyond the tensors that it saves
+    trains_captions = False  # with a decoder, which needs both towers to run whole
 
     def __init__(self, model: nn.Module, image: Tower, text: Tower, settings: EncoderSettings) -> None:
         super().__init__()
@@ -79,9 +97,27 @@ class Encoder(nn.Module):
         self.token_rows: TokenRows | None = None
         self.mapped_table: MappedTable | None = None
 
-    def forward(self, chunk: Chunk) -> Encoded:
+    def prepare(self, chunk: Chunk, training: bool, shape: TextShape | None = None) -> Inputs:
+        """All the host's work, which touches no weight and no device. Captions are padded to `shape`."""
+
+        def side(tower: Tower, inputs: Any, may_cache: bool = True) -> TowerInputs | None:
+            if inputs is None:
+                return None
+            if Rows.of(inputs).is_features or (may_cache and tower.uses_cache(training)):
+                return tower.prepare_cached(inputs)
+            return tower.prepare(inputs, training, chunk.seeds, shape if tower is self.text else None)
+
+        tokens, copies = chunk.tokens, None
+        if isinstance(tokens, np.ndarray):
+            tokens, copies = self.text.distinct(tokens, training, always=shape is not None)
+        image = None if chunk.images is None else Rows.of(chunk.images)
+        return Inputs(side(self.image, image, not chunk.crops), chunk.crops, side(self.text, tokens), copies)
+
+    def forward(self, inputs: Inputs | Chunk) -> Encoded:
+        """Outside a step, it also takes a `Chunk`."""
+        inputs = self.prepare(inputs, self.training) if isinstance(inputs, Chunk) else inputs
         with self.precision.autocast(self.device):
-            embeddings, caption_loss = self._encode(chunk)
+            embeddings, caption_loss = self._encode(on_device(inputs, self.device))
         bias = self.logit_bias
         return Encoded(
             {name: F.normalize(rows.float(), dim=-1) for name, rows in embeddings.items()},
@@ -90,20 +126,20 @@ class Encoder(nn.Module):
             caption_loss,
         )
 
-    def _encode(self, chunk: Chunk) -> tuple[dict[str, Tensor], Tensor | None]:
+    def _encode(self, inputs: Inputs) -> tuple[dict[str, Tensor], Tensor | None]:
         embeddings = {}
-        if chunk.images is not None:
-            embeddings["image"] = self.image(chunk.images, chunk.seeds)
-        if chunk.tokens is not None:
-            embeddings["text"] = self._encode_each_caption_once(chunk.tokens)
+        if inputs.image:
+            embeddings["image"] = self.image(self._cropped(inputs.image, inputs.crops))
+        if inputs.text:
+            text = self.text(inputs.text)
+            # In fp32 before the gather, since its backward pass adds up the gradients of all the copies.
+            embeddings["text"] = (
+                text if inputs.copies is None else text.float().index_select(0, inputs.copies)
+            )
         return embeddings, None
 
-    def _encode_each_caption_once(self, tokens: np.ndarray) -> Tensor:
-        distinct, copies = self.text.distinct(tokens)
-        if copies is None:
-            return self.text(tokens)
-        # In fp32 before the gather, since its backward pass adds up the gradients of all the copies.
-        return self.text(distinct).float().index_select(0, to_device(copies, self.device))
+    def _cropped(self, image: TowerInputs, crops: Crops | None) -> TowerInputs:
+        return image._replace(data=cropped(image.data, crops)) if crops else image
 
     @property
     def logit_scale(self) -> Tensor:
@@ -113,18 +149,17 @@ class Encoder(nn.Module):
     def logit_bias(self) -> Tensor | None:
         return self.weights["logit_bias"] if "logit_bias" in self.weights.slots else None
 
-    def trained_part(self, chunk: Chunk) -> Chunk:
-        """The chunk without the input of a frozen tower, which a backward pass has no use for."""
-        return replace(
-            chunk,
-            images=None if self.image.is_frozen else chunk.images,
-            tokens=None if self.text.is_frozen else chunk.tokens,
+    def trained_part(self, inputs: Inputs) -> Inputs:
+        """Without the input of a frozen tower, which a backward pass has no use for."""
+        return inputs._replace(
+            image=None if self.image.is_frozen else inputs.image,
+            text=None if self.text.is_frozen else inputs.text,
         )
 
     @property
     def is_cached(self) -> Callable[[int], bool] | None:
         """What tells the loader which pictures training will find in the feature cache."""
-        if self.image.cache and self.image.cache_in_training:
+        if self.image.cache and self.image.cache_in_training and not self.trains_captions:
             return partial(self.image.cache.holds, is_mixed=self.precision.is_mixed)
         return None
 
@@ -181,6 +216,10 @@ class Encoder(nn.Module):
     def recompute(self, image_blocks: int, text_blocks: int) -> None:
         for name, tower in self.towers.items():
             tower.recompute(image_blocks if name == "image" else text_blocks)
+
+    def compile_blocks(self, shapes: str | None) -> None:
+        for tower in self.towers.values():
+            tower.compile(shapes)
 
     @contextlib.contextmanager
     def scoring(self, widen: bool = True) -> Iterator[None]:

@@ -15,11 +15,8 @@ from torch import Tensor
 from clipft.models.blocks import Block, Pool, TensorFn, TokenLayout
 from clipft.models.feature_cache import group_size
 from clipft.models.layers import STEM, Layers
-from clipft.models.towers import Pixels, Tower
-from clipft.util.devices import to_device
-
-# A block saves about 16 × width activations for each token. Only attention's 4 × width are padded.
-_PADDED_SHARE = 0.25
+from clipft.models.towers import Pixels, TextShape, Tower, TowerInputs
+from clipft.util.transfer import on_device
 
 
 class TransformerTower(Tower):
@@ -35,23 +32,20 @@ class TransformerTower(Tower):
         super().__init__(layers, device, head)
         self.pool, self.head = pool, head
 
-    def lengths(self, inputs: Any) -> np.ndarray:
+    def embed(self, inputs: TowerInputs) -> Tensor:
         raise NotImplementedError
 
-    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
-        raise NotImplementedError
+    def prepare_cached(self, inputs: Any) -> TowerInputs:
+        prepared = super().prepare_cached(inputs)
+        return prepared if self.caches_one_row else prepared._replace(layout=self._layout(inputs))
 
-    def __call__(self, inputs: Any, seeds: np.ndarray | None = None) -> Tensor:
-        lengths = self.lengths(inputs)
-        if self.cache and self._uses_cache():
-            at_once = 1 if self.causal else group_size(lengths[0])  # packed captions have no one shape
-            x = self.cache.rows(inputs, self._frozen_rows, self.device, at_once)
-            if self.deferred:
-                self.deferred.drop_if_idle()
-        else:
-            x = self._frozen_part(inputs, lengths, seeds)
-        x = self._run_blocks(x, lengths, self._frozen_blocks, len(self.layers.blocks))
-        return self.head(x if self.pool else x.reshape(len(inputs), -1, x.shape[-1]))
+    def __call__(self, inputs: TowerInputs) -> Tensor:
+        x = inputs.data.flatten(0, -2) if inputs.is_features else self._frozen_part(inputs)
+        x = self._run_blocks(x, inputs.layout, self._frozen_blocks, len(self.layers.blocks))
+        if self.pool:
+            return self.head(x)
+        assert inputs.layout
+        return self.head(x.reshape(inputs.layout.samples, -1, x.shape[-1]))
 
     @property
     def _frozen_blocks(self) -> int:
@@ -62,8 +56,7 @@ class TransformerTower(Tower):
         below = min(self.frozen_depth, self.layers.norm)
         return [name for name, depth in self.layers.depths.items() if depth < below]
 
-    @property
-    def is_deterministic(self) -> bool:
+    def is_deterministic(self, training: bool) -> bool:
         return True
 
     @property
@@ -74,23 +67,25 @@ class TransformerTower(Tower):
     def caches_one_row(self) -> bool:
         return self._frozen_blocks == len(self.layers.blocks) and self.pool is not None
 
-    def _frozen_part(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+    def _layout(self, inputs: Any) -> TokenLayout:
+        return TokenLayout.of(self.lengths(inputs), self.causal, self.pool, self.device)
+
+    def _frozen_part(self, inputs: TowerInputs) -> Tensor:
         """The stem, even if it trains, and the frozen blocks."""
         with self._frozen_weights():
-            return self._run_blocks(self.embed(inputs, lengths, seeds), lengths, 0, self._frozen_blocks)
+            return self._run_blocks(self.embed(inputs), inputs.layout, 0, self._frozen_blocks)
 
     def _frozen_weights(self) -> contextlib.AbstractContextManager[None]:
         return self.deferred.loaded() if self.deferred else contextlib.nullcontext()
 
     def _frozen_rows(self, inputs: Any) -> Sequence[Tensor]:
-        lengths = self.lengths(inputs)
-        x = self._frozen_part(inputs, lengths, None)
-        return x.split(1 if len(x) == len(inputs) else lengths.tolist())
+        x = self._frozen_part(on_device(self.prepare(inputs, training=False), self.device))
+        return x.split(1 if len(x) == len(inputs) else self.lengths(inputs).tolist())
 
-    def _run_blocks(self, x: Tensor, lengths: np.ndarray, start: int, stop: int) -> Tensor:
-        if start == stop:
-            return x
-        layout = TokenLayout.of(lengths, self.causal, self.pool, self.device)
+    def _at_once(self, inputs: Any) -> int:
+        return 1 if self.causal else group_size(self.lengths(inputs)[0])  # packed captions have no one shape
+
+    def _run_blocks(self, x: Tensor, layout: TokenLayout | None, start: int, stop: int) -> Tensor:
         for index in range(start, stop):
             is_last = index == len(self.layers.blocks) - 1
             x = self.layers.blocks[index](x, layout, is_last and self.pool is not None)
@@ -118,25 +113,34 @@ class VisionTower(TransformerTower):
         self.patch_dropout = patch_dropout
 
     def lengths(self, inputs: Any) -> np.ndarray:
-        kept = max(1, int(self.patches * (1 - self.patch_dropout))) if self.training else self.patches
-        return np.full(len(inputs), self.prefix + kept)
+        return np.full(len(inputs), self.prefix + self.patches)
 
-    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
-        x = self.stem(self.pixels(inputs, self.device))
-        rows = x.reshape(-1, x.shape[-1])
-        if lengths[0] == x.shape[1]:
-            return rows
+    def prepare(
+        self, inputs: Any, training: bool, seeds: np.ndarray | None = None, shape: TextShape | None = None
+    ) -> TowerInputs:
+        whole, kept = (
+            self.prefix + self.patches,
+            self.prefix + max(1, int(self.patches * (1 - self.patch_dropout))),
+        )
+        if kept == whole or self.is_frozen or not training:
+            return TowerInputs(inputs, layout=self._layout(inputs))
         assert seeds is not None
-        kept = [sample * x.shape[1] + self.kept_tokens(seed, lengths[0]) for sample, seed in enumerate(seeds)]
-        return rows.index_select(0, to_device(np.concatenate(kept), self.device))
+        rows = [sample * whole + self.kept_tokens(seed, kept) for sample, seed in enumerate(seeds)]
+        layout = TokenLayout.of(np.full(len(inputs), kept), False, self.pool, self.device)
+        return TowerInputs(inputs, layout=layout, places=np.concatenate(rows))
+
+    def embed(self, inputs: TowerInputs) -> Tensor:
+        x = self.stem(self.pixels(inputs.data, self.device))
+        rows = x.reshape(-1, x.shape[-1])
+        return rows if inputs.places is None else rows.index_select(0, inputs.places)
 
     def block_means(self, inputs: Any) -> Tensor:
         """The mean of each block's tokens, [n, blocks, width]. A last block may have only its pooled one."""
-        lengths, means = self.lengths(inputs), []
+        prepared, means = on_device(self.prepare(inputs, training=False), self.device), []
         with self._frozen_weights():
-            x = self.embed(inputs, lengths, None)
+            x = self.embed(prepared)
             for index in range(len(self.layers.blocks)):
-                x = self._run_blocks(x, lengths, index, index + 1)
+                x = self._run_blocks(x, prepared.layout, index, index + 1)
                 means.append(x.unflatten(0, (len(inputs), -1)).mean(1))
         return torch.stack(means, 1)
 
@@ -163,17 +167,29 @@ class TextTower(TransformerTower):
         self.stem, self.find_end, self.causal = stem, find_end, find_end is not None
 
     def lengths(self, inputs: Any) -> np.ndarray:
-        return self.find_end(inputs) + 1 if self.find_end else np.full(len(inputs), inputs.shape[1])
+        return self.find_end(inputs) + 1 if self.find_end else super().lengths(inputs)
 
-    def embed(self, inputs: Any, lengths: np.ndarray, seeds: np.ndarray | None) -> Tensor:
-        is_token = np.arange(inputs.shape[1]) < lengths[:, None]
-        positions = np.nonzero(is_token)[1]
-        return self.stem(to_device(inputs[is_token], self.device), to_device(positions, self.device))
+    def prepare(
+        self, inputs: Any, training: bool, seeds: np.ndarray | None = None, shape: TextShape | None = None
+    ) -> TowerInputs:
+        """A `shape` is filled up with captions of one token, and then with tokens after each one's end."""
+        tokens = super().prepare(inputs, training, shape=shape).data
+        spans = lengths = self.lengths(tokens)
+        if shape and self.causal:
+            lengths[len(inputs) :] = 1
+            added = np.minimum(np.cumsum(shape.longest - lengths), shape.tokens - lengths.sum())
+            spans = lengths + np.diff(added, prepend=0)
+            layout = TokenLayout.ragged(lengths, spans, shape.longest, self.device)
+        else:
+            layout = self._layout(tokens)
+        is_token = np.arange(tokens.shape[1]) < spans[:, None]
+        return TowerInputs(tokens[is_token], layout=layout, places=np.nonzero(is_token)[1])
+
+    def embed(self, inputs: TowerInputs) -> Tensor:
+        return self.stem(inputs.data, inputs.places)
 
     def activation_cost(self, inputs: np.ndarray) -> float:
-        lengths = self.lengths(self.distinct(inputs)[0])
-        tokens = (1 - _PADDED_SHARE) * lengths.sum() + _PADDED_SHARE * lengths.max() * len(lengths)
-        return float(tokens / inputs.shape[1])
+        return self.shape_of(self.distinct(inputs, training=True)[0]).load(inputs.shape[1])
 
 
 def highest_token(tokens: np.ndarray) -> np.ndarray:

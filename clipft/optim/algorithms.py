@@ -15,6 +15,8 @@ from clipft.config.schema import OptimConfig
 from clipft.errors import hidden, require
 from clipft.reporting.console import without_logged_warnings
 
+Rate = float | Tensor  # a graph would freeze a float
+
 QUANTISED_BLOCK = 256
 _SMALLEST_QUANTISED = 4096
 
@@ -69,7 +71,7 @@ class Algorithm(abc.ABC):
 
     @abc.abstractmethod
     def update(
-        self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars
+        self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars
     ) -> None: ...
 
     def state_bytes(self, weights: int) -> int:
@@ -80,7 +82,7 @@ class AdamW(Algorithm):
     def state_specs(self, weights: int) -> dict[str, StateSpec]:
         return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
 
-    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+    def update(self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars) -> None:
         if fused := _unscale_and_skip(segments, scalars):
             adamw(
                 [segment.weight for segment in segments],
@@ -119,7 +121,7 @@ class AdamW8bit(AdamW):
         codes, ranges = StateSpec(torch.uint8), StateSpec(block_size=QUANTISED_BLOCK)
         return {"state1": codes, "state2": codes, "absmax1": ranges, "absmax2": ranges}
 
-    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+    def update(self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars) -> None:
         super().update(
             [segment for segment in segments if "exp_avg" in segment.state], lr, weight_decay, scalars
         )
@@ -151,7 +153,7 @@ class Sgd(Algorithm):
     def state_specs(self, weights: int) -> dict[str, StateSpec]:
         return {"momentum": StateSpec()} if self.config.beta1 else {}
 
-    def update(self, segments: list[Segment], lr: float, weight_decay: float, scalars: StepScalars) -> None:
+    def update(self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars) -> None:
         if fused := _unscale_and_skip(segments, scalars):
             sgd(
                 [segment.weight for segment in segments],

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from clipft.models.encoder import Encoder
 from clipft.models.lora import UP
+from clipft.optim.algorithms import Rate
+from clipft.optim.optimizer import WITNESS
 from clipft.parallel.strategies import Strategy
 from clipft.util.tensorfile import LazyTensor, Tensors
 
@@ -26,9 +28,21 @@ class MovingAverage:
             for name, part in own.items()
         }
 
-    def update(self, step: int) -> None:
-        current = [self.strategy.local(weight) for weight in self.weights.values()]
-        torch._foreach_lerp_(list(self.values.values()), current, (1 - self.decay) / (1 - self.decay**step))
+    def share_of(self, step: int) -> float:
+        """Of that step's weights in the average after it."""
+        return (1 - self.decay) / (1 - self.decay**step)
+
+    def update(self, share: Rate, is_trial: Tensor | None = None) -> None:
+        values, current = list(self.values.values()), list(map(self.strategy.local, self.weights.values()))
+        if isinstance(share, Tensor):
+            held = share if is_trial is None else share * ~is_trial
+            torch._foreach_lerp_(values, current, [held if len(part) > WITNESS else share for part in values])
+        else:
+            torch._foreach_lerp_(values, current, share)
+
+    def witnesses(self) -> list[Tensor]:
+        """All that a trial changes."""
+        return [part for part in self.values.values() if len(part) <= WITNESS]
 
     def state_dict(self) -> Tensors:
         tensors = {

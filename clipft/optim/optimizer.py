@@ -1,7 +1,9 @@
 """Turn the gradients on the weights into one update: unscale, clip, skip if not finite, and step."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,12 +13,13 @@ from torch import Tensor
 from clipft.config.schema import OptimConfig
 from clipft.models import tuning
 from clipft.models.encoder import MAX_LOG_SCALE, Encoder
-from clipft.optim.algorithms import Segment, StepScalars, choose_algorithm
+from clipft.optim.algorithms import Rate, Segment, StepScalars, choose_algorithm
 from clipft.optim.offload import Store
 from clipft.optim.scaler import LossScaler
 from clipft.parallel.strategies import Strategy
 from clipft.util.tensorfile import LazyTensor, Tensors
 
+WITNESS = 1024  # a trial updates only the first so many numbers of each weight, which are then put back
 _ALIGNMENT = 64  # bytes, which vectorised kernels need
 
 
@@ -43,7 +46,10 @@ class UpdateCount:
 
 
 class Optimizer:
-    """`segment_size` bounds the weights in one kernel call, and `block_bytes` the state in one copy."""
+    """`segment_size` bounds the weights in one kernel call, and `block_bytes` the state in one copy.
+
+    With `has_trials`, a step can be tried at the cost of a few megabytes, and not of a copy of every weight.
+    """
 
     def __init__(
         self,
@@ -53,6 +59,7 @@ class Optimizer:
         open_store: Callable[[Sequence[int]], Store],
         segment_size: int | None,
         block_bytes: int | None,
+        has_trials: bool = False,
     ) -> None:
         self.encoder, self.strategy, self.clip_norm = encoder, strategy, config.clip_norm
         self.algorithm = choose_algorithm(config)
@@ -62,33 +69,53 @@ class Optimizer:
         self.weights = encoder.weights.trainable()
         self.spans = {name: strategy.span(weight) for name, weight in self.weights.items()}
         self.specs = {name: self.algorithm.state_specs(span.total) for name, span in self.spans.items()}
-        self.segments, sizes = self._lay_out(segment_size, block_bytes)
+        self.segments, sizes = self._lay_out(segment_size, block_bytes, has_trials)
         self.store = open_store(sizes)
-        # For each block, its segments by their factor on the rate and their weight decay.
-        self.groups: list[dict[tuple[float, float], list[_Placement]]] = [defaultdict(list) for _ in sizes]
+        # Each block's segments, by their factor on the rate, their decay, and whether trials skip them.
+        self.groups: list[dict[tuple[float, float, bool], list[_Placement]]] = [
+            defaultdict(list) for _ in sizes
+        ]
         for name, factor in tuning.learning_rate_factors(encoder, config.layer_decay).items():
             decay = config.weight_decay if tuning.decays(encoder, name) else 0.0
             for segment in self.segments[name]:
-                self.groups[segment.block][factor, decay].append(segment)
+                self.groups[segment.block][factor, decay, has_trials and segment.weights.start > 0].append(
+                    segment
+                )
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scaled(loss).backward()
 
     @torch.no_grad()
-    def step(self, lr: float, loss: Tensor) -> dict[str, Tensor]:
+    def step(self, lr: Rate, loss: Tensor, is_trial: Tensor | None = None) -> dict[str, Tensor]:
         grads = {name: self.strategy.local(w.grad) for name, w in self.weights.items() if w.grad is not None}
-        scale = self.scaler.scale
+        scale = self.scaler.scale.clone()
         norm = self._norm(grads) / scale
         skip = ~(norm.isfinite() & loss.isfinite())
         excess = (norm / self.clip_norm).clamp(min=1) if self.clip_norm else torch.ones_like(norm)
         scalars = StepScalars(self.updates.value, (scale * excess).float(), skip.float())
-        for block in range(len(self.groups)):
-            self._update_block(block, grads, lr, scalars)
+        held = scalars if is_trial is None else replace(scalars, skip=(skip | is_trial).float())
+        for block, groups in enumerate(self.groups):
+            with self.store.on_device(block) as data:
+                for (factor, weight_decay, is_held), segments in groups.items():
+                    views = [
+                        self._view(each, data, grads[each.name]) for each in segments if each.name in grads
+                    ]
+                    self.algorithm.update(views, lr * factor, weight_decay, held if is_held else scalars)
         self.updates.value += ~skip
         self.scaler.update(skip)
         self.encoder.logit_scale.clamp_(0, max(MAX_LOG_SCALE, self.encoder.initial_log_scale))
         self.encoder.zero_grad()
         return {"grad_norm": norm, "skipped": scalars.skip, "loss_scale": scale}
+
+    def witnesses(self) -> dict[str, list[Tensor]]:
+        """All that a trial changes, by kind."""
+        found = defaultdict(list, counters=[self.updates.value, self.scaler.scale, self.scaler.clean_steps])
+        for name, (first, *_) in self.segments.items():
+            with self.store.on_device(first.block) as data:
+                segment = self._view(first, data, self.strategy.local(self.weights[name]))
+            for kind, tensor in {"weights": segment.weight, **segment.state}.items():
+                found[kind].append(tensor)
+        return found
 
     def state_dict(self) -> Tensors:
         """Flat and whole, so that any number of ranks can read it back."""
@@ -110,15 +137,15 @@ class Optimizer:
                     self.store.write(segment.block, segment.state[kind].start, values.view(torch.uint8))
 
     def _lay_out(
-        self, segment_size: int | None, block_bytes: int | None
+        self, segment_size: int | None, block_bytes: int | None, has_trials: bool
     ) -> tuple[dict[str, list[_Placement]], list[int]]:
         """Each weight's segments, and each block's size."""
         segments: dict[str, list[_Placement]] = {name: [] for name in self.weights}
         sizes = [0]
         for name, span in self.spans.items():
             count = span.stop - span.start
-            for start in range(0, count, segment_size or count or 1):
-                stop = min(count, start + (segment_size or count))
+            edges = {*range(0, count, segment_size or count or 1), min(count, WITNESS * has_trials), count}
+            for start, stop in itertools.pairwise(sorted(edges)):
                 needs = {kind: spec.nbytes(stop - start) for kind, spec in self.specs[name].items()}
                 if block_bytes and sizes[-1] and sizes[-1] + sum(map(_aligned, needs.values())) > block_bytes:
                     sizes.append(0)
@@ -129,18 +156,10 @@ class Optimizer:
                 segments[name].append(_Placement(name, slice(start, stop), len(sizes) - 1, state))
         return segments, sizes
 
-    def _update_block(self, block: int, grads: dict[str, Tensor], lr: float, scalars: StepScalars) -> None:
-        with self.store.on_device(block) as data:
-
-            def view(segment: _Placement) -> Segment:
-                name, specs = segment.name, self.specs[segment.name]
-                state = {kind: data[place].view(specs[kind].dtype) for kind, place in segment.state.items()}
-                weight = self.strategy.local(self.weights[name])
-                return Segment(weight[segment.weights], grads[name][segment.weights], state)
-
-            for (factor, weight_decay), segments in self.groups[block].items():
-                views = [view(segment) for segment in segments if segment.name in grads]
-                self.algorithm.update(views, lr * factor, weight_decay, scalars)
+    def _view(self, segment: _Placement, data: Tensor, grad: Tensor) -> Segment:
+        specs, weight = self.specs[segment.name], self.strategy.local(self.weights[segment.name])
+        state = {kind: data[place].view(specs[kind].dtype) for kind, place in segment.state.items()}
+        return Segment(weight[segment.weights], grad[segment.weights], state)
 
     def _read_whole(self, name: str, kind: str) -> Tensor:
         spec, span = self.specs[name][kind], self.spans[name]

@@ -23,8 +23,8 @@ class LossScaler:
             clean = torch.where(overflowed, 0, self.clean_steps + 1)
             grows = clean >= GROWTH_INTERVAL
             factor = torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))
-            self.scale = (self.scale * factor).clamp(min=1)
-            self.clean_steps = torch.where(grows, 0, clean)
+            self.scale.mul_(factor).clamp_(min=1)  # in place, since a graph holds their addresses
+            self.clean_steps.copy_(torch.where(grows, 0, clean))
 
     def state_dict(self) -> dict[str, float]:
         return {"scale": self.scale.item(), "clean_steps": self.clean_steps.item()} if self.enabled else {}

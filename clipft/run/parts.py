@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS, Checkpoint
 from clipft.checkpoint.state import Stateful
 from clipft.config.schema import Config
@@ -26,7 +28,11 @@ from clipft.optim.offload import open_store
 from clipft.optim.optimizer import Optimizer
 from clipft.parallel.group import Group
 from clipft.parallel.strategies import Strategy
+from clipft.run.pace import keep_compiled_code
 from clipft.training.chunks import Chunker
+from clipft.training.prepare import Preparer
+from clipft.training.replay import ReplayedStep
+from clipft.training.resident import Table
 from clipft.training.step import TrainStep
 from clipft.training.suspects import Suspects
 from clipft.util import allocator
@@ -52,8 +58,6 @@ def build_encoder(
         cast_frozen_to_bf16(encoder)
     if memory.work.mapped_weights(plan) and (table := frozen_table(encoder)):
         encoder.mapped_table = MappedTable(table, encoder.weights.slots[table][0], _offload_dir(config))
-    for tower in encoder.towers.values() if config.train.compile else ():
-        tower.compile()
     strategy.shard(encoder, [block for tower in encoder.towers.values() for block in tower.layers.blocks])
     # What a checkpoint holds must be at hand, and so must what DDP sends to the other ranks.
     deferrable = _left_out(config, checkpoint, stored, encoder) if strategy.group.world == 1 else ()
@@ -69,7 +73,8 @@ def build_optimizer(
     allocator.trim()  # what loading left behind
     store = partial(open_store, memory.plan.offload, _offload_dir(config), strategy.device)
     with strategy.group.together():
-        optimizer = Optimizer(config.optim, encoder, strategy, store, *update_sizes(memory.work, memory.plan))
+        sizes, has_trials = update_sizes(memory.work, memory.plan), memory.work.is_replayed(memory.plan)
+        optimizer = Optimizer(config.optim, encoder, strategy, store, *sizes, has_trials)
         stack.callback(optimizer.store.close)
     return optimizer
 
@@ -119,7 +124,9 @@ def confirmed_plan(config: Config, optimizer: Optimizer, memory: MemoryPlan, wat
     plan, work, group, device = memory.plan, memory.work, optimizer.strategy.group, optimizer.strategy.device
     if config.memory.auto and work.can_chunk and not (memory.is_inherited or work.is_sharded):
         with group.together():
-            alone = build_step(config, optimizer, None, work, plan, Strategy(Group(), device))
+            # The dry step holds ballast in place of the graph's inputs and the resident set.
+            bare = replace(work, is_eager_because="it is a dry step", keepable={})
+            alone = build_step(config, optimizer, None, bare, plan, Strategy(Group(), device))
             plan = confirm_plan(plan, alone, memory.planner, memory.measured.captions, watchdog)
         plan = replace(plan, chunk_size=min(group.gather(plan.chunk_size)))
     return plan
@@ -132,6 +139,7 @@ def build_step(
     work: Workload,
     plan: Plan,
     strategy: Strategy,
+    compiles: bool = False,
 ) -> TrainStep:
     encoder, loss = optimizer.encoder, config.loss
     chunker = Chunker(
@@ -139,11 +147,17 @@ def build_step(
         work.can_chunk,
         plan.text_limit,
         encoder.text.activation_cost,
-        Chunk.blank(work.inputs),
         config.seed,
         strategy,
         texts_per_pair(work),
     )
+    home, is_replayed = (
+        strategy.device if plan.resident == "device" else torch.device("cpu"),
+        work.is_replayed(plan),
+    )
+    tables = {side: Table(count, home) for side, (count, _) in work.tables(plan).items()}
+    padding = work.padding if is_replayed else None
+    preparer = Preparer(encoder, chunker, Chunk.blank(work.inputs), padding, tables, work.features(plan))
     kind = build.loss_kind(config, encoder)
     objective = Objective(
         kind,
@@ -154,12 +168,20 @@ def build_step(
         0.0 if loss.temperature else loss.smoothing,
         loss.temperature,
     )
-    return TrainStep(encoder, strategy.wrap(encoder), strategy, chunker, objective, optimizer, average)
+    if compiles:
+        keep_compiled_code(config)
+    parts = encoder, strategy.wrap(encoder), strategy, preparer, objective, optimizer, average
+    if is_replayed:
+        return ReplayedStep(*parts, is_required=work.needs_graph, compiles=compiles)
+    encoder.compile_blocks(
+        "dynamic" if compiles else None
+    )  # without padding, lengths change with every batch
+    return TrainStep(*parts)
 
 
 def open_loader(memory: MemoryPlan, plan: Plan, group: Group, stack: ExitStack) -> Loader:
     loader = Loader(
-        memory.work.inputs,
+        memory.work.inputs.remembering() if memory.work.tables(plan) else memory.work.inputs,
         plan.workers,
         plan.prefetch,
         group.rank,

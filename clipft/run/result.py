@@ -170,6 +170,7 @@ def _facts(launch: Launch, result: Result) -> dict[str, Any]:
     return {
         "steps": state.step,
         "total_steps": state.total_steps,
+        "replayed_steps": state.replayed_steps,
         "metric": result.metric,
         "best_step": launch.folder.header.get("best_step") or None,
         "shared_pictures": result.data.validation.shared_pictures,

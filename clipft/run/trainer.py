@@ -16,6 +16,7 @@ from clipft.config.recipes import heads_alone
 from clipft.config.saved import to_saved
 from clipft.data.batch import Position, Skip
 from clipft.data.datasets import Datasets
+from clipft.data.loading.nvjpeg import JpegDecoder
 from clipft.data.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.inference.classifying import training_classes
@@ -37,6 +38,7 @@ from clipft.run.data import open_data
 from clipft.run.examples import write_suspects
 from clipft.run.folder import begin, describe
 from clipft.run.launch import Launch
+from clipft.run.pace import with_pace
 from clipft.run.result import Result, conclude
 from clipft.run.state import starting_state, with_plan
 from clipft.run.verdict import keep_scores
@@ -109,16 +111,24 @@ class Trainer:
             self.encoder.load(heads.weights, self.strategy.place)
         self._base_scores = heads.base_scores if heads else None
         self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
+        state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
+        self.state = group.first(partial(with_pace, state, launch, memory, self.plan, data.train))
         self.step = parts.build_step(
-            config, self.optimizer, self.average, memory.work, self.plan, self.strategy
+            config,
+            self.optimizer,
+            self.average,
+            memory.work,
+            self.plan,
+            self.strategy,
+            self.state.is_compiled,
         )
-        self.state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
+        stack.callback(self.step.release)
         self.loader = parts.open_loader(memory, self.plan, group, stack)
 
     def train(self, steer: Steer = lambda trainer, check: None) -> Result:
         """Train in the launch's folder. An error that clipft can explain is part of the result."""
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
-        describe_plan(self.config, self.memory.planner, self.plan, launch.device)
+        describe_plan(self.config, self.memory.planner, self.plan, state, launch.device)
         signals = self._stack.enter_context(StopSignals())  # until here a signal had nothing to save
         state.evaluations = group.first(partial(begin, folder, launch.origin, state, self.data))
         journal = self._journal()
@@ -187,6 +197,7 @@ class Trainer:
     ) -> Iterator[Evaluator]:
         """For the weights that `model/` would get at this blend. `check` runs between batches."""
         encoder, is_sharded = self.encoder, self.memory.work.is_sharded
+        self.step.release()
         base = self.stored.base() if blend != 1 else {}
         with (
             using_final_weights(encoder, self.strategy, self.average, base, blend),
@@ -214,7 +225,7 @@ class Trainer:
     ) -> None:
         optim, state, step = self.config.optim, self.state, self.step
         schedule = Schedule(optim.lr or 0.0, state.warmup_steps, optim.schedule)
-        health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.chunker.filler, state.total_steps)
+        health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.preparer.filler, state.total_steps)
         uncached = (self.data.train.size or 0) if self.encoder.is_cached else 0
         caching_steps = math.ceil(uncached / self.config.train.batch_size)
         log = StepLog(
@@ -238,6 +249,10 @@ class Trainer:
             skipped, seen = state.skipped + len(batch.skipped), state.seen + len(batch.skipped) + batch.size
             check_skipped(skipped, seen, train.size, config.data.max_skipped, batch.skipped)
 
+        work, negatives = self.memory.work, None
+        canvas, decoder = work.canvas, None
+        if canvas and state.pixels == "nvjpeg" and work.may_decode(self.plan):
+            decoder = JpegDecoder(canvas := replace(canvas, leaves_jpegs=True), self.launch.device)
         batches = self.loader.batches(
             train,
             batch_size=config.train.batch_size,
@@ -245,13 +260,24 @@ class Trainer:
             start=Position(state.epoch, state.sample),
             augment=config.data.augment or False,
             is_cached=self.encoder.is_cached,
+            canvas=canvas,
+            decoder=decoder,
+            is_kept=bool(work.tables(self.plan)),
         )
-        work, negatives = self.memory.work, None
         if measured.bank:
-            negatives = Negatives(measured.bank, measured.extra_captions(config), work.inputs, config.seed)
-        ahead = work.on_gpu and self.plan.workers > 0
+            inputs = self.loader.preprocessing
+            negatives = Negatives(measured.bank, measured.extra_captions(config), inputs, config.seed)
         return contextlib.closing(
-            feed(batches, self.encoder, self.launch.group, record_skips, ahead=ahead, negatives=negatives)
+            feed(
+                batches,
+                self.encoder,
+                self.launch.group,
+                record_skips,
+                ahead=work.on_gpu and self.plan.workers > 0,
+                negatives=negatives,
+                prepare=self.step.preparer,
+                first_step=state.step + 1,
+            )
         )
 
     def _journal(self) -> Journal:

@@ -1,10 +1,11 @@
-"""Make the loader's batches ready for the step: sorted, in pinned memory, and described to every rank."""
+"""Make the loader's batches ready for the step: sorted, pinned, described to every rank, and prepared."""
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,12 @@ import torch
 
 from clipft.checkpoint.state import RunState
 from clipft.data.batch import Batch, Position, Skip
-from clipft.models.encoder import Chunk, Encoder
-from clipft.models.towers import Images
+from clipft.models.encoder import Encoder
 from clipft.parallel.group import Group
 from clipft.training.negatives import Annotations, ExtraTexts, Negatives, ids_of
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
+from clipft.util.preprocessing import Crops
+from clipft.util.transfer import Rows, take
 
 _JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
 
@@ -26,8 +28,8 @@ _JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
 class LocalBatch:
     """One rank's pairs, sorted so that equal captions fall in one chunk and are encoded once."""
 
-    images: Images
-    image_rows: np.ndarray | None  # where `images` are still in the loader's order
+    images: Rows
+    crops: Crops | None
     tokens: np.ndarray
     image_ids: np.ndarray
     caption_ids: np.ndarray
@@ -43,10 +45,6 @@ class LocalBatch:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def chunk(self, rows: slice, seeds: np.ndarray | None = None) -> Chunk:
-        images = self.images[rows if self.image_rows is None else self.image_rows[rows]]
-        return Chunk(images, self.tokens[rows], None if seeds is None else seeds[rows])
-
 
 @dataclass(frozen=True)
 class GlobalBatch:
@@ -60,6 +58,7 @@ class GlobalBatch:
     skipped: list[Skip]
     pairs: list[tuple[str, str]]
     extra: ExtraTexts | None
+    prepared: Any = None  # what the step's `Preparer` made of it
 
     @property
     def size(self) -> int:
@@ -77,15 +76,15 @@ def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) 
     captions = ids_of(batch.tokens)
     order = np.argsort(captions, kind="stable")
     image_ids = batch.image_ids[order]
-    images: Images = batch.images
-    if is_gpu(encoder.device) and isinstance(images, np.ndarray) and images.nbytes <= MAX_PINNED_BATCH_BYTES:
+    pixels, images = batch.images, Rows(partial(take, batch.images), order)
+    if is_gpu(encoder.device) and isinstance(pixels, np.ndarray) and pixels.nbytes <= MAX_PINNED_BATCH_BYTES:
         # It stays a tensor, so that torch knows to keep the pinned block until its copies have ended.
-        pinned = torch.empty(images.shape, dtype=torch.uint8, pin_memory=True)
-        np.take(images, order, axis=0, out=pinned.numpy(), mode="clip")  # the default mode copies twice
-        images = pinned
+        pinned = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=True)
+        np.take(pixels, order, axis=0, out=pinned.numpy(), mode="clip")  # the default mode copies twice
+        images = Rows.of(pinned)
     return LocalBatch(
         images=images,
-        image_rows=order if images is batch.images else None,
+        crops=batch.crops and batch.crops.of(order),
         tokens=batch.tokens[order],
         image_ids=image_ids,
         caption_ids=captions[order],
@@ -126,27 +125,36 @@ def feed(
     *,
     ahead: bool,
     negatives: Negatives | None = None,
+    prepare: Callable[[GlobalBatch, int], Any] = lambda batch, number: None,
+    first_step: int = 1,
 ) -> Generator[GlobalBatch, None, None]:
     """With `ahead`, a thread has the next batch ready. What one rank's loader raises, all ranks raise."""
+    numbers, is_alone = itertools.count(first_step), group.world == 1
 
-    def arranged() -> Generator[LocalBatch, None, None]:
+    def finish(own: LocalBatch) -> GlobalBatch:
+        batch, number = share(own, group, negatives), next(numbers)
+        return replace(batch, prepared=prepare(batch, number)) if batch.size else batch
+
+    def arranged() -> Generator[Any, None, None]:
         if is_gpu(encoder.device):  # or pinning from a new thread would open a context on the first GPU
             runtime(encoder.device).set_device(encoder.device)
         with contextlib.closing(batches):
-            yield from map(partial(arrange, encoder=encoder, negatives=negatives), batches)
+            local = map(partial(arrange, encoder=encoder, negatives=negatives), batches)
+            # Several ranks talk to each other while they finish a batch, which only one thread may do.
+            yield from map(finish, local) if is_alone else local
 
-    with contextlib.closing(_one_ahead(arranged()) if ahead else arranged()) as local:
+    with contextlib.closing(_one_ahead(arranged()) if ahead else arranged()) as ready:
         while True:
             with group.together():
-                own = next(local)
-            batch = share(own, group, negatives)
+                batch = next(ready)
+            batch = batch if is_alone else finish(batch)
             if batch.skipped:  # those of data that has since been mended are no reason to stop
                 with group.together():
                     on_skips(batch)
             yield batch
 
 
-def _one_ahead(batches: Generator[LocalBatch, None, None]) -> Generator[LocalBatch, None, None]:
+def _one_ahead(batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
     wanted, ready = queue.SimpleQueue[bool](), queue.SimpleQueue[Any]()
 
     def serve() -> None:

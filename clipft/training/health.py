@@ -11,6 +11,7 @@ from clipft.models.encoder import Chunk, Encoder
 from clipft.parallel.strategies import Strategy
 from clipft.reporting import console
 from clipft.training.feed import LocalBatch
+from clipft.util.devices import is_gpu
 
 BAD_STEPS_ALLOWED = 5
 _WINDOW, _LASTING_RISE = 30, 100  # steps
@@ -49,8 +50,11 @@ class Health:
             self._look_for_trouble(step, metrics, self._first)
 
     def remember(self, batch: LocalBatch) -> None:
-        if len(batch):
-            self._probe = batch.chunk(slice(0, 1))
+        """A real pair is in the feature cache, so on a CPU its check needs no frozen layer."""
+        if len(batch) and not is_gpu(self.encoder.device):
+            self._probe = Chunk(
+                batch.images[:1].fetch(), batch.tokens[:1], None, batch.crops and batch.crops.of(slice(1))
+            )
 
     def check_weights(self, step: int) -> None:
         """Runs the model on one pair, since finite weights can be so large that its output overflows."""

@@ -49,8 +49,9 @@ class Loop:
     def _train(self, number: int) -> None:
         with self.stops.timing_step():
             batch, lr = next(self.batches), self.schedule(number, self.state.total_steps)
-            metrics = self.step(batch, number, lr) if batch.size else None
+            replays, metrics = self.step.replays, self.step(batch, number, lr) if batch.size else None
         batch.count_in(self.state)
+        self.state.replayed_steps += self.step.replays - replays
         self.state.plan["chunk_size"] = self.step.chunker.size
         if number == 1 and self.checkpoints:
             self.checkpoints.mark_folder_used()

@@ -109,7 +109,7 @@ class StepLog:
         while len(self._pending) > leave:
             line, pending, note_agreement = self._pending.popleft()
             metrics, agreement = pending.read()
-            note_agreement(agreement)
+            note_agreement(agreement[: line["samples"]])  # the rest is padding
             self._record(line, metrics)
 
     def _restart_clock(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from clipft.util import nvidia
 from clipft.util.units import MIB
 
 MAX_PINNED_BATCH_BYTES = 256 * MIB  # a larger batch is pinned one chunk at a time
+CAPTURE_LOCK = threading.Lock()  # another thread that allocates or waits on the GPU could break a capture
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -81,9 +83,9 @@ def to_device(array: Any, device: torch.device) -> Tensor:
     tensor = (
         array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=("C", "W")))
     )
-    if not is_gpu(device):
+    if not is_gpu(device) or is_gpu(tensor.device):
         return tensor.to(device)
-    side, main = _side_stream(device), runtime(device).current_stream(device)
+    side, main = own_stream(device, "copies"), runtime(device).current_stream(device)
     with runtime(device).stream(side):
         moved = tensor.pin_memory().to(device, non_blocking=True)
     main.wait_stream(side)
@@ -96,9 +98,14 @@ def pinned_bytes(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether kernels are being recorded for a graph, during which CUDA refuses to touch its generator."""
+    return is_gpu(device) and runtime(device).is_current_stream_capturing()
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
-    if device.type not in ("cpu", "meta"):
+    if device.type not in ("cpu", "meta") and not is_capturing(device):
         runtime(device).manual_seed(seed)
 
 
@@ -142,5 +149,6 @@ def explaining_out_of_memory(when: str, advice: str = _STATE_A_BUDGET) -> Iterat
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> Any:
+def own_stream(device: torch.device, purpose: str) -> Any:
+    """One for each purpose, since the allocator and cuBLAS keep memory for every stream that they meet."""
     return runtime(device).Stream(device)

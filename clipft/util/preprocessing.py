@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -54,13 +54,6 @@ class ImageSpec:
         """Of a square picture."""
         return math.isqrt(self.patches) * self.size[1] or min(self.size)
 
-    def grids(self, pictures: np.ndarray) -> np.ndarray:
-        """The rows and columns of each picture's patches. A made-up picture uses all the patches."""
-        last = np.ascontiguousarray(pictures[:, -self.size[1]]).reshape(len(pictures), -1)
-        grids = last[:, :4].copy().view("<u2").astype(np.int64)
-        is_valid = (grids.prod(1) > 0) & (grids.prod(1) <= self.patches)
-        return np.where(is_valid[:, None], grids, math.isqrt(self.patches))
-
     @property
     def nbytes(self) -> int:
         return 3 * self.size[0] * self.size[1]
@@ -74,10 +67,33 @@ class Preprocessing:
     context_length: int
     tokenize_pickles: bool = False  # so that a worker process can run it
 
+    def remembering(self) -> "Preprocessing":
+        """For a set that is kept in memory, whose captions then need to be tokenized only once."""
+        known: dict[str, bytes] = {}
+
+        def tokenize(captions: Sequence[str]) -> np.ndarray:
+            if new := [caption for caption in dict.fromkeys(captions) if caption not in known]:
+                known.update(zip(new, map(bytes, self.tokenize(new).astype(np.int32)), strict=True))
+            rows = np.frombuffer(b"".join(map(known.__getitem__, captions)), np.int32)
+            return rows.reshape(-1, self.context_length).astype(np.int64)
+
+        return replace(self, tokenize=tokenize, tokenize_pickles=False)
+
+
+class Crops(NamedTuple):
+    """What the device is to cut from each picture's canvas."""
+
+    boxes: Any  # [n, 2, 2]: the centre and half the size, with the canvas from -1 to 1; negative to flip
+    size: tuple[int, int]
+    interpolation: str
+
+    def of(self, rows: slice | np.ndarray) -> "Crops":
+        return self._replace(boxes=self.boxes[rows])
+
 
 @dataclass(frozen=True)
 class LazyImages:
-    """Pictures that a feature cache knows by id. Those that it holds are decoded only if it loses them."""
+    """Pictures that a cache knows by id. Those that it holds are decoded only if it loses them."""
 
     ids: np.ndarray
     readers: Sequence[Callable[[], np.ndarray]]

@@ -6,14 +6,15 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from clipft.data.batch import Batch, EvalBatch, Position, Skip
+from clipft.data.loading.canvas import Canvas, OnCanvas, decode_canvases
 from clipft.data.loading.decode import DecodedImage, decode_pictures, task_size
 from clipft.data.loading.pool import TokenizerWorker, WorkerPool
 from clipft.data.order.dataset import Dataset, Slot, Slots
@@ -22,8 +23,39 @@ from clipft.errors import ClipftError, DataError
 from clipft.util.hashing import draw
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
 
+if TYPE_CHECKING:
+    from clipft.data.loading.nvjpeg import JpegDecoder
+
 IsCached = Callable[[int], bool]  # of an image id
+Decoded = DecodedImage | OnCanvas | str  # the last is why it is skipped
 _NO_PIXELS = np.empty(0, np.uint8)
+
+
+class _Delivered:
+    """What is known of the samples whose pictures the trainer keeps, so that each is read only once."""
+
+    def __init__(self) -> None:
+        self.samples: dict[tuple[str, str, int], Sample] = {}
+        self.results: dict[int, Decoded] = {}  # by the `id` of one of those samples
+        self.pictures: dict[int, Decoded] = {}  # by image id, for the other rows of the same picture
+
+    def read(self, dataset: Dataset, slots: list[Slot]) -> tuple[list[Sample], list[int]]:
+        """The samples, and the rows of those that are new."""
+        samples, new = [], []
+        for row, slot in enumerate(slots):
+            key = slot.part.source, slot.part.identity, slot.row
+            if (sample := self.samples.get(key)) is None:
+                sample = self.samples[key] = dataset.sample(slot)
+                new.append(row)
+            samples.append(sample)
+        return samples, new
+
+    def complete(self, samples: list[Sample], fresh: dict[int, Decoded]) -> list[Decoded]:
+        for row, result in fresh.items():
+            self.results[id(samples[row])] = result
+            if not isinstance(result, str):
+                self.pictures.setdefault(result.image_id, result)
+        return [self.results[id(sample)] for sample in samples]
 
 
 @dataclass
@@ -32,6 +64,7 @@ class _Job:
 
     slots: list[Slot] = field(default_factory=list)  # holding them keeps their shards in the cache
     samples: list[Sample] = field(default_factory=list)
+    new: Sequence[int] = ()  # the rows that no earlier job had
     epoch: int = 0
     following: Position = field(default_factory=Position)
     error: ClipftError | None = None
@@ -39,15 +72,31 @@ class _Job:
     seed: int = 0
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
     is_cached: IsCached | None = None
-    to_decode: list[int] = field(default_factory=list)  # rows
+    canvas: Canvas | None = None
+    decoder: "JpegDecoder | None" = None
+    delivered: _Delivered | None = None
+    known: dict[int, Decoded] = field(default_factory=dict)  # of the new rows that need no decoding
+    to_decode: list[int] = field(default_factory=list)  # the other new rows
     pixels: np.ndarray = field(default_factory=lambda: _NO_PIXELS)  # of those rows, which the tasks fill in
-    tasks: list[Future[list[DecodedImage | str]]] | None = None
+    tasks: list[Future[Any]] | None = None
     tokens: Future[np.ndarray] | None = None
 
     def cancel(self) -> None:
         for task in self.tasks or ():
             task.cancel()
         self.tasks, self.tokens, self.pixels = None, None, _NO_PIXELS
+
+    def without_decoding(self, sample: Sample) -> Decoded | None:
+        if self.is_cached and not sample.problem and self.is_cached(sample.image_id):
+            return DecodedImage(sample.image_id, 0)
+        return sample.problem or (self.delivered.pictures.get(sample.image_id) if self.delivered else None)
+
+
+class _Collected(NamedTuple):
+    images: Any
+    numbers: np.ndarray  # a row for each number of a result, from the image id on
+    kept: list[int]  # the readable pictures' rows in the job
+    skipped: list[Skip]
 
 
 class Loader:
@@ -85,25 +134,34 @@ class Loader:
         start: Position,
         augment: bool | str,
         is_cached: IsCached | None = None,
+        canvas: Canvas | None = None,
+        decoder: "JpegDecoder | None" = None,
+        is_kept: bool = False,
     ) -> Generator[Batch, None, None]:
-        """A picture that `is_cached` is read only if its pixels are asked for after all."""
+        """A picture is not decoded if it `is_cached`, or a second time if the set `is_kept`.
+
+        Its pixels are then read only if they are asked for after all.
+        """
+        delivered = _Delivered() if is_kept else None
 
         def for_training(job: _Job) -> _Job:
             job.augment, job.seed, job.is_cached = augment, seed, is_cached
+            job.canvas, job.decoder, job.delivered = canvas, decoder, delivered
             job.captions = [
                 _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
             ]
             return job
 
-        return self._run(
-            dataset, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch
-        )
+        read = functools.partial(delivered.read if delivered else _read, dataset)
+        return self._run(read, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch)
 
     def eval_batches(
         self, dataset: Dataset, batch_size: int, is_cached: IsCached | None = None
     ) -> Generator[EvalBatch, None, None]:
         with_cache = functools.partial(replace, is_cached=is_cached)
-        return self._run(dataset, dataset.in_order(), batch_size, with_cache, self._eval_batch)
+        return self._run(
+            functools.partial(_read, dataset), dataset.in_order(), batch_size, with_cache, self._eval_batch
+        )
 
     def shed(self) -> str | None:
         """Halve the prefetch, or else the workers, to free memory. Dropped batches are decoded again."""
@@ -132,7 +190,7 @@ class Loader:
 
     def _run(
         self,
-        dataset: Dataset,
+        read: Callable[..., Any],
         slots: Slots,
         batch_size: int,
         prepare: Callable[[_Job], _Job],
@@ -143,20 +201,23 @@ class Loader:
         stages = DataPipeline(
             lambda: slots,
             functools.partial(_global_batches, batch_size),
-            functools.partial(self._own_jobs, dataset),
+            functools.partial(self._own_jobs, read),
             functools.partial(map, prepare),
             functools.partial(self._decode_ahead, finish),
         )
         with contextlib.closing(slots), contextlib.closing(stages.iterator()) as batches:
             yield from batches
 
-    def _own_jobs(self, dataset: Dataset, batches: Iterable[tuple[list[Slot], Position]]) -> Iterator[_Job]:
+    def _own_jobs(
+        self, read: Callable[..., Any], batches: Iterable[tuple[list[Slot], Position]]
+    ) -> Iterator[_Job]:
         try:
             for slots, following in batches:
                 each, extra = divmod(len(slots), self.world)
                 first = self.rank * each + min(self.rank, extra)
                 own = slots[first : first + each + (self.rank < extra)]
-                yield _Job(own, [dataset.sample(slot) for slot in own], slots[0].epoch, following)
+                samples, new = read(own)
+                yield _Job(own, samples, new, slots[0].epoch, following)
         except ClipftError as error:
             yield _Job(error=error)  # raised only after the batches before it are delivered
 
@@ -182,25 +243,23 @@ class Loader:
         if job.tasks is not None:
             return
         spec = self.preprocessing.image
-        job.to_decode = [
-            row
-            for row, sample in enumerate(job.samples)
-            if not (sample.problem or (job.is_cached and job.is_cached(sample.image_id)))
-        ]
-        pictures = [
-            (job.samples[row].picture, job.slots[row].crop_seed(job.seed) if job.augment else None)
-            for row in job.to_decode
-        ]
+        job.known = {row: known for row in job.new if (known := job.without_decoding(job.samples[row]))}
+        job.to_decode = [row for row in job.new if row not in job.known]
+        pictures: list[Any] = [job.samples[row].picture for row in job.to_decode]
+        call: tuple[Any, ...] = decode_canvases, job.canvas
+        if not job.canvas:
+            seeds = (job.slots[row].crop_seed(job.seed) if job.augment else None for row in job.to_decode)
+            pictures, call = list(zip(pictures, seeds, strict=True)), (decode_pictures, spec, job.augment)
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
-        job.pixels, out = self._pool.array((len(pictures), *spec.size, 3))
+        job.pixels, out = self._pool.array((len(pictures), *(job.canvas or spec).size, 3))
         job.tasks = [
-            self._pool.submit(decode_pictures, pictures[span], spec, job.augment, out[span])
+            self._pool.submit(call[0], pictures[span], *call[1:], out[span])
             for span in (slice(first, first + size) for first in range(0, len(pictures), size))
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
 
     def _training_batch(self, job: _Job) -> Batch:
-        images, image_ids, seeds, kept, skipped = _collect(job, self.preprocessing.image)
+        images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
         samples, captions = [job.samples[row] for row in kept], [job.captions[row] for row in kept]
         if job.tokens:
             tokens = job.tokens.result()[kept]
@@ -208,14 +267,31 @@ class Loader:
             tokens = self.preprocessing.tokenize(captions)
         else:
             tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
-        keys = [sample.key for sample in samples]
+        keys, crops = [sample.key for sample in samples], None
+        if job.canvas and job.augment and kept:
+            positions = [job.slots[row].position for row in kept]
+            crops = job.canvas.crops(numbers[2:].T, positions, job.seed, job.epoch)
         return Batch(
-            images, tokens, image_ids, keys, skipped, job.epoch, job.following, seeds, samples, captions
+            images,
+            tokens,
+            numbers[0],
+            keys,
+            skipped,
+            job.epoch,
+            job.following,
+            numbers[1],
+            samples,
+            captions,
+            crops,
         )
 
     def _eval_batch(self, job: _Job) -> EvalBatch:
-        images, image_ids, _, kept, skipped = _collect(job, self.preprocessing.image)
-        return EvalBatch(images, image_ids, [job.samples[row] for row in kept], skipped)
+        images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
+        return EvalBatch(images, numbers[0], [job.samples[row] for row in kept], skipped)
+
+
+def _read(dataset: Dataset, slots: list[Slot]) -> tuple[list[Sample], range]:
+    return list(map(dataset.sample, slots)), range(len(slots))
 
 
 def _caption(sample: Sample, seed: int, slot: Slot) -> str:
@@ -224,38 +300,45 @@ def _caption(sample: Sample, seed: int, slot: Slot) -> str:
     return sample.captions[draw(seed, "caption", slot.epoch, slot.position) % len(sample.captions)]
 
 
-def _collect(job: _Job, spec: ImageSpec) -> tuple[Any, np.ndarray, np.ndarray, list[int], list[Skip]]:
-    """The readable pictures, their ids, their patch seeds, their rows in the job, and the skipped samples."""
+def _collect(job: _Job, spec: ImageSpec) -> _Collected:
     if job.error:
         raise job.error
-    results = itertools.chain.from_iterable(task.result() for task in job.tasks or ())
-    decoded = dict(zip(job.to_decode, enumerate(results), strict=True))
-    kept, places, numbers, skipped = [], [], [], []
-    for row, sample in enumerate(job.samples):
-        place, result = decoded.get(row) or (-1, sample.problem or DecodedImage(sample.image_id, 0))
-        if isinstance(result, str):
-            skipped.append(Skip.of(sample, result))
-        else:
+    decoded = list(itertools.chain.from_iterable(task.result() for task in job.tasks or ()))
+    on_device = None
+    if job.decoder:
+        on_device, decoded = job.decoder(
+            decoded, job.pixels, [job.samples[row].picture for row in job.to_decode]
+        )
+    fresh = job.known | dict(zip(job.to_decode, decoded, strict=True))
+    results = job.delivered.complete(job.samples, fresh) if job.delivered else map(fresh.get, job.new)
+    kept, found, skipped = [], [], []
+    for row, result in enumerate(results):
+        if isinstance(result, tuple):
             kept.append(row)
-            places.append(place)
-            numbers.append(result)
-    ids, seeds = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
-    pixels = job.pixels
-    if not job.is_cached:
-        return pixels if len(places) == len(pixels) else pixels[places], ids, seeds, kept, skipped
+            found.append(result[:4] if job.canvas and job.augment else result[:2])
+        else:
+            skipped.append(Skip.of(job.samples[row], str(result)))
+    numbers = np.array(found or np.zeros((0, 2)), np.int64).T.copy()
+    pixels, places = job.pixels, {row: place for place, row in enumerate(job.to_decode)}
+    if on_device is not None:
+        return _Collected(on_device, numbers, kept, skipped)
+    if not (job.is_cached or job.delivered):
+        images = pixels if len(kept) == len(pixels) else pixels[[places[row] for row in kept]]
+        return _Collected(images, numbers, kept, skipped)
+    canvas = job.canvas or Canvas(spec, augment=False)
     readers = [
-        functools.partial(_decode_now, job.samples[row], spec)
-        if place < 0
-        else functools.partial(pixels.__getitem__, place)
-        for row, place in zip(kept, places, strict=True)
+        functools.partial(pixels.__getitem__, places[row])
+        if row in places
+        else functools.partial(_decode_now, job.samples[row], image_id, canvas)
+        for row, image_id in zip(kept, numbers[0].tolist(), strict=True)
     ]
-    return LazyImages(ids, readers), ids, seeds, kept, skipped
+    return _Collected(LazyImages(numbers[0], readers), numbers, kept, skipped)
 
 
-def _decode_now(sample: Sample, spec: ImageSpec) -> np.ndarray:
-    pixels = np.empty((1, *spec.size, 3), np.uint8)
-    (result,) = decode_pictures([(sample.picture, None)], spec, False, pixels)
-    if isinstance(result, str) or result.image_id != sample.image_id:
+def _decode_now(sample: Sample, image_id: int, canvas: Canvas) -> np.ndarray:
+    pixels = np.empty((1, *canvas.size, 3), np.uint8)
+    (result,) = decode_canvases([sample.picture], canvas, pixels)
+    if isinstance(result, str) or result.image_id != image_id:
         raise DataError(f"{sample.name} changed while it was being read. Start again.")
     return pixels[0]
 

@@ -31,7 +31,7 @@ def as_picture(pixels: bytes, spec: ImageSpec) -> Image.Image:
     array, patch = np.frombuffer(pixels, np.uint8).reshape(*spec.size, 3), spec.size[1]
     if not spec.patches:
         return Image.fromarray(array)
-    ((rows, columns),) = spec.grids(array[None])
+    rows, columns = array[-patch].reshape(-1)[:4].view("<u2").tolist()
     cut = array[: rows * columns * patch].reshape(rows, columns, patch, patch, 3)
     return Image.fromarray(cut.swapaxes(1, 2).reshape(rows * patch, columns * patch, 3))
 

@@ -1,0 +1,208 @@
+"""All of a step's work on the host: from a batch to the arrays that the step takes."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipft.losses.contrastive import Pairs
+from clipft.models.encoder import Chunk, Encoded, Encoder, Inputs
+from clipft.models.towers import TextShape
+from clipft.training.chunks import Chunker, Cut
+from clipft.training.feed import GlobalBatch
+from clipft.training.negatives import ids_of
+from clipft.training.padding import Padding
+from clipft.training.resident import Table
+from clipft.util.devices import is_gpu, to_device
+from clipft.util.hashing import scramble
+from clipft.util.transfer import Packed, Rows, take
+
+FEATURES_AT_ONCE = 128
+NO_CAPTION = -2  # an id that no caption has
+
+
+class MicroBatch(NamedTuple):
+    inputs: Inputs
+    is_filler: bool  # made up, so that this rank makes as many passes as the others
+    is_extra: bool  # holds extra texts, and no pairs
+
+    def embeddings(self, out: Encoded) -> dict[str, Tensor]:
+        """The rows that count, under the names that the loss knows them by."""
+        return {
+            "extra" if self.is_extra else name: rows[:0] if self.is_filler else rows
+            for name, rows in out.embeddings.items()
+        }
+
+
+class StepInputs(NamedTuple):
+    chunks: tuple[MicroBatch, ...]  # the extra texts, then the pairs
+    pairs: Pairs
+    caption_targets: int
+    seeds: tuple[int, ...] = ()  # for each chunk's dropout
+
+
+class Buffer:
+    """A batch's pixels or features, at an address that a graph can hold. Padding keeps what it had."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.count, self.device = count, device
+        self._rows: Tensor | None = None
+
+    def fill(self, source: Rows) -> None:
+        rows = to_device(source.fetch(), self.device)
+        if self._rows is None:
+            self._rows = rows.new_zeros(self.count, *rows.shape[1:])
+        self._rows[: len(rows)] = rows
+
+    def read(self, index: range) -> Tensor:
+        return take(self._rows, index)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Any  # `StepInputs`, which for a GPU are `Packed`
+    seeds: tuple[int, ...]  # apart, since they are no part of a shape
+    chunk_size: int
+    buffers: Collection[tuple[Buffer, Rows]] = ()  # to fill before the step
+
+    def on(self, device: torch.device, data: Tensor | None = None) -> StepInputs:
+        """Its arrays are views of `data`, or else of a new copy."""
+        inputs = self.inputs
+        if isinstance(inputs, Packed):
+            inputs = inputs.viewing(to_device(inputs.data, device) if data is None else data)
+        return inputs._replace(seeds=self.seeds)
+
+
+@dataclass
+class Preparer:
+    """It touches neither the device nor the weights, so a thread can run it during the step before."""
+
+    encoder: Encoder
+    chunker: Chunker
+    filler: Chunk
+    padding: Padding | None = None
+    tables: Mapping[str, Table] = field(default_factory=dict)  # by tower
+    features: Collection[str] = ()  # the towers whose frozen layers run apart from the step
+    _buffers: dict[tuple[str, int], Buffer] = field(default_factory=dict)
+
+    def __call__(self, batch: GlobalBatch, number: int) -> Prepared:
+        own, size, buffers = batch.own, self.chunker.size, list[tuple[Buffer, Rows]]()
+        rows, extra = np.arange(len(own)), batch.extra.own_tokens if batch.extra else own.tokens[:0]
+        if self.padding:  # with copies, which cost no tokens
+            rows = np.minimum(np.arange(self.padding.pairs), len(own) - 1)
+            count = self.padding.extra_texts(len(extra))
+            extra = np.concatenate([extra, own.tokens[:1].repeat(count - len(extra), axis=0)])
+        has_extra = len(extra) if self.padding else batch.extra and len(batch.extra.ids)
+        texts = {True: extra, False: own.tokens[rows]} if has_extra else {False: own.tokens[rows]}
+        cuts, shapes = self._cut(texts, size, number)
+
+        def source(name: str, side: str, inputs: Any, count: int) -> Any:
+            if side == "text" and side not in self.features:
+                return inputs
+            found = self._kept(side, Rows.of(inputs), own.image_ids if side == "image" else ids_of(inputs))
+            if not self.padding:
+                return found
+            buffer = self._buffers.setdefault((name, count), Buffer(count, self.encoder.device))
+            buffers.append((buffer, found))
+            return Rows(buffer.read, range(count), found.is_features)
+
+        # A picture's dropped patches depend on neither its chunk nor its rank.
+        seeds = scramble(own.patch_seeds.astype(np.uint64), self.chunker.seed, "patches", number)[rows]
+        pairs = Chunk(
+            source("image", "image", own.images, len(rows)),
+            source("text", "text", texts[False], len(rows)),
+            seeds,
+            own.crops and own.crops.of(rows),
+        )
+        whole = {
+            False: pairs,
+            True: Chunk(tokens=source("extra", "text", extra, len(extra)) if has_extra else None),
+        }
+        chunks = tuple(
+            self._micro_batch(whole[cut.is_extra], cut, shape)
+            for cut, shape in zip(cuts, shapes, strict=True)
+        )
+        inputs = StepInputs(chunks, self._pairs(batch, len(extra)), batch.caption_targets)
+        packed = Packed.of(inputs) if is_gpu(self.encoder.device) else inputs
+        return Prepared(packed, tuple(cut.seed for cut in cuts), size, buffers)
+
+    def _cut(
+        self, texts: Mapping[bool, np.ndarray], size: int, number: int
+    ) -> tuple[list[Cut], list[TextShape | None]]:
+        """The chunks, and the shape that each one's captions are padded to."""
+        padding, tower = self.padding, self.encoder.text
+        cuts = [
+            cut
+            for is_extra, tokens in texts.items()
+            for cut in self.chunker.cut(tokens, size, number, is_extra=is_extra, evenly=bool(padding))
+        ]
+        if not padding or "text" in self.features:
+            return cuts, [None] * len(cuts)
+        parts = [(texts[cut.is_extra][cut.span], cut.is_extra) for cut in cuts]
+        shapes = padding.texts(
+            [
+                (len(part), kind, tower.shape_of(tower.distinct(part, True, always=True)[0]))
+                for part, kind in parts
+            ]
+        )
+        limit = self.chunker.text_limit
+        if size > 1 and limit and shapes[-1].load(padding.context_length) > limit:
+            return self._cut(texts, size * 2 // 3, number)
+        return cuts, [*shapes]
+
+    def _micro_batch(self, whole: Chunk, cut: Cut, shape: TextShape | None) -> MicroBatch:
+        filler = replace(self.filler, images=None) if cut.is_extra else self.filler
+        chunk = filler if cut.is_filler else whole[cut.span]
+        return MicroBatch(self.encoder.prepare(chunk, True, shape), cut.is_filler, cut.is_extra)
+
+    def _kept(self, side: str, inputs: Rows, ids: np.ndarray) -> Rows:
+        """The same samples, as their table or the frozen layers give them."""
+        table, is_features = self.tables.get(side), side in self.features
+
+        def make(places: Any) -> Any:
+            index = np.asarray(inputs.index)[places]
+            return self._features(side, inputs, index) if is_features else inputs.read(index)
+
+        def look_up(places: range) -> Tensor:
+            assert table
+            return table.rows(take(ids, places).tolist(), lambda new: make(places.start + new))
+
+        return (
+            Rows(look_up if table else make, range(len(inputs)), is_features)
+            if table or is_features
+            else inputs
+        )
+
+    @torch.no_grad()
+    def _features(self, side: str, inputs: Rows, index: np.ndarray) -> Tensor:
+        """[n, rows, width]. Groups are filled up to one size, because rounding follows a batch's shape."""
+        encoder, size = self.encoder, min(FEATURES_AT_ONCE, self.chunker.size)
+        features, parts = encoder.towers[side].features, []
+        for group in np.split(index, range(size, len(index), size)):
+            with encoder.precision.autocast(encoder.device):
+                parts.append(
+                    features(inputs.read(np.resize(group, size))).unflatten(0, (size, -1))[: len(group)]
+                )
+        return torch.cat(parts)
+
+    def _pairs(self, batch: GlobalBatch, extra_rows: int) -> Pairs:
+        extra = batch.extra.ids if batch.extra else batch.caption_ids[:0]
+        also_right = batch.extra.also_right if batch.extra else None
+        if not self.padding:
+            has_others = also_right is not None and also_right.size
+            return Pairs(batch.image_ids, np.r_[batch.caption_ids, extra], also_right if has_others else None)
+        count = self.padding.pairs
+        ids = np.r_[_padded(batch.caption_ids, count), _padded(extra, extra_rows)]
+        if also_right is not None:
+            width = max(4, 1 << (also_right.shape[1] - 1).bit_length())
+            also_right = _padded(also_right, count, width)
+        return Pairs(_padded(batch.image_ids, count), ids, also_right, is_real=ids != NO_CAPTION)
+
+
+def _padded(ids: np.ndarray, *shape: int) -> np.ndarray:
+    padded = np.full(shape, NO_CAPTION)
+    padded[tuple(map(slice, ids.shape))] = ids
+    return padded
