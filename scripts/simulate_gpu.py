@@ -249,6 +249,9 @@ class _Runtime(backend_registration._DummyBackendModule):
 
         def wait_stream(self, other: Any) -> None: ...
 
+        def synchronize(self) -> None:
+            _Runtime.tally.sync()
+
         def record_event(self, event: Any) -> Any:
             return event
 
@@ -460,7 +463,7 @@ def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
 
     with contextlib.ExitStack() as stack:
         cache = ("cache.dir", stack.enter_context(tempfile.TemporaryDirectory()))  # its features are zeros
-        config = Overrides.parse(["memory.budget=80GiB", *overrides, cache]).compose()
+        config = Overrides.parse(["memory.budget=80GiB", "data.decode=host", *overrides, cache]).compose()
         stored, device = build.stored_model(config, None), torch.device("cuda:99")  # a GPU that is not here
         measured = measure(config, stored.source, None, device, job.Job(), is_for_here=False)
         planner = measured.planner(config)

@@ -89,6 +89,10 @@ def in_a_child(test):
     return run
 
 
+def call_in(path, name, arguments, options):
+    return runpy.run_path(path)[name](*arguments, **options)
+
+
 def call_test(path, name, arguments):
     """The undecorated test function, which a child cannot import by name."""
     runpy.run_path(path)[name].__wrapped__(**arguments)

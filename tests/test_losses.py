@@ -65,6 +65,21 @@ def test_further_texts_compete_for_the_pictures(leaves, kind, tile):
     assert_matches(Objective(kind, tile), [*leaves, more], Pairs(torch.arange(COUNT), captions), expected)
 
 
+@pytest.mark.parametrize("tile", [3, 100])
+@pytest.mark.parametrize(("kind", "smoothing"), [("softmax", 0.0), ("softmax", 0.1), ("sigmoid", 0.0)])
+def test_padding_changes_no_loss_and_gets_no_gradient(leaves, kind, smoothing, tile):
+    objective, (image, text, scale, bias) = Objective(kind, tile, smoothing=smoothing), leaves
+    inputs = {"image": image, "text": text, "scale": scale, "bias": bias, "extra": -text[:5]}
+    pictures, captions = torch.arange(COUNT) // 2, torch.arange(COUNT + 5) % 13
+    is_real = torch.tensor([True] * 7 + [False] * 4 + [True] * 3 + [False] * 2)
+    counts = {"image": 7, "text": 7, "extra": 3}
+    real = {name: rows[: counts[name]] if name in counts else rows for name, rows in inputs.items()}
+    loss, gradients = objective(real, Pairs(pictures[:7], captions[is_real]))
+    for name, count in counts.items():
+        gradients[name] = F.pad(gradients[name], (0, 0, 0, len(inputs[name]) - count))
+    torch.testing.assert_close(objective(inputs, Pairs(pictures, captions, None, is_real)), (loss, gradients))
+
+
 def test_matryoshka_is_the_mean_over_sizes(leaves):
     image, text, scale, _ = leaves
     short = ClipLoss()(F.normalize(image[:, :4]), F.normalize(text[:, :4]), scale)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,10 +33,10 @@ class MovingAverage:
         """Of that step's weights in the average after it."""
         return (1 - self.decay) / (1 - self.decay**step)
 
-    def update(self, share: Rate, is_trial: Tensor | None = None) -> None:
+    def update(self, share: Rate, is_trial: Any = False) -> None:
         values, current = list(self.values.values()), list(map(self.strategy.local, self.weights.values()))
         if isinstance(share, Tensor):
-            held = share if is_trial is None else share * ~is_trial
+            held = share * ~is_trial
             torch._foreach_lerp_(values, current, [held if len(part) > WITNESS else share for part in values])
         else:
             torch._foreach_lerp_(values, current, share)

@@ -86,14 +86,14 @@ class Optimizer:
         self.scaler.scaled(loss).backward()
 
     @torch.no_grad()
-    def step(self, lr: Rate, loss: Tensor, is_trial: Tensor | None = None) -> dict[str, Tensor]:
+    def step(self, lr: Rate, loss: Tensor, is_trial: Tensor | bool = False) -> dict[str, Tensor]:
         grads = {name: self.strategy.local(w.grad) for name, w in self.weights.items() if w.grad is not None}
         scale = self.scaler.scale.clone()
         norm = self._norm(grads) / scale
         skip = ~(norm.isfinite() & loss.isfinite())
         excess = (norm / self.clip_norm).clamp(min=1) if self.clip_norm else torch.ones_like(norm)
         scalars = StepScalars(self.updates.value, (scale * excess).float(), skip.float())
-        held = scalars if is_trial is None else replace(scalars, skip=(skip | is_trial).float())
+        held = scalars if is_trial is False else replace(scalars, skip=(skip | is_trial).float())
         for block, groups in enumerate(self.groups):
             with self.store.on_device(block) as data:
                 for (factor, weight_decay, is_held), segments in groups.items():

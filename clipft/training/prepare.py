@@ -92,7 +92,7 @@ class Preparer:
         own, size, buffers = batch.own, self.chunker.size, list[tuple[Buffer, Rows]]()
         rows, extra = np.arange(len(own)), batch.extra.own_tokens if batch.extra else own.tokens[:0]
         if self.padding:  # with copies, which cost no tokens
-            rows = np.minimum(np.arange(self.padding.pairs), len(own) - 1)
+            rows = np.minimum(np.arange(max(self.padding.pairs, len(own))), len(own) - 1)
             count = self.padding.extra_texts(len(extra))
             extra = np.concatenate([extra, own.tokens[:1].repeat(count - len(extra), axis=0)])
         has_extra = len(extra) if self.padding else batch.extra and len(batch.extra.ids)
@@ -125,7 +125,7 @@ class Preparer:
             self._micro_batch(whole[cut.is_extra], cut, shape)
             for cut, shape in zip(cuts, shapes, strict=True)
         )
-        inputs = StepInputs(chunks, self._pairs(batch, len(extra)), batch.caption_targets)
+        inputs = StepInputs(chunks, self._pairs(batch, len(rows), len(extra)), batch.caption_targets)
         packed = Packed.of(inputs) if is_gpu(self.encoder.device) else inputs
         return Prepared(packed, tuple(cut.seed for cut in cuts), size, buffers)
 
@@ -188,13 +188,12 @@ class Preparer:
                 )
         return torch.cat(parts)
 
-    def _pairs(self, batch: GlobalBatch, extra_rows: int) -> Pairs:
+    def _pairs(self, batch: GlobalBatch, count: int, extra_rows: int) -> Pairs:
         extra = batch.extra.ids if batch.extra else batch.caption_ids[:0]
         also_right = batch.extra.also_right if batch.extra else None
         if not self.padding:
             has_others = also_right is not None and also_right.size
             return Pairs(batch.image_ids, np.r_[batch.caption_ids, extra], also_right if has_others else None)
-        count = self.padding.pairs
         ids = np.r_[_padded(batch.caption_ids, count), _padded(extra, extra_rows)]
         if also_right is not None:
             width = max(4, 1 << (also_right.shape[1] - 1).bit_length())

@@ -40,7 +40,7 @@ class _Graph:
     def __call__(self, prepared: Prepared, rates: Rates) -> Metrics:
         self.data.copy_(to_device(prepared.inputs.data, self.device))
         for buffer, value in zip(self.rates, rates, strict=True):
-            buffer.fill_(value or 0)
+            buffer.fill_(value)
         self.graph.replay()
         return self.metrics
 

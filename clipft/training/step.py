@@ -26,7 +26,7 @@ class Rates(NamedTuple):
 
     lr: Any
     average_share: Any
-    is_trial: Any = None
+    is_trial: Any = False
 
 
 @dataclass
