@@ -16,10 +16,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import clipft
-from clipft.data.copies import SIGNATURE, connected, find_copies, signature
 from clipft.data.datasets import open_datasets
 from clipft.data.images import as_viewed, is_image_name
+from clipft.data.kinship import kinship
 from clipft.data.loading.decode import thumbnails
+from clipft.data.survey import ROW, looks
 from clipft.reporting import console
 from harness import row
 
@@ -47,19 +48,20 @@ def main() -> None:
             speed(Path(home), size)
 
 
-def clusters_of(signatures: list[bytes]) -> np.ndarray:
-    return connected(len(signatures), find_copies(np.frombuffer(b"".join(signatures), SIGNATURE)))
+def clusters_of(pictures: list[bytes]) -> np.ndarray:
+    heads = (np.array([number + 1, 0, 0], "<u8").tobytes() + b"\1" for number in range(len(pictures)))
+    return kinship(np.frombuffer(b"".join(map(bytes.__add__, heads, pictures)), ROW)).copies
 
 
 def accuracy(folder: Path) -> None:
     paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
-    own = [signature(*thumbnails(path.read_bytes())) for path in paths]
+    own = [looks(*thumbnails(path.read_bytes())) for path in paths]
     found, chosen, missed = clusters_of(own), np.random.default_rng(0).permutation(len(paths))[:COPIED], []
     for change, kind in COPIES.values():
         copies = []
         for number in chosen:
             change(as_viewed(Image.open(paths[number]))).save(file := io.BytesIO(), kind)
-            copies.append(signature(*thumbnails(file.getvalue())))
+            copies.append(looks(*thumbnails(file.getvalue())))
         together = clusters_of(own + copies)
         missed.append(f"{(together[chosen] != together[len(own) :]).mean():.1%}")
     row(folder.name, len(paths), int((np.bincount(found)[found] > 1).sum()), *missed)

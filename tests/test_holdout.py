@@ -12,10 +12,12 @@ from PIL import Image, ImageOps
 
 import clipft
 import troubles
-from clipft.data import survey
-from clipft.data.copies import SIGNATURE, connected, find_copies, signature
+from clipft.data import near_copies, survey
+from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_datasets
+from clipft.data.kinship import kinship
 from clipft.data.loading.decode import thumbnails
+from clipft.fitting.splits import Folds
 from support import ON_CPU, cli, lines, summary
 
 REAL = Path(__file__).parents[2] / "shared/data"
@@ -58,9 +60,11 @@ def originals(samples):
     return {Path(sample.key).name.partition("-")[0] for sample in samples}
 
 
-def clusters_of(files):
-    signatures = np.frombuffer(b"".join(signature(*thumbnails(data)) for data in files), SIGNATURE)
-    return connected(len(signatures), find_copies(signatures))
+def kinship_of(files):
+    rows = (
+        np.uint64([n + 1, 0, 0]).tobytes() + b"\1" + survey.looks(*thumbnails(f)) for n, f in enumerate(files)
+    )
+    return kinship(np.frombuffer(b"".join(rows), survey.ROW))
 
 
 def test_every_kind_of_copy_is_joined_to_its_picture_and_to_no_other():
@@ -70,14 +74,124 @@ def test_every_kind_of_copy_is_joined_to_its_picture_and_to_no_other():
             kind = Image.registered_extensions()[Path(name).suffix]
             change(picture(number)).save(file := io.BytesIO(), kind)
             files.append(file.getvalue())
-    assert clusters_of(files).tolist() == np.arange(0, 280, 7).repeat(7).tolist()
+    assert kinship_of(files).copies.tolist() == np.arange(0, 280, 7).repeat(7).tolist()
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="needs ../shared/data")
 @pytest.mark.parametrize("name", ["eurosat", "symbols"])
 def test_real_pictures_that_look_alike_stay_apart(name):
-    found = clusters_of(path.read_bytes() for path in (REAL / name).rglob("*.[jp][pn]g"))
+    found = kinship_of(path.read_bytes() for path in (REAL / name).rglob("*.[jp][pn]g")).copies
     assert (np.bincount(found)[found] > 1).mean() < 0.01
+
+
+def scene(seed):
+    """Has detail at every scale, as a photograph has."""
+    noise = np.random.default_rng(seed).integers(0, 256, (40, 40, 3), np.uint8)
+    layers = [np.asarray(Image.fromarray(noise[:n, :n]).resize((96, 96))) for n in (5, 14, 40)]
+    return Image.fromarray(np.uint8(np.mean(layers, axis=0)))
+
+
+def part(seed, shot):
+    """All parts share an outline and a lamp, and have faint marks of their own."""
+    lamp = 60 + 90 * np.sin(np.linspace(0.3, 2.8, 96) + shot / 20)
+    pixels = (0.8 + np.asarray(scene(seed).convert("L")) / 640) * lamp * 1.35 ** (shot - 2)
+    framed = ImageOps.expand(Image.fromarray(np.uint8(pixels.clip(0, 255))), 5)
+    left, top, right, bottom = np.random.default_rng([seed, shot]).integers(0, 4, 4)
+    return framed.crop((left, top, 106 - right, 106 - bottom))
+
+
+SHOTS = {
+    "pan": lambda seed, shot: scene(seed).crop((3 * shot, shot, 80 + 3 * shot, 80 + shot)),
+    "turn": lambda seed, shot: scene(seed).rotate(4 * shot).crop((12, 12, 84, 84)),
+    "zoom": lambda seed, shot: ImageOps.crop(scene(seed), 2 * shot),
+    "exposure": part,
+}
+
+
+@pytest.mark.parametrize("kind", SHOTS)
+def test_a_hold_out_keeps_the_shots_of_a_scene_together_whatever_they_are_called(kind):
+    names = np.random.default_rng(0).permutation(160).reshape(40, 4)
+    for (seed, shot), name in np.ndenumerate(names):
+        save(SHOTS[kind](seed, shot), f"all/{'ab'[seed % 2]}/{name}.jpg")
+    config = clipft.load_config(*FOLDER, "data.val_fraction=0.25")
+    data = open_datasets(config.data, config.cache, config.seed)
+    held_out = np.isin(names, [int(Path(data.val.sample(slot).key).stem) for slot in data.val.in_order()])
+    assert (
+        held_out.any(1).sum()
+        == held_out.all(1).sum()
+        == pytest.approx(10, abs=1 if kind == "exposure" else 0)
+    )
+    assert len(set(data.validation.clusters.values())) <= held_out.sum() / 4  # for the intervals
+    folds = Folds.of(config, data.sources, 3, None)
+    trained = [int(Path(data.train.sample(slot).key).stem) for slot in data.train.in_order()]
+    by_name = dict(zip(trained, folds.numbers, strict=True))
+    assert {len({by_name[name] for name in own}) for own in names[~held_out[:, 0]]} == {1}
+
+
+def test_near_copies_are_found_among_more_pictures_than_are_compared_at_once(monkeypatch):
+    monkeypatch.setattr(near_copies, "_BLOCK", 64)
+    monkeypatch.setattr(near_copies, "_CELL", 12)
+    files = [io.BytesIO() for _ in range(200)]
+    for number, file in enumerate(files):  # a scene's two shots lie far apart in the data
+        SHOTS["pan"](number % 100, number // 100).save(file, "BMP")
+    scenes = kinship_of(file.getvalue() for file in files).scenes
+    assert (scenes[100:] == np.arange(100)).mean() >= 0.95 and len(set(scenes)) >= 100
+
+
+def test_a_fixed_camera_has_both_classes_trained_and_scored():
+    for number in range(80):
+        random = np.random.default_rng(number)
+        pixels = np.asarray(scene(0)) + random.normal(0, 2, (96, 96, 3))
+        top, left = random.integers(10, 80, 2)
+        pixels[top : top + 3, left : left + 3] /= 1 + number % 2
+        folder = f"{'all' if number < 60 else 'val'}/{('good', 'flawed')[number % 2]}"
+        save(Image.fromarray(np.uint8(pixels.clip(0, 255))), f"{folder}/{number}.jpg")
+    shutil.copy("all/good/0.jpg", "val/good/again.jpg")
+    assert Counter(s.label for s in sides(*FOLDER, "data.val=val")[1]) == {"good": 10, "flawed": 10}
+    train, val = (Counter(s.label for s in each) for each in sides(*FOLDER, "data.val_fraction=0.3"))
+    assert min(val["good"], val["flawed"]) >= 6 and min(train["good"], train["flawed"]) >= 18
+
+
+def test_only_a_true_copy_leaves_out_a_validation_picture():
+    for number in range(4):
+        save(scene(number), f"all/good/{number}.png")
+    spotted = np.array(scene(2))
+    spotted[40:44, 40:44] //= 2
+    save(scene(0).resize((64, 64)), "val/good/smaller.png")
+    save(scene(1).resize((64, 64)), "val/flawed/misfiled.png")
+    save(Image.fromarray(spotted), "val/flawed/spotted.png")
+    save(SHOTS["pan"](3, 1), "val/good/panned.png")
+    scored = sides(*FOLDER, "data.val=val", "data.label_key=folder")[1]
+    assert {Path(sample.key).stem for sample in scored} == {"spotted", "panned"}
+
+
+def test_a_released_checkpoint_gets_the_split_and_the_reserve_of_its_release():
+    for seed, shot in np.ndindex(8, 3):
+        save(SHOTS["pan"](seed, shot), f"all/{'ab'[seed % 2]}/{seed}{shot}.png")
+    config = clipft.load_config(*FOLDER, "data.val_fraction=0.25", "data.reserve=0.2")
+    data = open_datasets(config.data, config.cache, config.seed, catalog=Catalog.of({"format": 2}, {}))
+    found = [
+        sorted(Path(each.sample(slot).key).stem for slot in each.in_order())
+        for each in (data.val, data.reserve.scored)
+    ]
+    assert found == [["00", "11", "22", "61", "71", "72"], ["40", "41", "50", "52"]]  # as 7f86fb5 chose them
+
+
+def test_nothing_is_held_out_after_an_export_or_after_a_run_that_began_from_one(capsys):
+    for number in range(24):
+        save(picture(number), f"{('all', 'val')[number // 20]}/{'ab'[number % 2]}/{number}.png")
+    clipft.train(*FOLDER, "run.dir=first")
+    clipft.export(ckpt="first", out="export")
+    shutil.copytree("first/model", "copied")
+    config = shutil.copytree("export", Path("released")) / "open_clip_config.json"
+    config.write_text(config.read_text().replace("clipft_tuned", "unread"))  # so that only its card tells
+    assert clipft.train(*FOLDER[1:], "model.pretrained=export", "data.val=val", "run.dir=second")["verdict"]
+    for model in ("export", "copied", "released", "second"):
+        assert cli("train", *FOLDER[1:], f"model.pretrained={model}", "data.val_fraction=0.2") == 2
+        assert "has trained on are not known" in capsys.readouterr().err
+    assert cli("eval", *FOLDER[1:3], "ckpt=export", "data.val_fraction=0.2") == 2
+    clipft.export("model=tiny", out="base")
+    assert clipft.train(*FOLDER[1:], "model.pretrained=base", "data.val_fraction=0.2")["verdict"]
 
 
 def test_a_hold_out_keeps_copies_together_and_has_the_share_asked_for(monkeypatch):
@@ -158,14 +272,28 @@ def test_eval_and_resume_keep_to_the_pictures_that_the_run_held_out(capsys):
     assert (result["after"]["images"], result["shared_pictures"]) == (10, 0)
 
 
+def test_a_large_run_with_no_validation_data_lists_its_pictures_and_looks_at_them_later(monkeypatch, capsys):
+    monkeypatch.setattr("clipft.data.holdout._MOST_SURVEYED_UNASKED", 0)
+    three_sizes(6)
+    assert cli("train", *FOLDER, "run.dir=run") == 0
+    save(picture([0, 0]), "val/cat/again.png")
+    assert cli("eval", "ckpt=run", "data.val=val", "data.label_key=folder") == 2
+    assert "None of the 1 validation pictures" in capsys.readouterr().err
+    shutil.move("all", "moved")
+    assert cli("eval", "ckpt=run", "data.val=moved") == 2
+    assert "None of the 18 validation pictures" in capsys.readouterr().err
+
+
 def test_a_run_with_no_validation_data_is_not_scored_on_its_training_data(capsys):
     three_sizes(6)
     assert cli("train", *FOLDER, "run.dir=run") == 0
     assert cli("eval", "ckpt=run", "data.val=all") == 2
     assert "None of the 18 validation pictures" in capsys.readouterr().err
     shutil.move("all", "moved")
+    for path in Path("moved").glob("*/*.jpg"):
+        Image.open(path).save(path, quality=60)
     assert cli("eval", "ckpt=run", "data.val=moved") == 2
-    assert "cannot be read" in capsys.readouterr().err
+    assert "None of the 18 validation pictures" in capsys.readouterr().err
 
 
 def test_a_model_remembers_every_picture_that_it_or_its_forebears_trained_on(capsys):

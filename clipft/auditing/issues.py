@@ -11,10 +11,11 @@ from clipft.config.schema import Config
 from clipft.data.copies import connected
 from clipft.data.corrections import identify
 from clipft.data.corrections_file import COLUMNS, write_rows
+from clipft.data.kinship import kinship
 from clipft.data.order.dataset import Dataset
 from clipft.data.readers.labels import class_of
 from clipft.data.sample import Sample
-from clipft.data.survey import clusters, survey
+from clipft.data.survey import survey
 from clipft.errors import DataError, DivergedError
 from clipft.inference.features import FeatureStore, readable
 from clipft.inference.results import thumbnail
@@ -84,7 +85,7 @@ class Audit:
         parts = [part for dataset in datasets for part in dataset.parts]
         rows = survey(parts, self.config.data, self.config.cache)[0]
         rows["group"] = 0  # the pictures of a group are no copies
-        copies = dict(zip(rows["digest"].tolist(), clusters(rows).tolist(), strict=True))
+        copies = dict(zip(rows["digest"].tolist(), kinship(rows).copies.tolist(), strict=True))
         originals = _first_equal([copies[each.digest] if each.digest else each.key for each in self.samples])
         fellows = _first_equal([each.group or row for row, each in enumerate(self.samples)])
         return originals, connected(len(originals), np.array([*enumerate(originals), *enumerate(fellows)]))

@@ -41,17 +41,18 @@ class Catalog:
     packed: dict[str, tuple[str, bool, bool]] = field(default_factory=dict)
     asks: bool = True  # this and the next are `Context`'s
     is_first_release: bool = False
+    near_copies: bool = True  # its splits keep them together; a checkpoint must get its own split again
 
     @classmethod
     def of(cls, stored: Mapping[str, Any], config: Mapping[str, Any]) -> "Catalog":
         """From a checkpoint's catalog. One that has none is migrated here, by its saved config."""
         if not stored:
             is_old, version = "group_key" not in config["data"], config["data"].get("reader_version", 1)
-            return cls(1, asks=not is_old, is_first_release=is_old and version == 1)
+            return cls(1, asks=not is_old, is_first_release=is_old and version == 1, near_copies=False)
         if stored.get("format") not in (1, FORMAT):
             raise DataError("This run's data was read by a newer clipft. Upgrade clipft to open it.")
         try:
-            return TypeAdapter(cls).validate_python(stored)
+            return TypeAdapter(cls).validate_python({"near_copies": False, **stored})
         except ValidationError:
             raise DataError("This checkpoint's record of its data is damaged. Name another.") from None
 

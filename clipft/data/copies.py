@@ -20,17 +20,19 @@ _MIRRORS = ((), (1,), (2,), (1, 2))
 
 
 def signature(grey: bytes, colour: bytes) -> bytes:
-    """One `SIGNATURE`, from the result of `thumbnails`."""
+    """One `SIGNATURE`, from the coarser results of `thumbnails`."""
     return (np.frombuffer(grey, np.float32) * _GREY_STEPS).round().astype("<u2").tobytes() + colour
 
 
-def find_copies(signatures: np.ndarray) -> np.ndarray:
+def find_copies(signatures: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
     """Pairs of rows, enough of them to connect the copies of each picture."""
     if len(signatures) < 2:
         return np.zeros((0, 2), np.int64)
     spectra = np.concatenate([_spectra(block) for block in _blocks(signatures)])
     pairs = _candidates(spectra)
-    return pairs[np.concatenate([_are_copies(*signatures[block.T]) for block in _blocks(pairs)])]
+    labels = np.zeros(len(signatures)) if labels is None else labels
+    found = [_are_copies(np.equal(*labels[block.T]), *signatures[block.T]) for block in _blocks(pairs)]
+    return pairs[np.concatenate(found)]
 
 
 def connected(count: int, pairs: np.ndarray) -> np.ndarray:
@@ -75,7 +77,7 @@ def _candidates(spectra: np.ndarray) -> np.ndarray:
     return np.stack(np.divmod(found, count), axis=1)
 
 
-def _are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _are_copies(has_same_label: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The limits are in levels of brightness. They were set on photographs, satellite tiles and drawings."""
     greys = [each["grey"] / np.float32(_GREY_STEPS) for each in (first, second)]
     means = [grey.mean((1, 2), keepdims=True) for grey in greys]
@@ -96,7 +98,9 @@ def _are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(is_as_bright & has_pattern & (abs(coarse).max((1, 2)) <= 0.2 * (contrast + 30)))
         # Saving again leaves errors everywhere. Two drawings of one face differ strongly in one place.
         errors = abs(difference[rows]).reshape(len(rows), GREY_SIDE**2)
-        has_details = errors.max(1) <= 0.15 * (contrast[rows] + 30) + 7 * np.median(errors, axis=1)
+        limit = 0.15 * (contrast[rows] + 30) + 7 * np.median(errors, axis=1)
+        # Where the labels differ, even a faint spot may be the reason.
+        has_details = errors.max(1) <= np.where(has_same_label[rows], limit, limit / 4)
         tint_error = abs(tints[0][rows] - np.flip(tints[1][rows], axes)).max((1, 2, 3))
         are_copies[rows] |= has_details & (is_grey[rows] | (tint_error <= 2.5 * slack[rows]))
     return are_copies

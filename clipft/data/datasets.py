@@ -53,6 +53,7 @@ def open_datasets(
     catalog: Catalog | None = None,
 ) -> Datasets:
     catalog = catalog or Catalog()
+    history = replace(history or History(), near_copies=catalog.near_copies)
     sources, val_sources = open_sources(data, cache, catalog)
     parts_by_source = [source.parts for source in sources]
     if _holds_out_images(data):
@@ -61,7 +62,7 @@ def open_datasets(
         parts_by_source = sampled(parts_by_source, data.max_pictures, data.weights, seed)
     train, reserve = combine(parts_by_source, data, data.weights), Validation()
     if data.reserve:
-        train, reserve = without_reserve(parts_by_source, data, cache, seed)
+        train, reserve = without_reserve(parts_by_source, data, cache, seed, catalog.near_copies)
     train = _with_notes(train, sources)
     if not _holds_out_images(data):
         val = joined(val_sources, data) if val_sources else None
@@ -89,9 +90,10 @@ def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -
 
 
 def without_reserve(
-    sources: Sources, data: DataConfig, cache: CacheConfig, seed: int
+    sources: Sources, data: DataConfig, cache: CacheConfig, seed: int, near_copies: bool = True
 ) -> tuple[Dataset, Validation]:
-    rest, reserve = hold_out(sources, replace(data, val_fraction=data.reserve), cache, seed, None)
+    history = History(near_copies=near_copies)
+    rest, reserve = hold_out(sources, replace(data, val_fraction=data.reserve), cache, seed, history)
     return combine_filled(rest, data), reserve
 
 

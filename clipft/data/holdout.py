@@ -5,32 +5,36 @@ import os
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
+from numpy.lib.recfunctions import require_fields
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.io_errors import caching
+from clipft.data.kinship import Kinship, kinship
 from clipft.data.order.dataset import Collection, Dataset
 from clipft.data.order.split import STRETCH, Sources, split_by_cluster, split_by_digest
 from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Part, Selection
-from clipft.data.survey import ROW, clusters, survey
+from clipft.data.survey import ROW, survey
 from clipft.errors import AmbiguousData, DataError
 from clipft.reporting import console
 from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
 from clipft.util.host import cache_root
 
-FORMAT = 1
+FORMAT = 2  # the rows of format 1 have no `detail`
 PICTURES = "pictures.npz"
-_RULES = 2  # raise it when the same pictures get other sides, so that a cached split is not used
+_RULES = 3  # raise it when the same pictures get other sides, so that a cached split is not used
 TRAINED, SCORED, SHARED, UNUSED = range(4)  # a shared picture is a validation picture that cannot be scored
 _MOST_REMOTE_SAMPLES, _MOST_UNCOUNTED_SHARDS = 200_000, 32
 _RECORDS_CACHED = 20
+_MOST_SURVEYED_UNASKED = 20_000  # samples, which take seconds
+_UNKNOWN = 1  # the digest that stands for all the pictures behind an export
 
 
 class TooAlike(DataError):
@@ -44,6 +48,7 @@ class History:
     pictures: Path | None = None  # its `pictures.npz`
     keeps_split: bool = True  # unlike a new run that starts from its weights
     is_by_digest: bool = False  # how a run with no `pictures.npz` held pictures out
+    near_copies: bool = True  # as `Catalog`'s
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Validation:
     scored: Dataset | None = None
     shared: Dataset | None = None  # what is left out, because its copy or its group is trained on
     shared_pictures: int = 0
-    clusters: Mapping[int, int] = field(default_factory=dict)  # by digest; equal for copies, and in a group
+    clusters: Mapping[int, int] = field(default_factory=dict)  # by digest: its `Kinship.scenes`
     fingerprint: str = ""  # of `scored` and `shared` together
     pictures: Path | None = None  # the record of both sides, for the run to keep
 
@@ -59,8 +64,9 @@ class Validation:
 class _Surveyed(NamedTuple):
     rows: np.ndarray
     counts: list[int]
-    clusters: np.ndarray
-    was_trained: np.ndarray  # in the history, itself or another of its cluster
+    sides: np.ndarray  # of its `Kinship`
+    was_trained: np.ndarray  # in the history, itself or a true copy
+    scene_was_trained: np.ndarray
     was_held_out: np.ndarray
 
 
@@ -76,8 +82,15 @@ def hold_out(
             is_held_out = split_by_digest(sources, fraction, seed)
         elif history.keeps_split and found.was_held_out.any():
             is_held_out = found.was_held_out
+        elif has_unknown(history.pictures):
+            raise DataError(
+                "Pictures cannot be held out, because those that this model has trained on are not known.\n"
+                "If it comes from an export, name that export's run. Otherwise name new pictures with "
+                "data.val=…, or train with no verdict with data.val_fraction=0."
+            )
         else:
-            is_held_out = _new_split(found, fraction, seed)
+            is_held_out = _new_split(found, fraction, seed, history.near_copies)
+            return np.where(is_held_out, np.where(found.scene_was_trained, SHARED, SCORED), TRAINED)
         return np.where(is_held_out, SCORED, TRAINED)
 
     path = _record(parts, (fraction, seed), choose, data, cache, history)
@@ -106,18 +119,35 @@ def without_copies(
     return _validation(val.parts, path, val, data)
 
 
-def list_training(train: Sequence[Part], cache: CacheConfig, earlier: Path | None) -> Path:
-    """The record of a run with no validation data. It has only digests, so that nothing is decoded for it."""
+def list_training(parts: Sequence[Part], data: DataConfig, cache: CacheConfig, earlier: Path | None) -> Path:
+    """The record of a run with no validation data. That of a large set has only digests, and so is quick."""
+    if (
+        not any(part.remote for part in parts)
+        and sum(part.count or 0 for part in parts) <= _MOST_SURVEYED_UNASKED
+    ):
+        return _record(
+            parts, "all", lambda found: np.full(len(found.rows), TRAINED), data, cache, History(earlier)
+        )
     rows, sides = _earlier(earlier)
-    digests = np.concatenate([np.zeros(0, np.uint64), *(p.picture_digests() for p in train if not p.remote)])
+    digests = np.concatenate([np.zeros(0, np.uint64), *(p.picture_digests() for p in parts if not p.remote)])
     sides[np.isin(rows["digest"], digests)] = TRAINED
-    name = digest_of([part.identity for part in train], _field(earlier, "name"))
+    name = digest_of([part.identity for part in parts], _field(earlier, "name"))
     is_surveyed = rows["is_decoded"] | (sides != TRAINED)
     listed = np.setdiff1d(
         np.append(digests, rows["digest"]), np.append(rows["digest"][is_surveyed], np.uint64(0))
     )
     rows, sides = rows[is_surveyed], sides[is_surveyed]
     return _write(cache, name, identity="", rows=rows, sides=sides, listed=listed)
+
+
+def list_unknown(cache: CacheConfig, earlier: Path | None = None) -> Path:
+    """The record of a model that has trained on pictures which it does not name. Later runs pass it on."""
+    (rows, sides), name = _earlier(earlier), digest_of("unknown", _field(earlier, "name"))
+    return _write(cache, name, identity="", rows=rows, sides=sides, listed=np.uint64([_UNKNOWN]))
+
+
+def has_unknown(record: Path | None) -> bool:
+    return _UNKNOWN in _earlier(record)[0]["digest"]
 
 
 def is_only_listed(record: Path) -> bool:
@@ -132,7 +162,9 @@ def survey_training(train: Sequence[Part], data: DataConfig, cache: CacheConfig,
         missing = 0
         if listed and not with_no_list:
             with _reading(listed) as stored:
-                missing = len(np.setdiff1d(stored["listed"], found.rows["digest"]))
+                missing = len(
+                    np.setdiff1d(stored["listed"], np.append(found.rows["digest"], np.uint64(_UNKNOWN)))
+                )
         if missing:  # they may have been saved again, so any picture here could be one of them
             console.warn(
                 f"{missing:,} of the pictures that the model trained on have since been changed or moved."
@@ -142,23 +174,26 @@ def survey_training(train: Sequence[Part], data: DataConfig, cache: CacheConfig,
     return _record(train, "training", choose, data, cache, History(listed))
 
 
-def _new_split(found: _Surveyed, fraction: float, seed: int) -> np.ndarray:
+def _new_split(found: _Surveyed, fraction: float, seed: int, is_exact: bool) -> np.ndarray:
     """Pictures that an earlier run has trained on prove nothing, so its own hold-out stands in for them."""
     is_picture, is_held_out = found.rows["digest"] > 0, np.zeros(len(found.rows), bool)
-    if len(np.unique(found.clusters[is_picture])) < 2:
+    if len(np.unique(found.sides[is_picture])) < 2:
         raise TooAlike(
             "Pictures cannot be held out, because all are copies of one another or of one group. "
             "Add pictures, or train with data.val_fraction=0."
         )
-    known, unused = found.was_trained | found.was_held_out, found.was_held_out & ~found.was_trained
+    known, unused = (
+        found.scene_was_trained | found.was_held_out,
+        found.was_held_out & ~found.scene_was_trained,
+    )
     for candidates, share in ((~known, fraction), (unused, fraction * known.sum() / max(1, unused.sum()))):
         if share > 1 / STRETCH and candidates is unused:
             is_held_out |= unused
-        elif len(np.unique(found.clusters[rows := np.flatnonzero(candidates & is_picture)])) > 1:
-            is_held_out[rows] = split_by_cluster(found.rows[rows], found.clusters[rows], share, seed)
+        elif len(np.unique(found.sides[rows := np.flatnonzero(candidates & is_picture)])) > 1:
+            is_held_out[rows] = split_by_cluster(found.rows[rows], found.sides[rows], share, seed, is_exact)
     if not is_held_out.any():  # the run will say that these cannot be scored
         is_held_out[is_picture] = split_by_cluster(
-            found.rows[is_picture], found.clusters[is_picture], fraction, seed
+            found.rows[is_picture], found.sides[is_picture], fraction, seed, is_exact
         )
     return is_held_out
 
@@ -177,7 +212,7 @@ def _record(
         return history.pictures
     _refuse_long_download(parts, data)
     earlier = _field(history.pictures, "name")
-    name = digest_of(identity, earlier, history.keeps_split, history.is_by_digest, data.find_copies, _RULES)
+    name = digest_of(identity, earlier, *astuple(history)[1:], data.find_copies, _RULES)
     folder = cache_root(cache.dir) / "signatures"
     with caching(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -199,17 +234,20 @@ def _with_sides(
     """Rows are added for the pictures that the model has trained on, and that are no longer in its data."""
     count, digests, (earlier, earlier_sides) = len(rows), rows["digest"], _earlier(history.pictures)
     rows = np.concatenate([rows, earlier]) if len(earlier) else rows
-    roots, trained = clusters(rows), earlier_sides == TRAINED
-    own, before = roots[:count], roots[count:]
-    was_held_out = np.isin(own, before[np.isin(earlier_sides, (SCORED, SHARED))])
+    kin, trained = kinship(rows, history.near_copies), earlier_sides == TRAINED
+    as_trained, as_held_out = (
+        Kinship(*(np.isin(roots[:count], roots[count:][side]) for roots in kin))
+        for side in (trained, np.isin(earlier_sides, (SCORED, SHARED)))
+    )
+    was_held_out = as_held_out.copies | (as_held_out.scenes & ~as_trained.copies)
     was_held_out &= ~np.isin(digests, earlier["digest"][trained])
-    own_sides = choose(_Surveyed(rows[:count], counts, own, np.isin(own, before[trained]), was_held_out))
+    own_sides = choose(_Surveyed(rows[:count], counts, kin.sides[:count], *as_trained[:2], was_held_out))
     sides = np.concatenate([own_sides, earlier_sides]).astype(np.uint8)
-    sides[(sides == SCORED) & np.isin(roots, roots[sides == TRAINED])] = SHARED
+    sides[(sides == SCORED) & np.isin(kin.copies, kin.copies[sides == TRAINED])] = SHARED
     is_gone = trained & ~np.isin(earlier["digest"], digests[own_sides == TRAINED])
-    if not (kept := np.append(np.ones(count, bool), is_gone)).all():
-        rows, sides, roots = rows[kept], sides[kept], roots[kept]
-    return {"rows": rows, "digests": rows["digest"], "sides": sides, "clusters": roots}
+    kept = np.append(np.ones(count, bool), is_gone)
+    rows = rows if kept.all() else rows[kept]
+    return {"rows": rows, "digests": rows["digest"], "sides": sides[kept], "clusters": kin.scenes[kept]}
 
 
 def _earlier(record: Path | None) -> tuple[np.ndarray, np.ndarray]:
@@ -219,7 +257,7 @@ def _earlier(record: Path | None) -> tuple[np.ndarray, np.ndarray]:
     with _reading(record) as stored:
         listed = np.zeros(len(stored["listed"]), ROW)
         listed["digest"] = stored["listed"]
-        return np.append(stored["rows"], listed), np.pad(
+        return np.append(require_fields(stored["rows"], ROW), listed), np.pad(
             stored["sides"], (0, len(listed)), constant_values=TRAINED
         )
 

@@ -1,4 +1,4 @@
-"""One pass over the samples, which finds the pictures that belong together. Each file is decoded once."""
+"""One pass over the samples, which notes what `kinship` needs. Each file is decoded once."""
 
 import contextlib
 import sqlite3
@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.copies import SIGNATURE, connected, find_copies, signature
+from clipft.data.copies import SIGNATURE, signature
 from clipft.data.io_errors import caching
 from clipft.data.loading.decode import thumbnails
 from clipft.data.loading.scan import scan_pictures, scan_workers
+from clipft.data.near_copies import DETAIL, detail
 from clipft.data.order.dataset import Collection, Slot
 from clipft.data.readers.labels import Labeller, class_of
 from clipft.data.sample import Sample
@@ -21,9 +22,8 @@ from clipft.util.hashing import draw
 from clipft.util.host import cache_root
 
 # A group and a label are hashes, and 0 is none. A digest of 0 is a sample that is skipped.
-ROW = np.dtype(
-    [("digest", "<u8"), ("group", "<u8"), ("label", "<u8"), ("is_decoded", "?"), ("signature", SIGNATURE)]
-)
+_LOOKS = [("signature", SIGNATURE), ("detail", DETAIL)]
+ROW = np.dtype([("digest", "<u8"), ("group", "<u8"), ("label", "<u8"), ("is_decoded", "?"), *_LOOKS])
 _WORTH_WORKERS, _SAVED_AT_ONCE = 200, 1000
 
 
@@ -61,7 +61,7 @@ def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tupl
             if isinstance(result, str):
                 damaged.append(sample.digest)
             else:
-                decoded.append((_key(sample.digest), signature(*result)))
+                decoded.append((_key(sample.digest), looks(*result)))
             if len(decoded) == _SAVED_AT_ONCE:
                 _save(cache, decoded)
         _save(cache, decoded)
@@ -70,20 +70,13 @@ def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tupl
         rows["digest"][np.isin(rows["digest"], np.array(damaged, np.uint64))] = 0
         for row in rows if decodes else ():
             if found := _cached(cache, int(row["digest"])):
-                row["is_decoded"], row["signature"] = True, np.frombuffer(found, SIGNATURE)[0]
+                row["is_decoded"], row["signature"], row["detail"] = True, *np.frombuffer(found, _LOOKS)[0]
     return rows, counts
 
 
-def clusters(rows: np.ndarray) -> np.ndarray:
-    """A number for each row, which its copies and the rest of its group share."""
-    decoded = np.flatnonzero(rows["is_decoded"])
-    distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
-    pairs = [distinct[find_copies(rows["signature"][distinct])]]
-    for name in ("digest", "group"):
-        _, firsts, places = np.unique(rows[name], return_index=True, return_inverse=True)
-        named = np.flatnonzero(rows[name])
-        pairs.append(np.stack([named, firsts[places[named]]], axis=1))
-    return connected(len(rows), np.concatenate(pairs))
+def looks(fine: bytes, grey: bytes, colour: bytes) -> bytes:
+    """The last fields of a `ROW`, from the result of `thumbnails`."""
+    return signature(grey, colour) + detail(fine)
 
 
 def _row(sample: Sample) -> bytes:
@@ -98,7 +91,7 @@ def _open_cache(config: CacheConfig) -> Iterator[sqlite3.Connection]:
     with caching(folder := cache_root(config.dir) / "signatures"):
         folder.mkdir(parents=True, exist_ok=True)
     try:
-        with contextlib.closing(sqlite3.connect(folder / "v2.sqlite", timeout=60)) as cache:
+        with contextlib.closing(sqlite3.connect(folder / "v3.sqlite", timeout=60)) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")
             yield cache
     except sqlite3.Error as error:

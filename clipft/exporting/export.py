@@ -31,7 +31,7 @@ def write_export(
             writer.write(exported, folder)
         except ConversionError as reason:
             raise _refusal(exported, format, reason) from None
-        exported.source.write_pixel_range(folder)
+        exported.source.write_marks(folder, exported.stored.is_tuned)
         allocator.release_memory()
         if check:
             ours = ours or _reference_outputs(exported)

@@ -86,6 +86,7 @@ class FitRecord:
     refused: dict[str, str] = field(default_factory=dict)  # the other modes, with the reason
     pictures: int = 0  # that the trials use
     folds: int = 0  # that those are dealt into; 0 until they are encoded
+    is_held_out: bool = True  # or else the starting weights may have trained on those that judge
     attempts: int = 0  # at the trial that is under way
     base: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)

@@ -227,9 +227,7 @@ class Search:
 
     def _outlook(self) -> str:
         if self._is_solved:
-            return (
-                "The model makes no mistake on the held-out training pictures, so more time would not help."
-            )
+            return "The model makes no mistake on the pictures that judged it, so more time would not help."
         if self.winner and len(self.recipes.modes) > 1 and not self._best("deep"):
             minutes = 5 * math.ceil((self.costs.config.fit.max_time + self.deep.missing_seconds()) / 300)
             return (

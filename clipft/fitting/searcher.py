@@ -10,7 +10,7 @@ from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets, combine, open_datasets, open_general, sampled, without_reserve
-from clipft.data.holdout import History, Validation, without_copies
+from clipft.data.holdout import History, Validation, has_unknown, without_copies
 from clipft.data.order.dataset import Dataset
 from clipft.data.order.split import Sources, sample_pictures
 from clipft.errors import ConfigError, DataError, DoesNotFitError, Interrupted, first_line
@@ -31,7 +31,7 @@ from clipft.models import build
 from clipft.models.stored import StoredModel
 from clipft.optim.schedule import total_steps
 from clipft.reporting import console
-from clipft.run.data import open_data, pictures_of
+from clipft.run.data import earlier_pictures, open_data
 from clipft.run.folder import describe
 from clipft.run.launch import Launch
 from clipft.run.trainer import Trainer, with_trainer
@@ -90,6 +90,7 @@ class Searcher:
                 sources = self._sample(record.pictures)
             unseen = self.group.first(partial(self._unseen, sources))
             folds = Folds.of(config, sources, record.folds, unseen)
+            record.is_held_out = folds.is_held_out
             console.say(text.plan_line(record, fit.seconds_left()))
             search = Search(
                 self.costs,
@@ -213,14 +214,16 @@ class Searcher:
         return encoded if can_end or not config.data.weights else count
 
     def _unseen(self, sources: Sources) -> Collection[int] | None:
-        """The pictures that the run behind `model.pretrained` has not trained on."""
+        """The pictures that the starting weights surely have not trained on. None for a base model."""
         launch, config = self.fit.launch, self.fit.config
         kept = launch.folder.path / _EARLIER_PICTURES
-        if launch.earlier_run and not launch.origin and (record := pictures_of(launch.earlier_run, config)):
+        if not launch.origin and (record := earlier_pictures(launch)):
             with files.replacing(kept) as temporary:
                 temporary.write_bytes(record.read_bytes())
         if not kept.exists():
             return None
+        if has_unknown(kept):
+            return ()
         return set(
             without_copies(
                 combine(sources, config.data), [], config.data, config.cache, History(kept)

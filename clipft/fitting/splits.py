@@ -8,9 +8,10 @@ import numpy as np
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, combine_filled
 from clipft.data.holdout import Validation
+from clipft.data.kinship import kinship
 from clipft.data.order.split import Sources
 from clipft.data.storage.part import Selection
-from clipft.data.survey import clusters, survey
+from clipft.data.survey import survey
 from clipft.errors import DataError
 from clipft.fitting.costs import Size
 from clipft.fitting.record import Timing
@@ -31,7 +32,7 @@ def validation_share(config: Config, size: Size, timing: Timing) -> float:
 
 @dataclass(frozen=True)
 class Folds:
-    """Each class is dealt out among the folds, and copies and groups stay together."""
+    """Each class is dealt out among the folds, and copies, near copies and groups stay together."""
 
     config: Config
     sources: Sources
@@ -39,20 +40,24 @@ class Folds:
     roots: np.ndarray
     numbers: np.ndarray  # of the fold that holds it out; -1 is none
     places: np.ndarray  # how far through its class it lies, from 0 to 1
+    is_held_out: bool  # whether the starting weights have trained on none of those that judge
 
     @classmethod
     def of(cls, config: Config, sources: Sources, count: int, unseen: Collection[int] | None) -> "Folds":
         """`unseen` has the digests of the pictures that the starting weights were not trained on."""
         sources = [[part for part in own if part.count] for own in sources]
         rows, _ = survey([part for own in sources for part in own], config.data, config.cache)
-        roots, is_judged = clusters(rows), rows["digest"] > 0
+        (_, roots, sides), is_judged = kinship(rows), rows["digest"] > 0
+        is_held_out = True
         if unseen is not None:
             is_new = is_judged & np.isin(rows["digest"], np.fromiter(unseen, np.uint64))
+            is_new &= ~np.isin(roots, roots[is_judged & ~is_new])
             # Without the known classes beside it, always naming a new class would look perfect.
             if set(rows["label"][is_new]) == set(rows["label"][is_judged]) and is_new.sum() >= FEWEST_JUDGED:
                 is_judged = is_new
-        names, firsts, own = np.unique(roots, return_index=True, return_inverse=True)
-        labels, is_dealt = rows["label"][firsts], np.isin(names, roots[is_judged])
+            is_held_out = bool(is_new[is_judged].all())
+        names, firsts, own = np.unique(sides, return_index=True, return_inverse=True)
+        labels, is_dealt = rows["label"][firsts], np.isin(names, sides[is_judged])
         if is_dealt.sum() < 2:
             raise DataError(
                 "`clipft fit` needs two training pictures that are neither copies nor of one group, to set "
@@ -60,10 +65,19 @@ class Folds:
             )
         order = np.lexsort((scramble(rows["digest"][firsts], config.seed, "folds"), labels))
         numbers, places = np.full(len(names), -1), np.zeros(len(names))
-        numbers[order[is_dealt[order]]] = np.arange(is_dealt.sum()) % count
+        sizes, turn = np.bincount(own, is_judged), 0
         for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-            places[members] = np.arange(len(members)) / len(members)
-        return cls(config, sources, rows["digest"], roots, numbers[own], places[own])
+            places[members], filled = np.arange(len(members)) / len(members), np.zeros(count)
+            for member in sorted(members[is_dealt[members]], key=lambda member: -sizes[member]):
+                fold = (turn + np.roll(filled, -turn).argmin()) % count  # the next of those with the fewest
+                numbers[member], turn = fold, fold + 1
+                filled[fold] += sizes[member]
+        dealt = np.where(is_judged, numbers[own], -1)
+        # The first fold often judges alone, so it is the largest.
+        ranks = np.argsort(np.argsort(-np.bincount(dealt[is_judged]), kind="stable"))
+        return cls(
+            config, sources, rows["digest"], roots, np.append(ranks, -1)[dealt], places[own], is_held_out
+        )
 
     def __len__(self) -> int:
         return int(self.numbers.max()) + 1

@@ -9,7 +9,7 @@ from typing import Any
 
 from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
-from clipft.fitting.record import Candidate, FitRecord, Trial
+from clipft.fitting.record import Candidate, FitRecord
 from clipft.reporting.report import Plot, Section
 from clipft.run.result import Remarks
 from clipft.util.units import format_seconds
@@ -43,7 +43,7 @@ def base_line(base: Candidate) -> str:
 
 
 def trial_line(record: FitRecord, seconds_left: float) -> str:
-    number, settings, judged, blend, score, accuracy, *_ = _trial_row(len(record.trials), record.trials[-1])
+    number, settings, judged, blend, score, accuracy, *_ = _trial_row(record, len(record.trials))
     result = f"score {score}, accuracy {accuracy} on {judged}" if blend else score
     return f"Trial {number} ({settings}): {result}; {format_seconds(max(0, seconds_left))} left"
 
@@ -73,13 +73,12 @@ def remarks(record: FitRecord) -> Remarks:
             return [_why_the_base(record)]
         if summary["verdict"] in ("better", None):
             return []
-        return [
-            "It was better on a part of the training data. Check that the validation data is of the same "
-            "kind, or bring more of both."
-        ]
+        advice = "Check that the validation data is of the same kind, or bring more of both."
+        advice = advice if config.data.val else "More pictures would give a firmer verdict."
+        return [f"It was better on a part of the training data. {advice}"]
 
     note = (
-        "Each trial was judged on training pictures that it had not trained on. The score is the probability "
+        "Each trial was judged on training pictures that were left out of it. The score is the probability "
         "given to a right answer, and drift is how far the embeddings of unrelated pictures and captions "
         "moved. The winner was chosen by these figures, so they flatter it."
     )
@@ -104,7 +103,8 @@ def remarks(record: FitRecord) -> Remarks:
 
 def _learning_curve(record: FitRecord) -> list[tuple[int, float]]:
     """All the points are from one recipe, and from the folds that they have in common."""
-    if not (smaller := [trial for trial in record.tried("curve") if trial.candidates]):
+    smaller = [trial for trial in record.tried("curve") if trial.candidates]
+    if not (smaller and record.is_held_out):
         return []
     trials = [*smaller, record.trials[smaller[0].part_of or 0]]
     folds = min(len(trial.accuracies) for trial in trials)
@@ -112,8 +112,9 @@ def _learning_curve(record: FitRecord) -> list[tuple[int, float]]:
 
 
 def _labelling_advice(curve: list[tuple[int, float]]) -> str:
-    (few, low), (many, high) = curve[0], curve[-1]
-    is_rising = (high - low) / math.log2(max(2, many / few)) >= _WORTH_LABELLING
+    """A curve flattens, so only its last stretch says what lies ahead."""
+    (few, low), (many, high) = curve[-2:][0], curve[-1]
+    is_rising = min((high - low) / math.log2(max(2, many / few)), 1 - high) >= _WORTH_LABELLING
     advice = (
         "more pictures would probably help" if is_rising else "more pictures of the same kind may not help"
     )
@@ -123,18 +124,20 @@ def _labelling_advice(curve: list[tuple[int, float]]) -> str:
 def _trial_rows(record: FitRecord) -> list[list[str]]:
     """Each trial at its best blend, and then the winner."""
     rows = [["", "the base model", "", *_figures(record.base), ""]] if record.base else []
-    rows += [_trial_row(number, trial) for number, trial in enumerate(record.trials, 1)]
+    rows += [_trial_row(record, number + 1) for number in range(len(record.trials))]
     if record.winner is not None and not record.fallback:
         rows.append(["chosen", f"trial {record.winner + 1}", "", *_figures(_winning_candidate(record)), ""])
     return rows
 
 
-def _trial_row(number: int, trial: Trial) -> list[str]:
+def _trial_row(record: FitRecord, number: int) -> list[str]:
+    trial = record.trials[number - 1]
     words = as_overrides({key: trial.recipe[key] for key in _SHOWN if trial.recipe.get(key) is not None})
     settings = " ".join(words) + (f", on {trial.share:.0%} of the pictures" if trial.share < 1 else "")
     if not trial.candidates:
         return [str(number), settings, "", "", trial.failure or "", "", "", format_seconds(trial.seconds)]
-    judged = f"{len(trial.probability):,} {'reserved' if trial.stage == 'reserve' else 'held out'}"
+    kind = "held out" if record.is_held_out else "that the starting model may know"
+    judged = f"{len(trial.probability):,} {'reserved' if trial.stage == 'reserve' else kind}"
     return [str(number), settings, judged, *_figures(trial.best), format_seconds(trial.seconds)]
 
 

@@ -74,7 +74,8 @@ class TrialRunner:
                     heads = fit_heads(launch, data) if launch.config.tune.head_steps else None
                     done.append(with_trainer(launch, data, rehearse, heads))
                 self.fill_in(trial, done, launch.config.tune.mode)
-                trial.pictures, each = data.train.size or 0, (time.monotonic() - started) / len(done)
+                digests = np.concatenate([part.picture_digests() for part in data.train.parts])
+                trial.pictures, each = len(np.unique(digests)), (time.monotonic() - started) / len(done)
                 trial.overhead = max(0.0, each - (trial.step_seconds or 0) * trial.recipe["train.steps"])
                 is_late = time.monotonic() + each > deadline
                 if not has_rival and launch.group.gather(is_late and (trial.beats_base or not is_needed))[0]:

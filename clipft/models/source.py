@@ -24,6 +24,9 @@ from clipft.util.files import read_json
 from clipft.util.preprocessing import PIXEL_RANGE, PixelRange, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
 
+TUNED = (
+    "clipft_tuned"  # in a config file: these weights have trained on pictures that the folder does not name
+)
 _CONFIG_FILES = ("open_clip_config.json", "config.json", "custom_model.json")
 
 
@@ -55,7 +58,7 @@ class ModelSource(abc.ABC):
 
     @abc.abstractmethod
     def stored_settings(self) -> dict[str, Any]:
-        """The model's config file, in which `write_pixel_range` may have left a range."""
+        """The model's config file, with what `write_marks` has left there."""
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -67,11 +70,12 @@ class ModelSource(abc.ABC):
         stored = {"pixel_range": self.stored_settings().get(PIXEL_RANGE)}
         return self.config.pixel_range or from_plain(ModelConfig, stored).pixel_range
 
-    def write_pixel_range(self, folder: Path) -> None:
-        """Into the config file of any back end, so that it stays with the weights on the Hub too."""
-        for path in filter(Path.is_file, (folder / name for name in _CONFIG_FILES)):
-            if self.pixel_range not in (None, "full"):
-                path.write_text(json.dumps(read_json(path) | {PIXEL_RANGE: self.pixel_range}, indent=2))
+    def write_marks(self, folder: Path, is_tuned: bool = False) -> None:
+        """Into the config file of any back end, so that they stay with the weights on the Hub too."""
+        marks = {PIXEL_RANGE: self.pixel_range, TUNED: is_tuned or self.stored_settings().get(TUNED)}
+        marks = {name: mark for name, mark in marks.items() if mark and mark != "full"}
+        for path in filter(Path.is_file, (folder / name for name in _CONFIG_FILES if marks)):
+            path.write_text(json.dumps(read_json(path) | marks, indent=2))
 
     @abc.abstractmethod
     def pretrained_weights(self) -> Tensors:

@@ -42,6 +42,10 @@ class StoredModel:
     def table(self) -> WeightTable:
         return self.source.table
 
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.tuned or self.result)
+
     def base(self) -> dict[str, LazyTensor]:
         """Of a checkpoint, only the very model that it began from."""
         base = self._unchecked_base()
@@ -115,6 +119,7 @@ class StoredModel:
     def write(self, folder: Path) -> None:
         """In the library's own format."""
         self.source.write_model(folder, self.table.with_aliases(self.weights()))
+        self.source.write_marks(folder, self.is_tuned)
 
     def encoder(
         self,

@@ -7,21 +7,32 @@ from pathlib import Path
 
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
+from clipft.config.model_folders import is_checkpoint
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
 from clipft.data.caption_bank import check_negatives
 from clipft.data.catalog import Catalog
 from clipft.data.datasets import Datasets, open_datasets, open_validation
-from clipft.data.holdout import PICTURES, History, Validation, is_only_listed, list_training, survey_training
+from clipft.data.holdout import (
+    PICTURES,
+    History,
+    Validation,
+    is_only_listed,
+    list_training,
+    list_unknown,
+    survey_training,
+)
 from clipft.data.pixel_range import with_pixel_range
 from clipft.data.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
 from clipft.inference.open_model import OpenModel
 from clipft.models import build
+from clipft.models.backends import open_source
+from clipft.models.source import TUNED
 from clipft.reporting import console
 from clipft.reporting.verdict_text import left_out
 from clipft.run.launch import Launch
-from clipft.util.locations import is_command
+from clipft.util.locations import is_command, is_remote
 
 _SAMPLES_SEARCHED = 1000
 _MAY_FLATTER = "so the scores may include copies of pictures that the model has trained on."
@@ -33,7 +44,7 @@ def open_data(launch: Launch) -> Datasets:
         if launch.origin:
             data, pictures = _as_begun(config, launch.origin), _record_of(launch.origin)
         else:
-            pictures = pictures_of(launch.earlier_run, config) if launch.earlier_run else None
+            pictures = earlier_pictures(launch)
             data = open_datasets(config.data, config.cache, config.seed, History(pictures, keeps_split=False))
             refuse_idle_keys(config.data, data.train, data.val or data.validation.shared)
             _refuse_idle_scoring(config, data)
@@ -47,7 +58,7 @@ def open_data(launch: Launch) -> Datasets:
         sets = {"Training data": data.train, "Validation data": data.val}
         reading = show_reading(sets, inputs, data.pixel_range)
         if not (data.validation.pictures or config.data.kind == "demo" or data.catalog.is_first_release):
-            listed = list_training(data.train.parts, config.cache, pictures)
+            listed = list_training(data.train.parts, config.data, config.cache, pictures)
             data = replace(data, validation=replace(data.validation, pictures=listed))
     if data.validation.shared:
         console.warn(
@@ -66,11 +77,31 @@ def open_scored(model: OpenModel) -> Validation:
         pictures, catalog = pictures_of(origin, config), _catalog_of(origin, config)
         if config.data.val != last_launched(origin)[0].data.val:  # so no earlier release has read it
             catalog = catalog.for_other_data()
-    elif model.export or os.path.isdir(config.model.pretrained or ""):
-        console.warn(f"An exported model does not record its training data, {_MAY_FLATTER}")
+    else:
+        pictures = _pictures_of_export(config, model.export)
     if config.data.val_fraction and not pictures and (model.run or model.checkpoint):
         raise DataError("The pictures that this run held out are not known. Name some with data.val=….")
     return open_validation(config.data, config.cache, config.seed, History(pictures), catalog)
+
+
+def earlier_pictures(launch: Launch) -> Path | None:
+    """The record of what a new run's starting weights have trained on."""
+    if launch.earlier_run:
+        return pictures_of(launch.earlier_run, launch.config)
+    return _pictures_of_export(launch.config)
+
+
+def _pictures_of_export(config: Config, export: Path | None = None) -> Path | None:
+    """None for a base model. An export's config has a mark, but in earlier releases only its card told."""
+    model, is_tuned = config.model, False
+    for folder in (export, model.pretrained, (model.name or "").removeprefix("local-dir:")):
+        if folder and os.path.isabs(folder) and (card := Path(folder, "README.md")).is_file():
+            is_tuned |= all(words in card.read_bytes() for words in (b"Written by clipft", b"fine-tuned"))
+    if model.pretrained and not export:
+        is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).stored_settings()
+    if is_tuned and config.data.val:
+        console.warn("An export does not record its training data, so data.val must hold none of it.")
+    return list_unknown(config.cache) if is_tuned else None
 
 
 def _as_begun(config: Config, origin: Origin) -> Datasets:
@@ -98,6 +129,7 @@ def _as_begun(config: Config, origin: Origin) -> Datasets:
 def _catalog_of(origin: Origin, config: Config) -> Catalog:
     stored = origin.checkpoint.state.catalog if origin.checkpoint else {}
     catalog = Catalog.of(stored, origin.saved_config()[0])
+    catalog.near_copies |= not origin.checkpoint
     return replace(catalog, layouts={}, packed={}) if config.data.allow_changes else catalog
 
 
@@ -117,6 +149,7 @@ def pictures_of(origin: Origin, config: Config) -> Path | None:
     if (record and not is_only_listed(record)) or not (config.data.val or config.data.val_fraction):
         return record
     origin = _with_checkpoint(origin)
+    places = origin.saved_config()[0]["data"]["train"]
     try:
         begun, withheld = last_launched(origin)
         if begun.data.kind == "demo" and not begun.data.val_fraction:
@@ -141,7 +174,8 @@ def pictures_of(origin: Origin, config: Config) -> Path | None:
         return survey_training(data.train.parts, own, config.cache, record)
     except ClipftError as error:
         console.warn(f"The earlier training data cannot be read ({first_line(error)}), {_MAY_FLATTER}")
-        return record
+        is_local = not any(is_remote(place) or is_command(place) for place in places)
+        return record if record and is_local else list_unknown(config.cache, record)
 
 
 def _refuse_idle_scoring(config: Config, data: Datasets) -> None:

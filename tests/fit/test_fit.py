@@ -22,8 +22,9 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.fitting import depth, recipes, steering
+from clipft.fitting import depth, recipes, steering, text
 from clipft.fitting.deep import DeepPlanner
+from clipft.fitting.record import FitRecord
 from clipft.fitting.steering import Pace
 from clipft.fitting.trials import TrialRunner
 from clipft.models.transformer_towers import VisionTower
@@ -121,6 +122,36 @@ def test_the_report_plots_the_accuracy_against_the_number_of_pictures(fitted):
     assert sizes == pytest.approx([14, 28, 56], abs=3)
     section = (fitted / "report.html").read_text().partition("Would more pictures help?")[2]
     assert "<svg" in section.partition("What fit tried")[0]
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "advice"),
+    [
+        (
+            (0.898, 0.969, 0.959),
+            "from 0.969 with 60 pictures to 0.959 with 120, so more pictures of the same",
+        ),
+        ((0.9, 0.95, 1.0), "may not help"),
+        ((0.9, 0.85, 0.9), "would probably help"),
+    ],
+)
+def test_the_advice_on_more_pictures_follows_the_end_of_the_curve(accuracies, advice):
+    assert advice in text._labelling_advice(list(zip((30, 60, 120), accuracies, strict=True)))
+
+
+@pytest.mark.parametrize("val", [(), ("data.val=val",)])
+def test_only_the_users_own_validation_data_may_be_of_another_kind(fitted, val):
+    advise = text.remarks(FitRecord.read(fitted)).advise
+    (advice,) = advise(clipft.load_config("model=tiny", *val), {"verdict": "unclear"})
+    assert ("of the same kind" in advice) == bool(val)
+
+
+def test_the_curve_counts_a_picture_with_several_rows_once(home, words):
+    rows = [f"{path},{a} {path.parent.name}\n" for path in home.glob("val/*/*.png") for a in ("a", "one")]
+    Path("twice.csv").write_text("image,caption\n" + "".join(rows))
+    data = "data=table", "data.train=twice.csv", "data.val=[]", "data.val_fraction=0"
+    clipft.fit(*words, *data, "tune=head", "train.steps=2", "run.dir=run")
+    assert record("run")["trials"][0]["pictures"] == 27  # of 36, in three of four folds
 
 
 def test_a_deep_run_is_judged_on_pictures_that_it_left_and_the_chosen_line_makes_it_again(deep):
@@ -239,10 +270,14 @@ def test_if_nothing_can_be_trained_in_the_time_it_says_so_at_once(words, capsys)
     assert "Use fit.max_time=1m or more" in capsys.readouterr().err and not trials("run")
 
 
-def test_a_new_class_is_learnt_on_top_of_an_earlier_run(home, words):
+def test_a_new_class_is_learnt_on_top_of_an_earlier_run(home, words, capsys):
     shutil.copytree(home / "train", "old", ignore=shutil.ignore_patterns("deep_red"))
     clipft.fit(*words, "tune=head", "data.train=old", "data.val=[]", "data.val_fraction=0", "run.dir=earlier")
+    assert "held out" in capsys.readouterr().out
     result = clipft.fit(*words[2:], "model.pretrained=earlier", "tune=head")
+    said = capsys.readouterr().out  # only the new class is new to the model, so all the pictures judge
+    assert "on 75 that the starting model may know" in said and "held out" not in said
+    assert not result["learning_curve"]
     assert result["before"]["zero_shot_top1"] < 0.7 and result["after"]["zero_shot_top1"] == 1
 
 

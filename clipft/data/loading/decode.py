@@ -18,7 +18,7 @@ from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
 from clipft.util.units import MIB
 
 JPEG_QUALITY = 95
-GREY_SIDE, COLOUR_SIDE = 16, 4
+DETAIL_SIDE, GREY_SIDE, COLOUR_SIDE = 32, 16, 4
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
@@ -89,14 +89,15 @@ def describe(data: bytes) -> ImageInfo:
         return described
 
 
-def thumbnails(data: bytes) -> tuple[bytes, bytes]:
-    """What copies are recognised by: the picture in float32 grey, and far more coarsely in RGB."""
+def thumbnails(data: bytes) -> list[bytes]:
+    """What copies are recognised by: the picture twice in float32 grey, and far more coarsely in RGB."""
     with opened(data) as image:
         exif_orientation, drafted = orientation(image), image.draft(None, (4 * GREY_SIDE, 4 * GREY_SIDE))
         box, rgb = drafted[1] if drafted else None, to_rgb(image)
-        grey = rgb.convert("F").resize((GREY_SIDE, GREY_SIDE), Image.Resampling.BILINEAR, box, 8.0)
+        whole, sides = rgb.convert("F"), (DETAIL_SIDE, GREY_SIDE)
+        greys = [whole.resize((side, side), Image.Resampling.BILINEAR, box, 8.0) for side in sides]
         colour = rgb.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BILINEAR, box, 16.0)
-        return upright(grey, exif_orientation).tobytes(), upright(colour, exif_orientation).tobytes()
+        return [upright(each, exif_orientation).tobytes() for each in (*greys, colour)]
 
 
 def recode(data: bytes, max_side: int | None, pixel_range: PixelRange = None) -> RecodedImage:

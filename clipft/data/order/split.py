@@ -57,8 +57,13 @@ def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
     return hashes < order[min(max(1, round(fraction * len(order))), len(order) - 1)]
 
 
-def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Whether each row of a survey is held out. A cluster stays whole, and each class gives its share."""
+def split_by_cluster(
+    rows: np.ndarray, clusters: np.ndarray, fraction: float, seed: int, is_exact: bool
+) -> np.ndarray:
+    """Whether each row of a survey is held out. A cluster stays whole, and each class gives its share.
+
+    If it `is_exact`, only the first cluster of a class may take the hold-out beyond its size.
+    """
     distinct = np.unique(rows["digest"], return_index=True)[1]
     wanted = max(1, round(fraction * len(distinct)))
     _, labels, frequencies = np.unique(rows["label"][distinct], return_inverse=True, return_counts=True)
@@ -68,6 +73,10 @@ def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, se
     names, firsts, sizes = np.unique(clusters[distinct[order]], return_index=True, return_counts=True)
     labels, hashes = labels[order[firsts]], hashes[order[firsts]]
 
+    if is_exact:  # a cluster that exceeds its class's share comes last, unless such clusters are the rule
+        is_large = sizes > np.maximum(1, fraction * frequencies[labels])
+        is_large &= 2 * np.bincount(labels, sizes * is_large)[labels] < frequencies[labels]
+        hashes = hashes >> np.uint64(1) | is_large.astype(np.uint64) << np.uint64(63)
     turns = _turns(labels, hashes, sizes)
     one_of_each = sizes[turns < 0].sum()
     if wanted < one_of_each <= STRETCH * wanted:
@@ -76,7 +85,7 @@ def split_by_cluster(rows: np.ndarray, clusters: np.ndarray, fraction: float, se
     for cluster in queue[:-1]:  # something must be left to train on
         if count >= wanted or (turns[cluster] > 1 and 2 * count >= wanted):
             break
-        if count + sizes[cluster] / 2 <= wanted:
+        if count + sizes[cluster] / (1 if is_exact and turns[cluster] > 0 else 2) <= wanted:
             chosen.append(cluster)
             count += sizes[cluster]
     return np.isin(clusters, names[chosen or [sizes.argmin()]])

@@ -149,7 +149,7 @@ class CustomSource(ModelSource):
         image = self.preprocessing.image
         config = {"factory": self.config.name, "image_size": image.size, "mean": image.mean, "std": image.std}
         (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2))
-        self.write_pixel_range(folder)
+        self.write_marks(folder)
 
     def write_model(self, folder: Path, weights: Tensors) -> None:
         """If clipft added the logit scale, it goes only in the metadata, so that a strict load works."""

@@ -19,7 +19,7 @@ from clipft.models.backends.open_clip.towers import wrap_open_clip
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.position_embeddings import check_patches
-from clipft.models.source import ModelSource, height_and_width
+from clipft.models.source import TUNED, ModelSource, height_and_width
 from clipft.models.weights import WeightTable
 from clipft.util.hub import SMALL_FILES, reason_of, snapshot
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, Preprocessing
@@ -72,7 +72,11 @@ class OpenClipSource(ModelSource):
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
         # A checkpoint without this mark is of a run that began on square pictures.
         is_naflex = found.get("keeps_shapes") if self.saved else changes.is_naflex(model)
-        marks = {"keeps_shapes": bool(is_naflex), PIXEL_RANGE: found.get(PIXEL_RANGE)}
+        marks = {
+            "keeps_shapes": bool(is_naflex),
+            PIXEL_RANGE: found.get(PIXEL_RANGE),
+            TUNED: found.get(TUNED),
+        }
         marks = {name: mark for name, mark in marks.items() if mark}
         return {"model_cfg": model, "preprocess_cfg": preprocess} | marks
 
@@ -246,7 +250,7 @@ class OpenClipSource(ModelSource):
     def write_config(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / CONFIG_FILE).write_text(json.dumps(self.settings, indent=2))
-        self.write_pixel_range(folder)
+        self.write_marks(folder)
         if hasattr(self.tokenizer, "save_pretrained"):
             self.tokenizer.save_pretrained(folder)
 

@@ -235,7 +235,7 @@ class TransformersSource(ModelSource):
             if self.is_remote or path.suffix != ".py":
                 shutil.copyfile(path, folder / path.name)
         (folder / files.CONFIG).write_text(json.dumps(_as_float32(self.settings), indent=2))
-        self.write_pixel_range(folder)
+        self.write_marks(folder)
         if self.kind in SIGLIPS:
             # SigLIP was trained without an attention mask, so its tokenizer must not return one.
             with files.editing(folder / files.TOKENIZER_CONFIG) as options:
