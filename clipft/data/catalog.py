@@ -1,6 +1,7 @@
 """Opens locations, and keeps what was decided about them for the run's checkpoints."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -22,25 +23,28 @@ from clipft.data.readers.labels import Labeller, class_of, names_in, relabelled
 from clipft.data.readers.shards import open_shards, unpack_archive
 from clipft.data.sample import BadSample
 from clipft.data.storage import archives
+from clipft.data.storage.downloads import Snapshot
 from clipft.data.storage.index import Findings
 from clipft.data.storage.part import Derived, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of
 from clipft.util.locations import DEMO, local_path, redact
 
-FORMAT = 2  # a run of format 1 keeps it, and with it the way in which its release read data
+FORMAT = 3  # a run keeps its format, and with it the way in which its release read data
 
 
 @dataclass
 class Catalog:
     format: int = FORMAT
     layouts: dict[str, Layout] = field(default_factory=dict)  # by a digest of the path and the `data` keys
+    downloads: dict[str, Snapshot] = field(default_factory=dict)  # likewise
     spellings: dict[str, str] = field(default_factory=dict)  # by `class_of`
     namings: dict[str, str] = field(default_factory=dict)  # how class names were read, by their digest
     # By a manifest's digest: the shard's identity, and whether it was remote and staged, when the run began.
     packed: dict[str, tuple[str, bool, bool]] = field(default_factory=dict)
     asks: bool = True  # this and the next are `Context`'s
     is_first_release: bool = False
+    began: float = field(default_factory=time.time, compare=False)  # as in `Context`, and not stored
     near_copies: bool = True  # its splits keep them together; a checkpoint must get its own split again
 
     @classmethod
@@ -48,8 +52,12 @@ class Catalog:
         """From a checkpoint's catalog. One that has none is migrated here, by its saved config."""
         if not stored:
             is_old, version = "group_key" not in config["data"], config["data"].get("reader_version", 1)
-            return cls(1, asks=not is_old, is_first_release=is_old and version == 1, near_copies=False)
-        if stored.get("format") not in (1, FORMAT):
+            # A run that has no checkpoint yet shows its release by the keys that it knows.
+            known = 3 if "user_agent" in config["data"] else 2 if "private_urls" in config["data"] else 1
+            return cls(
+                known, began=0, asks=not is_old, is_first_release=is_old and version == 1, near_copies=False
+            )
+        if stored.get("format") not in range(1, FORMAT + 1):
             raise DataError("This run's data was read by a newer clipft. Upgrade clipft to open it.")
         try:
             return TypeAdapter(cls).validate_python({"near_copies": False, **stored})
@@ -61,7 +69,7 @@ class Catalog:
         return Catalog(spellings=self.spellings, namings=self.namings)
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "began"}
 
     def open(self, places: Sequence[str], data: DataConfig, cache: CacheConfig, role: Role) -> list[Source]:
         """Open the training data first, since it decides how each class is spelt."""
@@ -69,7 +77,8 @@ class Catalog:
             data = replace(data, multi_label=bool(data.multi_label))
         if self.is_first_release:
             data = replace(data, split=("all",), val_split=("all",))
-        context = Context(data, role, self.asks, self.is_first_release, self.format == FORMAT and self.asks)
+        is_current = self.format > 1 and self.asks
+        context = Context(data, role, self.asks, self.is_first_release, is_current, self.format, self.began)
         sources = [self._open(place, context, cache) for place in places]
         for source in sources if self.asks else ():
             if source.parts and source.parts[0].remote and not self.spellings:
@@ -87,7 +96,7 @@ class Catalog:
         if form in ("folder", "table"):
             for path in (*paths, local_path(data.image_root or "")):
                 unpack_archive(path, cache)
-                for note in archives.read_names_as(path, data.encoding):
+                for note in archives.read_names_as(path, data.encoding, is_plain=self.format < 3):
                     findings.note(note)
             paths = list(map(without_wrapper, paths))
         if form == "remote":
@@ -95,14 +104,16 @@ class Catalog:
         elif form == "shards":
             source = open_shards(paths, Fields.of_members(data), data, cache)
         else:
-            source = Source([open_indexed(path, context, cache, self.layouts) for path in paths])
+            source = Source(
+                [open_indexed(path, context, cache, self.layouts, self.downloads) for path in paths]
+            )
         if form != "folder":
             findings.uses("data.shuffle_shards", *(() if form == "table" else ["data.partial_shards"]))
         _gather(source.parts, findings)
         refuse_doubts(findings, context, where)
         parts = [self._as_begun(part, cache) for part in source.parts]
         parts = splits.select_rows(parts, context, where, findings)
-        if self.format < FORMAT:
+        if self.format == 1:
             parts = list(map(migration.without_named_groups, parts))
         is_unnamed = "data.class_names" in findings.used_keys and not (data.class_names or form == "remote")
         if is_unnamed and not self.is_first_release and (listed := class_list(location, paths)):
@@ -124,7 +135,7 @@ class Catalog:
 
     def _naming(self, lines: Sequence[str], labels: Collection[str], is_whole: bool) -> tuple[str, Names]:
         """How these class names are read, which the first labels that meet them decide."""
-        if self.format < FORMAT or not self.asks:
+        if self.format == 1 or not self.asks:
             return FROM_ZERO, in_order(lines)
         readings = readings_of(lines)
         if (how := self.namings.get(digest_of(lines), "")) not in readings:

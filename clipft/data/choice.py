@@ -43,6 +43,8 @@ class Context:
     asks: bool = True  # false where an earlier release began the run, and took each doubt's first reading
     is_first_release: bool = False  # see `migration.py`
     is_current: bool = True  # false where any earlier release began the run, and knew fewer layouts
+    version: int = 0  # the format of the run's catalog
+    began: float = 0.0  # the command; a picture that was asked for since then is not asked for again
 
     @property
     def splits(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
+from filelock import FileLock
 from pydantic import TypeAdapter
 
 from clipft.config.schema import CacheConfig, DataConfig
@@ -23,9 +24,9 @@ from clipft.data.readers.entries import records_of
 from clipft.data.readers.folder import files_on_disk, read_folder
 from clipft.data.readers.remote import RemoteListing, RemotePart
 from clipft.data.readers.selection import selected
-from clipft.data.readers.table import read_table
+from clipft.data.readers.table import read_table, urls_of
 from clipft.data.storage import archives
-from clipft.data.storage.downloads import PictureStore
+from clipft.data.storage.downloads import PictureStore, Snapshot
 from clipft.data.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
 from clipft.data.storage.part import IndexedPart, Part
 from clipft.data.storage.shard_cache import ShardCache
@@ -44,10 +45,9 @@ def detect(path: str, context: Context) -> Layout:
 
 
 def read(
-    layout: Layout, info: IndexInfo, pictures: Path, data: DataConfig, cache: CacheConfig
+    layout: Layout, info: IndexInfo, pictures: Path, data: DataConfig, store: PictureStore
 ) -> Iterator[Record]:
     layout.describe(info)
-    store = PictureStore(data, cache)
     if isinstance(layout, FolderLayout):
         fields, root = layout.tables[0].fields if layout.tables else layout.fields, layout.path
         entries = read_folder(layout, info, pictures, store)
@@ -56,23 +56,50 @@ def read(
     return records_of(selected(entries, root, data, info), fields, info)
 
 
-def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[str, Layout]) -> Part:
-    """A table or a folder, by its layout in `layouts`. If it has none there, one is detected and added."""
-    data, indexes = context.data, IndexCache(cache)
+def open_indexed(
+    path: str,
+    context: Context,
+    cache: CacheConfig,
+    layouts: dict[str, Layout],
+    downloads: dict[str, Snapshot],
+) -> Part:
+    """A table or a folder, by its entries in `layouts` and `downloads`. If it has none, they are added."""
+    data = context.data
     keys = Fields.of_members(data), data.image_root and local_path(data.image_root), data.separator
     newer = (data.sheet, data.label_separator, data.exclude) if context.is_current else ()
     name = digest_of(path, repr(keys), context.asks, context.is_first_release, *newer)
+    known = layouts.get(name)
+    part = _indexed(path, name, context, cache, known, downloads.get(name) if known else None)
+    layouts[name] = layout = _LAYOUT.validate_python(part.index.info.layout)
+    if known or "data.private_urls" not in part.index.info.used_keys:
+        return part
+    tables = layout.tables if isinstance(layout, FolderLayout) else [layout]
+    with FileLock(part.index.path.with_suffix(".lock")):  # one rank asks, and the others find its answers
+        downloads[name] = PictureStore(data, cache).refresh(
+            lambda: itertools.chain(*map(urls_of, tables)), context.began
+        )
+    return _indexed(path, name, context, cache, layout, downloads[name])
+
+
+def _indexed(
+    path: str,
+    name: str,
+    context: Context,
+    cache: CacheConfig,
+    known: Layout | None,
+    snapshot: Snapshot | None,
+) -> IndexedPart:
+    data, indexes = context.data, IndexCache(cache)
     # These decide no layout, but what is doubted and what is read.
-    settles = bool(data.class_names), context.splits == ("all",)
+    settles = bool(data.class_names), context.splits == ("all",), context.version, repr(snapshot)
     index_name = name, context.is_current, data.split_file, data.private_urls, settles
     pictures, watched = indexes.side_file(index_name, ".bin"), indexes.side_file(index_name, ".paths")
-    known = layouts.get(name)
 
     def scan(info: IndexInfo) -> Iterator[Record]:
         layout = known or detect(path, context)
         info.layout, info.is_detected = asdict(layout), not known
         names_paths = not isinstance(layout, FolderLayout) or layout.tables
-        records = read(layout, info, pictures, data, cache)
+        records = read(layout, info, pictures, data, PictureStore(data, cache, snapshot))
         first = list(itertools.islice(records, 1))  # downloads come before it, and have their own bar
         with _open(watched, "w") as file, console.progress(f"Indexing {Path(path).name}", None) as advance:
             for record in itertools.chain(first, records):
@@ -88,9 +115,7 @@ def open_indexed(path: str, context: Context, cache: CacheConfig, layouts: dict[
         others = [str(pictures), *data.split_file]
         return "".join(map(file_stamp, (files_on_disk(path), above, others, _paths_in(watched))))
 
-    index = indexes.get(index_name, stamp, scan)
-    layouts[name] = _LAYOUT.validate_python(index.info.layout)
-    return IndexedPart(index, path, pictures)
+    return IndexedPart(indexes.get(index_name, stamp, scan), path, pictures)
 
 
 def _path_to_watch(record: Record) -> str:

@@ -45,7 +45,8 @@ def open_data(launch: Launch) -> Datasets:
             data, pictures = _as_begun(config, launch.origin), _record_of(launch.origin)
         else:
             pictures = earlier_pictures(launch)
-            data = open_datasets(config.data, config.cache, config.seed, History(pictures, keeps_split=False))
+            history, catalog = History(pictures, keeps_split=False), Catalog(began=launch.started)
+            data = open_datasets(config.data, config.cache, config.seed, history, catalog)
             refuse_idle_keys(config.data, data.train, data.val or data.validation.shared)
             _refuse_idle_scoring(config, data)
         check_negatives(data.train, config.seed, config.data.negative_key)

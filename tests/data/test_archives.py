@@ -1,13 +1,16 @@
 """A zip or tar archive reads like the folder that it holds."""
 
 import gzip
+import os
 import shutil
+import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from clipft.config.schema import DataConfig
+from clipft.data.catalog import Catalog
 from clipft.data.choice import TRAINING, VALIDATION
 from clipft.data.datasets import open_dataset, open_datasets, open_images
 from clipft.data.storage import archives, tar
@@ -121,3 +124,59 @@ def test_an_archive_of_masks_beside_one_of_pictures_stops_the_run(tmp_path, load
         put(f"set/{name}.zip", zip_bytes(PETS))
     with pytest.raises(DataError, match=r"data\.train=\S+images\.zip"):
         load(tmp_path / "set")
+
+
+def in_a_code_page(names, encoding):
+    paths = (f"pets/{names[n % 3]}/{n}.jpg".encode(encoding) for n in range(6))
+    return [(os.fsdecode(path), picture(n)) for n, path in enumerate(paths)]
+
+
+@pytest.mark.parametrize("tar_format", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize(
+    ("names", "encoding", "stated"),
+    [
+        (["лошадь", "собака", "корова"], "cp1251", None),
+        (["łoś", "żubr", "żółw"], "cp1250", "cp1250"),
+        (["表", "能", "猫"], "cp932", "cp932"),  # the first two end in the byte of a backslash
+    ],
+)
+def test_classes_in_a_code_page_are_read_in_a_tar_and_in_its_folder(
+    names, encoding, stated, tar_format, cache
+):
+    files = in_a_code_page(names, encoding)
+    for location in put("pets.tar", tar_bytes(files, tar_format)), write_files(Path("set"), files) / "pets":
+        found = {content: label for _, content, _, label in read(location, cache, encoding=stated)}
+        assert found == {picture(n): names[n % 3] for n in range(6)}
+
+
+def test_a_run_of_an_earlier_release_keeps_its_reading_of_a_tar(tmp_path, cache):
+    path = str(
+        tmp_path / put("pets.tar", tar_bytes([*PETS, (os.fsdecode(b"pets/cat/caf\xe9.jpg"), picture(9))]))
+    )
+    data = DataConfig("folder", (path,), encoding="cp1252")
+    for catalog, key in (Catalog(2), "cat/caf/xe9"), (Catalog(), "cat/café"):
+        assert key in [each.key for each in samples(open_dataset((path,), data, cache, catalog=catalog))]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zip"])
+def test_links_in_an_archive_are_followed_as_in_its_folder(suffix, cache):
+    files = [*PETS, ("pets/.store/0.jpg", picture(7)), ("pets/.store/1.jpg", picture(8))]
+    links = {"owl": ".store", "cat/8.jpg": "9.jpg", "cat/9.jpg": "../owl/1.jpg", "cat/up": ".."}
+    folder = write_files(Path("set"), files) / "pets"
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    with tarfile.open("pets.tar", "w") as tar, zipfile.ZipFile("pets.zip", "w") as archive:
+        tar.add(folder, "pets")
+        for name, content in files:
+            archive.writestr(name, content)
+        for name, target in links.items():
+            (link := zipfile.ZipInfo(f"pets/{name}")).external_attr = 0o120777 << 16
+            archive.writestr(link, target)
+    assert read(f"pets.{suffix}", cache) == (expected := read(folder, cache)) and len(expected) == 10
+
+
+@pytest.mark.parametrize("inner", ["zip", "tar"])
+def test_an_archive_of_archives_is_not_taken_for_its_few_loose_pictures(inner, cache):
+    files = [*PETS[:2], (f"pets/train.{inner}", PACKERS[inner](PETS))]
+    with pytest.raises(DataError, match=r"an archive in an archive\. Unpack the outer one"):
+        read(put("all.zip", zip_bytes(files)), cache)

@@ -46,7 +46,7 @@ def test_a_file_that_would_now_be_a_second_reading_does_not_disturb_a_resume():
 
 @pytest.mark.parametrize(
     ("stored", "message"),
-    [({"format": 3}, "Upgrade clipft"), ({"format": 1, "layouts": {"a": {}}}, "damaged")],
+    [({"format": 4}, "Upgrade clipft"), ({"format": 1, "layouts": {"a": {}}}, "damaged")],
 )
 def test_a_newer_or_damaged_catalog_is_refused(stored, message):
     with pytest.raises(DataError, match=message):

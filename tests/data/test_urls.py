@@ -1,6 +1,7 @@
 """Pictures by URL, from servers that each test starts on loopback."""
 
 import gzip
+import json
 import shutil
 import socket
 import threading
@@ -10,9 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import requests
 
 import clipft
+from clipft.config.schema import DataConfig
 from clipft.data import sample
+from clipft.data.catalog import Catalog
+from clipft.data.datasets import open_dataset
 from clipft.data.storage import downloads, web
 from clipft.errors import DataError
 from data.kit import picture, samples
@@ -27,6 +32,7 @@ class Pictures(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.asked[self.path] += 1
+        self.server.heard.append(self.headers)
         self.server.times.append(time.monotonic())
         answers = self.server.answers.get(self.path)
         answer = answers.pop(0) if answers else (200, {}, picture(self.path))
@@ -38,6 +44,8 @@ class Pictures(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+    do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
@@ -54,7 +62,7 @@ def serve(monkeypatch):
         except OSError:
             pytest.skip(f"{host} is not a loopback address here")
         server.socket.listen(64)
-        server.asked, server.times, server.answers = Counter(), [], {}
+        server.asked, server.times, server.answers, server.heard = Counter(), [], {}, []
         server.url, server.handle_error = "http://{}:{}".format(*server.server_address), lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         servers.append(server)
@@ -105,13 +113,15 @@ def test_each_picture_is_downloaded_once_and_several_at_a_time(serve, load):
         (url, picture(url.removeprefix(server.url))) for url in urls
     ]
     assert found[7].captions == ("a tile, no. 7", "a tile, no. 40")
-    assert len(samples(load(table(urls[::-1], "other.csv"), private_urls=True))) == 40
     assert server.asked == Counter({f"/{n}.jpg": 2 if n < 4 else 1 for n in range(40)})
 
 
 def test_dead_links_are_counted_and_a_run_resumes_with_no_network(serve, cache):
     server = serve()
-    server.answers = {"/0.jpg": [(404, {}, b"")], "/1.jpg?key=SECRET": [(200, {}, b"<html>Log in</html>")]}
+    server.answers = {
+        "/0.jpg": [(404, {}, b"")] * 2,
+        "/1.jpg?key=SECRET": [(200, {}, b"<html>Log in</html>")] * 2,
+    }
     urls = [
         f"{server.url}/0.jpg",
         f"{server.url}/1.jpg?key=SECRET",
@@ -156,7 +166,7 @@ def test_when_the_network_is_down_the_run_stops_and_nothing_is_given_up(serve, l
     with pytest.raises(DataError, match=r"3 of 4 pictures could not be downloaded.*503"):
         load(path, private_urls=True)
     assert not any(each.problem for each in samples(load(path, private_urls=True)))
-    assert server.asked["/3.jpg"] == 1
+    assert server.asked["/3.jpg"] == 2  # the second time, whether it has changed
 
 
 def test_the_limit_on_size_holds_while_downloading(serve, load, cache, monkeypatch):
@@ -238,3 +248,125 @@ def test_pictures_that_are_here_by_name_are_not_downloaded(serve, load):
     rows = [(put(f"k{n}.jpg", picture(n))[:-4], f"{server.url}/{n}", f"tile {n}") for n in range(3)]
     found = samples(load(Path(put("t.csv", as_csv(("name", "source", "caption"), rows))).absolute()))
     assert [each.picture.read() for each in found] == [picture(n) for n in range(3)]
+
+
+def opened(path, cache, stored=None):
+    """Each picture's bytes or None, as a new run or a resumed one finds them, and what a checkpoint keeps."""
+    catalog = Catalog.of(stored, {}) if stored else Catalog()
+    dataset = open_dataset((str(path),), DataConfig(private_urls=True), cache, catalog=catalog)
+    found = [None if each.problem else each.picture.read() for each in samples(dataset)]
+    return found, json.loads(json.dumps(catalog.stored()))
+
+
+def test_a_new_run_gets_what_has_changed_or_failed_and_a_resume_keeps_its_own(serve, cache):
+    server, right = serve(), [picture(f"/{n}.jpg") for n in range(5)]
+    server.answers = {
+        "/0.jpg": [(404, {}, b"")],
+        "/1.jpg": [(200, {"ETag": '"a"'}, picture("old"))],
+        "/2.jpg": [(200, {"ETag": '"b"'}, right[2]), (304, {}, b"")],
+        "/3.jpg": [(200, {}, right[3]), (403, {}, b"")],
+        "/4.jpg": [lambda handler: handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + right[4][:-200])],
+    }
+    path = table(numbered(server, 5))
+    first, first_run = opened(path, cache)
+    assert first == [None, picture("old"), *right[2:4], None]
+    assert (second := opened(path, cache))[0] == right
+    assert {each["If-None-Match"] for each in server.heard} == {None, '"a"', '"b"'}
+    released = {name: value for name, value in first_run.items() if name != "downloads"} | {"format": 2}
+    server.asked.clear()
+    shutil.rmtree(Path(cache.dir, "indexes"))
+    assert [opened(path, cache, each)[0] for each in (first_run, released, second[1])] == [
+        first,
+        first,
+        right,
+    ]
+    assert not server.asked
+
+
+def test_a_resume_on_another_machine_has_the_same_samples_or_stops_until_it_can(serve, cache):
+    server = serve()
+    server.answers = {"/0.jpg": [(404, {}, b"")]}
+    first, stored = opened(path := table(numbered(server, 4)), cache)
+    shutil.rmtree(cache.dir)
+    server.answers = {"/1.jpg": [(404, {}, b"")]}
+    with pytest.raises(DataError, match=r"1\.jpg, which cannot be downloaded now.*404"):
+        opened(path, cache, stored)
+    assert opened(path, cache, stored)[0] == first and first[0] is None
+
+
+def test_with_no_network_a_new_run_uses_what_it_has_and_soon_stops_asking(serve, cache):
+    server = serve()
+    first = opened(path := table(numbered(server, 60)), cache)[0]
+    server.answers = {name: [lambda _: None] * 3 for name in server.asked}
+    server.asked.clear()
+    assert opened(path, cache)[0] == first and all(first)
+    assert server.asked.total() < 40
+
+
+def test_a_server_that_answers_429_is_asked_more_slowly_and_loses_nothing(serve, load):
+    server, served, lock = serve(), [], threading.Lock()
+
+    def twenty_in_a_fifth_of_a_second(handler):
+        with lock:
+            if is_allowed := len(served) < 20 or time.monotonic() > served[-20] + 0.2:
+                served.append(time.monotonic())
+        body = picture(handler.path) if is_allowed else b""
+        status = b"200 OK" if is_allowed else b"429 Too Many"
+        handler.wfile.write(b"HTTP/1.0 %s\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
+
+    server.answers = {f"/{n}.jpg": [twenty_in_a_fifth_of_a_second] * 99 for n in range(50)}
+    server.answers["/0.jpg"][:0] = [(429, {}, b"")] * 3
+    assert not any(each.problem for each in samples(load(table(numbered(server, 50)), private_urls=True)))
+    assert server.asked.total() < 100
+
+
+def test_a_server_that_only_answers_429_is_given_up(serve, load, monkeypatch):
+    monkeypatch.setattr(web, "GAP_SECONDS", (0.01, 0.04))
+    server = serve()
+    server.answers = {f"/{n}.jpg": [(429, {}, b"")] * 99 for n in range(60)}
+    with pytest.raises(DataError, match=r"60 of 60 .* 429"):
+        load(table(numbered(server, 60)), private_urls=True)
+    assert server.asked.total() < 40
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("407", "log in"), ("tunnel", "log in"), ("socks", "PySocks"), ("down", "proxy does not answer")],
+)
+def test_a_fault_of_this_machine_stops_the_run_and_costs_no_picture(fault, cause, serve, load, monkeypatch):
+    def without_socks(*_, **__):
+        raise requests.exceptions.InvalidSchema("Missing dependencies for SOCKS support.")
+
+    server, proxy = serve(), serve()
+    urls = numbered(server, 3)
+    proxy.answers = {place: [(407, {}, b"")] for place in (*urls, "shop.test:443")}
+    with monkeypatch.context() as patch:
+        patch.setattr(requests.adapters, "SOCKSProxyManager", without_socks)
+        patch.setenv("no_proxy", "")
+        patch.delenv("NO_PROXY", raising=False)
+        address = {"socks": proxy.url.replace("http", "socks5"), "down": "http://gone.test"}.get(
+            fault, proxy.url
+        )
+        for name in ("http_proxy", "https_proxy"):
+            patch.setenv(name, address)
+        with pytest.raises(DataError, match=cause):
+            load(table(["https://shop.test/a.jpg"] if fault == "tunnel" else urls), private_urls=True)
+    assert not any(each.problem for each in samples(load(table(urls), private_urls=True)))
+
+
+def test_where_only_the_proxy_knows_a_name_the_way_on_is_named(serve, load, monkeypatch):
+    proxy, path = serve(), table(["http://inside.test/a.jpg"])
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", proxy.url)
+    with pytest.raises(DataError, match=r"only the proxy knows it, set data\.private_urls=true"):
+        load(path)
+    assert not samples(load(path, private_urls=True))[0].problem
+    load(path, private_urls=True, user_agent="birds/2 (ann@example.org)")
+    agents = [each["User-Agent"] for each in proxy.heard]
+    assert agents == [f"clipft/{clipft.__version__}", "birds/2 (ann@example.org)"]
+
+
+def test_a_compressed_answer_is_unpacked(serve, load):
+    server = serve()
+    server.answers = {"/0.jpg": [(200, {"Content-Encoding": "gzip"}, gzip.compress(picture()))]}
+    assert samples(load(table(numbered(server, 1)), private_urls=True))[0].picture.read() == picture()

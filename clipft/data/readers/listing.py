@@ -50,7 +50,7 @@ def walk(root: str) -> Iterator[Listing]:
     pending = [(Listing(root, (), []), frozenset[str]())]
     while pending:
         listing, above = pending.pop()
-        if (real := os.path.realpath(listing.path)) in above:
+        if (real := archives.real_path(listing.path)) in above:
             continue
         files: list[str] = []
         folders: list[str] = []

@@ -69,13 +69,12 @@ def read_table(
             yield _located(entry, root)
         else:
             if not is_fetched:
-                cells = (image_cell(row, layout) for row in rows_of(layout))
-                store.fetch(cell for cell in cells if _is_download(cell, layout, root))
+                store.fetch(urls_of(layout))
                 findings.state(
                     f"pictures that it names by URL: downloaded to {store.folder}", "data.private_urls"
                 )
                 is_fetched = True
-            yield _downloaded(entry, store, findings)
+            yield _downloaded(entry, store)
 
 
 def root_of(layout: TableLayout) -> ImageRoot | None:
@@ -86,6 +85,12 @@ def root_of(layout: TableLayout) -> ImageRoot | None:
 
 def rows_of(layout: TableLayout) -> Iterator[Row]:
     return read_rows(layout.file, any("." in name for name in (*layout.fields.names, layout.folder or "")))
+
+
+def urls_of(layout: TableLayout) -> Iterator[str]:
+    if root := root_of(layout):
+        cells = (image_cell(row, layout) for row in rows_of(layout))
+        yield from (cell for cell in cells if _is_download(cell, layout, root))
 
 
 def image_cell(row: Row, layout: TableLayout) -> str:
@@ -170,10 +175,8 @@ def _is_download(cell: str, layout: TableLayout, root: ImageRoot) -> bool:
     return layout.downloads and is_url(cell) and not ("/data/" in cell and root.find(cell))
 
 
-def _downloaded(entry: Entry, store: PictureStore, findings: Findings) -> Entry:
+def _downloaded(entry: Entry, store: PictureStore) -> Entry:
     path, problem = store.look_up(entry.location)
-    if problem:
-        findings.note(store.advice())
     digest = draw(ascii(entry.key)) if problem else digest_of_file(path)[0]
     return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
 

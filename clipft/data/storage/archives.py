@@ -4,17 +4,18 @@ They pass any other path on to the file system. Nothing is extracted, so no memb
 """
 
 import functools
+import itertools
 import os
 import posixpath
 import re
+import stat
 import struct
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
-from clipft.data.encoding import NOT_UTF8, decode_text, guess_encoding
+from clipft.data.encoding import NOT_UTF8, decode_text, guess_encoding, name_reader
 from clipft.data.io_errors import DAMAGED_ZIP, reading, with_retries
 from clipft.data.sample import MAX_IMAGE_BYTES, BadSample, ImageFile, Picture, size_problem
 from clipft.data.storage.tar import DamagedTar, decompressor, is_compressed, members, open_tar
@@ -24,11 +25,17 @@ from clipft.util.units import format_bytes
 MAX_EXPANSION = 100  # pictures hardly compress, and text by about ten
 _ARCHIVE = re.compile(r"\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)(?=/|$)", re.IGNORECASE)
 _NAME_ENCODINGS = ("cp850", "cp866", "cp932", "gb18030", "big5", "cp949")  # those of DOS
+_MOST_LINKS = 40  # in one path, as on Linux
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # a zip member's flags
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 
 unpacked: dict[str, os.PathLike[str]] = {}  # the plain copy of each compressed tar that is in use
-_stated_encodings: dict[str, str | None] = {}  # by archive
+_readings: dict[str, "_Reading"] = {}  # by archive
+
+
+class _Reading(NamedTuple):
+    encoding: str | None = None  # of the names
+    is_plain: bool = False  # an earlier release escaped a tar's names, and followed only its links to files
 
 
 class _Member(NamedTuple):
@@ -72,7 +79,21 @@ class ArchiveMember:
 class _Contents(NamedTuple):
     files: dict[str, _Member]
     folders: dict[str, set[str]]  # the names in each
+    links: dict[str, str]
     notes: list[str]
+
+    def real(self, inner: str) -> str:
+        """With every link followed. One that leads to nothing in the archive stays the file that it is."""
+        path = inner
+        for _ in range(_MOST_LINKS if self.links else 0):
+            steps = itertools.accumulate(path.split("/"), posixpath.join)
+            if (link := next(filter(self.links.__contains__, steps), None)) is None:
+                return path if path in self.files or path in self.folders else inner
+            path = (self.links[link] + path[len(link) :]).lstrip("/")
+        return inner
+
+
+_Entry = tuple[str, _Member, str | None]  # with the path that it links to
 
 
 def split(path: str) -> tuple[str, str] | None:
@@ -83,12 +104,14 @@ def split(path: str) -> tuple[str, str] | None:
     return None
 
 
-def read_names_as(path: str, encoding: str | None) -> list[str]:
-    """For the zip file that a path may lead into. The notes tell of a guess."""
-    if not (archive := on_disk(path)).lower().endswith(".zip") or not os.path.isfile(archive):
+def read_names_as(path: str, encoding: str | None, is_plain: bool) -> list[str]:
+    """For the archive that a path may lead into. The notes tell of a guess."""
+    if not (inside := split(path)):
         return []
-    # Windows has these for the text in a file, and others for its name.
-    _stated_encodings[archive] = None if re.search(r"125\d|8859|latin", encoding or "") else encoding
+    # Windows has these for the text in a file, and others for its name in a zip file.
+    if (archive := inside[0]).lower().endswith(".zip") and re.search(r"125\d|8859|latin", encoding or ""):
+        encoding = None
+    _readings[archive] = _Reading(encoding, is_plain)
     return [f"In the names in {archive}, {note}" for note in _contents(archive).notes]
 
 
@@ -96,15 +119,18 @@ def on_disk(path: str) -> str:
     return (split(path) or (path,))[0]
 
 
+def real_path(path: str) -> str:
+    inside = split(path)
+    return f"{inside[0]}/{_contents(inside[0]).real(inside[1])}" if inside else os.path.realpath(path)
+
+
 def is_file(path: str) -> bool:
-    if inside := split(path):
-        return bool(inside[1]) and inside[1] in _contents(inside[0]).files
-    return os.path.isfile(path)
+    return bool(_member_at(path)) if split(path) else os.path.isfile(path)
 
 
 def is_dir(path: str) -> bool:
     if inside := split(path):
-        return not inside[1] or inside[1] in _contents(inside[0]).folders
+        return not inside[1] or (contents := _contents(inside[0])).real(inside[1]) in contents.folders
     return os.path.isdir(path)
 
 
@@ -124,8 +150,9 @@ def list_folder(path: str) -> Iterator[tuple[str, bool]]:
             for entry in entries:
                 yield entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
         return
-    folders = _contents(inside[0]).folders
-    yield from ((name, posixpath.join(inside[1], name) in folders) for name in folders.get(inside[1], ()))
+    folder = (contents := _contents(inside[0])).real(inside[1])
+    for name in contents.folders.get(folder, ()):
+        yield name, contents.real(posixpath.join(folder, name)) in contents.folders
 
 
 def open_file(path: str) -> IO[bytes]:
@@ -141,7 +168,7 @@ def picture_at(path: str) -> Picture:
 
 def _member_at(path: str) -> ArchiveMember | None:
     archive, inner = split(path) or ("", "")
-    member = _contents(archive).files.get(inner) if inner else None
+    member = (contents := _contents(archive)).files.get(contents.real(inner)) if inner else None
     return ArchiveMember(os.fspath(unpacked.get(archive, archive)), member, path) if member else None
 
 
@@ -156,21 +183,24 @@ def refuse_expansion(path: str, size: int) -> None:
 def _contents(path: str) -> _Contents:
     with reading(path):
         status = os.stat(path)
-        return _listed(path, _stated_encodings.get(path), status.st_size, status.st_ctime_ns)
+        return _listed(path, _readings.get(path, _Reading()), status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(64)
-def _listed(path: str, encoding: str | None, *version: int) -> _Contents:
-    files: dict[str, _Member] = {}
-    folders = defaultdict[str, set[str]](set)
-    notes: list[str] = []
+def _listed(path: str, how: _Reading, *version: int) -> _Contents:
+    found = _Contents({}, {}, {}, [])
     is_zip = zipfile.is_zipfile(path) and not _is_tar(path)
-    for name, member in _zip_members(path, encoding, notes) if is_zip else _tar(path):
-        files[name := _inner_path(name)] = member
+    for name, member, link in (_zip_members if is_zip else _tar)(path, how, found.notes):
+        found.files[name := _inner_path(name)] = member
+        if link is not None:
+            found.links[name] = _inner_path(link)
         while name:
             name, _, last = name.rpartition("/")
-            folders[name].add(last)
-    return _Contents(files, dict(folders), notes)
+            found.folders.setdefault(name, set()).add(last)
+    if how.is_plain:
+        files = {name: found.files.get(link, found.files[name]) for name, link in found.links.items()}
+        return found._replace(files=found.files | ({} if is_zip else files), links={})
+    return found
 
 
 def _is_tar(path: str) -> bool:
@@ -183,21 +213,23 @@ def _inner_path(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-def _zip_members(path: str, encoding: str | None, notes: list[str]) -> Iterator[tuple[str, _Member]]:
+def _zip_members(path: str, how: _Reading, notes: list[str]) -> Iterator[_Entry]:
     with zipfile.ZipFile(path) as archive:
         infos = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
     refuse_expansion(path, sum(info.file_size for info in infos))
-    for info, name in zip(infos, _zip_names(infos, encoding, notes), strict=True):
+    for info, name in zip(infos, _zip_names(infos, how.encoding, notes), strict=True):
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (
             zipfile.ZIP_STORED,
             zipfile.ZIP_DEFLATED,
         ):
-            how = "needs a password" if info.flag_bits & _ENCRYPTED else "is not compressed with Deflate"
-            raise DataError(f"{path} {how}. Unpack it, and name the folder.")
-        yield (
-            name,
-            _Member(info.header_offset, info.file_size, info.compress_size, info.compress_type, info.CRC),
-        )
+            why = "needs a password" if info.flag_bits & _ENCRYPTED else "is not compressed with Deflate"
+            raise DataError(f"{path} {why}. Unpack it, and name the folder.")
+        member = _Member(info.header_offset, info.file_size, info.compress_size, info.compress_type, info.CRC)
+        link = None
+        if stat.S_ISLNK(info.external_attr >> 16):
+            with ArchiveMember(path, member, name).open() as file:
+                link = posixpath.join(posixpath.dirname(name), os.fsdecode(file.read(4096)))
+        yield name, member, link
 
 
 def _zip_names(infos: list[zipfile.ZipInfo], encoding: str | None, notes: list[str]) -> Iterator[str]:
@@ -211,18 +243,17 @@ def _zip_names(infos: list[zipfile.ZipInfo], encoding: str | None, notes: list[s
     return (meant.get(info.filename, info.filename) for info in infos)
 
 
-def _tar(path: str) -> Iterator[tuple[str, _Member]]:
-    found: dict[str, _Member] = {}
-    links: dict[str, str] = {}
+def _tar(path: str, how: _Reading, notes: list[str]) -> Iterator[_Entry]:
+    found = []
     try:
         with open_tar(os.fspath(unpacked.get(path, path))) as file:
-            for member in members(file):
+            for member in members(file, "backslashreplace" if how.is_plain else "surrogateescape"):
                 refuse_expansion(path, member.offset + member.size)
-                found[name := _inner_path(member.name)] = _Member(member.offset, member.size, member.size)
-                if member.link is not None:
-                    start = posixpath.dirname(name) if member.symbolic else ""
-                    links[name] = _inner_path(posixpath.join(start, member.link))
+                found.append(member)
     except DamagedTar as damage:
         why = "it is cut short, or is no zip file" if path.lower().endswith(".zip") else first_line(damage)
         raise DataError(f"Cannot use {path}: {why}. Fetch or write it again.") from None
-    return ((name, found.get(links.get(name, name), member)) for name, member in found.items())
+    as_text = name_reader((member.name for member in found), how.encoding, notes)
+    for name, _, offset, size, link, is_symbolic in found:
+        target = link and as_text(posixpath.join(posixpath.dirname(name) if is_symbolic else "", link))
+        yield as_text(name), _Member(offset, size, size), target

@@ -69,8 +69,11 @@ def open_tar(path: str) -> Iterator[IO[bytes]]:
         raise DamagedTar(f"its compressed data is damaged ({error})") from error
 
 
-def members(file: IO[bytes]) -> Iterator[Member]:
-    """Files and links. The caller may read a member's bytes before it asks for the next."""
+def members(file: IO[bytes], errors: str = "backslashreplace") -> Iterator[Member]:
+    """Files and links. The caller may read a member's bytes before it asks for the next.
+
+    `errors` says what becomes of a name that is not UTF-8.
+    """
     offset, archive, ended, last_end = 0, 0, False, 0
     extended: dict[str, str] = {}
     while True:
@@ -83,10 +86,10 @@ def members(file: IO[bytes]) -> Iterator[Member]:
             if offset - last_end > _MOST_PADDING:  # gigabytes of zeros compress to almost nothing
                 raise DamagedTar(f"it has nothing but zeros after byte {last_end:,}")
             continue
-        header = _parse_header(block, offset)
+        header = _parse_header(block, offset, errors)
         offset, ended = offset + BLOCK, False
         if header.type in _EXTENDED_HEADERS:
-            extended |= _read_extension(file, header)
+            extended |= _read_extension(file, header, errors)
             size = header.size
         else:
             size = 0 if header.isdir() or header.islnk() or header.issym() else header.size
@@ -105,9 +108,9 @@ def _member(header: tarfile.TarInfo, more: dict[str, str], archive: int, at: int
     return Member(name, archive, at, size) if header.isreg() else None
 
 
-def _parse_header(block: bytes, offset: int) -> tarfile.TarInfo:
+def _parse_header(block: bytes, offset: int, errors: str) -> tarfile.TarInfo:
     try:
-        header = tarfile.TarInfo.frombuf(block, "utf-8", "backslashreplace")
+        header = tarfile.TarInfo.frombuf(block, "utf-8", errors)
     except tarfile.HeaderError:
         header = None
     if header and 0 <= header.size < 2**40:
@@ -118,19 +121,19 @@ def _parse_header(block: bytes, offset: int) -> tarfile.TarInfo:
     raise DamagedTar("it is cut short" if len(block) < BLOCK else f"its header at byte {offset:,} is damaged")
 
 
-def _read_extension(file: IO[bytes], header: tarfile.TarInfo) -> dict[str, str]:
+def _read_extension(file: IO[bytes], header: tarfile.TarInfo, errors: str) -> dict[str, str]:
     """The long names and sizes that GNU and pax headers give the next member."""
     if header.size > MAX_TEXT_BYTES:
         raise DamagedTar(f"it has an extended header of {header.size:,} bytes")
     data = file.read(header.size)
     if header.type in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
         field = "path" if header.type == tarfile.GNUTYPE_LONGNAME else "linkpath"
-        return {field: data.rstrip(b"\0").decode("utf-8", "backslashreplace")}
+        return {field: data.rstrip(b"\0").decode("utf-8", errors)}
     fields, start = {}, 0
     while header.type == tarfile.XHDTYPE and (
         length := re.match(rb"([1-9][0-9]{0,8}) ", data[start : start + 10])
     ):
-        entry = data[start + length.end() : start + int(length[1]) - 1].decode("utf-8", "backslashreplace")
+        entry = data[start + length.end() : start + int(length[1]) - 1].decode("utf-8", errors)
         field, _, value = entry.partition("=")
         fields[field] = value
         start += int(length[1])

@@ -1,13 +1,17 @@
 """Downloads a picture from an address that a stranger may have written."""
 
+import gzip
 import ipaddress
 import os
 import socket
 import string
 import threading
 import time
+import zlib
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 import requests
@@ -15,14 +19,19 @@ import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from clipft.data.sample import BadSample, size_problem
+from clipft.errors import DataError
+from clipft.version import __version__
 
 RETRY_SECONDS = (1.0, 3.0)
 TIMEOUT_SECONDS = 20.0  # the longest wait for the next byte
 _LONGEST_DOWNLOAD, _LONGEST_PAUSE = 300.0, 300.0
-_MOST_REDIRECTS, _MOST_PAUSES = 10, 8
+_MOST_REDIRECTS, _MOST_PAUSES, _MOST_SILENCES = 10, 12, 16
+GAP_SECONDS = (0.125, 32.0)  # between two requests to a server that has had too many: the first and the most
 _BUSY = (408, 425, 429, *range(500, 600))
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-_HEADERS = {"User-Agent": "clipft", "Accept": "image/*, */*;q=0.1"}
+_LOG_IN = (
+    "The proxy or the network wants you to log in. Put the user and password in HTTPS_PROXY and HTTP_PROXY."
+)
 
 
 class Unreached(Exception):
@@ -34,7 +43,16 @@ class _Transient(Unreached):
 
 
 class _AskedToWait(_Transient):
-    """The server has said for how long."""
+    """The server has had too many requests, or has said when to come back."""
+
+
+class _NoProxy(_Transient):
+    """This machine cannot connect to its proxy."""
+
+
+class Answer(NamedTuple):
+    conditions: dict[str, str]  # the headers that ask whether the picture has changed since
+    may_be_cut: bool = False  # the server did not mark its end
 
 
 def is_public(address: str) -> bool:
@@ -44,11 +62,11 @@ def is_public(address: str) -> bool:
     return ip.is_global and not (ip.is_multicast or ip.is_reserved or getattr(ip, "is_site_local", False))
 
 
-def _public_addresses(host: str, port: int | None) -> list[str]:
+def _public_addresses(host: str, port: int | None, advice: str = "") -> list[str]:
     try:
         addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
     except (socket.gaierror, UnicodeError):
-        raise Unreached("the server's name is not known") from None
+        raise Unreached(f"the server's name is not known{advice}") from None
     if not all(map(is_public, addresses)):
         raise Unreached("the address is loopback, private or link-local, which needs data.private_urls=true")
     return addresses
@@ -81,7 +99,10 @@ class _PublicSecurePool(urllib3.HTTPSConnectionPool):
 class Client:
     """A `requests.Session` would send `.netrc`'s passwords, and read a redirect's body of any size."""
 
-    def __init__(self, allows_private: bool, threads: int) -> None:
+    def __init__(self, allows_private: bool, agent: str | None, threads: int, is_patient: bool) -> None:
+        """Unless it `is_patient`, it tries once, and soon gives up a server or a network that is silent."""
+        self._headers = {"User-Agent": agent or f"clipft/{__version__}", "Accept": "image/*, */*;q=0.1"}
+        self._is_patient, self._silences = is_patient, Counter[str]()  # by server, and of servers
         self._allows_private, self._closed = allows_private, threading.Event()
         self._adapter = requests.adapters.HTTPAdapter(threads, threads)
         if not allows_private:
@@ -90,6 +111,8 @@ class Client:
                 "https": _PublicSecurePool,
             }
         self._not_before: dict[str, float] = {}  # by server, as it has asked
+        self._gaps: dict[str, float] = {}
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "Client":
         return self
@@ -98,66 +121,140 @@ class Client:
         self._closed.set()
         self._adapter.close()
 
-    def download(self, url: str, path: Path) -> None:
-        pauses, waits = iter(RETRY_SECONDS), iter([0.0] * _MOST_PAUSES)
+    def has_given_up(self, url: str) -> bool:
+        silences = max(self._silences[_server_of(url)], self._silences[""])
+        return not self._is_patient and silences >= _MOST_SILENCES
+
+    def download(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
+        """None if the picture has not changed. A fault of this machine is a `DataError`."""
+        server, silences = _server_of(url), self._silences
+        try:
+            answer = self._retried(url, path, conditions)
+        except Unreached:
+            silences.update([server] if silences[server] else [server, ""])
+            raise
+        silences[server] = silences[""] = 0
+        return answer
+
+    def _retried(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
+        pauses, waits = iter(RETRY_SECONDS if self._is_patient else ()), iter([0.0] * _MOST_PAUSES)
         while True:
             try:
-                return self._attempt(url, path)
+                return self._attempt(url, path, conditions)
             except _Transient as failure:
                 pause = next(waits if isinstance(failure, _AskedToWait) else pauses, None)
+                if pause is None and isinstance(failure, _NoProxy) and self._is_patient:
+                    raise DataError("The proxy does not answer. Check HTTPS_PROXY and HTTP_PROXY.") from None
                 if pause is None or self._closed.wait(pause):
                     raise
 
-    def _attempt(self, url: str, path: Path) -> None:
+    def _attempt(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
         try:
             for _ in range(_MOST_REDIRECTS):
-                with self._get(url) as response:
+                with self._get(url, conditions) as response:
                     if not response.is_redirect:
-                        return self._save(response, path)
+                        return (
+                            None if conditions and response.status_code == 304 else self._save(response, path)
+                        )
                     url = urljoin(url, quote(response.headers["Location"], string.punctuation, "latin1"))
-        except (requests.Timeout, urllib3.exceptions.TimeoutError):
-            raise _Transient(f"nothing arrived for {TIMEOUT_SECONDS:g} seconds") from None
-        except requests.exceptions.SSLError:
-            raise Unreached("the secure connection failed, or its certificate is not trusted") from None
-        except ValueError:
-            raise BadSample("the address is not valid") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError):
-            raise _Transient("the connection failed") from None  # the libraries' words hold the query
+        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
+            raise _explained(error) from None  # the libraries' words hold the query
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise _Transient("its compressed data is damaged") from None
         raise BadSample("the address redirects without end")
 
-    def _get(self, url: str) -> requests.Response:
+    def _get(self, url: str, conditions: Mapping[str, str]) -> requests.Response:
         if urlsplit(url).scheme not in ("http", "https"):
             raise Unreached("only http and https addresses are fetched")
-        request = requests.Request("GET", url, _HEADERS).prepare()
+        request = requests.Request("GET", url, {**self._headers, **conditions}).prepare()
         target, proxies = urlsplit(request.url or ""), requests.utils.get_environ_proxies(request.url or "")
         if not self._allows_private and requests.utils.select_proxy(request.url or "", proxies):
-            _public_addresses(target.hostname or "", target.port)  # the proxy makes the connection
-        while (pause := self._not_before.get(target.netloc, 0) - time.monotonic()) > 0:
-            if self._closed.wait(pause):
-                raise Unreached("the download was stopped")
-        verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
-        return self._adapter.send(request, True, TIMEOUT_SECONDS, verify, proxies=proxies)
+            advice = "; if only the proxy knows it, set data.private_urls=true"
+            _public_addresses(target.hostname or "", target.port, advice)  # the proxy makes the connection
+        if (bundle := os.environ.get("REQUESTS_CA_BUNDLE")) and not os.path.exists(bundle):
+            raise DataError(f"REQUESTS_CA_BUNDLE names {bundle}, which does not exist.")
+        gap = self._wait_for_turn(target.netloc)
+        response = self._adapter.send(request, True, TIMEOUT_SECONDS, bundle or True, proxies=proxies)
+        with self._lock:
+            if response.status_code == 429:  # from the request's own gap, so that a wave of them counts once
+                self._gaps[target.netloc] = gap = max(2 * gap, self._gaps.get(target.netloc, GAP_SECONDS[0]))
+                self._hold_off(target.netloc, gap)
+            elif gap:
+                self._gaps[target.netloc] *= 0.5 if gap > 1 else 0.9
+        return response
 
-    def _save(self, response: Any, path: Path) -> None:
+    def _wait_for_turn(self, server: str) -> float:
+        """Gives the gap that this request has kept."""
+        while True:
+            with self._lock:
+                if (gap := self._gaps.get(server, 0.0)) > GAP_SECONDS[1]:
+                    raise Unreached("the server answered 429, however slowly it was asked")
+                if (pause := self._not_before.get(server, 0) - time.monotonic()) <= 0:
+                    self._hold_off(server, gap)
+                    return gap
+            if self._closed.wait(min(pause, 1)):
+                raise Unreached("the download was stopped")
+
+    def _hold_off(self, server: str, seconds: float) -> None:
+        self._not_before[server] = max(self._not_before.get(server, 0), time.monotonic() + seconds)
+
+    def _save(self, response: Any, path: Path) -> Answer:
         if response.status_code != 200:
             raise self._refusal(response)
-        stated = response.headers.get("Content-Length", "")
+        headers, stated = response.headers, response.headers.get("Content-Length", "")
         size, deadline = int(stated) if stated.isdigit() else 0, time.monotonic() + _LONGEST_DOWNLOAD
+        # Some versions of urllib3 would expand a block whole, whatever it grows to.
+        body = gzip.open(response.raw) if "gzip" in headers.get("Content-Encoding", "") else response.raw  # noqa: SIM115
         with path.open("wb") as file:
             while not (problem := size_problem(max(size, file.tell()))):
-                if not file.write(response.raw.read1(2**16, decode_content=True)):
-                    return
+                if not file.write(body.read1(2**16)):
+                    return Answer(_conditions(headers), not (size or response.raw.chunked))
                 if self._closed.is_set() or time.monotonic() > deadline:
                     raise Unreached(f"the download took more than {_LONGEST_DOWNLOAD:g} seconds")
         raise BadSample(problem)
 
     def _refusal(self, response: requests.Response) -> Exception:
         reason = f"the server answered {response.status_code}"
+        if response.status_code in (407, 511):
+            return DataError(f"{_LOG_IN} It answered {response.status_code}.")
         if response.status_code not in _BUSY:
             return BadSample(reason)
         if not (asked := response.headers.get("Retry-After")):
-            return _Transient(reason)
+            return _AskedToWait(reason) if response.status_code == 429 else _Transient(reason)
         if (pause := urllib3.Retry().parse_retry_after(asked)) > _LONGEST_PAUSE:
             return Unreached(f"{reason}, and asks to wait for {pause:,.0f} seconds")
-        self._not_before[urlsplit(response.url).netloc] = time.monotonic() + pause
+        with self._lock:
+            self._hold_off(urlsplit(response.url).netloc, pause)
         return _AskedToWait(reason)
+
+
+def _server_of(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3])
+
+
+def _conditions(headers: Mapping[str, str]) -> dict[str, str]:
+    if "ETag" in headers:
+        return {"If-None-Match": headers["ETag"]}
+    changed = headers.get("Last-Modified")  # it cannot tell of a second change within its second
+    return {"If-Modified-Since": changed} if changed and changed != headers.get("Date") else {}
+
+
+def _explained(error: Exception) -> Exception:
+    kinds, inner = requests.exceptions, urllib3.exceptions
+    if isinstance(error, kinds.InvalidSchema):
+        return DataError("A SOCKS proxy is set, which needs a package: pip install PySocks")
+    if isinstance(error, kinds.InvalidProxyURL | inner.ProxySchemeUnknown):
+        return DataError("The proxy's address is not valid. Check HTTPS_PROXY and HTTP_PROXY.")
+    if isinstance(error, kinds.ProxyError):
+        cause = getattr(getattr(error.args[0], "reason", None), "original_error", None)
+        if "Tunnel connection failed: 407" in str(cause):
+            return DataError(f"{_LOG_IN} It answered 407.")
+        if isinstance(cause, inner.ConnectTimeoutError):  # which a refusal is too
+            return _NoProxy("the proxy does not answer")
+    if isinstance(error, requests.Timeout | inner.TimeoutError):
+        return _Transient(f"nothing arrived for {TIMEOUT_SECONDS:g} seconds")
+    if isinstance(error, kinds.SSLError):
+        return Unreached("the secure connection failed, or its certificate is not trusted")
+    if isinstance(error, ValueError):
+        return BadSample("the address is not valid")
+    return _Transient("the connection failed")

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfi
         rows = itertools.islice(rows, limit) if limit else _unless_endless(items, rows, out, role)
     with files.replacing(out) as folder, console.progress(f"Storing {what}", size) as advance:
         folder.mkdir()
-        samples = _samples(rows, context, what, findings, advance, PictureStore(data, cache))
+        samples = _samples(rows, context, what, findings, advance, cache)
         write_manifest(folder, write_shards(folder, samples, _SHARDS))
         refuse_doubts(findings, context, what)
     return findings
@@ -91,7 +92,7 @@ def _samples(
     what: str,
     findings: Findings,
     advance: Callable[[], None],
-    store: PictureStore,
+    cache: CacheConfig,
 ) -> Iterator[dict[str, bytes]]:
     data = context.data
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
@@ -105,7 +106,7 @@ def _samples(
     columns.refuse_without_group(fields, context.role)
     fields.describe_columns(findings)
     pattern = fields.group_pattern or AUGMENTED_COPY.pattern
-    for position, row in enumerate(_with_downloads(_emptying(head, rows), columns.image, store)):
+    for position, row in enumerate(_with_downloads(_emptying(head, rows), columns.image, data, cache)):
         entry, cell = entry_of(_without_failures(row), fields), row.cells.get(columns.image)
         path = cell.get("path") if isinstance(cell, dict) else cell
         group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern)
@@ -131,17 +132,19 @@ def _name(path: object, data: DataConfig) -> str | None:
     return redact(path) if is_url(path) else os.path.abspath(ImageRoot(data.image_root or "").path(path))
 
 
-def _with_downloads(rows: Iterator[Row], column: str, store: PictureStore) -> Iterator[Row]:
+def _with_downloads(rows: Iterator[Row], column: str, data: DataConfig, cache: CacheConfig) -> Iterator[Row]:
     """Rows that name a URL are taken many at a time. Any other is used before the next is made."""
 
     def url_in(row: Row) -> str:
         return cell if isinstance(cell := image_in(row.cells.get(column)), str) and is_url(cell) else ""
 
+    began, firsts = time.time(), PictureStore(data, cache)
     for has_urls, run in itertools.groupby(rows, lambda row: bool(url_in(row))):
         if not has_urls:
             yield from run
         while some := list(itertools.islice(run, _URLS_AT_ONCE)):
-            store.fetch(map(url_in, some))
+            firsts.fetch(urls := list(map(url_in, some)))
+            store = PictureStore(data, cache, firsts.refresh(urls.copy, began))
             for row in some:
                 path, problem = store.look_up(url_in(row))
                 content = BadSample(problem) if problem else path
