@@ -161,7 +161,7 @@ def _with_name(each: Correction, namesakes: Sequence[_Place], is_alone: bool) ->
         )
     for sample in (place.sample for place in matches):
         is_a_row = " (" in name if is_url(sample.key) else not getattr(sample.picture, "name", "")
-        audit = filter(os.path.isfile, (each.file, Path(each.file).with_name("index.html")))
+        audit = filter(Path.is_file, (Path(each.file), Path(each.file).with_name("index.html")))
         changed = os.path.getmtime(sample.source) if is_a_row and os.path.isfile(sample.source) else 0
         if changed > min(map(os.path.getmtime, audit)):
             raise DataError(
