@@ -73,17 +73,16 @@ class StoredModel:
     def _is_other(self, base: Tensors) -> bool:
         if self.base_digest:
             return self.digest_of_base(base) != self.base_digest
-        # An earlier release's base is known by the frozen weights, and by the blend that it gave.
+        # With no digest, a base is known by the frozen weights and by the blend that it gave.
         if self._left_out and digest_of_weights(base, self._left_out) != self.frozen_digest:
             return True
         if not (self.result and self.tuned and self.blend != 1):
             return False
+        tuned = lora.merged({**base, **self.tuned}, self.lora_scale)
         return not all(
-            torch.allclose(
-                _blend(base[name], self.tuned[name], self.blend), self.result[name].read(), atol=1e-6
-            )
-            for name in base.keys() & self.tuned.keys()
-            if base[name].dtype.is_floating_point
+            torch.allclose(_blend(lazy, tuned[name], self.blend), self.result[name].read(), atol=1e-5)
+            for name, lazy in base.items()
+            if lazy.dtype.is_floating_point
         )
 
     @property
