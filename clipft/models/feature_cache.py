@@ -17,7 +17,7 @@ from clipft.util.host import cache_root
 from clipft.util.preprocessing import LazyImages
 from clipft.util.tensorfile import raw_bytes
 
-FORMAT = 2
+FORMAT = 3
 ROWS_AT_ONCE = 640  # with fewer, a CPU spends much of a product on fetching the weights
 MOST_AT_ONCE = 8
 
@@ -43,8 +43,10 @@ class FeatureCache:
             folder.mkdir(parents=True, exist_ok=True)
             self.path.touch()  # marks it as recently used
             database = sqlite3.connect(self.path, timeout=60, check_same_thread=False)  # the loader asks too
+            # A write-ahead log maps a file, which gives SIGBUS if it is cut short. Rows have checksums.
+            self.path.with_suffix(".sqlite-journal").touch()
             database.executescript(
-                "PRAGMA page_size=32768; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
+                "PRAGMA page_size=32768; PRAGMA journal_mode=TRUNCATE; PRAGMA synchronous=OFF;"
                 "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, rows INT, sum BLOB, data BLOB);"
             )
             self.database = database
@@ -88,6 +90,8 @@ class FeatureCache:
 
     def close(self) -> None:
         if self.database:
+            with contextlib.suppress(sqlite3.Error):
+                self.database.execute("PRAGMA journal_mode=DELETE")
             self.database.close()
             self.database = None
 
@@ -135,8 +139,8 @@ class FeatureCache:
         files = {path: path.stat() for path in self.path.parent.glob("features-*.sqlite*")}
         used = sum(stat.st_size for stat in files.values())
         for path in sorted(files, key=lambda path: files[path].st_mtime):
-            # A write-ahead log beside a file means that some run has it open.
-            idle = path.suffix == ".sqlite" and not path.with_suffix(".sqlite-wal").exists()
+            # A journal beside a file means that some run has it open.
+            idle = path.suffix == ".sqlite" and not path.with_suffix(".sqlite-journal").exists()
             if used + wanted > self.limit and idle and path != self.path:
                 path.unlink(missing_ok=True)
                 used -= files[path].st_size

@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -186,6 +187,15 @@ def test_a_damaged_or_unwritable_cache_only_costs_time():
     doubler.cache.path.write_bytes(b"not a database" * 100)
     assert Doubler("cache").check([1, 2]) == 2
     assert Doubler(doubler.cache.path / "below-a-file").check([1, 1]) == 2
+
+
+def test_a_cache_that_is_cut_short_while_it_is_open_only_costs_time():
+    Doubler("cache").check([1, 2])
+    doubler = Doubler("cache")
+    doubler.cache.rows(np.array([[3]]), doubler.compute, CPU)
+    for path in Path("cache/features").iterdir():
+        os.truncate(path, 0)
+    assert doubler.check([1, 2, 3]) == 4
 
 
 @pytest.mark.parametrize("follows_place", [False, True])
