@@ -26,8 +26,12 @@ class TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _as_text(loader: TextLoader, node: Any) -> str:
+    return str(loader.construct_scalar(node))
+
+
 for _tag in ("bool", "int", "float", "timestamp"):
-    TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda own, node: own.construct_scalar(node))
+    TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
 
 
 def read_yaml(path: Path, loader: Any = yaml.SafeLoader) -> dict[str, Any]:
