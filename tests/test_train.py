@@ -153,17 +153,26 @@ def test_a_short_run_that_runs_away_or_collapses_is_warned_of(last, symptom, cap
 @pytest.mark.parametrize(
     ("words", "rates"),
     [
-        ((), [1e-5, 2e-5]),
+        ((), [5e-4 / 50**0.5] * 2),
         (("optim.warmup=0.1",), [5e-4, 5e-4]),
         (("optim.min_warmup_steps=0",), [5e-4, 5e-4]),
         (("optim.lr=1e-3",), [1e-3, 1e-3]),
         (("optim.lr=1e-3", "optim.min_warmup_steps=4"), [2.5e-4, 5e-4]),
     ],
 )
-def test_the_default_rate_warms_up_for_50_steps_and_a_stated_one_is_obeyed(words, rates):
+def test_a_short_run_has_a_lower_default_rate_and_a_stated_one_is_obeyed(words, rates):
     assert cli("train", *TINY, "optim.lr=null", "tune=head", *words, "train.steps=1", "run.dir=run") == 0
     assert cli("resume", "ckpt=run", "train.steps=2", "optim=adamw") == 0
     assert [line["lr"] for line in lines("run") if "lr" in line] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(("length", "steps", "warmup"), [((), 100, 50), (("train.epochs=1",), 6, 3)])
+def test_the_heads_default_warm_up_never_outlasts_the_run(length, steps, warmup):
+    class_folders("train", 4)
+    data = "data=folder", "data.train=train", "train.batch_size=2", "optim.lr=null"
+    assert cli("train", "model=tiny", "tune=head", *data, *length, *ON_CPU, "run.dir=run") == 0
+    rates = [line["lr"] for line in lines("run") if "lr" in line]
+    assert (len(rates), rates.index(max(rates)) + 1) == (steps, warmup) and rates[-1] < max(rates) / 2
 
 
 def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import clipft
-from clipft.inference.scores import verdict_of
+from clipft.inference.scores import default_metric, verdict_of
 from clipft.optim.schedule import Schedule
 from support import ON_CPU, TINY, class_folders, cli, scores_of, summary
 
@@ -95,6 +95,18 @@ def test_two_equally_good_models_are_rarely_told_apart(metric):
         for difficulty in rng.normal(size=(400, 80))
     ]
     assert 0.93 <= verdicts.count("unclear") / 400 < 1
+
+
+def test_the_default_metric_sees_a_gain_where_the_deeper_recalls_are_full():
+    base, tuned = (scores_of(image_to_text=1 + (np.arange(30) >= hits)) for hits in (15, 26))
+    assert verdict_of(tuned.change_from(base)[default_metric(tuned.plain())]) == "better"
+    assert tuned.plain()["mean_r1"] == pytest.approx(26 / 30)
+
+
+def test_a_set_that_shows_a_change_is_not_called_too_small(learnt, capsys):
+    assert cli("eval", f"ckpt={learnt}", *ON_CPU) == 0
+    said = capsys.readouterr()
+    assert "72 images" in said.out and "Change in mean R@1: +0." in said.out and "too small" not in said.err
 
 
 def test_the_best_of_many_equal_models_is_rarely_called_better():

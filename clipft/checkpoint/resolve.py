@@ -21,6 +21,8 @@ def new_config(overrides: Overrides) -> Config:
     for doubt in overrides.doubts:
         console.warn(doubt)
     config = overrides.compose()
+    if config.tune.mode == "head" and "train.epochs" in overrides.stated:
+        config = replaced(config, {"train.min_steps": config.train.min_steps or 0})
     if config.model.pretrained and (folder := weights_folder(Path(config.model.pretrained).expanduser())):
         model = _with_weights(config.model, folder.absolute(), is_named="model.name" in overrides.touched)
         config = replace(config, model=model)

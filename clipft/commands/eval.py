@@ -45,11 +45,15 @@ def run(call: Call) -> None:
     title = f"{console.counted(result['images'], 'image')}, {answers}; 95% intervals in brackets"
     console.table(title, ["", *columns], score_rows(*columns.values()))
     say_classes(result.get("by_class", ()))
-    for name, change in result.get("change", {}).items():
-        if name.endswith("1") and is_shown(name, result):
-            low, high = change["interval"]
-            console.say(f"Change in {score_name(name)}: {change['value']:+.3f} [{low:+.2f}, {high:+.2f}]")
-    for doubt in size_doubts(result):
+    changes = {
+        name: each
+        for name, each in result.get("change", {}).items()
+        if name.endswith("1") and is_shown(name, result)
+    }
+    for name, change in changes.items():
+        low, high = change["interval"]
+        console.say(f"Change in {score_name(name)}: {change['value']:+.3f} [{low:+.2f}, {high:+.2f}]")
+    for doubt in size_doubts(result, changes.values()):
         console.warn(doubt)
 
 

@@ -14,6 +14,7 @@ from clipft.util.locations import DEFAULT_SHARDS, HUB_DATA, absolute_locations, 
 
 LOCATION_KEYS = ("data.train", "data.val", "eval.general")
 METRICS = (
+    "mean_r1",
     "mean_recall",
     "zero_shot_top1",
     "zero_shot_top5",
@@ -23,7 +24,7 @@ METRICS = (
 LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
 # Adam's first updates move every weight by the whole rate, until its second moment has had 1 / (1 - beta2)
 # steps to settle. At the rate of `head`, that is enough to ruin a model.
-_MIN_WARMUP_STEPS = {"head": 50}
+HEAD_WARMUP_STEPS = 50
 _LAST_BLOCKS = 2
 
 
@@ -32,10 +33,12 @@ def finalize(config: Config) -> Config:
     if problems:
         raise ConfigError("\n".join(problems))
     has_default_rates = config.optim.lr is None and config.optim.warmup is None
+    warmup = HEAD_WARMUP_STEPS if has_default_rates and config.tune.mode == "head" else 0
     defaults: dict[str, Any] = {
         "optim.lr": LEARNING_RATES[config.tune.mode],
         "optim.warmup": 0.1,
-        "optim.min_warmup_steps": _MIN_WARMUP_STEPS.get(config.tune.mode, 0) if has_default_rates else 0,
+        "optim.min_warmup_steps": warmup,
+        "train.min_steps": 2 * warmup,
         "data.augment": config.tune.mode not in ("head", "last"),
     }
     if config.tune.mode == "last":

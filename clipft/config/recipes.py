@@ -13,6 +13,7 @@ MODE_DEFAULTS = (
     "optim.lr",
     "optim.warmup",
     "optim.min_warmup_steps",
+    "train.min_steps",
     "data.augment",
     "tune.image_blocks",
     "tune.text_blocks",

@@ -370,8 +370,9 @@ class OptimConfig:
     )
     min_warmup_steps: int | None = key(
         None,
-        "A warm-up that is a share lasts at least this many steps, even if the run ends sooner. The default "
-        "is 50 for `tune=head` if you set neither `optim.lr` nor `optim.warmup`, and otherwise 0.",
+        "A warm-up that is a share lasts at least this many steps. The default is 50 for `tune=head` if you "
+        "set neither `optim.lr` nor `optim.warmup`, and otherwise 0. That default takes at most half of a "
+        "run, and then ends at a lower rate.",
         at_least=0,
     )
     schedule: Literal["cosine", "constant", "wsd"] = key(
@@ -395,6 +396,13 @@ class TrainConfig:
     epochs: int = key(1, "How many passes to make over the training data.", resumable=True, at_least=1)
     steps: int | None = key(
         None, "How many steps to train. It overrides `train.epochs`.", resumable=True, at_least=1
+    )
+    min_steps: int | None = key(
+        None,
+        "A length in epochs is at least this many steps. The default is 100 for `tune=head` if you set no "
+        "length, rate or warm-up, and otherwise 0.",
+        resumable=True,
+        at_least=0,
     )
     max_time: Seconds | None = key(
         None, "Save and exit within this time of the launch, like `11h30m`.", resumable=True, above=0
@@ -435,7 +443,7 @@ class EvalConfig:
     metric: str | None = key(
         None,
         "The score that picks the best checkpoint. The default is `zero_shot_top1` for data with class "
-        "labels, and otherwise `mean_recall`.",
+        "labels, and otherwise `mean_r1`.",
     )
     patience: int | None = key(
         None, "Stop after this many evaluations without a new best.", resumable=True, at_least=1

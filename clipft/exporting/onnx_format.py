@@ -40,9 +40,9 @@ def embed(path):{{ "  # of 8 bits a channel" if spec.pixel_range in (none, "full
         ends = {{ "np.quantile(image, [0.001, 0.999])" if spec.pixel_range == "each" else spec.pixel_range }}
         image = Image.fromarray(np.uint8(np.interp(image, ends, (0, 255)).round()))
 {% endif %}
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    pixels = (np.asarray({{ resized }})[..., :3] / 255 - {{ spec.mean }}) / {{ spec.std }}
-    return tower.run(None, {"pixel_values": np.float32([pixels.transpose(2, 0, 1)])})[0][0]
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")){{ resized }}
+    x, (mean, std) = np.float32(image{{ cropped }})[..., :3], np.float32([{{ spec.mean }}, {{ spec.std }}])
+    return tower.run(None, {"pixel_values": [(x * (1 / (255 * std)) - mean / std).transpose(2, 0, 1)]})[0][0]
 
 {% if classifier %}
 def classify(path):  # needs no text.onnx
@@ -124,7 +124,7 @@ def usage(exported: ExportedModel, folder: Path) -> str:
     spec = exported.source.preprocessing.image
     return jinja2.Template(_USAGE, trim_blocks=True).render(
         spec=spec,
-        resized=_resizing_code(spec),
+        **_resizing_code(spec),
         classifier=Classifier.read(folder),
         has_tokenizer=(folder / TOKENIZER_FILE).exists(),
     )
@@ -147,17 +147,19 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 
-def _resizing_code(spec: ImageSpec) -> str:
-    height, width = spec.size
-    size = (spec.resize_to,) * 2 if spec.resize_to else (width, height)
-    arguments = f"{size}, Image.{spec.interpolation.upper()}"
-    resized = {
-        "squash": f"image.resize({arguments})",
-        "shortest": f"ImageOps.fit(image, {arguments})",
-        "longest": f"ImageOps.pad(image, {arguments}, {(spec.fill,) * 3})",
-    }[spec.resize_mode]
-    left, top = (size[0] - width) // 2, (size[1] - height) // 2
-    return resized if size == (width, height) else f"{resized}.crop({left, top, left + width, top + height})"
+def _resizing_code(spec: ImageSpec) -> dict[str, str]:
+    """To the pixel what `resized_view` does, since int8 turns the least difference into a larger one."""
+    (height, width), is_padded = spec.size, spec.resize_mode == "longest"
+    target = (spec.resize_to,) * 2 if spec.resize_to else (width, height)
+    ratio = f"{'max' if is_padded else 'min'}(np.divide(image.size, {target}))"
+    size = str(target) if spec.resize_mode == "squash" else f"[round(side / {ratio}) for side in image.size]"
+    if spec.resize_mode == "shortest" and target[0] == target[1]:
+        size = f"[{target[0]} * side // min(image.size) for side in image.size]"
+    whole = "np.floor" if spec.crop_offset == "floor" else "np.ceil" if is_padded else "round"
+    shift = f"(1, 0, {whole}((image.width - {width}) / 2), 0, 1, {whole}((image.height - {height}) / 2))"
+    cropped = f".transform({width, height}, Image.AFFINE, {shift}, fillcolor={(spec.fill,) * 3})"
+    resized = f".resize({size}, Image.{spec.interpolation.upper()})"
+    return {"resized": resized, "cropped": "" if size == str((width, height)) else cropped}
 
 
 def _export(tower: _Tower, example: Tensor, side: str, folder: Path) -> None:

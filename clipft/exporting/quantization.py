@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from clipft.util import allocator
@@ -21,12 +21,13 @@ def quantize(path: Path, examples: np.ndarray) -> None:
     allocator.release_memory()
     model, weights = onnx.load(path), path.with_suffix(".onnx.data")
     _tame_outliers(model.graph, peaks)
+    _scale_each_token(model.graph)
     ONNXModel(model).topological_sort()
     del model.graph.value_info[:]  # the quantizer transposes some weights, and then trips on their shapes
     weights.unlink()
-    # Without VNNI, onnxruntime adds pairs of products in 16 bits. Only 7-bit weights never overflow there.
+    # Without VNNI, onnxruntime adds the products of signed weights in 16 bits, where they can overflow.
     quantize_dynamic(
-        model, path, ["MatMul"], per_channel=True, reduce_range=True, use_external_data_format=True
+        model, path, ["MatMul"], per_channel=True, weight_type=QuantType.QUInt8, use_external_data_format=True
     )
     shutil.copymode(path, weights)  # onnx lets only the owner read it
 
@@ -69,3 +70,19 @@ def _tame_outliers(graph: onnx.GraphProto, peaks: dict[str, np.ndarray]) -> None
             graph.node.append(helper.make_node("Mul", [name, f"{name}_shrinking"], [f"{name}_tamed"]))
         weight.raw_data = (numpy_helper.to_array(weight) * factors[name][:, None]).tobytes()
         node.input[0] = f"{name}_tamed"
+
+
+def _scale_each_token(graph: onnx.GraphProto) -> None:
+    """Every token is brought to one size for a product, so that the largest do not take all the levels."""
+    graph.initializer.append(numpy_helper.from_array(np.array([-1]), "last_axis"))
+    graph.initializer.append(numpy_helper.from_array(np.array(1e-12, np.float32), "least_size"))
+    products = _products(graph)
+    for name in dict.fromkeys(node.input[0] for node in products):
+        graph.node.append(helper.make_node("Abs", [name], [f"{name}_abs"]))
+        graph.node.append(helper.make_node("ReduceMax", [f"{name}_abs", "last_axis"], [f"{name}_peak"]))
+        graph.node.append(helper.make_node("Max", [f"{name}_peak", "least_size"], [f"{name}_size"]))
+        graph.node.append(helper.make_node("Div", [name, f"{name}_size"], [f"{name}_even"]))
+    for node in products:
+        name, result = node.input[0], node.output[0]
+        node.input[0], node.output[0] = f"{name}_even", f"{result}_scaled"
+        graph.node.append(helper.make_node("Mul", [f"{result}_scaled", f"{name}_size"], [result]))

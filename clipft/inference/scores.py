@@ -15,6 +15,7 @@ from clipft.checkpoint.classifier import Classifier
 BLOCK_SCORES = 2**23
 WAYS = ("image_to_text", "text_to_image")
 CUTS = {**dict.fromkeys(WAYS, (1, 5, 10)), "zero_shot": (1, 5)}
+_MEANS = {"mean_r1": (1,), "mean_recall": (1, 5, 10)}
 
 Change = dict[str, Any]  # a `value` and its `interval`
 
@@ -90,7 +91,8 @@ class Scores:
         result: dict[str, Any] = {
             name: float(np.average(each.hits, weights=each.weights)) for name, each in named.items()
         }
-        result["mean_recall"] = float(np.mean([result[name] for name in named if name.startswith(WAYS)]))
+        for name, cuts in _MEANS.items():
+            result[name] = float(np.mean([result[f"{way}_r{cut}"] for way in WAYS for cut in cuts]))
         result |= {f"{way}_median_rank": float(np.median(ranks[way])) for way in WAYS}
         result |= {"images": len(ranks["image_to_text"]), "captions": len(ranks["text_to_image"])}
         result["groups"] = len(np.unique(self.outcomes["image_to_text"].clusters))
@@ -117,12 +119,13 @@ class Scores:
             gain = now.hits - before[name].hits
             gains[name] = np.stack([gain, gain - (now.by_chance - before[name].by_chance)])
             changes[name] = [_paired_change(row, now.clusters, now.weights, z) for row in gains[name]]
-        by_way = []
-        for way in WAYS:
-            mean, own = np.mean([gains[f"{way}_r{cut}"] for cut in CUTS[way]], axis=0), before[f"{way}_r1"]
-            by_way.append([_paired_change(row, own.clusters, own.weights, z) for row in mean])
-        # The two ways rank the same pairs, so their errors are taken to add up and not to cancel.
-        changes["mean_recall"] = np.mean(by_way, axis=0).tolist()
+        for name, cuts in _MEANS.items():
+            by_way = []
+            for way in WAYS:
+                mean, own = np.mean([gains[f"{way}_r{cut}"] for cut in cuts], axis=0), before[f"{way}_r1"]
+                by_way.append([_paired_change(row, own.clusters, own.weights, z) for row in mean])
+            # The two ways rank the same pairs, so their errors are taken to add up and not to cancel.
+            changes[name] = np.mean(by_way, axis=0).tolist()
         return {
             name: {"value": value, "interval": ends, "beyond_chance": {"value": beyond, "interval": its_ends}}
             for name, ((value, *ends), (beyond, *its_ends)) in changes.items()
@@ -136,6 +139,11 @@ class Scores:
                 yield name, _Hits(hits, by_chance[:, column], clusters, np.ones(len(hits)))
                 if name == "zero_shot_top1":
                     yield "balanced_top1", _Hits(hits, np.zeros(len(hits)), clusters, balancing_weights)
+
+
+def default_metric(scores: Mapping[str, Any]) -> str:
+    """On a small set, most recalls beyond the first cannot rise. Earlier releases logged only their mean."""
+    return next(name for name in ("zero_shot_top1", *_MEANS) if name in scores)
 
 
 def verdict_of(change: Mapping[str, Any]) -> str:

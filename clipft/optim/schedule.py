@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from clipft.config.checks import HEAD_WARMUP_STEPS, LEARNING_RATES
 from clipft.config.schema import OptimConfig, TrainConfig
 from clipft.errors import ConfigError
 
@@ -17,12 +18,24 @@ def total_steps(train: TrainConfig, samples: int | None) -> int:
             "These shards do not state how many samples they hold, so an epoch has no known length.\n"
             "Give train.steps=…, or put a sizes.json beside the shards."
         )
-    return train.epochs * math.ceil(samples / train.batch_size)
+    return max(train.min_steps or 0, train.epochs * math.ceil(samples / train.batch_size))
 
 
 def warmup_steps(optim: OptimConfig, total: int) -> int:
     warmup, least = optim.warmup or 0, optim.min_warmup_steps or 0
+    least = min(least, total // 2) if _has_default_rates(optim) else least
     return max(least, math.ceil(warmup * total)) if 0 < warmup < 1 else int(warmup)
+
+
+def peak_rate(optim: OptimConfig, warmup: int) -> float:
+    """After a warm-up that was cut short, the default rate of the heads would do harm."""
+    share = min(1.0, warmup / HEAD_WARMUP_STEPS) if _has_default_rates(optim) else 1.0
+    return (optim.lr or 0.0) * math.sqrt(share)
+
+
+def _has_default_rates(optim: OptimConfig) -> bool:
+    is_share = 0 < (optim.warmup or 0) < 1
+    return is_share and (optim.lr, optim.min_warmup_steps) == (LEARNING_RATES["head"], HEAD_WARMUP_STEPS)
 
 
 @dataclass(frozen=True)

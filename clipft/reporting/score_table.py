@@ -14,6 +14,7 @@ _NAMES = {
         for way in ("image_to_text", "text_to_image")
         for score, name in (("r1", "R@1"), ("r5", "R@5"), ("r10", "R@10"), ("median_rank", "median rank"))
     },
+    "mean_r1": "mean R@1",
     "mean_recall": "mean recall",
 }
 _CANDIDATES = {"zero_shot": "classes", "image_to_text": "captions", "text_to_image": "images"}

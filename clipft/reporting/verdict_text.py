@@ -1,7 +1,7 @@
 """A run's verdict in words, for the end of the console's output and the top of the report."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from clipft.config.schema import Config
@@ -69,12 +69,13 @@ def _grounds(summary: Summary) -> Iterator[str]:
         if "balanced_top1" in before:
             was, now = before["balanced_top1"], after["balanced_top1"]
             yield f"Balanced accuracy went from {was:.3f} to {now:.3f}."
-    yield from size_doubts(after)
+    yield from size_doubts(after, [summary["change"]])
 
 
-def size_doubts(scores: Summary) -> Iterator[str]:
+def size_doubts(scores: Summary, changes: Iterable[Summary]) -> Iterator[str]:
+    """A set that shows any of the `changes` is large enough."""
     pictures, groups = scores["images"], scores.get("groups", scores["images"])
-    if groups < _FEW:
+    if groups < _FEW and all(change["interval"][0] <= 0 <= change["interval"][1] for change in changes):
         size = counted(pictures, "picture")
         apart = f", of which only {groups} are independent," if groups < pictures else ""
         yield f"A validation set of {size}{apart} is too small to tell."

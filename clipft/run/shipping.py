@@ -3,8 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from clipft.checkpoint.classifier import Classifier
 from clipft.config.convert import replaced
+from clipft.data.datasets import combine, sampled
 from clipft.data.holdout import Validation
+from clipft.data.readers.labels import class_of
 from clipft.errors import ClipftError
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ExportedModel
@@ -14,11 +17,12 @@ from clipft.inference.evaluator import Evaluator
 from clipft.inference.features import FeatureStore
 from clipft.inference.model import Model
 from clipft.inference.open_model import OpenModel
-from clipft.inference.scores import Scores
+from clipft.inference.scores import Scores, default_metric
 from clipft.reporting.score_table import score_name
 from clipft.run.verdict import kept_scores, score_blends
 
-_LEAST_COSINE, _MOST_LOST = 0.9, 0.02
+_LEAST_COSINE, _MOST_LOST = 0.9, 0.01
+_TRIED_AS_STRANGERS = 64
 
 
 def add_classes(model: OpenModel, exported: ExportedModel, folder: Path) -> None:
@@ -35,6 +39,7 @@ def quantize(model: OpenModel, exported: ExportedModel, validation: Validation, 
 
     model, size = replace(model, config=replaced(model.config, {"eval.general": ()})), _tower_bytes(folder)
     before = Model(model, _features(model, exported, folder)).encode_images(comparison.pictures())
+    declined = _declined(model, exported, validation, folder)
     onnx_format.quantize(exported, folder)
     said = f"Its picture tower was then made int8, at {_tower_bytes(folder) / size:.0%} of the size."
     store = _features(model, exported, folder)
@@ -48,8 +53,8 @@ def quantize(model: OpenModel, exported: ExportedModel, validation: Validation, 
         int8 = evaluator.score(validation.scored)
     del store, evaluator
     fp32 = _fp32_scores(model, exported.alpha, validation, int8)
-    name = "zero_shot_top1" if "zero_shot" in int8.outcomes else "mean_recall"
-    change, plain = int8.change_from(fp32)[name], int8.plain()
+    name = default_metric(plain := int8.plain())
+    change = int8.change_from(fp32)[name]
     scores = (
         f"{score_name(name)} is {plain[name]:.3f} on {plain['images']:,} validation pictures, against "
         f"{fp32.plain()[name]:.3f} in fp32"
@@ -59,7 +64,35 @@ def quantize(model: OpenModel, exported: ExportedModel, validation: Validation, 
         raise _refusal(f"its {scores}")
     if int8.classifier and int8.classifier.calibrated_on:
         int8.classifier.write(folder)
-    return f"{said} Its {scores}: a change of {change['value']:+.3f} [{low:+.3f}, {high:+.3f}]."
+    said += f" Its {scores}: a change of {change['value']:+.3f} [{low:+.3f}, {high:+.3f}]."
+    if not declined:
+        return said
+    count, in_fp32, in_int8 = (
+        len(declined),
+        sum(declined),
+        sum(_declined(model, exported, validation, folder)),
+    )
+    declines = (
+        f"declines {in_int8} of {count} pictures whose class it is not given, against {in_fp32} in fp32"
+    )
+    if in_fp32 - in_int8 > max(4, count / 10):  # fewer may be chance
+        raise _refusal(f"it {declines}")
+    return f"{said} It {declines}."
+
+
+def _declined(model: OpenModel, exported: ExportedModel, validation: Validation, folder: Path) -> list[bool]:
+    """Whether the folder declines some validation pictures, each made a stranger by hiding its own class."""
+    if not (validation.scored and (classifier := Classifier.read(folder)) and classifier.calibrated_on):
+        return []
+    some = sampled([list(validation.scored.parts)], _TRIED_AS_STRANGERS, (), model.config.seed)
+    with (store := _features(model, exported, folder)).loader:
+        samples, _, images, _ = store.images(combine(some, model.config.data))
+    found = []
+    for sample, image in zip(samples, images, strict=True):
+        own = set(map(class_of, sample.labels))
+        if others := [row for row, name in enumerate(classifier.classes) if class_of(name) not in own]:
+            found.append(classifier.among(others).records(image[None])[0]["label"] is None)
+    return found
 
 
 def _features(model: OpenModel, exported: ExportedModel, folder: Path) -> FeatureStore:

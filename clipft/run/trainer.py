@@ -28,7 +28,7 @@ from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.launch_plan import describe_plan, plan_memory
 from clipft.models.build import stored_model
 from clipft.optim.averaging import MovingAverage, using_final_weights
-from clipft.optim.schedule import Schedule, total_steps
+from clipft.optim.schedule import Schedule, peak_rate, total_steps
 from clipft.parallel.strategies import choose_strategy
 from clipft.reporting import console
 from clipft.reporting.journal import Journal
@@ -224,7 +224,7 @@ class Trainer:
         steer: Callable[[], None],
     ) -> None:
         optim, state, step = self.config.optim, self.state, self.step
-        schedule = Schedule(optim.lr or 0.0, state.warmup_steps, optim.schedule)
+        schedule = Schedule(peak_rate(optim, state.warmup_steps), state.warmup_steps, optim.schedule)
         health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.preparer.filler, state.total_steps)
         uncached = (self.data.train.size or 0) if self.encoder.is_cached else 0
         caching_steps = math.ceil(uncached / self.config.train.batch_size)

@@ -68,7 +68,9 @@ def test_it_is_the_same_folder_with_integer_products_and_says_what_eval_says(hom
     fp32 = summary(home / "run")["after"]["zero_shot_top1"]
     assert score == fp32 == 1
     said = "accuracy is 1.000 on 24 validation pictures, against 1.000 in fp32"
-    assert said in (home / "int8/README.md").read_text()
+    assert said in (card := (home / "int8/README.md").read_text())
+    # A picture of one colour is like neither of the others.
+    assert "declines 24 of 24 pictures whose class it is not given, against 24 in fp32" in card
 
 
 def test_the_card_and_classify_agree_and_classify_needs_no_text_side(home, capsys):
@@ -109,16 +111,27 @@ def card_for(folder, **changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"resize_mode": "longest"}, {"resize_to": 48}, {"pixel_range": [1000, 3000]}, {"pixel_range": "each"}],
+    [
+        {},
+        {"crop_offset": "floor"},
+        {"resize_mode": "squash"},
+        {"resize_mode": "longest", "fill": 99},
+        {"resize_to": 48},
+        {"pixel_range": [1000, 3000]},
+        {"pixel_range": "each"},
+    ],
 )
 def test_the_card_prepares_a_picture_as_clipft_does(changes, home):
-    card = card_for(folder := shutil.copytree(home / "fp32", Path("out")), **changes)
+    card = card_for(folder := shutil.copytree(home / "int8", Path("out")), **changes)
     noise = np.random.default_rng(0).integers(0, 256, (3, 6, 4), np.uint8)
     deep = np.uint16(Image.fromarray(noise[..., 0]).resize((96, 48))) * 16
     Image.fromarray(deep).save("deep.png")
-    Image.fromarray(noise).resize((96, 48)).save("clear.png")
+    Image.fromarray(noise).resize((101, 47)).save("clear.png")
     name = "deep.png" if "pixel_range" in changes else "clear.png"
-    assert card["embed"](name) @ clipft.load(folder).encode_images(name)[0] > 0.9999
+    theirs, ours = card["embed"](name), clipft.load(folder).encode_images(name)[0]
+    assert theirs @ ours > 0.9999
+    if name == "clear.png":
+        np.testing.assert_allclose(theirs, ours, atol=1e-6)
 
 
 def test_the_card_gives_several_labels(home):
@@ -153,18 +166,25 @@ def test_a_tower_that_is_much_worse_is_refused(least_cosine, reason, traced, mon
     assert not list(Path().iterdir())
 
 
+def test_a_tower_that_declines_far_fewer_strangers_is_refused(traced, monkeypatch, capsys):
+    monkeypatch.setattr("clipft.inference.classifying._bounds", lambda cosines: (1.0, -1.0))
+    assert cli(*traced) == 1
+    assert "declines 0 of 24 pictures whose class it is not given, against 24" in capsys.readouterr().err
+
+
 def test_quantize_needs_onnx(home, capsys):
     assert cli("export", f"ckpt={home}/run", "quantize=int8", "out=out") == 2
     assert "format=onnx" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("has_outlier", [False, True])
-def test_a_product_survives_sums_that_would_overflow_and_a_huge_channel(has_outlier):
-    """Large weights of one sign overflow without VNNI. A huge channel would round the others to zero."""
+@pytest.mark.parametrize("outlier", [None, "channel", "token"])
+def test_a_product_survives_sums_that_would_overflow_and_a_huge_channel_or_token(outlier):
+    """Large weights of one sign overflow without VNNI. A huge input would round the others to zero."""
     random = np.random.default_rng(0)
     weights, rows = np.float32(random.uniform(0.8, 1, (256, 256))), np.float32(random.random((4, 256)))
-    if has_outlier:
+    if outlier == "channel":
         rows[:, 0], weights[0] = 1000, 0
+    rows[0] *= 1000 if outlier == "token" else 1
     ends = [helper.make_tensor_value_info(name, 1, [None, 256]) for name in ("pixel_values", "embeddings")]
     product = helper.make_node("MatMul", ["pixel_values", "weights"], ["embeddings"])
     graph = helper.make_graph(
