@@ -1,36 +1,36 @@
 """What can be measured of the CUDA path without a GPU.
 
-    python scripts/bench_gpu_path.py [step] [captions] [host]
+    python scripts/bench_gpu_path.py [step] [graphs] [host] [captions] [--data captions.csv]
 
-step      kernels, syncs and live bytes of one step on the simulated device, beside the forecast
-host      samples for each second of the trainer's CPU time, in a simulated run whose step has no model,
-          beside an earlier release
+step      launches, syncs and live bytes of one step on the simulated device, beside the forecast
+graphs    how many of 200 steps of ViT-B-32 are replays, of how many graphs, and what else each one launches
+host      samples for each second of the trainer's CPU time, in a simulated run whose kernels take no time
 captions  the error of the 16-bit text gradient, with and without 800 copies of one caption
 """
 
-import argparse
 import contextlib
 import io
 import json
 import subprocess
 import sys
-import tempfile
 import time
-import timeit
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 import clipft
 import harness
 from clipft.models import build
 from clipft.models.encoder import Chunk
 from clipft.models.precision import Precision
-from clipft.training.step import TrainStep
+from clipft.training.loop import Loop
 from harness import gib, row
-from simulate_gpu import GPU, simulated_gpu
+from simulate_gpu import Tally, _is_on_gpu, simulated_gpu
 
 ON_A_T4 = ("train.batch_size=256", "precision=fp16", "memory.budget=15GiB", "model.pretrained=null")
 SETTINGS = (
@@ -39,63 +39,105 @@ SETTINGS = (
     "model=siglip-b-16 tune=lora",
     "model=vit-b-32 optim=adamw-8bit memory.offload=host",
 )
-WARM_STEPS, TIMED_STEPS = 5, 40
+BATCH, SAMPLES, STEPS, WARM_STEPS = 256, 2048, 200, 20
 
 
-def step() -> None:
-    row("setting", "plan", "kernels", "syncs", "live GiB", "forecast", "error")
+class Step(NamedTuple):
+    cpu_seconds: float  # at its end
+    simulator_seconds: float  # of those
+    replays: int
+    launches: int
+    syncs: int
+    graphs: int
+
+
+def step(_: Path | None) -> None:
+    row("setting", "plan", "replays", "other launches", "syncs", "live GiB", "forecast", "error")
     for setting in SETTINGS:
         command = [sys.executable, Path(__file__).with_name("simulate_gpu.py"), *setting.split(), *ON_A_T4]
         found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1])
         live, expected = found["peak_bytes"], found["forecast_tensor_bytes"]
-        counts = f"{found['kernels']:,}", found["syncs"]
+        counts = found["replays"], f"{found['kernels'] + found['transfers']:,}", found["syncs"]
         row(f"`{setting}`", found["plan"], *counts, gib(live), gib(expected), f"{expected / live - 1:+.1%}")
 
 
-def host() -> None:
-    with harness.scratch_folder() as folder:
-        shards = harness.make_shards(harness.made_up_pictures(folder, side=64), 2048, folder)
-        pythons = [sys.executable], harness.python_of(harness.RELEASE, folder)
-        outputs = (
-            harness.measure([*each, __file__, "--feed", shards], every=1).output for each in pythons * 3
+def simulated_steps(shards: Path, steps: int, *words: str) -> list[Step]:
+    """Each pass of the loop, from its batch to its line in the log."""
+    found, train, dispatch, simulating = [], Loop._train, Tally.__torch_dispatch__, [0.0]
+
+    def timed(*arguments: Any) -> Any:
+        started = time.thread_time()
+        try:
+            return dispatch(*arguments)
+        finally:  # a copy between two arrays of the host's is real work
+            simulating[0] += (time.thread_time() - started) * any(map(_is_on_gpu, tree_leaves(arguments[3:])))
+
+    def noting(loop: Loop, number: int) -> None:
+        tally.reset()
+        train(loop, number)
+        graphs = len(loop.step._examples)
+        found.append(
+            Step(
+                time.process_time(),
+                simulating[0],
+                tally.replays,
+                tally.kernels + tally.transfers,
+                tally.syncs,
+                graphs,
+            )
         )
-        ours, earlier = np.array([float(output.split()[-1]) for output in outputs]).reshape(-1, 2).T
-    pixels = np.ones((2, 256, 224, 224, 3), np.uint8)
-    limit = 256 / min(timeit.repeat(lambda: np.copyto(*pixels), number=1, repeat=10)) / 2
-    row("samples a CPU second", harness.RELEASE, "ratio", "of the rate of two plain copies")
-    row(
-        *map(harness.spread, (ours, earlier, ours / earlier)),
-        f"{np.median(ours) / limit:.0%} of {limit:,.0f}",
-    )
+        if number == steps:
+            raise KeyboardInterrupt  # before 2 GB of zeros are saved
+
+    words += (f"data.train={shards}", f"run.dir={shards.parent}/run-{time.time()}", "train.steps=1000")
+    with (
+        simulated_gpu() as tally,
+        mock.patch.object(Loop, "_train", noting),
+        mock.patch.object(Tally, "__torch_dispatch__", timed),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        clipft.train("model=vit-b-32", *ON_A_T4, "device=cuda", *words)
+    return found
 
 
-def feed(shards: str) -> None:
-    """CPU time leaves out the waiting for workers, so it is the rate with batches ready."""
-    clocks = []
+@contextlib.contextmanager
+def shards_of(data: Path | None) -> Iterator[Path]:
+    with harness.scratch_folder() as folder:
+        yield harness.make_shards(data, SAMPLES, folder)
 
-    def without_a_model(self, batch, number, lr):
-        clocks.append(time.process_time())
-        if len(clocks) > WARM_STEPS + TIMED_STEPS:
-            raise KeyboardInterrupt
-        for chunk in self.chunker.split(batch, number):
-            self.encoder.text.distinct(chunk.inputs().tokens)
-        return metrics
 
-    with tempfile.TemporaryDirectory() as folder, simulated_gpu():
-        names = ("loss", "temperature", "similarity", "grad_norm", "skipped", "loss_scale")
-        metrics = dict.fromkeys(names, torch.zeros((), device=GPU))
-        metrics["agreement"] = torch.zeros(256, device=GPU)
-        words = (f"data.train={shards}", f"run.dir={folder}/run", "train.steps=1000", "device=cuda")
-        with (
-            mock.patch.object(TrainStep, "__call__", without_a_model),
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.suppress(KeyboardInterrupt),
+def graphs(data: Path | None) -> None:
+    row("setting", "replays that wait for nothing", "graphs", "most other launches")
+    with shards_of(data) as shards:
+        for setting in (
+            "train.batch_size=256",
+            "train.batch_size=60",
+            "memory.chunk_size=100 train.ema=0.99",
         ):
-            clipft.train("model=vit-b-32", *ON_A_T4, *words)
-    print(256 * TIMED_STEPS / (clocks[-1] - clocks[WARM_STEPS]))
+            steps = simulated_steps(shards, STEPS, *setting.split())
+            clean = [each for each in steps if each.replays == 1 and not each.syncs]
+            row(
+                f"`{setting}`",
+                f"{len(clean)} of {STEPS}",
+                steps[-1].graphs,
+                max(each.launches for each in clean),
+            )
 
 
-def captions() -> None:
+def host(data: Path | None) -> None:
+    """CPU time leaves out the waiting for workers, so it is the rate with batches ready."""
+    row("pictures", "samples a CPU second", "without the simulator's own time")
+    with shards_of(data) as shards:
+        for home, count in (("device", STEPS), ("host", STEPS), ("none", 2 * WARM_STEPS)):
+            steps = simulated_steps(shards, count, f"memory.resident={home}", "data.decode=host")[WARM_STEPS:]
+            span = len(steps) // 5
+            whole, simulating = np.diff([each[:2] for each in steps[::span]], axis=0).T
+            rates = (harness.spread(BATCH * span / seconds) for seconds in (whole, whole - simulating))
+            row(f"`memory.resident={home}`", *rates)
+
+
+def captions(_: Path | None) -> None:
     config = clipft.load_config("model=tiny")
     stored = build.stored_model(config, None)
     encoder = build.tuned_skeleton(config, stored.source, torch.device("cpu"))
@@ -116,14 +158,10 @@ def captions() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"step": step, "captions": captions, "host": host}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parts = {"step": step, "graphs": graphs, "host": host, "captions": captions}
+    parser = harness.parser_for(__doc__, devices=False)
     parser.add_argument("parts", nargs="*", choices=[*parts, []])
-    parser.add_argument("--feed", help=argparse.SUPPRESS)
-    if (options := parser.parse_args()).feed:
-        sys.exit(feed(options.feed))
+    options = parser.parse_args()
     harness.describe_machine()
     for name in options.parts or parts:
-        parts[name]()
+        parts[name](options.data)

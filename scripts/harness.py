@@ -27,7 +27,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86", "datasets")
-RELEASE = "1d8ab78"  # that start-up and feeding are compared with
+RELEASE = "1d8ab78"  # that start-up is compared with
 MIB, GIB = 2**20, 2**30
 PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")
 
@@ -50,6 +50,9 @@ def parser_for(description: str | None, *, devices: bool = True) -> argparse.Arg
     )
     if devices:
         parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+        parser.add_argument(
+            "--siglip", default="google/siglip-base-patch16-224", help="or a folder with its config"
+        )
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     return parser
 
@@ -207,15 +210,15 @@ def fast_precisions() -> list[str]:
     return fast_dtypes(torch.device("cpu"))
 
 
-def matrix_rate(precision: str, device: str = "cpu") -> float:
+def matrix_rate(precision: str) -> float:
     """The machine's limit: the FLOP a second of a large product, at its best, by the faster library."""
     import torch
 
     from clipft.models.cpu_kernels import product
     from clipft.models.precision import Precision
 
-    side = 8192 if device == "cuda" else 2048
-    matrix, best = torch.randn(side, side, device=device, dtype=Precision(precision).dtype), 0.0
+    side = 2048
+    matrix, best = torch.randn(side, side, dtype=Precision(precision).dtype), 0.0
     for linear in (torch.nn.functional.linear, product) * 10:
         started = time.perf_counter()
         linear(matrix, matrix, None)[0, 0].item()

@@ -163,6 +163,8 @@ class Tally(TorchDispatchMode):
         return out
 
     def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func._opname == "fill_" or (func._opname == "copy_" and args[0].shape == args[1].shape):
+            return args[0]
         try:
             with self._fake:
                 out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)

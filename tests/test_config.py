@@ -134,7 +134,7 @@ def test_plain_values_get_the_type_of_their_key(key, value, expected):
         ("train.batch_size", 1.5, "a valid integer."),
         ("train.batch_size", None, "a valid integer."),
         ("optim.lr", True, "a valid number."),
-        ("train.compile", "maybe", "a valid boolean."),
+        ("train.compile", "maybe", "a valid boolean, or auto."),
         ("model.name", False, "a valid string."),
         ("data.weights", [1, 0], "greater than 0."),
         ("data.val_fraction", 1, "less than 1."),

@@ -1,6 +1,7 @@
 """These need CUDA. `scripts/gpu_check` runs them."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import (
     TINY,
     assert_same_gradients,
     built_step,
+    class_folders,
     cli,
     dense_gradients,
     losses,
@@ -35,6 +37,42 @@ def test_chunks_give_the_dense_gradient(precision, tolerance):
         built_step(*CUDA, f"precision={precision}", "memory=low") as (step, source),
     ):
         assert_same_gradients(step_gradients(step, random_batch(source))[1], dense_gradients()[1], tolerance)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("precision=fp32", "train.ema=0.9", "memory.chunk_size=5", "memory.recompute_image_blocks=1"),
+        ("precision=fp16", "tune=lora", "loss.extra_captions=8"),
+        ("precision=auto", "tune=head", "data.max_pictures=20", "eval.every_steps=7"),
+        ("precision=auto", "train.compile=true"),
+    ],
+    ids=["chunks", "fp16 lora", "resident features", "compiled"],
+)
+def test_replays_train_as_the_eager_step_does(words, capsys):
+    words = (*CUDA, *words, "train.steps=20", "optim.lr=1e-3", "data.workers=1")
+    assert cli("train", *words, "train.graph=true", "run.dir=replayed") == 0
+    assert cli("train", *words, "train.graph=false", "train.compile=false", "run.dir=eager") == 0
+    assert summary("replayed")["replayed_steps"] >= 18 and "uncompiled" not in capsys.readouterr().err
+    assert dict(losses("replayed")) == pytest.approx(dict(losses("eager")), abs=0.05)
+
+
+def test_nvjpeg_trains_as_the_hosts_decoder_does():
+    class_folders("train", 8, "jpg")
+    Path("train/blue/0.jpg").write_bytes(Path("train/blue/0.jpg").read_bytes()[:700])
+    words = (
+        *CUDA,
+        "data=folder",
+        "data.train=train",
+        "train.epochs=3",
+        "data.workers=1",
+        "data.max_skipped=1",
+    )
+    assert [
+        cli("train", *words, f"data.decode={side}", f"run.dir={side}") for side in ("host", "device")
+    ] == [0, 0]
+    assert dict(losses("device")) == pytest.approx(dict(losses("host")), abs=0.05)
+    assert summary("device")["skipped"] == summary("host")["skipped"] == 1
 
 
 def test_a_step_never_makes_the_host_wait():

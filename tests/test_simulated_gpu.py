@@ -186,9 +186,9 @@ def test_the_dry_step_and_the_forecast_reach_the_real_peak(chunk):
     real = simulate_gpu.probe_clipft(words)
     assert 0.98 <= real["forecast_tensor_bytes"] / real["peak_bytes"] <= 1.05
 
-    def measured(*arguments):
+    def measured(plan, step, planner, captions, watchdog):
         tally.reset()
-        dry_step.confirm_plan(*arguments)
+        dry_step.confirm_plan(plan, step, planner, [f"{n}" + " a" * 30 for n in range(96)], watchdog)
         sys.exit(not 0.98 <= tally.peak_bytes / real["peak_bytes"] <= 1.1 and f"{tally.peak_bytes} {real}")
 
     with simulated_gpu() as tally, mock.patch.object(parts, "confirm_plan", measured):

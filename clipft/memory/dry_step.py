@@ -86,8 +86,8 @@ def _made_up(step: TrainStep, work: Workload, captions: Sequence[str], count: in
     tokens = work.inputs.tokenize([captions[number % len(captions)] for number in range(count)])
     if work.device != "cpu":  # a feature cache would answer for equal pictures without running the layers
         images[:, 0] = np.random.default_rng().integers(0, 256, images[:, 0].shape)
-    # On a CPU the longest captions would themselves take the run past the peak that it was forecast.
-    if work.on_gpu:
+    # The longest captions take the run past its forecast, so they are tried only where they may not fit.
+    if work.on_gpu and (step.chunker.text_limit or work.world > 1):
         tokens = _longest_allowed(step, work, tokens)
     return Batch(images, tokens, np.arange(count), [""] * count, [], 0, Position(), np.arange(count))
 

@@ -3,14 +3,12 @@
 import contextlib
 import mmap
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from clipft.errors import ConfigError
 from clipft.models.weights import overwrite
 from clipft.util import allocator
 from clipft.util.files import offload_file, writing
@@ -20,12 +18,8 @@ _IDLE_LOADINGS = 50  # so that reading them again takes at most 2% of the time
 
 
 class DeferredWeights:
-    """`is_unchanged` tells whether the file still holds the weights that the cache is keyed by."""
-
-    def __init__(
-        self, tensors: Mapping[str, Tensor], stored: Tensors, is_unchanged: Callable[[], bool]
-    ) -> None:
-        self.tensors, self.stored, self.is_unchanged = tensors, stored, is_unchanged
+    def __init__(self, tensors: Mapping[str, Tensor], stored: Tensors) -> None:
+        self.tensors, self.stored = tensors, stored
         self.is_loaded, self._loading_seconds, self._last_used = False, 0.0, 0.0
         for tensor in tensors.values():
             overwrite(tensor, _placeholder(tensor))
@@ -46,16 +40,9 @@ class DeferredWeights:
 
     def _load(self) -> None:
         started = time.monotonic()
-        with contextlib.suppress(OSError, SafetensorError):
-            for name, tensor in self.tensors.items():
-                tensor.data = self.stored[name].read().to(tensor.dtype)
-            self.is_loaded = self.is_unchanged()
-        if not self.is_loaded:
-            raise ConfigError(
-                "The file of the model's weights has changed while it was in use.\n"
-                "Put it back as it was, and run the command again, or `clipft resume` for a run."
-            )
-        self._loading_seconds = time.monotonic() - started
+        for name, tensor in self.tensors.items():
+            tensor.data = self.stored[name].read().to(tensor.dtype)
+        self.is_loaded, self._loading_seconds = True, time.monotonic() - started
 
 
 class MappedTable:

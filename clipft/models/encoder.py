@@ -181,12 +181,12 @@ class Encoder(nn.Module):
             norm.training = False
         return self
 
-    def defer(self, tower: Tower, source: Tensors, is_unchanged: Callable[[], bool] = lambda: True) -> None:
+    def defer(self, tower: Tower, source: Tensors) -> None:
         """Before `load`. On a CPU, the tower reads its frozen layers from `source` only when they run."""
         stored = {name: source[name] for name in tower.deferrable if name in source}
         if stored and self.device.type == "cpu":
             tensors = {name: self.weights[name] for name in stored}
-            tower.deferred = DeferredWeights(tensors, stored, is_unchanged)
+            tower.deferred = DeferredWeights(tensors, stored)
 
     @property
     def deferred(self) -> dict[str, LazyTensor]:

@@ -9,7 +9,6 @@ import numpy as np
 from clipft.errors import DoesNotFitError
 from clipft.parallel.strategies import Strategy
 from clipft.reporting import console
-from clipft.training.feed import GlobalBatch
 from clipft.util.hashing import draw
 
 RESUME_ADVICE = "`clipft resume` continues from the last checkpoint, and plans for less memory."
@@ -51,9 +50,9 @@ class Chunker:
     def is_too_long(self, tokens: np.ndarray) -> bool:
         return self.text_limit is not None and self.text_load(tokens) > self.text_limit
 
-    def shrink(self, batch: GlobalBatch, step: int) -> None:
+    def shrink(self, rows: int, step: int) -> None:
         """After memory ran out. Raises where the step cannot be repeated."""
-        size = min(self.size, len(batch.own))
+        size = min(self.size, rows)
         if self.strategy.group.world > 1:  # the others are already waiting in a collective
             raise DoesNotFitError(f"A rank ran out of memory in step {step}.\n{RESUME_ADVICE}")
         with self.strategy.group.together():  # which lets the loop save first

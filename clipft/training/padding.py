@@ -47,13 +47,10 @@ class Padding:
         tokens = count * self.lengths.mean() + _DEVIATIONS * self.lengths.std() * math.sqrt(count)
         return TextShape(count, longest, _rounded(growth * tokens, 64, count * longest))
 
-    def texts(self, chunks: Sequence[tuple[int, bool, TextShape]]) -> list[TextShape]:
-        """For each chunk's rows, kind and own shape. All grow together, to keep their combinations few."""
-        for level in itertools.count():
-            shapes = [self.text(rows, is_extra, level) for rows, is_extra, _ in chunks]
-            if all(_holds(shape, chunk[2]) for shape, chunk in zip(shapes, chunks, strict=True)):
-                break
-        return shapes
+    def texts(self, chunks: Sequence[tuple[int, bool]], own: Sequence[TextShape]) -> list[TextShape]:
+        """For chunks of these rows and kinds. All grow together, to keep their combinations few."""
+        levels = ([self.text(*chunk, level) for chunk in chunks] for level in itertools.count())
+        return next(shapes for shapes in levels if all(map(_holds, shapes, own)))
 
 
 def _rounded(size: float, multiple: int, most: int) -> int:

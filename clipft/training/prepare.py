@@ -90,16 +90,12 @@ class Preparer:
 
     def __call__(self, batch: GlobalBatch, number: int) -> Prepared:
         own, size, buffers = batch.own, self.chunker.size, list[tuple[Buffer, Rows]]()
-        rows, extra = np.arange(len(own)), batch.extra.own_tokens if batch.extra else own.tokens[:0]
-        if self.padding:  # with copies, which cost no tokens
-            rows = np.minimum(np.arange(max(self.padding.pairs, len(own))), len(own) - 1)
-            count = self.padding.extra_texts(len(extra))
-            extra = np.concatenate([extra, own.tokens[:1].repeat(count - len(extra), axis=0)])
-        has_extra = len(extra) if self.padding else batch.extra and len(batch.extra.ids)
-        texts = {True: extra, False: own.tokens[rows]} if has_extra else {False: own.tokens[rows]}
-        cuts, shapes = self._cut(texts, size, number)
+        # Padding is copies of a real pair, whose captions then cost no tokens.
+        rows = np.minimum(np.arange(self.rows(batch)), len(own) - 1)
+        tokens, extra = own.tokens[rows], self._extra_texts(batch)
 
-        def source(name: str, side: str, inputs: Any, count: int) -> Any:
+        def source(name: str, inputs: Any, count: int) -> Any:
+            side = "image" if name == "image" else "text"
             if side == "text" and side not in self.features:
                 return inputs
             found = self._kept(side, Rows.of(inputs), own.image_ids if side == "image" else ids_of(inputs))
@@ -111,46 +107,50 @@ class Preparer:
 
         # A picture's dropped patches depend on neither its chunk nor its rank.
         seeds = scramble(own.patch_seeds.astype(np.uint64), self.chunker.seed, "patches", number)[rows]
-        pairs = Chunk(
-            source("image", "image", own.images, len(rows)),
-            source("text", "text", texts[False], len(rows)),
-            seeds,
-            own.crops and own.crops.of(rows),
-        )
-        whole = {
-            False: pairs,
-            True: Chunk(tokens=source("extra", "text", extra, len(extra)) if has_extra else None),
-        }
+        images, crops = source("image", own.images, len(rows)), own.crops and own.crops.of(rows)
+        pairs = Chunk(images, source("text", tokens, len(rows)), seeds, crops)
+        extras = Chunk(tokens=None if extra is None else source("extra", extra, len(extra)))
+        cuts, shapes = self._cut(tokens, extra, size, number)
         chunks = tuple(
-            self._micro_batch(whole[cut.is_extra], cut, shape)
+            self._micro_batch(extras if cut.is_extra else pairs, cut, shape)
             for cut, shape in zip(cuts, shapes, strict=True)
         )
-        inputs = StepInputs(chunks, self._pairs(batch, len(rows), len(extra)), batch.caption_targets)
+        inputs = StepInputs(
+            chunks, self._pairs(batch, 0 if extra is None else len(extra)), batch.caption_targets
+        )
         packed = Packed.of(inputs) if is_gpu(self.encoder.device) else inputs
         return Prepared(packed, tuple(cut.seed for cut in cuts), size, buffers)
 
+    def rows(self, batch: GlobalBatch) -> int:
+        return max(len(batch.own), self.padding.pairs if self.padding else 0)
+
+    def _extra_texts(self, batch: GlobalBatch) -> np.ndarray | None:
+        """This rank's, if the step has any."""
+        if not (batch.extra and self.padding):
+            return batch.extra.own_tokens if batch.extra and len(batch.extra.ids) else None
+        tokens = batch.extra.own_tokens
+        count = self.padding.extra_texts(len(tokens))
+        return np.r_[tokens, batch.own.tokens[:1].repeat(count - len(tokens), axis=0)] if count else None
+
     def _cut(
-        self, texts: Mapping[bool, np.ndarray], size: int, number: int
+        self, tokens: np.ndarray, extra: np.ndarray | None, size: int, number: int
     ) -> tuple[list[Cut], list[TextShape | None]]:
         """The chunks, and the shape that each one's captions are padded to."""
         padding, tower = self.padding, self.encoder.text
-        cuts = [
-            cut
-            for is_extra, tokens in texts.items()
-            for cut in self.chunker.cut(tokens, size, number, is_extra=is_extra, evenly=bool(padding))
+        parts = [
+            (cut, texts[cut.span])
+            for texts, is_extra in ((extra, True), (tokens, False))
+            if texts is not None
+            for cut in self.chunker.cut(texts, size, number, is_extra=is_extra, evenly=bool(padding))
         ]
+        cuts = [cut for cut, _ in parts]
         if not padding or "text" in self.features:
             return cuts, [None] * len(cuts)
-        parts = [(texts[cut.is_extra][cut.span], cut.is_extra) for cut in cuts]
-        shapes = padding.texts(
-            [
-                (len(part), kind, tower.shape_of(tower.distinct(part, True, always=True)[0]))
-                for part, kind in parts
-            ]
-        )
+        own = [tower.shape_of(tower.distinct(texts, training=True, always=True)[0]) for _, texts in parts]
+        shapes = padding.texts([(len(texts), cut.is_extra) for cut, texts in parts], own)
         limit = self.chunker.text_limit
         if size > 1 and limit and shapes[-1].load(padding.context_length) > limit:
-            return self._cut(texts, size * 2 // 3, number)
+            return self._cut(tokens, extra, size * 2 // 3, number)
         return cuts, [*shapes]
 
     def _micro_batch(self, whole: Chunk, cut: Cut, shape: TextShape | None) -> MicroBatch:
@@ -170,11 +170,9 @@ class Preparer:
             assert table
             return table.rows(take(ids, places).tolist(), lambda new: make(places.start + new))
 
-        return (
-            Rows(look_up if table else make, range(len(inputs)), is_features)
-            if table or is_features
-            else inputs
-        )
+        if not (table or is_features):
+            return inputs
+        return Rows(look_up if table else make, range(len(inputs)), is_features)
 
     @torch.no_grad()
     def _features(self, side: str, inputs: Rows, index: np.ndarray) -> Tensor:
@@ -183,17 +181,17 @@ class Preparer:
         features, parts = encoder.towers[side].features, []
         for group in np.split(index, range(size, len(index), size)):
             with encoder.precision.autocast(encoder.device):
-                parts.append(
-                    features(inputs.read(np.resize(group, size))).unflatten(0, (size, -1))[: len(group)]
-                )
+                rows = features(inputs.read(np.resize(group, size)))
+            parts.append(rows.unflatten(0, (size, -1))[: len(group)])
         return torch.cat(parts)
 
-    def _pairs(self, batch: GlobalBatch, count: int, extra_rows: int) -> Pairs:
+    def _pairs(self, batch: GlobalBatch, extra_rows: int) -> Pairs:
         extra = batch.extra.ids if batch.extra else batch.caption_ids[:0]
         also_right = batch.extra.also_right if batch.extra else None
         if not self.padding:
             has_others = also_right is not None and also_right.size
             return Pairs(batch.image_ids, np.r_[batch.caption_ids, extra], also_right if has_others else None)
+        count = self.rows(batch)
         ids = np.r_[_padded(batch.caption_ids, count), _padded(extra, extra_rows)]
         if also_right is not None:
             width = max(4, 1 << (also_right.shape[1] - 1).bit_length())

@@ -90,6 +90,7 @@ class ReplayedStep(TrainStep):
         if len(others) >= MOST_SHAPES:
             return f"its batches have more than {MOST_SHAPES} shapes"
         self._examples = {shape: replace(current, buffers=()), **others}
+        gc.collect()  # autograd's leftovers from another stream would draw that stream into the capture
         with self._on_own_stream(), contextlib.ExitStack() as stack:
             stack.callback(self.encoder.compile_blocks, None)
             if is_new:
@@ -98,7 +99,6 @@ class ReplayedStep(TrainStep):
             expected = {key: self._try(self._without_waiting, each) for key, each in self._examples.items()}
             # A step that overflows makes no update, and so could vouch for none.
             usable = [key for key, changes in expected.items() if not changes["skipped"].item()]
-            gc.collect()  # a tensor that is left of an eager step would draw its stream into the capture
             pool = self._gpu.graph_pool_handle()
             for key in sorted(
                 usable if shape in usable else (), key=lambda key: -len(self._examples[key].inputs.data)

@@ -54,7 +54,7 @@ class TrainStep:
         while (metrics := unless_out_of_memory(attempt, self.strategy.device)) is None:
             self.encoder.zero_grad()
             self.release()
-            self.chunker.shrink(batch, number)
+            self.chunker.shrink(self.preparer.rows(batch), number)
         return metrics
 
     def prepared(self, batch: GlobalBatch, number: int) -> Prepared:
