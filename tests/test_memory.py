@@ -213,9 +213,9 @@ def run_out_of_memory(monkeypatch, above, after_calls):
 
     def limited(self, chunk):
         out = forward(self, chunk)
-        if chunk.images is not None and out.image.requires_grad:
-            calls.append(len(chunk.images))
-            if len(calls) > after_calls and len(chunk.images) > above:
+        if "image" in out.embeddings and out.image.requires_grad:
+            calls.append(len(out.image))
+            if len(calls) > after_calls and len(out.image) > above:
                 out.image.register_hook(fail)
         return out
 

@@ -181,6 +181,7 @@ def test_the_dry_step_and_the_forecast_reach_the_real_peak(chunk):
         "train.batch_size=96",
         f"memory.chunk_size={chunk}",
         "memory.offload=none",
+        "memory.resident=none",
         "data.decode=host",
     )
     real = simulate_gpu.probe_clipft(words)
