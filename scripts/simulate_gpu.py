@@ -25,6 +25,7 @@ import json
 import re
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 import weakref
@@ -60,6 +61,10 @@ class Transfer(NamedTuple):
     to_device: bool
     nbytes: int
     on_side_stream: bool
+
+
+class _Thread(threading.local):
+    on_side_stream = False
 
 
 class Pool:
@@ -108,7 +113,8 @@ class Tally(TorchDispatchMode):
         self._fake = fake.FakeTensorMode(allow_fallback_kernels=False)
         self.memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self.total_bytes, self.capability, self.memory_fraction = total_bytes, capability, 1.0
-        self.live_bytes, self.on_side_stream, self.has_values = 0, False, has_values
+        self.live_bytes, self.has_values = 0, has_values
+        self.thread, self._lock = _Thread(), threading.RLock()
         self.capture: Graph | None = None
         self.captures, self.sync_debug_mode = 0, "default"
         self.observe: Callable[[Any, Any, Any], None] = lambda operator, arguments, out: None
@@ -127,8 +133,15 @@ class Tally(TorchDispatchMode):
     def transfer_bytes(self) -> int:
         return sum(copy.nbytes for copy in self.copies)
 
+    @property
+    def on_side_stream(self) -> bool:
+        return self.thread.on_side_stream
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with self._lock:
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.prim.device.default and isinstance(args[0], fake.FakeTensor):
             return torch.device("meta") if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
         if func.is_view and isinstance(args[0], fake.FakeTensor):  # most operators; this way is much quicker
@@ -288,7 +301,7 @@ class _Runtime(backend_registration._DummyBackendModule):
         return self.Stream()
 
     def stream(self, stream: Stream) -> Any:
-        return mock.patch.object(self.tally, "on_side_stream", True)
+        return mock.patch.object(self.tally.thread, "on_side_stream", True)
 
     def synchronize(self, device: Any = None) -> None:
         self.tally.sync()
@@ -329,7 +342,12 @@ class _Runtime(backend_registration._DummyBackendModule):
 
     def _ignore(self, *_: Any) -> None: ...
 
-    set_rng_state, set_device, reset_peak_memory_stats = manual_seed, _ignore, _ignore
+    def set_device(self, device: Any) -> None:
+        """A new thread calls this first."""
+        if not torch._C._len_torch_dispatch_stack():
+            torch.utils._python_dispatch._push_mode(self.tally)
+
+    set_rng_state, reset_peak_memory_stats = manual_seed, _ignore
 
 
 @contextlib.contextmanager

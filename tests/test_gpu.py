@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from clipft.models.encoder import Encoder
 from clipft.models.precision import cuda_arithmetic
 from clipft.training.step_log import PendingMetrics
 from processes import ranks, stopped_at
@@ -16,6 +17,7 @@ from support import (
     class_folders,
     cli,
     dense_gradients,
+    lines,
     losses,
     random_batch,
     saved_steps,
@@ -57,7 +59,7 @@ def test_replays_train_as_the_eager_step_does(words, capsys):
     assert dict(losses("replayed")) == pytest.approx(dict(losses("eager")), abs=0.05)
 
 
-def test_nvjpeg_trains_as_the_hosts_decoder_does():
+def test_nvjpeg_trains_as_the_hosts_decoder_does(capsys):
     class_folders("train", 8, "jpg")
     Path("train/blue/0.jpg").write_bytes(Path("train/blue/0.jpg").read_bytes()[:700])
     words = (
@@ -73,6 +75,22 @@ def test_nvjpeg_trains_as_the_hosts_decoder_does():
     ] == [0, 0]
     assert dict(losses("device")) == pytest.approx(dict(losses("host")), abs=0.05)
     assert summary("device")["skipped"] == summary("host")["skipped"] == 1
+    assert "that the GPU does not" not in capsys.readouterr().err
+
+
+def test_a_capture_that_cuda_breaks_off_leaks_nothing(monkeypatch):
+    encode = Encoder._encode
+
+    def waiting(self, inputs):
+        if torch._C._cuda_isCurrentStreamCapturing():
+            self.logit_scale.item()
+        return encode(self, inputs)
+
+    monkeypatch.setattr(Encoder, "_encode", waiting)
+    words = (*CUDA, "train.batch_size=256", "train.steps=60", "memory.resident=none", "run.dir=run")
+    assert cli("train", *words) == 0
+    reserved = [line["device_bytes"] for line in lines("run") if "device_bytes" in line]
+    assert summary("run")["replayed_steps"] == 0 and reserved[-1] <= reserved[10] + 2**24
 
 
 def test_a_step_never_makes_the_host_wait():

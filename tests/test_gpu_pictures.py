@@ -22,7 +22,7 @@ from clipft.data.loading.nvjpeg import JpegDecoder
 from clipft.data.loading.transforms import evaluation_view
 from clipft.models.towers import cropped
 from clipft.models.transformer_towers import TextTower, VisionTower
-from clipft.run import pace
+from clipft.run import pace, parts
 from clipft.training.resident import Table
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.transfer import on_device
@@ -30,7 +30,7 @@ from models import zoo
 from plain_tokenizer import tokenize
 from processes import in_a_child
 from simulate_gpu import GPU, simulated_gpu
-from support import TINY, class_folders, cli, saved_steps, summary
+from support import TINY, class_folders, cli, losses, saved_steps, summary
 
 HALF = (0.5,) * 3
 FOLDER = ("data=folder", "data.train=train", "train.batch_size=4", "device=cuda", "run.dir=run")
@@ -210,6 +210,37 @@ def test_the_device_decodes_only_if_that_is_quicker_and_a_run_keeps_its_choice(h
             assert cli("resume", "ckpt=run", "train.steps=4", "memory.auto=false") == 0
             assert stored() and decoder.call_count == 4
     assert cli("resume", "ckpt=run", "train.steps=5", "device=cpu") == 0 and stored()
+
+
+@in_a_child
+def test_the_feed_thread_decodes_beside_the_graphs_and_says_if_nvjpeg_fails():
+    class_folders("train", 4, "jpg")
+    words = ("train", *TINY, *FOLDER, "data.decode=device", "tune=head", "train.epochs=2", "data.workers=1")
+    with simulated_gpu(values=True), contextlib.redirect_stderr(said := io.StringIO()):
+        assert cli(*words) == 0 and "the GPU does not" not in said.getvalue()
+        with mock.patch("torchvision.io.decode_jpeg", side_effect=RuntimeError("built without nvJPEG")):
+            assert cli(*words, "run.dir=without") == 0
+    assert said.getvalue().count("the GPU does not: built without nvJPEG") == 1
+    assert summary("run")["replayed_steps"] == 6
+    assert dict(losses("run")) == pytest.approx(dict(losses("without")), abs=0.02)
+
+
+@in_a_child
+def test_a_dry_step_that_runs_out_moves_the_set_off_the_card_before_it_shrinks_the_chunk():
+    with simulated_gpu() as tally:
+        build = parts.build_optimizer
+
+        def then_less_room(*arguments):
+            optimizer = build(*arguments)
+            tally.total_bytes = tally.live_bytes + 1920 * 3 * 39**2
+            return optimizer
+
+        with (
+            mock.patch.object(parts, "build_optimizer", then_less_room),
+            mock.patch.object(parts, "open_loader", side_effect=KeyboardInterrupt) as opening,
+        ):
+            cli("train", *TINY, "device=cuda", "train.epochs=2", "data.decode=host")
+    assert (opening.call_args.args[1].resident, opening.call_args.args[1].chunk_size) == ("host", 8)
 
 
 @in_a_child

@@ -164,6 +164,20 @@ def test_a_step_that_cannot_be_captured_says_so_and_goes_on_or_stops_if_told_to(
     assert distance_from_the_cpu("gpu", *words) < 2e-3
 
 
+@in_a_child
+def test_a_library_that_waits_only_outside_a_capture_is_replayed():
+    encode = Encoder._encode
+
+    def like_transformers(self, inputs):
+        if not is_capturing(self.device):
+            self.logit_scale.item()
+        return encode(self, inputs)
+
+    with mock.patch.object(Encoder, "_encode", like_transformers):
+        on_gpu("gpu", *RUN, "tune=head", "train.steps=1", values=False)
+    assert summary("gpu")["replayed_steps"] == 1
+
+
 @pytest.mark.parametrize(
     ("family", "word", "reason"),
     [
@@ -175,6 +189,7 @@ def test_a_step_that_cannot_be_captured_says_so_and_goes_on_or_stops_if_told_to(
         ("coca", "loss.caption_weight=1", "caption loss"),
         ("resnet", "model.freeze_batch_norm=false model.image_size=64", "BatchNorm"),
         ("scaled-vit", "model.patch_dropout=0.5", "random numbers"),
+        ("naflex", "seed=0", "grid of patches"),
         ("custom", "seed=0", "own code"),
         ("resnet", "seed=0", None),
     ],

@@ -33,7 +33,7 @@ _ROOMY = 0.5  # of the limit: below this, no error of the forecast matters on a 
 def confirm_plan(
     plan: Plan, step: TrainStep, planner: Planner, captions: Sequence[str], watchdog: Watchdog
 ) -> Plan:
-    """The plan, with its chunk made smaller until it has run within the limits. Changes no weight."""
+    """The plan, made leaner until it has run within the limits. Changes no weight."""
     work = planner.work
     # The workers have not started yet, and will need their room too.
     room = ALARM * planner.limits.host - forecast(work, plan).host["loader"]
@@ -49,6 +49,10 @@ def confirm_plan(
         return bool(ran) and watchdog.recent_peak() <= room
 
     while not all(itertools.starmap(fits, largest_chunks(work, step.chunker.size))):
+        if plan.resident == "device" and not planner.memory.resident:  # it was only given spare room
+            plan = replace(plan, resident="host")
+            plan = plan if planner.fits(plan) else replace(plan, resident="none", resident_features=False)
+            continue
         if (tried := min(most, step.chunker.size)) == 1:
             raise DoesNotFitError(
                 "A dry step took more memory than was forecast, even one pair at a time.\n"

@@ -197,6 +197,7 @@ def _host_side(work: Workload, plan: Plan) -> Parts:
         }
     )
     parts["loader"] += TOKENIZER_WORKER_BYTES if plan.tokenizer_worker else 0
+    parts["loader"] += (plan.prefetch + 1) * work.own_batch * work.file_bytes * work.may_decode(plan)
     if work.on_gpu:
         batch, chunk = sample * work.own_batch, sample * min(plan.chunk_size, work.own_batch)
         pinned = pinned_bytes(batch if batch <= MAX_PINNED_BATCH_BYTES else chunk)

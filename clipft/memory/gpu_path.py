@@ -1,18 +1,20 @@
 """What a run allows on a GPU: a graph of its step, and a set that stays decoded."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
 from clipft.config.schema import Config
 from clipft.data.loading.canvas import Canvas
 from clipft.data.order.dataset import Dataset
+from clipft.data.sample import BadSample
 from clipft.memory.activations import Profile
 from clipft.models.encoder import Encoder
 from clipft.models.transformer_towers import TransformerTower
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES
 from clipft.util.preprocessing import ImageSpec
 
-_SAMPLES_COUNTED = 256
+_SAMPLES_COUNTED, _FILES_READ = 256, 16
 
 
 class Keepable(NamedTuple):
@@ -22,13 +24,16 @@ class Keepable(NamedTuple):
     feature_bytes: int  # of each, or 0 if the frozen layers' output cannot be kept
 
 
-def why_eager(config: Config, encoder: Encoder, profile: Profile, world: int, batch_bytes: int) -> str | None:
+def why_eager(
+    config: Config, encoder: Encoder, profile: Profile, spec: ImageSpec, world: int, batch_bytes: int
+) -> str | None:
     """Why no plan of this run can replay its step."""
     reasons = {
         "train.graph is false": not config.train.graph,
         "several processes wait for each other in it": world > 1,
         "the 8-bit optimizer takes its rate from the host": config.optim.name == "adamw-8bit",
         "the caption loss has another size in every batch": encoder.trains_captions,
+        "each picture has its own grid of patches": spec.patches,
         "BatchNorm would count the padding": not config.model.freeze_batch_norm and encoder.batch_norms(),
         "the model draws random numbers, such as for dropout": profile.is_random,
         "a graph would freeze any Python value in the model's own code": (
@@ -64,6 +69,15 @@ def keepable(
         # Captions are packed, so only a caption's last state has one size.
         "text": Keepable(captions, sizes["text"] if has_features and encoder.text.caches_one_row else 0),
     }
+
+
+def file_bytes(train: Dataset) -> int:
+    """Of a typical picture."""
+    sizes = []
+    for sample in train.typical_samples(_FILES_READ):
+        with contextlib.suppress(BadSample):
+            sizes += [] if sample.problem else [len(sample.picture.read())]
+    return sum(sizes) // max(1, len(sizes))
 
 
 def feature_bytes(encoder: Encoder, profile: Profile, side: str) -> int:

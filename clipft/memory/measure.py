@@ -109,7 +109,9 @@ class Measurements:
             cached_bytes={
                 side: gpu_path.feature_bytes(encoder, self.profile, side) for side in cached if has_features
             },
-            is_eager_because=gpu_path.why_eager(config, encoder, self.profile, work.world, batch_bytes),
+            is_eager_because=gpu_path.why_eager(
+                config, encoder, self.profile, inputs.image, work.world, batch_bytes
+            ),
             suits_nvjpeg=suits_nvjpeg and decode != "host" and "image" not in cached,
         )
         if self.datasets and work.canvas and decode != "device":
@@ -117,6 +119,8 @@ class Measurements:
             work = replace(
                 work, keepable=gpu_path.keepable(config, encoder, self.profile, train, texts, has_features)
             )
+        if self.datasets and work.suits_nvjpeg:
+            work = replace(work, file_bytes=gpu_path.file_bytes(self.datasets.train))
         if work.is_eager_because:
             return work
         sample = inputs.tokenize(self.captions or ["word " * inputs.context_length])

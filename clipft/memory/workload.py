@@ -68,6 +68,7 @@ class Workload:
     padding: Padding | None = None
     canvas: Canvas | None = None
     suits_nvjpeg: bool = False
+    file_bytes: int = 0  # of a typical picture, which then waits whole for the device
     keepable: Mapping[str, Keepable] = field(default_factory=dict)  # by tower
     cached_bytes: Mapping[str, int] = field(
         default_factory=dict

@@ -33,9 +33,16 @@ class _Graph:
         self.rates = _as_tensors(Rates(0.0, 0.0, False), device)
         gpu, inputs = runtime(device), example.on(device, self.data)
         self.graph, stream = gpu.CUDAGraph(), gpu.current_stream(device)
-        # The feed thread goes on pinning memory, which the default mode forbids.
-        with gpu.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            self.metrics = step.update(inputs, self.rates)
+        try:
+            # The feed thread goes on pinning memory, which the default mode forbids.
+            with gpu.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self.metrics = step.update(inputs, self.rates)
+        except BaseException:
+            # After a capture that CUDA has broken off, torch 2.11 keeps its pool and frees no copied input.
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+                torch._C._cuda_endAllocateToPool(device.index, pool)
+                torch._C._cuda_releasePool(device.index, pool)
+            raise
 
     def __call__(self, prepared: Prepared, rates: Rates) -> Metrics:
         self.data.copy_(to_device(prepared.inputs.data, self.device))
@@ -86,42 +93,41 @@ class ReplayedStep(TrainStep):
         """Capture and check the graph of every shape so far. It changes no weight. Returns any problem."""
         shape = current.inputs.shape
         others = {key: each for key, each in self._examples.items() if each.chunk_size == current.chunk_size}
-        is_new = others.pop(shape, None) is None
+        others.pop(shape, None)
         if len(others) >= MOST_SHAPES:
             return f"its batches have more than {MOST_SHAPES} shapes"
-        self._examples = {shape: replace(current, buffers=()), **others}
         gc.collect()  # autograd's leftovers from another stream would draw that stream into the capture
         with self._on_own_stream(), contextlib.ExitStack() as stack:
             stack.callback(self.encoder.compile_blocks, None)
-            if is_new:
-                self._warm_up(current)
+            if shape not in self._examples and not self._warm_up(current):
+                return None
+            self._examples = {shape: replace(current, buffers=()), **others}
             self.encoder.compile_blocks("static" if self.compiles else None)
             expected = {key: self._try(self._without_waiting, each) for key, each in self._examples.items()}
-            # A step that overflows makes no update, and so could vouch for none.
-            usable = [key for key, changes in expected.items() if not changes["skipped"].item()]
+            usable = [key for key, changes in expected.items() if _has_updated(changes)]
+            usable.sort(key=lambda key: -len(self._examples[key].inputs.data))  # the largest sizes the pool
             pool = self._gpu.graph_pool_handle()
-            for key in sorted(
-                usable if shape in usable else (), key=lambda key: -len(self._examples[key].inputs.data)
-            ):
+            for key in usable if shape in usable else ():
                 self._graphs[key] = graph = _Graph(self, self._examples[key], pool)
                 if kind := _mismatch(self._try(graph, self._examples[key]), expected[key], _REPLAYED_WITHIN):
                     return f"a replay differed from the eager step in its {kind}"
         return None
 
-    def _warm_up(self, example: Prepared) -> None:
+    def _warm_up(self, example: Prepared) -> bool:
         """Libraries plan and compile when they first meet a shape, which they cannot do in a capture."""
         expected = self._try(self._eagerly, example)
+        if not _has_updated(expected):
+            return False
 
         def compile_blocks() -> str | None:
             self.encoder.compile_blocks("static")
-            found = self._try(self._eagerly, example)
-            is_comparable = not (found["skipped"] + expected["skipped"]).item()
-            kind = is_comparable and _mismatch(found, expected, _COMPILED_WITHIN)
-            return f"they differed from the model's own in the step's {kind}" if kind else None
+            kind = _mismatch(self._try(self._eagerly, example), expected, _COMPILED_WITHIN)
+            return kind and f"they differed from the model's own in the step's {kind}"
 
         if self.compiles and (problem := _problem_of(compile_blocks)):
             self.compiles = False
             console.warn(f"The blocks go on uncompiled: {problem}.")
+        return True
 
     def _try(self, step: Callable[[Prepared, Rates], Metrics], example: Prepared) -> Metrics:
         """What a step reports, and how it changes the witnesses, which are then put back."""
@@ -139,14 +145,20 @@ class ReplayedStep(TrainStep):
         return self.update(example.on(self.strategy.device), _as_tensors(rates, self.strategy.device))
 
     def _without_waiting(self, example: Prepared, rates: Rates) -> Metrics:
-        """Code that waits for the device is stopped here, because a capture that fails can leak its pool."""
-        before = self._gpu.get_sync_debug_mode()
+        """Code that waits for the device is stopped here, because a capture that fails can leak its pool.
+
+        Libraries are told of a capture, since transformers reads its masks on the host only outside one.
+        """
+        gpu = self._gpu
+        before = gpu.get_sync_debug_mode(), gpu.is_current_stream_capturing
         with warnings.catch_warnings(action="ignore"):
-            self._gpu.set_sync_debug_mode("error")
+            gpu.set_sync_debug_mode("error")
+        gpu.is_current_stream_capturing = lambda: True
         try:
             return self._eagerly(example, rates)
         finally:
-            self._gpu.set_sync_debug_mode(before)
+            gpu.is_current_stream_capturing = before[1]
+            gpu.set_sync_debug_mode(before[0])
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -169,6 +181,11 @@ class ReplayedStep(TrainStep):
 
 def _as_tensors(rates: Rates, device: torch.device) -> Rates:
     return Rates(*(torch.full((), value, device=device) for value in rates))
+
+
+def _has_updated(trial: Metrics) -> bool:
+    """A step that overflows makes no update, and so can vouch for none. It runs eagerly, and is skipped."""
+    return not trial["skipped"].item()
 
 
 def _problem_of(work: Callable[[], str | None]) -> str | None:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from clipft.data.loading.canvas import MOST_JPEG_PIXELS, Canvas, OnCanvas, decode_canvases
 from clipft.data.sample import Picture
+from clipft.errors import first_line
+from clipft.reporting import console
 from clipft.util.devices import CAPTURE_LOCK, own_stream, runtime, to_device
 from clipft.util.transfer import take
 
@@ -30,6 +32,7 @@ class JpegDecoder:
     def __init__(self, canvas: Canvas, device: torch.device) -> None:
         self.canvas, self.device, self.gpu = canvas, device, runtime(device)
         self.main, self.stream = self.gpu.current_stream(device), own_stream(device, "decoding")
+        self._refusal, self._has_warned = "", False
         # Its successor, TorchCodec, must match torch's version, which a notebook does not let us choose.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchvision.io")
 
@@ -43,6 +46,9 @@ class JpegDecoder:
             # The host has the last word on a file that the device refuses.
             for row in [row for rows in _groups(results) for row in self._fill(out, results, rows)]:
                 results[row : row + 1] = decode_canvases([pictures[row]], on_host, pixels[row : row + 1])
+                if isinstance(results[row], OnCanvas) and not self._has_warned:
+                    self._has_warned = True
+                    console.warn(f"The host decodes the JPEGs that the GPU does not: {self._refusal}")
             kept = [row for row, result in enumerate(results) if isinstance(result, OnCanvas)]
             if others := [row for row in kept if results[row].jpeg is None]:
                 self._put(out, others, to_device(pixels[others], self.device))
@@ -55,7 +61,9 @@ class JpegDecoder:
         """Returns the rows that were refused."""
         try:
             self._put(out, rows, self._canvases([results[row] for row in rows]))
-        except RuntimeError:  # one bad file fails them all, and a picture's pixels must not depend on that
+        except (RuntimeError, AttributeError) as error:
+            # One bad file fails them all, and a picture's pixels must not depend on that.
+            self._refusal = first_line(error)
             return (
                 rows if len(rows) == 1 else [bad for row in rows for bad in self._fill(out, results, [row])]
             )
