@@ -1,9 +1,10 @@
-"""Measure how well and how fast copies are found.
+"""Measure how well and how fast copies and near copies are found.
 
     python scripts/bench_copies.py [--sizes 10000 100000] [FOLDER ...]
 
-The times are for generated JPEG files, of which a tenth are smaller, mirrored copies. For each folder, it
-counts the pictures that are joined to another, and the copies of them that are missed.
+The CPU times are for generated JPEG files, of which a tenth are smaller, mirrored copies. For each folder,
+it counts the pictures that are taken for true copies, and the added copies and near copies that are missed.
+It also holds out 15% of a folder of classes.
 """
 
 import argparse
@@ -13,12 +14,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 
 import clipft
 from clipft.data.datasets import open_datasets
 from clipft.data.images import as_viewed, is_image_name
-from clipft.data.kinship import kinship
+from clipft.data.kinship import Kinship, kinship
 from clipft.data.loading.decode import thumbnails
 from clipft.data.survey import ROW, looks
 from clipft.reporting import console
@@ -31,6 +32,12 @@ COPIES = {
     "grey, JPEG": (ImageOps.grayscale, "JPEG"),
     "GIF": (lambda image: image, "GIF"),
 }
+NEAR_COPIES = {
+    "a twentieth cut off": (lambda image: image.crop((image.width // 20, 0, *image.size)), "JPEG"),
+    "turned by 3°": (lambda image: image.rotate(3, Image.Resampling.BICUBIC), "JPEG"),
+    "zoomed by a tenth": (lambda image: ImageOps.crop(image, min(image.size) // 20), "JPEG"),
+    "a stop darker": (lambda image: ImageEnhance.Brightness(image).enhance(0.73), "JPEG"),
+}
 COPIED = 200
 
 
@@ -39,7 +46,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="*", type=Path)
     parser.add_argument("--sizes", nargs="*", type=int, default=[10_000, 100_000])
     options = parser.parse_args()
-    row("Data", "Pictures", "Joined", *(f"Missed: {name}" for name in COPIES))
+    row("Data", "Pictures", "Joined", "Held out", *(f"Missed: {name}" for name in COPIES | NEAR_COPIES))
     for folder in options.folders:
         accuracy(folder)
     row("Pictures", "First time, s", "Another seed, s", "Again, s", "Copies split")
@@ -48,23 +55,35 @@ def main() -> None:
             speed(Path(home), size)
 
 
-def clusters_of(pictures: list[bytes]) -> np.ndarray:
-    heads = (np.array([number + 1, 0, 0], "<u8").tobytes() + b"\1" for number in range(len(pictures)))
-    return kinship(np.frombuffer(b"".join(map(bytes.__add__, heads, pictures)), ROW)).copies
+def kinship_of(pictures: list[bytes], labels: list[int]) -> Kinship:
+    heads = (np.array([number + 1, 0, label], "<u8").tobytes() + b"\1" for number, label in enumerate(labels))
+    return kinship(np.frombuffer(b"".join(map(bytes.__add__, heads, pictures)), ROW))
 
 
 def accuracy(folder: Path) -> None:
     paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
     own = [looks(*thumbnails(path.read_bytes())) for path in paths]
-    found, chosen, missed = clusters_of(own), np.random.default_rng(0).permutation(len(paths))[:COPIED], []
-    for change, kind in COPIES.values():
+    labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
+    found, missed = kinship_of(own, [*labels]).copies, []
+    chosen = np.random.default_rng(0).permutation(len(paths))[:COPIED]
+    for name, (change, kind) in (COPIES | NEAR_COPIES).items():
         copies = []
         for number in chosen:
             change(as_viewed(Image.open(paths[number]))).save(file := io.BytesIO(), kind)
             copies.append(looks(*thumbnails(file.getvalue())))
-        together = clusters_of(own + copies)
+        kin = kinship_of(own + copies, [*labels, *labels[chosen]])
+        together = kin.copies if name in COPIES else kin.sides
         missed.append(f"{(together[chosen] != together[len(own) :]).mean():.1%}")
-    row(folder.name, len(paths), int((np.bincount(found)[found] > 1).sum()), *missed)
+    held_out = hold_out(folder / "train") if len(set(labels)) > 2 else ""
+    row(folder.name, len(paths), int((np.bincount(found)[found] > 1).sum()), held_out, *missed)
+
+
+def hold_out(folder: Path) -> str:
+    config = clipft.load_config("data=folder", f"data.train={folder}", "data.val_fraction=0.15")
+    with console.quiet():
+        data = open_datasets(config.data, config.cache, config.seed)
+    train, val = ([each.sample(slot).label for slot in each.in_order()] for each in (data.train, data.val))
+    return f"{len(val)} of {len(train + val)}, in {len(set(val))} of {len(set(train + val))} classes"
 
 
 def speed(home: Path, size: int) -> None:
@@ -77,11 +96,13 @@ def speed(home: Path, size: int) -> None:
             ImageOps.mirror(ImageOps.scale(image, 0.5)).save(folder / f"{number}-copy.jpg")
 
     def opened(*words: str):
-        config = clipft.load_config("data=folder", f"data.train={home}/pictures", f"cache.dir={home}", *words)
-        started = time.monotonic()
+        config = clipft.load_config(
+            "data=folder", f"data.train={home}/pictures", f"cache.dir={home}", "data.workers=0", *words
+        )
+        started = time.process_time()
         with console.quiet():
             data = open_datasets(config.data, config.cache, config.seed)
-        return data, f"{time.monotonic() - started:.1f}"
+        return data, f"{time.process_time() - started:.1f}"
 
     opened()  # the index, which every run needs
     results = [opened("data.val_fraction=0.2", f"seed={seed}") for seed in (0, 1, 1)]

@@ -138,16 +138,19 @@ def test_near_copies_are_found_among_more_pictures_than_are_compared_at_once(mon
     assert (scenes[100:] == np.arange(100)).mean() >= 0.95 and len(set(scenes)) >= 100
 
 
-def test_a_fixed_camera_has_both_classes_trained_and_scored():
+@pytest.mark.parametrize("cameras", [1, 5])
+def test_a_fixed_camera_has_both_classes_trained_and_scored(cameras):
     for number in range(80):
         random = np.random.default_rng(number)
-        pixels = np.asarray(scene(0)) + random.normal(0, 2, (96, 96, 3))
+        pixels = np.asarray(scene(number // 2 % cameras)) + random.normal(0, 2, (96, 96, 3))
         top, left = random.integers(10, 80, 2)
         pixels[top : top + 3, left : left + 3] /= 1 + number % 2
         folder = f"{'all' if number < 60 else 'val'}/{('good', 'flawed')[number % 2]}"
         save(Image.fromarray(np.uint8(pixels.clip(0, 255))), f"{folder}/{number}.jpg")
     shutil.copy("all/good/0.jpg", "val/good/again.jpg")
     assert Counter(s.label for s in sides(*FOLDER, "data.val=val")[1]) == {"good": 10, "flawed": 10}
+    config = clipft.load_config(*FOLDER, "data.val=val")
+    assert len(set(open_datasets(config.data, config.cache, 0).validation.clusters.values())) == 20
     train, val = (Counter(s.label for s in each) for each in sides(*FOLDER, "data.val_fraction=0.3"))
     assert min(val["good"], val["flawed"]) >= 6 and min(train["good"], train["flawed"]) >= 18
 

@@ -9,7 +9,7 @@ from clipft.data.near_copies import copy_likenesses, likenesses
 
 # Likenesses. By chance, photographs have 0.16 and reach 0.35, while leaves or letters have 0.3 and reach 0.7.
 _PERHAPS, _ALIKE, _SURELY, _CLOSE, _SAME_VIEW = 0.35, 0.45, 0.7, 0.8, 0.9
-_CROWD, _NEARLY_ALL = 12, 0.9  # pictures; of a class
+_CROWD, _NEARLY_ALL, _OFTEN = 12, 0.9, 0.15  # pictures; of a class; of the pairs
 _PLAIN = 12 * 256  # in a signature's steps of brightness
 
 
@@ -46,7 +46,13 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     for bar in _CLOSE, same_scene:
         near = pairs[likeness > np.where(is_fellow, bar, _CLOSE)]
         roots = _joined(rows, distinct[np.concatenate([links, near])])[distinct]
-        links = np.concatenate([links, near[~_in_crowd(roots, labels, of_class, 1 / 4)[near[:, 0]]]])
+        # Nor is a view a scene if a picture's nearest often have another label: they give no answer away.
+        own = roots[near[:, 0]]
+        is_view = np.bincount(own, np.not_equal(*labels[near.T]))[own] > _OFTEN * _counts(own)
+        is_view &= _counts(roots)[near[:, 0]] >= _CROWD
+        links = np.concatenate(
+            [links, near[~(is_view | _in_crowd(roots, labels, of_class, 1 / 4)[near[:, 0]])]]
+        )
     scenes = _joined(rows, distinct[links])
 
     is_doubtful = is_fellow & (likeness > _PERHAPS) & ~rows["group"][distinct[pairs]].all(1)
