@@ -112,8 +112,8 @@ class DataConfig:
     )
     find_copies: bool | None = key(
         None,
-        "Look for resized and converted copies of the validation pictures in the training data. This is on "
-        "by default, but large remote data needs a choice.",
+        "Look for copies and near copies, to keep them out of the scores. This is on by default, but large "
+        "remote data needs a choice.",
         resumable=True,
     )
     weights: tuple[float, ...] = key(

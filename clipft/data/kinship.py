@@ -84,7 +84,7 @@ def _in_crowd(
 
 def _closest_first(scenes: np.ndarray, pairs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Pairs of scenes to join. A scene takes on only so many pictures that each class can still be split."""
-    room = np.minimum(_counts(labels) / 4, np.clip(_counts(labels) / 30, 6, 32))
+    room = np.minimum(_counts(labels) / 4, np.clip(_counts(labels) / 16, 6, 32))
     sizes = np.bincount(scenes).tolist()
     heads, largest, joined = list(range(len(sizes))), sizes.copy(), []
     for (first, second), most in zip(scenes[pairs].tolist(), room[pairs[:, 0]].tolist(), strict=True):
