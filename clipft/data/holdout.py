@@ -143,7 +143,7 @@ def list_training(parts: Sequence[Part], data: DataConfig, cache: CacheConfig, e
 def list_unknown(cache: CacheConfig, earlier: Path | None = None) -> Path:
     """The record of a model that has trained on pictures which it does not name. Later runs pass it on."""
     (rows, sides), name = _earlier(earlier), digest_of("unknown", _field(earlier, "name"))
-    return _write(cache, name, identity="", rows=rows, sides=sides, listed=np.uint64([_UNKNOWN]))
+    return _write(cache, name, identity="", rows=rows, sides=sides, listed=np.array([_UNKNOWN], "<u8"))
 
 
 def has_unknown(record: Path | None) -> bool:

@@ -70,7 +70,8 @@ def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tupl
         rows["digest"][np.isin(rows["digest"], np.array(damaged, np.uint64))] = 0
         for row in rows if decodes else ():
             if found := _cached(cache, int(row["digest"])):
-                row["is_decoded"], row["signature"], row["detail"] = True, *np.frombuffer(found, _LOOKS)[0]
+                own = np.frombuffer(found, _LOOKS)[0]
+                row["is_decoded"], row["signature"], row["detail"] = True, own["signature"], own["detail"]
     return rows, counts
 
 

@@ -69,7 +69,7 @@ class Folds:
         for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             places[members], filled = np.arange(len(members)) / len(members), np.zeros(count)
             for member in sorted(members[is_dealt[members]], key=lambda member: -sizes[member]):
-                fold = (turn + np.roll(filled, -turn).argmin()) % count  # the next of those with the fewest
+                fold = int(turn + np.roll(filled, -turn).argmin()) % count  # the next of the emptiest
                 numbers[member], turn = fold, fold + 1
                 filled[fold] += sizes[member]
         dealt = np.where(is_judged, numbers[own], -1)
