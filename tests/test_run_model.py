@@ -46,7 +46,7 @@ def test_the_model_the_verdict_and_the_report_are_those_of_the_best_step(run):
     assert "step 15, the best of 5" in (run / "report.html").read_text()
 
     shutil.copytree(run / "checkpoints/step-00000015", "alone")
-    plain, picked = (clipft.evaluate(*ON_CPU, ckpt=each)["change"]["mean_recall"] for each in ("alone", run))
+    plain, picked = (clipft.evaluate(*ON_CPU, ckpt=each)["change"]["mean_r1"] for each in ("alone", run))
     assert picked == result["change"] and picked["interval"][0] < plain["interval"][0]
 
 

@@ -179,7 +179,7 @@ def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(monkeypatch):
     """It learns for six steps, and then climbs the loss."""
     monkeypatch.setattr(Schedule, "__call__", lambda _, step, total: 1e-3 if step <= 6 else -5e-3)
     words = ("train.batch_size=32", "train.steps=30", "eval.every_steps=3", "eval.patience=2")
-    assert cli("train", *TINY, *words, "checkpoint.keep=1", "run.dir=run") == 0
+    assert cli("train", *TINY, *words, "eval.metric=mean_recall", "checkpoint.keep=1", "run.dir=run") == 0
     scores = {line["step"]: line["eval"]["mean_recall"] for line in lines("run") if "eval" in line}
     assert scores[6] > scores[3] and scores[6] > max(scores[9], scores[12])
     assert (summary("run")["status"], summary("run")["best_step"]) == ("stopped_early", 6)

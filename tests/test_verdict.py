@@ -20,13 +20,13 @@ def learnt(tmp_path_factory):
 
 def test_a_run_that_learns_is_better_by_the_change_that_eval_finds(learnt):
     result = summary(learnt)
-    assert (result["verdict"], result["metric"]) == ("better", "mean_recall")
-    assert result["change"] == clipft.evaluate(*ON_CPU, ckpt=learnt)["change"]["mean_recall"]
+    assert (result["verdict"], result["metric"]) == ("better", "mean_r1")
+    assert result["change"] == clipft.evaluate(*ON_CPU, ckpt=learnt)["change"]["mean_r1"]
     assert result["change"]["value"] == pytest.approx(
-        result["after"]["mean_recall"] - result["before"]["mean_recall"]
+        result["after"]["mean_r1"] - result["before"]["mean_r1"]
     )
     page = (learnt / "report.html").read_text()
-    assert page.index("Better: mean recall") < page.index("Scores") < page.index("Loss")
+    assert page.index("Better: mean R@1") < page.index("Scores") < page.index("Loss")
 
 
 def test_a_run_that_harms_the_model_ends_by_saying_so(learnt, monkeypatch, capsys):
@@ -37,7 +37,7 @@ def test_a_run_that_harms_the_model_ends_by_saying_so(learnt, monkeypatch, capsy
     )
     verdict, _, advice = capsys.readouterr().out.splitlines()[-3:]
     assert summary("run")["verdict"] == "worse"
-    assert verdict.startswith("Worse: mean recall") and "optim.lr=2e-06" in advice
+    assert verdict.startswith("Worse: mean R@1") and "optim.lr=2e-06" in advice
 
 
 def test_a_lone_checkpoint_gets_a_verdict_with_no_ranks_of_the_base(learnt):
@@ -45,7 +45,7 @@ def test_a_lone_checkpoint_gets_a_verdict_with_no_ranks_of_the_base(learnt):
     assert cli("train", *TINY, "seed=1", "eval.metric=zero_shot_top1", "run.dir=new") == 2  # leaves its ranks
     result = clipft.resume("train.steps=31", "run.dir=new", ckpt="copied")
     assert (result["verdict"], result["before"]) == ("better", summary(learnt)["before"])
-    assert result["change"] == clipft.evaluate(*ON_CPU, ckpt="new")["change"]["mean_recall"]
+    assert result["change"] == clipft.evaluate(*ON_CPU, ckpt="new")["change"]["mean_r1"]
 
 
 def test_a_validation_picture_that_goes_bad_during_the_run_costs_no_verdict(monkeypatch):

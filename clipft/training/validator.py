@@ -7,6 +7,7 @@ from typing import Any
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import EvalConfig
 from clipft.errors import ConfigError
+from clipft.inference.scores import default_metric
 from clipft.reporting import console
 from clipft.reporting.journal import Journal
 from clipft.reporting.score_table import headline
@@ -41,7 +42,7 @@ class Validator:
     def metric(self) -> str | None:
         if self.config.metric or not self.state.evaluations:
             return self.config.metric
-        return "zero_shot_top1" if "zero_shot_top1" in self.state.evaluations[0]["eval"] else "mean_recall"
+        return default_metric(self.state.evaluations[0]["eval"])
 
     @property
     def best_step(self) -> int | None:
