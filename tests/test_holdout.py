@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.recfunctions import repack_fields
 from PIL import Image, ImageOps
 
 import clipft
 import troubles
 from clipft.data import near_copies, survey
 from clipft.data.catalog import Catalog
-from clipft.data.datasets import open_datasets
+from clipft.data.datasets import open_datasets, open_validation
+from clipft.data.holdout import History
 from clipft.data.kinship import kinship
 from clipft.data.loading.decode import thumbnails
 from clipft.fitting.splits import Folds
@@ -178,6 +180,29 @@ def test_a_released_checkpoint_gets_the_split_and_the_reserve_of_its_release():
         for each in (data.val, data.reserve.scored)
     ]
     assert found == [["00", "11", "22", "61", "71", "72"], ["40", "41", "50", "52"]]  # as 7f86fb5 chose them
+
+
+def test_a_record_of_format_1_still_knows_its_pictures_copies():
+    for number in range(8):
+        save(scene(number), f"all/{'ab'[number % 2]}/{number}.png")
+        save(scene(number + 4).resize((70, 70)), f"val/{'ab'[number % 2]}/{number}.jpg")
+    config = clipft.load_config(*FOLDER, "data.val=val")
+    rows, counts = survey.survey(
+        open_datasets(config.data, config.cache, 0).train.parts, config.data, config.cache
+    )
+    rows = repack_fields(rows[["digest", "group", "label", "is_decoded", "signature"]])
+    np.savez(
+        "old.npz",
+        format=1,
+        name="old",
+        identity="old",
+        counts=counts,
+        rows=rows,
+        sides=np.zeros(8, "u1"),
+        listed=np.zeros(0, "u8"),
+    )
+    validation = open_validation(config.data, config.cache, 0, History(Path("old.npz")), Catalog())
+    assert (validation.shared_pictures, len(set(validation.clusters.values()))) == (4, 4)
 
 
 def test_nothing_is_held_out_after_an_export_or_after_a_run_that_began_from_one(capsys):

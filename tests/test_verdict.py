@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import clipft
-from clipft.inference.scores import default_metric, verdict_of
+from clipft.config.checks import default_metric
+from clipft.inference.scores import verdict_of
 from clipft.optim.schedule import Schedule
 from support import ON_CPU, TINY, class_folders, cli, scores_of, summary
 

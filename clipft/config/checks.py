@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
 # steps to settle. At the rate of `head`, that is enough to ruin a model.
 HEAD_WARMUP_STEPS = 50
 _LAST_BLOCKS = 2
+
+
+def default_metric(scores: Mapping[str, Any]) -> str:
+    """On a small set, most recalls beyond the first cannot rise. Earlier releases logged only their mean."""
+    return next(name for name in ("zero_shot_top1", "mean_r1", "mean_recall") if name in scores)
 
 
 def finalize(config: Config) -> Config:

@@ -35,6 +35,7 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
 
     copies = find_copies(signatures, labels)
     is_plain = np.ptp(signatures["grey"], axis=(1, 2))[copies[:, 0]] < _PLAIN  # saving again wipes its marks
+    is_plain |= np.count_nonzero(details, (1, 2, 3))[copies].min(1) == 0  # from a record of format 1
     copies = copies[is_plain | (copy_likenesses(details, copies) > same_scene)]
     # Thumbnails cannot tell a fixed camera's pictures from copies, so there only the same file is one.
     views = connected(len(labels), np.concatenate([copies, pairs[likeness > _SAME_VIEW]]))

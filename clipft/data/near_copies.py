@@ -39,8 +39,10 @@ def likenesses(details: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     """The pairs of rows that are worth comparing, each one's likeness, and that of a typical pair."""
     pairs, spectra = _candidates(details, labels), _spectra(details)
     found = [_correlations(*spectra[block.T]) for block in _cut(pairs)]
-    some = spectra[permutation(len(details), "likeness")[:_BLOCK]]
-    return pairs, np.concatenate(found), float(np.median(_correlations(some[1:], some[:-1])))
+    order = permutation(len(details), "likeness")
+    some = spectra[order[np.count_nonzero(details, (1, 2, 3))[order] > 0][:_BLOCK]]
+    by_chance = np.median(_correlations(some[1:], some[:-1])) if len(some) > 1 else 0
+    return pairs, np.concatenate(found), float(by_chance)
 
 
 def copy_likenesses(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -141,11 +141,6 @@ class Scores:
                     yield "balanced_top1", _Hits(hits, np.zeros(len(hits)), clusters, balancing_weights)
 
 
-def default_metric(scores: Mapping[str, Any]) -> str:
-    """On a small set, most recalls beyond the first cannot rise. Earlier releases logged only their mean."""
-    return next(name for name in ("zero_shot_top1", *_MEANS) if name in scores)
-
-
 def verdict_of(change: Mapping[str, Any]) -> str:
     """Learning which answers are common is no gain, and forgetting that is no loss."""
     (low, high), is_real = change["interval"], change["beyond_chance"]["interval"][0] > 0

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clipft.checkpoint.classifier import Classifier
+from clipft.config.checks import default_metric
 from clipft.config.convert import replaced
 from clipft.data.datasets import combine, sampled
 from clipft.data.holdout import Validation
@@ -17,7 +18,7 @@ from clipft.inference.evaluator import Evaluator
 from clipft.inference.features import FeatureStore
 from clipft.inference.model import Model
 from clipft.inference.open_model import OpenModel
-from clipft.inference.scores import Scores, default_metric
+from clipft.inference.scores import Scores
 from clipft.reporting.score_table import score_name
 from clipft.run.verdict import kept_scores, score_blends
 

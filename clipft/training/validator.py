@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from clipft.checkpoint.state import RunState
+from clipft.config.checks import default_metric
 from clipft.config.schema import EvalConfig
 from clipft.errors import ConfigError
-from clipft.inference.scores import default_metric
 from clipft.reporting import console
 from clipft.reporting.journal import Journal
 from clipft.reporting.score_table import headline
