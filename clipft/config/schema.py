@@ -424,6 +424,11 @@ class TrainConfig:
         resumable=True,
     )
 
+    def repeats(self, samples: int | None) -> bool:
+        """Whether the run meets a set of so many samples more than once."""
+        steps = self.steps or self.min_steps or 0
+        return bool(samples and steps * self.batch_size > samples) or (not self.steps and self.epochs > 1)
+
 
 @dataclass(frozen=True)
 class FitConfig:

@@ -55,9 +55,8 @@ def keepable(
     config: Config, encoder: Encoder, profile: Profile, train: Dataset, texts: int, has_features: bool
 ) -> dict[str, Keepable]:
     """By tower, if the run meets its pictures again. A batch has at most so many `texts`."""
-    counts, steps = [part.count for part in train.parts], config.train.steps
-    repeats = steps * config.train.batch_size > (train.size or math.inf) if steps else config.train.epochs > 1
-    if None in counts or not repeats:
+    counts = [part.count for part in train.parts]
+    if None in counts or not config.train.repeats(train.size):
         return {}
     count = sum(filter(None, counts))
     some = [len(each.captions) + len(each.negatives) for each in train.typical_samples(_SAMPLES_COUNTED)]

@@ -1,6 +1,5 @@
 """Build a model from a config: as stored in files, as a skeleton with no weights, and with its caches."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -169,9 +168,7 @@ def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict
         sides = {"image": is_fixed, "text": True}
         return {side: fixed for side, fixed in sides.items() if encoder.towers[side].has_cacheable_part}
     # A GPU computes a batch's captions, or a picture's every token, as fast as the host reads them back.
-    train = config.train
-    repeats = train.steps * train.batch_size > (samples or math.inf) if train.steps else train.epochs > 1
-    wanted = {"image": is_fixed and repeats, "text": bool(config.loss.extra_captions)}
+    wanted = {"image": is_fixed and config.train.repeats(samples), "text": bool(config.loss.extra_captions)}
     return {side: True for side, pays in wanted.items() if pays and encoder.towers[side].caches_one_row}
 
 
