@@ -16,12 +16,11 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 import clipft
 import harness
@@ -30,7 +29,7 @@ from clipft.models.encoder import Chunk
 from clipft.models.precision import Precision
 from clipft.training.loop import Loop
 from harness import gib, row
-from simulate_gpu import Tally, _is_on_gpu, simulated_gpu
+from simulate_gpu import simulated_gpu
 
 ON_A_T4 = ("train.batch_size=256", "precision=fp16", "memory.budget=15GiB", "model.pretrained=null")
 SETTINGS = (
@@ -63,14 +62,7 @@ def step(_: Path | None) -> None:
 
 def simulated_steps(shards: Path, steps: int, *words: str) -> list[Step]:
     """Each pass of the loop, from its batch to its line in the log."""
-    found, train, dispatch, simulating = [], Loop._train, Tally.__torch_dispatch__, [0.0]
-
-    def timed(*arguments: Any) -> Any:
-        started = time.thread_time()
-        try:
-            return dispatch(*arguments)
-        finally:  # a copy between two arrays of the host's is real work
-            simulating[0] += (time.thread_time() - started) * any(map(_is_on_gpu, tree_leaves(arguments[3:])))
+    found, train = [], Loop._train
 
     def noting(loop: Loop, number: int) -> None:
         tally.reset()
@@ -79,7 +71,7 @@ def simulated_steps(shards: Path, steps: int, *words: str) -> list[Step]:
         found.append(
             Step(
                 time.process_time(),
-                simulating[0],
+                tally.seconds,
                 tally.replays,
                 tally.kernels + tally.transfers,
                 tally.syncs,
@@ -93,7 +85,6 @@ def simulated_steps(shards: Path, steps: int, *words: str) -> list[Step]:
     with (
         simulated_gpu() as tally,
         mock.patch.object(Loop, "_train", noting),
-        mock.patch.object(Tally, "__torch_dispatch__", timed),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(KeyboardInterrupt),
     ):

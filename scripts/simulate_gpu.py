@@ -26,6 +26,7 @@ import re
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 import weakref
@@ -93,7 +94,7 @@ class Graph:
         )  # what it reads or writes beyond its pool
 
     def replay(self) -> None:
-        tally = _Runtime.tally
+        tally, started = _Runtime.tally, time.thread_time()
         tally.refuse_in_capture("a replay")
         if not all(storage() is not None for storage in self.outside):
             raise RuntimeError("The graph uses memory that has been freed.")
@@ -103,6 +104,7 @@ class Graph:
                 tally.memory[storage].fill_(_GARBAGE)
             for kernel in self.kernels:
                 kernel()
+        tally.seconds += time.thread_time() - started
 
 
 class Tally(TorchDispatchMode):
@@ -115,6 +117,8 @@ class Tally(TorchDispatchMode):
         self.total_bytes, self.capability, self.memory_fraction = total_bytes, capability, 1.0
         self.live_bytes, self.has_values = 0, has_values
         self.thread, self._lock = _Thread(), threading.RLock()
+        self.seconds = 0.0  # of CPU time that simulating has taken
+        self._known: dict[Any, Any] = {}  # the layout of what an operator gives, by that of what it takes
         self.capture: Graph | None = None
         self.captures, self.sync_debug_mode = 0, "default"
         self.observe: Callable[[Any, Any, Any], None] = lambda operator, arguments, out: None
@@ -139,7 +143,10 @@ class Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._lock:
-            return self._dispatch(func, args, kwargs or {})
+            started = time.thread_time()
+            out = self._dispatch(func, args, kwargs or {})
+            self.seconds += time.thread_time() - started
+            return out
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.prim.device.default and isinstance(args[0], fake.FakeTensor):
@@ -150,7 +157,10 @@ class Tally(TorchDispatchMode):
             wrap = functools.partial(fake.FakeTensor, self._fake, device=args[0].fake_device)
             return wrap(views) if isinstance(views, Tensor) else list(map(wrap, views))
         if func.namespace == "prim" or not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
-            return func(*args, **kwargs)
+            self.seconds += time.thread_time()
+            out = func(*args, **kwargs)
+            self.seconds -= time.thread_time()
+            return out
         out = self._shapes(func, args, kwargs) if func._schema.returns else None
         self._allocate(out)
         self.observe(func, args, out)
@@ -178,9 +188,16 @@ class Tally(TorchDispatchMode):
     def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func._opname == "fill_" or (func._opname == "copy_" and args[0].shape == args[1].shape):
             return args[0]
+        key = func, _layout(args), _layout([*kwargs.items()])
+        if known := self._known.get(key):  # torch's own cache takes ten times as long
+            meta = torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+            return fake.FakeTensor(self._fake, meta, known[3])
         try:
             with self._fake:
                 out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)
+            is_new = isinstance(out, fake.FakeTensor) and not func._schema.returns[0].alias_info
+            if is_new and func._opname != "_unsafe_view":
+                self._known[key] = _layout(out)
         except (fake.DataDependentOutputException, fake.DynamicOutputShapeException):
             self.sync()  # `item`, `nonzero`, a mask as an index: the host needs values
             out = func(*tree_map(self._on_host, args), **kwargs)
@@ -300,8 +317,13 @@ class _Runtime(backend_registration._DummyBackendModule):
     def current_stream(self, device: Any) -> Stream:
         return self.Stream()
 
-    def stream(self, stream: Stream) -> Any:
-        return mock.patch.object(self.tally.thread, "on_side_stream", True)
+    @contextlib.contextmanager
+    def stream(self, stream: Stream) -> Iterator[None]:
+        before, self.tally.thread.on_side_stream = self.tally.on_side_stream, True
+        try:
+            yield
+        finally:
+            self.tally.thread.on_side_stream = before
 
     def synchronize(self, device: Any = None) -> None:
         self.tally.sync()
@@ -409,6 +431,12 @@ def _modules_that_choose_a_device() -> list[Any]:
 def _is_on_gpu(x: Any) -> bool:
     device = x.fake_device if isinstance(x, fake.FakeTensor) else x
     return isinstance(device, torch.device) and device.type == "gpu"
+
+
+def _layout(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype, x.fake_device if isinstance(x, fake.FakeTensor) else None
+    return tuple(map(_layout, x)) if isinstance(x, list | tuple) else (type(x), x)
 
 
 def _shape_of(x: Tensor) -> Tensor:

@@ -205,11 +205,10 @@ class Tower:
         """
         if not self.is_deterministic(training):
             return tokens, None
-        seen: dict[bytes, int] = {}
-        copies = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in tokens])
-        if always:
-            return tokens[np.unique(copies, return_index=True)[1]], copies
-        count = len(seen)
+        if always:  # a step's captions are sorted, so equal ones are neighbours
+            is_first = np.concatenate([[True], (tokens[1:] != tokens[:-1]).any(1)])
+            return tokens[is_first], is_first.cumsum() - 1
+        count = len({row.tobytes() for row in tokens})
         if is_gpu(self.device):  # round up to a few sizes, so that cuDNN reuses its attention plans
             count += -count % max(8, 1 << count.bit_length() >> 3)
         if count >= len(tokens):

@@ -267,13 +267,15 @@ class Trainer:
         if measured.bank:
             inputs = self.loader.preprocessing
             negatives = Negatives(measured.bank, measured.extra_captions(config), inputs, config.seed)
+        # Between replays of a resident set this thread is idle, and a second would fight it for the GIL.
+        is_idle = work.is_replayed(self.plan) and work.tables(self.plan)
         return contextlib.closing(
             feed(
                 batches,
                 self.encoder,
                 self.launch.group,
                 record_skips,
-                ahead=work.on_gpu and self.plan.workers > 0,
+                ahead=work.on_gpu and self.plan.workers > 0 and not is_idle,
                 negatives=negatives,
                 prepare=self.step.preparer,
                 first_step=state.step + 1,

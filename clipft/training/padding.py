@@ -30,7 +30,7 @@ class Padding:
 
     @classmethod
     def of(cls, sample: np.ndarray, tower: Tower, pairs: int, drawn_texts: int, most_texts: int) -> "Padding":
-        distinct = tower.distinct(sample, training=True, always=True)[0]
+        distinct = np.unique(sample, axis=0) if tower.is_deterministic(training=True) else sample
         count = len(distinct) if len(distinct) < len(sample) / 2 else math.inf
         return cls(pairs, drawn_texts, most_texts, sample.shape[1], tower.lengths(distinct), count)
 

@@ -35,4 +35,7 @@ class Table:
         if not self._rows.is_cpu:
             return take(self._rows, slots)
         pinned = torch.empty(len(ids), *self._rows.shape[1:], dtype=self._rows.dtype, pin_memory=True)
-        return torch.index_select(self._rows, 0, torch.from_numpy(slots), out=pinned)
+        np.take(
+            self._rows.numpy(), slots, axis=0, out=pinned.numpy(), mode="clip"
+        )  # torch's would wake its threads
+        return pinned

@@ -29,7 +29,7 @@ class PendingMetrics:
 
     def __init__(self, metrics: dict[str, Tensor]) -> None:
         device, self._names = metrics["loss"].device, [name for name in metrics if name != "agreement"]
-        scalars = torch.stack([metrics[name].float() for name in self._names])
+        scalars = torch.stack([metrics[name] for name in self._names])
         values = torch.cat([scalars, metrics["agreement"]])
         self._values, self._copied = values.to("cpu", non_blocking=is_gpu(device)), None
         if is_gpu(device):

@@ -27,9 +27,10 @@ class Suspects:
     ) -> None:
         if len(pairs) < _SMALLEST_BATCH or len(agreement) != len(pairs) or not np.isfinite(agreement).all():
             return
-        for pair, image_id, value in zip(pairs, image_ids.tolist(), agreement, strict=True):
-            total, visits = self._sums.get((*pair, image_id), (0.0, 0))
-            self._sums[(*pair, image_id)] = total + value, visits + 1
+        sums = self._sums
+        for (name, caption), image_id, value in zip(pairs, image_ids.tolist(), agreement, strict=True):
+            total, visits = sums.get(key := (name, caption, image_id), (0.0, 0))
+            sums[key] = total + value, visits + 1
         if len(self._sums) > 4 * _KEPT:
             self._sums = dict(self._ranked()[:_KEPT])
 

@@ -96,14 +96,14 @@ class LazyImages:
     """Pictures that a cache knows by id. Those that it holds are decoded only if it loses them."""
 
     ids: np.ndarray
-    readers: Sequence[Callable[[], np.ndarray]]
+    places: np.ndarray
+    read: Callable[[int], np.ndarray]  # the picture at one of those
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray) -> "LazyImages":
-        chosen = np.arange(len(self))[rows]
-        return LazyImages(self.ids[chosen], [self.readers[row] for row in chosen])
+    def __getitem__(self, rows: slice | list[int] | np.ndarray) -> "LazyImages":
+        return LazyImages(self.ids[rows], self.places[rows], self.read)
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        return np.stack([read() for read in self.readers])
+        return np.stack([self.read(place) for place in self.places.tolist()])

@@ -310,29 +310,25 @@ def _collect(job: _Job, spec: ImageSpec) -> _Collected:
             decoded, job.pixels, [job.samples[row].picture for row in job.to_decode]
         )
     fresh = job.known | dict(zip(job.to_decode, decoded, strict=True))
-    results = job.delivered.complete(job.samples, fresh) if job.delivered else map(fresh.get, job.new)
-    kept, found, skipped = [], [], []
-    for row, result in enumerate(results):
-        if isinstance(result, tuple):
-            kept.append(row)
-            found.append(result[:4] if job.canvas and job.augment else result[:2])
-        else:
-            skipped.append(Skip.of(job.samples[row], str(result)))
-    numbers = np.array(found or np.zeros((0, 2)), np.int64).T.copy()
+    results = job.delivered.complete(job.samples, fresh) if job.delivered else [fresh[row] for row in job.new]
+    kept = [row for row, result in enumerate(results) if isinstance(result, tuple)]
+    skipped = [Skip.of(job.samples[row], why) for row, why in enumerate(results) if isinstance(why, str)]
+    columns = zip(*(results[row] for row in kept), strict=False) if kept else [(), ()]
+    numbers = np.array([*itertools.islice(columns, 4 if job.canvas and job.augment else 2)], np.int64)
     pixels, places = job.pixels, {row: place for place, row in enumerate(job.to_decode)}
     if on_device is not None:
         return _Collected(on_device, numbers, kept, skipped)
     if not (job.is_cached or job.delivered):
         images = pixels if len(kept) == len(pixels) else pixels[[places[row] for row in kept]]
         return _Collected(images, numbers, kept, skipped)
-    canvas = job.canvas or Canvas(spec, augment=False)
-    readers = [
-        functools.partial(pixels.__getitem__, places[row])
-        if row in places
-        else functools.partial(_decode_now, job.samples[row], image_id, canvas)
-        for row, image_id in zip(kept, numbers[0].tolist(), strict=True)
-    ]
-    return _Collected(LazyImages(numbers[0], readers), numbers, kept, skipped)
+    samples, canvas = job.samples, job.canvas or Canvas(spec, augment=False)
+
+    def read(place: int) -> np.ndarray:
+        if (row := kept[place]) in places:
+            return pixels[places[row]]
+        return _decode_now(samples[row], numbers[0, place], canvas)
+
+    return _Collected(LazyImages(numbers[0], np.arange(len(kept)), read), numbers, kept, skipped)
 
 
 def _decode_now(sample: Sample, image_id: int, canvas: Canvas) -> np.ndarray:

@@ -75,13 +75,14 @@ def crop_box(width: int, height: int, rng: random.Random) -> Box:
 
 def crop_boxes(sizes: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """torchvision's rule, for many pictures at once: each box's corner and its size, as [n, 2]."""
-    rows, draws = np.arange(len(sizes)), draws.reshape(len(sizes), -1, 2)
-    area = sizes.prod(1, keepdims=True) * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * draws[:, :-1, 0])
+    rows, draws, width, height = np.arange(len(sizes)), draws.reshape(len(sizes), -1, 2), *sizes.T[..., None]
+    area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * draws[:, :-1, 0])
     ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** draws[:, :-1, 1]
-    tries = np.sqrt(np.stack([area * ratio, area / ratio], axis=-1)).round()
-    fits = ((tries > 0) & (tries <= sizes[:, None])).all(-1)
-    first, is_found = fits.argmax(1), fits.any(1, keepdims=True)
-    central = np.minimum(sizes, np.c_[sizes[:, 1] * CROP_RATIO[1], sizes[:, 0] / CROP_RATIO[0]].round())
-    sides = np.where(is_found, tries[rows, first], central)
+    across, down = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+    fits = (across > 0) & (across <= width) & (down > 0) & (down <= height)
+    first = fits.argmax(1)
+    central = np.minimum(sizes, np.rint(np.hstack([height * CROP_RATIO[1], width / CROP_RATIO[0]])))
+    is_found = fits[rows, first, None]
+    sides = np.where(is_found, np.stack([across[rows, first], down[rows, first]], axis=1), central)
     corners = np.where(is_found, draws[rows, first + 1] * (sizes - sides + 1), (sizes - sides) // 2)
     return corners.astype(np.int64), sides.astype(np.int64)
