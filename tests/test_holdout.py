@@ -311,6 +311,16 @@ def test_a_large_run_with_no_validation_data_lists_its_pictures_and_looks_at_the
     assert cli("eval", "ckpt=run", "data.val=moved") == 2
     assert "None of the 18 validation pictures" in capsys.readouterr().err
 
+    again = ("train", *FOLDER, "model.pretrained=run", "data.train=moved", "data.val_fraction=0.3")
+    for number in range(8):
+        save(picture(200 + number), f"moved/cat/new-{number}.png")
+    assert cli(*again) == 2
+    shutil.copytree("moved", "all")
+    assert cli(*again) == 0
+    next(Path("all").glob("*/*.jpg")).unlink()
+    assert cli(*again) == 2
+    assert capsys.readouterr().err.count("put a run's data back") == 2
+
 
 def test_a_run_with_no_validation_data_is_not_scored_on_its_training_data(capsys):
     three_sizes(6)

@@ -22,7 +22,6 @@ from clipft.data.readers.labels import Labeller
 from clipft.data.storage.part import Part, Selection
 from clipft.data.survey import ROW, survey
 from clipft.errors import AmbiguousData, DataError
-from clipft.reporting import console
 from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
 from clipft.util.host import cache_root
@@ -85,8 +84,8 @@ def hold_out(
         elif has_unknown(history.pictures):
             raise DataError(
                 "Pictures cannot be held out, because those that this model has trained on are not known.\n"
-                "If it comes from an export, name that export's run. Otherwise name new pictures with "
-                "data.val=…, or train with no verdict with data.val_fraction=0."
+                "Name an export's run in its place, or put a run's data back as it was. Otherwise name new "
+                "pictures with data.val=…, or train with no verdict with data.val_fraction=0."
             )
         else:
             is_held_out = _new_split(found, fraction, seed, history.near_copies)
@@ -154,24 +153,21 @@ def is_only_listed(record: Path) -> bool:
     return not _field(record, "identity")
 
 
-def survey_training(train: Sequence[Part], data: DataConfig, cache: CacheConfig, listed: Path | None) -> Path:
-    """Complete the record of `list_training` from the run's data, as that is now."""
-    with_no_list = not listed or any(part.remote for part in train)
+def survey_training(
+    train: Sequence[Part], data: DataConfig, cache: CacheConfig, listed: Path | None
+) -> tuple[Path, bool]:
+    """Complete the record of `list_training` from the run's data, and tell whether all of that was there."""
+    with_no_list, is_whole = not listed or any(part.remote for part in train), True
+    if listed and not with_no_list:
+        with _reading(listed) as stored:
+            present = np.concatenate([np.uint64([_UNKNOWN]), *(part.picture_digests() for part in train)])
+            is_whole = bool(np.isin(stored["listed"], present).all())
 
     def choose(found: _Surveyed) -> np.ndarray:
-        missing = 0
-        if listed and not with_no_list:
-            with _reading(listed) as stored:
-                missing = len(
-                    np.setdiff1d(stored["listed"], np.append(found.rows["digest"], np.uint64(_UNKNOWN)))
-                )
-        if missing:  # they may have been saved again, so any picture here could be one of them
-            console.warn(
-                f"{missing:,} of the pictures that the model trained on have since been changed or moved."
-            )
-        return np.where(found.was_trained | bool(missing or with_no_list), TRAINED, UNUSED)
+        # What is missing may have been saved again, so any picture here could be one of those.
+        return np.where(found.was_trained | (with_no_list or not is_whole), TRAINED, UNUSED)
 
-    return _record(train, "training", choose, data, cache, History(listed))
+    return _record(train, "training", choose, data, cache, History(listed)), is_whole
 
 
 def _new_split(found: _Surveyed, fraction: float, seed: int, is_exact: bool) -> np.ndarray:

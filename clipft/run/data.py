@@ -32,10 +32,9 @@ from clipft.models.source import TUNED
 from clipft.reporting import console
 from clipft.reporting.verdict_text import left_out
 from clipft.run.launch import Launch
-from clipft.util.locations import is_command, is_remote
+from clipft.util.locations import is_command
 
 _SAMPLES_SEARCHED = 1000
-_MAY_FLATTER = "so the scores may include copies of pictures that the model has trained on."
 
 
 def open_data(launch: Launch) -> Datasets:
@@ -101,7 +100,7 @@ def _pictures_of_export(config: Config, export: Path | None = None) -> Path | No
     if model.pretrained and not export:
         is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).stored_settings()
     if is_tuned and config.data.val:
-        console.warn("An export does not record its training data, so data.val must hold none of it.")
+        return _unknown(config, "An export does not record its training data")
     return list_unknown(config.cache) if is_tuned else None
 
 
@@ -150,7 +149,6 @@ def pictures_of(origin: Origin, config: Config) -> Path | None:
     if (record and not is_only_listed(record)) or not (config.data.val or config.data.val_fraction):
         return record
     origin = _with_checkpoint(origin)
-    places = origin.saved_config()[0]["data"]["train"]
     try:
         begun, withheld = last_launched(origin)
         if begun.data.kind == "demo" and not begun.data.val_fraction:
@@ -166,17 +164,18 @@ def pictures_of(origin: Origin, config: Config) -> Path | None:
             data = open_datasets(
                 replace(own, val_fraction=None), config.cache, begun.seed, catalog=data.catalog
             )
-        if (
-            not record
-            and origin.checkpoint
-            and origin.checkpoint.state.data_fingerprint != data.train.fingerprint
-        ):
-            console.warn(f"The earlier training data has changed, {_MAY_FLATTER}")
-        return survey_training(data.train.parts, own, config.cache, record)
+        surveyed, is_whole = survey_training(data.train.parts, own, config.cache, record)
+        if not record and origin.checkpoint:
+            is_whole = origin.checkpoint.state.data_fingerprint == data.train.fingerprint
+        return surveyed if is_whole else _unknown(config, "The earlier training data has changed", surveyed)
     except ClipftError as error:
-        console.warn(f"The earlier training data cannot be read ({first_line(error)}), {_MAY_FLATTER}")
-        is_local = not any(is_remote(place) or is_command(place) for place in places)
-        return record if record and is_local else list_unknown(config.cache, record)
+        return _unknown(config, f"The earlier training data cannot be read ({first_line(error)})", record)
+
+
+def _unknown(config: Config, why: str, record: Path | None = None) -> Path:
+    """A record that stops any hold-out, since a picture's copy may have been trained on."""
+    console.warn(f"{why}, so only pictures that you know to be new can score this model.")
+    return list_unknown(config.cache, record)
 
 
 def _refuse_idle_scoring(config: Config, data: Datasets) -> None:
