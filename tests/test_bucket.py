@@ -190,7 +190,7 @@ def mirror_of(url):
 def test_a_second_launch_is_refused_until_the_first_has_ended(url, capsys, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 60)
     on_machine("A")
-    assert cli("train", *RUN, "train.steps=2", f"run.dir={url}") == 0
+    assert cli("train", *RUN, "train.steps=2", "eval.metric=mean_recall", f"run.dir={url}") == 0
     with mirror_of(url):
         on_machine("B")
         assert cli("resume", f"ckpt={url}", "train.steps=4") == 2

@@ -42,6 +42,7 @@ COCO = Path(__file__).parents[2] / "shared/data/coco/captions.csv"
 WORDS = "a the red small dog bus plate table street people sits on near with of two old".split()  # noqa: SIM905
 DATA = ("data=table", "data.train=pairs.csv", "data.augment=false", "train.batch_size=8", "train.steps=20")
 RUN = ("model=tiny", *ON_CPU, *DATA, "optim.lr=1e-3")
+LAST = ("tune=last", "tune.image_blocks=1", "tune.text_blocks=1")
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +110,7 @@ def test_twenty_padded_replays_give_the_cpus_weights(more):
 
 @in_a_child
 def test_replays_give_the_eager_bits_while_the_loss_scale_rises_and_overflows():
-    words, scales = (*RUN, "precision=fp16", "train.ema=0.9", "tune=last", "data.augment=flip"), []
+    words, scales = (*RUN, "precision=fp16", "train.ema=0.9", *LAST, "data.augment=flip"), []
     scaler.GROWTH_INTERVAL, train = 2, Loop._train
 
     def noting(loop, number):
@@ -231,7 +232,7 @@ def simulated(*words, kill_at=None):
 
 
 def test_a_killed_run_resumes_on_the_replayed_path_to_the_same_bits():
-    words = (*RUN, "device=cuda", "data.augment=true", "train.steps=7", "data.max_skipped=1", "tune=last")
+    words = (*RUN, "device=cuda", "data.augment=true", "train.steps=7", "data.max_skipped=1", *LAST)
     words += ("checkpoint.every_steps=2", "memory.background_save=false")
     for more, kill_at, code in (
         (("train", *words, "run.dir=unbroken"), None, 0),
@@ -257,7 +258,7 @@ def test_only_a_long_run_compiles_and_only_what_gives_the_models_own_gradient(er
 
         return compiled
 
-    words = (*RUN, "train.steps=2", "tune=last")
+    words = (*RUN, "train.steps=2", *LAST)
     with mock.patch.object(torch, "compile", compiler):
         if error == 1:
             assert "compiled" not in on_gpu("short", *words, values=False) and not captured

@@ -30,9 +30,10 @@ def is_shallow(image: Image.Image) -> bool:
     )
 
 
-def is_opacity(band: np.ndarray, opaque: float) -> bool:
-    """Opacity hides some pixels, and shows most others whole. A band like infrared lies in between."""
-    shown = np.count_nonzero(band)
+def is_opacity(values: np.ndarray, opaque: float) -> bool:
+    """Of the last band. Opacity hides some pixels, and shows most others whole. Infrared lies in between."""
+    if not (shown := np.count_nonzero(band := values[..., -1])):
+        return bool((values == values[:1, :1]).all())  # a blank canvas, and not a tile of water
     return bool(shown < band.size and 2 * np.count_nonzero(band >= opaque) > shown)
 
 
@@ -131,7 +132,7 @@ def _all_bands(image: Any) -> tuple[np.ndarray, np.ndarray | None]:
     colours, last = values[..., 0] if values.shape[2] < 3 else values[..., :3], values[..., -1]
     has_alpha = any(tags.get(Tag.ExtraSamples, ())) if tags else values.shape[2] in (2, 4)
     opaque = getattr(image, "white", np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 1)
-    if not has_alpha or (image.format in HOLD_ANY_BANDS and not is_opacity(last, opaque)):
+    if not has_alpha or (image.format in HOLD_ANY_BANDS and not is_opacity(values, opaque)):
         return colours, None
     return colours, (last * (255 / opaque)).round().clip(0, 255).astype(np.uint8)
 

@@ -55,7 +55,7 @@ class Validation:
     scored: Dataset | None = None
     shared: Dataset | None = None  # what is left out, because its copy or its group is trained on
     shared_pictures: int = 0
-    clusters: Mapping[int, int] = field(default_factory=dict)  # by digest: its `Kinship.scenes`
+    clusters: Mapping[int, int] = field(default_factory=dict)  # by digest: its `Kinship.observations`
     fingerprint: str = ""  # of `scored` and `shared` together
     pictures: Path | None = None  # the record of both sides, for the run to keep
 
@@ -237,13 +237,15 @@ def _with_sides(
     )
     was_held_out = as_held_out.copies | (as_held_out.scenes & ~as_trained.copies)
     was_held_out &= ~np.isin(digests, earlier["digest"][trained])
-    own_sides = choose(_Surveyed(rows[:count], counts, kin.sides[:count], *as_trained[:2], was_held_out))
+    own_sides = choose(
+        _Surveyed(rows[:count], counts, kin.sides[:count], as_trained.copies, as_trained.scenes, was_held_out)
+    )
     sides = np.concatenate([own_sides, earlier_sides]).astype(np.uint8)
     sides[(sides == SCORED) & np.isin(kin.copies, kin.copies[sides == TRAINED])] = SHARED
     is_gone = trained & ~np.isin(earlier["digest"], digests[own_sides == TRAINED])
     kept = np.append(np.ones(count, bool), is_gone)
     rows = rows if kept.all() else rows[kept]
-    return {"rows": rows, "digests": rows["digest"], "sides": sides[kept], "clusters": kin.scenes[kept]}
+    return {"rows": rows, "digests": rows["digest"], "sides": sides[kept], "clusters": kin.observations[kept]}
 
 
 def _earlier(record: Path | None) -> tuple[np.ndarray, np.ndarray]:

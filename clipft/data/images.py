@@ -131,9 +131,7 @@ def to_rgb(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
         image = _to_eight_bits(image, pixel_range)
     image.load()
     is_any_band = image.format in HOLD_ANY_BANDS and image.mode in ("RGBA", "LA")
-    if image.has_transparency_data and (
-        not is_any_band or is_opacity(np.asarray(image.getchannel("A")), 255)
-    ):
+    if image.has_transparency_data and (not is_any_band or is_opacity(np.asarray(image), 255)):
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -10,6 +10,7 @@ from clipft.data.near_copies import copy_likenesses, likenesses
 # Likenesses. By chance, photographs have 0.16 and reach 0.35, while leaves or letters have 0.3 and reach 0.7.
 _PERHAPS, _ALIKE, _SURELY, _CLOSE, _SAME_VIEW = 0.35, 0.45, 0.7, 0.8, 0.9
 _CROWD, _NEARLY_ALL, _OFTEN = 12, 0.9, 0.15  # pictures; of a class; of the pairs
+_SAME_TINT = 0.05  # in a colour's share of the light, which exposure hardly changes
 _PLAIN = 12 * 256  # in a signature's steps of brightness
 
 
@@ -17,7 +18,8 @@ class Kinship(NamedTuple):
     """Each has a number for every row of a survey, and joins all that the one before it joins."""
 
     copies: np.ndarray  # true copies and groups: training on one rules out scoring another
-    scenes: np.ndarray  # near copies too: they are one observation
+    observations: np.ndarray  # near copies of the same colours too: an interval counts them once
+    scenes: np.ndarray  # near copies of any colours: training on one rules out holding another out
     sides: np.ndarray  # doubtful ones too, unless groups settle it: clipft's own splits keep them together
 
 
@@ -26,7 +28,7 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     decoded = np.flatnonzero(rows["is_decoded"])
     distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
     if not near_copies or len(distinct) < 2:
-        return Kinship(*[_joined(rows, distinct[find_copies(rows["signature"][distinct])])] * 3)
+        return Kinship(*[_joined(rows, distinct[find_copies(rows["signature"][distinct])])] * 4)
     distinct.sort()
     signatures, details, labels = (rows[name][distinct] for name in ("signature", "detail", "label"))
     pairs, likeness, by_chance = likenesses(details, labels)
@@ -59,7 +61,10 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     is_doubtful = is_fellow & (likeness > _PERHAPS) & ~rows["group"][distinct[pairs]].all(1)
     doubtful = pairs[is_doubtful][np.argsort(-likeness[is_doubtful], kind="stable")]
     sides = connected(len(rows), _closest_first(scenes[distinct], doubtful, labels))[scenes]
-    return Kinship(_joined(rows, distinct[copies]), scenes, sides)
+    tints = signatures["colour"].mean((1, 2)) + 1
+    tints /= tints.sum(1, keepdims=True)
+    shots = np.concatenate([copies, links[abs(np.subtract(*tints[links.T])).max(1) < _SAME_TINT]])
+    return Kinship(_joined(rows, distinct[copies]), _joined(rows, distinct[shots]), scenes, sides)
 
 
 def _joined(rows: np.ndarray, links: np.ndarray) -> np.ndarray:

@@ -76,7 +76,7 @@ def _from_array(value: Any) -> bytes | Image.Image:
     if is_normalised or not -0.5 <= array.min() <= array.max() <= 255.5:
         raise BadSample("the image seems to be normalised; give pixels from 0 to 1, or from 0 to 255")
     array = array if array.dtype == np.uint8 else array.round().clip(0, 255).astype(np.uint8)
-    if array.shape[2:] == (4,) and not is_opacity(array[..., 3], 255):
+    if array.shape[2:] == (4,) and not is_opacity(array, 255):
         array = array[..., :3]
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 

@@ -47,7 +47,7 @@ class Folds:
         """`unseen` has the digests of the pictures that the starting weights were not trained on."""
         sources = [[part for part in own if part.count] for own in sources]
         rows, _ = survey([part for own in sources for part in own], config.data, config.cache)
-        (_, roots, sides), is_judged = kinship(rows), rows["digest"] > 0
+        (*_, roots, sides), is_judged = kinship(rows), rows["digest"] > 0
         is_held_out = True
         if unseen is not None:
             is_new = is_judged & np.isin(rows["digest"], np.fromiter(unseen, np.uint64))

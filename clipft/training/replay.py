@@ -99,11 +99,13 @@ class ReplayedStep(TrainStep):
         gc.collect()  # autograd's leftovers from another stream would draw that stream into the capture
         with self._on_own_stream(), contextlib.ExitStack() as stack:
             stack.callback(self.encoder.compile_blocks, None)
-            if shape not in self._examples and not self._warm_up(current):
+            expected = {} if shape in self._examples else {shape: self._warm_up(current)}
+            if not all(map(_has_updated, expected.values())):
                 return None
             self._examples = {shape: replace(current, buffers=()), **others}
             self.encoder.compile_blocks("static" if self.compiles else None)
-            expected = {key: self._try(self._without_waiting, each) for key, each in self._examples.items()}
+            for key, example in self._examples.items():
+                expected[key] = expected.get(key) or self._try(self._eagerly, example)
             usable = [key for key, changes in expected.items() if _has_updated(changes)]
             usable.sort(key=lambda key: -len(self._examples[key].inputs.data))  # the largest sizes the pool
             pool = self._gpu.graph_pool_handle()
@@ -113,21 +115,27 @@ class ReplayedStep(TrainStep):
                     return f"a replay differed from the eager step in its {kind}"
         return None
 
-    def _warm_up(self, example: Prepared) -> bool:
-        """Libraries plan and compile when they first meet a shape, which they cannot do in a capture."""
-        expected = self._try(self._eagerly, example)
-        if not _has_updated(expected):
-            return False
+    def _warm_up(self, example: Prepared) -> Metrics:
+        """Libraries plan and compile when they first meet a shape, which they cannot do in a capture.
+
+        Returns the eager step's trial.
+        """
+        trials = [self._try(self._eagerly, example)]
+        if not _has_updated(trials[0]):
+            return trials[0]
 
         def compile_blocks() -> str | None:
             self.encoder.compile_blocks("static")
-            kind = _mismatch(self._try(self._eagerly, example), expected, _COMPILED_WITHIN)
+            trials.append(self._try(self._eagerly, example))
+            kind = _mismatch(trials[1], trials[0], _COMPILED_WITHIN)
             return kind and f"they differed from the model's own in the step's {kind}"
 
         if self.compiles and (problem := _problem_of(compile_blocks)):
             self.compiles = False
+            self.encoder.compile_blocks(None)
             console.warn(f"The blocks go on uncompiled: {problem}.")
-        return True
+        self._try(self._without_waiting, example)
+        return trials[self.compiles]
 
     def _try(self, step: Callable[[Prepared, Rates], Metrics], example: Prepared) -> Metrics:
         """What a step reports, and how it changes the witnesses, which are then put back."""
