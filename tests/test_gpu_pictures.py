@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import random
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +20,7 @@ from clipft.data.loading import canvas as canvases
 from clipft.data.loading.canvas import Canvas
 from clipft.data.loading.loader import Loader
 from clipft.data.loading.nvjpeg import JpegDecoder
-from clipft.data.loading.transforms import evaluation_view
+from clipft.data.loading.transforms import CROP_DRAWS, crop_box, crop_boxes, evaluation_view
 from clipft.models.towers import cropped
 from clipft.models.transformer_towers import TextTower, VisionTower
 from clipft.run import pace, parts
@@ -89,6 +90,14 @@ def test_the_device_cuts_the_box_that_pillow_would_and_boxes_follow_the_hosts_ru
         assert np.abs(np.array(evaluation_view(whole, spec)) - theirs).mean() < 4
         assert (abs(halves).min(0) / widest > 0.84).all()
     assert (canvas.crops(sizes[5:], range(5, 64), 0, 0).boxes == crops.boxes[5:]).all()
+
+
+def test_a_batchs_boxes_are_those_that_the_host_would_draw_from_the_same_numbers():
+    sizes = np.random.default_rng(0).integers(1, 60, (300, 2)) ** 2
+    draws = np.array([[rng.random() for _ in range(CROP_DRAWS)] for rng in map(random.Random, range(300))])
+    corners, sides = crop_boxes(sizes, draws)
+    boxes = [crop_box(*size, random.Random(seed)) for seed, size in enumerate(sizes.tolist())]
+    assert (np.c_[corners, corners + sides] == boxes).all()
 
 
 def test_a_full_table_starts_again_and_still_gives_each_id_its_row():

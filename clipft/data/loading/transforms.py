@@ -65,16 +65,21 @@ def zoomed_view(image: Image.Image, spec: ImageSpec, seed: int, augment: str) ->
 
 
 def crop_box(width: int, height: int, rng: random.Random) -> Box:
-    """It uses only `random()`, whose sequence is the same in every Python version."""
-    draws = np.array([[rng.random() for _ in range(CROP_DRAWS)]])
-    ((left, top),), ((across, down),) = (
-        each.tolist() for each in crop_boxes(np.array([[width, height]]), draws)
-    )
+    """torchvision's rule, using only `random()`, whose sequence is the same in every Python version."""
+    for _ in range(10):
+        area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random())
+        ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** rng.random()
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = int(rng.random() * (width - across + 1)), int(rng.random() * (height - down + 1))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
+    left, top = (width - across) // 2, (height - down) // 2
     return left, top, left + across, top + down
 
 
 def crop_boxes(sizes: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """torchvision's rule, for many pictures at once: each box's corner and its size, as [n, 2]."""
+    """`crop_box` for a batch: each box's corner and its size, as [n, 2]. For one picture it is far slower."""
     rows, draws, width, height = np.arange(len(sizes)), draws.reshape(len(sizes), -1, 2), *sizes.T[..., None]
     area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * draws[:, :-1, 0])
     ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** draws[:, :-1, 1]
