@@ -160,7 +160,9 @@ def survey_training(
     with_no_list, is_whole = not listed or any(part.remote for part in train), True
     if listed and not with_no_list:
         with _reading(listed) as stored:
-            present = np.concatenate([np.uint64([_UNKNOWN]), *(part.picture_digests() for part in train)])
+            present = np.concatenate(
+                [np.array([_UNKNOWN], "u8"), *(part.picture_digests() for part in train)]
+            )
             is_whole = bool(np.isin(stored["listed"], present).all())
 
     def choose(found: _Surveyed) -> np.ndarray:
