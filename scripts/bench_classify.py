@@ -16,7 +16,7 @@ import numpy as np
 from clipft.checkpoint.classifier import Classifier
 from clipft.config.compose import Overrides
 from clipft.data.datasets import open_images
-from clipft.data.readers.labels import class_of
+from clipft.data.sources.labels import class_of
 from clipft.inference.classifying import calibrated
 from clipft.inference.open_model import open_model
 from clipft.run.data import open_scored

@@ -18,10 +18,10 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import clipft
 from clipft.data.datasets import open_datasets
+from clipft.data.holdout.kinship import Kinship, kinship
+from clipft.data.holdout.survey import ROW, looks
 from clipft.data.images import as_viewed, is_image_name
-from clipft.data.kinship import Kinship, kinship
-from clipft.data.loading.decode import thumbnails
-from clipft.data.survey import ROW, looks
+from clipft.data.stream.decode import thumbnails
 from clipft.reporting import console
 from harness import row
 

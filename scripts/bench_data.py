@@ -35,7 +35,7 @@ import harness
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
-from clipft.data.loading.loader import Loader
+from clipft.data.stream.loader import Loader
 from clipft.util.host import tree_memory
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 

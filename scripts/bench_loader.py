@@ -69,7 +69,7 @@ def make_shard(source: Path, size: tuple[int, int], quality: int, folder: Path) 
     from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.datasets import open_dataset
     from clipft.data.images import as_viewed, opened
-    from clipft.data.tools.pack import PackOptions, pack
+    from clipft.data.pack import PackOptions, pack
 
     data, cache = DataConfig(), CacheConfig()
     usable = harness.usable_samples(source)
@@ -138,7 +138,7 @@ def our_batches(shard: str) -> Iterator[Any]:
     from clipft.config.schema import CacheConfig, DataConfig
     from clipft.data.batch import Position
     from clipft.data.datasets import open_dataset
-    from clipft.data.loading.loader import Loader
+    from clipft.data.stream.loader import Loader
     from clipft.util.preprocessing import ImageSpec, Preprocessing
 
     tokenizer = open_clip.get_tokenizer(MODEL)

@@ -141,7 +141,7 @@ def _compare(name: str) -> tuple[float, float]:
 
     import clipft
     from clipft.data.batch import Batch, Position
-    from clipft.data.loading.transforms import evaluation_view
+    from clipft.data.stream.transforms import evaluation_view
     from clipft.exporting.comparison import pictures
     from clipft.memory.launch_plan import plan_memory
     from clipft.models import build

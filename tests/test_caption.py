@@ -9,7 +9,7 @@ import torch
 from open_clip.transformer import VisionTransformer
 from PIL import Image
 
-from clipft.data.readers.demo import DemoPicture
+from clipft.data.sources.demo import DemoPicture
 from clipft.inference.captioning import SearchOptions, _Beams
 from models import zoo
 from support import ON_CPU, cli

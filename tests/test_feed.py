@@ -12,8 +12,8 @@ import clipft
 import plain_tokenizer
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
-from clipft.data.loading import canvas, decode
-from clipft.data.loading.loader import Loader
+from clipft.data.stream import canvas, decode
+from clipft.data.stream.loader import Loader
 from clipft.errors import DataError
 from clipft.models.feature_cache import FeatureCache
 from clipft.parallel.group import Group
@@ -73,7 +73,7 @@ def test_an_error_in_the_thread_comes_after_the_batches_before_it(monkeypatch):
             raise DataError("The disk is gone.")
         return read(*arguments)
 
-    monkeypatch.setattr("clipft.data.loading.loader.decode_pictures", failing)
+    monkeypatch.setattr("clipft.data.stream.loader.decode_pictures", failing)
     with built_step(*TINY) as (step, source), fed(step, source.preprocessing, ahead=True) as batches:
         assert [batch.size for batch in islice(batches, 2)] == [6, 6]
         with pytest.raises(DataError, match="disk is gone"):

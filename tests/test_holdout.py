@@ -13,12 +13,12 @@ from PIL import Image, ImageOps
 
 import clipft
 import troubles
-from clipft.data import near_copies, survey
-from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_datasets, open_validation
-from clipft.data.holdout import History
-from clipft.data.kinship import kinship
-from clipft.data.loading.decode import thumbnails
+from clipft.data.holdout import near_copies, survey
+from clipft.data.holdout.apart import History
+from clipft.data.holdout.kinship import kinship
+from clipft.data.sources.catalog import Catalog
+from clipft.data.stream.decode import thumbnails
 from clipft.fitting.splits import Folds
 from support import ON_CPU, cli, lines, summary
 
@@ -301,7 +301,7 @@ def test_eval_and_resume_keep_to_the_pictures_that_the_run_held_out(capsys):
 
 
 def test_a_large_run_with_no_validation_data_lists_its_pictures_and_looks_at_them_later(monkeypatch, capsys):
-    monkeypatch.setattr("clipft.data.holdout._MOST_SURVEYED_UNASKED", 0)
+    monkeypatch.setattr("clipft.data.holdout.apart._MOST_SURVEYED_UNASKED", 0)
     three_sizes(6)
     assert cli("train", *FOLDER, "run.dir=run") == 0
     save(picture([0, 0]), "val/cat/again.png")
@@ -392,7 +392,7 @@ def test_remote_training_shards_are_searched_for_copies_or_stop_for_a_choice(mon
         "train.steps=1",
     )
     assert cli(*words, "run.dir=run") == 0 and summary("run")["shared_pictures"] == 2
-    monkeypatch.setattr("clipft.data.holdout._MOST_UNCOUNTED_SHARDS", 0)
+    monkeypatch.setattr("clipft.data.holdout.apart._MOST_UNCOUNTED_SHARDS", 0)
     assert cli(*words) == 2 and "data.find_copies=false" in capsys.readouterr().err
 
 

@@ -18,9 +18,9 @@ import clipft
 import processes
 import troubles
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.choice import TRAINING
 from clipft.data.datasets import open_dataset
-from clipft.data.tools.spool import spool
+from clipft.data.sources.choice import TRAINING
+from clipft.data.spool import spool
 from clipft.training.step import TrainStep
 from data.kit import encoded, noise, samples, write
 from support import ON_CPU, assert_same_run, lines, summary
@@ -160,7 +160,7 @@ def test_bad_items_are_skipped_by_their_position():
 
 
 def test_an_endless_iterable_is_asked_for_a_limit(monkeypatch):
-    monkeypatch.setattr("clipft.data.tools.spool.MOST_UNCOUNTED", 50)
+    monkeypatch.setattr("clipft.data.spool.MOST_UNCOUNTED", 50)
     for endless in (itertools.cycle(paired(IMAGES)), ((noise(n), f"tile {n}") for n in itertools.count())):
         with pytest.raises(clipft.DataError, match=r"data\.max_pictures"):
             clipft.train(*RUN, data=endless)

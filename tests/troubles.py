@@ -38,7 +38,7 @@ def cap_file_size(size):
 
 
 def lose_data():
-    from clipft.data.readers.demo import DemoPicture
+    from clipft.data.sources.demo import DemoPicture
 
     def read(self):
         raise DataError("Cannot read the picture: its disk is gone.")

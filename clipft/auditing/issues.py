@@ -8,14 +8,14 @@ import numpy as np
 
 from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
 from clipft.config.schema import Config
-from clipft.data.copies import connected
-from clipft.data.corrections import identify
-from clipft.data.corrections_file import COLUMNS, write_rows
-from clipft.data.kinship import kinship
-from clipft.data.order.dataset import Dataset
-from clipft.data.readers.labels import class_of
+from clipft.data.holdout.copies import connected
+from clipft.data.holdout.corrections import identify
+from clipft.data.holdout.corrections_file import COLUMNS, write_rows
+from clipft.data.holdout.kinship import kinship
+from clipft.data.holdout.survey import survey
 from clipft.data.sample import Sample
-from clipft.data.survey import survey
+from clipft.data.sources.labels import class_of
+from clipft.data.stream.order import Dataset
 from clipft.errors import DataError, DivergedError
 from clipft.inference.features import FeatureStore, readable
 from clipft.inference.results import thumbnail

@@ -40,10 +40,10 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     """Returns the rows of issues.csv."""
     from clipft.auditing.issues import KINDS, Audit, write_issues
     from clipft.config.checks import finalize
-    from clipft.data.catalog import Catalog
     from clipft.data.datasets import joined, open_sources
-    from clipft.data.pixel_range import with_pixel_range
-    from clipft.data.reading import refuse_idle_keys, show_reading
+    from clipft.data.sources.catalog import Catalog
+    from clipft.data.stream.pixel_range import with_pixel_range
+    from clipft.data.stream.reading import refuse_idle_keys, show_reading
     from clipft.inference.open_model import open_model
 
     model = open_model(arguments.ckpt, overrides)

@@ -46,7 +46,7 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     import numpy as np
 
     from clipft.data.datasets import open_images
-    from clipft.data.loading.loader import Loader
+    from clipft.data.stream.loader import Loader
     from clipft.inference.captioning import Captioner, SearchOptions
     from clipft.inference.features import readable
     from clipft.inference.open_model import open_model

@@ -66,7 +66,7 @@ def _embedded(store: "FeatureStore", lines: Iterator[tuple[str, str]]) -> Iterat
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
-    from clipft.data.readers.text import text_lines
+    from clipft.data.sources.text import text_lines
 
     notes: list[str] = []
     try:

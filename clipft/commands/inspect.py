@@ -31,10 +31,10 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
-    from clipft.data.loading.scan import scan_workers
-    from clipft.data.pixel_range import with_pixel_range
-    from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.inspection import Inspection, contact_sheet, whole_sets
+    from clipft.data.inspection import Inspection, contact_sheet, whole_sets
+    from clipft.data.stream.pixel_range import with_pixel_range
+    from clipft.data.stream.reading import refuse_idle_keys, show_reading
+    from clipft.data.stream.scan import scan_workers
     from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()
@@ -72,7 +72,7 @@ def run(call: Call) -> None:
 
 
 def _leaks(datasets: "Datasets") -> dict[str, Any]:
-    from clipft.data.tools.inspection import leaks
+    from clipft.data.inspection import leaks
 
     validation = datasets.validation
     found = leaks(validation, datasets.train) if validation.shared else []

@@ -26,13 +26,13 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    from clipft.data.caption_bank import check_negatives
-    from clipft.data.choice import Role
     from clipft.data.datasets import open_dataset
-    from clipft.data.loading.scan import scan_workers
-    from clipft.data.pixel_range import with_pixel_range
-    from clipft.data.reading import refuse_idle_keys, show_reading
-    from clipft.data.tools.pack import SKIPPED, PackOptions, pack
+    from clipft.data.pack import SKIPPED, PackOptions, pack
+    from clipft.data.sources.choice import Role
+    from clipft.data.stream.caption_bank import check_negatives
+    from clipft.data.stream.pixel_range import with_pixel_range
+    from clipft.data.stream.reading import refuse_idle_keys, show_reading
+    from clipft.data.stream.scan import scan_workers
     from clipft.util.locations import absolute_locations, is_remote, local_path
 
     arguments, config = call.arguments(Arguments), call.config()

@@ -1,1 +1,1 @@
-"""The data stream: sources, their indexes, the sample order, and the decoding workers."""
+"""The data: `sources/` reads it, `stream/` makes batches of it, and `holdout/` keeps some of it apart."""

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 
 from clipft.config.convert import replaced
 from clipft.config.schema import CacheConfig, Config, DataConfig
-from clipft.data.catalog import Catalog
-from clipft.data.choice import TRAINING, VALIDATION, Role
-from clipft.data.corrections import apply_corrections
-from clipft.data.holdout import History, Validation, hold_out, without_copies
-from clipft.data.layouts.files import DESCRIPTIONS, form_of
-from clipft.data.order.dataset import Collection, Dataset
-from clipft.data.order.mixture import Mixture
-from clipft.data.order.split import Sources, sample_pictures
-from clipft.data.readers.cells import is_class_number
-from clipft.data.readers.demo import DemoPart
-from clipft.data.readers.folder import open_pictures
-from clipft.data.readers.labels import Labeller
-from clipft.data.storage import archives
-from clipft.data.storage.part import Part, Source
+from clipft.data.holdout.apart import History, Validation, hold_out, without_copies
+from clipft.data.holdout.corrections import apply_corrections
+from clipft.data.holdout.split import Sources, sample_pictures
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.cells import is_class_number
+from clipft.data.sources.choice import TRAINING, VALIDATION, Role
+from clipft.data.sources.demo import DemoPart
+from clipft.data.sources.files import DESCRIPTIONS, form_of
+from clipft.data.sources.folders.read import open_pictures
+from clipft.data.sources.labels import Labeller
+from clipft.data.sources.storage import archives
+from clipft.data.sources.storage.part import Part, Source
+from clipft.data.stream.mixture import Mixture
+from clipft.data.stream.order import Collection, Dataset
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
 from clipft.util.preprocessing import PixelRange

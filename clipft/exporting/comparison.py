@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from clipft.data.loading.transforms import evaluation_view
+from clipft.data.stream.transforms import evaluation_view
 from clipft.exporting.exported_model import ExportedModel
 from clipft.models.encoder import Chunk
 from clipft.models.towers import Pixels

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clipft.config.recipes import HEAD_BATCH_SIZE
 from clipft.config.schema import Config
-from clipft.data.order.dataset import Dataset
+from clipft.data.stream.order import Dataset
 from clipft.fitting.record import FitRecord, Recipe, Timing, Trial
 from clipft.memory.measure import scored_samples
 

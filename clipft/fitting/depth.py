@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from clipft.data.datasets import combine
-from clipft.data.order.split import sample_pictures
+from clipft.data.holdout.split import sample_pictures
 from clipft.models.transformer_towers import VisionTower
 from clipft.run.trainer import Trainer
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from clipft.data.datasets import combine
-from clipft.data.order.split import Sources, sample_pictures
+from clipft.data.holdout.split import Sources, sample_pictures
 from clipft.errors import ConfigError
 from clipft.fitting.costs import Costs
 from clipft.fitting.record import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clipft.data.datasets import combine
-from clipft.data.order.split import sample_pictures
+from clipft.data.holdout.split import sample_pictures
 from clipft.inference.evaluator import Evaluator
 from clipft.run.trainer import Trainer
 

@@ -10,9 +10,9 @@ from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
 from clipft.data.datasets import Datasets, combine, open_datasets, open_general, sampled, without_reserve
-from clipft.data.holdout import History, Validation, has_unknown, without_copies
-from clipft.data.order.dataset import Dataset
-from clipft.data.order.split import Sources, sample_pictures
+from clipft.data.holdout.apart import History, Validation, has_unknown, without_copies
+from clipft.data.holdout.split import Sources, sample_pictures
+from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError, DataError, DoesNotFitError, Interrupted, first_line
 from clipft.fitting import text
 from clipft.fitting.costs import Costs, Size

@@ -7,11 +7,11 @@ import numpy as np
 
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, combine_filled
-from clipft.data.holdout import Validation
-from clipft.data.kinship import kinship
-from clipft.data.order.split import Sources
-from clipft.data.storage.part import Selection
-from clipft.data.survey import survey
+from clipft.data.holdout.apart import Validation
+from clipft.data.holdout.kinship import kinship
+from clipft.data.holdout.split import Sources
+from clipft.data.holdout.survey import survey
+from clipft.data.sources.storage.part import Selection
 from clipft.errors import DataError
 from clipft.fitting.costs import Size
 from clipft.fitting.record import Timing

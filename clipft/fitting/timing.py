@@ -9,10 +9,10 @@ from functools import partial
 from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine
-from clipft.data.holdout import Validation
+from clipft.data.holdout.apart import Validation
+from clipft.data.holdout.split import Sources, sample_pictures
 from clipft.data.io_errors import caching
-from clipft.data.order.dataset import Dataset
-from clipft.data.order.split import Sources, sample_pictures
+from clipft.data.stream.order import Dataset
 from clipft.fitting.record import Timing
 from clipft.memory.forecast import checkpoint_parts
 from clipft.models.feature_cache import MOST_AT_ONCE

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from clipft.data.datasets import Datasets
-from clipft.data.holdout import Validation
-from clipft.data.order.dataset import Collection, Dataset
-from clipft.data.readers.demo import DemoPart
-from clipft.data.readers.labels import Labeller
-from clipft.data.storage.part import Selection
+from clipft.data.holdout.apart import Validation
+from clipft.data.sources.demo import DemoPart
+from clipft.data.sources.labels import Labeller
+from clipft.data.sources.storage.part import Selection
+from clipft.data.stream.order import Collection, Dataset
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError
 from clipft.fitting.costs import UNRELATED_PICTURES
 from clipft.fitting.criterion import Judgement, drift, judge, merit

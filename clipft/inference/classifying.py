@@ -14,12 +14,12 @@ from clipft.checkpoint.classifier import Classifier
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
 from clipft.config.schema import Config, DataConfig
-from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_dataset
-from clipft.data.order.dataset import Dataset
-from clipft.data.readers.cells import is_class_number
-from clipft.data.readers.labels import class_of
-from clipft.data.readers.text import text_lines
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.cells import is_class_number
+from clipft.data.sources.labels import class_of
+from clipft.data.sources.text import text_lines
+from clipft.data.stream.order import Dataset
 from clipft.errors import ClipftError, ConfigError
 from clipft.inference.features import FeatureStore
 from clipft.reporting import console

@@ -12,10 +12,10 @@ from clipft.checkpoint.classifier import Classifier, prompts_for
 from clipft.config.convert import replaced
 from clipft.config.schema import Config, DataConfig
 from clipft.data.batch import Skip
-from clipft.data.holdout import Validation
-from clipft.data.order.dataset import Dataset
-from clipft.data.readers.labels import class_of
-from clipft.data.skips import check_skipped
+from clipft.data.holdout.apart import Validation
+from clipft.data.sources.labels import class_of
+from clipft.data.stream.order import Dataset
+from clipft.data.stream.skips import check_skipped
 from clipft.errors import DataError, DivergedError
 from clipft.inference.classifying import calibrated, templates_of
 from clipft.inference.embedded_set import EmbeddedSet

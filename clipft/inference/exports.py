@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from clipft.checkpoint.format import refuse_newer
 from clipft.config.schema import Config
-from clipft.data.loading.loader import Loader
-from clipft.data.storage.index import file_stamp
+from clipft.data.sources.storage.index import file_stamp
+from clipft.data.stream.loader import Loader
 from clipft.errors import ConfigError, first_line, require
 from clipft.inference.features import FeatureStore
 from clipft.models.build import DECODERS

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from clipft.data.batch import EvalBatch, Skip
-from clipft.data.loading.loader import Loader
-from clipft.data.order.dataset import Dataset
 from clipft.data.sample import Sample
+from clipft.data.stream.loader import Loader
+from clipft.data.stream.order import Dataset
 from clipft.errors import DataError, DoesNotFitError
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.feature_cache import FeatureCache

@@ -12,11 +12,11 @@ from PIL import Image
 
 from clipft.checkpoint.classifier import Classifier
 from clipft.data.images import is_image_name, opened
-from clipft.data.loading.transforms import evaluation_view
-from clipft.data.objects import picture_of
-from clipft.data.readers.folder import files_under
 from clipft.data.sample import BadSample
-from clipft.data.storage import archives
+from clipft.data.sources.folders.read import files_under
+from clipft.data.sources.objects import picture_of
+from clipft.data.sources.storage import archives
+from clipft.data.stream.transforms import evaluation_view
 from clipft.errors import DataError, first_line
 from clipft.inference.classifying import chosen, embedded, warn_if_uncalibrated
 from clipft.inference.features import FeatureStore

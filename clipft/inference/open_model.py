@@ -14,7 +14,7 @@ from clipft.checkpoint.run_folder import RunFolder
 from clipft.config.compose import Overrides
 from clipft.config.model_folders import backend_of, result_of, run_around
 from clipft.config.schema import Config
-from clipft.data.loading.loader import Loader
+from clipft.data.stream.loader import Loader
 from clipft.errors import ConfigError
 from clipft.inference import exports
 from clipft.inference.classifying import classes_of_run

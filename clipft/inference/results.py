@@ -15,10 +15,10 @@ import xxhash
 from PIL import Image
 
 from clipft.config.schema import CacheConfig
-from clipft.data.corrections_file import as_text
+from clipft.data.holdout.corrections_file import as_text
 from clipft.data.images import as_viewed, opened
-from clipft.data.objects import picture_of
 from clipft.data.sample import BadSample
+from clipft.data.sources.objects import picture_of
 from clipft.errors import ConfigError
 from clipft.reporting.console import counted
 from clipft.reporting.pages import render

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from clipft.checkpoint.classifier import Classifier
-from clipft.data.readers.labels import class_of
+from clipft.data.sources.labels import class_of
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.scores import BLOCK_SCORES, Outcomes, Task
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from clipft.data.loading.nvjpeg import scratch_bytes
+from clipft.data.stream.nvjpeg import scratch_bytes
 from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
 from clipft.memory.workers import TOKENIZER_WORKER_BYTES, loader_bytes

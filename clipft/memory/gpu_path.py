@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 from clipft.config.schema import Config
-from clipft.data.loading.canvas import Canvas
-from clipft.data.order.dataset import Dataset
 from clipft.data.sample import BadSample
+from clipft.data.stream.canvas import Canvas
+from clipft.data.stream.order import Dataset
 from clipft.memory.activations import Profile
 from clipft.models.encoder import Encoder
 from clipft.models.transformer_towers import TransformerTower

@@ -10,10 +10,10 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used_tokens
 from clipft.data.datasets import Datasets, open_general
-from clipft.data.loading.canvas import Canvas
-from clipft.data.order.dataset import Dataset
+from clipft.data.stream.canvas import Canvas
+from clipft.data.stream.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used_tokens
+from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError
 from clipft.memory import gpu_path
 from clipft.memory.activations import Profile, profile

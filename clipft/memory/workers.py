@@ -1,7 +1,7 @@
 """How many workers and prefetched batches a machine has room for, and what they will take."""
 
 from clipft.config.schema import DataConfig
-from clipft.data.loading.pool import MAX_WORKERS
+from clipft.data.stream.pool import MAX_WORKERS
 from clipft.util.host import usable_cores
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.units import MIB

@@ -10,10 +10,8 @@ from clipft.checkpoint.resolve import last_launched
 from clipft.config.model_folders import is_checkpoint
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
-from clipft.data.caption_bank import check_negatives
-from clipft.data.catalog import Catalog
 from clipft.data.datasets import Datasets, open_datasets, open_validation
-from clipft.data.holdout import (
+from clipft.data.holdout.apart import (
     PICTURES,
     History,
     Validation,
@@ -22,8 +20,10 @@ from clipft.data.holdout import (
     list_unknown,
     survey_training,
 )
-from clipft.data.pixel_range import with_pixel_range
-from clipft.data.reading import refuse_idle_keys, show_reading
+from clipft.data.sources.catalog import Catalog
+from clipft.data.stream.caption_bank import check_negatives
+from clipft.data.stream.pixel_range import with_pixel_range
+from clipft.data.stream.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
 from clipft.inference.open_model import OpenModel
 from clipft.models import build

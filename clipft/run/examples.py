@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from clipft.data.loading.decode import image_id
-from clipft.data.order.dataset import Dataset
 from clipft.data.sample import BadSample
+from clipft.data.stream.decode import image_id
+from clipft.data.stream.order import Dataset
 from clipft.inference.results import thumbnail
 from clipft.reporting.report import EXAMPLES
 from clipft.training.suspects import Suspects

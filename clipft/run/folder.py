@@ -16,9 +16,9 @@ from clipft.checkpoint.run_folder import CORRECTIONS, OWN_DATA, OWN_WEIGHTS, REC
 from clipft.checkpoint.state import RunState
 from clipft.config.model_folders import is_checkpoint, run_around
 from clipft.config.schema import Config
-from clipft.data.corrections_file import write_rows
 from clipft.data.datasets import Datasets
-from clipft.data.holdout import PICTURES
+from clipft.data.holdout.apart import PICTURES
+from clipft.data.holdout.corrections_file import write_rows
 from clipft.reporting import console
 from clipft.reporting.journal import carry_over, logged_evaluations
 from clipft.reporting.report import EXAMPLES

@@ -7,10 +7,10 @@ from typing import Any
 from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config.compose import Item, Overrides
 from clipft.config.schema import Config
-from clipft.data.choice import TRAINING, VALIDATION
-from clipft.data.layouts.files import form_of
-from clipft.data.readers.manifest import MANIFEST
-from clipft.data.tools.spool import spool
+from clipft.data.sources.choice import TRAINING, VALIDATION
+from clipft.data.sources.files import form_of
+from clipft.data.sources.shards.manifest import MANIFEST
+from clipft.data.spool import spool
 from clipft.errors import ConfigError
 from clipft.parallel.job import Job
 from clipft.reporting import console

@@ -15,9 +15,9 @@ import torch
 
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
-from clipft.data.loading.canvas import Canvas, OnCanvas, decode_canvases
-from clipft.data.loading.nvjpeg import JpegDecoder
-from clipft.data.order.dataset import Dataset
+from clipft.data.stream.canvas import Canvas, OnCanvas, decode_canvases
+from clipft.data.stream.nvjpeg import JpegDecoder
+from clipft.data.stream.order import Dataset
 from clipft.memory.launch_plan import MemoryPlan
 from clipft.memory.workload import Plan
 from clipft.models.precision import Precision

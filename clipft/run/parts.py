@@ -10,7 +10,7 @@ import torch
 from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS, Checkpoint
 from clipft.checkpoint.state import Stateful
 from clipft.config.schema import Config
-from clipft.data.loading.loader import Loader
+from clipft.data.stream.loader import Loader
 from clipft.losses.objective import Objective
 from clipft.memory.dry_step import confirm_plan
 from clipft.memory.forecast import texts_per_pair, update_sizes

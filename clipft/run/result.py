@@ -11,7 +11,7 @@ from clipft.checkpoint.run_folder import OWN_WEIGHTS, SUMMARY
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
-from clipft.data.readers.labels import class_of
+from clipft.data.sources.labels import class_of
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.inference.classifying import training_classes
 from clipft.inference.open_model import OpenModel

@@ -7,8 +7,8 @@ from clipft.checkpoint.classifier import Classifier
 from clipft.config.checks import default_metric
 from clipft.config.convert import replaced
 from clipft.data.datasets import combine, sampled
-from clipft.data.holdout import Validation
-from clipft.data.readers.labels import class_of
+from clipft.data.holdout.apart import Validation
+from clipft.data.sources.labels import class_of
 from clipft.errors import ClipftError
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ExportedModel

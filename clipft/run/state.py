@@ -6,7 +6,7 @@ from clipft.checkpoint.state import RunState
 from clipft.config.saved import to_saved
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import Datasets
-from clipft.data.order.dataset import Dataset
+from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError, DataError
 from clipft.memory.launch_plan import planned_for
 from clipft.memory.workload import Plan

@@ -16,8 +16,8 @@ from clipft.config.recipes import heads_alone
 from clipft.config.saved import to_saved
 from clipft.data.batch import Position, Skip
 from clipft.data.datasets import Datasets
-from clipft.data.loading.nvjpeg import JpegDecoder
-from clipft.data.skips import check_skipped
+from clipft.data.stream.nvjpeg import JpegDecoder
+from clipft.data.stream.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator

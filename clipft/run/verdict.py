@@ -9,8 +9,8 @@ import numpy as np
 from clipft.checkpoint.classifier import Classifier
 from clipft.data.batch import Skip
 from clipft.data.datasets import open_general
-from clipft.data.holdout import Validation
-from clipft.data.order.dataset import Dataset
+from clipft.data.holdout.apart import Validation
+from clipft.data.stream.order import Dataset
 from clipft.inference.evaluator import Evaluator
 from clipft.inference.open_model import OpenModel
 from clipft.inference.scores import Outcomes, Scores

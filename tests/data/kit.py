@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from clipft.data.batch import Position
-from clipft.data.loading.loader import Loader
+from clipft.data.stream.loader import Loader
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 
 SPEC = ImageSpec((16, 16), (0.5,) * 3, (0.5,) * 3)

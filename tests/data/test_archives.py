@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data.catalog import Catalog
-from clipft.data.choice import TRAINING, VALIDATION
 from clipft.data.datasets import open_dataset, open_datasets, open_images
-from clipft.data.storage import archives, tar
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.choice import TRAINING, VALIDATION
+from clipft.data.sources.storage import archives, tar
 from clipft.errors import DataError
 from data.kit import PETS, pairs, picture, samples, skips, tar_bytes, train, write_files, zip_bytes
 from data.layouts import LAYOUTS, WITH_SPLITS, as_csv, put

@@ -8,9 +8,9 @@ import pytest
 
 import clipft
 from clipft.config.schema import DataConfig
-from clipft.data.catalog import Catalog
-from clipft.data.choice import TRAINING
 from clipft.data.datasets import open_general
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.choice import TRAINING
 from clipft.errors import DataError
 from data.kit import picture, write, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, as_csv, put
@@ -29,7 +29,7 @@ def test_a_stored_layout_gives_the_same_samples_and_facts_with_no_detection(name
     location, catalog = str(Path(LAYOUTS[name](PAIRS[:4], PAIRS[4:])).absolute()), Catalog()
     first = opened(catalog)
     shutil.rmtree(cache.dir)
-    monkeypatch.delattr("clipft.data.indexing.detect")
+    monkeypatch.delattr("clipft.data.sources.indexing.detect")
     assert opened(Catalog.of(json.loads(json.dumps(catalog.stored())), {})) == first
 
 

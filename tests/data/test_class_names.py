@@ -7,9 +7,9 @@ import pytest
 
 import clipft
 from clipft.config.schema import DataConfig
-from clipft.data.catalog import Catalog
-from clipft.data.choice import VALIDATION
 from clipft.data.datasets import open_dataset
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.choice import VALIDATION
 from clipft.errors import AmbiguousData, DataError
 from data.kit import picture, samples
 from data.layouts import as_csv, put

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data.catalog import Catalog
-from clipft.data.corrections import identify
-from clipft.data.corrections_file import write_rows
 from clipft.data.datasets import open_datasets, open_validation
+from clipft.data.holdout.corrections import identify
+from clipft.data.holdout.corrections_file import write_rows
+from clipft.data.sources.catalog import Catalog
 from clipft.errors import DataError
 from data.kit import picture, samples, write, write_files, write_shards
 from data.test_urls import serve, table  # noqa: F401

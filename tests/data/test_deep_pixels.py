@@ -11,9 +11,9 @@ import clipft
 from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.data.images import as_viewed, opened
-from clipft.data.objects import picture_bytes
-from clipft.data.pixel_range import with_pixel_range
 from clipft.data.sample import BadSample
+from clipft.data.sources.objects import picture_bytes
+from clipft.data.stream.pixel_range import with_pixel_range
 from clipft.errors import DataError
 from data.kit import encoded, samples, write, write_files
 from support import ON_CPU, cli

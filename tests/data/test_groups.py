@@ -7,8 +7,8 @@ import pytest
 
 import clipft
 from clipft.config.schema import DataConfig
-from clipft.data.choice import VALIDATION
 from clipft.data.datasets import open_dataset, open_datasets
+from clipft.data.sources.choice import VALIDATION
 from clipft.errors import DataError
 from data.kit import picture, samples, skips, tar_bytes, write_files
 from data.layouts import as_csv, as_lines, as_parquet, put

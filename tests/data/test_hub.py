@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import constants
 
 from clipft.config.schema import DataConfig
-from clipft.data.choice import VALIDATION
 from clipft.data.datasets import open_dataset
-from clipft.data.readers import hub as reader
+from clipft.data.sources.choice import VALIDATION
+from clipft.data.sources.shards import hub as reader
 from clipft.errors import DataError
 from clipft.util.hub import snapshot
 from data.kit import PETS, captions, picture, samples, tar_bytes, zip_bytes

@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data import caption_bank
 from clipft.data.datasets import open_datasets
+from clipft.data.stream import caption_bank
 from clipft.errors import AmbiguousData
 from data.kit import picture, samples, tar_bytes, write_files
 from data.layouts import as_csv, put

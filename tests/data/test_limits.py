@@ -85,7 +85,7 @@ def test_past_a_limit_the_refusal_is_quick_and_names_it(case):
 def test_a_json_table_that_would_fill_the_ram_is_refused(monkeypatch):
     location = LAYOUTS["karpathy"](PAIRS[:3], PAIRS[3:])
     monkeypatch.setattr(
-        "clipft.data.readers.rows.available_memory", lambda: 4 * Path(location).stat().st_size
+        "clipft.data.sources.tables.rows.available_memory", lambda: 4 * Path(location).stat().st_size
     )
     with pytest.raises(clipft.DataError, match="Save it as JSON Lines"):
         opened(location)

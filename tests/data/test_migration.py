@@ -12,8 +12,8 @@ import pytest
 
 import released_data
 from clipft.config.schema import DataConfig
-from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_dataset
+from clipft.data.sources.catalog import Catalog
 from clipft.util.hashing import digest_of
 from data.kit import samples, tar_bytes, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, members, put

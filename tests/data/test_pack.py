@@ -4,7 +4,7 @@ import json
 import pytest
 from PIL import Image
 
-from clipft.data.tools import pack as packing
+from clipft.data import pack as packing
 from clipft.errors import DataError
 from data.kit import (
     captions,

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageFilter
 
 from clipft.data.images import as_viewed, opened
-from clipft.data.loading.transforms import crop_box, evaluation_view, training_view
 from clipft.data.sample import BadSample
+from clipft.data.stream.transforms import crop_box, evaluation_view, training_view
 from clipft.util.preprocessing import ImageSpec
 from data.kit import encoded, noise
 

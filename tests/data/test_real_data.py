@@ -5,7 +5,7 @@ import pytest
 
 from clipft.data.datasets import open_images
 from clipft.data.images import opened
-from clipft.data.loading.transforms import evaluation_view, training_view
+from clipft.data.stream.transforms import evaluation_view, training_view
 from clipft.errors import DataError
 from clipft.util.preprocessing import ImageSpec
 from data.kit import evaluate, keys, samples, train

@@ -13,7 +13,7 @@ import pytest
 from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
-from clipft.data.holdout import History
+from clipft.data.holdout.apart import History
 from data.kit import keys, tar_bytes, train, write
 
 SEED = 5

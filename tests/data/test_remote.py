@@ -19,10 +19,10 @@ import released_data
 from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
-from clipft.data.loading.loader import Loader
-from clipft.data.storage import transport
-from clipft.data.storage.part import FetchEvents
-from clipft.data.storage.shard_cache import ShardCache
+from clipft.data.sources.storage import transport
+from clipft.data.sources.storage.part import FetchEvents
+from clipft.data.sources.storage.shard_cache import ShardCache
+from clipft.data.stream.loader import Loader
 from clipft.errors import DataError
 from clipft.util.locations import redact
 from data.kit import PREPROCESSING, contents, keys, pairs, tar_bytes, train, write, write_files, write_shards

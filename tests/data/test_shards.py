@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clipft.data.layout import Fields
-from clipft.data.readers.members import scan_shard
 from clipft.data.sample import MAX_CAPTION_CHARACTERS, MAX_TEXT_BYTES
-from clipft.data.storage.index import IndexInfo
+from clipft.data.sources.layout import Fields
+from clipft.data.sources.shards.members import scan_shard
+from clipft.data.sources.storage.index import IndexInfo
 from clipft.errors import DataError
 from data.kit import captions, keys, pairs, picture, samples, skips, tar_bytes, train, write, write_shards
 

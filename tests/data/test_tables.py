@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clipft.config.schema import DataConfig
-from clipft.data.layouts.table_file import detect_file
-from clipft.data.readers.rows import read_rows
 from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sources.tables.rows import read_rows
+from clipft.data.sources.tables.table_file import detect_file
 from clipft.errors import DataError
 from data.kit import captions, contents, keys, picture, samples, skips, train, write, write_files
 

@@ -16,9 +16,9 @@ import requests
 import clipft
 from clipft.config.schema import DataConfig
 from clipft.data import sample
-from clipft.data.catalog import Catalog
 from clipft.data.datasets import open_dataset
-from clipft.data.storage import downloads, web
+from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.storage import downloads, web
 from clipft.errors import DataError
 from data.kit import picture, samples
 from data.layouts import as_csv, put

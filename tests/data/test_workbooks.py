@@ -10,8 +10,8 @@ import openpyxl
 import pytest
 import xlwt
 
-from clipft.data.readers import workbook
-from clipft.data.readers.workbook import sheets
+from clipft.data.sources.tables import workbook
+from clipft.data.sources.tables.workbook import sheets
 from clipft.errors import AmbiguousData, DataError
 from data.kit import captions, picture, samples, zip_bytes
 from data.layouts import as_csv, put

@@ -21,7 +21,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from clipft.data.readers.demo import SCENES, DemoPicture
+from clipft.data.sources.demo import SCENES, DemoPicture
 from support import CAPTIONS, ON_CPU, cli
 
 _home = tempfile.TemporaryDirectory(prefix="clipft-zoo-")

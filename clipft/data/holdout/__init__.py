@@ -1,0 +1,1 @@
+"""What is kept from training: the validation pictures, their copies and groups, and corrected rows."""

@@ -1,1 +1,0 @@
-"""From samples to batches: the loader, its worker processes, and decoding."""

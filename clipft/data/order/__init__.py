@@ -1,1 +1,0 @@
-"""The order of samples, which depends only on the seed and the position."""

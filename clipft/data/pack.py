@@ -1,0 +1,189 @@
+"""Writes a dataset as shuffled shards that clipft, webdataset and open_clip read."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import shutil
+import tarfile
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from clipft.config.schema import CacheConfig
+from clipft.data.batch import Skip
+from clipft.data.sample import Sample
+from clipft.data.sources.cells import LABEL_SEPARATORS
+from clipft.data.sources.layout import Fields
+from clipft.data.sources.shards import manifest
+from clipft.data.sources.shards.local import index_shard, shards_in
+from clipft.data.sources.shards.manifest import MANIFEST, MANIFEST_FIELDS, SIZES, ManifestEntry
+from clipft.data.sources.shards.members import scan_shard
+from clipft.data.sources.sidecars import PACKED_FIELD, PACKED_VERSION
+from clipft.data.sources.storage.index import IndexCache, IndexInfo, write_index
+from clipft.data.stream.decode import RecodedImage, recode
+from clipft.data.stream.order import Dataset
+from clipft.data.stream.scan import scan_pictures
+from clipft.data.stream.skips import SkipTally
+from clipft.errors import ClipftError, DataError
+from clipft.reporting import console
+from clipft.util.preprocessing import PixelRange
+
+SKIPPED = "skipped.jsonl"
+_STAGING, _UNFINISHED = ".packing", ".part"
+
+_Members = dict[str, bytes]  # by extension
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    shard_size: int
+    shard_bytes: int
+    max_side: int | None = None
+    seed: int = 0
+    workers: int = 0
+    overwrite: bool = False
+    pixel_range: PixelRange = None
+
+
+@dataclass
+class PackSummary:
+    shards: dict[str, ManifestEntry] = field(default_factory=dict)
+    samples: int = 0
+    shrunk: int = 0
+    converted: int = 0
+    skipped: SkipTally = field(default_factory=SkipTally)
+
+
+def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) -> PackSummary:
+    """Shards are moved into `out` only when all are written, so a failed pack leaves no partial set."""
+    summary = PackSummary()
+    try:
+        with _staging(out) as staging:
+            replaced = _earlier_shards(out, options.overwrite)
+            with contextlib.closing(_samples(dataset, options, summary, staging / SKIPPED)) as samples:
+                summary.shards = write_shards(staging, samples, options, _UNFINISHED)
+            if not summary.samples:
+                raise DataError(f"No sample could be packed.\n{summary.skipped.describe()}")
+            _publish(staging, out, summary.shards, replaced)
+    except OSError as error:
+        raise ClipftError(
+            f"Cannot write shards to {out}: {error.strerror or error}. Choose another out=."
+        ) from error
+    indexes = IndexCache(cache)
+    for name in summary.shards:
+        index_shard(str(out / name), Fields(), indexes)
+    return summary
+
+
+def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
+    present = [Path(path) for path in shards_in(str(out)) if os.path.lexists(path)]
+    ours = manifest.local_manifest(str(out))
+    foreign = [path.name for path in present if path.name not in ours]
+    foreign += [name for name in (MANIFEST, SIZES, SKIPPED) if os.path.lexists(out / name) and not ours]
+    if foreign:
+        raise DataError(f"{out} holds {foreign[0]}, which `clipft pack` did not write. Choose another out=.")
+    if present and not overwrite:
+        raise DataError(
+            f"{out} already holds shards. Choose another out=, or replace them with overwrite=true."
+        )
+    return present
+
+
+@contextlib.contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    staging = out / _STAGING
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(staging / "lock", timeout=0):
+            try:
+                yield staging
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except Timeout:
+        raise DataError(f"Another `clipft pack` is writing to {out}. Choose another out=.") from None
+
+
+def _samples(
+    dataset: Dataset, options: PackOptions, summary: PackSummary, log_path: Path
+) -> Generator[_Members, None, None]:
+    with (
+        open(log_path, "w", encoding="utf-8") as log,
+        contextlib.closing(dataset.first_epoch(options.seed)) as slots,
+        console.progress("Packing", dataset.size) as advance,
+    ):
+
+        def leave_out(skip: Skip) -> None:
+            summary.skipped.add(skip)
+            print(json.dumps(asdict(skip)), file=log)
+
+        for skip in dataset.skipped:
+            leave_out(skip)
+        recoding = options.max_side, options.pixel_range
+        for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, *recoding):
+            advance()
+            if isinstance(image, str):
+                leave_out(Skip.of(sample, image))
+                continue
+            stored = slot.part.sample(slot.row)
+            yield _members(image, sample, stored.captions, stored.labels)
+            summary.samples += 1
+            summary.shrunk += image.shrunk
+            summary.converted += image.converted
+
+
+def _members(image: RecodedImage, sample: Sample, captions: Sequence[str], labels: Sequence[str]) -> _Members:
+    """The .txt is for other tools. A list keeps a label whole where `data.multi_label` would split it."""
+    label = labels[0] if len(labels) == 1 and not LABEL_SEPARATORS.search(labels[0]) else labels
+    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key, "captions": captions, "label": label}
+    document |= {"negatives": sample.negatives, "group": sample.group}
+    text = json.dumps({name: value for name, value in document.items() if value}, ensure_ascii=False)
+    return {
+        image.extension: image.data,
+        "txt": sample.captions[0].encode(),
+        "json": text.encode("utf-8", "backslashreplace"),
+    }
+
+
+def write_shards(
+    folder: Path, samples: Iterable[_Members], options: PackOptions, suffix: str = ""
+) -> dict[str, ManifestEntry]:
+    """Samples are named by number, since webdataset cuts a name at its first dot."""
+    shards: dict[str, ManifestEntry] = {}
+    for first in (numbered := enumerate(samples)):
+        name = f"{len(shards):06d}.tar"
+        shards[name] = write_shard(folder / (name + suffix), itertools.chain([first], numbered), options)
+    return shards
+
+
+def write_shard(path: Path, samples: Iterable[tuple[int, _Members]], options: PackOptions) -> ManifestEntry:
+    with open(path, "wb") as file:
+        with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+            for number, members in itertools.islice(samples, options.shard_size):
+                for extension, content in members.items():
+                    header = tarfile.TarInfo(f"{number:09d}.{extension}")
+                    header.size = len(content)
+                    tar.addfile(header, io.BytesIO(content))
+                if file.tell() >= options.shard_bytes:
+                    break
+        file.flush()
+        os.fsync(file.fileno())
+    info = IndexInfo()
+    records = scan_shard(str(path), str(path), MANIFEST_FIELDS, info)
+    index = write_index(path.with_name("index"), records, info)
+    index.path.unlink()
+    return ManifestEntry(index.size, path.stat().st_size, index.digest)
+
+
+def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replaced: Iterable[Path]) -> None:
+    """The manifest moves first, so that a set left half moved is refused for its missing shards."""
+    for path in replaced:
+        path.unlink()
+    manifest.write_manifest(staging, shards)
+    for name in (MANIFEST, SIZES, SKIPPED):
+        (staging / name).replace(out / name)
+    for name in shards:
+        (staging / (name + _UNFINISHED)).replace(out / name)

@@ -1,1 +1,0 @@
-"""Reads a source as its layout says."""

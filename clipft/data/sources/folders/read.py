@@ -1,0 +1,133 @@
+"""A folder of images, whose captions are in tables, in files beside them, or in the names of subfolders."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from clipft.config.schema import CacheConfig
+from clipft.data.images import is_image_name
+from clipft.data.io_errors import reading
+from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sources import sidecars
+from clipft.data.sources.cells import group_in_path, texts_in
+from clipft.data.sources.entries import Entry
+from clipft.data.sources.layout import Fields, FolderLayout
+from clipft.data.sources.listing import walk
+from clipft.data.sources.paths import digest_of_file
+from clipft.data.sources.shards.local import unpack_archive
+from clipft.data.sources.sidecars import Content
+from clipft.data.sources.storage import archives
+from clipft.data.sources.storage.downloads import PictureStore
+from clipft.data.sources.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
+from clipft.data.sources.storage.part import IndexedPart, Part
+from clipft.data.sources.tables.read import read_table
+from clipft.errors import DataError
+from clipft.util.locations import local_path
+
+
+def read_folder(
+    layout: FolderLayout, findings: Findings, pictures: Path, store: PictureStore
+) -> Iterator[Entry]:
+    return (
+        _table_entries(layout, findings, pictures, store)
+        if layout.tables
+        else _file_entries(layout, findings)
+    )
+
+
+def open_pictures(location: str, cache: CacheConfig) -> Part:
+    """One image file, or all those under a folder, with the path as typed for a key."""
+    unpack_archive(path := local_path(location), cache)
+
+    def scan(_: IndexInfo) -> Iterator[Record]:
+        for file in filter(is_image_name, files_under(path)) if archives.is_dir(path) else [path]:
+            digest, problem = digest_of_file(file)
+            key = location if file == path else os.path.join(location, os.path.relpath(file, path))
+            yield Record(key, file, digest, problem=problem)
+
+    name = "all pictures", location, path
+    index = IndexCache(cache).get(name, lambda _: file_stamp(files_on_disk(path)), scan)
+    if not index.size:
+        raise DataError(f"{path} holds no images. Name an image file or a folder of images.")
+    return IndexedPart(index, path)
+
+
+def files_on_disk(path: str) -> Iterator[str]:
+    return iter([path]) if archives.split(path) else files_under(path)
+
+
+def files_under(path: str) -> Iterator[str]:
+    if not archives.is_dir(path):
+        return iter([path])
+    return (os.path.join(listing.path, name) for listing in walk(path) for name in listing.files)
+
+
+def is_inside(root: str) -> Callable[[str], bool]:
+    starts = os.path.join(root, ""), os.path.join(os.path.realpath(root), "")
+    real = functools.lru_cache(1024)(lambda folder: os.path.realpath(folder.replace("\0", "")))
+    return lambda path: path.startswith(starts) or (real(os.path.dirname(path)) + os.sep).startswith(starts)
+
+
+def read_sidecar(path: str, fields: Fields, where: str, findings: Findings) -> Content:
+    if not archives.is_file(path):
+        return Content()
+    with reading(path), archives.open_file(path) as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        return sidecars.TOO_LONG
+    return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, where, findings)
+
+
+def _table_entries(
+    layout: FolderLayout, findings: Findings, pictures: Path, store: PictureStore
+) -> Iterator[Entry]:
+    unlisted, inside = layout.images, is_inside(layout.path)
+    for table in layout.tables:
+        path = Path(table.file.path)
+        is_own = path.is_relative_to(layout.path)
+        parents = path.relative_to(layout.path).parts[:-1] if is_own else ()
+        for entry in read_table(table, findings, pictures, store):
+            is_download = entry.location and str(entry.location).startswith(str(store.folder))
+            is_file = table.root and entry.location and not is_download
+            if is_own or not is_file or inside(entry.location):
+                unlisted -= bool(entry.captions or entry.labels) and not entry.problem
+                if is_file and (pattern := table.fields.group_pattern):
+                    below = os.path.relpath(entry.location, layout.path)
+                    entry = entry._replace(group=group_in_path(below, pattern))
+                yield entry if is_download else entry._replace(key="/".join((*parents, _stem(entry.key))))
+    if unlisted > 0:
+        findings.passed_over["images that no table names with a caption"] += unlisted
+
+
+def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
+    fields = layout.fields
+    for listing in walk(layout.path):
+        label, caption = (texts_in(names.get(listing.folder)) for names in (layout.labels, layout.captions))
+        for name, beside in listing.beside().items():
+            suffixes = [suffix for suffix in layout.suffixes if suffix in beside]
+            if layout.reads_one_file:
+                suffixes = sorted(suffixes, key=lambda suffix: not beside[suffix].startswith(name))[:1]
+            files = {suffix: os.path.join(listing.path, beside[suffix]) for suffix in suffixes}
+            if listing.folder in layout.texts and not files:
+                text = os.path.join(layout.path, layout.texts[listing.folder], f"{_stem(name)}.txt")
+                files = {"txt": text} if archives.is_file(text) else {}
+            contents = {s: read_sidecar(file, fields, layout.path, findings) for s, file in files.items()}
+            entry = Entry()
+            if files or not caption:
+                entry = sidecars.combined(contents, fields, layout.path, findings)
+            if not entry.problem:
+                entry = entry._replace(captions=entry.captions or caption, labels=entry.labels or label)
+            digest, problem = digest_of_file(path := os.path.join(listing.path, name))
+            yield entry._replace(
+                key="/".join((*listing.parents, _stem(name))),
+                location=path,
+                digest=digest,
+                group=entry.group or group_in_path("/".join((*listing.parents, name)), fields.group_pattern),
+                named_split=layout.splits.get(listing.folder, ""),
+                problem=problem or entry.problem,
+            )
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0] if is_image_name(name) else name

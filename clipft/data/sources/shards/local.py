@@ -1,0 +1,128 @@
+"""Local webdataset shards, written by any tool."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from clipft.config.schema import CacheConfig, DataConfig
+from clipft.data.batch import Skip
+from clipft.data.io_errors import reading
+from clipft.data.sources.layout import Fields
+from clipft.data.sources.listing import walk
+from clipft.data.sources.shards.manifest import ManifestEntry, local_manifest
+from clipft.data.sources.shards.members import scan_shard
+from clipft.data.sources.storage import archives
+from clipft.data.sources.storage.index import Index, IndexCache, file_stamp
+from clipft.data.sources.storage.part import FetchEvents, IndexedPart, Part, Source
+from clipft.data.sources.storage.shard_cache import CacheWriter, ShardCache
+from clipft.data.sources.storage.tar import DamagedTar, is_compressed, is_shard_name, open_tar
+from clipft.errors import DataError
+from clipft.reporting import console
+from clipft.util.locations import natural_order
+from clipft.util.units import MIB
+
+_MAX_NAMED = 5
+
+
+class CompressedPart(IndexedPart):
+    """A compressed local shard. It is indexed as it is, and unpacked when its pictures are needed."""
+
+    staged = True
+
+    def __init__(self, index: Index, path: str, cache: ShardCache) -> None:
+        super().__init__(index, path)
+        self._cache = cache
+
+    def open(self, events: FetchEvents) -> Part:
+        name = ("unpacked", self.index.info.stamp)
+        lease = self._cache.get(name, self.source, events, lambda writer: unpack(self.source, writer))
+        return IndexedPart(self.index, self.source, lease)
+
+
+def unpack(path: str, writer: CacheWriter) -> None:
+    """Stops without an error at damage, which indexing reports."""
+    with contextlib.suppress(DamagedTar), reading(path), open_tar(path) as file:
+        while block := file.read1(MIB):  # type: ignore[attr-defined]
+            writer.write(block)
+
+
+def unpack_archive(location: str, cache: CacheConfig) -> None:
+    """If the location leads into a compressed tar, that gets a plain copy in which readers can seek."""
+    path = archives.on_disk(location)
+    if not (is_shard_name(path) and os.path.isfile(path) and is_compressed(path)):
+        return
+
+    def fill(writer: CacheWriter) -> None:
+        with reading(path), open_tar(path) as file:
+            while block := file.read(MIB):
+                writer.write(block)
+                archives.refuse_expansion(path, writer.written)
+
+    (events := FetchEvents()).needed.set()
+    try:
+        archives.unpacked[path] = ShardCache(cache).get(("archive", file_stamp([path])), path, events, fill)
+    except DamagedTar as damage:
+        raise DataError(f"Cannot use {path}: {damage}. Fetch or write it again.") from None
+
+
+def shards_in(folder: str) -> list[str]:
+    """The folder's shards, with any that its manifest names but that are missing."""
+    with reading(folder):
+        names = {name for name in os.listdir(folder) if is_shard_name(name) and not name.startswith(".")}
+        names.update(local_manifest(folder))
+    return [os.path.join(folder, name) for name in sorted(names, key=natural_order)]
+
+
+def shards_under(folder: str) -> list[str]:
+    """The folder's own shards. If it has none, and no images, those of the folders in it."""
+    if found := shards_in(folder):
+        return found
+    for listing in walk(folder):
+        if listing.images:
+            return []
+        found += shards_in(listing.path) if any(map(is_shard_name, listing.files)) else []
+    return found
+
+
+def index_shard(path: str, fields: Fields, indexes: IndexCache) -> Index:
+    return indexes.get(
+        ("named shard", path, astuple(fields)),
+        lambda _: file_stamp([path]),
+        lambda info: scan_shard(path, path, fields, info),
+    )
+
+
+def open_shards(paths: Sequence[str], fields: Fields, data: DataConfig, cache: CacheConfig) -> Source:
+    """Local shards are indexed here, so that a damaged one is refused before the first step."""
+    indexes, copies, manifest_of = IndexCache(cache), ShardCache(cache), functools.cache(local_manifest)
+    damaged = [Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)]
+    _refuse_damage(damaged, data)
+    parts: list[Part] = []
+    with console.progress("Indexing shards", len(paths)) as advance:
+        for path in filter(os.path.isfile, paths):
+            index = index_shard(path, fields, indexes)
+            if index.info.damage:
+                damaged.append(Skip("*", path, index.info.damage))
+            with reading(path):
+                is_plain = not is_compressed(path)
+                part = IndexedPart(index, path, path) if is_plain else CompressedPart(index, path, copies)
+                listed = manifest_of(os.path.dirname(path)).get(os.path.basename(path), ManifestEntry())
+                if (listed.samples, listed.size) == (index.size, os.path.getsize(path)):
+                    part.packed_as = listed.digest
+            parts.append(part)
+            advance()
+    _refuse_damage(damaged, data)
+    return Source(parts, damaged)
+
+
+def _refuse_damage(damaged: Sequence[Skip], data: DataConfig) -> None:
+    if damaged and not data.partial_shards:
+        lines = [f"Cannot use {skip.source}: {skip.reason}." for skip in damaged[:_MAX_NAMED]]
+        if len(damaged) > _MAX_NAMED:
+            lines.append(f"There are {len(damaged) - _MAX_NAMED:,} more such shards.")
+        raise DataError(
+            "\n".join(lines) + "\nFetch or write the data again, or train on what is whole with "
+            "data.partial_shards=true. A resume also needs data.allow_changes=true."
+        )

@@ -1,0 +1,190 @@
+"""Shards behind a URL or a command. Before training starts, only their manifest is read."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, replace
+from pathlib import Path
+
+import psutil
+
+from clipft.data.sample import Sample
+from clipft.data.sources.layout import Fields
+from clipft.data.sources.shards.local import unpack
+from clipft.data.sources.shards.manifest import (
+    MANIFEST,
+    MANIFEST_FIELDS,
+    SIZES,
+    ManifestEntry,
+    listed_shards,
+    read_stats,
+)
+from clipft.data.sources.shards.members import scan_shard
+from clipft.data.sources.storage import transport
+from clipft.data.sources.storage.index import Index, IndexCache, IndexInfo
+from clipft.data.sources.storage.part import FetchEvents, IndexedPart, Part
+from clipft.data.sources.storage.shard_cache import Lease, ShardCache
+from clipft.data.sources.storage.tar import is_compressed, is_shard_name
+from clipft.data.sources.storage.transport import Status, is_http, join_url, split_url
+from clipft.errors import DataError
+from clipft.parallel.job import RENDEZVOUS_FILE
+from clipft.util.hashing import digest_of
+from clipft.util.locations import is_command, natural_order, redact
+
+_PARALLEL_REQUESTS = 16
+_OPENINGS = itertools.count()
+
+
+class RemotePart(Part):
+    """`inspect` gets the shard's name and findings when it first arrives, and may refuse it."""
+
+    staged = remote = True
+
+    def __init__(
+        self,
+        url: str,
+        entry: ManifestEntry,
+        fields: Fields,
+        cache: ShardCache,
+        indexes: IndexCache,
+        inspect: Callable[[str, IndexInfo], None],
+    ) -> None:
+        self._url, self.entry, self.fields, self._inspect = url, entry, fields, inspect
+        self._shard_cache, self._indexes, self._is_inspected = cache, indexes, False
+        self.source, self.count, self.packed_as = redact(url), entry.samples, entry.digest
+        self.name = re.split(r"[/\s]", self.source)[-1]
+        self.identity = _identity(self.name, entry, fields)
+        self._status = Status(None, _this_opening()) if is_command(url) else None
+
+    def sample(self, row: int) -> Sample:
+        raise LookupError(f"{self.source} is read through the part that `open` gives.")
+
+    def cached_count(self) -> int | None:
+        if self.count is not None:
+            return self.count
+        index = self._indexes.last_built(self._index_name(self.fields))
+        return index.size if index and not index.info.damage else None
+
+    def open(self, events: FetchEvents) -> Part:
+        status = self._status or transport.status_of(self._url)
+        if None not in (status.size, self.entry.size) and status.size != self.entry.size:
+            raise self._mismatch(f"{status.size:,} bytes", f"{self.entry.size:,}")
+        lease = self._fetch(status, events)
+        index = self._index(lease, status, self.fields)
+        listed = self._index(lease, status, MANIFEST_FIELDS) if self.packed_as else index
+        try:
+            if index.info.damage or not self._is_inspected:
+                self._inspect(self.source, index.info)
+                self._is_inspected = True
+            if self.count is not None and index.size != self.count:
+                raise self._mismatch(f"{index.size:,} samples", f"{self.count:,}")
+            if self.packed_as not in (None, listed.digest):
+                raise self._mismatch("one set of samples", "another")
+        except DataError:
+            for path in (Path(lease), index.path, listed.path):  # so that the next run sees a mended upload
+                path.unlink(missing_ok=True)
+            raise
+        return IndexedPart(index, self.source, lease)
+
+    def _index_name(self, fields: Fields) -> object:
+        return "remote shard", self._url, astuple(fields)
+
+    def _index(self, lease: Lease, status: Status, fields: Fields) -> Index:
+        return self._indexes.get(
+            self._index_name(fields),
+            lambda _: f"{status.version} {self.entry.digest} {os.path.getsize(lease.path)}",
+            lambda info: scan_shard(lease.path, self.source, fields, info),
+        )
+
+    def _fetch(self, status: Status, events: FetchEvents) -> Lease:
+        name = (self._url, status.version, self.entry.digest)
+        if lease := self._shard_cache.find(("unpacked", name)):
+            return lease
+        download = functools.partial(transport.download, self._url, status.size)
+        lease = self._shard_cache.get(name, self.source, events, download)
+        if not is_compressed(lease.path):
+            return lease
+        decompress = functools.partial(unpack, lease.path)
+        plain = self._shard_cache.get(("unpacked", name), self.source, events, decompress)
+        Path(lease).unlink(missing_ok=True)
+        return plain
+
+    def _mismatch(self, found: str, stated: str) -> DataError:
+        return DataError(
+            f"{self.source} has {found}, and the file that describes it says {stated}.\n"
+            f"Upload the shard again, or mend the {MANIFEST}, {SIZES} or _stats.json beside it."
+        )
+
+
+def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:
+    """Stored runs hold these digests, so their ingredients cannot change."""
+    if entry.digest and replace(fields, multi_label=bool(fields.multi_label), probe=True) == MANIFEST_FIELDS:
+        return entry.digest
+    keys = fields.image, fields.captions, fields.label, fields.encoding, bool(fields.multi_label)
+    unusual = [fields.label_separator] if fields.label_separator else []
+    return digest_of(name, entry, [*keys, fields.negatives, fields.lines, fields.group or False, *unusual])
+
+
+class RemoteListing:
+    """Asks for each folder's manifest once."""
+
+    def __init__(self) -> None:
+        self._manifest_of = functools.cache(_manifest_of)
+
+    def shards_at(self, location: str) -> list[str]:
+        folder, name, query = split_url(location)
+        if is_command(location):
+            return [location]
+        if not is_http(location) and re.search(r"[*?\[]", location):
+            return _shards_matching(location)
+        if is_shard_name(name):
+            return [location]
+        folder = join_url(folder, name, "").rstrip("/")
+        if listed := [join_url(folder, shard, query) for shard in self._manifest_of(folder, query)]:
+            return listed
+        if not is_http(location):
+            return _shards_matching(f"{folder}/*")
+        if name:  # a download link need not end in .tar
+            return [location]
+        raise DataError(
+            f"{redact(location)} has no {MANIFEST} or {SIZES} that lists its shards. "
+            "Name them with a range, like {000..009}.tar."
+        )
+
+    def entries_of(self, urls: Sequence[str]) -> list[ManifestEntry]:
+        if is_command(urls[0]):
+            return [ManifestEntry()] * len(urls)
+        parts = map(split_url, urls)
+        entries = [
+            self._manifest_of(folder, query).get(name, ManifestEntry()) for folder, name, query in parts
+        ]
+        if any(entry.samples for entry in entries) or _from_stats(urls[0]).samples is None:
+            return entries
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            return list(threads.map(_from_stats, urls))
+
+
+def _manifest_of(folder: str, query: str) -> dict[str, ManifestEntry]:
+    return listed_shards(
+        redact(folder), lambda name: transport.read_if_present(join_url(folder, name, query))
+    )
+
+
+def _shards_matching(pattern: str) -> list[str]:
+    if urls := sorted(filter(is_shard_name, transport.matching(pattern)), key=natural_order):
+        return urls
+    raise DataError(f"No shards are found at {redact(pattern)}. Check the address and your credentials.")
+
+
+def _from_stats(url: str) -> ManifestEntry:
+    folder, name, query = split_url(url)
+    return read_stats(name, lambda stats: transport.read_if_present(join_url(folder, stats, query)))
+
+
+def _this_opening() -> str:
+    """The same on every rank. A command's output can change, so it is cached only until it is opened anew."""
+    launcher = psutil.Process(os.getppid() if "LOCAL_RANK" in os.environ else None)
+    return f"{launcher.pid} {launcher.create_time()} {os.environ.get(RENDEZVOUS_FILE)} {next(_OPENINGS)}"

@@ -1,0 +1,1 @@
+"""Tables of pictures: delimited text, JSON, Parquet and workbooks."""

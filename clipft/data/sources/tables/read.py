@@ -1,0 +1,295 @@
+"""A table of images and captions. Rows that name one image make one sample."""
+
+import ast
+import contextlib
+import functools
+import io
+import marshal
+import os
+import re
+import tempfile
+import warnings
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from clipft.data.sample import MAX_CAPTION_CHARACTERS, picture_digest
+from clipft.data.sources import splits
+from clipft.data.sources.cells import (
+    Row,
+    captions_in,
+    group_in,
+    group_in_path,
+    image_in,
+    is_url,
+    labels_in,
+    names_an_image,
+    normalized_name,
+    texts_in,
+)
+from clipft.data.sources.entries import Entry
+from clipft.data.sources.layout import Fields, TableLayout
+from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file
+from clipft.data.sources.storage import archives
+from clipft.data.sources.storage.downloads import PictureStore
+from clipft.data.sources.storage.index import Findings
+from clipft.data.sources.tables.rows import read_rows
+from clipft.data.sources.tables.workbook import refuse_uncalculated
+from clipft.util.files import atomically
+from clipft.util.hashing import draw
+from clipft.util.locations import redact
+
+SPLIT_FLAGS = {  # the split for false, and for true
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
+    "istest": ("train", "test"),
+}
+_TRUE, _FALSE = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "false", "f", "no", "n")
+_STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
+_LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
+_LISTS = ("['", '["', '{"text"', '{"caption"', '{"choices"')
+
+_Named = Iterator[tuple[str, Entry]]  # entries of one name make one sample
+
+
+def read_table(
+    layout: TableLayout, findings: Findings, pictures: Path, store: PictureStore
+) -> Iterator[Entry]:
+    """Pictures that the table holds itself are copied to `pictures`, where workers can seek."""
+    rows, root = _wanted_rows(layout, findings), root_of(layout)
+    named = _file_entries(rows, layout, root, findings) if root else _stored_entries(rows, layout, pictures)
+    is_fetched = False
+    for entry in map(_merged, _by_name(named, pictures.parent)):
+        if not (root and entry.location):
+            yield entry
+        elif not is_url(entry.location):
+            yield _located(entry, root)
+        else:
+            if not is_fetched:
+                store.fetch(urls_of(layout))
+                findings.state(
+                    f"pictures that it names by URL: downloaded to {store.folder}", "data.private_urls"
+                )
+                is_fetched = True
+            yield _downloaded(entry, store)
+
+
+def root_of(layout: TableLayout) -> ImageRoot | None:
+    if not layout.root:
+        return None
+    return (Subfolders.of(layout.root) if layout.anywhere else None) or ImageRoot(layout.root, layout.tail)
+
+
+def rows_of(layout: TableLayout) -> Iterator[Row]:
+    return read_rows(layout.file, any("." in name for name in (*layout.fields.names, layout.folder or "")))
+
+
+def urls_of(layout: TableLayout) -> Iterator[str]:
+    if root := root_of(layout):
+        cells = (image_cell(row, layout) for row in rows_of(layout))
+        yield from (cell for cell in cells if _is_download(cell, layout, root))
+
+
+def image_cell(row: Row, layout: TableLayout) -> str:
+    cell = str(image_in(row.cells.get(layout.fields.image or "")))
+    if not (cell and layout.folder and (above := str(image_in(row.cells.get(layout.folder))))):
+        return cell
+    if layout.folder == layout.fields.split:  # a flag, or `val` for `valid/`
+        above = layout.split_folders.get(splits.kind_of(_split_in(row, layout.folder)) or "", above)
+    return f"{above}/{cell}"
+
+
+def entry_of(row: Row, fields: Fields) -> Entry:
+    """All that a row says but its image."""
+    cells = row.cells
+    listed = (_parse_list(_with_commas(cells.get(name)), _LISTS) for name in fields.captions)
+    flagged = [name for name in fields.flags if str(cells.get(name)).strip() == "1"]
+    label = cells.get(fields.label) if fields.label else flagged
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    if fields.multi_label is None:
+        label = _with_commas(label)
+    label = _parse_list(label, _LISTS if fields.multi_label is False else ("[", *_LISTS))
+    labels, joined = labels_in(label, fields.multi_label, fields.label_separator)
+    return Entry(
+        captions=[text for cell in listed for text in captions_in(cell, fields.lines)],
+        labels=labels,
+        negatives=texts_in(_parse_list(cells.get(fields.negatives), "[")) if fields.negatives else (),
+        group=group_in(cells.get(fields.group)) if fields.group else "",
+        split=_split_in(row, fields.split or "split"),  # JSON may mark only some rows, and none of the first
+        joined_labels=joined,
+    )
+
+
+def _split_in(row: Row, column: str) -> str:
+    if (cell := row.cells.get(column)) is None:
+        return ""
+    text = "".join(texts_in(cell))
+    if text.lower() not in _TRUE + _FALSE:
+        return text
+    name = normalized_name(column.rpartition(".")[2])
+    flag = SPLIT_FLAGS.get(name) or SPLIT_FLAGS.get(f"is{name}")
+    return flag[text.lower() in _TRUE] if flag else text
+
+
+def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row, Entry]]:
+    named_split = "" if layout.fields.split else layout.named_split
+    shared = _texts_of_groups(layout) if layout.shares_text else {}
+    for row in rows_of(layout):
+        if layout.file.marks_formulas:
+            refuse_uncalculated(layout.file.path, row, (*layout.fields.names, layout.folder))
+        entry = entry_of(row, layout.fields)
+        if entry.group in shared and row.cells.get(layout.fields.image or ""):
+            entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)
+            findings.state("a row with no text takes that of its group")
+        is_absent = not (layout.root or row.cells.get(layout.fields.image or ""))
+        if not layout.obeys_marks:
+            yield row, entry._replace(split="")
+        elif is_absent and str(row.cells.get("status")).startswith("failed"):  # img2dataset
+            findings.passed_over["rows whose download had failed"] += 1
+        elif row.cells.get("answer") in ("reject", "ignore"):  # Prodigy
+            findings.passed_over["rows that were rejected"] += 1
+        else:
+            yield row, entry._replace(named_split=named_split) if named_split else entry
+
+
+def _texts_of_groups(layout: TableLayout) -> dict[str, Entry]:
+    """For groups with blank rows. Empty if any group has text on two rows, since it is then a picture's."""
+    texts: dict[str, Entry] = {}
+    blank: set[str] = set()
+    for row in rows_of(layout):
+        if not (entry := entry_of(row, layout.fields)).group:
+            continue
+        if not (entry.captions or entry.labels):
+            blank.add(entry.group)
+        elif texts.setdefault(entry.group, entry) is not entry:
+            return {}
+    return {group: texts[group] for group in blank & texts.keys()}
+
+
+def _is_download(cell: str, layout: TableLayout, root: ImageRoot) -> bool:
+    """A labelling tool's address may stand for a file that is here."""
+    return layout.downloads and is_url(cell) and not ("/data/" in cell and root.find(cell))
+
+
+def _downloaded(entry: Entry, store: PictureStore) -> Entry:
+    path, problem = store.look_up(entry.location)
+    digest = draw(ascii(entry.key)) if problem else digest_of_file(path)[0]
+    return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
+
+
+def _file_entries(
+    rows: Iterable[tuple[Row, Entry]], layout: TableLayout, root: ImageRoot, findings: Findings
+) -> _Named:
+    @functools.lru_cache(1024)
+    def split_of(folder: str) -> str:
+        steps = os.path.relpath(folder or os.sep, os.path.dirname(layout.file.path)).split(os.sep)
+        return splits.in_paths(steps) if layout.obeys_marks and not layout.fields.split else ""
+
+    for row, entry in rows:
+        cell = image_cell(row, layout)
+        if _is_download(cell, layout, root):
+            # A query can hold a secret, and also be all that tells two addresses apart.
+            key = cell if redact(cell) == cell else f"{redact(cell)} ({row.place})"
+            group = entry.group or group_in_path(cell, layout.fields.group_pattern)
+            yield (
+                f"{entry.split or entry.named_split}/{cell}",
+                entry._replace(key=key, location=cell, group=group),
+            )
+        elif not (row.problem or entry.captions or entry.labels or names_an_image(cell) or root.find(cell)):
+            findings.passed_over["rows with neither an image nor a caption"] += 1  # a footer or a comment
+        elif cell:
+            path = root.path(cell)
+            named = entry.named_split or split_of(path.rpartition(os.sep)[0])
+            group = entry.group or group_in_path(cell, layout.fields.group_pattern)
+            entry = entry._replace(key=cell, location=path, named_split=named, group=group)
+            yield f"{entry.split or named}/{path}", entry
+        else:
+            yield row.place, _without_image(row, entry, layout)
+
+
+def _stored_entries(rows: Iterable[tuple[Row, Entry]], layout: TableLayout, pictures: Path) -> _Named:
+    with atomically(pictures, contested=True) as temporary, open(temporary, "wb") as file:
+        for row, entry in rows:
+            cell = row.cells.get(layout.fields.image or "")
+            if not isinstance(image := image_in(cell), bytes):
+                yield row.place, _without_image(row, entry, layout)
+                continue
+            key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
+            digest = picture_digest(io.BytesIO(image), 0, len(image), False)
+            group = entry.group or group_in_path(key, layout.fields.group_pattern)
+            location = [file.tell(), file.write(image)]
+            entry = entry._replace(key=key, location=location, digest=digest, group=group)
+            yield f"{entry.split or entry.named_split}/{xxhash.xxh3_128_hexdigest(image)}", entry
+
+
+def _without_image(row: Row, entry: Entry, layout: TableLayout) -> Entry:
+    cell = row.cells.get(layout.fields.image or "")
+    why = "the row has several images" if isinstance(cell, list) and cell else "the image cell is empty"
+    # A row that cannot be read has no split, and must still be named and counted.
+    named, problem = entry.named_split or splits.EVERY_SPLIT, row.problem or why
+    return Entry(row.place, "", draw(row.place), split=entry.split, named_split=named, problem=problem)
+
+
+def _by_name(named: _Named, scratch: Path) -> Iterator[list[Entry]]:
+    """In order of first appearance. The entries wait on disk, to keep RAM flat."""
+    offsets, digests = array("Q", [0]), array("Q")
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for name, entry in named:
+            digests.append(xxhash.xxh3_64_intdigest(name.encode("utf-8", "surrogatepass")))
+            offsets.append(offsets[-1] + spool.write(marshal.dumps((name, [*entry]))))
+        _, first_rows, owners = np.unique(digests, return_index=True, return_inverse=True)
+        owners = first_rows[owners]
+        del digests, first_rows
+        groups: dict[str, list[Entry]] = {}  # more than one only if digests collide
+        for number in np.argsort(owners, kind="stable"):
+            if owners[number] == number:
+                yield from groups.values()
+                groups = {}
+            spool.seek(offsets[number])
+            name, values = marshal.loads(spool.read(offsets[number + 1] - offsets[number]))
+            groups.setdefault(name, []).append(Entry(*values))
+        yield from groups.values()
+
+
+def _merged(entries: list[Entry]) -> Entry:
+    first = entries[0]
+    if len(entries) == 1 and max(len(first.captions), len(first.labels), len(first.negatives)) < 2:
+        return first
+    groups = {entry.group for entry in entries} - {""}
+    return first._replace(
+        captions=list(dict.fromkeys(text for entry in entries for text in entry.captions)),
+        labels=list(dict.fromkeys(text for entry in entries for text in entry.labels)),
+        negatives=list(dict.fromkeys(text for entry in entries for text in entry.negatives)),
+        group=min(groups, default=""),
+        joined_labels=max(entry.joined_labels for entry in entries),
+        problem="its rows name several groups" if len(groups) > 1 else first.problem,
+    )
+
+
+def _located(entry: Entry, root: ImageRoot) -> Entry:
+    path = entry.location if archives.is_file(entry.location) else root.find(entry.key)
+    if not path:
+        missing = f"the image is not found at {entry.location}"
+        return entry._replace(digest=draw(ascii(entry.key)), problem=missing)
+    digest, problem = digest_of_file(path)
+    return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
+
+
+def _with_commas(cell: object) -> object:
+    """numpy leaves the commas out of a list, and Python would join its strings. JSON writes `null`."""
+    if isinstance(cell, str) and cell.startswith("[") and _LIST_OF_STRINGS.fullmatch(cell):
+        return f"[{', '.join(re.findall(_STRING, cell))}]"
+    return cell
+
+
+def _parse_list(cell: object, opening: str | tuple[str, ...]) -> object:
+    """pandas writes a list of captions into one cell as `['a dog', 'a puppy']`."""
+    if isinstance(cell, str) and cell.startswith(opening) and len(cell) <= MAX_CAPTION_CHARACTERS:
+        unreadable = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+        with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(cell)
+    return cell

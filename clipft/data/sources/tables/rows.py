@@ -1,0 +1,149 @@
+"""The rows of a table, one at a time. Each format has one function."""
+
+import itertools
+import json
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+from clipft.data.io_errors import reading
+from clipft.data.sources.cells import Row, names_an_image
+from clipft.data.sources.layout import TableFile
+from clipft.data.sources.nested import flattened
+from clipft.data.sources.splits import kind_of
+from clipft.data.sources.storage import archives
+from clipft.data.sources.tables.delimited import delimited_rows
+from clipft.data.sources.tables.workbook import workbook_rows
+from clipft.data.sources.text import text_lines
+from clipft.errors import DataError, first_line, require
+from clipft.util.host import available_memory
+
+_REMARKS = ("#", "//", "```")
+_RAM_FOR_A_JSON_BYTE = 8
+_PARQUET_BATCH_ROWS = 256  # few, because a row may hold a whole image
+
+
+def read_rows(file: TableFile, is_nested: bool = False) -> Generator[Row, None, None]:
+    """With `is_nested`, the values inside a cell are cells too."""
+    with reading(file.path):
+        for row in _FORMATS[file.format](file):
+            yield row._replace(cells=flattened(row.cells)) if is_nested else row
+
+
+def _json_lines(file: TableFile) -> Iterator[Row]:
+    for number, line in enumerate(text_lines(file.path, file.encoding, []), 1):
+        if line.strip(", \t\n") and not line.lstrip().startswith(_REMARKS):
+            try:
+                value = json.loads(line.rstrip().removesuffix(","), strict=False)
+            except (ValueError, RecursionError):
+                value = None
+            yield _json_row(f"line {number}", value)
+
+
+def _json_row(place: str, value: object) -> Row:
+    return Row(place, value) if isinstance(value, dict) else Row(place, {}, "it is not a JSON object")
+
+
+def _json_document(file: TableFile) -> Iterator[Row]:
+    """A list of objects, COCO's captions, Karpathy's splits, or a mapping from each image to its captions."""
+    if archives.size_of(file.path) * _RAM_FOR_A_JSON_BYTE > available_memory():
+        raise DataError(f"{file.path} is too large to read at once in the free RAM. Save it as JSON Lines.")
+    try:
+        with archives.open_file(file.path) as source:  # Python writes NaN for an empty cell
+            document = json.load(source, parse_constant=lambda _: None)
+    except (ValueError, RecursionError) as error:
+        raise DataError(
+            f"{file.path} is not valid JSON: {first_line(error)}. Mend it, and save it as UTF-8."
+        ) from None
+    values: Iterable[object] = _as_list(document)
+    if isinstance(document, dict):
+        values = _coco(document, file.path) if _as_list(document.get("images")) else _mapping(document)
+    return (_json_row(f"entry {number}", value) for number, value in enumerate(values, 1))
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _coco(document: dict[str, Any], path: str) -> Iterator[object]:
+    images, captioned, annotations = {}, set(), _as_list(document.get("annotations"))
+    for image in document["images"]:
+        if annotations and isinstance(image, dict) and "id" in image and "file_name" in image:
+            images[str(image["id"])] = {name: image[name] for name in ("file_name", "split") if name in image}
+        else:  # Karpathy's splits keep the sentences with the image
+            yield image
+    for annotation in annotations if images else ():
+        if not isinstance(annotation, dict):
+            yield annotation
+        elif "category_id" in annotation and "caption" not in annotation:
+            raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
+        else:
+            captioned.add(key := str(annotation.get("image_id")))
+            yield images.get(key, {"file_name": f"image_id {key}"}) | {"caption": annotation.get("caption")}
+    yield from (image | {"caption": ""} for key, image in images.items() if key not in captioned)
+
+
+def _mapping(document: dict[str, Any]) -> Iterator[object]:
+    for name, value in document.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            own = {"split": name} if kind_of(name) else {"image": name} if names_an_image(name) else {}
+            yield from (own | row if isinstance(row, dict) else row for row in value)
+        else:
+            yield {"image": name} | (value if isinstance(value, dict) else {"caption": value})
+
+
+def _xml_rows(file: TableFile) -> Iterator[Row]:
+    """Each `<image>` element, as CVAT writes them, with its tags and their attributes."""
+    try:
+        for element in _elements(file.path):
+            if element.tag == "image":
+                cells: dict[str, Any] = {"label": [tag.get("label") for tag in element.iterfind("tag")]}
+                cells |= {each.get("name", ""): each.text for each in element.iterfind("tag/attribute")}
+                yield Row(f"image {element.get('id')}", cells | {"image": element.get("name")})
+                element.clear()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise DataError(f"{file.path} is not valid XML: {first_line(error)}.") from error
+
+
+def _elements(path: str) -> Iterator[ElementTree.Element]:
+    with archives.open_file(path) as source:
+        yield from (element for _, element in ElementTree.iterparse(source))
+
+
+def _parquet_rows(file: TableFile) -> Iterator[Row]:
+    arrow = require("pyarrow", "parquet", "A Parquet table")
+    parquet = require("pyarrow.parquet", "parquet", "A Parquet table")
+    try:
+        with (
+            archives.open_file(file.path) as source,
+            parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as table,
+        ):
+            class_names = _class_names(table.schema_arrow.metadata or {})
+            batches = table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+            for number, cells in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
+                for column, names in class_names.items():
+                    if isinstance(cells.get(column), int):
+                        cells[column] = names.get(cells[column])
+                yield Row(f"row {number}", cells)
+    except (arrow.ArrowException, UnicodeError, OverflowError) as error:
+        raise DataError(f"{file.path} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
+    """Hugging Face stores a class as a number, and the names in the file's metadata."""
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: dict(enumerate(kind["names"])) for name, kind in features.items() if "names" in kind}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+_FORMATS = {
+    "delimited": delimited_rows,
+    "list": delimited_rows,
+    "workbook": workbook_rows,
+    "json lines": _json_lines,
+    "json": _json_document,
+    "xml": _xml_rows,
+    "parquet": _parquet_rows,
+}

@@ -1,0 +1,1 @@
+"""From samples to batches: their order, the worker processes, decoding and transforms."""

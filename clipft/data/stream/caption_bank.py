@@ -1,0 +1,92 @@
+"""What is known of the training captions in advance: some to contrast with, and the tokens of all."""
+
+import contextlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipft.config.schema import Config
+from clipft.data.sample import Sample
+from clipft.data.stream.order import Dataset
+from clipft.errors import DataError
+from clipft.reporting import console
+from clipft.util.preprocessing import Preprocessing
+
+SAMPLES_READ = 20_000
+_MOST_TOKENIZED, _AT_ONCE = 1_000_000, 512
+
+
+@dataclass(frozen=True)
+class CaptionBank:
+    """From the first samples of the first epoch, so that no shard is downloaded for it alone."""
+
+    captions: list[str]  # each one once
+    of_copies: dict[int, list[int]]  # by image id, the captions of a picture that several samples hold
+    most_negatives: int  # of one sample
+
+    @classmethod
+    def of(cls, dataset: Dataset, seed: int) -> "CaptionBank":
+        digests = Counter(sample.digest for sample in _first_samples(dataset, seed))
+        rows: dict[str, int] = {}
+        of_copies: dict[int, list[int]] = defaultdict(list)
+        most_negatives = 0
+        for sample in _first_samples(dataset, seed):
+            own = [rows.setdefault(caption, len(rows)) for caption in sample.captions]
+            most_negatives = max(most_negatives, len(sample.negatives))
+            if sample.digest and digests[sample.digest] > 1:
+                of_copies[sample.image_id] += own
+        rows |= dict.fromkeys(_class_prompts(dataset), 0)
+        return cls(list(rows), dict(of_copies), most_negatives)
+
+
+def needs_bank(config: Config, dataset: Dataset) -> bool:
+    """Whether a batch has more right or wrong captions than its own pairs."""
+    data = config.data
+    if config.loss.extra_captions or data.negative_key or data.multi_label is not None:
+        return bool(config.loss.extra_captions or data.negative_key or data.multi_label)
+    is_remote = any(part.remote for part in dataset.parts)
+    if is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
+        return True  # any shard that is yet to come may have a picture with several
+    return any(part.has_several_labels for part in dataset.parts)
+
+
+def _class_prompts(dataset: Dataset) -> Iterator[str]:
+    """Of the classes that may be too rare to be among the first samples."""
+    for source in dataset.sources_read if (dataset.size or 0) > SAMPLES_READ else ():
+        if not (source.findings.counts["one line"] or source.findings.counts["several lines"]):
+            for label in source.classes:
+                yield dataset.labeller.template.replace("{}", dataset.labeller.name(label))
+
+
+def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
+    """None where that would take a download, or too long."""
+    parts = dataset.parts
+    if any(part.remote for part in parts) or sum(part.count or 0 for part in parts) > _MOST_TOKENIZED:
+        return None
+    samples = (dataset.labeller.apply(part.sample(row)) for part in parts for row in range(part.count or 0))
+    used = np.zeros(0, np.int64)
+    with console.progress("Reading the captions", sum(part.count or 0 for part in parts)) as advance:
+        while some := list(itertools.islice(samples, _AT_ONCE)):
+            texts = {text for sample in some for text in (*sample.captions, *sample.negatives)}
+            used = np.union1d(used, inputs.tokenize(list(texts)))
+            advance(len(some))
+    return used
+
+
+def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:
+    if key and not any(sample.negatives for sample in _first_samples(dataset, seed)):
+        read = "the data" if dataset.size and dataset.size <= SAMPLES_READ else f"{SAMPLES_READ:,} samples"
+        raise DataError(
+            f"data.negative_key={key} finds no wrong caption in {read}.\n"
+            "Name a column of a table, or a member or JSON field of shards, that holds them."
+        )
+
+
+def _first_samples(dataset: Dataset, seed: int) -> Iterator[Sample]:
+    with contextlib.closing(dataset.first_epoch(seed)) as slots:
+        for slot in itertools.islice(slots, SAMPLES_READ):
+            if not (sample := dataset.sample(slot)).problem:
+                yield sample

@@ -1,0 +1,216 @@
+"""The sample order: each epoch shuffles the parts, cuts them into windows, and shuffles each window."""
+
+import contextlib
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from clipft.data.batch import Position, Skip
+from clipft.data.sample import Sample
+from clipft.data.sources.labels import Labeller
+from clipft.data.sources.storage.part import FetchEvents, Part, Source
+from clipft.errors import DataError
+from clipft.util.hashing import digest_of, draw, permutation
+
+STAGED_WINDOW_SHARDS = 4
+WINDOW_SAMPLES = 2_000_000  # bounds the shuffle, which takes 24 bytes a sample while it is made
+
+
+class Slot(NamedTuple):
+    """A reference to the sample at one position. Only the rank that gets it reads the sample."""
+
+    part: Part
+    row: int
+    epoch: int
+    position: int
+    ends_epoch: bool
+
+    def crop_seed(self, seed: int) -> int:
+        return draw(seed, "crop", self.epoch, self.position)
+
+
+Slots = Generator[Slot, None, None]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A few parts whose samples are shuffled together."""
+
+    parts: Sequence[Part]
+    epoch: int
+    number: int
+    ends_epoch: bool
+
+    def cached_count(self) -> int | None:
+        counts = [part.cached_count() for part in self.parts]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+
+class Dataset(ABC):
+    size: int | None  # positions in one epoch, bad samples included
+    fingerprint: str
+    skipped: list[Skip]  # missing or damaged shards; a bad sample is reported in its batch instead
+    notes: list[str]
+    labeller: Labeller
+    parts: Sequence[Part]
+    sources_read: Sequence[Source] = ()  # none for pictures that were held out of another dataset
+
+    @abstractmethod
+    def shuffled(self, seed: int, start: Position) -> Slots:
+        """Epoch after epoch, without end."""
+
+    @abstractmethod
+    def in_order(self) -> Slots:
+        """Every sample once, as stored."""
+
+    @abstractmethod
+    def typical_samples(self, count: int) -> Iterator[Sample]:
+        """At most so many, at random, bad ones included. One remote shard is downloaded at most."""
+
+    def sample_captions(self, count: int) -> list[str]:
+        """Typical captions for a batch of `count`, or fewer if the dataset is smaller."""
+        usable = (
+            sample for sample in self.typical_samples(2 * count) if sample.captions and not sample.problem
+        )
+        return [
+            sample.captions[number % len(sample.captions)]
+            for number, sample in enumerate(itertools.islice(usable, count))
+        ]
+
+    def first_epoch(self, seed: int) -> Slots:
+        with contextlib.closing(self.shuffled(seed, Position())) as slots:
+            yield from itertools.takewhile(lambda slot: slot.epoch == 0, slots)
+
+    def sample(self, slot: Slot) -> Sample:
+        return self.labeller.apply(slot.part.sample(slot.row))
+
+
+class Collection(Dataset):
+    """Every sample of its parts, once an epoch."""
+
+    def __init__(self, parts: Sequence[Part], labeller: Labeller, window: int | None = None) -> None:
+        self.parts = [part for part in parts if part.count != 0]
+        self.labeller = labeller
+        counts = [part.count for part in self.parts if part.count is not None]
+        self.size = sum(counts) if len(counts) == len(self.parts) else None
+        self.window = max(1, min(window or self._default_window(), len(self.parts)))
+        identities = [part.identity for part in self.parts]
+        self.fingerprint = digest_of(identities, self.window, labeller.template, labeller.name_lines)
+        self.skipped, self.notes = [], []
+
+    def shuffled(self, seed: int, start: Position) -> Slots:
+        windows, position = self._windows_from(seed, start)
+        with contextlib.closing(_prefetched(windows)) as opened:
+            for window, parts in opened:
+                position = position if window.number else 0
+                count = sum(part.count or 0 for part in parts)
+                done = max(0, start.sample - position) if window.epoch == start.epoch else 0
+                order = permutation(count, seed, "samples", window.epoch, window.number)[done:]
+                yield from _slots(window, parts, order, position + done)
+                position += count
+                if window.ends_epoch and not position:
+                    raise DataError(f"{self.parts[0].source} holds no samples.")
+                del parts, order
+
+    def in_order(self) -> Slots:
+        position = 0
+        with contextlib.closing(_prefetched(self._windows(self.parts, epoch=0))) as opened:
+            for window, parts in opened:
+                count = sum(part.count or 0 for part in parts)
+                yield from _slots(window, parts, np.arange(count), position)
+                position += count
+                del parts
+
+    def typical_samples(self, count: int) -> Iterator[Sample]:
+        parts = [part for part in self.parts if not part.remote] or [self.parts[0].open_now()]
+        total = sum(part.count or 0 for part in parts)
+        if total <= WINDOW_SAMPLES:
+            rows = permutation(total, "captions")[:count]
+        else:
+            rows = np.array([draw("captions", number) % total for number in range(count)])
+        return map(self.sample, _slots(Window(parts, 0, 0, True), parts, rows, 0))
+
+    def _default_window(self) -> int:
+        staged = (part.staged if part.was_staged is None else part.was_staged for part in self.parts)
+        if self.size is None or any(staged):
+            return STAGED_WINDOW_SHARDS
+        return max(STAGED_WINDOW_SHARDS, len(self.parts) * WINDOW_SAMPLES // max(1, self.size))
+
+    def _windows_from(self, seed: int, start: Position) -> tuple[Iterator[Window], int]:
+        """The windows from `start` on, and the position of the first. Earlier ones are not downloaded."""
+        windows = (
+            window
+            for epoch in itertools.count(start.epoch)
+            for window in self._windows(
+                [self.parts[number] for number in permutation(len(self.parts), seed, "parts", epoch)], epoch
+            )
+        )
+        position = 0
+        while True:
+            window = next(windows)
+            count = window.cached_count() if window.epoch == start.epoch and start.sample else None
+            if count is None or position + count > start.sample:
+                return itertools.chain([window], windows), position
+            position += count
+
+    def _windows(self, parts: Sequence[Part], epoch: int) -> Iterator[Window]:
+        for number, first in enumerate(range(0, len(parts), self.window)):
+            yield Window(parts[first : first + self.window], epoch, number, first + self.window >= len(parts))
+
+
+def _prefetched(windows: Iterable[Window]) -> Generator[tuple[Window, list[Part]], None, None]:
+    """Each window with its parts opened, while the next window's parts are fetched in the background."""
+    cancelled = threading.Event()
+    fetches = (_WindowFetch(window, FetchEvents(cancelled=cancelled)) for window in windows)
+    try:
+        fetch = next(fetches, None)
+        while fetch:
+            window, parts = fetch.window, fetch.wait()
+            fetch = next(fetches, None)
+            yield window, parts
+            del parts  # lets the cache evict them
+    finally:
+        cancelled.set()
+
+
+class _WindowFetch:
+    def __init__(self, window: Window, events: FetchEvents) -> None:
+        self.window, self._events = window, events
+        self._futures = [self._start(part) if part.staged else None for part in window.parts]
+
+    def wait(self) -> list[Part]:
+        """A failed download is raised here, when the window is needed."""
+        self._events.needed.set()
+        pairs = zip(self.window.parts, self._futures, strict=True)
+        return [future.result() if future else part for part, future in pairs]
+
+    def _start(self, part: Part) -> Future[Part]:
+        future: Future[Part] = Future()
+
+        def fetch() -> None:
+            try:
+                future.set_result(part.open(self._events))
+            except Exception as error:
+                future.set_exception(error)
+
+        # A daemon, so that a stalled download never holds up the exit.
+        threading.Thread(target=fetch, name="clipft-fetch", daemon=True).start()
+        return future
+
+
+def _slots(window: Window, parts: Sequence[Part], order: np.ndarray, position: int) -> Iterator[Slot]:
+    """`order` indexes the samples of all `parts`, concatenated."""
+    starts = np.cumsum([0, *(part.count or 0 for part in parts)])
+    last = position + len(order) - 1 if window.ends_epoch else -1
+    for first in range(0, len(order), 4096):
+        block = order[first : first + 4096]
+        owners = np.searchsorted(starts, block, side="right") - 1
+        for owner, row in zip(owners.tolist(), (block - starts[owners]).tolist(), strict=True):
+            yield Slot(parts[owner], row, window.epoch, position, position == last)
+            position += 1

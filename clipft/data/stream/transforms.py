@@ -1,0 +1,93 @@
+"""A picture as the model gets it: as in its library for evaluation, and faster for training."""
+
+import math
+import random
+
+import numpy as np
+from PIL import Image
+
+from clipft.data.images import as_viewed, orientation, to_rgb, upright
+from clipft.data.stream.patches import as_patches
+from clipft.util.preprocessing import ImageSpec
+from clipft.util.resizing import pil_filter, resized_view
+
+CROP_AREA = (0.9, 1.0)
+CROP_RATIO = (3 / 4, 4 / 3)
+CROP_DRAWS = 22  # random numbers: two for each of ten tries, and two for the place
+LEAST_ZOOMED_SIDE = 0.85
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
+    return _fitted(as_viewed(image, spec.pixel_range), spec)
+
+
+def _fitted(image: Image.Image, spec: ImageSpec) -> Image.Image:
+    return as_patches(image, spec) if spec.patches else resized_view(image, spec)
+
+
+def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image:
+    """open_clip's random resized crop. It does not depend on the orientation."""
+    if spec.patches:
+        rng = random.Random(seed)
+        area = CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random()
+        return as_patches(as_viewed(image, spec.pixel_range), spec, area, rng)
+    return resized_box(image, crop_box(*image.size, random.Random(seed)), spec.size, spec)
+
+
+def resized_box(image: Image.Image, part: Box, size: tuple[int, int], spec: ImageSpec) -> Image.Image:
+    """A JPEG is decoded at the smallest scale that still fills `size`, and only the result is rotated."""
+    exif_orientation = orientation(image)
+    width, height = size if exif_orientation >= 5 else size[::-1]
+    (full_width, full_height), (left, top, right, bottom) = image.size, part
+    needed = math.ceil(full_width * width / (right - left)), math.ceil(full_height * height / (bottom - top))
+    drafted = image.draft(None, needed)
+    scale = drafted[1][2] / full_width if drafted else 1.0
+    image = to_rgb(image, spec.pixel_range)
+    box = (left * scale, top * scale, min(right * scale, image.width), min(bottom * scale, image.height))
+    return upright(image.resize((width, height), pil_filter(spec), box, reducing_gap=2.0), exif_orientation)
+
+
+def zoomed_view(image: Image.Image, spec: ImageSpec, seed: int, augment: str) -> Image.Image:
+    """The evaluation view of a part of the picture, so a wide one is squashed or cut as it is in use."""
+    rng = random.Random(seed)
+    image.draft(None, (2 * spec.side, 2 * spec.side))
+    image, share = as_viewed(image, spec.pixel_range), 1 - (1 - LEAST_ZOOMED_SIDE) * rng.random()
+    across, down = (math.ceil(share * side) for side in image.size)
+    left, top = int(rng.random() * (image.width - across + 1)), int(rng.random() * (image.height - down + 1))
+    image = image.crop((left, top, left + across, top + down))
+    if augment in ("mirror", "flip") and rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if augment == "flip" and rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return _fitted(image, spec)
+
+
+def crop_box(width: int, height: int, rng: random.Random) -> Box:
+    """torchvision's rule, using only `random()`, whose sequence is the same in every Python version."""
+    for _ in range(10):
+        area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random())
+        ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** rng.random()
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = int(rng.random() * (width - across + 1)), int(rng.random() * (height - down + 1))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def crop_boxes(sizes: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`crop_box` for a batch: each box's corner and its size, as [n, 2]. For one picture it is far slower."""
+    rows, draws, width, height = np.arange(len(sizes)), draws.reshape(len(sizes), -1, 2), *sizes.T[..., None]
+    area = width * height * (CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * draws[:, :-1, 0])
+    ratio = CROP_RATIO[0] * (CROP_RATIO[1] / CROP_RATIO[0]) ** draws[:, :-1, 1]
+    across, down = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+    fits = (across > 0) & (across <= width) & (down > 0) & (down <= height)
+    first = fits.argmax(1)
+    central = np.minimum(sizes, np.rint(np.hstack([height * CROP_RATIO[1], width / CROP_RATIO[0]])))
+    is_found = fits[rows, first, None]
+    sides = np.where(is_found, np.stack([across[rows, first], down[rows, first]], axis=1), central)
+    corners = np.where(is_found, draws[rows, first + 1] * (sizes - sides + 1), (sizes - sides) // 2)
+    return corners.astype(np.int64), sides.astype(np.int64)

@@ -1,1 +1,0 @@
-"""The work of `clipft pack` and `clipft inspect`."""
