@@ -9,7 +9,6 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_score, recall_score
 
 import clipft
-import troubles
 from clipft.checkpoint.classifier import Classifier
 from clipft.inference.classifying import calibrated
 from clipft.reporting.classes import changes_since_earlier, compared
@@ -270,8 +269,7 @@ def test_one_bad_file_is_counted_once_however_many_epochs_meet_it(home, capsys):
     assert "Left out 1 sample:" in capsys.readouterr().err and summary("run")["skipped"] == 1
 
 
-def test_fit_calibrates_its_model_and_compares_it_with_an_earlier_run(home, capsys, monkeypatch):
-    troubles.shorten_fit(monkeypatch.setattr)
+def test_fit_calibrates_its_model_and_compares_it_with_an_earlier_run(home, capsys):
     paint("more/dark_yellow", (150, 150, 10), 16)
     for name, colour in COLOURS.items():
         paint(f"more/{name}", colour, 16)

@@ -12,14 +12,13 @@ from numpy.lib.recfunctions import repack_fields
 from PIL import Image, ImageOps
 
 import clipft
-import troubles
 from clipft.data.datasets import open_datasets, open_validation
 from clipft.data.holdout import near_copies, survey
 from clipft.data.holdout.apart import History
+from clipft.data.holdout.folds import Folds
 from clipft.data.holdout.kinship import kinship
 from clipft.data.sources.catalog import Catalog
 from clipft.data.stream.decode import thumbnails
-from clipft.fitting.splits import Folds
 from support import ON_CPU, cli, lines, summary
 
 REAL = Path(__file__).parents[2] / "shared/data"
@@ -397,8 +396,7 @@ def test_remote_training_shards_are_searched_for_copies_or_stop_for_a_choice(mon
 
 
 @pytest.mark.parametrize("command", [clipft.train, clipft.fit])
-def test_random_labels_on_copies_are_not_learnt(command, monkeypatch):
-    troubles.shorten_fit(monkeypatch.setattr)
+def test_random_labels_on_copies_are_not_learnt(command):
     three_sizes(40)
     result = command(
         *FOLDER, "data.val_fraction=0.3", "train.steps=60", "data.augment=false", "optim.lr=1e-3"

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import threading
+import time
 
 from clipft.errors import DataError
 from clipft.training.step import TrainStep
@@ -75,54 +76,48 @@ def exhaust_device():
     Encoder.forward = forward
 
 
-def shorten_fit(patch=setattr):
-    """Few and short trials, at a rate at which the tiny model learns."""
-    from clipft.fitting import costs, deep, recipes, search
+def slow_machine(seconds=1.0, patch=setattr, slowdown=lambda: 1):
+    """Time passes only while the picture tower works: so many `seconds` for a forward pass of a picture."""
+    from clipft.models.transformer_towers import VisionTower
 
-    patch(recipes, "RATES", {"head": 1e-2, "last": 2e-4, "full": 2e-4, "lora": 2e-3})
-    patch(recipes, "FEWEST_HEAD_STEPS", 12)
-    patch(recipes, "HEAD_EPOCHS", 2)
-    patch(recipes.Recipes, "neighbours", lambda *_: iter(()))
-    patch(search, "_ENOUGH_FOR_A_CURVE", 1)
-    patch(deep, "DEEP_EPOCHS", 0.25)
-    patch(deep, "_FEWEST_AFTER_HEADS", 16)
-    patch(costs, "BLENDS", (0.5, 1.0))
+    clock, run, step = [time.time()], VisionTower._run_blocks, TrainStep.__call__
+
+    def slowly(tower, x, layout, start, stop):
+        out = run(tower, x, layout, start, stop)
+        if share := (stop - start) / len(tower.layers.blocks):
+            clock[0] += seconds * slowdown() * layout.samples * share * (3 if out.requires_grad else 1)
+        return out
+
+    def stepping(self, batch, number, lr):
+        clock[0] += 0.015 * seconds * batch.size * bool(self.encoder.is_cached)
+        return step(self, batch, number, lr)
+
+    patch(VisionTower, "_run_blocks", slowly)
+    patch(TrainStep, "__call__", stepping)
+    calls = itertools.count()
+    for name in ("time", "monotonic", "process_time"):
+        patch(time, name, lambda: clock[0] + next(calls) * 1e-6)
 
 
-def fit_in_one_deep_run(patch=setattr, is_kept=True):
-    """As if there were no time for deep trials. Colours leave depth no real gain for which to keep it."""
-    from clipft.fitting import deep, steering
+def stop_fit(stop, number, seconds=None):
+    """Send a signal in the `stop`-th trial, or at that step of the deep run if it is negative."""
+    from clipft.fitting.trials import Trials
 
-    shorten_fit(patch)
-    patch(deep, "_ROOM_FOR_TRIALS", 1e9)
-    if is_kept:
-        patch(steering, "is_no_worse", lambda deep, heads: True)
+    if seconds:
+        slow_machine(seconds)
+    run, step, count = Trials.run, TrainStep.__call__, itertools.count(1)
 
-
-def stop_deep_run(step, number):
-    fit_in_one_deep_run()
-    train = TrainStep.__call__
-
-    def stopping(self, batch, own, lr):
-        if own == step and not self.encoder.is_cached and len(batch.own) > 4:  # the timing has fewer
+    def trying(*arguments):
+        if next(count) == stop:
             send_self(number)
-        return train(self, batch, own, lr)
-
-    TrainStep.__call__ = stopping
-
-
-def stop_fit_in_trial(trial, number):
-    from clipft.fitting.trials import TrialRunner
-
-    shorten_fit()
-    run, count = TrialRunner.run, itertools.count(1)
-
-    def stopping(*arguments):
-        if next(count) == trial:
-            os.kill(os.getpid(), number)
         return run(*arguments)
 
-    TrialRunner.run = stopping
+    def stepping(self, batch, own, lr):
+        if own == -stop and not self.encoder.is_cached:
+            send_self(number)
+        return step(self, batch, own, lr)
+
+    Trials.run, TrainStep.__call__ = trying, stepping
 
 
 def close_terminal():

@@ -30,9 +30,7 @@ def run(call: Call) -> None:
 
 
 def resume(ckpt: str, overrides: "Overrides") -> dict[str, Any]:
-    from clipft.fitting.start import continuation
+    from clipft.fitting import start
     from clipft.run.request import for_resume
-    from clipft.run.start import start
 
-    request = for_resume(ckpt, overrides)
-    return start(request, continuation(request, overrides))
+    return start.resume(for_resume(ckpt, overrides), overrides)

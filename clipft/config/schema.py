@@ -168,7 +168,7 @@ class DataConfig:
     )
     reserve: float = key(
         0.0,
-        "Leave this share of the training pictures unused. `fit` judges its deep run on them.",
+        "Leave this share of the training pictures unused.",
         at_least=0,
         below=1,
     )

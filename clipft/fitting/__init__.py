@@ -1,1 +1,1 @@
-"""`clipft fit`: try recipes on a part of the training data, then train the best one on all of it."""
+"""`clipft fit`: one measured recipe for each kind of task, at the length that the time allows."""

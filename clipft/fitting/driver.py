@@ -1,6 +1,7 @@
-"""`clipft fit` on one rank: search, train what was chosen, and fall back if that disappoints."""
+"""One launch of `clipft fit`: its record, its clock and its model, and the run that it has chosen."""
 
 import contextlib
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,128 +9,161 @@ from typing import Any
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.run_folder import SUMMARY
 from clipft.config.convert import replaced
+from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
-from clipft.errors import DivergedError, DoesNotFitError, Interrupted
+from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.fitting import text
-from clipft.fitting.criterion import may_have_forgotten
-from clipft.fitting.record import DIVERGED, KILLED, TOO_BIG, FitRecord, Trial
-from clipft.fitting.searcher import MOST_ATTEMPTS, Searcher
-from clipft.fitting.state import FitState
-from clipft.fitting.steering import Disappoints, Steering
-from clipft.fitting.trials import TrialRunner
+from clipft.fitting.recipes import configured
+from clipft.fitting.record import FitRecord, Settings, Trial
+from clipft.optim.schedule import Pace, is_decaying
 from clipft.reporting import console
 from clipft.reporting.verdict_text import command
 from clipft.run.data import open_data
 from clipft.run.launch import Launch
-from clipft.run.result import STATUSES, Result, conclude
-from clipft.run.trainer import run_training
-from clipft.training.stops import Deadline, OutOfTime
+from clipft.run.loaded import LoadedModel, run_training
+from clipft.run.result import STATUSES, Result
+from clipft.run.trainer import FittedHeads, Trainer
+from clipft.training.stops import OutOfTime
 from clipft.util import files
+from clipft.util.clock import Clock
+from clipft.util.signals import StopSignals
 
-_GRACE_SHARE, _LEAST_GRACE = 0.1, 60.0  # a run that is nearly done is worth more than a punctual stop
+_PACE_GRACE = 0.03  # of the time
+_STATED_GRACE, _LEAST_GRACE = 0.1, 60.0  # for a run whose length the user has set
 
 
-class Fit:
-    def __init__(self, launch: Launch, record: FitRecord) -> None:
+class Driver:
+    """Every rank keeps the same record, and decides by the first rank's clock."""
+
+    def __init__(self, launch: Launch, record: FitRecord, stack: contextlib.ExitStack) -> None:
+        self.record, self.group = record, launch.group
+        is_over = launch.checkpoint and launch.checkpoint.state.is_complete
+        has_more_time = is_over and record.outlook and launch.config.fit.max_time > record.max_time
+        if has_more_time and record.chosen and record.most_steps:
+            record.chosen["train.steps"], record.is_repeatable = record.most_steps, False
+        elif has_more_time:
+            record.forget_trials()
+            record.chosen, record.has_abandoned = None, True
         # Work that a kill has lost does not count.
-        spent = (
-            launch.checkpoint.state.seconds
-            if launch.checkpoint and not record.has_abandoned
-            else record.seconds
-        )
-        self.fit, self.record = FitState(launch, record, launch.started - spent), record
-        self.runner = TrialRunner(self.fit.minds_drift)
+        spent = launch.checkpoint.state.seconds if launch.checkpoint else record.seconds
+        self.began = launch.started - (record.seconds if record.has_abandoned else spent)
+        self.clock = stack.enter_context(Clock(self.began))
+        self.model, self.signals = stack.enter_context(LoadedModel()), stack.enter_context(StopSignals())
+        self.launch = replace(launch, seconds_paused=self.clock.paused)
+        if record.has_abandoned:
+            self._leave_checkpoints()
 
-    def run(self) -> dict[str, Any]:
-        fit, record = self.fit, self.record
-        try:
-            if is_new := record.chosen is None:
-                Searcher(fit, self.runner).run()
-            while True:
-                launch = self._final_launch(is_new)
+    @property
+    def config(self) -> Config:
+        return self.launch.config
+
+    def seconds_left(self) -> float:
+        return self.group.gather(self.config.fit.max_time - self.clock.spent())[0]
+
+    def launch_of(self, settings: Settings) -> Launch:
+        config = configured(self.config, self.record.fixed, settings)
+        return replace(self.launch, config=config, started=self.began)
+
+    def check(self, needed: float | None = None) -> None:
+        """Stop for a signal, or if `train.max_time` does not leave the seconds that are `needed`."""
+        with self.group.together():
+            if self.signals.received:
+                raise Interrupted(self.signals.received)
+            if needed is not None and self.launch.deadline and time.time() + needed > self.launch.deadline.at:
+                raise OutOfTime("train.max_time is reached.")
+
+    def save(self, counts_time: bool = True, **facts: bool) -> None:
+        def write() -> None:
+            folder.note(request=self.launch.name or folder.header.get("request"), **facts)
+            record.write(folder.path)
+
+        record, folder = self.record, self.launch.folder
+        record.seconds = self.clock.spent() if counts_time else record.seconds
+        record.max_time = self.config.fit.max_time
+        self.group.first(write)
+
+    def failure_of(self, error: ClipftError) -> str:
+        """For an error that ends only one recipe, which all the ranks must know of."""
+        if self.group.world > 1 and not error.on_every_rank:
+            raise error
+        return "diverged" if isinstance(error, DivergedError) else "does not fit in memory"
+
+    def train(self, data: Datasets | None, heads: FittedHeads | None) -> tuple[Launch, Result]:
+        """The chosen run, or else its fallback. It has `data` if it was chosen in this launch."""
+        record, is_new = self.record, data is not None
+        while True:
+            assert record.chosen is not None
+            launch = self._amended(self.launch) if self.launch.checkpoint else self.launch_of(record.chosen)
+            if not launch.checkpoint:
+                console.say(text.choice_line(record))
+            if not data or record.chosen.get("data.max_pictures"):
                 with console.quiet() if is_new else contextlib.nullcontext():  # it has been described
                     data = open_data(launch)
-                launch = replace(launch, config=data.applied_to(launch.config))
-                if result := self._train(launch, data):
-                    break
-                record.chosen, record.fallback, record.most_steps = record.fallback, None, 0
-                record.has_abandoned = is_new = True
-                fit.save()
-        except (Interrupted, OutOfTime) as stop:
-            return self._pause(stop)
-        winner = None if record.winner is None else record.trials[record.winner]
-        drift = winner.best.drift if winner and fit.minds_drift and not result.error else 0.0
-        if may_have_forgotten(drift, launch.config.tune.mode):
-            console.warn(text.MAY_HAVE_FORGOTTEN)
-        return conclude(self._as_amended(launch), result, text.remarks(record))
+            launch = replace(launch, config=data.applied_to(launch.config))
+            pace = Pace(record.most_steps, grace=_PACE_GRACE * self.config.fit.max_time)
+            try:
+                result = run_training(launch, data, self.model, partial(self._steer, pace, is_new), heads)
+                if not (record.fallback and isinstance(result.error, DivergedError)):
+                    record.outlook = text.outlook(record, result)
+                    self.save(counts_time=not result.error)
+                    return self._amended(launch), result
+                raise result.error
+            except (DivergedError, DoesNotFitError) as error:
+                if not record.fallback:
+                    raise
+                record.deep = Trial(record.chosen, failure=self.failure_of(error))
+            console.say(text.trial_line(record, record.deep, self.seconds_left()))
+            record.chosen, record.fallback, record.most_steps, heads = record.fallback, None, 0, None
+            record.has_abandoned = record.is_repeatable = True
+            self._leave_checkpoints()
+            self.save()
 
-    def _final_launch(self, is_new: bool) -> Launch:
-        fit, record, launch = self.fit, self.record, self.fit.launch
-        assert record.chosen is not None
-        if record.has_abandoned:  # as a resume of the same run, so that its bucket and its trackers go on
-            is_described = (launch.folder.path / "config.yaml").exists()
-            run = launch.origin.run if launch.origin and not is_described else launch.folder
-            launch = replace(launch, origin=Origin(run, None))
-        elif launch.checkpoint:
-            return self._as_amended(launch)
-        console.say("\n".join(text.choice_lines(record)))
-        config = fit.configured(record.chosen)
-        is_brief = config.tune.mode == "head" and record.tried("head") and "train.steps" in record.chosen
-        if is_new and not (is_brief or (record.fallback and record.most_steps)):
-            limit = config.fit.max_time
-            own = Deadline(fit.began + limit + max(_LEAST_GRACE, _GRACE_SHARE * limit), "fit.max_time")
-            launch = replace(launch, deadline=min(own, launch.deadline or own))
-        return replace(launch, config=config, started=fit.began)
-
-    def _as_amended(self, launch: Launch) -> Launch:
-        chosen = self.record.chosen or {}
-        changes: dict[str, Any] = {
-            key: chosen[key] for key in ("train.steps", "train.blend") if key in chosen
-        }
-        return replace(launch, config=replaced(launch.config, changes))
-
-    def _train(self, launch: Launch, data: Datasets) -> Result | None:
-        """None if the fallback is to take its place."""
-        record = self.record
-        assert record.chosen is not None
-        record.attempts = 0 if launch.checkpoint else record.attempts + 1
-        self.fit.save(counts_time=False)
-        if record.fallback and record.attempts > MOST_ATTEMPTS:
-            self.fit.add(Trial(record.chosen, "reserve", failure=KILLED))
-            return None
-        try:
-            result = run_training(launch, data, Steering(self.fit, self.runner, data))
-        except (DoesNotFitError, DivergedError) as error:  # before its first step
-            if not record.fallback or (launch.group.world > 1 and not error.on_every_rank):
-                raise
-            failure = TOO_BIG if isinstance(error, DoesNotFitError) else DIVERGED
-            self.fit.add(Trial(record.chosen, "reserve", failure=failure))
-            return None
-        if record.fallback and isinstance(result.error, DivergedError):
-            self.fit.add(Trial(record.chosen, "reserve", failure=DIVERGED))
-        elif not isinstance(result.error, Disappoints):
-            record.attempts = 0
-            self.fit.save()
-            return result
-        return None
-
-    def _pause(self, stop: Interrupted | OutOfTime) -> dict[str, Any]:
-        config, folder = self.fit.config, self.fit.launch.folder
-        self.record.attempts = 0
-        self.fit.save()
-        summary: dict[str, Any] = {
-            "status": STATUSES[type(stop)],
-            "verdict": None,
-            "chosen": None,
-            "steps": 0,
-        }
-        summary |= {"model": config.model.name, "run_dir": str(folder.path), "message": str(stop)}
-        self.fit.launch.group.first(partial(files.write_json, folder.path / SUMMARY, summary))
-        if (folder.path / "model").is_dir():
-            console.say(text.first_answer_line(folder.path))
-        console.say(
-            f"The trials so far are saved. Continue with: {command(config, 'resume', f'ckpt={folder.path}')}"
-        )
+    def pause(self, stop: Interrupted | OutOfTime) -> dict[str, Any]:
+        """Before the chosen run has begun."""
+        folder = self.launch.folder.path
+        self.save()
+        summary = {"status": STATUSES[type(stop)], "verdict": None, "chosen": None, "steps": 0}
+        summary |= {"model": self.config.model.name, "run_dir": str(folder), "message": str(stop)}
+        self.group.first(partial(files.write_json, folder / SUMMARY, summary))
+        if (folder / "model").is_dir():
+            console.say(text.first_model_line(folder / "model"))
+        more = command(self.config, "resume", f"ckpt={folder}")
+        console.say(f"The trials so far are saved. Continue with: {more}")
         if isinstance(stop, Interrupted):
             raise stop
         return summary
+
+    def _steer(self, pace: Pace, is_new: bool, trainer: Trainer) -> None:
+        record, state, left = self.record, trainer.state, self.seconds_left()
+        assert record.chosen is not None
+        if record.has_abandoned:  # its checkpoints have now been set aside
+            record.has_abandoned = False
+            self.save(counts_time=False)
+        self.check()  # for a signal that came while the model was loading
+        if record.most_steps:
+            total = pace.total_steps(state.step, state.total_steps, left - record.closing)
+            if total != state.total_steps:
+                has_own_schedule = {"optim.schedule", "optim.warmup"} <= record.chosen.keys()
+                is_in_time = not is_decaying(state.step, min(total, state.total_steps))
+                record.is_repeatable &= has_own_schedule and is_in_time
+                record.chosen["train.steps"] = total
+                self.save(counts_time=False)
+                trainer.set_length(total)
+        elif is_new and "train.steps" not in record.chosen and state.step and not state.is_complete:
+            with self.group.together():
+                if -left > max(_LEAST_GRACE, _STATED_GRACE * self.config.fit.max_time):
+                    raise OutOfTime("fit.max_time is reached.")
+
+    def _amended(self, launch: Launch) -> Launch:
+        """The record is written before the run's own config."""
+        chosen = self.record.chosen or {}
+        changes: Settings = {key: chosen[key] for key in ("train.steps", "train.blend") if key in chosen}
+        return replace(launch, config=replaced(launch.config, changes))
+
+    def _leave_checkpoints(self) -> None:
+        """The next run resumes this one from no checkpoint, so that its bucket and its trackers go on."""
+        launch = self.launch
+        is_described = (launch.folder.path / "config.yaml").exists()
+        run = launch.origin.run if launch.origin and not is_described else launch.folder
+        config = configured(launch.config, self.record.fixed, {})
+        self.launch = replace(launch, origin=Origin(run, None), config=config)

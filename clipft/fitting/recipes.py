@@ -1,149 +1,211 @@
-"""The recipes that `fit` starts from, and the neighbours that it tries if there is time."""
+"""The measured recipes, and the settings that they give for one model, one set of data and some time."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clipft.config.checks import LEARNING_RATES
-from clipft.config.recipes import HEAD_BATCH_SIZE
+from clipft.config.convert import lookup
+from clipft.config.recipes import HEAD_BATCH_SIZE, MODE_DEFAULTS, heads_alone, with_recipe
 from clipft.config.schema import Config
-from clipft.fitting.record import FitRecord, Recipe
-
-RATES = {"head": 3e-4, "last": 1.5e-5, "full": 1.5e-5, "lora": 2e-4}
-HEAD_EPOCHS, FEWEST_HEAD_STEPS = 6, 60
-DEEP_EPOCHS, WANTED_SAMPLES = 8, 1600  # the second is a hundred steps, with which all the weights do well
-_SMOOTHING = 0.1  # it tempers wrong labels
-# At a model's own temperature, fitted heads leave the deeper layers a gradient that is mostly noise. At this
-# one, a picture that is already right still pulls the classes apart.
-_DEEP_TEMPERATURE = 0.05
-_MOST_EXTRA_CAPTIONS = 1024
-_LONGER, _DEEP_BATCH_SIZE = 3, 16
-# What only a deep run sets, and the run that takes its place must not inherit.
-DEEP_ONLY = ("tune.head_steps", "optim.head_lr", "optim.schedule", "loss.temperature", "data.reserve")
+from clipft.fitting.record import Settings, Speed
+from clipft.optim.schedule import total_steps
 
 
-class Traits(NamedTuple):
-    """Of the model."""
+class Recipe(NamedTuple):
+    rate: float
+    batch_size: int
+    epochs: int
+    large_from: int  # samples; a larger set gets fewer epochs
+    blends: tuple[float, ...]  # with the base weights; more of the fine-tune would forget other subjects
+    temperature: float | None = None
 
-    image_blocks: int
-    has_logit_bias: bool
+    def samples(self, size: int) -> int:
+        return round(size * max(2, self.epochs * min(1, self.large_from / size) ** 0.5))
+
+
+class Task(NamedTuple):
+    heads: Recipe
+    deep: Recipe
+    fewest_epochs: float  # of a deep run that is better than the heads
+
+
+_HEADS = Recipe(3e-4, HEAD_BATCH_SIZE, epochs=6, large_from=2000, blends=(0.5, 0.7, 0.85))
+# The text tower would forget on a few class prompts, so it stays frozen. At a model's own temperature, fitted
+# heads leave the deeper layers a gradient that is mostly noise.
+LABELS = Task(_HEADS, Recipe(2e-5, 32, 12, 5000, blends=(0.7,), temperature=0.05), fewest_epochs=0.5)
+# Deep picture layers gain nothing against a frozen text tower, so both train, from the base weights.
+CAPTIONS = Task(_HEADS, Recipe(1e-5, 64, 10, 5000, blends=(0.9,), temperature=0.03), fewest_epochs=3.5)
+
+FEWEST_HEAD_STEPS, _FEWEST_SAMPLES = 60, 64
+_SMOOTHING, _MOST_EXTRA_CAPTIONS, _FEW_CLASSES = 0.1, 1024, 100
+_LORA_RATE, _HIGHEST_RATE = 2e-4, 3e-5  # the second is for the upper half of the blocks
+_AVERAGE_MEMORY = 0.3  # of the run
+_EPOCHS_BEFORE_DEPTH, _ALWAYS_ENOUGH, _FEWEST_AFTER_HEADS = 3, 20_000, 320  # the last two are samples
+_KEYS = (
+    *("tune.mode", "tune.head_steps", "optim.head_lr", "optim.schedule", "data.max_pictures", "data.reserve"),
+    *("loss.kind", "loss.temperature", "loss.smoothing", "loss.extra_captions"),
+    *("train.batch_size", "train.steps", "train.blend", "train.ema"),
+)
+
+
+def configured(config: Config, fixed: Collection[str], settings: Settings) -> Config:
+    """Nothing stays of the settings that `config` had before."""
+    usual = {key: lookup(Config(), key) for key in _KEYS if key not in fixed}
+    return with_recipe(config, fixed, usual | settings)
+
+
+class Size(NamedTuple):
+    pictures: float
+    captions: float  # distinct ones
+
+    def seconds(self, speed: Speed) -> float:
+        return self.pictures * speed.picture + self.captions * speed.caption
+
+
+class Deep(NamedTuple):
+    settings: Settings
+    most_steps: int  # the recipe's length, or 0 if the user has stated one
+    seconds: float  # at that length
+    useful_seconds: float  # of a run that is worth asking the time for
+    is_possible: bool
+    is_worthwhile: bool  # with fitted heads in hand
 
 
 @dataclass(frozen=True)
 class Recipes:
-    """No recipe has a key that the user set, but for the length, which a trial may have to shorten."""
+    """No settings hold a key that the user has `fixed`."""
 
     config: Config
-    record: FitRecord
-    traits: Traits
-    has_classes: bool
+    fixed: Collection[str]
+    samples: int
+    size: Size
+    image_blocks: int
+    text_blocks: int
+    has_logit_bias: bool
 
     @property
-    def fixed(self) -> Collection[str]:
-        return self.record.fixed
+    def has_classes(self) -> bool:
+        return self.size.captions < self.size.pictures / 2
 
     @property
-    def modes(self) -> tuple[str, ...]:
-        """The first that is usable comes first. Frozen random layers have nothing to give."""
+    def task(self) -> Task:
+        return LABELS if self.has_classes else CAPTIONS
+
+    @property
+    def deep_modes(self) -> tuple[str, ...]:
+        """The first that the model and the memory allow is taken. Frozen random layers give nothing."""
         if "tune.mode" in self.fixed:
-            return (self.config.tune.mode,)
-        return ("head", "last", "lora", "full") if self.config.model.pretrained else ("full",)
-
-    def plain(self, mode: str) -> Recipe:
-        """All that does not depend on the speed."""
-        config = self.config
-        # A model's preset may name a rate, as `tiny` does for its random weights.
-        is_preset = config.optim.lr != LEARNING_RATES[config.tune.mode]
-        recipe: Recipe = {"tune.mode": mode, "optim.lr": config.optim.lr if is_preset else RATES[mode]}
-        if mode == "last" and "tune.mode" in self.fixed:
-            recipe["optim.lr"] = LEARNING_RATES[mode]
-        elif mode == "last" and self.traits.image_blocks:
-            recipe["tune.image_blocks"] = self.record.image_blocks or self.traits.image_blocks
-            recipe["data.augment"] = "zoom"  # so that the frozen blocks are timed too
-        # Training the text tower on a few class prompts makes it forget.
-        if mode != "full" and config.tune.image_blocks != 0 and self.has_classes:
-            recipe["tune.text_blocks"] = 0
-        elif mode not in ("head", "full") and "tune.mode" not in self.fixed:
-            recipe["tune.text_blocks"] = "head"
-        if self.traits.has_logit_bias:
-            recipe["loss.kind"] = "softmax"
-        if config.model.freeze_batch_norm and config.loss.contrastive_weight:
-            recipe["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
-        if self.has_classes and config.loss.kind != "sigmoid" and not config.loss.temperature:
-            recipe["loss.smoothing"] = _SMOOTHING
-        return self.unless_fixed(recipe)
-
-    def head(self, samples: int) -> Recipe:
-        batch_size = self.batch_size(HEAD_EPOCHS * samples, HEAD_BATCH_SIZE)
-        steps = max(FEWEST_HEAD_STEPS, math.ceil(HEAD_EPOCHS * samples / batch_size))
-        recipe = self.unless_fixed(self.plain("head") | {"train.batch_size": batch_size})
-        return recipe | {"train.steps": self.stated_steps(samples, batch_size) or steps}
-
-    def deep(self, mode: str, head: Recipe | None) -> Recipe:
-        """Without its length."""
-        recipe = self.plain(mode) | {"optim.schedule": "wsd"}
-        uses_cache = mode in ("head", "last") and "tune.mode" in self.fixed
-        if not uses_cache:
-            recipe["data.augment"] = self.record.augment or "zoom"
-        if head:
-            recipe |= {"tune.head_steps": head["train.steps"]}
-            recipe |= {"optim.head_lr": head.get("optim.lr", self.config.optim.lr)}
-            if self.config.loss.kind != "sigmoid":
-                recipe["loss.temperature"] = _DEEP_TEMPERATURE
-            if mode != "full" and self.has_classes and head.get("tune.text_blocks") is None:
-                recipe["tune.text_blocks"] = "head"
-        return self.unless_fixed(recipe)
-
-    def with_length(self, recipe: Recipe, samples: float) -> Recipe:
-        """The warm-up is in steps, so that it stays the same if the length changes."""
-        batch_size = self.batch_size(0 if self.has_stated_length else samples, _DEEP_BATCH_SIZE)
-        steps = max(1, int(samples / batch_size))
-        own = {"train.batch_size": batch_size, "optim.warmup": min(200, max(3, math.ceil(steps / 10)))}
-        return recipe | self.unless_fixed(own) | {"train.steps": steps}
-
-    def neighbours(self, recipe: Recipe, went_too_far: bool) -> Iterator[Recipe]:
-        """Those most likely to pay come first."""
-        is_head = self.mode_of(recipe) == "head"
-        if not self.has_stated_length:
-            yield recipe | {"train.steps": _LONGER * recipe["train.steps"]}
-        factors = (1 / 3, 3) if went_too_far else (3, 1 / 3)
-        for factor in factors if "optim.lr" in recipe else ():
-            yield recipe | {"optim.lr": _next_rate(recipe["optim.lr"], factor, is_head)}
-        if is_head and recipe.get("tune.text_blocks") == 0:
-            yield recipe | {"tune.text_blocks": None}
-
-    def batch_size(self, samples: float, least: int) -> int:
-        """A run needs a thousand steps more than it needs a large batch."""
-        if "train.batch_size" in self.fixed:
-            return self.config.train.batch_size
-        return max([least, *(size for size in (32, 64, 128, 256) if 1000 * size <= samples)])
+            return () if self.config.tune.mode == "head" else (self.config.tune.mode,)
+        return ("last", "lora", "full") if self.config.model.pretrained else ("full",)
 
     @property
-    def has_stated_length(self) -> bool:
-        return self.stated_steps(1, 1) is not None
+    def may_keep_heads(self) -> bool:
+        asks_for_depth = {"tune.mode", "tune.head_steps", "optim.head_lr"} & {*self.fixed}
+        return not (asks_for_depth and self.deep_modes)
 
-    def stated_steps(self, samples: int, batch_size: int) -> int | None:
-        train = self.config.train
+    def blends(self, recipe: Recipe) -> tuple[float, ...]:
+        if "train.blend" in self.fixed:
+            return (self.config.train.blend,)
+        if not self.config.model.pretrained:
+            return (1.0,)
+        return recipe.blends if self.config.fit.keep_general else (*recipe.blends, 1.0)
+
+    def heads(self, samples: int) -> Settings:
+        recipe = self.task.heads
+        size = self._batch_size(recipe, wanted := recipe.samples(samples))
+        own = {"optim.lr": recipe.rate, "train.batch_size": size}
+        own["train.steps"] = steps = max(FEWEST_HEAD_STEPS, math.ceil(wanted / size))
+        if self.may_keep_heads:
+            return self.unless_fixed({"tune.mode": "head"} | self._loss("head") | own)
+        # They are only the start of the run that the user's keys describe.
+        start = self._loss(self.deep_modes[0]) | {"tune.head_steps": steps, "optim.head_lr": recipe.rate}
+        alone = heads_alone(configured(self.config, self.fixed, self.unless_fixed(start)))
+        return {key: lookup(alone, key) for key in (*_KEYS, *MODE_DEFAULTS, "model.patch_dropout")}
+
+    def deep(
+        self, mode: str, seconds: float, speed: Speed, heads: Config | None = None, augment: str | None = None
+    ) -> Deep:
+        """It starts from what the config of the `heads` trains. The clock will settle its length."""
+        recipe, stated = self.task.deep, self._stated_samples()
+        wanted = stated or recipe.samples(self.samples)
+        text_cost = 0 if self.has_classes else 3 * speed.caption
+        # A backward pass costs two forward passes of the blocks that it reaches.
+        costs = {share: (1 + 2 * share) * speed.picture + text_cost for share in self._depths(mode)}
+        enough = min(wanted, _EPOCHS_BEFORE_DEPTH * self.samples, _ALWAYS_ENOUGH)
+        share = next((share for share in costs if seconds / costs[share] >= enough), min(costs))
+        samples = min(wanted, max(0, seconds) / costs[share])
+        size = self._batch_size(recipe, stated or samples)
+        steps = max(1, math.ceil((stated or samples) / size))
+        about = 2 ** (round(2 * math.log2(steps)) / 2)  # so that a few seconds more change nothing else
+        rate = min(_HIGHEST_RATE, recipe.rate * min(1, size / recipe.batch_size) ** 0.4 / share)
+        own = {"tune.mode": mode} | self._loss(mode)
+        if mode != "full" and self.image_blocks:
+            own["tune.image_blocks"] = math.ceil(share * self.image_blocks)
+        if heads and self.has_classes:
+            share_of_a_step = heads.train.batch_size / max(HEAD_BATCH_SIZE, size)
+            own["tune.head_steps"] = math.ceil(total_steps(heads.train, self.samples) * share_of_a_step)
+            own["optim.head_lr"] = heads.optim.lr
+        if self.config.loss.kind != "sigmoid" and self.config.model.pretrained:
+            own["loss.temperature"] = recipe.temperature
+            if not own.get("tune.head_steps", self.config.tune.head_steps):
+                own.pop("loss.smoothing", None)
+        own |= {
+            "optim.lr": _LORA_RATE if mode == "lora" else float(f"{rate:.2g}"),
+            "data.augment": augment or "zoom",
+            "optim.schedule": "wsd",
+            "optim.warmup": min(200, max(3, math.ceil(about / 10))),  # in steps, since the length may change
+            "train.batch_size": size,
+            "train.steps": steps,
+            "train.ema": round(1 - 1 / max(2, _AVERAGE_MEMORY * about), 1 + math.ceil(math.log10(about))),
+        }
+        fewest = max(_FEWEST_AFTER_HEADS, min(_ALWAYS_ENOUGH, self.task.fewest_epochs * self.samples))
+        return Deep(
+            self.unless_fixed(own),
+            0 if stated else math.ceil(wanted / size),
+            wanted * costs[share],
+            (stated or min(wanted, max(fewest, enough))) * costs[share],
+            is_possible=samples >= min(wanted, _FEWEST_SAMPLES),
+            is_worthwhile=samples >= (stated or min(wanted, fewest)),
+        )
+
+    def _depths(self, mode: str) -> tuple[float, ...]:
+        """The shares of the picture tower's blocks that may train, the largest first."""
+        if "tune.image_blocks" in self.fixed and self.image_blocks:
+            return (min(1, (self.config.tune.image_blocks or 1) / self.image_blocks),)
+        return (1,) if mode == "full" else (1, 0.75, 0.5)
+
+    def _loss(self, mode: str) -> Settings:
+        config, own = self.config, Settings()
+        if mode != "full" and self.has_classes and config.tune.image_blocks != 0:
+            own["tune.text_blocks"] = 0
+        elif mode == "last" and self.text_blocks:
+            own["tune.text_blocks"] = self.text_blocks
+        if self.has_logit_bias:
+            own["loss.kind"] = "softmax"
+        # More captions than the batch's own are free only where their features are cached.
+        are_few = self.size.captions <= _FEW_CLASSES
+        are_cheap = mode == "head" or (self.has_classes and (mode != "full" or are_few))
+        if are_cheap and config.model.freeze_batch_norm and config.loss.contrastive_weight:
+            own["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
+        if self.has_classes and config.loss.kind != "sigmoid" and not config.loss.temperature:
+            own["loss.smoothing"] = _SMOOTHING  # it tempers wrong labels
+        return own
+
+    def _batch_size(self, recipe: Recipe, samples: float) -> int:
+        """A short run needs steps more than it needs a large batch."""
+        if "train.batch_size" in self.fixed and (recipe.temperature or self.may_keep_heads):
+            return self.config.train.batch_size
+        if recipe.temperature and self.has_classes and samples < 100 * recipe.batch_size:
+            return recipe.batch_size // 2
+        return max([recipe.batch_size, *(size for size in (64, 128, 256) if 1000 * size <= samples)])
+
+    def _stated_samples(self) -> int:
+        train, size = self.config.train, self._batch_size(self.task.deep, 0)
         if "train.steps" in self.fixed and train.steps:
-            return train.steps
-        return train.epochs * math.ceil(samples / batch_size) if "train.epochs" in self.fixed else None
+            return train.steps * size
+        return train.epochs * self.samples if "train.epochs" in self.fixed else 0
 
-    def stated_samples(self, samples: int) -> int:
-        """Of a deep run, or 0."""
-        batch_size = self.batch_size(0, _DEEP_BATCH_SIZE)
-        return (self.stated_steps(samples, batch_size) or 0) * batch_size
-
-    def mode_of(self, recipe: Recipe) -> str:
-        return recipe.get("tune.mode", self.config.tune.mode)
-
-    def unless_fixed(self, recipe: Recipe) -> Recipe:
-        return {key: value for key, value in recipe.items() if key not in self.fixed}
-
-
-def _next_rate(rate: float, factor: float, is_head: bool) -> float:
-    """On a grid, so that going up and then down comes back to the same rate."""
-    grid = [
-        float(f"{digit}e{power}") for power in range(-7, -1) for digit in ((1, 3) if is_head else (1.5, 5))
-    ]
-    return min(grid, key=lambda each: abs(math.log(each / (rate * factor))))
+    def unless_fixed(self, settings: Settings) -> Settings:
+        fixed = {*self.fixed, *["train.steps"] * ("train.epochs" in self.fixed)}
+        return {key: value for key, value in settings.items() if key not in fixed}

@@ -1,79 +1,74 @@
-"""`fit.json`: what `clipft fit` was asked, what it has tried, and what it chose. A resume goes on from it."""
+"""`fit.json`: what `clipft fit` was asked, what it has found, and what it chose. A resume goes on from it."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from clipft.checkpoint.format import refuse_newer
+from clipft.config.recipes import as_overrides
 from clipft.errors import ConfigError
 from clipft.util.files import read_json, write_json
+from clipft.util.units import format_seconds
 
-FORMAT = 4
+FORMAT = 5
 FIT = "fit.json"
-TOO_SLOW, DIVERGED = "too slow for the time left", "diverged"
-TOO_BIG, KILLED = "does not fit in memory", "killed twice"
 
-Recipe = dict[str, Any]  # config keys and their values
-# `head`, `deep` and `curve` are cross-validated, the last on fewer pictures. `reserve` is judged on the
-# pictures of `data.reserve`. `earlier` is from format 1 or 2, and its hold-out compares with no other.
-Stage = Literal["head", "deep", "curve", "reserve", "earlier"]
+Settings = dict[str, Any]  # config keys and their values
+
+
+class Speed(NamedTuple):
+    """The seconds of one forward pass."""
+
+    picture: float
+    caption: float
+    in_fp32: float = 1.0  # the factor on those for the scores
 
 
 @dataclass
-class Candidate:
-    """A trial's weights at one blend, as the held-out pictures judge them."""
+class Judgement:
+    """The lists have a value for each held-out picture, together with its copies or its group."""
 
-    blend: float
     accuracy: float
-    score: float
-    drift: float  # how far the embeddings of unrelated pictures and captions have moved
-    merit: float  # the score, less what the drift costs; every choice goes by this
-    beats_base: bool
+    probability: list[float]  # of a right answer
+    above_chance: list[float]  # less what the same answers would earn with the pairs shuffled
+    chance_variance: list[float]  # of those earnings
+
+    @property
+    def score(self) -> float:
+        return fmean(self.probability)
+
+
+@dataclass
+class Fold:
+    pictures: int  # that it trained on
+    steps: int
+    seconds: float
+    blends: dict[float, Judgement]  # 0 is the base model
 
 
 @dataclass
 class Trial:
-    recipe: Recipe
-    stage: Stage = "earlier"
-    folds: int = 1
+    """One recipe, cross-validated."""
+
+    settings: Settings
     share: float = 1.0  # of each fold's training pictures
-    part_of: int | None = None  # the trial that has all of them
-    pictures: int = 0  # that it trained on, in a fold
+    planned: int = 0  # the folds that a deep run is to make
+    folds: list[Fold] = field(default_factory=list)
     failure: str | None = None
-    candidates: list[Candidate] = field(default_factory=list)
-    probability: list[float] = field(default_factory=list)  # of the best candidate, fold after fold
-    accuracies: list[float] = field(default_factory=list)  # of the best candidate, in each fold
-    seconds: float = 0.0
-    step_seconds: float | None = None
-    overhead: float = 0.0  # all but the steps, in each fold
+
+    def judged(self, blend: float | None = None, folds: int | None = None) -> Judgement:
+        """On all its folds or on the first few, and by default at its best blend."""
+        each = [fold.blends[self.blend if blend is None else blend] for fold in self.folds[:folds]]
+        accuracy = fmean([one.accuracy for one in each], [len(one.probability) for one in each])
+        lists = zip(*((one.probability, one.above_chance, one.chance_variance) for one in each), strict=True)
+        return Judgement(accuracy, *([value for part in parts for value in part] for parts in lists))
 
     @property
-    def best(self) -> Candidate:
-        return max(self.candidates, key=lambda candidate: (candidate.beats_base, candidate.merit))
-
-    @property
-    def merit(self) -> float:
-        return self.best.merit if self.candidates else 0.0
-
-    @property
-    def beats_base(self) -> bool:
-        return any(candidate.beats_base for candidate in self.candidates)
-
-
-@dataclass
-class Timing:
-    """One tune mode's speed on this machine, in seconds."""
-
-    loading: float
-    saving: float
-    picture: tuple[float, float]  # to embed one for the first time, and again
-    caption: tuple[float, float]
-    in_fp32: float  # the factor on those for the scores, which are always in fp32
-    step: float  # for each sample
-    cached_bytes: int  # for each picture; 0 if training has no use for the cache
-    has_free_texts: bool  # a caption's features are cached, with one layer at most left to train
+    def blend(self) -> float:
+        return max(filter(None, self.folds[0].blends), key=lambda each: self.judged(each).score, default=0)
 
 
 @dataclass
@@ -81,41 +76,78 @@ class FitRecord:
     typed: list[str]  # the user's overrides, without credentials
     fixed: list[str]  # the keys that the user set
     seconds: float = 0.0  # of all launches so far
+    max_time: float = 0.0  # of the last one
     data_fingerprint: str = ""
-    timings: dict[str, Timing] = field(default_factory=dict)  # by tune mode
-    refused: dict[str, str] = field(default_factory=dict)  # the other modes, with the reason
-    pictures: int = 0  # that the trials use
-    folds: int = 0  # that those are dealt into; 0 until they are encoded
+    speeds: dict[str, Speed] = field(default_factory=dict)  # by the kind of device
+    pictures: int = 0  # that the trials use; 0 until they are encoded
+    folds: int = 0  # that those are dealt into
     is_held_out: bool = True  # or else the starting weights may have trained on those that judge
-    attempts: int = 0  # at the trial that is under way
-    base: Candidate | None = None
-    trials: list[Trial] = field(default_factory=list)
+    heads: Trial | None = None
+    smaller: list[Trial] = field(default_factory=list)  # the heads on fewer pictures
     augment: str | None = None  # as `data.augment`: the most that leaves the labels true
-    image_blocks: int | None = None  # that a deep run trains; None is all
-    winner: int | None = None  # among the trials; None is the base model
-    blend: float = 0.0  # the winner's
-    chosen: Recipe | None = None
-    most_steps: int = 0  # up to this, the chosen run's length follows the clock
-    fallback: Recipe | None = None  # while the chosen run has yet to be judged
+    deep: Trial | None = None
+    chosen: Settings | None = None
+    most_steps: int = 0  # up to this, the deep run's length follows the clock
+    closing: float = 0.0  # the seconds that it leaves for scoring and saving
+    is_repeatable: bool = True  # no length was set after the decay had begun
+    fallback: Settings | None = None  # if the deep run cannot be finished
     has_abandoned: bool = False  # the run whose checkpoints are still in the folder
     outlook: str = ""  # what more time would give
+    earlier_rows: list[list[str]] = field(default_factory=list)  # the report's, for trials of formats 1 to 4
+    earlier_curve: list[tuple[int, float]] = field(default_factory=list)
 
-    def tried(self, stage: Stage) -> list[Trial]:
-        return [trial for trial in self.trials if trial.stage == stage]
+    @property
+    def is_base(self) -> bool:
+        return (self.chosen or {}).get("train.blend") == 0
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [one for one in (self.heads, *self.smaller, self.deep) if one and (one.folds or one.failure)]
+
+    @property
+    def curve(self) -> list[tuple[int, float]]:
+        """The pictures and the accuracy, on the folds that all the points have in common."""
+        if not (self.heads and (smaller := [trial for trial in self.smaller if trial.folds])):
+            return self.earlier_curve
+        folds, blend = min(len(trial.folds) for trial in smaller), self.heads.blend
+        trials = *smaller, self.heads
+        return sorted({one.folds[0].pictures: one.judged(blend, folds).accuracy for one in trials}.items())
+
+    def forget_trials(self) -> None:
+        self.pictures, self.heads, self.smaller, self.deep = 0, None, [], None
 
     def write(self, folder: Path) -> None:
         write_json(folder / FIT, {"format": FORMAT} | asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "FitRecord | None":
-        """Earlier formats lack only fields that have a default. The speeds of format 1 are measured again."""
         if not (folder / FIT).exists():
             return None
         values = read_json(folder / FIT)
         refuse_newer(folder / FIT, values, FORMAT)
         try:
-            if values.pop("format") < 3 and "tune.mode" not in values["fixed"]:
-                values.get("timings", {}).pop("last", None)  # it was of two blocks
-            return TypeAdapter(cls).validate_python(values)
+            return TypeAdapter(cls).validate_python(_migrated(values) if values["format"] < 5 else values)
         except (KeyError, ValidationError):
             raise ConfigError(f"{folder / FIT} is damaged. Copy it again, or start a new run.") from None
+
+
+def _migrated(old: dict[str, Any]) -> dict[str, Any]:
+    """A chosen run goes on at the length that it has, unless nothing but its reserve was to vouch for it."""
+    kept = ("typed", "fixed", "seconds", "data_fingerprint", "chosen", "fallback", "has_abandoned")
+    values = {key: old[key] for key in kept if key in old}
+    trials, values["earlier_rows"] = old.get("trials", []), []
+    for trial in trials:
+        best: Settings = max(
+            trial["candidates"], key=lambda each: (each["beats_base"], each["merit"]), default={}
+        )
+        figures = (f"{best[name]:.3g}" if best else "" for name in ("blend", "score", "accuracy"))
+        name, judged = " ".join(as_overrides(trial["recipe"])), trial["failure"] or len(trial["probability"])
+        values["earlier_rows"].append([name, str(judged), *figures, format_seconds(trial["seconds"])])
+    if curve := [trial for trial in trials if trial.get("stage") == "curve" and trial["candidates"]]:
+        curve.append(trials[curve[0]["part_of"] or 0])
+        folds = min(len(trial["accuracies"]) for trial in curve)
+        points = sorted((trial["pictures"], fmean(trial["accuracies"][:folds])) for trial in curve)
+        values["earlier_curve"] = points if old.get("is_held_out", True) else []
+    if old.get("fallback") and old.get("winner") is None:
+        values |= {"chosen": None, "fallback": None, "has_abandoned": True}
+    return values

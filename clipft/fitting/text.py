@@ -2,170 +2,141 @@
 
 import math
 import shlex
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
-from clipft.fitting.record import Candidate, FitRecord
+from clipft.fitting.record import FitRecord, Trial
 from clipft.reporting.report import Plot, Section
-from clipft.run.result import Remarks
+from clipft.reporting.verdict_text import command
+from clipft.run.launch import Launch
+from clipft.run.result import Remarks, Result
 from clipft.util.units import format_seconds
 
-MAY_HAVE_FORGOTTEN = (
-    "Only a large change to the model gave this gain, so it may have forgotten other subjects. eval.general "
-    "measures that, and a lower train.blend limits it."
-)
-_HEADINGS = ("trial", "settings", "judged on", "blend", "score", "accuracy", "drift", "time")
-_SHOWN = ("tune.mode", "tune.text_blocks", "optim.lr", "train.steps")
+_HEADINGS = ("trial", "judged on", "blend", "score", "accuracy", "time")
 _WORTH_LABELLING = 0.01  # of accuracy, for twice the pictures
+_THE_BASE = (
+    "No trial clearly beat the base model on the pictures that were set aside, so the result is the base "
+    "model. Check that the captions match their pictures, or bring more pictures or more time."
+)
 
 
 def plan_line(record: FitRecord, seconds_left: float) -> str:
+    return f"Fit: the trials use {record.pictures:,} pictures of the training data; {_left(seconds_left)}"
+
+
+def trial_line(record: FitRecord, trial: Trial, seconds_left: float) -> str:
+    name, judged, _, score, accuracy, _ = _row(record, trial)
+    if trial.failure:
+        return f"Trial of {name}: {trial.failure}; {_left(seconds_left)}"
+    base = f"the base model has {trial.judged(0.0).score:.3f} and {trial.judged(0.0).accuracy:.3f}"
+    return f"Trial of {name}: score {score}, accuracy {accuracy} on {judged}; {base}; {_left(seconds_left)}"
+
+
+def first_model_line(model: Path) -> str:
+    return f"Until the run ends, {model} holds a first model, with fitted heads."
+
+
+def choice_line(record: FitRecord) -> str:
+    return _THE_BASE if record.is_base else f"Now training: {' '.join(as_overrides(record.chosen or {}))}"
+
+
+def too_much_to_score(seconds: float) -> str:
     return (
-        f"Fit: the trials are cross-validated on {record.pictures:,} pictures of the training data; "
-        f"{format_seconds(max(0, seconds_left))} left"
+        f"Scoring the validation data takes about {format_seconds(seconds)} here, which is more than "
+        f"fit.max_time.\nUse {_time(4 * seconds)}, or less validation data."
     )
 
 
-def too_little_time(missing: float, config: Config) -> str:
-    minutes = math.ceil((config.fit.max_time + missing) / 60)
+def too_little_time(needed: float) -> str:
+    return f"This model cannot be trained in that time.\nUse {_time(needed)} or more, or a smaller model."
+
+
+def only_heads(needed: float) -> str:
+    return f"There was time only for the heads. With {_time(needed)}, deeper layers train too."
+
+
+def too_few_pictures(count: int) -> str:
+    return f"There was time for only {count:,} pictures. A higher fit.max_time uses more."
+
+
+def outlook(record: FitRecord, result: Result) -> str:
+    if not record.most_steps:
+        return record.outlook
+    if (state := result.state).step >= 0.9 * record.most_steps or result.status != "finished":
+        return ""
+    needed = state.seconds * record.most_steps / state.step
     return (
-        f"This model cannot be trained here in {format_seconds(config.fit.max_time)}.\n"
-        f"Use fit.max_time={minutes}m or more, or a smaller model."
+        f"The time cut the run short, at {state.step:,} of the recipe's {record.most_steps:,} steps. "
+        f"With {_time(needed)}, it makes them all."
     )
 
 
-def base_line(base: Candidate) -> str:
-    return f"Base model: score {base.score:.3f}, accuracy {base.accuracy:.3f}"
-
-
-def trial_line(record: FitRecord, seconds_left: float) -> str:
-    number, settings, judged, blend, score, accuracy, *_ = _trial_row(record, len(record.trials))
-    result = f"score {score}, accuracy {accuracy} on {judged}" if blend else score
-    return f"Trial {number} ({settings}): {result}; {format_seconds(max(0, seconds_left))} left"
-
-
-def first_answer_line(folder: Path) -> str:
-    return f"Until the run ends, {folder / 'model'} holds a first model, with fitted heads."
-
-
-def choice_lines(record: FitRecord) -> list[str]:
-    training = f"Now training: {' '.join(as_overrides(record.chosen or {}))}"
-    if record.fallback:
-        return ["The rest of the time goes to one long run, which is judged at its end.", training]
-    if record.winner is None:
-        return [_why_the_base(record)]
-    score = _winning_candidate(record).score
-    return [
-        f"Trial {record.winner + 1} wins at a blend of {record.blend:g}, with a score of {score:.3f}.",
-        training,
-    ]
-
-
-def remarks(record: FitRecord) -> Remarks:
-    curve = _learning_curve(record)
-
+def remarks(record: FitRecord, launch: Launch) -> Remarks:
     def advise(config: Config, summary: Mapping[str, Any]) -> list[str]:
-        if record.winner is None:
-            return [_why_the_base(record)]
-        if summary["verdict"] in ("better", None):
-            return []
+        if record.is_base or summary["verdict"] in ("better", None):
+            return [_THE_BASE] * record.is_base
         advice = "Check that the validation data is of the same kind, or bring more of both."
         advice = advice if config.data.val else "More pictures would give a firmer verdict."
         return [f"It was better on a part of the training data. {advice}"]
 
     note = (
         "Each trial was judged on training pictures that were left out of it. The score is the probability "
-        "given to a right answer, and drift is how far the embeddings of unrelated pictures and captions "
-        "moved. The winner was chosen by these figures, so they flatter it."
+        "given to a right answer."
     )
-    command = _train_command(record) if record.winner is not None and not record.fallback else ""
-    sections = [Section("What fit tried", note, _HEADINGS, _trial_rows(record), command)]
-    lines = [f"Chosen: {command}", record.outlook] if command else []
-    if command and (limit := (record.chosen or {}).get("data.max_pictures")):
-        lines.append(f"There was time for only {limit:,} pictures. A higher fit.max_time uses more.")
+    chosen, curve, trials = "" if record.is_base else _train_command(record), record.curve, record.trials
+    rows = [*record.earlier_rows, *(_row(record, trial) for trial in trials)]
+    if first := next((trial for trial in trials if trial.folds), None):
+        rows.insert(0, ["the base model", *_row(record, first, 0.0)[1:-1], ""])
+    sections = [Section("What fit tried", note, _HEADINGS, rows, chosen)]
+    lines = [f"Chosen: {chosen}"] if chosen else []
+    if not record.is_repeatable:
+        lines.append("The run's length changed late, so that line gives a slightly different model.")
+    if record.outlook:
+        more = command(launch.config, "resume", f"ckpt={launch.folder.path}", "fit.max_time=TIME")
+        lines += [record.outlook, f"Go on with: {more}"]
     if curve:
         method = "Each point is the accuracy of fitted heads on the same held-out training pictures."
-        plot = Plot(curve, "training pictures", "accuracy")
-        sections.insert(
-            0, Section("Would more pictures help?", f"{_labelling_advice(curve)} {method}", plot=plot)
-        )
-        lines.append(_labelling_advice(curve))
-    summary = {
-        "chosen": as_overrides(record.chosen or {}),
-        "learning_curve": [list(point) for point in curve],
-    }
-    return Remarks(summary, list(filter(None, lines)), sections, advise)
+        plot, advice = Plot(curve, "training pictures", "accuracy"), labelling_advice(curve)
+        sections.insert(0, Section("Would more pictures help?", f"{advice} {method}", plot=plot))
+        lines.append(advice)
+    summary = {"chosen": as_overrides(record.chosen or {}), "learning_curve": [*map(list, curve)]}
+    return Remarks(summary | {"cut_short": bool(record.outlook)}, lines, sections, advise)
 
 
-def _learning_curve(record: FitRecord) -> list[tuple[int, float]]:
-    """All the points are from one recipe, and from the folds that they have in common."""
-    smaller = [trial for trial in record.tried("curve") if trial.candidates]
-    if not (smaller and record.is_held_out):
-        return []
-    trials = [*smaller, record.trials[smaller[0].part_of or 0]]
-    folds = min(len(trial.accuracies) for trial in trials)
-    return sorted({trial.pictures: statistics.fmean(trial.accuracies[:folds]) for trial in trials}.items())
-
-
-def _labelling_advice(curve: list[tuple[int, float]]) -> str:
+def labelling_advice(curve: list[tuple[int, float]]) -> str:
     """A curve flattens, so only its last stretch says what lies ahead."""
     (few, low), (many, high) = curve[-2:][0], curve[-1]
     is_rising = min((high - low) / math.log2(max(2, many / few)), 1 - high) >= _WORTH_LABELLING
-    advice = (
-        "more pictures would probably help" if is_rising else "more pictures of the same kind may not help"
-    )
+    advice = "more pictures " + ("would probably help" if is_rising else "of the same kind may not help")
     return f"Accuracy went from {low:.3f} with {few:,} pictures to {high:.3f} with {many:,}, so {advice}."
 
 
-def _trial_rows(record: FitRecord) -> list[list[str]]:
-    """Each trial at its best blend, and then the winner."""
-    rows = [["", "the base model", "", *_figures(record.base), ""]] if record.base else []
-    rows += [_trial_row(record, number + 1) for number in range(len(record.trials))]
-    if record.winner is not None and not record.fallback:
-        rows.append(["chosen", f"trial {record.winner + 1}", "", *_figures(_winning_candidate(record)), ""])
-    return rows
-
-
-def _trial_row(record: FitRecord, number: int) -> list[str]:
-    trial = record.trials[number - 1]
-    words = as_overrides({key: trial.recipe[key] for key in _SHOWN if trial.recipe.get(key) is not None})
-    settings = " ".join(words) + (f", on {trial.share:.0%} of the pictures" if trial.share < 1 else "")
-    if not trial.candidates:
-        return [str(number), settings, "", "", trial.failure or "", "", "", format_seconds(trial.seconds)]
+def _row(record: FitRecord, trial: Trial, blend: float | None = None) -> list[str]:
+    name = "the deep run" if trial is record.deep else "the heads"
+    name += f" on {trial.share:.0%} of the pictures" if trial.share < 1 else ""
+    if trial.failure:
+        return [name, "", "", trial.failure, "", ""]
+    judged = trial.judged(blend)
     kind = "held out" if record.is_held_out else "that the starting model may know"
-    judged = f"{len(trial.probability):,} {'reserved' if trial.stage == 'reserve' else kind}"
-    return [str(number), settings, judged, *_figures(trial.best), format_seconds(trial.seconds)]
-
-
-def _figures(candidate: Candidate) -> list[str]:
-    figures = candidate.score, candidate.accuracy, candidate.drift
-    return [f"{candidate.blend:g}", *(f"{figure:.3f}" for figure in figures)]
-
-
-def _winning_candidate(record: FitRecord) -> Candidate:
-    return next(each for each in record.trials[record.winner or 0].candidates if each.blend == record.blend)
-
-
-def _why_the_base(record: FitRecord) -> str:
-    if not any(trial.probability for trial in record.trials):
-        return "No trial could be finished, so the result is the base model. The report has the reasons."
-    return (
-        "No trial clearly beat the base model on the pictures that were set aside, so the result is the base "
-        "model. Check that the captions match their pictures, or bring more pictures or more time."
-    )
+    figures = f"{trial.blend if blend is None else blend:g}", f"{judged.score:.3f}", f"{judged.accuracy:.3f}"
+    seconds = format_seconds(sum(fold.seconds for fold in trial.folds))
+    return [name, f"{len(judged.probability):,} {kind}", *figures, seconds]
 
 
 def _train_command(record: FitRecord) -> str:
-    recipe = record.chosen or {}
-    chosen = as_overrides(recipe)
-    replaced = {word.partition("=")[0] for word in chosen}
-    if recipe.get("tune.mode", "lora") != "lora":  # `train` refuses settings with no effect
-        replaced |= {"tune.rank", "tune.alpha"}
-    if recipe.get("tune.mode") == "head":
-        replaced |= {"tune.head_steps", "optim.head_lr"}
-    typed = [word for word in record.typed if word.partition("=")[0] not in replaced]
+    chosen = as_overrides(record.chosen or {})
+    keys = {word.partition("=")[0] for word in chosen}
+    typed = [word for word in record.typed if word.partition("=")[0] not in keys]
     return shlex.join(["clipft", "train", *typed, *chosen])
+
+
+def _left(seconds: float) -> str:
+    return f"{format_seconds(max(0, seconds))} left"
+
+
+def _time(seconds: float) -> str:
+    minutes = math.ceil(seconds / 60)
+    return f"fit.max_time={minutes + -minutes % (5 if minutes > 10 else 1)}m"

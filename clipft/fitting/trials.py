@@ -1,151 +1,149 @@
-"""Run one trial: rehearse a recipe with the `Trainer` on each fold, and judge each blend of the result."""
+"""What the phases of `fit` work with: the recipes, the model's speed, and one trial on one fold."""
 
-import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from clipft.data.datasets import Datasets
-from clipft.data.holdout.apart import Validation
-from clipft.data.sources.demo import DemoPart
-from clipft.data.sources.labels import Labeller
-from clipft.data.sources.storage.part import Selection
-from clipft.data.stream.order import Collection, Dataset
-from clipft.errors import ClipftError, DivergedError, DoesNotFitError
-from clipft.fitting.costs import UNRELATED_PICTURES
-from clipft.fitting.criterion import Judgement, drift, judge, merit
-from clipft.fitting.record import DIVERGED, TOO_BIG, TOO_SLOW, Candidate, Trial
-from clipft.inference.embedded_set import EmbeddedSet
+from clipft.data.datasets import Datasets, combine_filled, open_general
+from clipft.data.holdout.split import sample_pictures
+from clipft.errors import ConfigError, DivergedError, DoesNotFitError, first_line
+from clipft.fitting import text
+from clipft.fitting.criterion import judge
+from clipft.fitting.driver import Driver
+from clipft.fitting.pictures import at_most, is_remote, open_for_fit, size_of
+from clipft.fitting.probes import measure_speed
+from clipft.fitting.recipes import FEWEST_HEAD_STEPS, Recipes
+from clipft.fitting.record import Fold, Settings, Speed, Trial
+from clipft.memory.launch_plan import planned_for
+from clipft.models import build
+from clipft.optim.schedule import Pace
 from clipft.reporting import console
-from clipft.run.launch import Launch
-from clipft.run.trainer import Trainer, fit_heads, with_trainer
-from clipft.util.signals import StopSignals
+from clipft.run.trainer import FittedHeads, Trainer
+from clipft.util.devices import is_gpu
 
-_STEPS_TIMED, _RECENT_STEPS = 8, 64
-
-
-class _TooSlow(ClipftError):
-    pass
+FEWEST_PICTURES, _MOST_PICTURES, _UNSTATED_SIZE = 48, 20_000, 1_000_000
+_TRIAL_SHARE = 0.4  # of the time that is left, since the final run needs the rest
+_IN_A_TRIAL = {"train.blend": 0.5, "data.max_skipped": 1.0}  # the plan leaves room to blend; a fold is small
 
 
-class Assessed(NamedTuple):
-    """One model on one fold."""
+class Trials:
+    """It loads the model, for the heads if there are any."""
 
-    judgement: Judgement
-    unrelated: EmbeddedSet
+    def __init__(self, fit: Driver) -> None:
+        self.fit, self.has_tried, self.refused = fit, False, set[str]()
+        self.data = data = open_for_fit(fit)
+        config, size, most = fit.config, size_of(data.train), _MOST_PICTURES
+        if is_remote(data) and not is_gpu(fit.launch.device):  # it would download more than it can encode
+            most = min(most, max(FEWEST_PICTURES, int(4 * config.fit.max_time)))
+        with fit.group.together():
+            self.sources = at_most(most, data, config)
+            self.pictures = len(sample_pictures(self.sources, most, config.seed))
+            encoder = build.skeleton(config, build.stored_model(config, None).source)
+        self.has_all = self.pictures < most
+        samples = data.train.size or (self.pictures if self.has_all else _UNSTATED_SIZE)
+        blocks = len(encoder.image.layers.blocks), len(encoder.text.layers.blocks)
+        has_bias = encoder.logit_bias is not None
+        self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias)
+        before = fit.seconds_left()
+        self._load()
+        self.loading, self._device = before - fit.seconds_left(), planned_for(fit.group, fit.launch.device)
+        if self._device not in fit.record.speeds:
+            fit.record.speeds[self._device] = measure_speed(fit.model.trainer)
+        self.scored = size_of(data.val, open_general(config))
+        if self.scoring > 1.5 * max(config.fit.max_time, 60):  # the first passes are the slowest
+            raise ConfigError(text.too_much_to_score(self.scoring))
+        self.is_cached = self.has_heads and bool(fit.model.trainer.encoder.is_cached)
+        if not (self.is_cached or is_gpu(fit.launch.device)) and self.recipes.deep_modes:
+            self.has_heads &= 500 * FEWEST_HEAD_STEPS * self.speed.picture < config.fit.max_time
 
+    @property
+    def speed(self) -> Speed:
+        return self.fit.record.speeds[self._device]
 
-Assessments = dict[float, Assessed]  # by blend, the base model's 0 included
+    @property
+    def pair(self) -> float:
+        """The seconds to encode a picture and its new captions."""
+        return self.recipes.size.seconds(self.speed) / self.recipes.size.pictures
 
+    @property
+    def scoring(self) -> float:
+        return self.speed.in_fp32 * self.scored.seconds(self.speed)
 
-@dataclass
-class TrialRunner:
-    minds_drift: bool
-    base: Candidate | None = None  # as the last trial saw it
-    _bases: dict[str, Assessed] = field(default_factory=dict)  # by the held-out pictures' fingerprint
+    def note_speed(self, seconds: float, expected: float) -> None:
+        """Real work tells a CPU's speed better than the first passes did, unless the cache has done it."""
+        if seconds > expected / 3 > 0 and not is_gpu(self.fit.launch.device):
+            picture, caption = (each * seconds / expected for each in self.speed[:2])
+            self.fit.record.speeds[self._device] = Speed(picture, caption, self.speed.in_fp32)
 
-    def run(
-        self,
-        launch: Launch,
-        trial: Trial,
-        folds: Iterable[Datasets],
-        blends: Sequence[float],
-        signals: StopSignals,
-        seconds: float,
-        is_needed: bool,
-        has_rival: bool,
-    ) -> None:
-        """Fills `trial` in. Running out of time or of memory, or diverging, ends only this trial.
+    def closing(self, is_deep: bool) -> float:
+        """The seconds for the final scores and for saving. Writing takes longer than loading did."""
+        if self.is_cached and not is_deep:
+            return 0.05 * self.scoring + 2 * self.loading
+        return 1.1 * self.scoring + 4 * self.loading
 
-        One that `is_needed` goes on past its time, until the folds so far show that it beats the base model.
-        One that `has_rival` is compared fold for fold. Any other keeps the folds that it had time for.
-        """
-        started, done = time.monotonic(), list[Assessments]()
-        deadline = started + seconds
-        rehearse = partial(self._rehearse, trial, blends, signals, None if is_needed else deadline)
+    def spare(self, is_deep: bool = False) -> float:
+        """Without a cache, the base model has yet to be scored."""
+        return self.fit.seconds_left() - self.closing(is_deep) - (0 if self.is_cached else self.scoring)
+
+    def borrow(self, settings: Settings, data: Datasets, heads: FittedHeads | None = None) -> Trainer:
+        return self.fit.model.lend(self.fit.launch_of(settings | _IN_A_TRIAL), data, heads)
+
+    def can_load(self, settings: Settings, data: Datasets) -> bool:
+        """A model may have no head or no blocks, and the memory may be too small."""
+        mode = settings.get("tune.mode", self.fit.config.tune.mode)
         try:
-            for data in folds:
-                with console.quiet():  # a trial is meant to find out whether its loss runs away
-                    heads = fit_heads(launch, data) if launch.config.tune.head_steps else None
-                    done.append(with_trainer(launch, data, rehearse, heads))
-                self.fill_in(trial, done, launch.config.tune.mode)
-                digests = np.concatenate([part.picture_digests() for part in data.train.parts])
-                trial.pictures, each = len(np.unique(digests)), (time.monotonic() - started) / len(done)
-                trial.overhead = max(0.0, each - (trial.step_seconds or 0) * trial.recipe["train.steps"])
-                is_late = time.monotonic() + each > deadline
-                if not has_rival and launch.group.gather(is_late and (trial.beats_base or not is_needed))[0]:
-                    break
-        except (_TooSlow, DivergedError, DoesNotFitError) as error:
-            if launch.group.world > 1 and not error.on_every_rank:
+            self.borrow(settings, data)
+        except (ConfigError, DoesNotFitError) as error:
+            is_last = not self.fit.record.heads and mode == (self.recipes.deep_modes or ("head",))[-1]
+            if is_last or (self.fit.group.world > 1 and not error.on_every_rank):
                 raise
-            if has_rival or not (done and isinstance(error, _TooSlow)):
-                trial.failure = {_TooSlow: TOO_SLOW, DivergedError: DIVERGED}.get(type(error), TOO_BIG)
-                trial.candidates = []
-        trial.folds = trial.folds if trial.failure else len(done)
-        trial.seconds = time.monotonic() - started
+            self.refused.add(mode)
+            console.say(f"Passing over tune={mode}: {first_line(error)}")
+        return mode not in self.refused
 
-    def assess(
-        self, trainer: Trainer, held_out: Validation, blends: Sequence[float], check: Callable[[], None]
-    ) -> Assessments:
-        pictures = held_out.scored
-        assert pictures
+    def run(self, trial: Trial, settings: Settings, data: Datasets, heads: FittedHeads | None = None) -> None:
+        """Train on the trial's next fold, for as long as one may take, and judge each blend."""
+        fit, record, before = self.fit, self.fit.record, self.fit.seconds_left()
+        is_deep, task = trial is record.deep, self.recipes.task
+        blends = self.recipes.blends(task.deep if is_deep else task.heads)
+        seconds = _TRIAL_SHARE * self.spare(is_deep)
+        # Every launch makes a trial, or a short train.max_time would never let it end.
+        fit.check(sum(fold.seconds for fold in trial.folds[-1:]) if self.has_tried else None)
+        self.has_tried = True
+        try:
+            trainer = self.borrow(settings, data, heads)
+            state, stops = trainer.state, trainer.stop_conditions(fit.signals)
+            pace = Pace(state.total_steps, least_steps=1 if is_deep else FEWEST_HEAD_STEPS // 2)
 
-        def at(blend: float) -> Assessed:
-            # In the precision of training, so that the trials and the final run share one cache.
-            with trainer.evaluator(blend, check, in_fp32=False) as evaluator:
-                embedded = replace(evaluator, validation=held_out).embed(pictures)
-                unrelated = replace(evaluator, classes=None).embed(_unrelated())
-            return Assessed(
-                trainer.launch.group.first(partial(judge, embedded, trainer.config.eval.metric)), unrelated
-            )
+            def steer() -> None:
+                left = seconds - (before - fit.seconds_left())
+                state.total_steps = pace.total_steps(state.step, state.total_steps, left)
 
-        if pictures.fingerprint not in self._bases:
-            self._bases[pictures.fingerprint] = at(0.0)
-        return {0.0: self._bases[pictures.fingerprint]} | {blend: at(blend) for blend in blends if blend}
+            with console.quiet():  # a trial is meant to find out whether its loss runs away
+                trainer.rehearse(replace(stops, deadline=None), steer)
+            known = record.heads.folds[len(trial.folds) :] if record.heads else []
+            judged = {0.0: known[0].blends[0.0]} if known else {}
+            for blend in sorted({0.0, *blends} - {*judged}):
+                # In the precision of training, so that the cache serves both.
+                with trainer.evaluator(blend, fit.check, in_fp32=False) as evaluator:
+                    assert data.val
+                    embedded = evaluator.embed(data.val)
+                judged[blend] = fit.group.first(partial(judge, embedded, fit.config.eval.metric))
+            pictures = len(np.unique(np.concatenate([part.picture_digests() for part in data.train.parts])))
+            trial.folds.append(Fold(pictures, state.step, before - fit.seconds_left(), judged))
+        except (DivergedError, DoesNotFitError) as error:
+            trial.failure = fit.failure_of(error)
+        fit.save(has_trained=True)
+        console.say(text.trial_line(record, trial, fit.seconds_left()))
 
-    def fill_in(self, trial: Trial, folds: Sequence[Assessments], mode: str) -> None:
-        pooled = {blend: Judgement.pooled([fold[blend].judgement for fold in folds]) for blend in folds[0]}
-        base, trial.candidates = pooled[0.0], []
-        self.base = Candidate(0.0, base.accuracy, base.score, 0.0, base.score, beats_base=False)
-        for blend in [blend for blend in pooled if blend] or [0.0]:
-            own = pooled[blend]
-            moved = statistics.fmean(drift(fold[blend].unrelated, fold[0.0].unrelated) for fold in folds)
-            worth = merit(own.score, base.score, moved, mode) if self.minds_drift else own.score
-            trial.candidates.append(Candidate(blend, own.accuracy, own.score, moved, worth, own.beats(base)))
-        trial.probability = pooled[trial.best.blend].probability.round(4).tolist()
-        trial.accuracies = [fold[trial.best.blend].judgement.accuracy for fold in folds]
-
-    def _rehearse(
-        self,
-        trial: Trial,
-        blends: Sequence[float],
-        signals: StopSignals,
-        deadline: float | None,
-        trainer: Trainer,
-    ) -> Assessments:
-        times: list[float] = []
-
-        def between_steps() -> None:
-            times.append(time.monotonic())
-            if len(times) > min(_STEPS_TIMED, trainer.state.total_steps - 2) > 0:
-                pairs = itertools.pairwise(times[-_RECENT_STEPS:])
-                trial.step_seconds = statistics.median(after - before for before, after in pairs)
-            steps_left = trainer.state.total_steps - trainer.state.step
-            if deadline and time.monotonic() + (trial.step_seconds or 0) * steps_left > deadline:
-                raise _TooSlow
-
-        stops = trainer.stop_conditions(signals)
-        trainer.rehearse(replace(stops, on_check=between_steps))
-        return self.assess(trainer, trainer.data.validation, blends, stops.check)
-
-
-def _unrelated() -> Dataset:
-    """Drawn shapes stand in for all that the user's data is not about. Its own pictures are meant to move."""
-    demo = DemoPart(held_out=True)
-    rows = np.arange(UNRELATED_PICTURES) * 5  # this stride mixes the colours, the shapes and the backgrounds
-    return Collection([Selection(demo, demo.picture_digests(), rows)], Labeller("{}"))
+    def _load(self) -> None:
+        config, recipes, data = self.fit.config, self.recipes, self.data
+        if self.sources is not data.sources:
+            data = replace(data, train=combine_filled(self.sources, config.data))
+        self.has_heads = bool(config.model.pretrained or not recipes.deep_modes)
+        self.has_heads = self.has_heads and self.can_load(recipes.heads(self.pictures), data)
+        for mode in () if self.has_heads else recipes.deep_modes:
+            if self.can_load(recipes.deep(mode, math.inf, Speed(1, 0)).settings, self.data):
+                break

@@ -235,6 +235,15 @@ class Encoder(nn.Module):
             self.train(before[0])
             self.precision = before[1]
 
+    @contextlib.contextmanager
+    def without_caches(self) -> Iterator[None]:
+        caches = self.image.cache, self.text.cache
+        self.image.cache = self.text.cache = None
+        try:
+            yield
+        finally:
+            self.image.cache, self.text.cache = caches
+
     def close(self) -> None:
         for tower in self.towers.values():
             if tower.cache:

@@ -134,16 +134,6 @@ class VisionTower(TransformerTower):
         rows = x.reshape(-1, x.shape[-1])
         return rows if inputs.places is None else rows.index_select(0, inputs.places)
 
-    def block_means(self, inputs: Any) -> Tensor:
-        """The mean of each block's tokens, [n, blocks, width]. A last block may have only its pooled one."""
-        prepared, means = on_device(self.prepare(inputs, training=False), self.device), []
-        with self._frozen_weights():
-            x = self.embed(prepared)
-            for index in range(len(self.layers.blocks)):
-                x = self._run_blocks(x, prepared.layout, index, index + 1)
-                means.append(x.unflatten(0, (len(inputs), -1)).mean(1))
-        return torch.stack(means, 1)
-
     def kept_tokens(self, seed: int, count: int) -> np.ndarray:
         """Each sample draws from its own seed, so chunks and ranks do not change what is dropped."""
         draws = np.random.PCG64(int(seed)).random_raw(self.patches)

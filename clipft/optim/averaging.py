@@ -86,6 +86,19 @@ def using_final_weights(
             local.copy_(values)
 
 
+@torch.no_grad()
+def reset_weights(
+    encoder: Encoder, strategy: Strategy, average: MovingAverage | None, start: Tensors
+) -> None:
+    """Undo a run. In place, since the optimizer and the other ranks know the weights by their address."""
+    frozen, start = encoder.weights.frozen(), encoder.with_rows(start)
+    for name, weight in encoder.weights.items():
+        if name in start and name not in frozen:
+            (local := strategy.local(weight)).copy_(_own_part(start[name], weight, strategy))
+            if average and name in average.values:
+                average.values[name].copy_(local)
+
+
 def _own_part(stored: LazyTensor, weight: Tensor, strategy: Strategy) -> Tensor:
     span = strategy.span(weight)
     return stored.read().reshape(-1)[span.start : span.stop]

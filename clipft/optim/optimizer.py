@@ -15,7 +15,7 @@ from clipft.models import tuning
 from clipft.models.encoder import MAX_LOG_SCALE, Encoder
 from clipft.optim.algorithms import Rate, Segment, StepScalars, choose_algorithm
 from clipft.optim.offload import Store
-from clipft.optim.scaler import LossScaler
+from clipft.optim.scaler import INITIAL_SCALE, LossScaler
 from clipft.parallel.strategies import Strategy
 from clipft.util.tensorfile import LazyTensor, Tensors
 
@@ -106,6 +106,14 @@ class Optimizer:
         self.encoder.logit_scale.clamp_(0, max(MAX_LOG_SCALE, self.encoder.initial_log_scale))
         self.encoder.zero_grad()
         return {"grad_norm": norm, "skipped": scalars.skip, "loss_scale": scale}
+
+    def reset(self) -> None:
+        for block in range(len(self.groups)):
+            with self.store.on_device(block) as data:
+                data.zero_()
+        self.updates.load_state_dict(0)
+        self.scaler.load_state_dict({"scale": INITIAL_SCALE, "clean_steps": 0})
+        self.encoder.zero_grad()
 
     def witnesses(self) -> dict[str, list[Tensor]]:
         """All that a trial changes, by kind."""

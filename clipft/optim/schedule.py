@@ -1,13 +1,17 @@
 """The length of a run, and the learning rate at each of its steps."""
 
 import math
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from clipft.config.checks import HEAD_WARMUP_STEPS, LEARNING_RATES
 from clipft.config.schema import OptimConfig, TrainConfig
 from clipft.errors import ConfigError
 
 DECAY_SHARE = 0.4  # of a `wsd` run. Until then its length can change, as if it had been planned so
+_FEWEST_TIMED, _MOST_TIMED = 5, 32  # steps
+_WORTH_A_CHANGE = 0.03
 
 
 def total_steps(train: TrainConfig, samples: int | None) -> int:
@@ -52,3 +56,33 @@ class Schedule:
             return self.peak * min(1.0, (total - step + 1) / (DECAY_SHARE * total))
         done = (step - self.warmup - 1) / max(1, total - self.warmup)
         return self.peak * (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else self.peak
+
+
+@dataclass
+class Pace:
+    """With the WSD schedule, a length that is set before the decay begins gives the run that it names."""
+
+    most_steps: int
+    least_steps: int = 1
+    grace: float = 0.0  # seconds; a run that ends as planned is worth more than a punctual one
+    _marks: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_TIMED + 1))
+
+    def total_steps(self, step: int, total: int, seconds_left: float) -> int:
+        """To be called before the first step and after each."""
+        self._marks.append(seconds_left)
+        if len(self._marks) <= _FEWEST_TIMED or step >= total:
+            return total
+        # The two slowest have loaded a kernel, captured a graph or saved a checkpoint.
+        usual = sorted(before - after for before, after in pairwise(self._marks))[:-2]
+        each = max(1e-6, sum(usual) / len(usual))
+        in_time, in_grace = (step + int((seconds_left + more) / each) for more in (0, self.grace))
+        least = max(step + 1, min(self.least_steps, self.most_steps))
+        if is_decaying(step, total):
+            return max(least, min(total, in_grace))
+        with_whole_decay = math.ceil(step / (1 - DECAY_SHARE))
+        wanted = max(least, min(self.most_steps, max(in_time, min(with_whole_decay, in_grace))))
+        return wanted if wanted == self.most_steps or abs(wanted - total) > _WORTH_A_CHANGE * total else total
+
+
+def is_decaying(step: int, total: int) -> bool:
+    return step > (1 - DECAY_SHARE) * total

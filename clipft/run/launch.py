@@ -37,6 +37,7 @@ class Launch:
     seconds_to_upload: Callable[[int], float] = lambda size: 0.0  # a checkpoint of so many bytes
     name: str | None = None  # of the request
     earlier_run: Origin | None = None  # that `model.pretrained` comes from
+    seconds_paused: Callable[[], float] = lambda: 0.0  # since `started`, where a clock tells them apart
 
     @property
     def checkpoint(self) -> Checkpoint | None:

@@ -38,7 +38,7 @@ def start(request: Request, work: Work | None = None) -> dict[str, Any]:
 
 def _on_one_rank(request: Request, work: Work | None) -> dict[str, Any]:
     from clipft.run.launch import launched
-    from clipft.run.trainer import train
+    from clipft.run.loaded import train
 
     with launched(request) as launch:
         return (work or train)(launch)

@@ -3,22 +3,22 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from clipft.checkpoint.format import WEIGHTS
 from clipft.checkpoint.manager import CheckpointManager
 from clipft.config.convert import replaced
-from clipft.config.recipes import heads_alone
 from clipft.config.saved import to_saved
 from clipft.data.batch import Position, Skip
 from clipft.data.datasets import Datasets
+from clipft.data.stream.caption_bank import CaptionBank
 from clipft.data.stream.nvjpeg import JpegDecoder
 from clipft.data.stream.skips import check_skipped
-from clipft.errors import ClipftError, DoesNotFitError, Interrupted
+from clipft.errors import ClipftError, DoesNotFitError
 from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator
 from clipft.inference.features import FeatureStore, embedding_with
@@ -27,19 +27,17 @@ from clipft.memory import readings
 from clipft.memory.forecast import checkpoint_parts, scoring_batch
 from clipft.memory.launch_plan import describe_plan, plan_memory
 from clipft.models.build import stored_model
-from clipft.optim.averaging import MovingAverage, using_final_weights
-from clipft.optim.schedule import Schedule, peak_rate, total_steps
+from clipft.optim.averaging import MovingAverage, reset_weights, using_final_weights
+from clipft.optim.schedule import Schedule, peak_rate
 from clipft.parallel.strategies import choose_strategy
-from clipft.reporting import console
 from clipft.reporting.journal import Journal
 from clipft.reporting.trackers import Trackers
 from clipft.run import parts
-from clipft.run.data import open_data
 from clipft.run.examples import write_suspects
-from clipft.run.folder import begin, describe
+from clipft.run.folder import begin
 from clipft.run.launch import Launch
 from clipft.run.pace import with_pace
-from clipft.run.result import Result, conclude
+from clipft.run.result import Result
 from clipft.run.state import starting_state, with_plan
 from clipft.run.verdict import keep_scores
 from clipft.training.feed import GlobalBatch, feed
@@ -50,31 +48,14 @@ from clipft.training.step_log import StepLog
 from clipft.training.stops import NearRamLimit, StopConditions
 from clipft.training.suspects import Suspects
 from clipft.training.validator import Validator
-from clipft.util import allocator
-from clipft.util.devices import explaining_out_of_memory, release_cached_memory
+from clipft.util.devices import explaining_out_of_memory
 from clipft.util.signals import StopSignals
 from clipft.util.tensorfile import LazyTensor, Tensors
 
-T = TypeVar("T")
-Steer = Callable[["Trainer", Callable[[], None]], None]  # between steps; it gets the check for a stop
-
-
-def train(launch: Launch) -> dict[str, Any]:
-    """All that `clipft train` does on one rank. Returns what `summary.json` holds."""
-    data = open_data(launch)
-    launch = replace(launch, config=data.applied_to(launch.config))
-    if (size := data.train.size) and size < launch.config.train.batch_size:
-        console.warn(f"There are only {size} samples, fewer than train.batch_size: each step takes them all.")
-    return conclude(launch, run_training(launch, data))
-
-
-def run_training(launch: Launch, data: Datasets, steer: Steer = lambda trainer, check: None) -> Result:
-    heads = None
-    if launch.config.tune.head_steps and not launch.checkpoint:
-        # The heads take a while, and `resume` must then know what to start again.
-        launch.group.first(partial(describe, launch.folder, *to_saved(launch.config), data))
-        heads = fit_heads(launch, data, scores_base=True)
-    return with_trainer(launch, data, partial(Trainer.train, steer=steer), heads)
+_OF_THE_MODEL = (
+    *("plan", "planned_for", "pixels", "is_compiled"),
+    *("initial_log_scale", "base_digest", "frozen_digest", "leaves_out_frozen"),
+)  # the fields of a `RunState` that a restart keeps
 
 
 class FittedHeads(NamedTuple):
@@ -101,15 +82,12 @@ class Trainer:
             MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
         )
         self.suspects = Suspects()
-        self.classes = (
-            training_classes(config, data.train, data.val) if data.val or data.reserve.scored else None
-        )
         self.stateful = parts.restored(
             config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
         )
         if heads:
             self.encoder.load(heads.weights, self.strategy.place)
-        self._base_scores = heads.base_scores if heads else None
+        self._begin(heads)
         self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
         state = with_plan(progress, launch, self.stored, self.encoder, self.plan)
         self.state = group.first(partial(with_pace, state, launch, memory, self.plan, data.train))
@@ -124,8 +102,27 @@ class Trainer:
         )
         stack.callback(self.step.release)
         self.loader = parts.open_loader(memory, self.plan, group, stack)
+        adapters = self.encoder.weights.trainable().keys() - self.stored.table.slots.keys()
+        self._adapters = {} if checkpoint else self._copies(adapters)  # as they begin
 
-    def train(self, steer: Steer = lambda trainer, check: None) -> Result:
+    def restart(self, launch: Launch, data: Datasets, heads: FittedHeads | None) -> None:
+        """Begin another run of the same kind, exactly as a new trainer would."""
+        with launch.group.together():
+            state = starting_state(launch, data)
+        if self.memory.measured.bank and data.train is not self.data.train:
+            bank = CaptionBank.of(data.train, launch.config.seed)
+            self.memory = replace(self.memory, measured=replace(self.memory.measured, bank=bank))
+        if self._has_changed or heads:
+            self.step.release()
+            start = {**self.stored.base(), **self._adapters, **(heads.weights if heads else {})}
+            reset_weights(self.encoder, self.strategy, self.average, start)
+            self.optimizer.reset()
+            self.suspects.load_state_dict(None)
+        self.launch, self.config, self.data = launch, launch.config, data
+        self.state = replace(state, **{name: getattr(self.state, name) for name in _OF_THE_MODEL})
+        self._begin(heads)
+
+    def train(self, steer: Callable[["Trainer"], None] = lambda trainer: None) -> Result:
         """Train in the launch's folder. An error that clipft can explain is part of the result."""
         launch, state, group, folder = self.launch, self.state, self.launch.group, self.launch.folder
         describe_plan(self.config, self.memory.planner, self.plan, state, launch.device)
@@ -144,7 +141,7 @@ class Trainer:
         failure = None
         try:
             with launch.watchdog.reporting(leave_reading):
-                self._run_loop(stops, journal, validator, checkpoints, partial(steer, self, stops.check))
+                self._run_loop(stops, journal, validator, checkpoints, partial(steer, self))
             group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
         except ClipftError as error:
             error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
@@ -155,27 +152,19 @@ class Trainer:
             readings.clear(folder)
         return Result(state, self.data, self.memory.planner.limits, failure, validator.metric)
 
-    def rehearse(self, stops: StopConditions) -> None:
+    def rehearse(self, stops: StopConditions, steer: Callable[[], None] = lambda: None) -> None:
         """Make the same steps as `train`, but score nothing and write nothing."""
         journal = Journal(None)
-        self._run_loop(
-            stops, journal, Validator(self.config.eval, self.state, None, journal), None, lambda: None
-        )
+        self._run_loop(stops, journal, Validator(self.config.eval, self.state, None, journal), None, steer)
 
-    def amend(self, changes: Mapping[str, Any]) -> None:
-        """Change `train.steps` or `train.blend` on the way, as if the run had begun so."""
-        self.config = replaced(self.config, changes)
-        self.state.config, withheld = to_saved(self.config)
-        self.state.total_steps = total_steps(self.config.train, self.data.train.size)
+    def set_length(self, steps: int) -> None:
+        """On the way, as if the run had begun so."""
+        self.config = replaced(self.config, {"train.steps": steps})
+        (self.state.config, withheld), self.state.total_steps = to_saved(self.config), steps
         self.launch.group.first(partial(self.launch.folder.write_config, self.state.config, withheld))
 
     def trained_weights(self) -> Tensors:
-        """Whole copies on the host."""
-        weights = self.stateful[WEIGHTS].state_dict()
-        return {
-            name: LazyTensor.of(weights[name].read().to("cpu", copy=True).view(weights[name].shape))
-            for name in self.encoder.weights.trainable()
-        }
+        return self._copies(self.encoder.weights.trainable())
 
     def score(
         self, check: Callable[[], None], on_skips: Callable[[list[Skip]], None] = lambda skipped: None
@@ -215,6 +204,20 @@ class Trainer:
             )
             yield Evaluator(self.config, store, self.data.validation, classes=self.classes)
 
+    def _begin(self, heads: FittedHeads | None) -> None:
+        train, val = self.data.train, self.data.val
+        self.classes = training_classes(self.config, train, val) if val else None
+        self._base_scores, self._has_changed = heads and heads.base_scores, bool(heads)
+
+    def _copies(self, names: Collection[str]) -> Tensors:
+        """Whole, and on the host."""
+        weights = self.stateful[WEIGHTS].state_dict() if names else {}
+        return {
+            name: LazyTensor.of(lazy.read().to("cpu", copy=True).view(lazy.shape))
+            for name, lazy in weights.items()
+            if name in names
+        }
+
     def _run_loop(
         self,
         stops: StopConditions,
@@ -223,7 +226,7 @@ class Trainer:
         checkpoints: CheckpointManager | None,
         steer: Callable[[], None],
     ) -> None:
-        optim, state, step = self.config.optim, self.state, self.step
+        optim, state, step, self._has_changed = self.config.optim, self.state, self.step, True
         schedule = Schedule(peak_rate(optim, state.warmup_steps), state.warmup_steps, optim.schedule)
         health = Health(optim.lr or 0.0, self.encoder, self.strategy, step.preparer.filler, state.total_steps)
         uncached = (self.data.train.size or 0) if self.encoder.is_cached else 0
@@ -298,7 +301,7 @@ class Trainer:
         clock_start = self.launch.started - state.seconds
 
         def note_usage() -> None:
-            state.seconds = time.time() - clock_start
+            state.seconds = time.time() - clock_start - self.launch.seconds_paused()
             state.host_peak_bytes, state.device_peak_bytes = watchdog.peak, watchdog.device_peak
 
         checkpoints = CheckpointManager(
@@ -325,36 +328,3 @@ class Trainer:
 
         score = partial(self.score, stops.check, journal.skips)
         return Validator(self.config.eval, self.state, score, journal, keep)
-
-
-def with_trainer(
-    launch: Launch, data: Datasets, work: Callable[[Trainer], T], heads: FittedHeads | None = None
-) -> T:
-    """The model's memory is given back as soon as the `work` is done."""
-    try:
-        with ExitStack() as stack, explaining_out_of_memory("while the model was loading"):
-            return work(Trainer(launch, data, stack, heads))
-    finally:
-        allocator.release_memory()
-        release_cached_memory(launch.device)
-
-
-def fit_heads(launch: Launch, data: Datasets, scores_base: bool = False) -> FittedHeads:
-    """The first phase of a run with `tune.head_steps`. It saves nothing, so no deadline cuts it short."""
-
-    def fit(trainer: Trainer) -> FittedHeads:
-        stops = trainer.stop_conditions(signals)
-        base_scores = trainer.score(stops.check) if scores_base and data.val else None
-        with console.quiet():
-            trainer.rehearse(stops)
-        return FittedHeads(trainer.trained_weights(), base_scores)
-
-    console.say(f"Training the heads alone for {launch.config.tune.head_steps:,} steps first.")
-    with StopSignals() as signals:
-        heads = with_trainer(
-            replace(launch, config=heads_alone(launch.config), origin=None, deadline=None), data, fit
-        )
-        with launch.group.together():
-            if signals.received:
-                raise Interrupted(signals.received)
-    return heads

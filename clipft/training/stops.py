@@ -31,7 +31,6 @@ class StopConditions:
     check_ram: Callable[[], str | None]  # returns why the run must stop
     group: Group
     seconds_to_save: Callable[[], float] = lambda: 0.0
-    on_check: Callable[[], None] = lambda: None  # may raise a reason of its own
     step_seconds: float | None = None
 
     @contextlib.contextmanager
@@ -50,7 +49,6 @@ class StopConditions:
                 needed = self.step_seconds + self.seconds_to_save()
                 if time.time() + 1.5 * needed > self.deadline.at:
                     raise OutOfTime(f"{self.deadline.key} is reached.")
-            self.on_check()
             if reason := self.check_ram():
                 raise NearRamLimit(
                     f"{reason}\nThe run stopped before the system had to kill it. "

@@ -22,12 +22,12 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.fitting import depth, recipes, steering, text
-from clipft.fitting.deep import DeepPlanner
+from clipft.errors import DoesNotFitError
+from clipft.fitting import text
 from clipft.fitting.record import FitRecord
-from clipft.fitting.steering import Pace
-from clipft.fitting.trials import TrialRunner
-from clipft.models.transformer_towers import VisionTower
+from clipft.fitting.trials import Trials
+from clipft.run.trainer import Trainer
+from clipft.training.step import TrainStep
 from support import (
     COLOURS,
     ON_CPU,
@@ -40,6 +40,7 @@ from support import (
 )
 
 ENOUGH_TIME = "fit.max_time=10h"  # so that the clock decides nothing
+QUICK = "tune=head", "optim.lr=0.01", "train.steps=12"  # the tiny model has random features
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +57,7 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def words(home, monkeypatch):
-    troubles.shorten_fit(monkeypatch.setattr)
+def words(home):
     base = "model=open-clip", f"model.name=local-dir:{home}/base"
     return (*base, "data=folder", f"data.train={home}/train", f"data.val={home}/val", *ON_CPU, ENOUGH_TIME)
 
@@ -71,7 +71,7 @@ def runs():
 def fitted(home, words, runs):
     """One `fit` of the head, which several tests compare theirs with."""
     if "head" not in runs:
-        runs["head"] = clipft.fit(*words, "tune=head", f"run.dir={home}/run")
+        runs["head"] = clipft.fit(*words, *QUICK, f"run.dir={home}/run")
     return home / "run"
 
 
@@ -82,13 +82,21 @@ def noisy(home, words):
 
 
 @pytest.fixture
-def deep(home, noisy, runs, monkeypatch):
-    """One `fit` that ends in a deep run, which is kept however it scores."""
-    troubles.fit_in_one_deep_run(monkeypatch.setattr)
+def clock(monkeypatch):
+    troubles.slow_machine(1.0, monkeypatch.setattr)
+
+
+@pytest.fixture
+def in_one_run(noisy):
+    """On the slow machine, there is time for about half of the deep run's epochs."""
+    return (*noisy, "data.template=it's {}, mostly", "fit.max_time=2000", "cache.dir=cache", "log.keys=true")
+
+
+@pytest.fixture
+def deep(home, in_one_run, runs, clock):
     if "deep" not in runs:
-        runs["deep"] = clipft.fit(
-            *noisy, "data.template=it's {}, mostly", "log.keys=true", f"run.dir={home}/deep"
-        )
+        runs["deep"] = clipft.fit(*in_one_run, f"run.dir={home}/deep")
+        shutil.rmtree("cache")
     return home / "deep"
 
 
@@ -97,7 +105,11 @@ def record(run):
 
 
 def trials(run):
-    return [(each["recipe"], each["candidates"]) for each in record(run)["trials"]]
+    return [[fold.blends for fold in each.folds] for each in FitRecord.read(Path(run)).trials]
+
+
+def trained_on(run):
+    return {key for line in lines(run) for key in line.get("keys", ())}
 
 
 def assert_chosen_line_trains_it_again(run):
@@ -136,30 +148,76 @@ def test_the_report_plots_the_accuracy_against_the_number_of_pictures(fitted):
     ],
 )
 def test_the_advice_on_more_pictures_follows_the_end_of_the_curve(accuracies, advice):
-    assert advice in text._labelling_advice(list(zip((30, 60, 120), accuracies, strict=True)))
+    assert advice in text.labelling_advice(list(zip((30, 60, 120), accuracies, strict=True)))
 
 
-@pytest.mark.parametrize("val", [(), ("data.val=val",)])
-def test_only_the_users_own_validation_data_may_be_of_another_kind(fitted, val):
-    advise = text.remarks(FitRecord.read(fitted)).advise
-    (advice,) = advise(clipft.load_config("model=tiny", *val), {"verdict": "unclear"})
-    assert ("of the same kind" in advice) == bool(val)
+def test_only_the_users_own_validation_data_may_be_of_another_kind(fitted):
+    advise = text.remarks(FitRecord.read(fitted), None).advise
+    for val in ((), ("data.val=val",)):
+        (advice,) = advise(clipft.load_config("model=tiny", *val), {"verdict": "unclear"})
+        assert ("of the same kind" in advice) == bool(val)
 
 
 def test_the_curve_counts_a_picture_with_several_rows_once(home, words):
     rows = [f"{path},{a} {path.parent.name}\n" for path in home.glob("val/*/*.png") for a in ("a", "one")]
     Path("twice.csv").write_text("image,caption\n" + "".join(rows))
     data = "data=table", "data.train=twice.csv", "data.val=[]", "data.val_fraction=0"
-    clipft.fit(*words, *data, "tune=head", "train.steps=2", "run.dir=run")
-    assert record("run")["trials"][0]["pictures"] == 27  # of 36, in three of four folds
+    clipft.fit(*words, *data, *QUICK, "train.steps=2", "run.dir=run")
+    assert record("run")["heads"]["folds"][0]["pictures"] == 27  # of 36, in three of four folds
 
 
-def test_a_deep_run_is_judged_on_pictures_that_it_left_and_the_chosen_line_makes_it_again(deep):
-    last, result = record(deep)["trials"][-1], summary(deep)
-    trained = {key for line in lines(deep) for key in line.get("keys", ())}
-    assert (last["recipe"]["tune.mode"], result["verdict"]) == ("last", "better")
-    assert len(trained) + len(last["probability"]) == 108 and result["before"]["zero_shot_top1"] < 0.5
+def test_as_shipped_spare_time_cross_validates_the_deep_run_and_then_it_ends(noisy, monkeypatch):
+    build, builds = Trainer.__init__, []
+    monkeypatch.setattr(Trainer, "__init__", lambda *args: builds.append(1) or build(*args))
+    result, found = clipft.fit(*noisy, "log.keys=true", "run.dir=run"), FitRecord.read(Path("run"))
+    assert [len(each.judged().probability) for each in (found.heads, found.deep)] == [108, 108]
+    assert (result["verdict"], result["cut_short"], len(trained_on("run"))) == ("better", False, 108)
+    assert {"tune=last", "train.blend=0.7"} <= set(result["chosen"]) and result["samples"] <= 12 * 108 + 16
+    assert len(builds) == 2  # for the heads and for the deep run, whatever the folds
+    assert_chosen_line_trains_it_again("run")
+
+
+def test_one_deep_run_trains_on_every_picture_and_ends_with_the_clock(deep):
+    result, rates = summary(deep), [line["lr"] for line in lines(deep) if "lr" in line]
+    assert (record(deep)["deep"]["folds"], len(trained_on(deep)), result["verdict"]) == ([], 108, "better")
+    assert 0.93 < result["seconds"] / 2000 < 1.01 and 3 * result["samples"] + 108 + 2 * 36 > 0.8 * 2000
+    assert result["cut_short"] and result["before"]["zero_shot_top1"] < 0.5 and rates[-1] < 0.1 * max(rates)
     assert_chosen_line_trains_it_again(deep)
+
+
+def test_a_run_that_was_cut_short_goes_on_with_more_time_and_only_then(deep, capsys):
+    shutil.copytree(deep, "run")
+    assert clipft.resume(ckpt="run")["steps"] == summary(deep)["steps"]
+    result = clipft.resume("fit.max_time=2h", ckpt="run")
+    assert (result["steps"], result["cut_short"]) == (12 * 108 // 16, False)
+    assert "slightly different model" in capsys.readouterr().out
+
+
+def test_with_time_only_for_the_heads_it_names_the_time_with_which_it_goes_deeper(in_one_run, clock, capsys):
+    assert "tune=head" in clipft.fit(*in_one_run, "fit.max_time=500", "run.dir=run")["chosen"]
+    more = re.search(r"only for the heads. With (\S+), deeper", capsys.readouterr().out)[1]
+    result = clipft.resume(more, ckpt="run")
+    assert "tune=last" in result["chosen"] and result["verdict"] == "better"
+    assert_chosen_line_trains_it_again("run")
+
+
+def test_a_machine_that_slows_down_in_the_deep_run_still_ends_in_time(in_one_run, monkeypatch):
+    troubles.slow_machine(1.0, monkeypatch.setattr, lambda: 1 + Path("run/metrics.jsonl").exists() / 2)
+    result = clipft.fit(*in_one_run, "run.dir=run")
+    assert result["steps"] < 0.8 * record("run")["deep"]["settings"]["train.steps"]
+    assert 0.93 < result["seconds"] / 2000 < 1.04
+    assert_chosen_line_trains_it_again("run")
+
+
+@pytest.mark.parametrize(("seconds", "mode"), [(600, "head"), (3000, "last")])
+def test_captions_train_both_towers_if_there_is_time_for_four_epochs(home, words, clock, seconds, mode):
+    rows = [f"{path},{path.parent.name} number {n}\n" for n, path in enumerate(sorted(home.glob("more/*/*")))]
+    Path("pairs.csv").write_text("image,caption\n" + "".join(rows))
+    clipft.fit(*words, "data=table", "data.train=pairs.csv", f"fit.max_time={seconds}", "run.dir=run")
+    found = FitRecord.read(Path("run"))
+    settings = (found.deep or found.heads).settings
+    assert settings["tune.mode"] == mode and settings.get("tune.text_blocks") != 0
+    assert "tune.head_steps" not in settings
 
 
 def test_a_deep_run_is_an_ordinary_open_clip_model(home, deep):
@@ -173,108 +231,77 @@ def test_a_deep_run_is_an_ordinary_open_clip_model(home, deep):
     assert sum(hits) / len(hits) == summary(deep)["after"]["zero_shot_top1"]
 
 
-def test_a_deep_run_that_is_killed_has_a_model_in_hand_and_goes_on_to_the_same_one(home, noisy, deep):
-    words = *noisy, "data.template=it's {}, mostly", "checkpoint.every_steps=5", "run.dir=run"
-    kill = partial(troubles.stop_deep_run, 8, signal.SIGKILL)
+@pytest.mark.parametrize("stop", [2, -8])
+def test_a_run_that_is_killed_has_a_model_in_hand_and_goes_on_to_the_same_recipe(
+    home, in_one_run, deep, stop
+):
+    words = *in_one_run, "checkpoint.every_steps=5", "run.dir=run"
+    kill = partial(troubles.stop_fit, stop, signal.SIGKILL, 1.0)
     assert processes.command("fit", *words, prepare=kill).wait() == -signal.SIGKILL
     first = clipft.evaluate(
         "data.template=it's {}, mostly", f"data.val={home}/val", *ON_CPU, ckpt="run/model"
     )
     assert first["zero_shot_top1"] > summary(deep)["before"]["zero_shot_top1"]
-    assert clipft.resume(ckpt="run")["chosen"] == summary(deep)["chosen"]
-    assert_same_run("run", deep)
-
-
-def test_a_short_run_is_the_one_that_its_chosen_line_names_with_its_depth_and_length(
-    noisy, deep, monkeypatch
-):
-    def upper_block(explained):
-        assert len(explained) == 2 and min(explained) > 0.4  # any block tells the colours apart
-        return 1
-
-    monkeypatch.setattr(DeepPlanner, "is_short_of_time", True)
-    monkeypatch.setattr(depth, "blocks_to_train", upper_block)
-    monkeypatch.setattr(Pace, "total_steps", lambda self, step, total, seconds: 20 if step > 3 else total)
-    assert clipft.fit(*noisy, "run.dir=run")["steps"] == 20 != summary(deep)["steps"]
-    assert "tune.image_blocks=1" in set(summary("run")["chosen"]) - set(summary(deep)["chosen"])
+    result = clipft.resume(ckpt="run")
+    assert {word.partition("=")[0] for word in {*result["chosen"]} - {*summary(deep)["chosen"]}} <= {
+        "train.steps"
+    }
+    assert result["steps"] == pytest.approx(summary(deep)["steps"], abs=2)
     assert_chosen_line_trains_it_again("run")
 
 
-@pytest.mark.parametrize("rate", [0.3, 1e30])
-def test_a_deep_run_that_ruins_the_model_gives_way_to_the_heads(noisy, monkeypatch, rate):
-    troubles.fit_in_one_deep_run(monkeypatch.setattr, is_kept=False)
-    monkeypatch.setitem(recipes.RATES, "last", rate)
-    result = clipft.fit(*noisy, "checkpoint.every_steps=1" if rate < 1 else "log.keys=false", "run.dir=run")
-    assert record("run")["trials"][-1]["recipe"]["optim.lr"] == rate and "tune=head" in result["chosen"]
-    assert (result["verdict"], result["after"]["zero_shot_top1"]) == ("better", 1)
-    assert_chosen_line_trains_it_again("run")
+def test_a_deep_run_that_diverges_gives_way_to_the_heads_in_its_bucket_too(in_one_run, clock, monkeypatch):
+    bucket, step = Path("bucket").absolute(), TrainStep.__call__
 
+    def diverging(self, batch, number, lr):
+        return step(self, batch, number, 1e30 if number > 12 and not self.encoder.is_cached else lr)
 
-def test_a_bucket_follows_a_run_that_falls_back(noisy, monkeypatch):
-    troubles.fit_in_one_deep_run(monkeypatch.setattr, is_kept=False)
-    bucket = Path("bucket").absolute()
-
-    def loses_once_uploaded(deep, heads):
-        deadline = time.monotonic() + 60
-        while not list(bucket.glob("checkpoints/*/manifest.json")) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert (bucket / "checkpoints/step-00000010/manifest.json").exists()
-        return False
-
-    monkeypatch.setattr(steering, "is_no_worse", loses_once_uploaded)
-    result = clipft.fit(*noisy, "checkpoint.every_steps=10", f"run.dir=file://{bucket}")
+    monkeypatch.setattr(TrainStep, "__call__", diverging)
+    result = clipft.fit(*in_one_run, "checkpoint.every_steps=10", f"run.dir=file://{bucket}")
     assert "tune=head" in result["chosen"] and summary(bucket)["chosen"] == result["chosen"]
+    assert (result["verdict"], record(bucket)["deep"]["failure"]) == ("better", "diverged")
     state = json.loads(max(bucket.glob("checkpoints/*/state.json")).read_text())
     assert state["config"]["tune"]["mode"] == "head"
 
 
-def test_with_time_for_it_deep_recipes_are_cross_validated(noisy):
-    assert clipft.fit(*noisy, "run.dir=run")["verdict"] == "better"
-    last = record("run")["trials"][-1]
-    assert (last["stage"], len(last["probability"]), last["recipe"]["tune.head_steps"]) == ("deep", 108, 12)
+def test_a_rate_of_the_users_is_tried_first_and_a_ruined_model_is_not_handed_back(in_one_run, clock):
+    result = clipft.fit(*in_one_run, "tune=last", "optim.lr=3", "run.dir=run")
+    assert "train.blend=0.0" in result["chosen"] and result["before"] == result["after"]
 
 
-def test_a_deep_trial_that_runs_out_of_time_keeps_the_folds_that_it_finished(noisy, monkeypatch):
-    rehearse = TrialRunner._rehearse
+def test_where_the_blocks_do_not_fit_in_memory_it_takes_lora(in_one_run, clock, monkeypatch):
+    build = Trainer.__init__
 
-    def late_after_one_fold(runner, trial, blends, signals, deadline, trainer):
-        is_late = trial.stage == "deep" and trial.candidates
-        return rehearse(runner, trial, blends, signals, time.monotonic() if is_late else deadline, trainer)
+    def too_big(trainer, launch, *arguments):
+        if launch.config.tune.mode == "last":
+            raise DoesNotFitError("Too big.")
+        build(trainer, launch, *arguments)
 
-    monkeypatch.setattr(TrialRunner, "_rehearse", late_after_one_fold)
-    clipft.fit(*noisy, "run.dir=run")
-    (deep,) = [trial for trial in record("run")["trials"] if trial["stage"] == "deep"]
-    assert (deep["failure"], deep["folds"]) == (None, 1) and deep["candidates"]
+    monkeypatch.setattr(Trainer, "__init__", too_big)
+    assert "tune=lora" in clipft.fit(*in_one_run, "fit.max_time=1200", "run.dir=run")["chosen"]
+    assert_chosen_line_trains_it_again("run")
 
 
 def test_a_machine_that_slows_down_while_it_encodes_still_gives_a_model_in_time(words, monkeypatch):
     class_folders("many", 150)
-    clock, encode = [time.time()], VisionTower.embed
-
-    def slow(tower, inputs, *arguments):
-        """A picture takes a second while it is timed, and then three."""
-        clock[0] += len(inputs) * (3 if Path("run/fit.json").exists() else 1)
-        return encode(tower, inputs, *arguments)
-
-    monkeypatch.setattr(VisionTower, "embed", slow)
-    for name in ("time", "monotonic"):
-        monkeypatch.setattr(time, name, lambda: clock.append(0) or clock[0] + len(clock) * 1e-4)
+    troubles.slow_machine(1.0, monkeypatch.setattr, lambda: 3 if Path("run/fit.json").exists() else 1)
     started = time.time()
     result = clipft.fit(*words, "data.train=many", "fit.max_time=900", "cache.dir=cache", "run.dir=run")
     assert result["verdict"] == "better" and 600 < time.time() - started < 945
-    assert any(word.startswith("data.max_pictures") for word in result["chosen"])
+    assert any(word.startswith("data.max_pictures") for word in result["chosen"]) and result["cut_short"]
+    assert_chosen_line_trains_it_again("run")
 
 
 def test_if_nothing_can_be_trained_in_the_time_it_says_so_at_once(words, capsys):
-    assert cli("fit", *words, "tune=full", "fit.max_time=0.01", "run.dir=run") == 2
+    assert cli("fit", "model=tiny", *words[2:], "fit.max_time=0.01", "run.dir=run") == 2
     assert "Use fit.max_time=1m or more" in capsys.readouterr().err and not trials("run")
 
 
 def test_a_new_class_is_learnt_on_top_of_an_earlier_run(home, words, capsys):
     shutil.copytree(home / "train", "old", ignore=shutil.ignore_patterns("deep_red"))
-    clipft.fit(*words, "tune=head", "data.train=old", "data.val=[]", "data.val_fraction=0", "run.dir=earlier")
+    clipft.fit(*words, *QUICK, "data.train=old", "data.val=[]", "data.val_fraction=0", "run.dir=earlier")
     assert "held out" in capsys.readouterr().out
-    result = clipft.fit(*words[2:], "model.pretrained=earlier", "tune=head")
+    result = clipft.fit(*words[2:], "model.pretrained=earlier", *QUICK)
     said = capsys.readouterr().out  # only the new class is new to the model, so all the pictures judge
     assert "on 75 that the starting model may know" in said and "held out" not in said
     assert not result["learning_curve"]
@@ -287,11 +314,11 @@ def test_an_earlier_run_is_not_judged_on_the_pictures_that_it_trained_on(home, w
         f"model.pretrained={fitted}",
         f"data.train=[{home}/train,{home}/more]",
         "data.label_key=folder",
-        "tune=head",
+        *QUICK,
         "run.dir=run",
     )
-    first = record("run")["trials"][0]
-    assert (len(first["probability"]), first["pictures"]) == (108, 75 + 81)
+    heads = FitRecord.read(Path("run")).heads
+    assert (len(heads.judged().probability), heads.folds[0].pictures) == (108, 75 + 81)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +338,7 @@ def test_names_that_mean_nothing_two_classes_and_several_labels(home, words, lab
         ]
         Path(f"{part}.csv").write_text("image,label\n" + "".join(rows))
     result = clipft.fit(
-        *words, "data=table", "data.train=train.csv", "data.val=val.csv", "tune=head", "train.steps=50"
+        *words, "data=table", "data.train=train.csv", "data.val=val.csv", *QUICK, "train.steps=50"
     )
     assert result["after"]["balanced_top1"] == 1 > result["before"]["balanced_top1"]
 
@@ -327,16 +354,15 @@ def test_a_flip_that_changes_the_class_is_not_used(words, corners, augment):
             pixels = noise.integers(0, 120, (4, 4, 3), np.uint8).repeat(8, 0).repeat(8, 1)
             pixels[half] += 120
             Image.fromarray(pixels).save(f"halves/{name}/{number}.png")
-    clipft.fit(
-        *words, "data.train=halves", "data.val=[]", "data.val_fraction=0", "train.steps=40", "run.dir=run"
-    )
+    data = "data.train=halves", "data.val=[]", "data.val_fraction=0"
+    clipft.fit(*words, *data, "tune=last", "train.max_time=0.01", "run.dir=run")  # which allows one trial
     assert record("run")["augment"] == augment
 
 
 def test_the_validation_data_has_no_say(home, words, fitted):
     for right, wrong in (("blue", "green"), ("green", "deep_red"), ("deep_red", "blue")):
         shutil.copytree(home / "val" / right, Path("misleading", wrong))
-    result = clipft.fit(*words, "tune=head", "data.val=misleading", "run.dir=run")
+    result = clipft.fit(*words, *QUICK, "data.val=misleading", "run.dir=run")
     assert trials("run") == trials(fitted) and result["chosen"] == summary(fitted)["chosen"]
     assert result["after"]["zero_shot_top1"] == 0
 
@@ -346,42 +372,42 @@ def test_with_shuffled_captions_the_base_model_comes_back(home, words, capsys):
     files = sorted(home.glob("train/*/*.png"))
     labels = random.Random(0).sample(["blue"] * 55 + ["green", "deep red"] * 10, len(files))
     Path("pairs.csv").write_text("image,label\n" + "".join(map("{},{}\n".format, files, labels)))
-    result = clipft.fit(*words, "data=table", "data.train=pairs.csv", "tune=head", "run.dir=run")
+    result = clipft.fit(*words, "data=table", "data.train=pairs.csv", *QUICK, "run.dir=run")
     assert (result["verdict"], result["before"]) == ("unclear", result["after"])
     assert "the result is the base model" in capsys.readouterr().out.splitlines()[-1]
     base = load_file(next(home.glob("base/*.safetensors")))
     torch.testing.assert_close(final_weights("run"), base, rtol=0, atol=0)
 
 
-def test_a_key_that_the_user_sets_is_not_searched(words):
+def test_a_key_that_the_user_sets_stays_as_it_is(words, clock):
     stated = {"tune": "lora", "optim.lr": 0.02, "train.epochs": 4, "train.batch_size": 10, "train.blend": 0.9}
-    result = clipft.fit(*words, stated, "run.dir=run")
+    result = clipft.fit(*words, stated, "fit.max_time=2000", "run.dir=run")
     assert not {word.partition("=")[0] for word in result["chosen"]} & {*stated, "train.steps"}
     config = json.loads(Path("run/checkpoints/step-00000032/state.json").read_text())["config"]
     assert (config["tune"]["mode"], config["optim"]["lr"], config["train"]["blend"]) == ("lora", 0.02, 0.9)
 
 
 def test_a_loaded_config_fixes_only_what_was_set_in_it(words, fitted):
-    result = clipft.fit(clipft.load_config(*words, "tune=head", "run.dir=run"))
+    result = clipft.fit(clipft.load_config(*words, *QUICK, "run.dir=run"))
     assert result["chosen"] == summary(fitted)["chosen"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_search_that_is_stopped_goes_on_to_the_same_model(words, fitted, monkeypatch, number):
-    stop = partial(troubles.stop_fit_in_trial, 3, number)
-    stopped = processes.command("fit", *words, "tune=head", "run.dir=run", prepare=stop)
+def test_trials_that_are_stopped_go_on_to_the_same_model(words, fitted, monkeypatch, number):
+    stop = partial(troubles.stop_fit, 3, number)
+    stopped = processes.command("fit", *words, *QUICK, "run.dir=run", prepare=stop)
     assert stopped.wait() == (-number if number == signal.SIGKILL else 128 + number), stopped.output
-    assert len(trials("run")) == 2
+    assert sum(map(len, trials("run"))) == 2
     assert cli("train", *words, "run.dir=run") == 2  # the trials are not to be overwritten
-    run, repeated = TrialRunner.run, []
-    monkeypatch.setattr(TrialRunner, "run", lambda *args, **more: repeated.append(1) or run(*args, **more))
+    run, repeated = Trials.run, []
+    monkeypatch.setattr(Trials, "run", lambda *args: repeated.append(1) or run(*args))
     assert cli("resume", "ckpt=run") == 0
-    assert len(repeated) == len(trials(fitted)) - 2 and summary("run")["chosen"] == summary(fitted)["chosen"]
+    assert len(repeated) == sum(map(len, trials(fitted))) - 2 and trials("run") == trials(fitted)
     assert_same_run("run", fitted)
 
 
 def test_short_launches_each_get_further_until_the_run_ends(words, fitted):
-    statuses = [clipft.fit(*words, "tune=head", "train.max_time=0.01", "run.dir=run")["status"]]
+    statuses = [clipft.fit(*words, *QUICK, "train.max_time=0.01", "run.dir=run")["status"]]
     assert len(trials("run")) == 1
     while not summary("run")["chosen"]:
         statuses.append(clipft.resume(ckpt="run")["status"])
@@ -393,15 +419,15 @@ def test_short_launches_each_get_further_until_the_run_ends(words, fitted):
     assert_same_run("moved", fitted)
 
 
-def test_two_ranks_search_together(words):
-    ranks = processes.ranks("fit", *words, "tune=head", "run.dir=run", prepare=[troubles.shorten_fit] * 2)
+def test_two_ranks_fit_together(words):
+    ranks = processes.ranks("fit", *words, *QUICK, "run.dir=run")
     assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output
     assert summary("run")["verdict"] == "better"
 
 
 def test_remote_shards_of_unknown_size_are_sampled(home, words):
     assert cli("pack", f"src={home}/train", "out=shards", "shard_size=25", "data.workers=0") == 0
-    result = clipft.fit(*words, "tune=head", "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
+    result = clipft.fit(*words, *QUICK, "data=shards", "data.train=pipe:cat shards/00000{0..2}.tar")
     assert result["verdict"] == "better"
 
 
@@ -429,15 +455,13 @@ def test_a_run_that_is_extended_no_longer_names_the_chosen_length(fitted, capsys
 
 
 def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(words, monkeypatch, capsys):
-    words, seen, run = (*words, "tune=head", "data.val=[]", "log.keys=true"), set(), TrialRunner.run
+    words, seen, run = (*words, *QUICK, "data.val=[]", "log.keys=true"), set(), Trials.run
 
-    def watched(runner, launch, trial, folds, *arguments):
-        folds = list(folds)
-        sets = [each for fold in folds for each in (fold.train, fold.val)]
-        seen.update(each.sample(slot).key for each in sets for slot in each.in_order())
-        return run(runner, launch, trial, folds, *arguments)
+    def watched(trials, trial, settings, fold):
+        seen.update(each.sample(slot).key for each in (fold.train, fold.val) for slot in each.in_order())
+        return run(trials, trial, settings, fold)
 
-    monkeypatch.setattr(TrialRunner, "run", watched)
+    monkeypatch.setattr(Trials, "run", watched)
     result = clipft.fit(*words, "run.dir=run")
     trained = {key for line in lines("run") for key in line.get("keys", ())}
     assert (result["verdict"], result["after"]["images"], len(trained), seen) == ("better", 19, 56, trained)
@@ -447,21 +471,12 @@ def test_with_no_validation_data_some_is_set_aside_that_the_search_never_sees(wo
     assert len({key for line in lines("all") for key in line.get("keys", ())}) == 75
 
 
-def test_a_trial_that_is_killed_twice_is_passed_over(words):
-    for number, command in ((3, ("fit", *words, "tune=head", "run.dir=run")), (1, ("resume", "ckpt=run"))):
-        kill = partial(troubles.stop_fit_in_trial, number, signal.SIGKILL)
-        assert processes.command(*command, prepare=kill).wait() == -signal.SIGKILL
-    assert clipft.resume(ckpt="run")["verdict"] == "better"
-    assert record("run")["trials"][2]["failure"] == "killed twice"
-
-
 def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_validation_pictures():
     fixture = Path(__file__).parents[1] / "fixtures/1d8ab78-fit"
     class_folders("train", 25, suffix="ppm")
     shutil.copytree(fixture / "run", "run")
-    begun = trials("run")
     result = clipft.resume("data.train=train", "train.max_time=null", ckpt="run")
-    assert trials("run")[:1] == begun and "train.steps=6" in Path("run/report.html").read_text()
+    assert "train.steps=6" in Path("run/report.html").read_text()
     assert record("run")["data_fingerprint"] == record(fixture / "run")["data_fingerprint"]
     assert (result["status"], result["after"]["zero_shot_top1"]) == ("finished", 1)
 
@@ -481,16 +496,13 @@ def test_every_picture_of_a_small_or_unequal_set_judges_the_heads(words, sizes, 
     for folder, size in zip(sorted(Path("few").iterdir()), sizes, strict=True):
         for path in sorted(folder.iterdir())[size:]:
             path.unlink()
-    result = clipft.fit(*words, "data.train=few", "tune=head", "train.steps=24")
+    result = clipft.fit(*words, "data.train=few", *QUICK, "train.steps=24")
     assert (
         f"on {sum(sizes)} held out" in capsys.readouterr().out and "train.blend=0.0" not in result["chosen"]
     )
     assert result["after"]["balanced_top1"] > result["before"]["balanced_top1"]
 
 
-def test_without_keep_general_drift_costs_nothing(words):
-    clipft.fit(*words, "tune=head", "optim.lr=0.1", "run.dir=kept")
-    result = clipft.fit(*words, "tune=head", "optim.lr=0.1", "fit.keep_general=false", "run.dir=run")
-    kept, free = ([each for _, candidates in trials(run) for each in candidates] for run in ("kept", "run"))
-    assert any(each["merit"] < each["score"] for each in kept) and result["verdict"] == "better"
-    assert all(each["merit"] == each["score"] for each in free)
+def test_without_keep_general_the_whole_fine_tune_may_be_handed_back(words, fitted):
+    clipft.fit(*words, *QUICK, "fit.keep_general=false", "run.dir=run")
+    assert [max(trials(run)[0][0]) for run in (fitted, "run")] == [0.85, 1]

@@ -107,15 +107,6 @@ def test_patch_dropout_equals_the_library_on_the_kept_patches():
         torch.testing.assert_close(encoder(Chunk(batch.images, seeds=seeds)).image, theirs)
 
 
-def test_the_means_of_the_blocks_are_those_of_the_librarys_hidden_states():
-    with built_step(*zoo.words("siglip"), "tune=head") as (step, source):
-        batch, vision = random_batch(source), zoo.plain("siglip").vision_model
-        states = vision(normalised(source, batch), output_hidden_states=True).hidden_states[1:]
-        torch.testing.assert_close(
-            step.encoder.image.block_means(batch.images), torch.stack(states, 1).mean(2)
-        )
-
-
 def cached_step(family, *words):
     """A step's gradient, and whether the image stem ran."""
     with built_step(*zoo.words(family), "cache.dir=cache", *words) as (step, source):

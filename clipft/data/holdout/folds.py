@@ -1,5 +1,6 @@
-"""How many pictures `fit` holds out, for the verdict and for its trials, and which ones."""
+"""The folds of a cross-validation."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,21 +14,9 @@ from clipft.data.holdout.split import Sources
 from clipft.data.holdout.survey import survey
 from clipft.data.sources.storage.part import Selection
 from clipft.errors import DataError
-from clipft.fitting.costs import Size
-from clipft.fitting.record import Timing
 from clipft.util.hashing import scramble
 
 FOLDS, MOST_JUDGED, FEWEST_JUDGED = 4, 1000, 40
-_LARGEST_SHARE = 0.25
-_VERDICT_SHARE = 0.1  # of the time, for one scoring of the final run
-
-
-def validation_share(config: Config, size: Size, timing: Timing) -> float:
-    """Enough pictures for a verdict, and no more than there is time to score."""
-    scoring_all = size.seconds(timing) * timing.in_fp32
-    in_time = _VERDICT_SHARE * config.fit.max_time / scoring_all
-    share = min(config.data.val_fraction or 0.0, in_time, MOST_JUDGED / size.pictures)
-    return float(f"{min(max(share, FEWEST_JUDGED / size.pictures), _LARGEST_SHARE):.2g}")
 
 
 @dataclass(frozen=True)
@@ -83,8 +72,9 @@ class Folds:
         return int(self.numbers.max()) + 1
 
     @property
-    def independent(self) -> int:
-        return len(np.unique(self.roots[self.numbers >= 0]))
+    def enough(self) -> int:
+        """The folds that a trial needs at most. One of a large set will do."""
+        return min(len(self), FOLDS, math.ceil(MOST_JUDGED / np.count_nonzero(self.numbers == 0)))
 
     def fold(self, number: int, share: float = 1.0) -> Datasets:
         """Its held-out pictures take the place of the validation data. It trains on a `share` of the rest."""

@@ -1,6 +1,8 @@
-"""Find out from fitted heads whether a picture keeps its class when it is flipped."""
+"""What `fit` asks of a loaded model: how fast it is, and whether a flipped picture keeps its class."""
 
+import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,8 +11,10 @@ import numpy as np
 
 from clipft.data.datasets import combine
 from clipft.data.holdout.split import sample_pictures
+from clipft.fitting.record import Speed
 from clipft.inference.evaluator import Evaluator
 from clipft.run.trainer import Trainer
+from clipft.util.devices import is_gpu
 
 _FOR_EACH_CLASS, _FEWEST, _MOST = 3, 24, 400
 _ALLOWED_LOSS = 0.07  # of the accuracy
@@ -22,6 +26,31 @@ _SIDES = {
     ),
 }
 _AXES = {"mirror": 2, "flip": 1}
+_LONG_ENOUGH = 0.1  # seconds
+
+
+def measure_speed(trainer: Trainer) -> Speed:
+    inputs, group, encoder = trainer.loader.preprocessing, trainer.launch.group, trainer.encoder
+    captions = np.resize(trainer.data.train.sample_captions(64), 64)
+    pictures = np.zeros((64, *inputs.image.size, 3), np.uint8)
+    tokens = inputs.tokenize([f"{number} {caption}" for number, caption in enumerate(captions)])
+
+    def seconds(side: str, rows: np.ndarray, in_fp32: bool = False) -> float:
+        """The best of growing batches, since the first loads kernels, and a GPU needs many at once."""
+        best = math.inf
+        with trainer.evaluator(1.0, lambda: None, in_fp32=in_fp32) as evaluator, encoder.without_caches():
+            for count in (min(count, evaluator.store.batch_size) for count in (1, 2, 4, 16, 64, 64)):
+                started = time.monotonic()
+                evaluator.store.embed(side, rows[:count])
+                took = group.gather(time.monotonic() - started)[0]
+                best = min(best, took / count / group.world)
+                if count > 2 and took > _LONG_ENOUGH and not is_gpu(encoder.device):
+                    break
+        return best
+
+    picture = seconds("image", pictures)
+    in_fp32 = seconds("image", pictures, True) / picture if encoder.precision.is_mixed else 1.0
+    return Speed(picture, seconds("text", tokens), in_fp32)
 
 
 def harmless_flips(trainer: Trainer, affordable: float, check: Callable[[], None]) -> str:
