@@ -31,7 +31,7 @@ from clipft.training.stops import OutOfTime
 from clipft.util import files
 
 _SLICE_SECONDS, _SHORTEST_LAUNCH = 20.0, 30.0
-_ENCODING_SHARE, _START_SHARE = 0.75, 0.15  # of the time that is left; the second is for a deep run's heads
+_ENCODING_SHARE, _START_SHARE = 0.8, 0.15  # of the time that is left; the second is for a deep run's heads
 _PROOF_SHARE, _JUDGING_SHARE, _FLIPS_SHARE = 0.05, 0.04, 0.0075  # of all the time, where that is short
 _UNTRUSTED_SHARE = 0.55  # of the time, for a deep run that needs a trial first
 _CURVE_SHARES, _ENOUGH_FOR_A_CURVE = (0.5, 0.25), 200

@@ -78,10 +78,10 @@ class Trials:
             self.fit.record.speeds[self._device] = Speed(picture, caption, self.speed.in_fp32)
 
     def closing(self, is_deep: bool) -> float:
-        """The seconds for the final scores and for saving. Writing takes longer than loading did."""
+        """The seconds for the final scores and for saving. The time that loading took stands for writing."""
         if self.is_cached and not is_deep:
-            return 0.05 * self.scoring + 2 * self.loading
-        return 1.1 * self.scoring + 4 * self.loading
+            return 0.02 * self.scoring + self.loading
+        return 1.1 * self.scoring + 3 * self.loading
 
     def spare(self, is_deep: bool = False) -> float:
         """Without a cache, the base model has yet to be scored."""
