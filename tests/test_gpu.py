@@ -59,6 +59,15 @@ def test_replays_train_as_the_eager_step_does(words, capsys):
     assert dict(losses("replayed")) == pytest.approx(dict(losses("eager")), abs=0.05)
 
 
+def test_fit_cross_validates_and_trains_on_the_replayed_path():
+    class_folders("train", 30)
+    assert cli("export", "model=tiny", "out=base") == 0
+    words = "model=open-clip", "model.name=local-dir:base", "data=folder", "data.train=train", "tune=last"
+    assert cli("fit", *words, "device=cuda", "run.dir=run") == 0
+    result = summary("run")
+    assert result["verdict"] == "better" and result["replayed_steps"] >= 0.9 * result["steps"] > 1
+
+
 def test_nvjpeg_trains_as_the_hosts_decoder_does(capsys):
     class_folders("train", 8, "jpg")
     Path("train/blue/0.jpg").write_bytes(Path("train/blue/0.jpg").read_bytes()[:700])

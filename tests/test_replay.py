@@ -28,6 +28,7 @@ from processes import in_a_child
 from simulate_gpu import GPU, simulated_gpu
 from support import (
     ON_CPU,
+    class_folders,
     TINY,
     assert_same_gradients,
     assert_same_run,
@@ -229,6 +230,20 @@ def simulated(*words, kill_at=None):
         troubles.at_step(kill_at, troubles.send_self, signal.SIGKILL)
     with simulated_gpu(values=True):
         return cli(*words)
+
+
+@in_a_child
+def test_fit_replays_its_steps_and_a_borrowed_model_trains_as_a_new_one_does():
+    class_folders("train", 8)
+    with simulated_gpu(values=True):
+        clipft.export("model=tiny", "device=cpu", out="base")
+        words = "model=open-clip", "model.name=local-dir:base", "data=folder", "data.train=train"
+        words += "device=cuda", "precision=fp32", "data.workers=0", "data.val_fraction=0"
+        words += "tune=head", "optim.lr=0.01", "train.steps=6"
+        result = clipft.fit(*words, "run.dir=run")
+        clipft.train(*words, *result["chosen"], "run.dir=again")
+    assert result["replayed_steps"] == 6 and "train.blend=0.0" not in result["chosen"]
+    assert_same_run("run", "again")
 
 
 def test_a_killed_run_resumes_on_the_replayed_path_to_the_same_bits():

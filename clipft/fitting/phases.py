@@ -219,7 +219,10 @@ class Phases:
         fit.group.first(write)
         console.say(text.first_model_line(model))
         affordable = _FLIPS_SHARE * self.max_time / self.trials.speed.picture
-        flips = harmless_flips(trainer, 0 if "data.augment" in self.record.fixed else affordable, fit.check)
+        with console.quiet():
+            flips = harmless_flips(
+                trainer, 0 if "data.augment" in self.record.fixed else affordable, fit.check
+            )
         self.record.augment = fit.group.gather(flips)[0]
         fit.save()
 

@@ -141,7 +141,8 @@ def _migrated(old: dict[str, Any]) -> dict[str, Any]:
             trial["candidates"], key=lambda each: (each["beats_base"], each["merit"]), default={}
         )
         figures = (f"{best[name]:.3g}" if best else "" for name in ("blend", "score", "accuracy"))
-        name, judged = " ".join(as_overrides(trial["recipe"])), trial["failure"] or len(trial["probability"])
+        name = " ".join(as_overrides(trial["recipe"]))
+        judged = trial["failure"] or len(trial["probability"])
         values["earlier_rows"].append([name, str(judged), *figures, format_seconds(trial["seconds"])])
     if curve := [trial for trial in trials if trial.get("stage") == "curve" and trial["candidates"]]:
         curve.append(trials[curve[0]["part_of"] or 0])

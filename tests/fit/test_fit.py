@@ -481,6 +481,15 @@ def test_a_search_that_1d8ab78_stopped_keeps_its_trials_and_its_validation_pictu
     assert (result["status"], result["after"]["zero_shot_top1"]) == ("finished", 1)
 
 
+def test_a_deep_run_that_7f86fb5_chose_goes_on_unless_only_its_reserve_could_vouch_for_it():
+    fixture = Path(__file__).parents[1] / "fixtures/7f86fb5-fit"
+    old, found = record(fixture), FitRecord.read(fixture)
+    assert (found.chosen, found.fallback, found.seconds) == (old["chosen"], old["fallback"], old["seconds"])
+    assert [pictures for pictures, _ in found.curve] == [21, 42, 81] and len(found.earlier_rows) == 4
+    Path("fit.json").write_text(json.dumps(old | {"winner": None}))
+    assert (FitRecord.read(Path()).chosen, FitRecord.read(Path()).has_abandoned) == (None, True)
+
+
 def test_one_class_is_refused_before_any_trial(home, words, capsys):
     shutil.copytree(home / "train/blue", "one/blue")
     Path("one.csv").write_text(
