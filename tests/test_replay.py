@@ -28,11 +28,11 @@ from processes import in_a_child
 from simulate_gpu import GPU, simulated_gpu
 from support import (
     ON_CPU,
-    class_folders,
     TINY,
     assert_same_gradients,
     assert_same_run,
     built_step,
+    class_folders,
     cli,
     final_weights,
     losses,

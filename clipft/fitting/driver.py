@@ -9,6 +9,7 @@ from typing import Any
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.run_folder import SUMMARY
 from clipft.config.convert import replaced
+from clipft.config.recipes import as_overrides
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
@@ -28,7 +29,7 @@ from clipft.util import files
 from clipft.util.clock import Clock
 from clipft.util.signals import StopSignals
 
-_PACE_GRACE = 0.03  # of the time
+_FEWEST_STEPS, _PACE_GRACE = 20, 0.03  # the second is a share of the time
 _STATED_GRACE, _LEAST_GRACE = 0.1, 60.0  # for a run whose length the user has set
 
 
@@ -95,12 +96,13 @@ class Driver:
             assert record.chosen is not None
             launch = self._amended(self.launch) if self.launch.checkpoint else self.launch_of(record.chosen)
             if not launch.checkpoint:
-                console.say(text.choice_line(record))
+                words = " ".join(as_overrides(record.chosen))
+                console.say(text.THE_BASE if record.is_base else f"Now training: {words}")
             if not data or record.chosen.get("data.max_pictures"):
                 with console.quiet() if is_new else contextlib.nullcontext():  # it has been described
                     data = open_data(launch)
             launch = replace(launch, config=data.applied_to(launch.config))
-            pace = Pace(record.most_steps, grace=_PACE_GRACE * self.config.fit.max_time)
+            pace = Pace(record.most_steps, _FEWEST_STEPS, _PACE_GRACE * self.config.fit.max_time)
             try:
                 result = run_training(launch, data, self.model, partial(self._steer, pace, is_new), heads)
                 if not (record.fallback and isinstance(result.error, DivergedError)):
@@ -126,7 +128,7 @@ class Driver:
         summary |= {"model": self.config.model.name, "run_dir": str(folder), "message": str(stop)}
         self.group.first(partial(files.write_json, folder / SUMMARY, summary))
         if (folder / "model").is_dir():
-            console.say(text.first_model_line(folder / "model"))
+            console.say(text.FIRST_MODEL.format(folder / "model"))
         more = command(self.config, "resume", f"ckpt={folder}")
         console.say(f"The trials so far are saved. Continue with: {more}")
         if isinstance(stop, Interrupted):
@@ -136,8 +138,8 @@ class Driver:
     def _steer(self, pace: Pace, is_new: bool, trainer: Trainer) -> None:
         record, state, left = self.record, trainer.state, self.seconds_left()
         assert record.chosen is not None
-        if record.has_abandoned:  # its checkpoints have now been set aside
-            record.has_abandoned = False
+        if record.has_abandoned or record.max_time != self.config.fit.max_time:
+            record.has_abandoned = False  # the folder now describes this run, with its time and its length
             self.save(counts_time=False)
         self.check()  # for a signal that came while the model was loading
         if record.most_steps:

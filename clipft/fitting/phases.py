@@ -21,6 +21,7 @@ from clipft.fitting.record import FitRecord, Settings, Trial
 from clipft.fitting.trials import FEWEST_PICTURES, Trials
 from clipft.memory.gpu_path import feature_bytes
 from clipft.models.feature_cache import MOST_AT_ONCE
+from clipft.optim.schedule import total_steps
 from clipft.reporting import console
 from clipft.run import loaded
 from clipft.run.folder import describe
@@ -77,7 +78,7 @@ class Phases:
         unseen = fit.group.first(partial(unseen_pictures, fit.launch, sources))
         self.folds = Folds.of(config, sources, record.folds, unseen)
         record.is_held_out = self.folds.is_held_out
-        console.say(text.plan_line(record, fit.seconds_left()))
+        console.say(f"Fit: the trials use {record.pictures:,} pictures of the training data")
 
     def fit_heads(self) -> None:
         """Cross-validate them, write a first model, and draw the learning curve."""
@@ -112,7 +113,8 @@ class Phases:
                 record.deep = None
                 continue
             for data, start in zip(sets, starts, strict=False):
-                if trial.failure or (trial.folds and trials.spare(True) < 2.5 * trial.folds[-1].seconds):
+                each = trial.folds[-1].seconds if trial.folds else trial.seconds
+                if trial.failure or ((trial.folds or self._is_trusted) and trials.spare(True) < 2.5 * each):
                     break
                 settings, share = dict(trial.settings), (data.train.size or 0) / len(self.folds.digests)
                 if record.most_steps:
@@ -125,10 +127,11 @@ class Phases:
         record, recipes, heads, deep = self.record, self.recipes, self.record.heads, self.record.deep
         if heads and beats_base(heads) and recipes.may_keep_heads:
             chosen = self._heads_on_all(heads) | recipes.unless_fixed({"train.blend": heads.blend})
-        elif tried := heads or deep:
+        elif (tried := heads or deep) and (deep or not beats_base(heads)):
             chosen = tried.settings | {"train.steps": 1, "train.blend": 0.0}
         else:
-            raise ConfigError(text.too_little_time(self._seconds_for_depth()))
+            advice = f"Use {self._time_for_depth()} or more, or a smaller model."
+            raise ConfigError(f"This model cannot be trained in that time.\n{advice}")
         record.chosen, record.outlook, record.is_repeatable = chosen, "", True
         if deep and self._deep_wins:
             blend = deep.blend if deep.folds else recipes.blends(recipes.task.deep)[-1]
@@ -138,9 +141,9 @@ class Phases:
             record.most_steps = 0
             is_settled = deep or self._is_solved or self.trials.refused or chosen.keys() & record.fixed
             if recipes.deep_modes and not is_settled:
-                record.outlook = text.only_heads(self._seconds_for_depth())
+                record.outlook = text.ONLY_HEADS.format(self._time_for_depth())
             if not (self.has_all or record.is_base) and "data.max_pictures" in chosen:
-                record.outlook = text.too_few_pictures(chosen["data.max_pictures"])
+                record.outlook = text.TOO_FEW_PICTURES.format(chosen["data.max_pictures"])
         self.fit.save()
         self.fit.check()
 
@@ -196,7 +199,7 @@ class Phases:
                 spent = sum(fold.seconds for one in (record.heads, *record.smaller) for fold in one.folds)
                 share = _PROOF_SHARE if beats_base(record.heads) else 3 * _PROOF_SHARE
                 seconds = max(share * self.max_time - spent, seconds - 4 * deep.seconds)
-            if seconds < (each if deep else 2.5 * each):
+            if seconds < (each if deep else 2.5 * each) and (number or not deep):  # a curve needs one fold
                 return False
         data = self.folds.fold(number, trial.share)
         self.trials.run(trial, self.recipes.heads(data.train.size or 1), data)
@@ -217,7 +220,7 @@ class Phases:
                     replace(tuned, blend=heads.blend).write(target)
 
         fit.group.first(write)
-        console.say(text.first_model_line(model))
+        console.say(text.FIRST_MODEL.format(model))
         affordable = _FLIPS_SHARE * self.max_time / self.trials.speed.picture
         with console.quiet():
             flips = harmless_flips(
@@ -250,6 +253,9 @@ class Phases:
         start = None
         if heads and heads.folds and heads.judged().score > heads.judged(0.0).score:
             start = self.fit.launch_of(self._heads_on_all(heads, _START_SHARE)).config
+            samples = total_steps(start.train, self.recipes.samples) * start.train.batch_size
+            if not self.has_all and samples * self.trials.pair > _START_SHARE * self.trials.spare():
+                start = None  # on all the data, they would mostly meet pictures that are yet to be encoded
         seconds = self.trials.spare(True) - (heads.folds[0].seconds if heads and start else 0)
         seconds *= 1 if self._is_trusted else _UNTRUSTED_SHARE
         deep = self.recipes.deep(modes[0], seconds, speed, start, record.augment)
@@ -261,16 +267,18 @@ class Phases:
         record, heads = self.record, self.record.heads
         if deep := self._deep_run():
             most = len(heads.folds) if heads and beats_base(heads) else self.folds.enough
-            cheap = min(most, int(self.trials.spare(True) / deep.seconds - 1))
-            record.deep = Trial(deep.settings, planned=max(cheap, int(not self._is_trusted)))
+            # Half as much again goes to its heads, its graphs and its scores.
+            cheap = min(most, int(self.trials.spare(True) / (1.5 * deep.seconds) - 1))
+            planned = max(cheap, int(not self._is_trusted))
+            record.deep = Trial(deep.settings, planned=planned, seconds=deep.seconds)
             record.most_steps = deep.most_steps
             self.fit.save()
         return record.deep
 
-    def _seconds_for_depth(self) -> float:
+    def _time_for_depth(self) -> str:
         deep = self.recipes.deep(self.recipes.deep_modes[0], 0, self.trials.speed)
         needed = deep.useful_seconds / (1 if self._is_trusted else _UNTRUSTED_SHARE)
-        return self.max_time - self.trials.spare(True) + 1.2 * needed
+        return text.max_time(self.max_time - self.trials.spare(True) + 1.2 * needed)
 
     @property
     def _is_trusted(self) -> bool:

@@ -119,15 +119,17 @@ class Recipes:
         if self.may_keep_heads:
             return self.unless_fixed({"tune.mode": "head"} | self._loss("head") | own)
         # They are only the start of the run that the user's keys describe.
-        start = self._loss(self.deep_modes[0]) | {"tune.head_steps": steps, "optim.head_lr": recipe.rate}
-        alone = heads_alone(configured(self.config, self.fixed, self.unless_fixed(start)))
+        mode = self.deep_modes[0]
+        start = self.unless_fixed({"tune.mode": mode, "optim.head_lr": recipe.rate} | self._loss(mode))
+        start["tune.head_steps"] = self.config.tune.head_steps or steps
+        alone = heads_alone(configured(self.config, self.fixed, start))
         return {key: lookup(alone, key) for key in (*_KEYS, *MODE_DEFAULTS, "model.patch_dropout")}
 
     def deep(
         self, mode: str, seconds: float, speed: Speed, heads: Config | None = None, augment: str | None = None
     ) -> Deep:
         """It starts from what the config of the `heads` trains. The clock will settle its length."""
-        recipe, stated = self.task.deep, self._stated_samples()
+        config, recipe, stated = self.config, self.task.deep, self._stated_samples()
         wanted = stated or recipe.samples(self.samples)
         text_cost = 0 if self.has_classes else 3 * speed.caption
         # A backward pass costs two forward passes of the blocks that it reaches.
@@ -142,13 +144,16 @@ class Recipes:
         own = {"tune.mode": mode} | self._loss(mode)
         if mode != "full" and self.image_blocks:
             own["tune.image_blocks"] = math.ceil(share * self.image_blocks)
-        if heads and self.has_classes:
+        if heads and self.has_classes and ("tune.head_steps" not in self.fixed or config.tune.head_steps):
             share_of_a_step = heads.train.batch_size / max(HEAD_BATCH_SIZE, size)
             own["tune.head_steps"] = math.ceil(total_steps(heads.train, self.samples) * share_of_a_step)
             own["optim.head_lr"] = heads.optim.lr
-        if self.config.loss.kind != "sigmoid" and self.config.model.pretrained:
+        has_heads = own.get("tune.head_steps", config.tune.head_steps)
+        # At a fixed temperature, only the heads' steps are smoothed.
+        is_free = config.loss.kind != "sigmoid" and (has_heads or not config.loss.smoothing)
+        if is_free and config.model.pretrained:
             own["loss.temperature"] = recipe.temperature
-            if not own.get("tune.head_steps", self.config.tune.head_steps):
+            if not has_heads:
                 own.pop("loss.smoothing", None)
         own |= {
             "optim.lr": _LORA_RATE if mode == "lora" else float(f"{rate:.2g}"),

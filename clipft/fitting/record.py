@@ -56,6 +56,7 @@ class Trial:
     settings: Settings
     share: float = 1.0  # of each fold's training pictures
     planned: int = 0  # the folds that a deep run is to make
+    seconds: float = 0.0  # of its steps, by the time of a forward pass
     folds: list[Fold] = field(default_factory=list)
     failure: str | None = None
 

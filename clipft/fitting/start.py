@@ -51,6 +51,9 @@ def resume(request: Request, overrides: Overrides) -> dict[str, Any]:
     if not (request.origin and request.origin.run and (record := FitRecord.read(request.origin.run.path))):
         return start(request)
     lengths = {key: overrides.touched[key] for key in _LENGTH_KEYS if key in overrides.touched}
+    if record.has_abandoned and record.max_time and "fit.max_time" not in overrides.touched:
+        # The config is still that of the abandoned run's checkpoint.
+        request = replace(request, config=replaced(request.config, {"fit.max_time": record.max_time}))
     if request.has_ended and record.outlook and request.config.fit.max_time > record.max_time:
         request = replace(request, has_ended=False)
     return start(request, partial(_on_one_rank, record, lengths))

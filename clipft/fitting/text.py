@@ -3,7 +3,6 @@
 import math
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from clipft.config.recipes import as_overrides
@@ -17,49 +16,22 @@ from clipft.util.units import format_seconds
 
 _HEADINGS = ("trial", "judged on", "blend", "score", "accuracy", "time")
 _WORTH_LABELLING = 0.01  # of accuracy, for twice the pictures
-_THE_BASE = (
+FIRST_MODEL = "Until the run ends, {} holds a first model, with fitted heads."
+ONLY_HEADS = "There was time only for the heads. With {}, deeper layers train too."
+TOO_FEW_PICTURES = "There was time for only {:,} pictures. A higher fit.max_time uses more."
+THE_BASE = (
     "No trial clearly beat the base model on the pictures that were set aside, so the result is the base "
     "model. Check that the captions match their pictures, or bring more pictures or more time."
 )
 
 
-def plan_line(record: FitRecord, seconds_left: float) -> str:
-    return f"Fit: the trials use {record.pictures:,} pictures of the training data; {_left(seconds_left)}"
-
-
 def trial_line(record: FitRecord, trial: Trial, seconds_left: float) -> str:
     name, judged, _, score, accuracy, _ = _row(record, trial)
-    if trial.failure:
-        return f"Trial of {name}: {trial.failure}; {_left(seconds_left)}"
-    base = f"the base model has {trial.judged(0.0).score:.3f} and {trial.judged(0.0).accuracy:.3f}"
-    return f"Trial of {name}: score {score}, accuracy {accuracy} on {judged}; {base}; {_left(seconds_left)}"
-
-
-def first_model_line(model: Path) -> str:
-    return f"Until the run ends, {model} holds a first model, with fitted heads."
-
-
-def choice_line(record: FitRecord) -> str:
-    return _THE_BASE if record.is_base else f"Now training: {' '.join(as_overrides(record.chosen or {}))}"
-
-
-def too_much_to_score(seconds: float) -> str:
-    return (
-        f"Scoring the validation data takes about {format_seconds(seconds)} here, which is more than "
-        f"fit.max_time.\nUse {_time(4 * seconds)}, or less validation data."
-    )
-
-
-def too_little_time(needed: float) -> str:
-    return f"This model cannot be trained in that time.\nUse {_time(needed)} or more, or a smaller model."
-
-
-def only_heads(needed: float) -> str:
-    return f"There was time only for the heads. With {_time(needed)}, deeper layers train too."
-
-
-def too_few_pictures(count: int) -> str:
-    return f"There was time for only {count:,} pictures. A higher fit.max_time uses more."
+    result = trial.failure
+    if not result:
+        base = trial.judged(0.0)
+        result = f"score {base.score:.3f} to {score}, accuracy {base.accuracy:.3f} to {accuracy} on {judged}"
+    return f"Trial of {name}: {result}; {format_seconds(max(0, seconds_left))} left"
 
 
 def outlook(record: FitRecord, result: Result) -> str:
@@ -70,14 +42,14 @@ def outlook(record: FitRecord, result: Result) -> str:
     needed = state.seconds * record.most_steps / state.step
     return (
         f"The time cut the run short, at {state.step:,} of the recipe's {record.most_steps:,} steps. "
-        f"With {_time(needed)}, it makes them all."
+        f"With {max_time(needed)}, it makes them all."
     )
 
 
 def remarks(record: FitRecord, launch: Launch) -> Remarks:
     def advise(config: Config, summary: Mapping[str, Any]) -> list[str]:
         if record.is_base or summary["verdict"] in ("better", None):
-            return [_THE_BASE] * record.is_base
+            return [THE_BASE] * record.is_base
         advice = "Check that the validation data is of the same kind, or bring more of both."
         advice = advice if config.data.val else "More pictures would give a firmer verdict."
         return [f"It was better on a part of the training data. {advice}"]
@@ -102,8 +74,12 @@ def remarks(record: FitRecord, launch: Launch) -> Remarks:
         plot, advice = Plot(curve, "training pictures", "accuracy"), labelling_advice(curve)
         sections.insert(0, Section("Would more pictures help?", f"{advice} {method}", plot=plot))
         lines.append(advice)
-    summary = {"chosen": as_overrides(record.chosen or {}), "learning_curve": [*map(list, curve)]}
-    return Remarks(summary | {"cut_short": bool(record.outlook)}, lines, sections, advise)
+    summary: dict[str, Any] = {
+        "chosen": as_overrides(record.chosen or {}),
+        "learning_curve": [*map(list, curve)],
+    }
+    summary["cut_short"] = bool(record.outlook)
+    return Remarks(summary, lines, sections, advise, takes_last=not launch.config.eval.every_steps)
 
 
 def labelling_advice(curve: list[tuple[int, float]]) -> str:
@@ -133,10 +109,6 @@ def _train_command(record: FitRecord) -> str:
     return shlex.join(["clipft", "train", *typed, *chosen])
 
 
-def _left(seconds: float) -> str:
-    return f"{format_seconds(max(0, seconds))} left"
-
-
-def _time(seconds: float) -> str:
+def max_time(seconds: float) -> str:
     minutes = math.ceil(seconds / 60)
     return f"fit.max_time={minutes + -minutes % (5 if minutes > 10 else 1)}m"

@@ -22,9 +22,11 @@ from clipft.optim.schedule import Pace
 from clipft.reporting import console
 from clipft.run.trainer import FittedHeads, Trainer
 from clipft.util.devices import is_gpu
+from clipft.util.units import format_seconds
 
 FEWEST_PICTURES, _MOST_PICTURES, _UNSTATED_SIZE = 48, 20_000, 1_000_000
 _TRIAL_SHARE = 0.4  # of the time that is left, since the final run needs the rest
+_MOST_SAVING = 0.03  # of all the time
 _IN_A_TRIAL = {"train.blend": 0.5, "data.max_skipped": 1.0}  # the plan leaves room to blend; a fold is small
 
 
@@ -48,12 +50,17 @@ class Trials:
         self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias)
         before = fit.seconds_left()
         self._load()
-        self.loading, self._device = before - fit.seconds_left(), planned_for(fit.group, fit.launch.device)
+        # Saving takes about as long, but for the start of the libraries, which a short run would overrate.
+        self.saving = min(before - fit.seconds_left(), _MOST_SAVING * config.fit.max_time)
+        self._device = planned_for(fit.group, fit.launch.device)
         if self._device not in fit.record.speeds:
             fit.record.speeds[self._device] = measure_speed(fit.model.trainer)
         self.scored = size_of(data.val, open_general(config))
         if self.scoring > 1.5 * max(config.fit.max_time, 60):  # the first passes are the slowest
-            raise ConfigError(text.too_much_to_score(self.scoring))
+            raise ConfigError(
+                f"Scoring the validation data takes about {format_seconds(self.scoring)} here, which is more "
+                f"than fit.max_time.\nUse {text.max_time(4 * self.scoring)}, or less validation data."
+            )
         self.is_cached = self.has_heads and bool(fit.model.trainer.encoder.is_cached)
         if not (self.is_cached or is_gpu(fit.launch.device)) and self.recipes.deep_modes:
             self.has_heads &= 500 * FEWEST_HEAD_STEPS * self.speed.picture < config.fit.max_time
@@ -78,10 +85,10 @@ class Trials:
             self.fit.record.speeds[self._device] = Speed(picture, caption, self.speed.in_fp32)
 
     def closing(self, is_deep: bool) -> float:
-        """The seconds for the final scores and for saving. The time that loading took stands for writing."""
+        """The seconds for the final scores and for saving."""
         if self.is_cached and not is_deep:
-            return 0.02 * self.scoring + self.loading
-        return 1.1 * self.scoring + 3 * self.loading
+            return 0.02 * self.scoring + self.saving
+        return 1.1 * self.scoring + 3 * self.saving
 
     def spare(self, is_deep: bool = False) -> float:
         """Without a cache, the base model has yet to be scored."""
@@ -96,7 +103,8 @@ class Trials:
         try:
             self.borrow(settings, data)
         except (ConfigError, DoesNotFitError) as error:
-            is_last = not self.fit.record.heads and mode == (self.recipes.deep_modes or ("head",))[-1]
+            has_heads = self.fit.record.heads and self.recipes.may_keep_heads
+            is_last = not has_heads and mode == (self.recipes.deep_modes or ("head",))[-1]
             if is_last or (self.fit.group.world > 1 and not error.on_every_rank):
                 raise
             self.refused.add(mode)

@@ -59,6 +59,7 @@ class Remarks:
     lines: Sequence[str] = ()
     sections: Sequence[Section] = ()
     advise: Callable[[Config, Mapping[str, Any]], list[str]] = advice_on_training
+    takes_last: bool = False  # even if a run that was extended had scored better before
 
 
 def conclude(launch: Launch, result: Result, remarks: Remarks | None = None) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def _write_results(launch: Launch, result: Result, remarks: Remarks) -> dict[str
     scores = {line["step"]: line["eval"] for line in result.state.evaluations}
     comparison = {"verdict": None, "change": None, "before": scores.get(0), "after": None}
     if not result.error:
-        model_step = _model_step(launch, result)
+        model_step = result.state.step if remarks.takes_last else _model_step(launch, result)
         model = OpenModel(launch.config, folder.checkpoints()[model_step])
         with files.replacing(folder.path / "model") as target:
             model.stored.write(target)

@@ -10,6 +10,7 @@ import signal
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import open_clip
@@ -22,7 +23,7 @@ import clipft
 import processes
 import troubles
 from clipft.config.compose import Overrides
-from clipft.errors import DoesNotFitError
+from clipft.errors import ConfigError, DoesNotFitError
 from clipft.fitting import text
 from clipft.fitting.record import FitRecord
 from clipft.fitting.trials import Trials
@@ -152,7 +153,7 @@ def test_the_advice_on_more_pictures_follows_the_end_of_the_curve(accuracies, ad
 
 
 def test_only_the_users_own_validation_data_may_be_of_another_kind(fitted):
-    advise = text.remarks(FitRecord.read(fitted), None).advise
+    advise = text.remarks(FitRecord.read(fitted), SimpleNamespace(config=clipft.load_config())).advise
     for val in ((), ("data.val=val",)):
         (advice,) = advise(clipft.load_config("model=tiny", *val), {"verdict": "unclear"})
         assert ("of the same kind" in advice) == bool(val)
@@ -188,15 +189,19 @@ def test_one_deep_run_trains_on_every_picture_and_ends_with_the_clock(deep):
 def test_a_run_that_was_cut_short_goes_on_with_more_time_and_only_then(deep, capsys):
     shutil.copytree(deep, "run")
     assert clipft.resume(ckpt="run")["steps"] == summary(deep)["steps"]
-    result = clipft.resume("fit.max_time=2h", ckpt="run")
-    assert (result["steps"], result["cut_short"]) == (12 * 108 // 16, False)
+    kill = partial(troubles.stop_fit, -summary(deep)["steps"] - 7, signal.SIGKILL, 1.0)
+    more = "ckpt=run", "fit.max_time=2h", "checkpoint.every_steps=5"
+    assert processes.command("resume", *more, prepare=kill).wait() == -signal.SIGKILL
+    result = clipft.resume(ckpt="run")
+    assert (result["steps"], result["model_step"], result["cut_short"]) == (81, 81, False)  # 12 epochs
     assert "slightly different model" in capsys.readouterr().out
 
 
 def test_with_time_only_for_the_heads_it_names_the_time_with_which_it_goes_deeper(in_one_run, clock, capsys):
     assert "tune=head" in clipft.fit(*in_one_run, "fit.max_time=500", "run.dir=run")["chosen"]
     more = re.search(r"only for the heads. With (\S+), deeper", capsys.readouterr().out)[1]
-    result = clipft.resume(more, ckpt="run")
+    assert clipft.resume(more, "train.max_time=0.01", ckpt="run")["status"] == "out_of_time"
+    result = clipft.resume("train.max_time=null", ckpt="run")
     assert "tune=last" in result["chosen"] and result["verdict"] == "better"
     assert_chosen_line_trains_it_again("run")
 
@@ -292,6 +297,11 @@ def test_a_machine_that_slows_down_while_it_encodes_still_gives_a_model_in_time(
     assert_chosen_line_trains_it_again("run")
 
 
+def test_a_stated_depth_that_there_is_no_time_for_is_refused_and_not_blamed_on_the_data(in_one_run, clock):
+    with pytest.raises(ConfigError, match="cannot be trained in that time"):
+        clipft.fit(*in_one_run, "tune=lora", "fit.max_time=330")
+
+
 def test_if_nothing_can_be_trained_in_the_time_it_says_so_at_once(words, capsys):
     assert cli("fit", "model=tiny", *words[2:], "fit.max_time=0.01", "run.dir=run") == 2
     assert "Use fit.max_time=1m or more" in capsys.readouterr().err and not trials("run")
@@ -355,7 +365,8 @@ def test_a_flip_that_changes_the_class_is_not_used(words, corners, augment):
             pixels[half] += 120
             Image.fromarray(pixels).save(f"halves/{name}/{number}.png")
     data = "data.train=halves", "data.val=[]", "data.val_fraction=0"
-    clipft.fit(*words, *data, "tune=last", "train.max_time=0.01", "run.dir=run")  # which allows one trial
+    heads = "tune.head_steps=20", "optim.head_lr=0.01"
+    clipft.fit(*words, *data, *heads, "train.max_time=0.01", "run.dir=run")  # which allows one trial
     assert record("run")["augment"] == augment
 
 

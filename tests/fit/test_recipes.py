@@ -66,6 +66,8 @@ def test_a_large_set_gets_a_larger_batch_and_fewer_epochs():
         {"tune": "full"},
         {"tune": "lora", "tune.image_blocks": 0},
         {"tune": "last", "tune.image_blocks": 2, "tune.head_steps": 5},
+        {"tune.head_steps": 0},
+        {"loss.smoothing": 0.2, "loss.kind": "softmax"},
         {"loss.kind": "sigmoid", "train.batch_size": 7, "train.epochs": 2},
         {"loss.temperature": 0.1, "data.augment": False, "optim.schedule": "cosine"},
     ],
