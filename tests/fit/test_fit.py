@@ -365,8 +365,13 @@ def test_a_flip_that_changes_the_class_is_not_used(words, corners, augment):
             pixels[half] += 120
             Image.fromarray(pixels).save(f"halves/{name}/{number}.png")
     data = "data.train=halves", "data.val=[]", "data.val_fraction=0"
-    heads = "tune.head_steps=20", "optim.head_lr=0.01"
-    clipft.fit(*words, *data, *heads, "train.max_time=0.01", "run.dir=run")  # which allows one trial
+    # Random features hardly know where things are, so a first run learns that, under the wrong names.
+    swapped = f"data.class_names=[{corners[0]}={corners[1]},{corners[1]}={corners[0]}]"
+    clipft.train(
+        "model=tiny", *words[2:-1], *data, swapped, "data.augment=false", "train.steps=20", "run.dir=a"
+    )
+    heads = "model.pretrained=a", "tune.head_steps=30", "optim.head_lr=0.01"
+    clipft.fit(*words[2:], *data, *heads, "train.max_time=0.01", "run.dir=run")  # which allows one trial
     assert record("run")["augment"] == augment
 
 
