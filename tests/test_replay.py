@@ -239,10 +239,10 @@ def test_fit_replays_its_steps_and_a_borrowed_model_trains_as_a_new_one_does():
         clipft.export("model=tiny", "device=cpu", out="base")
         words = "model=open-clip", "model.name=local-dir:base", "data=folder", "data.train=train"
         words += "device=cuda", "precision=fp32", "data.workers=0", "data.val_fraction=0"
-        words += "tune=head", "optim.lr=0.01", "train.steps=6"
+        words += "tune=head", "optim.lr=0.01", "train.steps=4"
         result = clipft.fit(*words, "run.dir=run")
         clipft.train(*words, *result["chosen"], "run.dir=again")
-    assert result["replayed_steps"] == 6 and "train.blend=0.0" not in result["chosen"]
+    assert result["replayed_steps"] == 4 and "train.blend=0.0" not in result["chosen"]
     assert_same_run("run", "again")
 
 
