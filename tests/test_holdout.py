@@ -17,6 +17,7 @@ from clipft.data.datasets import open_datasets, open_validation
 from clipft.data.holdout import near_copies, survey
 from clipft.data.holdout.apart import History
 from clipft.data.holdout.kinship import kinship
+from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.stream.decode import thumbnails
 from clipft.fitting.splits import Folds
@@ -174,7 +175,7 @@ def test_a_released_checkpoint_gets_the_split_and_the_reserve_of_its_release():
     for seed, shot in np.ndindex(8, 3):
         save(SHOTS["pan"](seed, shot), f"all/{'ab'[seed % 2]}/{seed}{shot}.png")
     config = clipft.load_config(*FOLDER, "data.val_fraction=0.25", "data.reserve=0.2")
-    data = open_datasets(config.data, config.cache, config.seed, catalog=Catalog.of({"format": 2}, {}))
+    data = open_datasets(config.data, config.cache, config.seed, catalog=catalog_of({"format": 2}, {}))
     found = [
         sorted(Path(each.sample(slot).key).stem for slot in each.in_order())
         for each in (data.val, data.reserve.scored)

@@ -21,7 +21,7 @@ _READING_KEYS = frozenset(name for name, _, _ in walk(Config) if name.startswith
 
 
 def from_saved(plain: Any) -> Config:
-    """`data.reader_version` is no longer a key. `Catalog.of` takes it from the stored config."""
+    """`data.reader_version` is no longer a key. `catalog_of` takes it from the stored config."""
     if isinstance(plain, dict) and isinstance(data := plain.get("data"), dict):
         plain = plain | {"data": {name: value for name, value in data.items() if name != "reader_version"}}
     if isinstance(plain, dict) and isinstance(model := plain.get("model"), dict):

@@ -9,6 +9,7 @@ from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.holdout.apart import History, Validation, hold_out, without_copies
 from clipft.data.holdout.corrections import apply_corrections
 from clipft.data.holdout.split import Sources, sample_pictures
+from clipft.data.migration import for_general
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.cells import is_class_number
 from clipft.data.sources.choice import TRAINING, VALIDATION, Role
@@ -210,11 +211,11 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     return dataset
 
 
-def open_general(config: Config, asks: bool = True) -> Dataset | None:
+def open_general(config: Config, run: Catalog | None = None) -> Dataset | None:
     """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
     if not (locations := config.eval.general):
         return None
-    role, catalog = Role("eval.general", False), Catalog(asks=asks)
+    role, catalog = Role("eval.general", False), for_general(run or Catalog())
     try:
         return open_dataset(locations, DataConfig(), config.cache, role, catalog)
     except AmbiguousData as error:

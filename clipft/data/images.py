@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import logging
+import math
 import struct
 import warnings
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2"}
     | {"ppm", "pgm", "pbm", "heic", "heif"}
 )
+_ANY_EXTENSION = IMAGE_EXTENSIONS | {"dcm", "dicom", "ima"}  # in a shard, DICOM needs `data.image_key`
 # Only decoders that start no other program: Pillow hands EPS to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")
 HEIC_ADVICE = 'HEIC needs an extra; install it with: pip install "clipft[heic]"'
@@ -47,7 +49,7 @@ logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # it logs e
 
 def is_image_name(name: str) -> bool:
     _, dot, extension = name.rpartition(".")
-    return bool(dot) and extension.lower() in IMAGE_EXTENSIONS
+    return bool(dot) and extension.lower() in _ANY_EXTENSION
 
 
 @contextlib.contextmanager
@@ -106,6 +108,8 @@ def reads_heic() -> bool:
 def _open(data: bytes) -> Image.Image:
     if not data:
         raise BadSample("the image file is empty")
+    if is_dicom(data):
+        return _open_dicom(data)
     if data.startswith(b"MM\0+"):  # Pillow misreads a big-endian BigTIFF's header
         return unopened_tiff(data)
     try:
@@ -119,6 +123,37 @@ def _open(data: bytes) -> Image.Image:
             if data[4:8] == b"ftyp":
                 return _with_all_bits(Image.open(io.BytesIO(data), formats=["HEIF"]), data)
         raise BadSample(f"the file is not a readable image; it starts with {data[:12]!r}") from None
+
+
+def is_dicom(start: bytes) -> bool:
+    return start[128:132] == b"DICM"
+
+
+def _open_dicom(data: bytes) -> Image.Image:
+    """The first frame, in the modality's own units, such as Hounsfield's."""
+    try:
+        from pydicom import dcmread, pixels
+    except ModuleNotFoundError:
+        raise BadSample('DICOM needs an extra; install it with: pip install "clipft[dicom]"') from None
+    if "Rows" not in (scan := dcmread(io.BytesIO(data))):
+        raise BadSample("the DICOM file holds no picture")
+    Image._decompression_bomb_check((scan.Columns, scan.Rows))
+    if not (decoder := pixels.get_decoder(scan.file_meta.TransferSyntaxUID)).is_available:
+        raise BadSample(f"its compression, {decoder.UID.name}, needs a package: pip install python-gdcm")
+    values, kind = pixels.pixel_array(scan, index=0), scan.PhotometricInterpretation
+    if kind == "MONOCHROME1":  # in which a low value is white
+        values = (-1 if scan.PixelRepresentation else 2**scan.BitsStored - 1) - values
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, scan)[..., :3]
+        values = values >> 8 if values.max() > 255 else values
+    elif values.ndim == 3:
+        values = values >> max(0, scan.BitsStored - 8)
+    else:
+        values = pixels.apply_modality_lut(values, scan)
+    is_plain = values.ndim == 3 or values.dtype == np.uint8
+    image: Any = Image.fromarray(values.astype(np.uint8 if is_plain else np.float32))
+    image.format, image.white = "DICOM", math.inf  # its units have no white, so a viewer stretches it
+    return image
 
 
 def is_deep(image: Image.Image) -> bool:

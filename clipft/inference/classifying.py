@@ -15,7 +15,7 @@ from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
 from clipft.config.schema import Config, DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sources.catalog import Catalog
+from clipft.data.migration import catalog_of
 from clipft.data.sources.cells import is_class_number
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.text import text_lines
@@ -62,7 +62,7 @@ def classes_of_run(origin: Origin, config: Config) -> Classifier | None:
     with contextlib.suppress(ClipftError), console.quiet():
         begun, stored = last_launched(origin)[0], origin.checkpoint.state.catalog if origin.checkpoint else {}
         if begun.data.train and not any("://" in place or is_command(place) for place in begun.data.train):
-            catalog = Catalog.of(stored, origin.saved_config()[0])
+            catalog = catalog_of(stored, origin.saved_config()[0])
             train = open_dataset(begun.data.train, begun.data, config.cache, catalog=catalog)
             return training_classes(begun, train)
     return None

@@ -170,7 +170,7 @@ def measure(
             f"{activations.embedding_size}. The full size always trains too."
         )
     captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
-    general = open_general(config, datasets.catalog.asks) if datasets else None
+    general = open_general(config, datasets.catalog) if datasets else None
     bank = None
     if datasets and needs_bank(config, datasets.train):
         bank = CaptionBank.of(datasets.train, config.seed)

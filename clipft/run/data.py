@@ -10,6 +10,7 @@ from clipft.checkpoint.resolve import last_launched
 from clipft.config.model_folders import is_checkpoint
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
+from clipft.data import migration
 from clipft.data.datasets import Datasets, open_datasets, open_validation
 from clipft.data.holdout.apart import (
     PICTURES,
@@ -57,7 +58,8 @@ def open_data(launch: Launch) -> Datasets:
         data = replace(data, pixel_range=ranged.model.pixel_range)
         sets = {"Training data": data.train, "Validation data": data.val}
         reading = show_reading(sets, inputs, data.pixel_range)
-        if not (data.validation.pictures or config.data.kind == "demo" or data.catalog.is_first_release):
+        is_listed = config.data.kind != "demo" and migration.lists_its_pictures(data.catalog)
+        if is_listed and not data.validation.pictures:
             listed = list_training(data.train.parts, config.data, config.cache, pictures)
             data = replace(data, validation=replace(data.validation, pictures=listed))
     if data.validation.shared:
@@ -92,11 +94,10 @@ def earlier_pictures(launch: Launch) -> Path | None:
 
 
 def _pictures_of_export(config: Config, export: Path | None = None) -> Path | None:
-    """None for a base model. An export's config has a mark, but in earlier releases only its card told."""
-    model, is_tuned = config.model, False
-    for folder in (export, model.pretrained, (model.name or "").removeprefix("local-dir:")):
-        if folder and os.path.isabs(folder) and (card := Path(folder, "README.md")).is_file():
-            is_tuned |= all(words in card.read_bytes() for words in (b"Written by clipft", b"fine-tuned"))
+    """None for a base model."""
+    model = config.model
+    folders = filter(None, (export, model.pretrained, (model.name or "").removeprefix("local-dir:")))
+    is_tuned = any(migration.has_card_of_export(Path(each)) for each in folders if os.path.isabs(each))
     if model.pretrained and not export:
         is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).stored_settings()
     if is_tuned and config.data.val:
@@ -113,7 +114,7 @@ def _as_begun(config: Config, origin: Origin) -> Datasets:
         return opened(History(record))
     if not config.data.val_fraction:
         return opened()
-    by_digest = opened(History(is_by_digest=True))
+    by_digest = opened(History(rule=migration.split_by_digest))
     if not origin.checkpoint or by_digest.train.fingerprint == origin.checkpoint.state.data_fingerprint:
         return by_digest
     if (anew := opened()).train.fingerprint == origin.checkpoint.state.data_fingerprint:
@@ -128,7 +129,7 @@ def _as_begun(config: Config, origin: Origin) -> Datasets:
 
 def _catalog_of(origin: Origin, config: Config) -> Catalog:
     stored = origin.checkpoint.state.catalog if origin.checkpoint else {}
-    catalog = Catalog.of(stored, origin.saved_config()[0])
+    catalog = migration.catalog_of(stored, origin.saved_config()[0])
     catalog.near_copies |= not origin.checkpoint
     return replace(catalog, layouts={}, packed={}) if config.data.allow_changes else catalog
 

@@ -11,6 +11,7 @@ import pytest
 
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets, open_images
+from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.choice import TRAINING, VALIDATION
 from clipft.data.sources.storage import archives, tar
@@ -154,7 +155,7 @@ def test_a_run_of_an_earlier_release_keeps_its_reading_of_a_tar(tmp_path, cache)
         tmp_path / put("pets.tar", tar_bytes([*PETS, (os.fsdecode(b"pets/cat/caf\xe9.jpg"), picture(9))]))
     )
     data = DataConfig("folder", (path,), encoding="cp1252")
-    for catalog, key in (Catalog(2), "cat/caf/xe9"), (Catalog(), "cat/café"):
+    for catalog, key in (catalog_of({"format": 2}, {}), "cat/caf/xe9"), (Catalog(), "cat/café"):
         assert key in [each.key for each in samples(open_dataset((path,), data, cache, catalog=catalog))]
 
 

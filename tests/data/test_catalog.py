@@ -9,6 +9,7 @@ import pytest
 import clipft
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_general
+from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.choice import TRAINING
 from clipft.errors import DataError
@@ -29,8 +30,8 @@ def test_a_stored_layout_gives_the_same_samples_and_facts_with_no_detection(name
     location, catalog = str(Path(LAYOUTS[name](PAIRS[:4], PAIRS[4:])).absolute()), Catalog()
     first = opened(catalog)
     shutil.rmtree(cache.dir)
-    monkeypatch.delattr("clipft.data.sources.indexing.detect")
-    assert opened(Catalog.of(json.loads(json.dumps(catalog.stored())), {})) == first
+    monkeypatch.delattr(Catalog, "_detect")
+    assert opened(catalog_of(json.loads(json.dumps(catalog.stored())), {})) == first
 
 
 def test_a_file_that_would_now_be_a_second_reading_does_not_disturb_a_resume():
@@ -46,11 +47,11 @@ def test_a_file_that_would_now_be_a_second_reading_does_not_disturb_a_resume():
 
 @pytest.mark.parametrize(
     ("stored", "message"),
-    [({"format": 4}, "Upgrade clipft"), ({"format": 1, "layouts": {"a": {}}}, "damaged")],
+    [({"format": 5}, "Upgrade clipft"), ({"format": 1, "layouts": {"a": {}}}, "damaged")],
 )
 def test_a_newer_or_damaged_catalog_is_refused(stored, message):
     with pytest.raises(DataError, match=message):
-        Catalog.of(stored, {})
+        catalog_of(stored, {})
 
 
 def test_a_doubt_about_the_general_set_names_a_way_on_that_works(capsys):

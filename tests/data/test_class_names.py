@@ -8,6 +8,7 @@ import pytest
 import clipft
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset
+from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.choice import VALIDATION
 from clipft.errors import AmbiguousData, DataError
@@ -125,5 +126,5 @@ def test_a_list_beside_the_data_counts_from_where_the_labels_do(load):
 def test_later_data_with_fewer_classes_counts_from_where_the_training_data_did(cache):
     data, catalog = DataConfig(class_names=tuple(NAMES)), Catalog()
     open_dataset((table([1, 2, 3]),), data, cache, catalog=catalog)
-    later = Catalog.of(json.loads(json.dumps(catalog.stored())), {}).for_other_data()
+    later = catalog_of(json.loads(json.dumps(catalog.stored())), {}).for_other_data()
     assert labels(open_dataset((table([1, 2], "v.csv"),), data, cache, VALIDATION, later)) == NAMES[:2]

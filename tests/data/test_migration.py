@@ -13,7 +13,7 @@ import pytest
 import released_data
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sources.catalog import Catalog
+from clipft.data.migration import catalog_of
 from clipft.util.hashing import digest_of
 from data.kit import samples, tar_bytes, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, members, put
@@ -49,7 +49,7 @@ def test_every_layout_keeps_its_fingerprint(release, cache, tmp_path, monkeypatc
     for name in expected:
         (tmp_path / name / "a").mkdir(parents=True)
         monkeypatch.chdir(tmp_path / name / "a")
-        catalog = Catalog.of({}, SAVED[release])
+        catalog = catalog_of({}, SAVED[release])
         found[name] = open_dataset((written(name),), DataConfig(), cache, catalog=catalog).fingerprint[:12]
     assert found == expected
 
@@ -62,7 +62,7 @@ def test_a_new_run_on_plain_data_has_the_last_releases_fingerprint(load):
 def test_a_first_release_run_skips_heic_and_its_samples_have_whole_digests(tmp_path, cache, load):
     files = [("a.ppm", PAIRS[0][0]), ("a.txt", "x"), ("b.heic", PAIRS[1][0]), ("b.txt", "y")]
     location = str(write_files(tmp_path / "set", files))
-    old = samples(open_dataset((location,), DataConfig(), cache, catalog=Catalog.of({}, SAVED["deac3fd"])))
+    old = samples(open_dataset((location,), DataConfig(), cache, catalog=catalog_of({}, SAVED["deac3fd"])))
     assert [bool(sample.problem) for sample in old] == [False, True]
     assert [sample.digest for sample in old] == [sample.digest for sample in samples(load(location))]
 
@@ -71,7 +71,7 @@ def test_a_run_with_a_catalog_of_format_1_keeps_its_names_its_masks_and_its_grou
     files = [(f"set/{n % 2 + 1}/p_jpg.rf.{n:032}.png", PAIRS[n][0]) for n in range(4)]
     files += [(name.replace("/p_", "/masks/p_"), content) for name, content in files]
     write_files(tmp_path, [*files, ("names.txt", "1 cat\n2 dog\n3 bird\n")])
-    data, catalog = DataConfig(class_names=(str(tmp_path / "names.txt"),)), Catalog.of({"format": 1}, {})
+    data, catalog = DataConfig(class_names=(str(tmp_path / "names.txt"),)), catalog_of({"format": 1}, {})
     found = samples(open_dataset((str(tmp_path / "set"),), data, cache, catalog=catalog))
     assert [(sample.label, sample.group) for sample in found] == [("2 dog", None)] * 4 + [
         ("3 bird", None)

@@ -14,6 +14,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
 from clipft.data.holdout.apart import History
+from clipft.data.migration import split_by_digest
 from data.kit import keys, tar_bytes, train, write
 
 SEED = 5
@@ -48,7 +49,7 @@ def observe(folder, cache, form):
         write(folder / f"first/{number}.tar", compress(shard(letters)))
     write(folder / "second/0.tar", shard("vwxyz"))
     data = DataConfig(train=(str(folder / "first"), str(folder / "second")), **OPTIONS[form])
-    dataset = open_datasets(data, cache, SEED, History(is_by_digest=True)).train
+    dataset = open_datasets(data, cache, SEED, History(rule=split_by_digest)).train
     batches = train(dataset, epochs=2, batch_size=4, seed=SEED)
     slots = itertools.islice(dataset.shuffled(SEED, Position()), 2 * dataset.size)
     draws = [batch.tokens[:, 0].tolist() for batch in batches], [slot.crop_seed(SEED) for slot in slots]

@@ -17,6 +17,7 @@ import clipft
 from clipft.config.schema import DataConfig
 from clipft.data import sample
 from clipft.data.datasets import open_dataset
+from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.storage import downloads, web
 from clipft.errors import DataError
@@ -252,7 +253,7 @@ def test_pictures_that_are_here_by_name_are_not_downloaded(serve, load):
 
 def opened(path, cache, stored=None):
     """Each picture's bytes or None, as a new run or a resumed one finds them, and what a checkpoint keeps."""
-    catalog = Catalog.of(stored, {}) if stored else Catalog()
+    catalog = catalog_of(stored, {}) if stored else Catalog()
     dataset = open_dataset((str(path),), DataConfig(private_urls=True), cache, catalog=catalog)
     found = [None if each.problem else each.picture.read() for each in samples(dataset)]
     return found, json.loads(json.dumps(catalog.stored()))
@@ -272,7 +273,8 @@ def test_a_new_run_gets_what_has_changed_or_failed_and_a_resume_keeps_its_own(se
     assert first == [None, picture("old"), *right[2:4], None]
     assert (second := opened(path, cache))[0] == right
     assert {each["If-None-Match"] for each in server.heard} == {None, '"a"', '"b"'}
-    released = {name: value for name, value in first_run.items() if name != "downloads"} | {"format": 2}
+    name = catalog_of({"format": 2}, {})._layout_name(str(path), DataConfig())
+    released = {"format": 2, "layouts": dict(zip([name], first_run["layouts"].values(), strict=True))}
     server.asked.clear()
     shutil.rmtree(Path(cache.dir, "indexes"))
     assert [opened(path, cache, each)[0] for each in (first_run, released, second[1])] == [

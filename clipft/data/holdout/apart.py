@@ -5,7 +5,7 @@ import os
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from numpy.lib.recfunctions import require_fields
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.kinship import Kinship, kinship
-from clipft.data.holdout.split import STRETCH, Sources, split_by_cluster, split_by_digest
+from clipft.data.holdout.split import STRETCH, Sources, split_by_cluster
 from clipft.data.holdout.survey import ROW, survey
 from clipft.data.io_errors import caching
 from clipft.data.sources.labels import Labeller
@@ -46,7 +46,7 @@ class History:
 
     pictures: Path | None = None  # its `pictures.npz`
     keeps_split: bool = True  # unlike a new run that starts from its weights
-    is_by_digest: bool = False  # how a run with no `pictures.npz` held pictures out
+    rule: Callable[[Sources, float, int], np.ndarray] | None = None  # by which it held pictures out
     near_copies: bool = True  # as `Catalog`'s
 
 
@@ -77,8 +77,8 @@ def hold_out(
     history = history or History()
 
     def choose(found: _Surveyed) -> np.ndarray:
-        if history.is_by_digest:
-            is_held_out = split_by_digest(sources, fraction, seed)
+        if history.rule:
+            is_held_out = history.rule(sources, fraction, seed)
         elif history.keeps_split and found.was_held_out.any():
             is_held_out = found.was_held_out
         elif has_unknown(history.pictures):
@@ -210,7 +210,8 @@ def _record(
         return history.pictures
     _refuse_long_download(parts, data)
     earlier = _field(history.pictures, "name")
-    name = digest_of(identity, earlier, *astuple(history)[1:], data.find_copies, _RULES)
+    how = history.keeps_split, bool(history.rule), history.near_copies, data.find_copies
+    name = digest_of(identity, earlier, *how, _RULES)
     folder = cache_root(cache.dir) / "signatures"
     with caching(folder):
         folder.mkdir(parents=True, exist_ok=True)

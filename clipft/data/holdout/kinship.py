@@ -24,7 +24,7 @@ class Kinship(NamedTuple):
 
 
 def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
-    """Without `near_copies`, it is as the runs of earlier releases had it."""
+    """Without `near_copies`, only true copies and groups belong together."""
     decoded = np.flatnonzero(rows["is_decoded"])
     distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
     if not near_copies or len(distinct) < 2:

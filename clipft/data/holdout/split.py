@@ -49,14 +49,6 @@ def _readable(parts: list[Part], wanted: int, seed: int) -> list[Part]:
     return chosen
 
 
-def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
-    """Whether each row is held out, in a run whose folder has no record of that."""
-    digests = np.concatenate([part.picture_digests() for parts in sources for part in parts])
-    hashes = scramble(digests, seed, "split")
-    order = np.unique(hashes)
-    return hashes < order[min(max(1, round(fraction * len(order))), len(order) - 1)]
-
-
 def split_by_cluster(
     rows: np.ndarray, clusters: np.ndarray, fraction: float, seed: int, is_exact: bool
 ) -> np.ndarray:

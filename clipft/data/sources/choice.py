@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from clipft.config.recipes import as_typed
 from clipft.config.schema import DataConfig
-from clipft.errors import AmbiguousData
+from clipft.errors import AmbiguousData, DataError
 
 _MOST_OFFERED = 8
 
@@ -40,11 +40,6 @@ class Context:
 
     data: DataConfig
     role: Role
-    asks: bool = True  # false where an earlier release began the run, and took each doubt's first reading
-    is_first_release: bool = False  # see `migration.py`
-    is_current: bool = True  # false where any earlier release began the run, and knew fewer layouts
-    version: int = 0  # the format of the run's catalog
-    began: float = 0.0  # the command; a picture that was asked for since then is not asked for again
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -52,8 +47,12 @@ class Context:
 
     def ask(self, what: str, readings: Sequence[Reading], where: str) -> None:
         """Stop if the first reading has rivals."""
-        if self.asks:
-            choose(what, readings, where)
+        if len(readings) > 1:
+            self.doubt(ambiguity(what, readings, where))
+
+    def doubt(self, error: DataError) -> None:
+        """Stop, though there is a reading to go on with. `migration.py` goes on, for a run that has begun."""
+        raise error
 
 
 def choose(what: str, readings: Sequence[Reading], where: str) -> Any:

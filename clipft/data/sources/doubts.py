@@ -31,12 +31,11 @@ def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
         context.ask("lines of a caption file", _LINES, where)
     if data.multi_label is None and (cell := _list_of_labels(findings)):
         context.ask(f"label {cell[:60]!r}", _CELLS, where)
-    if context.is_current and context.role.is_training and (tags := _tags_with_spaces(findings, data)):
+    if context.role.is_training and (tags := _tags_with_spaces(findings, data)):
         context.ask(f"label {tags[:60]!r}", _TAGS, where)
-    if counts["zero bytes"] and context.asks:
-        raise DataError(
-            f"In {where}, some text seems to be UTF-16. Save it as UTF-8, or with a byte order mark."
-        )
+    if counts["zero bytes"]:
+        advice = "Save it as UTF-8, or with a byte order mark."
+        context.doubt(DataError(f"In {where}, some text seems to be UTF-16. {advice}"))
     if data.group_key and counts["ungrouped"] and (counts["grouped"] or context.role.is_training):
         some = f"{counts['ungrouped']:,} of the pictures" if counts["grouped"] else "any picture"
         raise DataError(

@@ -57,10 +57,10 @@ def form_of(location: str, kind: str) -> str:
 
 def find_files(location: str, context: Context, findings: Findings) -> tuple[str, list[str]]:
     """The form, and the paths of the chosen subset and split. Remote shards are yet to be listed."""
-    if context.is_current and (hub := HubFolder.at(location, is_any=True)) and (own := _tar_archives(hub)):
+    if (hub := HubFolder.at(location, is_any=True)) and (own := _tar_archives(hub)):
         return _downloaded(hub, own, location, context, findings)
     if hub := HubFolder.at(location):
-        return _on_the_hub(hub, location, context, findings)
+        return on_the_hub(hub, location, context, findings)
     form, paths = form_of(location, context.data.kind), expand(location)
     if is_remote(location):
         return "remote", paths
@@ -104,7 +104,7 @@ def class_list(location: str, paths: Sequence[str]) -> str | None:
     return choose("list of classes", readings, path) if files else None
 
 
-def _on_the_hub(hub: HubFolder, location: str, context: Context, findings: Findings) -> tuple[str, list[str]]:
+def on_the_hub(hub: HubFolder, location: str, context: Context, findings: Findings) -> tuple[str, list[str]]:
     """Of Parquet files and shards, only those of the chosen subset and split are fetched."""
     tables = [hub.url + name for name in hub.names if name.endswith(".parquet") and "metadata." not in name]
     if shards := [hub.url + name for name in hub.names if is_shard_name(name)]:
@@ -137,7 +137,7 @@ def _archives_in(folder: str, context: Context) -> list[str]:
     found: list[str] = []
     loose = 0
     is_packed = archives.split(folder)
-    for listing in walk(folder) if context.is_current else ():
+    for listing in walk(folder):
         if (loose := loose + len(listing.images)) > _CARD_IMAGES:
             return []
         names = (

@@ -7,6 +7,10 @@ from typing import Literal
 from clipft.config.schema import DataConfig
 from clipft.data.sources.storage.index import Findings
 from clipft.errors import DataError
+from clipft.util.hashing import digest_of
+from clipft.util.locations import local_path
+
+_DECIDING = ("caption_lines", "encoding", "exclude", "label_separator", "multi_label", "separator", "sheet")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Fields:
     encoding: str | None = None  # of text that is not Unicode
     lines: str | None = None  # `data.caption_lines`
     multi_label: bool | None = None
-    label_separator: str | None = field(default=None, repr=False)  # stored runs know a layout by the rest
+    label_separator: str | None = None
     probe: bool = False  # for a manifest; see `picture_digest`
 
     @classmethod
@@ -80,7 +84,7 @@ class TableFile:
     names_images: bool = False  # with their extension, which shows where a row begins
     sheet: str = ""
     more_sheets: tuple["TableFile", ...] = ()  # where each is a split
-    marks_formulas: bool = False  # that have no result; an earlier release took 0 or nothing
+    marks_formulas: bool = False  # that have no result
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,9 @@ class FolderLayout:
     labels: dict[str, str] = field(default_factory=dict)
     captions: dict[str, str] = field(default_factory=dict)  # for pictures with no caption file
     texts: dict[str, str] = field(default_factory=dict)  # the folder of their .txt files, if it is another
+    boxes: dict[str, str] = field(default_factory=dict)  # their files of boxes, like `labels/train/*.txt`
+    class_list: str = ""  # names the boxes' classes
+    reads_dicom: bool = False
     splits: dict[str, str] = field(default_factory=dict)
     stated_keys: tuple[str, ...] = ()  # that chose the labels, or all of the splits
     images: int = 0
@@ -147,6 +154,11 @@ class FolderLayout:
         findings.uses(*self.stated_keys)
         if self.texts:
             findings.state(f"caption files: in other folders, like {next(iter(self.texts.values()))}/")
+        if self.boxes:
+            like = next(iter(self.boxes.values()))
+            findings.state(f"label: the classes of the boxes in {like}", "data.label_key")
+            findings.uses("data.multi_label")
+            findings.class_list = self.class_list
         if self.captions:
             findings.state("caption of an image with no caption file: its folder's name, without the count")
         for remark in self.remarks:
@@ -155,6 +167,13 @@ class FolderLayout:
 
 
 Layout = TableLayout | FolderLayout
+
+
+def layout_name(path: str, data: DataConfig) -> str:
+    """What a run stores a layout by. Only the keys that are set count, so a new key changes no name."""
+    keys = {name: value for name, value in vars(data).items() if name.endswith("_key") or name in _DECIDING}
+    keys["image_root"] = data.image_root and local_path(data.image_root)
+    return digest_of(path, sorted(item for item in keys.items() if item[1] not in (None, ())))
 
 
 def as_pattern(group_key: str | None) -> str | None:

@@ -1,13 +1,17 @@
 """Walks a folder of data, in an order that is the same on every file system."""
 
+import functools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from clipft.data.images import is_image_name
+from clipft.data.images import IMAGE_EXTENSIONS, is_dicom, is_image_name
 from clipft.data.io_errors import reading
 from clipft.data.sources.storage import archives
 from clipft.util.locations import natural_order
+
+_BARE = re.compile(r"(?!DICOMDIR)[^.]+|.*\.\d+")
 
 
 @dataclass(frozen=True)
@@ -16,17 +20,25 @@ class Listing:
     parents: tuple[str, ...]  # the folders that lead here from the root
     files: list[str]
 
-    @property
+    @functools.cached_property
     def images(self) -> list[str]:
-        return list(filter(is_image_name, self.files))
+        return [name for name in self.files if is_image_name(name) or self._is_bare_dicom(name)]
+
+    def _is_bare_dicom(self, name: str) -> bool:
+        """Scanners name their files like `IM0001`, or by a number with many dots."""
+        if not (_BARE.fullmatch(name) and archives.is_file(path := os.path.join(self.path, name))):
+            return False
+        with reading(path), archives.open_file(path) as file:
+            return is_dicom(file.read(132))
 
     @property
     def folder(self) -> str:
         return "/".join(self.parents)
 
-    def beside(self) -> dict[str, dict[str, str]]:
+    def beside(self, with_dicom: bool) -> dict[str, dict[str, str]]:
         """For each image, the other files that bear its name, by what follows it in lower case."""
-        files: dict[str, dict[str, str]] = {image: {} for image in self.images}
+        images = (name for name in self.images if with_dicom or not is_scan_name(name))
+        files: dict[str, dict[str, str]] = {image: {} for image in images}
         owners: dict[str, list[str]] = {}
         for image in files:
             for stem in (image, os.path.splitext(image)[0]):
@@ -39,6 +51,10 @@ class Listing:
             for image in owners.get(stem, ()):
                 files[image][name[len(stem) + 1 :].lower()] = name
         return files
+
+
+def is_scan_name(image: str) -> bool:
+    return image.rpartition(".")[2].lower() not in IMAGE_EXTENSIONS
 
 
 def is_hidden(name: str) -> bool:

@@ -22,7 +22,7 @@ from clipft.data.sources.storage import archives
 from clipft.util.hashing import draw
 from clipft.util.locations import local_path
 
-_OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG")
+_OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG", ".dcm")
 # Label Studio names a file by the address that it serves it at, and puts a hash before an upload's name.
 _SERVED = re.compile(r"(https?://[^/]+)?/data/(upload|local-files/\?d=)/?")
 _UPLOAD_HASH = re.compile(r"[0-9a-f]{8}-")
@@ -45,7 +45,7 @@ class ImageRoot:
         yield (path := self.path(cell))
         if not path.isascii():  # macOS stores accents apart from their letters
             yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-        if not is_image_name(path):
+        if not is_image_name(path) or path.endswith(".dcm"):  # converters write `a.dcm.png`
             yield from (path + extension for extension in _OMITTED_EXTENSIONS)
         if _SERVED.match(cell) and _UPLOAD_HASH.match(name := os.path.basename(path)):
             yield os.path.join(os.path.dirname(path), _UPLOAD_HASH.sub("", name, count=1))

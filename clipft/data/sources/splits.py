@@ -149,10 +149,9 @@ def refuse_other_splits(names: Sequence[str], context: Context, where: str) -> N
     wanted = asked or (("train",) if role.is_training else ("val", "test"))
     others = [name for name in names if _canonical(name) not in map(_canonical, wanted)]
     if others and asked != ("all",) and (asked or len(names) > 1 or kind_of(others[0])):
-        raise DataError(
-            f"{where} holds samples of the split {others[0]}, and a remote shard is used whole.\n"
-            f"Download the shards to choose a split, or use every sample with {role.split_key}=all."
-        )
+        found = f"{where} holds samples of the split {others[0]}, and a remote shard is used whole."
+        advice = f"Download the shards to choose a split, or use every sample with {role.split_key}=all."
+        context.doubt(DataError(f"{found}\n{advice}"))
 
 
 def _canonical(name: str) -> str:

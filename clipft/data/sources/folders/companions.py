@@ -1,9 +1,10 @@
-"""Files that go with a folder's pictures and are easily missed: lists of splits, masks, and texts apart."""
+"""Files that go with a folder's pictures and are easily missed: lists of splits, masks, and namesakes."""
 
 import contextlib
-import itertools
+import mimetypes
 import os
 import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -12,28 +13,35 @@ from PIL import Image
 from clipft.data.images import as_viewed, is_deep, opened
 from clipft.data.sample import BadSample
 from clipft.data.sources import splits
-from clipft.data.sources.choice import Context, Reading, choose
+from clipft.data.sources.choice import Context, Reading
 from clipft.data.sources.folders.folder_tables import holds_words, start_of
 from clipft.data.sources.listing import is_hidden, walk
-from clipft.data.sources.selection import DOCUMENTS, KEEP_ALL, SplitLists, is_excluded, split_in_name
+from clipft.data.sources.selection import DOCUMENTS, SplitLists, split_in_name
 from clipft.data.sources.storage import archives
 from clipft.errors import DataError
 from clipft.util.units import MIB
 
 _SPLIT_WORDS = re.compile(r"split|partition|hold.?out|held.?out|train.*(test|val)", re.IGNORECASE)
 _SPLIT_CELL = re.compile(r"(?im)[,;\t]\W?(train|test|val)[a-z]*\W?([,;\t]|$)")
+_WORD = re.compile(r"(?i:ground.?truth)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # `SegmentationClass` has two
 _MASK_WORDS = re.compile(
-    r"(?<![a-z])(mask|seg(ment(ation|ed)?)?|label|gt|ground.?truth|annotation|trimap|matte|alpha|depth"
-    r"|thumb(nail)?)s?(?![a-z])"
+    r"(?i)(mask|seg(ment(ation|ed)?)?|label|gt|ground.?truth|annotation|trimap|matte|alpha|depth"
+    r"|thumb(nail)?)s?"
 )
-_NO_LETTER = "[-_. 0-9]*"  # ends a word in a pattern
-_ENDING = re.compile(r"(.+?)([-_. ][a-z]+)([-_ ]?\d{1,2})?")  # `scan_mask_1`
+_NO_LETTER, _LETTERS_AND_DIGITS = "[-_. 0-9]*", string.ascii_letters + string.digits
 _LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", "", *DOCUMENTS)
 _LIST_FOLDER = re.compile(
     r"(?i)(meta(data)?|\w*?(split|list)|partition|imageset|eval|label|annotation|caption)s?"
 )
-_TEXT_FOLDER = re.compile(r"(?i)([a-z]+[-_ ])?(te?xt|caption|description|prompt|annotation)s?([-_ ]\w{1,5})?")
+_MIRROR = re.compile(
+    r"(?i)([a-z]+[-_ ])?(te?xt|caption|description|prompt|annotation|label)s?([-_ ]\w{1,5})?"
+)
+_CLUTTER = re.compile(
+    r"(?i)(readme|licen[cs]e|classes\.txt|thumbs\.db|desktop\.ini|icon\r|dicomdir).*|.*\.(xmp|aae|identifier)"
+)
 _MOST_LISTS, _LARGEST_DOCUMENT, _PICTURES_OPENED = 50, 32 * MIB, 5
+
+Pictures = Mapping[str, Sequence[str]]  # some of each folder's names
 
 
 def may_list_splits(name: str) -> bool:
@@ -119,66 +127,38 @@ def refuse_split_lists(
     context.ask("split", readings, os.path.dirname(next(iter(dividing))))
 
 
-def refuse_masks(
-    root: str, pictures: Mapping[str, Sequence[str]], classes: Mapping[str, object], excluded: Sequence[str]
-) -> None:
-    """`pictures` holds some of each folder's names.
+def masks_among(root: str, pictures: Pictures, places: Mapping[str, object]) -> dict[str, str]:
+    """The patterns of pictures that only go with others, each with a file. `places` are classes and splits.
 
-    A kind of file is suspect on two of three signs: a name like `masks`, a picture of another kind and the
-    same name in its class, and a few flat colours where the other pictures have many.
+    A folder, a word or an extension makes a kind. It is suspect on two of three signs: a name like `masks`,
+    other pictures of the same names in its class, and a few flat colours where the others have many.
     """
-    files = {
-        os.path.join(root, folder, name): (folder, name)
-        for folder, names in pictures.items()
-        for name in names
+    kinds: dict[str, dict[str, object]] = defaultdict(dict)  # by pattern: each path, and its twin's name
+    paths: dict[object, set[str]] = defaultdict(set)
+    for folder, names in pictures.items():
+        for name in names:
+            (stem, suffix), path = os.path.splitext(name), os.path.join(root, folder, name)
+            paths[own := (places[folder], stem.lower())].add(path)
+            for pattern in (*filter(None, folder.split("/")), f"*{suffix.lower()}"):
+                kinds[pattern][path] = own
+            for word in _WORD.finditer(stem):
+                rest = (stem[: word.start()] or stem[word.end() :]).strip("-_. ").lower()
+                before = "*" * bool(word.start()) + stem[: word.start()][-1:].strip(_LETTERS_AND_DIGITS)
+                kinds[f"{before}{word[0].lower()}{_NO_LETTER}"][path] = places[folder], rest
+    every, suspects = set[str]().union(*paths.values()), []
+    for pattern, own_names in kinds.items():
+        twins = sum(not paths.get(name, set()) <= own_names.keys() for name in own_names.values())
+        signs = is_named_like_masks(pattern) + (2 * twins > len(own_names))
+        if signs and (others := sorted(every - own_names.keys())):
+            suspects += [pattern] if signs > 1 or (_are_flat([*own_names]) and not _are_flat(others)) else []
+    widest = {frozenset(kinds[each]): each for each in reversed(suspects)}
+    return {
+        each: min(own) for own, each in reversed(widest.items()) if not any(own < other for other in widest)
     }
-    stems = {path: (classes.get(folder), _stem(name)) for path, (folder, name) in files.items()}
-    uses, uses_in_folder = Counter(stems.values()), Counter((f, _stem(name)) for f, name in files.values())
-    kinds: dict[str, list[str]] = defaultdict(list)  # paths, by the pattern that excludes them
-    named, extended = set[str](), Counter[str]()  # the second counts names like `a_mask` beside `a`
-    for path, (folder, name) in files.items():
-        patterns = {step.lower(): step for step in folder.split("/") if step}  # with the words in each
-        if ending := _ENDING.fullmatch(_stem(name)):
-            patterns[pattern := f"*{ending[2]}{_NO_LETTER}"] = ending[2]
-            extended[pattern] += (classes.get(folder), ending[1]) in uses
-        if word := _MASK_WORDS.search(_words(name)):
-            before = _words(name)[: word.start()]
-            patterns[("*" if before else "") + before[-1:].strip("/0123456789") + word[0] + _NO_LETTER] = (
-                word[0]
-            )
-        if uses_in_folder[folder, _stem(name)] > 1:
-            patterns[f"*{os.path.splitext(name)[1].lower()}"] = ""
-        for pattern, words in patterns.items():
-            kinds[pattern].append(path)
-            named.update([pattern] if is_named_like_masks(words) else [])
-    suspects: list[str] = []
-    for pattern, paths in kinds.items():
-        own = Counter(stems[path] for path in paths)
-        twins = extended[pattern] + sum(count for stem, count in own.items() if count < uses[stem])
-        signs = (pattern in named) + (2 * twins > len(paths))
-        if not signs or len(paths) == len(files):
-            continue
-        if signs > 1 or (_are_flat(paths) and not _are_flat(sorted(files.keys() - paths))):
-            suspects.append(pattern)
-    suspects = [each for each in suspects if not any(set(kinds[each]) < set(kinds[o]) for o in suspects)]
-    if suspects:
-        shown = ", ".join(f"{each}/" if "*" not in each else each.partition("[")[0] for each in suspects)
-        readings = [
-            Reading(
-                None, "masks or other companions, to leave out", {"data.exclude": [*excluded, *suspects]}
-            ),
-            Reading(None, "pictures to train on", {"data.exclude": [*excluded, KEEP_ALL]}),
-        ]
-        choose(f"files in {shown}, like {os.path.relpath(kinds[suspects[0]][0], root)},", readings, root)
 
 
 def is_named_like_masks(name: str) -> bool:
-    return bool(_MASK_WORDS.search(_words(name)))
-
-
-def _words(name: str) -> str:
-    """In lower case, with a slash where `SegmentationClass` has a capital."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "/", name).lower()
+    return any(_MASK_WORDS.fullmatch(word) for word in _WORD.findall(name))
 
 
 def _are_flat(paths: Sequence[str]) -> bool:
@@ -196,49 +176,57 @@ def _is_flat(path: str) -> bool:
     return False
 
 
-def parallel_texts(root: str, pictures: Mapping[str, Sequence[str]], files: Iterable[str]) -> dict[str, str]:
-    """For each folder of pictures, the folder whose `.txt` files bear their names. Both go from `root`."""
-    holders: dict[str, list[str]] = defaultdict(list)
-    for folder, name in map(os.path.split, files):
-        if name.endswith(".txt"):
-            holders[name.removesuffix(".txt")].append(folder)
-    found = {}
+def files_beside(root: str) -> Iterator[str]:
+    """Those in a folder like `labels/`, which mirrors `root` from one or two folders above."""
+    parent, name = os.path.split(root)
+    outer = (os.path.join(each, name) for each in _folders_in(os.path.dirname(parent), _MIRROR, root))
+    for folder in filter(archives.is_dir, (*_folders_in(parent, _MIRROR, root), *outer)):
+        with contextlib.suppress(DataError):
+            listings = (listing for listing in walk(folder) if not listing.images)
+            yield from (os.path.join(each.path, name) for each in listings for name in each.files)
+
+
+def namesakes(
+    root: str, pictures: Pictures, files: Iterable[str], are_wanted: Callable[[list[str], int], bool]
+) -> dict[str, str]:
+    """For each folder of pictures, where the files that bear their names are, like `labels/train/*.txt`.
+
+    `are_wanted` gets the files of one such place, and how many pictures were tried.
+    """
+    places: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by stem: each folder and suffix
+    for holder, name in map(os.path.split, files):
+        places[os.path.splitext(name)[0]].append((holder, os.path.splitext(name)[1]))
+    found, steps = {}, {step for folder in pictures for step in folder.split("/")}
     for folder, names in pictures.items():
-        stems = [os.path.splitext(name)[0] for name in names]
-        counts = Counter(holder for stem in stems for holder in holders.get(stem, ()))
-        likeness = {
-            os.path.relpath(holder, root): len(set(folder.split("/")) & set(holder[len(root) :].split("/")))
-            for holder, count in counts.items()
-            if 2 * count > len(stems) and holds_words(next(_texts(holder, stems)))
-        }
-        best = [holder for holder in likeness if likeness[holder] == max(likeness.values())]
-        if len(best) > 1:
+        own, matches, likeness = set(folder.split("/")), defaultdict(list), {}
+        for stem in (os.path.splitext(name)[0] for name in names):
+            for holder, suffix in places.get(stem, ()):
+                matches[holder, suffix].append(os.path.join(holder, stem + suffix))
+        for (holder, suffix), paths in matches.items():
+            place = os.path.relpath(os.path.join(holder, f"*{suffix}"), root)
+            above = set(os.path.dirname(place).split("/"))
+            if above & steps <= own and are_wanted(paths, len(names)):  # `labels/train` is not for `val`
+                likeness[place] = len(above & own)
+        if len(best := [place for place in likeness if likeness[place] == max(likeness.values())]) > 1:
             raise DataError(
-                f"In {root}, the captions of {folder}/ could be in {best[0]}/ or in {best[1]}/.\n"
-                "Leave one out with data.exclude=FOLDER."
+                f"In {root}, the pictures of {folder}/ could go with {best[0]} or with {best[1]}.\n"
+                "Leave one out with data.exclude=PATTERN."
             )
-        if best:
-            found[folder] = best[0]
+        found |= {folder: best[0]} if best else {}
     return found
 
 
-def stray_text(root: str, pictures: Mapping[str, Sequence[str]], excluded: Sequence[str]) -> str | None:
-    """A text that bears a picture's name, in a folder like `text/` that lies in `root` or beside it."""
-    names = {each for own in pictures.values() for name in own for each in (name.lower(), _stem(name))}
-    for folder in (*_folders_in(root, _TEXT_FOLDER), *_folders_in(os.path.dirname(root), _TEXT_FOLDER, root)):
-        with contextlib.suppress(DataError):
-            listings = (each for each in itertools.islice(walk(folder), _MOST_LISTS) if not each.images)
-            paths = (os.path.join(each.path, n) for each in listings for n in each.files if _stem(n) in names)
-            kept = (path for path in paths if not is_excluded(os.path.relpath(path, root), excluded))
-            found = list(itertools.islice(kept, _PICTURES_OPENED))
-            if len(found) > 1 and (text := next(filter(holds_words, found), None)):
-                return text
-    return None
+def is_clutter(name: str) -> bool:
+    """What a viewer, a system or a publisher leaves among pictures."""
+    return bool(_CLUTTER.fullmatch(name))
 
 
-def _texts(folder: str, stems: Iterable[str]) -> Iterator[str]:
-    return filter(archives.is_file, (os.path.join(folder, f"{stem}.txt") for stem in stems))
-
-
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0].lower()
+def what_is(path: str) -> str:
+    """A sentence about a file that has no role."""
+    if holds_words(path):
+        return f"{path} may be a caption. If so, put each such file beside its picture."
+    text = " ".join(start_of(path)[:200].split())
+    if text and text.isprintable() and "\ufffd" not in text:
+        return f"{path} is no caption, and no file of boxes that clipft reads: it begins {text[:60]!r}."
+    kind = mimetypes.guess_type(path)[0] or "of a kind"
+    return f"{path} is {kind}, which clipft does not read. If it is a picture, save it as PNG or TIFF."

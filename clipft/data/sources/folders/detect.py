@@ -8,21 +8,21 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from clipft.data.images import is_image_name
 from clipft.data.sources import sidecars, splits
 from clipft.data.sources.choice import Context, Reading, choose
 from clipft.data.sources.encoding import name_reader
-from clipft.data.sources.folders import companions, folder_tables
+from clipft.data.sources.folders import boxes, companions, folder_tables
 from clipft.data.sources.folders.folder_tables import caption_tables, is_metadata, rivals
-from clipft.data.sources.folders.read import files_under, read_sidecar
+from clipft.data.sources.folders.read import pictures_under, read_sidecar
 from clipft.data.sources.layout import Fields, FolderLayout, TableLayout
-from clipft.data.sources.listing import Listing, walk
+from clipft.data.sources.listing import Listing, is_scan_name, walk
 from clipft.data.sources.selection import KEEP_ALL, is_excluded
+from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.table_file import is_table_name
-from clipft.errors import AmbiguousData, DataError
+from clipft.errors import AmbiguousData, DataError, require
 
-_BY_NAME = {"data.label_key": "folder"}
+_BY_NAME = Reading([], "the folders' names", {"data.label_key": "folder"})
 _NOT_CLASSES = {"train", "training", "val", "valid", "validation", "test", "dev"}
 _NOT_CLASSES |= {"images", "image", "imgs", "img", "photos", "pictures", "data"}
 _CONTAINER = re.compile(
@@ -30,109 +30,187 @@ _CONTAINER = re.compile(
 )
 _REPEATS = re.compile(r"\d{1,4}_(?=\D)")  # kohya's `10_sks dog`
 _NAMES_KEPT = 100  # of each folder's images, to recognise files that are about them
+_FEW_FILES = 3  # of one kind, such as a data set's notes
 
 
 class Survey:
     """One pass over the names of a folder's files."""
 
-    def __init__(self, root: str, exclude: Sequence[str] = ()) -> None:
-        self.root = root
+    def __init__(self, root: str, exclude: Sequence[str], with_dicom: bool) -> None:
         self.folders: Counter[str] = Counter()  # how many images each holds
         self.some_images: dict[str, list[str]] = {}  # by folder
+        self.some_beside: list[str] = []  # the files that bear the names of those
         self.tables: list[str] = []  # files that may be
         self.lists: list[str] = []  # files that may list a split
         self.others: Counter[str] = Counter()  # files that are not images, by extension
         self.beside: Counter[str] = Counter()  # those that bear an image's name, by suffix
-        self.document: str | None = None  # one such JSON file
+        self.strangers: Counter[str] = Counter()  # those that are no clutter and no list, by extension
+        self.examples: dict[str, str] = {}  # of the strangers
+        self.excludes = False
         for listing in walk(root):
             kept = (name for name in listing.files if not is_excluded(f"{listing.folder}/{name}", exclude))
-            self._add(replace(listing, files=list(kept)) if exclude else listing)
+            own = replace(listing, files=list(kept)) if exclude else listing
+            self.excludes |= len(own.files) < len(listing.files)
+            self._add(own, own.beside(with_dicom))
         self.images = self.folders.total()
 
     def count_beside(self, suffixes: Collection[str]) -> int:
         return min(self.images, sum(self.beside[suffix] for suffix in suffixes))
 
-    def _add(self, listing: Listing) -> None:
-        if beside := listing.beside():
+    def add_stranger(self, path: str) -> None:
+        self.strangers[_extension(path)] += 1
+        self.examples.setdefault(_extension(path), path)
+
+    def _add(self, listing: Listing, beside: dict[str, dict[str, str]]) -> None:
+        if beside:
             self.folders[listing.folder] = len(beside)
-            self.some_images[listing.folder] = list(itertools.islice(beside, _NAMES_KEPT))
+            self.some_images[listing.folder] = some = list(itertools.islice(beside, _NAMES_KEPT))
+            self.some_beside += (f"{listing.path}/{name}" for each in some for name in beside[each].values())
         self.beside.update(suffix for files in beside.values() for suffix in files)
         owned = {name for files in beside.values() for name in files.values()}
-        others = [name for name in listing.files if name not in beside]
-        lists = (name for name in others if name not in owned and companions.may_list_splits(name))
-        self.lists += (os.path.join(listing.path, name) for name in lists)
-        self.others.update(os.path.splitext(name)[1].lower() for name in others)
-        tables = (name for name in others if folder_tables.may_be_table(name) and name not in owned)
-        self.tables += (os.path.join(listing.path, name) for name in tables)
-        if document := next((files["json"] for files in beside.values() if "json" in files), None):
-            self.document = self.document or os.path.join(listing.path, document)
+        for name in (name for name in listing.files if name not in beside):
+            path, is_list = f"{listing.path}/{name}", name not in owned and companions.may_list_splits(name)
+            self.others[_extension(name)] += 1
+            self.lists += [path] if is_list else []
+            self.tables += [path] if name not in owned and folder_tables.may_be_table(name) else []
+            if not (is_list or companions.is_clutter(name)):
+                self.add_stranger(path)
 
 
-def detect_folder(path: str, context: Context) -> FolderLayout:
-    return _FolderFinder(Survey(path, context.data.exclude), context).layout()
+def files_around(root: str) -> list[str]:
+    """Those outside a folder that may say how it is read."""
+    return [*folder_tables.tables_above(root), *companions.lists_above(root), *companions.files_beside(root)]
 
 
-class _FolderFinder:
-    def __init__(self, survey: Survey, context: Context) -> None:
-        self.survey, self.context, self.root = survey, context, survey.root
-        self.by_name = context.data.label_key == _BY_NAME["data.label_key"]
-        fields = replace(Fields.of_members(context.data), image=None)
-        self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if self.by_name else fields)
+class FolderFinder:
+    """Gives each file its role: a picture, its caption, its boxes, a table, or a list of splits."""
+
+    reads_dicom = True
+
+    def __init__(self, root: str, context: Context) -> None:
+        self.root, self.context, data = root, context, context.data
+        self.survey = survey = Survey(root, data.exclude, self.reads_dicom)
+        outside = companions.files_beside(root)
+        self.outside = [
+            path for path in outside if not is_excluded(os.path.relpath(path, root), data.exclude)
+        ]
+        self.by_name, self.remarks = data.label_key == "folder", list[str]()
+        self.boxes = {} if self.by_name or data.caption_key else self._box_files()
+        self.by_boxes = bool(self.boxes) and data.label_key == "boxes"
+        for suffix in {
+            place.rpartition("*.")[2]
+            for folder, place in self.boxes.items()
+            if os.path.dirname(place) == folder
+        }:
+            del survey.beside[suffix.lower()]  # they are no captions
+        fields = replace(Fields.of_members(data), image=None)
+        is_chosen = self.by_name or self.by_boxes
+        self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if is_chosen else fields)
         self.captioned = survey.count_beside(self.suffixes)
         self.splits = _splits_of(survey.folders)
-        self.remarks: list[str] = []
-        self.as_text = name_reader(survey.folders, context.data.encoding, self.remarks)
+        self.as_text = name_reader(survey.folders, data.encoding, self.remarks)
         classes = classes_of(survey.folders, self.splits)
         self.classes = {folder: self.as_text(name) for folder, name in classes.items()}
-        self.texts: dict[str, str] = {}
+        self.has_classes = len(names := set(self.classes.values())) > 1 and not _are_containers(names)
 
     def layout(self) -> FolderLayout:
-        layout = FolderLayout(self.root, self.fields, images=self.survey.images)
-        others = self.survey.others.copy()
+        survey, others = self.survey, self.survey.others.copy()
+        layout = FolderLayout(self.root, self.fields, images=survey.images, reads_dicom=self.reads_dicom)
         if tables := self._tables():
-            own = (table.file.path for table in tables if table.file.path in self.survey.tables)
-            others.subtract(os.path.splitext(path)[1].lower() for path in own)
+            others.subtract(_extension(each.file.path) for each in tables if each.file.path in survey.tables)
             layout = replace(layout, tables=tuple(tables))
         else:
+            if any(is_scan_name(name) for names in survey.some_images.values() for name in names):
+                require("pydicom", "dicom", f"{self.root} holds DICOM files. Reading them")
             for suffix in self.suffixes:
-                others[f".{sidecars.extension_of(suffix)}"] -= self.survey.beside[suffix]
-            if self.context.is_current and not (self.by_name or self.captioned):
-                self.texts = companions.parallel_texts(self.root, self.survey.some_images, self.survey.tables)
-                self.captioned = sum(self.survey.folders[folder] for folder in self.texts)
-                others[".txt"] -= self.captioned
-            layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=self.texts)
-        if self.context.is_current:
-            layout = self._without_doubts(layout)
-        if not layout.tables:
-            layout = self._with_folder_names(layout)
+                others[f".{sidecars.extension_of(suffix)}"] -= survey.beside[suffix]
+            texts = {} if self.by_name or self.by_boxes or self.captioned else self._text_folders()
+            others[".txt"] -= (apart := sum(survey.folders[folder] for folder in texts))
+            self.captioned += apart
+            layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=texts)
+            self._refuse_masks()
+        self._refuse_split_lists(tables)
+        if not tables:
+            layout = self._with_boxes(layout) or self._with_folder_names(layout)
+        for folder, place in layout.boxes.items():
+            others[_extension(place)] -= survey.folders[folder]
         passed = {f"{end or 'other'} files": count for end, count in (+others).most_common()}
-        return replace(layout, passed_over=passed, remarks=tuple(self.remarks[:3]))
+        is_whole, keys = self.context.splits == ("all",), {"data.label_key": self.by_name}
+        keys |= {self.context.role.split_key: is_whole, "data.exclude": survey.excludes}
+        stated = tuple(key for key, has_effect in keys.items() if has_effect)
+        return replace(layout, stated_keys=stated, passed_over=passed, remarks=tuple(self.remarks[:3]))
 
-    def _without_doubts(self, layout: FolderLayout) -> FolderLayout:
-        survey, context, tables = self.survey, self.context, layout.tables
-        if not (tables or KEEP_ALL in context.data.exclude or 2 * self.captioned > survey.images):
-            places = {each: (self.splits.get(each), self.classes.get(each)) for each in survey.folders}
-            companions.refuse_masks(self.root, survey.some_images, places, context.data.exclude)
-        if context.splits == ("all",):
-            return replace(layout, stated_keys=(context.role.split_key,))
+    def _text_folders(self) -> dict[str, str]:
+        def are_captions(paths: list[str], tried: int) -> bool:
+            return 2 * len(paths) > tried and folder_tables.holds_words(paths[0])
 
+        texts = (path for path in self.survey.tables if path.endswith(".txt"))
+        places = companions.namesakes(self.root, self.survey.some_images, texts, are_captions)
+        return {folder: os.path.dirname(place) or "." for folder, place in places.items()}
+
+    def _box_files(self) -> dict[str, str]:
+        def are_boxes(paths: list[str], _: int) -> bool:
+            found = (boxes.classes_in(path) for path in filter(archives.is_file, paths))
+            some = list(itertools.islice((classes for classes in found if classes != []), 5))
+            return 2 * some.count(None) < len(some)
+
+        files = (*self.survey.some_beside, *self.survey.tables, *self.outside)
+        known = (path for path in files if _extension(path) in (".txt", ".xml", ".json"))
+        return companions.namesakes(self.root, self.survey.some_images, known, are_boxes)
+
+    def _with_boxes(self, layout: FolderLayout) -> FolderLayout | None:
+        """Unless the pictures have captions, or class folders that say as much as the boxes."""
+        if not self.boxes or (2 * self.captioned > self.survey.images and not self.by_boxes):
+            return None
+        if self.has_classes and not self.by_boxes:
+            pairs = set[tuple[str | None, str]]()
+            for folder, place in self.boxes.items():
+                paths = (boxes.path_of(self.root, place, name) for name in self.survey.some_images[folder])
+                found = map(boxes.classes_in, filter(archives.is_file, paths))
+                pairs.update((self.classes.get(folder), name) for names in found for name in names or ())
+            if len(pairs) > len(dict(pairs)):
+                by_boxes = Reading(None, f"the boxes' classes in {place}", {"data.label_key": "boxes"})
+                self.context.ask("label", [_BY_NAME, by_boxes], self.root)
+            return None
+        holders = (os.path.normpath(os.path.join(self.root, place, "..")) for place in self.boxes.values())
+        names = (
+            "" if self.context.data.class_names else boxes.class_list_near(self.root, sorted(set(holders)))
+        )
+        return replace(layout, boxes=self.boxes, class_list=names)
+
+    def _refuse_masks(self) -> None:
+        survey, excluded = self.survey, self.context.data.exclude
+        if KEEP_ALL in excluded or 2 * self.captioned > survey.images:
+            return
+        places = {each: (self.splits.get(each), self.classes.get(each)) for each in survey.folders}
+        if masks := companions.masks_among(self.root, survey.some_images, places):
+            shown = ", ".join(f"{each}/" if "*" not in each else each.partition("[")[0] for each in masks)
+            readings = [
+                Reading(
+                    None, "masks or other companions, to leave out", {"data.exclude": [*excluded, *masks]}
+                ),
+                Reading(None, "pictures to train on", {"data.exclude": [*excluded, KEEP_ALL]}),
+            ]
+            like = os.path.relpath(min(masks.values()), self.root)
+            self.context.ask(f"files in {shown}, like {like},", readings, self.root)
+
+    def _refuse_split_lists(self, tables: Sequence[TableLayout]) -> None:
         def pictures() -> Iterator[str]:
-            if tables:
-                return (path for table in tables for path, _ in folder_tables.images_of(table))
-            return filter(is_image_name, files_under(self.root))
+            named = (path for table in tables for path, _ in folder_tables.images_of(table))
+            return named if tables else pictures_under(self.root)
 
         has_splits = len(set(self.splits.values())) > 1 or any(
             t.fields.split or t.named_split for t in tables
         )
-        if not (has_splits or context.data.split_file):
-            used = {table.file.path for table in tables}
-            files = [path for path in (*survey.lists, *companions.lists_above(self.root)) if path not in used]
-            companions.refuse_split_lists(self.root, files, pictures, context)
-        return layout
+        if not (has_splits or self.context.data.split_file or self.context.splits == ("all",)):
+            used, lists = {table.file.path for table in tables}, companions.lists_above(self.root)
+            files = [path for path in (*self.survey.lists, *lists) if path not in used]
+            companions.refuse_split_lists(self.root, files, pictures, self.context)
 
     def _sidecars(self, fields: Fields) -> tuple[Fields, tuple[str, ...]]:
         """The files beside the images that are to be read. Caption keys that match none are set aside."""
-        beside, path = self.survey.beside, self.survey.document
+        beside = self.survey.beside
+        path = next((path for path in self.survey.some_beside if _extension(path) == ".json"), None)
         document = read_sidecar(path, fields, self.root, Findings()) if path else sidecars.Content()
         wanted = sidecars.chosen(beside, [*fields.captions, fields.label, fields.negatives, fields.group])
         if not (sidecars.chosen(beside, fields.captions) or document.entry.captions):
@@ -144,30 +222,36 @@ class _FolderFinder:
         wanted += (suffix for suffix in beside if sidecars.extension_of(suffix) in usual)
         return fields, tuple(suffix for suffix in beside if suffix in wanted)
 
+    def _table_files(self) -> list[str]:
+        boxed = {os.path.normpath(os.path.join(self.root, place)) for place in self.boxes.values()}
+        paths = (*self.survey.tables, *folder_tables.tables_above(self.root))
+        others = (path for path in paths if f"{os.path.dirname(path)}/*{_extension(path)}" not in boxed)
+        return list(filter(folder_tables.may_name_images, others))
+
+    def _has_captions(self, table: TableLayout) -> bool:
+        return not folder_tables.holds_only_splits(table)
+
     def _tables(self) -> list[TableLayout]:
         data, naming = self.context.data, self.context.role.naming
-        if self.by_name or sidecars.chosen(self.survey.beside, self.fields.captions):
+        if self.by_name or self.by_boxes or sidecars.chosen(self.survey.beside, self.fields.captions):
             return []
-        classes = set(self.classes.values())
-        has_classes = len(classes) > 1 and not _are_containers(classes)
         tables, is_guess = caption_tables(
-            self.root, self.survey.tables, self.context, self.remarks, has_classes
+            self.root, self._table_files(), self.context, self.remarks, self.has_classes, self._has_captions
         )
         if not tables:
             return []
         first = tables[0].file.path
         readings = [Reading([one], one.file.path, naming(one.file.path, "table")) for one in rivals(tables)]
         readings = readings or [Reading(tables, first, naming(first, "table"))]
-        by_name = Reading([], "the folders' names", _BY_NAME)
         if 2 * self.captioned > self.survey.images and not (is_metadata(first) or data.caption_key):
             readings += (Reading([], f"the .{end} files", {"data.caption_key": end}) for end in self.suffixes)
-        elif len(classes) > 1 and is_guess:
+        elif len(set(self.classes.values())) > 1 and is_guess:
             readings[0].overrides["data.caption_key"] = tables[0].fields.captions
-            readings.append(by_name)
+            readings.append(_BY_NAME)
         tables = choose("source of the captions", readings, self.root)
         is_meant = data.caption_key or data.label_key or (is_metadata(first) and first in self.survey.tables)
-        if has_classes and not is_meant and self._is_rival_of(tables):
-            self.context.ask("source of the captions", [*readings, by_name], self.root)
+        if self.has_classes and not is_meant and self._is_rival_of(tables):
+            self.context.ask("source of the captions", [*readings, _BY_NAME], self.root)
         return tables
 
     def _is_rival_of(self, tables: list[TableLayout]) -> bool:
@@ -192,32 +276,36 @@ class _FolderFinder:
             labels = {}
         if not (labels or self.captioned):
             raise self._no_captions()
-        if labels and self.context.asks and not self.by_name and (doubt := self._doubt_of(labels)):
+        if labels and not self.by_name and (doubt := self._without_role() or self._doubt_of(labels)):
             meaning = f"classes named like {', '.join(sorted(set(labels.values()))[:3])}"
-            raise AmbiguousData(f"In {self.root}, {doubt}", [(meaning, ["data.label_key=folder"])])
-        return replace(
-            layout, labels=labels, stated_keys=(*layout.stated_keys, *(_BY_NAME if self.by_name else ()))
-        )
+            readings = [(meaning, ["data.label_key=folder"])]
+            self.context.doubt(AmbiguousData(f"In {self.root}, {doubt}", readings))
+        return replace(layout, labels=labels)
 
-    def _doubt_of(self, labels: dict[str, str]) -> str | None:
-        """Why the folders' names may not be all that the data says about its pictures."""
-        data, images = self.context.data, {name for own in self.survey.some_images.values() for name in own}
-        names, stems = set(labels.values()), {os.path.splitext(name)[0] for name in images}
-        apart = [path for path in self.survey.tables if os.path.splitext(os.path.basename(path))[0] in stems]
-        if texts := [path for path in apart if folder_tables.holds_words(path)]:
-            return f"{texts[0]} may be a caption. If so, put each such file beside its picture."
-        if self.context.is_current and (
-            text := companions.stray_text(self.root, self.survey.some_images, data.exclude)
-        ):
-            if text.endswith(".txt") and not text.startswith(os.path.join(self.root, "")):
-                return f"{text} may be a caption. If so, name {os.path.dirname(self.root)}, which holds both."
-            return f"{text} may be a caption. If so, put each such file beside its picture."
-        is_settled = data.split_file or self.context.splits == ("all",)
-        if not is_settled and (table := folder_tables.first_that_names(images, self.survey.tables)):
+    def _without_role(self) -> str | None:
+        """What is left once the roles are given out, if it may be pictures, or say something about them."""
+        survey, images = self.survey, {name for own in self.survey.some_images.values() for name in own}
+        names = images | {os.path.splitext(name)[0] for name in images}
+        for path in self.outside:
+            if os.path.splitext(os.path.basename(path))[0] in names:
+                survey.add_stranger(path)
+        explained = {*map(_extension, self.boxes.values()), *(f".{each}" for each in self.suffixes)}
+        tried = sum(map(len, survey.some_images.values()))
+        for extension, count in survey.strangers.most_common():
+            if extension not in explained and count > max(1, min(_FEW_FILES, tried / 2), tried / 20):
+                kind = f"{extension} files" if extension else "files with no extension"
+                return f"{count:,} {kind} have no role. {companions.what_is(survey.examples[extension])}"
+        is_settled = self.context.data.split_file or self.context.splits == ("all",)
+        if not is_settled and (table := folder_tables.first_that_names(images, survey.tables)):
             return (
                 f"{table} may give the pictures' captions or splits. If so, name it with data=table or with "
                 "data.split_file."
             )
+        return None
+
+    def _doubt_of(self, labels: dict[str, str]) -> str | None:
+        """Why the folders' names may be no classes."""
+        names = set(labels.values())
         for folder, label in labels.items():
             if splits.kind_of(label) and names & set(folder.split("/")) - {label}:
                 return f"{label}/ may be a split. If so, move it out, and name it with data.val."
@@ -231,6 +319,7 @@ class _FolderFinder:
         lines = [f"{self.root} holds {found}.", *self.remarks[:3]]
         if others := [f"{count:,} {extension}" for extension, count in survey.others.most_common(5)]:
             lines.append(f"Its other files are: {', '.join(others)}.")
+        lines += (companions.what_is(survey.examples[end]) for end, _ in survey.strangers.most_common(1))
         if table := next(filter(is_table_name, survey.tables), None):
             lines.append(f"If {table} has the captions, name that file, with data=table.")
         else:
@@ -259,6 +348,10 @@ def _splits_of(folders: Collection[str]) -> dict[str, str]:
     if all(loose.values()) and splits.are_splits(loose.values()):  # like `flowers_train` and `test_public`
         return loose
     return names if splits.are_splits(names.values()) or len(set(names.values())) == 1 else {}
+
+
+def _extension(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
 def _are_containers(names: Collection[str]) -> bool:

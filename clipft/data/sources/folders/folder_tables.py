@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -55,12 +55,17 @@ def tables_above(start: str) -> Iterator[str]:
 
 
 def caption_tables(
-    root: str, inside: Sequence[str], context: Context, remarks: list[str], has_classes: bool
+    root: str,
+    paths: Sequence[str],
+    context: Context,
+    remarks: list[str],
+    has_classes: bool,
+    is_usable: Callable[[TableLayout], bool],
 ) -> tuple[list[TableLayout], bool]:
     """Those of the best kind, and whether their captions are a guess. Metadata goes before other tables."""
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
-    for path in filter(_may_name_images, (*inside, *tables_above(root))):
+    for path in paths:
         if _PREDICTIONS.match(start_of(path)):
             remarks.append(f"{path} is not used: it holds a model's guesses. data=table would train on them.")
             continue
@@ -76,7 +81,7 @@ def caption_tables(
             is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
             if is_covering:
                 layout, is_guess = table.layout(), table.columns.is_guess
-                if not (context.is_current and _holds_only_splits(layout)):
+                if is_usable(layout):
                     ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
             elif is_own:
                 remarks.append(f"{path} is not used: it names none of these images.")
@@ -94,7 +99,7 @@ def caption_tables(
     return tables, next((is_guess for rank, _, is_guess in ranked if rank == best), False)
 
 
-def _may_name_images(path: str) -> bool:
+def may_name_images(path: str) -> bool:
     is_likely = not path.lower().endswith(_SELDOM_TABLES)
     return archives.is_file(path) and (is_likely or bool(_AN_IMAGE.search(start_of(path))))
 
@@ -143,21 +148,18 @@ def holds_words(path: str) -> bool:
     return suffix in (".txt", ".caption") and 2 * numbers < len(text.split()) + 1 and bool(text)
 
 
-def _holds_only_splits(table: TableLayout) -> bool:
+def holds_only_splits(table: TableLayout) -> bool:
     entries = (entry_of(row, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
     captions = {caption for entry in entries for caption in entry.captions}
     return bool(captions) and all(map(kind_of, captions))
 
 
-def first_that_names(images: Collection[str], paths: Sequence[str]) -> str | None:
+def first_that_names(images: set[str], paths: Sequence[str]) -> str | None:
     for path in paths[:_MOST_OPENED]:
         text = start_of(path)
-        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
         is_ours = re.match(r".*suggestion.*action", text) or _PREDICTIONS.match(text)
-        if (
-            not (is_boxes or is_ours)
-            and len(set(re.split(r"[\s,;|\"'/\\<>]+", text)).intersection(images)) > 1
-        ):
+        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
+        if not (is_boxes or is_ours) and len(images & set(re.split(r"[\s,;|\"'/\\<>]+", text))) > 1:
             return path
     return None
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from clipft.config.schema import CacheConfig
@@ -12,6 +12,7 @@ from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.entries import Entry
+from clipft.data.sources.folders.boxes import classes_in, path_of
 from clipft.data.sources.layout import Fields, FolderLayout
 from clipft.data.sources.listing import walk
 from clipft.data.sources.paths import digest_of_file
@@ -26,41 +27,31 @@ from clipft.errors import DataError
 from clipft.util.locations import local_path
 
 
-def read_folder(
-    layout: FolderLayout, findings: Findings, pictures: Path, store: PictureStore
-) -> Iterator[Entry]:
-    return (
-        _table_entries(layout, findings, pictures, store)
-        if layout.tables
-        else _file_entries(layout, findings)
-    )
-
-
 def open_pictures(location: str, cache: CacheConfig) -> Part:
     """One image file, or all those under a folder, with the path as typed for a key."""
     unpack_archive(path := local_path(location), cache)
 
     def scan(_: IndexInfo) -> Iterator[Record]:
-        for file in filter(is_image_name, files_under(path)) if archives.is_dir(path) else [path]:
+        for file in pictures_under(path) if archives.is_dir(path) else [path]:
             digest, problem = digest_of_file(file)
             key = location if file == path else os.path.join(location, os.path.relpath(file, path))
             yield Record(key, file, digest, problem=problem)
 
-    name = "all pictures", location, path
+    name = "pictures", location, path
     index = IndexCache(cache).get(name, lambda _: file_stamp(files_on_disk(path)), scan)
     if not index.size:
         raise DataError(f"{path} holds no images. Name an image file or a folder of images.")
     return IndexedPart(index, path)
 
 
-def files_on_disk(path: str) -> Iterator[str]:
-    return iter([path]) if archives.split(path) else files_under(path)
-
-
-def files_under(path: str) -> Iterator[str]:
-    if not archives.is_dir(path):
-        return iter([path])
+def files_on_disk(path: str) -> Iterable[str]:
+    if archives.split(path) or not os.path.isdir(path):
+        return [path]
     return (os.path.join(listing.path, name) for listing in walk(path) for name in listing.files)
+
+
+def pictures_under(folder: str) -> Iterator[str]:
+    return (os.path.join(listing.path, name) for listing in walk(folder) for name in listing.images)
 
 
 def is_inside(root: str) -> Callable[[str], bool]:
@@ -79,9 +70,12 @@ def read_sidecar(path: str, fields: Fields, where: str, findings: Findings) -> C
     return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, where, findings)
 
 
-def _table_entries(
+def read_folder(
     layout: FolderLayout, findings: Findings, pictures: Path, store: PictureStore
 ) -> Iterator[Entry]:
+    if not layout.tables:
+        yield from _file_entries(layout, findings)
+        return
     unlisted, inside = layout.images, is_inside(layout.path)
     for table in layout.tables:
         path = Path(table.file.path)
@@ -103,8 +97,9 @@ def _table_entries(
 def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
     fields = layout.fields
     for listing in walk(layout.path):
+        label: list[str] | None
         label, caption = (texts_in(names.get(listing.folder)) for names in (layout.labels, layout.captions))
-        for name, beside in listing.beside().items():
+        for name, beside in listing.beside(layout.reads_dicom).items():
             suffixes = [suffix for suffix in layout.suffixes if suffix in beside]
             if layout.reads_one_file:
                 suffixes = sorted(suffixes, key=lambda suffix: not beside[suffix].startswith(name))[:1]
@@ -114,10 +109,20 @@ def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
                 files = {"txt": text} if archives.is_file(text) else {}
             contents = {s: read_sidecar(file, fields, layout.path, findings) for s, file in files.items()}
             entry = Entry()
-            if files or not caption:
+            if layout.boxes:
+                path = (
+                    path_of(layout.path, layout.boxes[listing.folder], name)
+                    if listing.folder in layout.boxes
+                    else ""
+                )
+                if (label := classes_in(path, fields.encoding) if archives.is_file(path) else []) == []:
+                    findings.passed_over["pictures with no boxes"] += 1
+                    continue
+                entry = Entry(problem=None if label else f"its boxes cannot be read: {path}")
+            if not entry.problem and (files or not (caption or layout.boxes)):
                 entry = sidecars.combined(contents, fields, layout.path, findings)
             if not entry.problem:
-                entry = entry._replace(captions=entry.captions or caption, labels=entry.labels or label)
+                entry = entry._replace(captions=entry.captions or caption, labels=entry.labels or label or ())
             digest, problem = digest_of_file(path := os.path.join(listing.path, name))
             yield entry._replace(
                 key="/".join((*listing.parents, _stem(name))),

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
@@ -11,7 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from clipft.config.schema import CacheConfig
 from clipft.data.sample import Sample
+from clipft.data.sources import splits
+from clipft.data.sources.choice import Context
+from clipft.data.sources.doubts import refuse_doubts
 from clipft.data.sources.layout import Fields
 from clipft.data.sources.shards.local import unpack
 from clipft.data.sources.shards.manifest import (
@@ -24,13 +29,14 @@ from clipft.data.sources.shards.manifest import (
 )
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.storage import transport
-from clipft.data.sources.storage.index import Index, IndexCache, IndexInfo
+from clipft.data.sources.storage.index import Findings, Index, IndexCache, IndexInfo
 from clipft.data.sources.storage.part import FetchEvents, IndexedPart, Part
 from clipft.data.sources.storage.shard_cache import Lease, ShardCache
 from clipft.data.sources.storage.tar import is_compressed, is_shard_name
 from clipft.data.sources.storage.transport import Status, is_http, join_url, split_url
 from clipft.errors import DataError
 from clipft.parallel.job import RENDEZVOUS_FILE
+from clipft.reporting import console
 from clipft.util.hashing import digest_of
 from clipft.util.locations import is_command, natural_order, redact
 
@@ -117,6 +123,37 @@ class RemotePart(Part):
             f"{self.source} has {found}, and the file that describes it says {stated}.\n"
             f"Upload the shard again, or mend the {MANIFEST}, {SIZES} or _stats.json beside it."
         )
+
+
+def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, found: Findings) -> list[Part]:
+    data, role, listing = context.data, context.role, RemoteListing()
+    urls = [url for place in places for url in listing.shards_at(place)]
+    urls = splits.select_files(urls, context, redact(places[0]), found)
+    # What the shards hold is not known yet, so any key that can apply to one may do so.
+    found.uses(role.split_key, "data.image_key", "data.caption_key", "data.caption_lines")
+    found.uses(
+        "data.label_key", "data.multi_label", "data.label_separator", "data.template", "data.class_names"
+    )
+    said, lock = set[str](), threading.Lock()
+
+    def inspect(shard: str, info: IndexInfo) -> None:
+        if info.damage and not data.partial_shards:
+            raise DataError(
+                f"Cannot use {shard}: {info.damage}.\n"
+                "Upload it again, or start a run on what is whole with data.partial_shards=true."
+            )
+        splits.refuse_other_splits(info.splits, context, shard)
+        with lock:  # shards are fetched in threads
+            found.absorb(info)
+            refuse_doubts(found, context, shard)
+        damage = [f"{info.damage}; only what is whole is used."] if info.damage else []
+        for note in (note for note in (*damage, *info.notes) if note not in said):
+            said.add(note)
+            console.warn(f"{shard}: {note}")
+
+    fields, copies, indexes = Fields.of_members(data), ShardCache(cache), IndexCache(cache)
+    shards = zip(urls, listing.entries_of(urls), strict=True)
+    return [RemotePart(url, entry, fields, copies, indexes, inspect) for url, entry in shards]
 
 
 def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:

@@ -35,7 +35,7 @@ _readings: dict[str, "_Reading"] = {}  # by archive
 
 class _Reading(NamedTuple):
     encoding: str | None = None  # of the names
-    is_plain: bool = False  # an earlier release escaped a tar's names, and followed only its links to files
+    is_literal: bool = False  # a tar's names are escaped, and only its links to files are followed
 
 
 class _Member(NamedTuple):
@@ -104,14 +104,14 @@ def split(path: str) -> tuple[str, str] | None:
     return None
 
 
-def read_names_as(path: str, encoding: str | None, is_plain: bool) -> list[str]:
+def read_names_as(path: str, encoding: str | None, is_literal: bool = False) -> list[str]:
     """For the archive that a path may lead into. The notes tell of a guess."""
     if not (inside := split(path)):
         return []
     # Windows has these for the text in a file, and others for its name in a zip file.
     if (archive := inside[0]).lower().endswith(".zip") and re.search(r"125\d|8859|latin", encoding or ""):
         encoding = None
-    _readings[archive] = _Reading(encoding, is_plain)
+    _readings[archive] = _Reading(encoding, is_literal)
     return [f"In the names in {archive}, {note}" for note in _contents(archive).notes]
 
 
@@ -197,7 +197,7 @@ def _listed(path: str, how: _Reading, *version: int) -> _Contents:
         while name:
             name, _, last = name.rpartition("/")
             found.folders.setdefault(name, set()).add(last)
-    if how.is_plain:
+    if how.is_literal:
         files = {name: found.files.get(link, found.files[name]) for name, link in found.links.items()}
         return found._replace(files=found.files | ({} if is_zip else files), links={})
     return found
@@ -247,7 +247,7 @@ def _tar(path: str, how: _Reading, notes: list[str]) -> Iterator[_Entry]:
     found = []
     try:
         with open_tar(os.fspath(unpacked.get(path, path))) as file:
-            for member in members(file, "backslashreplace" if how.is_plain else "surrogateescape"):
+            for member in members(file, "backslashreplace" if how.is_literal else "surrogateescape"):
                 refuse_expansion(path, member.offset + member.size)
                 found.append(member)
     except DamagedTar as damage:

@@ -55,6 +55,7 @@ class Findings:
     joined_labels: Counter[str] = field(default_factory=Counter)  # cells that may list several
     counts: Counter[str] = field(default_factory=Counter)  # of usable samples; see `entries.py`
     ungrouped: str = ""  # the key of a sample that has no group
+    class_list: str = ""  # a file that came with the data, and names its numbered classes
 
     def __post_init__(self) -> None:
         for name in _COUNTERS:  # JSON gives plain mappings
@@ -77,6 +78,7 @@ class Findings:
         _add(self.facts, *other.facts)
         self.uses(*other.used_keys)
         self.ungrouped = self.ungrouped or other.ungrouped
+        self.class_list = self.class_list or other.class_list
         for name in _COUNTERS:
             getattr(self, name).update(getattr(other, name))
 
@@ -90,7 +92,6 @@ class IndexInfo(Findings):
     """What an index stores about the source as a whole."""
 
     stamp: str = ""  # from `file_stamp`; the index is rebuilt when it changes
-    watched: list[str] = field(default_factory=list)  # unused, but the indexes of earlier releases hold it
     layout: Any = None  # as JSON
     is_detected: bool = False  # from these very files, unlike a layout that a run had stored
     damage: str | None = None  # why a shard could not be read to its end

@@ -37,9 +37,6 @@ class TableFinder:
     def __init__(self, path: str, context: Context, within: str | None = None) -> None:
         self._guesses: list[str] = []
         file = detect_file(path, context.data, self._guesses)
-        if file.format in ("list", "workbook") and not context.is_current:
-            raise DataError(f"{path} is a kind of table that was not read when this run began.")
-        self._is_current = context.is_current
         with contextlib.closing(read_rows(file, is_nested=True)) as rows:
             head = list(itertools.islice(rows, _HEAD_ROWS))
         if not any(row.cells for row in head):
@@ -54,18 +51,16 @@ class TableFinder:
             splits.in_folders([file.sheet]) or splits.in_file_name(path) or splits.in_folders(folders)
         )
         fields = Fields(self.columns.image, split=self.columns.split)
-        self.located = TableLayout(
-            file, fields, named_split=named_split, obeys_marks=not context.is_first_release
-        )
+        self.located = TableLayout(file, fields, named_split=named_split)
         if any(isinstance(image_in(row.cells.get(self.columns.image)), bytes) for row in head):
             return
         roots = RootFinder(path, context, self.columns.addresses())
-        self.located = replace(self.located, downloads=context.is_current)
+        self.located = replace(self.located, downloads=True)
         cells = [image_cell(row, self.located) for row in head]
-        if context.is_current and any(map(is_url, cells)) and not roots.best_roots(cells)[1]:
+        if any(map(is_url, cells)) and not roots.best_roots(cells)[1]:
             self.located = replace(self.located, root=roots.home, is_all_remote=True)
             return
-        table = self.located if context.is_first_release else self._with_folder_column(head, roots)
+        table = self._with_folder_column(head, roots)
         root = roots.root([image_cell(row, table) for row in head], within)
         self.located = replace(table, root=root.folder, tail=root.tail, anywhere=isinstance(root, Subfolders))
         if not Path(root.folder).is_relative_to(roots.home):
@@ -73,9 +68,9 @@ class TableFinder:
 
     def layout(self) -> TableLayout:
         fields = self.columns.fields()
-        if self._is_current and not (fields.group or fields.group_pattern):
+        if not (fields.group or fields.group_pattern):
             fields = replace(fields, group=self.columns.continued_by(fields))
-        shares_text = self._is_current and bool(fields.group)
+        shares_text = bool(fields.group)
         used = {*fields.names, self.located.folder}
         unused = tuple(name for name in self.columns.leaves if name not in used)
         return replace(

@@ -27,7 +27,6 @@ class RootFinder:
         cells = list(dict.fromkeys(filter(None, cells)))
         best, most = self.best_roots(cells)
         is_bare = bool(cells) and not any("/" in as_path(cell) for cell in cells)
-        is_bare = is_bare and not self.context.is_first_release
         is_below = all(root.folder.startswith(self.home + os.sep) for root in best)
         if is_bare and is_below and (best or self.is_stated or within):
             anywhere = Subfolders.of(self.home if best or self.is_stated else within or self.home)
@@ -68,7 +67,7 @@ class RootFinder:
             yield [path for path in near if os.path.basename(path) in os.path.basename(self.table)]
             yield list(filter(self._is_named_alike, near))
             yield near
-        zipped = list(_archives(self.home)) if self.context.is_current else []
+        zipped = list(_archives(self.home))
         for tier in (zipped, [path for archive in zipped for path in _subfolders(archive)]):
             yield list(filter(self._is_named_alike, tier))
             yield tier
