@@ -67,7 +67,7 @@ def run(call: Call) -> None:
         console.say(
             f"Shrank {summary.shrunk:,} images, and converted {summary.converted:,} more to upright RGB."
         )
-    if data.negative_key:
+    if data.has_wrong_captions:
         console.say("To use their wrong captions, train with data.negative_key=negatives.")
     if left_out := summary.skipped.counts.total():
         console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{summary.skipped.describe()}")

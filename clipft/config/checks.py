@@ -8,7 +8,7 @@ from typing import Any
 
 from clipft.config.convert import lookup, replaced
 from clipft.config.model_folders import weights_folder
-from clipft.config.schema import Config, ModelConfig
+from clipft.config.schema import OFF, Config, ModelConfig
 from clipft.errors import ConfigError, did_you_mean
 from clipft.util.locations import DEFAULT_SHARDS, HUB_DATA, absolute_locations, is_hub_name, is_remote, redact
 
@@ -30,7 +30,8 @@ _LAST_BLOCKS = 2
 
 def default_metric(scores: Mapping[str, Any]) -> str:
     """On a small set, most recalls beyond the first cannot rise. Earlier releases logged only their mean."""
-    return next(name for name in ("zero_shot_top1", "mean_r1", "mean_recall") if name in scores)
+    by_class = () if scores.get("has_own_captions") else ("zero_shot_top1",)  # labels are then not trained
+    return next(name for name in (*by_class, "mean_r1", "mean_recall") if name in scores)
 
 
 def finalize(config: Config) -> Config:
@@ -122,12 +123,19 @@ def _problems(config: Config) -> Iterator[str]:
             "Both losses are off. Raise loss.contrastive_weight or loss.caption_weight.",
         ),
         (
-            (loss.extra_captions or data.negative_key) and not loss.contrastive_weight,
+            (loss.extra_captions or data.has_wrong_captions) and not loss.contrastive_weight,
             "Negative captions need the contrastive loss. Raise loss.contrastive_weight.",
         ),
         (
-            data.negative_key in (*data.caption_key, data.label_key or "", data.image_key or ""),
-            f"data.negative_key={data.negative_key} is named by another data key too. Choose another.",
+            data.caption_key == data.label_key == (OFF,),
+            "With data.caption_key=none and data.label_key=none, nothing is left to train on. Leave one out.",
+        ),
+        *(
+            (
+                column != OFF and column in (*data.caption_key, *data.label_key, data.image_key or ""),
+                f"data.{name}_key={column} is named by another data key too. Choose another.",
+            )
+            for name, column in (("negative", data.negative_key), ("relevance", data.relevance_key))
         ),
         (
             warmup > 1 and warmup % 1,

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from clipft.util.units import GIB, Bytes, Seconds
 
 REQUIRED: Any = MISSING
+OFF = "none"  # for the key of a column: the data has no such role
 
 Bounds = tuple[tuple[str, float], ...]  # under pydantic's names, like ("ge", 1)
 
@@ -93,6 +94,9 @@ class DataConfig:
         (),
         "Which of the splits in `data.val` to score. The default is its validation split, or else its test.",
     )
+    split_key: str | None = key(
+        None, "The column or field that gives each row's split, or `none`. By default it is detected."
+    )
     split_file: tuple[str, ...] = key(
         (), "Files that list the pictures of each split, like `train.txt` and `test.txt`.", resumable=True
     )
@@ -133,17 +137,18 @@ class DataConfig:
     caption_key: tuple[str, ...] = key(
         (),
         "The columns, shard members, caption files or JSON fields that hold captions. By default they are "
-        "detected.",
+        "detected, and `none` says that there are none.",
     )
     caption_lines: Literal["each", "first", "whole"] | None = key(
         None,
         "Whether `each` line of a caption is a caption of its own, only the `first` counts, or the `whole` "
         "is joined. By default it is joined, but if most caption files have several lines, you must choose.",
     )
-    label_key: str | None = key(
-        None,
-        "The column, shard member or JSON field that holds a class label. `folder` takes the names of the "
-        "images' folders.",
+    keep_markup: bool = key(False, "Keep the HTML tags and entities in captions.")
+    label_key: tuple[str, ...] = key(
+        (),
+        "The column, shard member or JSON field that holds a class label, a list with a column for each "
+        "class, or `none`. `folder` takes the names of the images' folders.",
     )
     multi_label: bool | None = key(
         None,
@@ -155,6 +160,11 @@ class DataConfig:
     )
     negative_key: str | None = key(
         None, "The column, shard member or JSON field that holds wrong captions for each picture."
+    )
+    relevance_key: str | None = key(
+        None,
+        "The column, shard member or JSON field that says whether a row's caption fits its picture. 0 or "
+        "false makes it a wrong caption. `none` takes every row to be right.",
     )
     corrections: tuple[str, ...] = key(
         (),
@@ -225,6 +235,10 @@ class DataConfig:
     allow_changes: bool = key(
         False, "Resume although the data has changed. It holds for one launch.", resumable=True
     )
+
+    @property
+    def has_wrong_captions(self) -> bool:
+        return bool({self.negative_key, self.relevance_key} - {None, OFF})
 
 
 @dataclass(frozen=True)
@@ -448,7 +462,7 @@ class EvalConfig:
     metric: str | None = key(
         None,
         "The score that picks the best checkpoint. The default is `zero_shot_top1` for data with class "
-        "labels, and otherwise `mean_r1`.",
+        "labels and no captions, and otherwise `mean_r1`.",
     )
     patience: int | None = key(
         None, "Stop after this many evaluations without a new best.", resumable=True, at_least=1

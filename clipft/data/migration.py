@@ -2,7 +2,7 @@
 
 | catalog | what that release did otherwise |
 | --- | --- |
-| 3 | It read no boxes and no DICOM, and stopped for fewer doubts. |
+| 3 | It read no boxes and no DICOM, and stopped for fewer doubts. It took cells as they stand. |
 | 2 | It escaped a tar's names, and its hold-outs could part near copies. |
 | 1 | It read no workbooks, lists, URLs or zip files beside a table, and took class names in their order. |
 | none | It took each doubt's first reading, and spelt a class in as many ways as the data did. |
@@ -89,12 +89,22 @@ def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
     return hashes < order[min(max(1, round(fraction * len(order))), len(order) - 1)]
 
 
-class _Trusting(Context):
+class _Literal(Context):
+    def stated(self, of_members: bool = False) -> Fields:
+        return replace(super().stated(of_members), is_literal=True)
+
+
+def _literal(layout: Any) -> Any:
+    tables = {"tables": tuple(map(_literal, layout.tables))} if isinstance(layout, FolderLayout) else {}
+    return replace(layout, fields=replace(layout.fields, is_literal=True), **tables)
+
+
+class _Trusting(_Literal):
     def doubt(self, error: DataError) -> None:
         """The first reading is taken."""
 
 
-class _WithoutTags(Context):
+class _WithoutTags(_Literal):
     def doubt(self, error: DataError) -> None:
         if not (isinstance(error, AmbiguousData) and "data.label_separator=space" in error.readings[0][1]):
             raise error
@@ -105,13 +115,16 @@ class _EarlierCatalog(Catalog):
     asks: bool = True  # false for a run from before there were catalogs
     is_first_release: bool = False
 
+    def __post_init__(self) -> None:
+        self.layouts = {name: _literal(layout) for name, layout in self.layouts.items()}
+
     @property
     def _is_early(self) -> bool:
         return self.format == 1 or not self.asks
 
     def _context(self, data: DataConfig, role: Role) -> Context:
         if self.asks:
-            return (_WithoutTags if self.format == 1 else Context)(data, role)
+            return (_WithoutTags if self.format == 1 else _Literal)(data, role)
         if self.is_first_release:
             data = replace(data, split=("all",), val_split=("all",))
         return _Trusting(replace(data, multi_label=bool(data.multi_label)), role)
@@ -130,7 +143,7 @@ class _EarlierCatalog(Catalog):
         return archives.read_names_as(path, data.encoding, is_literal=self.format < 3)
 
     def _layout_name(self, path: str, data: DataConfig) -> str:
-        fields, root = Fields.of_members(data), data.image_root and local_path(data.image_root)
+        fields, root = Fields.stated(data, of_members=True), data.image_root and local_path(data.image_root)
         listed = "".join(f"{name}={getattr(fields, name)!r}, " for name in _NAMING_FIELDS.split())
         newer = () if self._is_early else (data.sheet, data.label_separator, data.exclude)
         keys = f"(Fields({listed}probe=False), {root!r}, {data.separator!r})"
@@ -204,7 +217,10 @@ class _EarlyFolder(_FolderWithoutBoxes):
 
 
 def _first_folder(path: str, context: Context) -> FolderLayout:
-    survey, fields = Survey(path, (), False), Fields(encoding=context.data.encoding, multi_label=False)
+    survey, fields = (
+        Survey(path, (), False),
+        Fields(encoding=context.data.encoding, multi_label=False, is_literal=True),
+    )
     firsts = {os.path.dirname(table): table for table in reversed(survey.tables) if is_metadata(table)}
     if tables := [detect_table(table, context) for table in reversed(firsts.values())]:
         return FolderLayout(path, fields, tuple(tables))

@@ -16,13 +16,13 @@ from filelock import FileLock, Timeout
 from clipft.config.schema import CacheConfig
 from clipft.data.batch import Skip
 from clipft.data.sample import Sample
-from clipft.data.sources.cells import LABEL_SEPARATORS
+from clipft.data.sources.entries import Entry
 from clipft.data.sources.layout import Fields
 from clipft.data.sources.shards import manifest
 from clipft.data.sources.shards.local import index_shard, shards_in
 from clipft.data.sources.shards.manifest import MANIFEST, MANIFEST_FIELDS, SIZES, ManifestEntry
 from clipft.data.sources.shards.members import scan_shard
-from clipft.data.sources.sidecars import PACKED_FIELD, PACKED_VERSION
+from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.stream.decode import RecodedImage, recode
 from clipft.data.stream.order import Dataset
@@ -136,11 +136,10 @@ def _samples(
 
 
 def _members(image: RecodedImage, sample: Sample, captions: Sequence[str], labels: Sequence[str]) -> _Members:
-    """The .txt is for other tools. A list keeps a label whole where `data.multi_label` would split it."""
-    label = labels[0] if len(labels) == 1 and not LABEL_SEPARATORS.search(labels[0]) else labels
-    document = {PACKED_FIELD: PACKED_VERSION, "key": sample.key, "captions": captions, "label": label}
-    document |= {"negatives": sample.negatives, "group": sample.group}
-    text = json.dumps({name: value for name, value in document.items() if value}, ensure_ascii=False)
+    """The .txt is for other tools."""
+    entry = Entry(captions=captions, labels=labels, negatives=sample.negatives, group=sample.group or "")
+    document = packed_document(entry._replace(has_no_class=sample.has_no_class), key=sample.key)
+    text = json.dumps(document, ensure_ascii=False)
     return {
         image.extension: image.data,
         "txt": sample.captions[0].encode(),

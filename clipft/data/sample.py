@@ -38,7 +38,7 @@ class Sample:
     captions: tuple[str, ...] = ()
     label: str | None = None
     problem: str | None = None  # why it is skipped, if indexing found a reason
-    extras: Mapping[str, Any] = field(default_factory=dict)  # `labels`, `negatives` and `group`
+    extras: Mapping[str, Any] = field(default_factory=dict)  # `labels`, `no_class`, `negatives` and `group`
     digest: int = 0  # of the picture, where an index holds one; see `picture_digest`
 
     @property
@@ -51,6 +51,11 @@ class Sample:
     @property
     def labels(self) -> Sequence[str]:
         return self.extras.get("labels") or ([] if self.label is None else [self.label])
+
+    @property
+    def has_no_class(self) -> bool:
+        """Whether it is known to show none of the classes, and does not just lack a label."""
+        return self.label is None and "no_class" in self.extras
 
     @property
     def negatives(self) -> Sequence[str]:

@@ -14,20 +14,19 @@ from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import is_image_name, opened
 from clipft.data.pack import PackOptions, write_shards
 from clipft.data.sample import AUGMENTED_COPY, BadSample
-from clipft.data.sources.cells import Row, group_in_path, image_in, is_url
+from clipft.data.sources.cells import Row, flattened, group_in_path, image_in, is_url
 from clipft.data.sources.choice import Context, Role
-from clipft.data.sources.doubts import refuse_doubts
-from clipft.data.sources.entries import Entry, count
-from clipft.data.sources.nested import flattened
+from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
+from clipft.data.sources.roles import no_such_column
 from clipft.data.sources.shards.manifest import write_manifest
-from clipft.data.sources.sidecars import PACKED_FIELD, PACKED_VERSION
+from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.splits import chosen_splits
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.columns import ColumnFinder
-from clipft.data.sources.tables.read import entry_of
+from clipft.data.sources.tables.columns import columns_of, fields_of
+from clipft.data.sources.tables.read import with_one_picture
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util import files
@@ -101,27 +100,32 @@ def _samples(
         raise DataError(f"{what} is empty. A generator can be used only once.")
     if not any(row.cells for row in head):
         raise DataError(f"{what} has no usable item: {head[0].problem}.")
-    columns = ColumnFinder(what, list(map(_without_failures, head)), data, findings.notes)
-    fields, bad = columns.fields(), 0
-    columns.refuse_without_group(fields, context.role)
+    plain, stated, bad = list(map(_without_failures, head)), context.stated(), 0
+    columns = columns_of(plain, bool(data.class_names), len(head) < _HEAD_ROWS)
+    fields = fields_of(columns, plain, stated, what, findings.notes)
+    for role in ("group", "relevance") if context.role.is_training and not fields.group_pattern else ():
+        if stated.columns(role) and not fields.columns(role):
+            raise no_such_column(role, stated.columns(role)[0], columns, what)
+    del plain
     fields.describe_columns(findings)
-    pattern = fields.group_pattern or AUGMENTED_COPY.pattern
-    for position, row in enumerate(_with_downloads(_emptying(head, rows), columns.image, data, cache)):
-        entry, cell = entry_of(_without_failures(row), fields), row.cells.get(columns.image)
+    pattern, column = fields.group_pattern or AUGMENTED_COPY.pattern, fields.image or ""
+    rows = _with_downloads(with_one_picture(_emptying(head, rows), fields), column, data, cache)
+    for position, row in enumerate(rows):
+        entry, cell = entry_of(_without_failures(row).cells, fields), row.cells.get(column)
         path = cell.get("path") if isinstance(cell, dict) else cell
-        group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern)
-        document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION, "split": entry.split, "group": group}
-        document["name"] = _name(path, data) or f"{what[:-1]}[{position}]"
+        group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern) or row.gallery
+        entry = entry._replace(key=row.place, group=group)
         try:
-            members = _picture(row, columns.image, data)
-            document |= _annotations(entry, data)
-            count(entry._replace(key=row.place, group=group), findings)
+            members = _picture(row, column, data)
+            if not entry.is_wrong:
+                count(entry, findings)
         except BadSample as reason:
-            members, document["problem"] = {}, str(reason)
+            members, entry = {}, Entry(group=group, split=entry.split, problem=str(reason))
             bad += 1
             if bad == position + 1 == _HEAD_ROWS:
                 raise DataError(f"None of the first items of {what} can be used: {reason}.") from None
-        members["json"] = json.dumps({name: value for name, value in document.items() if value}).encode()
+        name = _name(path, data) or f"{what[:-1]}[{row.place.removeprefix('item ')}]"
+        members["json"] = json.dumps(packed_document(entry, name=name)).encode()
         yield members
         advance()
 
@@ -178,10 +182,3 @@ def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
         raise BadSample(row.problem or str(cell or "the image is missing"))
     with opened(content := picture_bytes(cell, data.image_root)) as image:
         return {_EXTENSIONS.get(image.format or "", (image.format or "").lower()): content}
-
-
-def _annotations(entry: Entry, data: DataConfig) -> dict[str, Any]:
-    """They also stand under the names that the user's keys give, which go on to read the shards."""
-    names = "captions", "label", next(iter(data.caption_key), None), data.label_key, data.negative_key
-    values = entry.captions, entry.labels, entry.captions, entry.labels, entry.negatives
-    return {name.lower(): value for name, value in zip(names, values, strict=True) if name}

@@ -139,7 +139,7 @@ def calibrated(
 ) -> Classifier:
     """From held-out pictures, with the rows of each one's classes. Copies and groups share a cluster."""
     assert classifier.embeddings is not None
-    kept = np.flatnonzero([len(own) for own in labels])
+    kept = np.flatnonzero([len(own) or classifier.multi_label for own in labels])  # which may answer none
     kept = np.random.default_rng(0).permutation(kept)[: max(5000, _MOST_COSINES // len(classifier.classes))]
     if len(kept) < _FEWEST_HELD_OUT:
         return classifier.for_other_weights()

@@ -24,6 +24,7 @@ class EmbeddedSet:
     prompts: Tensor  # [classes, templates, width]
     labelled: np.ndarray  # (picture, class) rows
     class_rows: dict[str, int] = field(default_factory=dict)  # by `class_of` each name
+    has_own_captions: bool = False  # most labelled pictures do, so those are trained and not the labels
 
     def labels(self) -> list[list[int]]:
         """Each picture's classes."""

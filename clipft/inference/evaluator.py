@@ -65,6 +65,7 @@ class Evaluator:
         labels = [
             (row, label) for row, sample in zip(pictures, samples, strict=True) for label in sample.labels
         ]
+        own = [each.captions != dataset.labeller.prompts(each) for each in samples if each.labels]
         config = replaced(self.config, {"data.template": template}) if template else self.config
         names = self._names({label for _, label in labels})
         classes, numbers, prompts = self._classes(names, templates_of(config, self.classes))
@@ -85,6 +86,7 @@ class Evaluator:
             prompts=torch.from_numpy(prompts).to(self.store.device),
             labelled=np.array([(row, numbers[class_of(label)]) for row, label in labels]),
             class_rows=numbers,
+            has_own_captions=2 * sum(own) > len(own),
         )
 
     def _names(self, labels: set[str]) -> list[str]:
@@ -131,6 +133,7 @@ class Evaluator:
                 classes=len(embedded.classes),
                 by_size={size: Scores(outcomes(size)) for size in self.config.loss.matryoshka},
                 review=review(embedded, full),
+                has_own_captions=embedded.has_own_captions,
             )
 
     def _outcomes(self, task: Task, cuts: tuple[int, ...]) -> Outcomes:

@@ -13,7 +13,7 @@ from PIL import Image
 from clipft.checkpoint.classifier import Classifier
 from clipft.data.images import is_image_name, opened
 from clipft.data.sample import BadSample
-from clipft.data.sources.folders.read import files_under
+from clipft.data.sources.folders.read import pictures_under
 from clipft.data.sources.objects import picture_of
 from clipft.data.sources.storage import archives
 from clipft.data.stream.transforms import evaluation_view
@@ -113,7 +113,7 @@ def _each_image(images: Any) -> Iterator[Any]:
             isinstance(image, str | os.PathLike) and archives.is_dir(folder := os.path.expanduser(image))
         ):
             yield image
-        elif paths := sorted(filter(is_image_name, files_under(folder))):
+        elif paths := sorted(pictures_under(folder)):
             yield from paths
         else:
             raise DataError(f"{folder} holds no images.")

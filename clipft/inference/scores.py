@@ -85,6 +85,7 @@ class Scores:
     general: "Scores | None" = None
     review: dict[str, Any] = field(default_factory=dict)
     classifier: Classifier | None = None  # calibrated on these pictures
+    has_own_captions: bool = False  # as in `EmbeddedSet`
 
     def plain(self) -> dict[str, Any]:
         named, ranks = dict(self._hits()), {way: self.outcomes[way].ranks for way in WAYS}
@@ -98,6 +99,7 @@ class Scores:
         result["groups"] = len(np.unique(self.outcomes["image_to_text"].clusters))
         result["shared_pictures"] = self.shared_pictures
         result |= {"classes": self.classes} if self.classes else {}
+        result |= {"has_own_captions": True} if self.has_own_captions else {}
         result["intervals"] = {
             name: wilson_interval(each.hits, each.clusters, each.weights) for name, each in named.items()
         }

@@ -141,7 +141,9 @@ def loss_kind(config: Config, encoder: Encoder) -> str:
 def refuse_idle_losses(config: Config, encoder: Encoder, samples: int | None) -> None:
     loss, has_decoder = config.loss, isinstance(encoder, CocaEncoder)
     has_rivals = (
-        min(config.train.batch_size, samples or 2) > 1 or loss.extra_captions or config.data.negative_key
+        min(config.train.batch_size, samples or 2) > 1
+        or loss.extra_captions
+        or config.data.has_wrong_captions
     )
     if not (has_rivals or (has_decoder and loss.caption_weight)) and loss_kind(config, encoder) == "softmax":
         raise ConfigError(

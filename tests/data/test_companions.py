@@ -214,3 +214,13 @@ def test_a_plain_list_of_paths(line, expected, tmp_path, load):
     names = ("finch", "tit") if "label" in line else ()
     found = captions(load(tmp_path / path, class_names=names))
     assert (len(found), found["my images/1.jpg"]) == (4, [expected])
+
+
+@pytest.mark.parametrize("name", ["no suffix", "camel case", "any name", "by split"])
+def test_a_list_of_splits_beside_a_table_stops_the_run_too(name, tmp_path, load):
+    rows = [(put(f"set/images/{path}", picture(path))[11:], f"a bird, {path[-5]}") for path in PATHS]
+    table = tmp_path / put("set/entries.csv", as_csv(("image", "caption"), rows))
+    assert list(captions(load(table))) == PATHS
+    for path, text in LISTS[name].items():
+        put(f"set/{path}", text)
+    assert [list(captions(load(table, **keys))) for keys in offered(load, table)] == [TRAINED, PATHS]

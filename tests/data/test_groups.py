@@ -10,7 +10,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
 from clipft.data.sources.choice import VALIDATION
 from clipft.errors import DataError
-from data.kit import picture, samples, skips, tar_bytes, write_files
+from data.kit import picture, samples, tar_bytes, write_files
 from data.layouts import as_csv, as_lines, as_parquet, put
 from support import ON_CPU
 
@@ -90,8 +90,7 @@ def test_empty_and_clashing_cells(tmp_path, load):
     write_files(tmp_path, PICTURES)
     rows = "image,text,patient\np0_0.jpg,x,\np0_0.jpg,y,7.0\np0_1.jpg,z,7\np0_2.jpg,x,1\np0_2.jpg,y,2\n"
     dataset = load(tmp_path / put("t.csv", rows), group_key="patient")
-    assert [sample.group for sample in samples(dataset)[:2]] == ["7", "7"]
-    assert skips(dataset) == {"p0_2.jpg": "its rows name several groups"}
+    assert [sample.group for sample in samples(dataset)] == ["7", "7", "1"]
     with pytest.raises(DataError, match=r"2 of the pictures, like p1_3\.jpg"):
         load(tmp_path / put("t.csv", rows + "p1_3.jpg,x,\np1_4.jpg,x,NaN\n"), group_key="patient")
 

@@ -44,7 +44,9 @@ def test_each_command_shows_the_reading(name, table, command, capsys):
 
 def test_the_report_keeps_the_reading_as_text(command):
     write_files(Path("set"), [*pairs([1]), ("0.jpg", picture()), ("0.txt", LONG), ("logo.svg", "<svg/>")])
-    assert command("train", *TRAIN, "data=folder", "data.train=set", "run.dir=run") == 0
+    assert (
+        command("train", *TRAIN, "data=folder", "data.train=set", "data.keep_markup=true", "run.dir=run") == 0
+    )
     page = Path("run/report.html").read_text()
     assert "passed over: 1 .svg file" in page and "(cut here)" in page
     assert "&lt;b&gt;dog" in page and "<b>dog" not in page

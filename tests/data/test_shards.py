@@ -49,7 +49,7 @@ def thrice(members):
         ({"jpg": JPEG, "json": '{"caption": "old"}', "txt": "new"}, {}, ["new"]),
         ({"jpg": JPEG, "json": '{"M": {"Blip": "b"}}', "txt": "t"}, {"caption_key": ("M.Blip",)}, ["b"]),
         ({"jpg": JPEG, "json": '{"blip": "b"}', "txt": "t"}, {"caption_key": ("txt", "blip")}, ["t", "b"]),
-        ({"jpg": JPEG, "json": '{"kind": "sea_lake"}'}, {"label_key": "kind"}, ["a photo of a sea lake."]),
+        ({"jpg": JPEG, "json": '{"kind": "sea_lake"}'}, {"label_key": ("kind",)}, ["a photo of a sea lake."]),
         ({"jpg": JPEG, "cls": "1"}, {"class_names": ("cat", "dog"), "template": "{}!"}, ["dog!"]),
         ({"input.jpg": JPEG, "outputs.txt": "a dog"}, {}, ["a dog"]),
         ({"jpg": JPEG, "jpg.txt": "a dog"}, {}, ["a dog"]),
@@ -68,9 +68,12 @@ def test_member_layouts(shard, members, options, expected):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"jpg": JPEG, "en.txt": "dog", "de.txt": "Hund"}, "(?s)en.txt or de.txt.*data.caption_key=de.txt"),
+        (
+            {"jpg": JPEG, "en.txt": "dog", "de.txt": "Hund"},
+            "(?s)'en.txt' or 'de.txt'.*data.caption_key=de.txt",
+        ),
         ({"jpg": JPEG, "png": JPEG, "txt": "dog"}, "(?s)jpg or png.*data.image_key=png"),
-        ({"jpg": JPEG, "json": '{"title": "t", "text": "x"}'}, "'title' or 'text'"),
+        ({"jpg": JPEG, "json": '{"title": "t", "text": "x"}'}, "'json.title' or 'json.text'"),
         ({"jpg": JPEG, "json": '{"blip": "b"}'}, r"jpg \(3\), json \(3\). Its JSON fields are: blip"),
         ({"npy": b"?"}, r"Its members are: npy \(3\)"),
     ],

@@ -17,16 +17,17 @@ from pydantic import TypeAdapter
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import BadSample
 from clipft.data.sources import splits
+from clipft.data.sources.cells import flag_text
 from clipft.data.sources.choice import Context, Role
 from clipft.data.sources.class_names import Names, fitting, name_of, readings_of
 from clipft.data.sources.demo import DemoPart
-from clipft.data.sources.doubts import refuse_doubts
-from clipft.data.sources.entries import records_of
+from clipft.data.sources.entries import records_of, refuse_doubts
 from clipft.data.sources.files import DESCRIPTIONS, class_list, find_files, without_wrapper
+from clipft.data.sources.folders.companions import lists_beside, refuse_lists_beside
 from clipft.data.sources.folders.detect import FolderFinder, files_around
 from clipft.data.sources.folders.read import files_on_disk, read_folder
 from clipft.data.sources.labels import Labeller, class_of, names_in, relabelled
-from clipft.data.sources.layout import Fields, FolderLayout, Layout, layout_name
+from clipft.data.sources.layout import FLAG_VALUE, FolderLayout, Layout, layout_name
 from clipft.data.sources.selection import selected
 from clipft.data.sources.shards.local import open_shards, unpack_archive
 from clipft.data.sources.shards.remote import open_remote
@@ -77,13 +78,15 @@ class Catalog:
         if form == "remote":
             source = Source(open_remote(paths, context, cache, findings))
         elif form == "shards":
-            source = open_shards(paths, Fields.of_members(data), data, cache)
+            source = open_shards(paths, context.stated(of_members=True), data, cache)
         else:
             for path in (*paths, local_path(data.image_root or "")):
                 unpack_archive(path, cache)
                 findings.note(*self._read_names(path, data))
             paths = list(map(without_wrapper, paths))
             source = Source([self._open_indexed(path, context, cache) for path in paths])
+        if form == "table" and context.splits == ("all",):
+            findings.uses(context.role.split_key)  # which ignores the lists beside it
         if form != "folder":
             findings.uses("data.shuffle_shards", *(() if form == "table" else ["data.partial_shards"]))
         _gather(source.parts, findings)
@@ -111,7 +114,10 @@ class Catalog:
         return layout_name(path, data)
 
     def _detect(self, path: str, context: Context) -> Layout:
-        return FolderFinder(path, context).layout() if archives.is_dir(path) else detect_table(path, context)
+        if archives.is_dir(path):
+            return FolderFinder(path, context).layout()
+        refuse_lists_beside(table := detect_table(path, context), context)
+        return table
 
     def _open_indexed(self, path: str, context: Context, cache: CacheConfig) -> Part:
         """A table or a folder, by its stored layout and downloads. If it has none, they are added."""
@@ -153,7 +159,8 @@ class Catalog:
         def stamp(info: IndexInfo) -> str:
             if not (known == _LAYOUT.validate_python(info.layout) if known else info.is_detected):
                 return "another layout"
-            others = str(pictures), *data.split_file, *(files_around(path) if archives.is_dir(path) else ())
+            around = files_around(path) if archives.is_dir(path) else lists_beside(path, data)
+            others = str(pictures), *data.split_file, *around
             with _lines(watched if watched.exists() else Path(os.devnull), "r") as file:
                 return file_stamp(itertools.chain(files_on_disk(path), others, (line[:-1] for line in file)))
 
@@ -203,9 +210,13 @@ class Catalog:
     def _apply_class_names(self, sources: Sequence[Source], data: DataConfig) -> Names:
         labels = {label for source in sources for label in source.findings.labels}
         is_whole = not any(part.remote for source in sources for part in source.parts)
-        if not data.class_names or (is_whole and not labels):
+        lines = Labeller.from_config(data).name_lines
+        flags = {line: match[1] for line in lines if (match := FLAG_VALUE.fullmatch(line))}
+        if not {*map(flag_text, flags.values())} & {*map(flag_text, labels)} and (labels or is_whole):
+            lines = tuple(line for line in lines if line not in flags)  # they are for columns of flags
+        if not lines or (is_whole and not labels):
             return {}
-        how, names = self._naming(Labeller.from_config(data).name_lines, labels, is_whole)
+        how, names = self._naming(lines, labels, is_whole)
         for source in sources:
             if source.findings.labels:
                 source.findings.state(f"class names: {how}", "data.class_names")

@@ -1,11 +1,19 @@
 """What the name of a field, and a cell or a JSON value, can say about a picture."""
 
+import ast
+import contextlib
+import functools
+import html
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from html.parser import HTMLParser
 from typing import NamedTuple
 
-from clipft.data.images import is_image_name
+from clipft.data.images import IMAGE_EXTENSIONS, is_image_name
+from clipft.data.sample import MAX_CAPTION_CHARACTERS
 
 CAPTION_NAMES = frozenset(
     {"caption", "captions", "text", "texts", "txt", "sentence", "sentences", "description", "descriptions"}
@@ -31,13 +39,28 @@ _NOT_WORDS = re.compile(
     r"[\d:,. +-]*){0,3}",
     re.IGNORECASE,
 )
-_LONGEST_IDENTIFIER = 300
+_LONGEST_IDENTIFIER, _DEEPEST = 300, 16
+_YES = "1 true t yes y x ✓ wahr vrai verdadero positive relevant match correct"
+_NO = "0 false f no n falsch faux falso negative irrelevant mismatch incorrect wrong"
+_TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})([.,]0{1,2})?\s*")
+_STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
+_LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
+LISTS = ("['", '["', '{"text"', '{"caption"', '{"choices"')  # how a cell that holds one begins
+# A comma or a space may be part of a name, so it counts only after an extension or before an address.
+_BETWEEN_PICTURES = re.compile(rf"(?i)(\.(?:{'|'.join(IMAGE_EXTENSIONS)}))[\s,;|]++|[\s,;|](?=https?://)")
+_ANY_GAP = re.compile(r"[\s,;|]")
+# A lone `<b>` or `<sks>` may be a word.
+_TAG = re.compile(r"(?i)</[a-z][a-z0-9]*>|<(br|p|li|hr) ?/?>|<[a-z]+ [a-z-]+=[^<>]*>")
+_ENTITY = re.compile(r"&#?\w{1,30};")
+_INLINE_TAGS = frozenset({"a", "b", "i", "u", "em", "strong", "span", "font", "sub", "sup", "small", "mark"})
 
 
 class Row(NamedTuple):
     place: str  # like "line 12"
     cells: Mapping[str, object]
     problem: str | None = None
+    gallery: str = ""  # the first picture of its cell, if that lists several
 
 
 def names_an_image(cell: str) -> bool:
@@ -65,41 +88,102 @@ def image_in(cell: object) -> str | bytes:
     return str(cell).strip() if isinstance(cell, str | int) else ""
 
 
+def pictures_in(cell: object) -> list[object]:
+    """The pictures that a cell lists, or else the cell alone."""
+    cell = parsed_list(cell, LISTS)
+    if isinstance(cell, str) and _ANY_GAP.search(cell):
+        pieces = _BETWEEN_PICTURES.sub("\\1\0", cell).split("\0")
+        names = [name for piece in pieces if (name := piece.strip(" \t\r\n,;|"))]
+        return [*names] if names and all(names_an_image(name) or is_url(name) for name in names) else [cell]
+    return ([each for each in cell if each] if isinstance(cell, list) else []) or [cell]
+
+
+def parsed_list(cell: object, opening: str | tuple[str, ...], mends: bool = True) -> object:
+    """pandas writes a list as `['a dog', 'a puppy']`, numpy with no commas, and JSON with `null`."""
+    if not (isinstance(cell, str) and cell.startswith(opening)):
+        return cell
+    if mends and _LIST_OF_STRINGS.fullmatch(cell):
+        cell = f"[{', '.join(re.findall(_STRING, cell))}]"
+    unreadable = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+    with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(cell) if len(cell) <= MAX_CAPTION_CHARACTERS else cell
+    return cell
+
+
+def whole_number(cell: object) -> int | None:
+    return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(str(cell))) else None
+
+
+def flag_text(cell: object) -> str:
+    """The same for `1`, `1.0` and `1,0`, and for any letter case."""
+    text = "".join(texts_in(cell)).casefold()
+    return text if text in _TRUTH or (number := whole_number(text)) is None else str(number)
+
+
+def truth_of(cell: object) -> bool | None:
+    return _TRUTH.get(flag_text(cell))
+
+
+@functools.lru_cache(4096)
 def normalized_name(name: str) -> str:
     """A field's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def caption_fields(names: Iterable[str]) -> list[list[str]]:
-    """The groups of fields that could hold the captions. `caption_1` and `caption_2` are one group."""
-    candidates: dict[str, list[str]] = {}
-    for name in names:
-        stem = normalized_name(name).removeprefix("image").rstrip("0123456789")
-        if stem in CAPTION_NAMES:
-            candidates.setdefault(stem, []).append(name)
-    explicit = [fields for stem, fields in candidates.items() if stem.startswith("caption")]
-    return explicit or list(candidates.values())
+def caption_stem(name: str) -> str:
+    """Empty unless the name is one for captions. `caption_1` and `caption_2` have the same."""
+    stem = normalized_name(name).removeprefix("image").rstrip("0123456789")
+    return stem if stem in CAPTION_NAMES else ""
 
 
-def label_fields(names: Sequence[str]) -> list[str]:
-    for group in LABEL_NAMES:
-        if found := [name for name in names if normalized_name(name) in group]:
-            return found
-    return []
+def label_rank(name: str) -> int | None:
+    return next((rank for rank, names in enumerate(LABEL_NAMES) if normalized_name(name) in names), None)
 
 
 def texts_in(value: object) -> list[str]:
     """The non-empty strings in a cell or a JSON value. Each run of white space becomes one space."""
-    texts = map(_cleaned, (value,) if isinstance(value, str) else _strings(value))
-    return [text for text in texts if text]
+    if isinstance(value, str):
+        return [text] if (text := _cleaned(value)) else []
+    return [text for text in map(_cleaned, _strings(value)) if text]
 
 
-def captions_in(value: object, lines: str | None) -> list[str]:
+def captions_in(value: object, lines: str | None, keeps_markup: bool) -> list[str]:
     """`lines` is `data.caption_lines`."""
-    if lines not in ("each", "first"):
-        return texts_in(value)
-    most = 1 if lines == "first" else None
-    return [line for text in _strings(value) for line in texts_in(text.splitlines())[:most]]
+    captions = []
+    for text in (value,) if isinstance(value, str) else _strings(value):
+        text = text if keeps_markup else without_markup(text)
+        found = texts_in(text.splitlines() if lines in ("each", "first") else text)
+        captions += found[:1] if lines == "first" else found
+    return captions
+
+
+def without_markup(text: str) -> str:
+    """The text that a browser would show."""
+    if "&" in text and not _TAG.search(text):
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    if not ("<" in text and _TAG.search(text)):
+        return text
+    page = _Page()
+    with contextlib.suppress(AssertionError):  # for a malformed declaration
+        page.feed(text)
+        page.close()
+    return "".join(page.texts)
+
+
+class _Page(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: object = None) -> None:
+        self.texts.append("" if tag in _INLINE_TAGS else "\n")
+
+    def handle_endtag(self, tag: str) -> None:
+        self.handle_starttag(tag)
+
+    def handle_data(self, data: str) -> None:
+        if not self.cdata_elem:  # in a style or a script
+            self.texts.append(data)
 
 
 def is_identifier(text: str) -> bool:
@@ -132,6 +216,56 @@ def group_in(value: object) -> str:
 def group_in_path(path: str, pattern: str | None) -> str:
     match = re.search(pattern, path) if pattern else None
     return group_in(match[1]) if match else ""
+
+
+def flattened(cells: Mapping[str, object]) -> dict[str, object]:
+    """Each value inside a record gets a dotted name. A list's items share one; a turn has its speaker's."""
+    leaves: dict[str, list[object]] = defaultdict(list)
+    for name, value in cells.items():
+        is_picture = isinstance(value, dict) and set(value) <= {"bytes", "path"}
+        if isinstance(value, dict | list) and not (
+            is_picture or (caption_stem(name) and texts_in(value) and not _is_conversation(value))
+        ):
+            _collect(name, value, leaves, 0)
+    inner = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
+    return dict(cells) | {name: value for name, value in inner.items() if name not in cells}
+
+
+def is_answer(name: str) -> bool:
+    """Only the first answer describes the picture. Later ones reply to other questions."""
+    return (
+        "." in name
+        and ".later." not in name
+        and name.removesuffix(".text").rpartition(".")[2].lower() in ("gpt", "assistant")
+    )
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) and "role" in turn for turn in value)
+
+
+def _collect(name: str, value: object, leaves: dict[str, list[object]], depth: int) -> None:
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, dict):
+        for field, inner in value.items():
+            _collect(f"{name}.{field}", inner, leaves, depth + 1)
+    elif isinstance(value, list):
+        speakers = set()
+        for number, item in enumerate(value):
+            fields = item if isinstance(item, dict) else {}
+            speaker = fields.get("from", fields.get("role"))
+            if isinstance(speaker, str):
+                turn = f"{name}.{speaker}.later" if speaker in speakers else f"{name}.{speaker}"
+                _collect(turn, item.get("value", item.get("content", item.get("text"))), leaves, depth + 1)
+                speakers.add(speaker)
+            elif "from_name" in fields:  # Label Studio's name for a field of its form
+                _collect(f"{name}.{fields['from_name']}", fields.get("value"), leaves, depth + 1)
+            elif not fields.get("was_cancelled"):
+                is_later = number and "assistant" in fields
+                _collect(f"{name}.later" if is_later else name, item, leaves, depth + 1)
+    elif value is not None:
+        leaves[name].append(value)
 
 
 def _cleaned(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from clipft.config.recipes import as_typed
 from clipft.config.schema import DataConfig
+from clipft.data.sources.layout import Fields
 from clipft.errors import AmbiguousData, DataError
 
 _MOST_OFFERED = 8
@@ -44,6 +45,9 @@ class Context:
     @property
     def splits(self) -> tuple[str, ...]:
         return self.data.split if self.role.is_training else self.data.val_split
+
+    def stated(self, of_members: bool = False) -> Fields:
+        return Fields.stated(self.data, of_members)
 
     def ask(self, what: str, readings: Sequence[Reading], where: str) -> None:
         """Stop if the first reading has rivals."""

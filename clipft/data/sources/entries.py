@@ -1,13 +1,46 @@
-"""What any reader says about one picture, and how that becomes a record of the index."""
+"""What a row says about its picture, how that becomes a record, and the doubts that all rows raise."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from clipft.config.schema import OFF, DataConfig
 from clipft.data.sample import MAX_CAPTION_CHARACTERS
-from clipft.data.sources.cells import is_class_number
+from clipft.data.sources.cells import (
+    LABEL_SEPARATORS,
+    LISTS,
+    captions_in,
+    flag_text,
+    group_in,
+    is_class_number,
+    labels_in,
+    normalized_name,
+    parsed_list,
+    texts_in,
+    truth_of,
+)
+from clipft.data.sources.choice import Context, Reading, choose
+from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import Fields
-from clipft.data.sources.splits import SplitMarks
+from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks
 from clipft.data.sources.storage.index import Findings, IndexInfo, Record
+from clipft.errors import DataError
+
+WRONG_ONLY = "pictures with no row that is marked right"
+_LINES = (
+    Reading(None, "one caption each", {"data.caption_lines": "each"}),
+    Reading(None, "one caption together", {"data.caption_lines": "whole"}),
+    Reading(None, "a caption and then notes", {"data.caption_lines": "first"}),
+)
+_CELLS = (
+    Reading(None, "several labels", {"data.multi_label": True}),
+    Reading(None, "one label", {"data.multi_label": False}),
+)
+_TAGS = (
+    Reading(None, "several labels with spaces between them", {"data.label_separator": "space"}),
+    Reading(None, "one label", {"data.multi_label": False}),
+)
 
 
 class Entry(NamedTuple):
@@ -23,17 +56,79 @@ class Entry(NamedTuple):
     problem: str | None = None
     joined_labels: str = ""  # see `labels_in`
     has_lines: bool = False  # its caption file has several
+    is_wrong: bool = False  # `data.relevance_key` denies all that it says, and its captions are `negatives`
+    has_no_class: bool = False  # of those that have a column each
+    odd_flag: Sequence[str] = ()  # a column, and its value that is neither yes nor no
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.captions or self.labels or self.has_no_class)
+
+
+def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True) -> Entry:
+    """All that a row says but its picture. In a table, a list may be written as text."""
+
+    def texts(name: str, opening: str | tuple[str, ...], lines: str | None) -> list[str]:
+        cell = parsed_list(cells.get(name), opening) if is_table else cells.get(name)
+        return captions_in(cell, lines, fields.keeps_markup or fields.is_literal)
+
+    label = cells.get(fields.label) if fields.label else None
+    if is_table and isinstance(label, float) and label.is_integer():
+        label = int(label)
+    elif is_table:
+        opening = LISTS if fields.multi_label is False else ("[", *LISTS)
+        label = parsed_list(label, opening, mends=fields.multi_label is None or not fields.is_literal)
+    labels, joined = (
+        labels_in(label, fields.multi_label, fields.label_separator) if fields.label else ([], "")
+    )
+    # JSON may mark only some rows, and none of the first.
+    split = fields.split or ("split" if "split" not in fields.off else "")
+    entry = Entry(
+        captions=[text for name in fields.captions for text in texts(name, LISTS, fields.lines)],
+        labels=labels,
+        negatives=texts(fields.negatives, "[", None if is_table else "each") if fields.negatives else (),
+        group=group_in(cells.get(fields.group)) if fields.group else "",
+        split=split_in(cells, split) if split in cells else "",
+        joined_labels=joined,
+    )
+    return _with_flags(entry, cells, fields) if fields.flags or fields.relevance else entry
+
+
+def split_in(cells: Mapping[str, object], column: str) -> str:
+    text, name = "".join(texts_in(cells.get(column))), normalized_name(column.rpartition(".")[2])
+    flag = SPLIT_FLAGS.get(name) or SPLIT_FLAGS.get(f"is{name}")
+    return flag[truth] if flag and (truth := truth_of(text)) is not None else text
+
+
+def _with_flags(entry: Entry, cells: Mapping[str, object], fields: Fields) -> Entry:
+    if fields.is_literal and not fields.relevance:
+        return entry._replace(labels=[name for name in fields.flags if str(cells.get(name)).strip() == "1"])
+    stated, truths = {flag_text(value): truth for value, truth in fields.flag_values}, {}
+    for name in filter(None, (*fields.flags, fields.relevance)):
+        text = flag_text(cells.get(name))
+        is_grade = name == fields.relevance and text.isdigit()  # or a count of clicks
+        truths[name] = stated.get(text, text != "0" if is_grade else truth_of(text))
+        if truths[name] is None and text:
+            return entry._replace(odd_flag=(name, text))
+    if fields.relevance and not truths[fields.relevance]:
+        wrong = () if truths[fields.relevance] is None else entry.captions  # nobody has judged a blank
+        return Entry(negatives=[*wrong, *entry.negatives], split=entry.split, is_wrong=True)
+    labels = [name.removeprefix("json.") for name in fields.flags if truths[name]]
+    return entry._replace(labels=labels, has_no_class=not labels) if fields.flags else entry
 
 
 def records_of(entries: Iterable[Entry], fields: Fields, info: IndexInfo) -> Iterator[Record]:
     marks = SplitMarks()
     for entry in entries:
+        if entry.is_wrong:
+            info.passed_over[WRONG_ONLY] += 1
+            continue
         marks.add(entry.split, entry.named_split)
         if fields.multi_label is False and len(entry.labels) > 1 and not fields.flags:
             info.passed_over["labels after a picture's first (data.multi_label)"] += len(entry.labels) - 1
             entry = entry._replace(labels=entry.labels[:1])
         record = _record(entry)
-        if not record.problem:
+        if not record.problem or (entry.odd_flag and not entry.problem):
             count(entry, info)
         yield record
     marks.store(info)
@@ -49,14 +144,15 @@ def _record(entry: Entry) -> Record:
     if longest > MAX_CAPTION_CHARACTERS:
         too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
         return Record(key, location, digest, problem=entry.problem or too_long)
-    problem = entry.problem or (None if captions or labels else "the caption is missing or empty")
-    extras = {"labels": labels if len(labels) > 1 else (), "negatives": negatives, "group": entry.group}
+    problem = entry.problem or (None if entry.has_text else "the caption is missing or empty")
+    extras: dict[str, Any] = {"labels": labels if len(labels) > 1 else (), "negatives": negatives}
+    extras |= {"group": entry.group, "no_class": entry.has_no_class}
     extras = {name: value for name, value in extras.items() if value}
     return Record(key, location, digest, list(captions), labels[0] if labels else None, problem, extras)
 
 
 def count(entry: Entry, findings: Findings) -> None:
-    """What `doubts.py` needs to know of the whole source."""
+    """What `refuse_doubts` needs to know of the whole source."""
     counts = findings.counts
     counts["grouped" if entry.group else "ungrouped"] += 1
     if not entry.group:
@@ -65,7 +161,67 @@ def count(entry: Entry, findings: Findings) -> None:
         counts["several lines" if entry.has_lines else "one line"] += 1
     for label in entry.labels:
         findings.labels[label] += 1
-    if len(entry.labels) > 1:
+    if len(entry.labels) > 1 or entry.has_no_class:
         counts["several labels"] += 1
     if entry.joined_labels:
         findings.joined_labels[entry.joined_labels] += 1
+    findings.odd_flag = findings.odd_flag or [*entry.odd_flag]
+
+
+def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
+    data, counts = context.data, findings.counts
+    if findings.odd_flag:
+        column, value = findings.odd_flag
+        names = {word: [*data.class_names, f"{value}={word}"] for word in ("yes", "no")}
+        readings = [Reading(None, word, {"data.class_names": own}) for word, own in names.items()]
+        choose(f"value {value[:60]!r} under {column!r}", readings, where)
+    if counts["several lines"] > counts["one line"] and not data.caption_lines:
+        context.ask("lines of a caption file", _LINES, where)
+    if data.multi_label is None and (cell := _list_of_labels(findings)):
+        context.ask(f"label {cell[:60]!r}", _CELLS, where)
+    if context.role.is_training and (tags := _tags_with_spaces(findings, data)):
+        context.ask(f"label {tags[:60]!r}", _TAGS, where)
+    if counts["zero bytes"]:
+        advice = "Save it as UTF-8, or with a byte order mark."
+        context.doubt(DataError(f"In {where}, some text seems to be UTF-16. {advice}"))
+    if (
+        data.group_key not in (None, OFF)
+        and counts["ungrouped"]
+        and (counts["grouped"] or context.role.is_training)
+    ):
+        some = f"{counts['ungrouped']:,} of the pictures" if counts["grouped"] else "any picture"
+        raise DataError(
+            f"In {where}, data.group_key={data.group_key} finds no group for {some}, like "
+            f"{findings.ungrouped}. Such a picture could be held out from its own group.\n"
+            "Name a column or a field that every picture has. For a path below the folder, give a regular "
+            "expression with the group in parentheses."
+        )
+
+
+def _tags_with_spaces(findings: Findings, data: DataConfig) -> str | None:
+    """Names share words too, as `red apple` and `green apple` do. Tags also come in sets that hold others."""
+    has_separator = data.label_separator or findings.counts["several labels"] or data.multi_label is False
+    if has_separator or "data.label_separator" not in findings.used_keys:
+        return None
+    cells = {frozenset(label.split()): label for label in findings.labels}
+    uses = Counter(word for words in cells for word in words)
+    shared = [words for words in cells if len(words) > 1 and any(uses[word] > 1 for word in words)]
+    if data.multi_label:
+        return cells[shared[0]] if shared else None
+    nested = [words for words in shared if any(words - {word} in cells for word in words)]
+    has_own_spaces = any("_" in word.strip("_") for words in shared for word in words)
+    are_combinations = len(uses) < len(cells) or (has_own_spaces and 2 * len(shared) > len(cells))
+    return cells[nested[0]] if nested and are_combinations else None
+
+
+def _list_of_labels(findings: Findings) -> str | None:
+    """A comma can belong to a name, as in `tench, Tinca tinca`, unless another label shares a piece."""
+
+    def pieces(label: str) -> set[str]:
+        return set(map(class_of, LABEL_SEPARATORS.split(label))) - {""}
+
+    uses = Counter(piece for label in set(map(class_of, findings.labels)) for piece in pieces(label))
+    for cell in findings.joined_labels:
+        if re.search(r"[|;\n]|,[^\s_]", cell) or any(uses[piece] > 1 for piece in pieces(cell)):
+            return cell
+    return None

@@ -13,6 +13,8 @@ from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.locations import local_path
 
+NO_CLASS = "a photo of something else."
+
 
 @dataclass(frozen=True)
 class Labeller:
@@ -28,9 +30,12 @@ class Labeller:
     def apply(self, sample: Sample) -> Sample:
         """A sample with no caption gets one from the template."""
         sample = relabelled(self.name, sample)
-        if sample.captions or not sample.labels or sample.problem:
+        if sample.captions or sample.problem:
             return sample
-        return replace(sample, captions=tuple(self.template.replace("{}", label) for label in sample.labels))
+        return replace(sample, captions=(NO_CLASS,) if sample.has_no_class else self.prompts(sample))
+
+    def prompts(self, sample: Sample) -> tuple[str, ...]:
+        return tuple(self.template.replace("{}", label) for label in sample.labels)
 
     def name(self, label: str) -> str:
         return " ".join(label.replace("_", " ").split())

@@ -1,16 +1,36 @@
 """How a source is read. It is detected once, and a run stores it as JSON."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-from clipft.config.schema import DataConfig
+from clipft.config.schema import OFF, DataConfig
 from clipft.data.sources.storage.index import Findings
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of
 from clipft.util.locations import local_path
 
 _DECIDING = ("caption_lines", "encoding", "exclude", "label_separator", "multi_label", "separator", "sheet")
+
+FLAG_VALUE = re.compile(r"(?i)(.+?)\s*=\s*(yes|no)")  # in `data.class_names`
+
+
+class ColumnRole(NamedTuple):
+    field: str  # of `Fields`
+    is_text: bool = False  # so no column of pictures can have it
+    is_optional: bool = False  # a source may lack the column that its key names
+
+
+ROLES = {  # each has the key `data.ROLE_key`
+    "image": ColumnRole("image"),
+    "caption": ColumnRole("captions", is_text=True),
+    "label": ColumnRole("label", is_text=True),
+    "negative": ColumnRole("negatives", is_text=True, is_optional=True),
+    "relevance": ColumnRole("relevance", is_text=True, is_optional=True),
+    "split": ColumnRole("split", is_optional=True),
+    "group": ColumnRole("group", is_optional=True),
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +40,7 @@ class Fields:
     image: str | None = None
     captions: tuple[str, ...] = ()
     label: str | None = None
-    flags: tuple[str, ...] = ()  # a column of 0 and 1 for each class
+    flags: tuple[str, ...] = ()  # in place of `label`, a column for each class
     negatives: str | None = None
     split: str | None = None
     group: str | None = None
@@ -30,45 +50,72 @@ class Fields:
     multi_label: bool | None = None
     label_separator: str | None = None
     probe: bool = False  # for a manifest; see `picture_digest`
+    relevance: str | None = None
+    off: tuple[str, ...] = ()  # the roles whose key is `none`
+    flag_values: tuple[tuple[str, bool], ...] = ()  # beyond the usual ones
+    keeps_markup: bool = False
+    # Cells are taken as they stand: markup stays, a cell names one file to the letter, and only 1 is a class.
+    # A caption and a label are then each looked for, and flags are not.
+    is_literal: bool = False
 
     @classmethod
-    def of_members(cls, data: DataConfig) -> "Fields":
-        """For files that bear a picture's name. Where a key is not set, `sidecars.py` has the rule."""
-
-        def suffix(name: str | None) -> str | None:
-            return name.lower().lstrip(".") if name else None
-
-        return cls(
-            image=suffix(data.image_key),
-            captions=tuple(suffix(name) or "" for name in data.caption_key),
-            label=suffix(data.label_key),
-            negatives=suffix(data.negative_key),
-            group=suffix(data.group_key),
+    def stated(cls, data: DataConfig, of_members: bool = False) -> "Fields":
+        """What the keys say. The names of the files that accompany a picture have no letter case."""
+        keys = {role: _names(getattr(data, f"{role}_key")) for role in ROLES}
+        off = tuple(role for role, names in keys.items() if names == (OFF,))
+        matches = filter(None, map(FLAG_VALUE.fullmatch, data.class_names))
+        fields = cls(
             group_pattern=as_pattern(data.group_key),
             encoding=data.encoding,
             lines=data.caption_lines,
             multi_label=data.multi_label,
             label_separator=data.label_separator,
+            off=off,
+            flag_values=tuple((match[1], match[2].lower() == "yes") for match in matches),
+            keeps_markup=data.keep_markup,
         )
+        if of_members:
+            classes = {"label": keys["label"]} if keys["label"][1:] else {}  # which keep their spelling
+            keys = {
+                role: tuple(name.lower().lstrip(".") for name in own) for role, own in keys.items()
+            } | classes
+        return fields.with_columns({role: names for role, names in keys.items() if role not in off})
+
+    def columns(self, role: str) -> tuple[str, ...]:
+        return (self.flags if role == "label" else ()) or _names(getattr(self, ROLES[role].field))
+
+    def with_columns(self, roles: Mapping[str, Sequence[str]]) -> "Fields":
+        changes: dict[str, Any] = {ROLES[role].field: next(iter(own), None) for role, own in roles.items()}
+        if "caption" in roles:
+            changes["captions"] = tuple(roles["caption"])
+        if "label" in roles:
+            changes |= (
+                {"label": None, "flags": tuple(roles["label"])} if roles["label"][1:] else {"flags": ()}
+            )
+        return replace(self, **changes)
 
     @property
     def names(self) -> list[str]:
-        names = self.image, *self.captions, self.label, *self.flags, self.negatives, self.split, self.group
-        return [name for name in names if name]
+        return [name for role in ROLES for name in self.columns(role)]
+
+    @property
+    def used_keys(self) -> list[str]:
+        """Those that say how its cells are read."""
+        keys = [f"{role}_key" for role in ROLES if self.columns(role) or role in self.off]
+        keys += ["caption_lines", "keep_markup"] if self.captions else []
+        keys += ["multi_label", "label_separator"] if self.label or self.flags else []
+        keys += ["class_names"] if self.flag_values and (self.flags or self.relevance) else []
+        return [f"data.{key}" for key in keys]
 
     def describe_columns(self, findings: Findings) -> None:
-        columns = {"image": self.image, "caption": self.captions, "label": self.label, "group": self.group}
-        for purpose, named in columns.items():
-            if names := [named] if isinstance(named, str) else named:
-                findings.state(f"{purpose} column: {', '.join(map(repr, names))}", f"data.{purpose}_key")
-        if self.flags:
-            findings.state(f"labels: the columns that hold 1, of {', '.join(map(repr, self.flags[:10]))}")
-        if self.split:
-            findings.state(f"split column: {self.split!r}")
-        if self.captions:
-            findings.uses("data.caption_lines")
-        if self.label or self.flags:
-            findings.uses("data.multi_label", "data.label_separator")
+        for role in (role for role in ROLES if self.columns(role)):
+            what = "a column for each class" if role == "label" and self.flags else f"{role} column"
+            findings.state(f"{what}: {', '.join(map(repr, self.columns(role)[:20]))}", f"data.{role}_key")
+        findings.uses(*self.used_keys)
+
+
+def _names(key: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (key,) if key and isinstance(key, str) else tuple(key or ())
 
 
 @dataclass(frozen=True)
@@ -173,6 +220,7 @@ def layout_name(path: str, data: DataConfig) -> str:
     """What a run stores a layout by. Only the keys that are set count, so a new key changes no name."""
     keys = {name: value for name, value in vars(data).items() if name.endswith("_key") or name in _DECIDING}
     keys["image_root"] = data.image_root and local_path(data.image_root)
+    keys |= {"keep_markup": data.keep_markup or None, "flag_values": Fields.stated(data).flag_values}
     return digest_of(path, sorted(item for item in keys.items() if item[1] not in (None, ())))
 
 

@@ -192,6 +192,8 @@ def _row(position: int, item: Any, classes: Sequence[str]) -> Row:
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple) and any(isinstance(each, Image.Image | os.PathLike) for each in value):
+        return [_cell(each) for each in value]
     if isinstance(value, Image.Image | bytearray | memoryview) or getattr(value, "ndim", 0) > 1:
         try:
             return picture_bytes(value)

@@ -1,6 +1,9 @@
 """Finds the files that a table's image cells name."""
 
+import bisect
+import contextlib
 import errno
+import functools
 import io
 import os
 import re
@@ -32,6 +35,7 @@ _UPLOAD_HASH = re.compile(r"[0-9a-f]{8}-")
 class ImageRoot:
     folder: str
     tail: int = 0  # keep only this many components of a path from another machine; 0 keeps all
+    any_case: bool = True  # as on Windows and macOS, where only one file fits
 
     def path(self, cell: str) -> str:
         written = as_path(cell)
@@ -39,7 +43,10 @@ class ImageRoot:
         return os.path.normpath(os.path.join(self.folder, *parts))
 
     def find(self, cell: str) -> str | None:
-        return next(filter(archives.is_file, self._spellings(cell)), None)
+        found = next(filter(archives.is_file, self._spellings(cell)), None)
+        if found or not (self.any_case and cell):
+            return found
+        return next(filter(archives.is_file, filter(None, map(_in_any_case, self._spellings(cell)))), None)
 
     def _spellings(self, cell: str) -> Iterator[str]:
         yield (path := self.path(cell))
@@ -60,24 +67,47 @@ class Subfolders(ImageRoot):
     owners: np.ndarray
 
     @classmethod
-    def of(cls, folder: str) -> "Subfolders | None":
+    def of(cls, folder: str, any_case: bool) -> "Subfolders | None":
         """None where two images share a name, as pictures and their masks do."""
         folders: list[str] = []
         stems, owners = array("q"), array("I")
         for listing in walk(folder):
-            stems.extend(hash(os.path.splitext(name)[0]) for name in listing.images)
+            stems.extend(_hash_of(name, any_case) for name in listing.images)
             owners.extend([len(folders)] * (len(stems) - len(owners)))
             folders.append(listing.path)
         distinct, firsts = np.unique(stems, return_index=True)
         if len(distinct) < len(stems) or len(set(owners)) < 2:
             return None
-        return cls(folder, folders=folders, stems=distinct, owners=np.asarray(owners)[firsts])
+        return cls(folder, 0, any_case, folders=folders, stems=distinct, owners=np.asarray(owners)[firsts])
 
     def path(self, cell: str) -> str:
         name = as_path(cell)
-        stem = hash(os.path.splitext(name)[0] if is_image_name(name) else name)
+        stem = _hash_of(name, self.any_case)
         at = min(int(self.stems.searchsorted(stem)), len(self.stems) - 1)
         return os.path.join(self.folders[self.owners[at]] if self.stems[at] == stem else self.folder, name)
+
+
+def _hash_of(name: str, any_case: bool) -> int:
+    stem = os.path.splitext(name)[0] if is_image_name(name) else name
+    return hash(stem.casefold() if any_case else stem)
+
+
+def _in_any_case(path: str) -> str | None:
+    above, name = os.path.split(path)
+    if not name or not (folder := above if archives.is_dir(above) else _in_any_case(above)):
+        return None
+    with contextlib.suppress(OSError):
+        names = names_in_folder(folder, os.stat(archives.on_disk(folder)).st_mtime_ns)
+        first = bisect.bisect_left(names, name.casefold(), key=str.casefold)
+        alike = [each for each in names[first : first + 2] if each.casefold() == name.casefold()]
+        return os.path.join(folder, alike[0]) if len(alike) == 1 else None
+    return None
+
+
+@functools.cache
+def names_in_folder(folder: str, changed: int) -> list[str]:
+    """Only a folder that lacks a picture is listed, and `read_table` clears this when it ends."""
+    return sorted((name for name, _ in archives.list_folder(folder)), key=str.casefold)
 
 
 def digest_of_file(path: str, is_probe: bool = False) -> tuple[int, str | None]:

@@ -1,44 +1,49 @@
-"""The text and JSON that accompany one picture, as members of a shard or as files beside it."""
+"""The text and JSON that accompany one picture, as members of a shard or as files beside it.
 
+They are the cells of a row. Unlike in a table, only names suggest their roles, since one value says little.
+"""
+
+import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sources import roles
 from clipft.data.sources.cells import (
-    caption_fields,
-    captions_in,
-    group_in,
+    LABEL_SEPARATORS,
+    caption_stem,
+    flattened,
+    is_answer,
     is_identifier,
-    label_fields,
-    labels_in,
+    label_rank,
     normalized_name,
     texts_in,
+    truth_of,
 )
-from clipft.data.sources.choice import Reading, ambiguity, choose
 from clipft.data.sources.encoding import decode_text
-from clipft.data.sources.entries import Entry
-from clipft.data.sources.layout import Fields
-from clipft.data.sources.nested import flattened, is_answer
+from clipft.data.sources.entries import Entry, entry_of
+from clipft.data.sources.layout import ROLES, Fields
 from clipft.data.sources.storage.index import Findings
-from clipft.errors import AmbiguousData
 
 TEXT_EXTENSIONS = frozenset({"txt", "text", "caption"})
 LABEL_EXTENSIONS = frozenset({"cls", "class", "label"})
 PACKED_FIELD = "clipft"  # marks the JSON member that `clipft pack` writes, and holds its version
 PACKED_VERSION = 1
 BOXES = re.compile(r"\d+( [01]\.\d+){4}[\d .e-]*")  # YOLO's labels
+_CAPTION_FIELD, _OTHER_TEXT = 2, 3  # ranks
 
 
 class Content(NamedTuple):
-    """What one member or file holds. Text is taken every way, and `combined` decides which counts."""
+    """What one member or file holds."""
 
-    entry: Entry = Entry()
+    entry: Entry = Entry()  # what needs no role: a picture's place, a problem, a split, all that is packed
     is_image: bool = False
     is_packed: bool = False
-    names: Sequence[str] = ()  # of JSON: the fields that hold the captions, or with none, all of them
-    ambiguity: AmbiguousData | None = None
+    cells: Mapping[str, object] = {}  # a text under the empty name, or the JSON fields that can have a role
+    names: Sequence[str] = ()  # of its JSON fields, if none can
 
 
 TOO_LONG = Content(Entry(problem=f"its text is past the limit of {MAX_TEXT_BYTES:,} bytes"))
@@ -48,58 +53,63 @@ Contents = dict[str, Content]  # by suffix: the lower-case name after the key, l
 def parse(data: bytes, extension: str, fields: Fields, where: str, findings: Findings) -> Content:
     text = decode_text(data, fields.encoding, findings.notes)
     if extension == "json":
-        return _parse_json(text, fields, where)
-    captions, lines = captions_in(text, fields.lines), texts_in(text.splitlines())
-    if captions and BOXES.fullmatch(captions[0]) and not fields.captions:
+        return _parse_json(text, fields)
+    if BOXES.fullmatch(" ".join(text.split())) and not fields.captions:
         return Content(Entry(problem=f"its .{extension} holds the coordinates of boxes, and no caption"))
     if text.count("\0") > max(1, len(text) // 4):
         findings.counts["zero bytes"] += 1
-    labels, joined = labels_in(text, fields.multi_label, fields.label_separator)
-    entry = Entry(captions=captions, labels=labels, negatives=lines, joined_labels=joined)
-    return Content(entry._replace(has_lines=True) if len(lines) > 1 else entry)
+    return Content(cells={"": text} if texts_in(text) else {})
 
 
-def combined(contents: Contents, fields: Fields, where: str, findings: Findings) -> Entry:
-    """What the files of one picture say together. Text goes before JSON, except in clipft's own shards."""
-    documents = [suffix for suffix in contents if extension_of(suffix) == "json"]
-    others = [suffix for suffix in contents if suffix not in documents]
-    wrong, grouping = chosen(others, [fields.negatives]), chosen(others, [fields.group])
-    others = [suffix for suffix in others if suffix not in wrong]
-    entries = {suffix: content.entry for suffix, content in contents.items()}
-    shared = Entry(split=max((entry.split for entry in entries.values()), default=""))
-    negatives = [text for suffix in (*wrong, *documents) for text in entries[suffix].negatives]
-    groups = [*(group_in(entries[s].captions) for s in grouping), *(entries[s].group for s in documents)]
-    if packed := [suffix for suffix in documents if contents[suffix].is_packed]:
-        documents, others = packed, others if fields.captions else []
-    labelling = [suffix for suffix in others if extension_of(suffix) in LABEL_EXTENSIONS]
-    labelling = chosen(others, [fields.label]) if fields.label else labelling
-    label = next((s for s in [only(labelling, "label", where), *documents] if s and entries[s].labels), None)
-    texts = [s for s in others if s not in (*labelling, *grouping) and entries[s].captions]
-    if fields.captions:
-        captioning = [s for s in (*chosen(others, fields.captions), *documents) if entries[s].captions]
-    else:
-        suffix = only(texts or [s for s in documents if entries[s].captions], "caption", where)
-        captioning = [suffix] if suffix else []
-    if not captioning and (problem := _problem([contents[s] for s in (*others, *documents)], fields)):
-        return shared._replace(problem=problem)
-    for suffix in captioning:
-        named = "".join(f", field '{name}'" for name in contents[suffix].names)
-        findings.state(f"caption: .{suffix}{named}", "data.caption_key")
-        findings.uses("data.caption_lines")
-    if label:
-        findings.state(f"label: .{label}", "data.label_key")
-        findings.uses("data.multi_label", "data.label_separator")
-    used = (*captioning, label, *grouping, *(documents if negatives or any(groups) else ()))
-    for suffix in (suffix for suffix in (*others, *documents) if suffix not in used):
+def combined(contents: Contents, stated: Fields, where: str, findings: Findings) -> Entry:
+    """What the files of one picture say together. A field's column is named like `json.caption`."""
+    packed = next((content.entry for content in contents.values() if content.is_packed), None)
+    if packed and not chosen((suffix for suffix in contents if suffix != "json"), stated.captions):
+        for role in ["caption"] * bool(packed.captions) + ["label"] * bool(packed.labels):
+            findings.state(f"{role}: .json", f"data.{role}_key")
+        findings.uses(*replace(stated, captions=tuple(packed.captions), flags=tuple(packed.labels)).used_keys)
+        return packed
+    cells = {
+        f"{suffix}.{name}" if name else suffix: cell
+        for suffix in sorted(contents, key=lambda suffix: extension_of(suffix) == "json")
+        for name, cell in contents[suffix].cells.items()
+    }
+    found = {role: _named(role, stated.columns(role), cells) for role in ROLES}
+    columns = [_column(name, cell, stated) for name, cell in cells.items()]
+    fields = roles.assign_roles(columns, stated.with_columns(found), where, findings.notes)
+    entry = entry_of(cells, fields, is_table=False)
+    split = entry.split or max((content.entry.split for content in contents.values()), default="")
+    problems = [content.entry.problem for content in contents.values() if content.entry.problem]
+    if (problems or stated.captions) and not (entry.captions or entry.is_wrong):
+        missing = f"the caption is missing or empty in {', '.join(stated.captions)}"
+        return Entry(split=split, problem=next(iter(problems), missing))
+    for role in ("caption", "label", "relevance", "split"):
+        for name in fields.columns(role):
+            findings.state(f"{role}: .{name}", f"data.{role}_key")
+    findings.uses(*fields.used_keys)
+    used = [f"{name}." for name in fields.names]
+    for suffix in (suffix for suffix in contents if not any(each.startswith(f"{suffix}.") for each in used)):
         findings.passed_over[f".{suffix} files"] += 1
-    return shared._replace(
-        captions=[text for suffix in captioning for text in entries[suffix].captions],
-        labels=list(dict.fromkeys(entries[label].labels)) if label else [],
-        negatives=negatives,
-        group=next(filter(None, groups), ""),
-        joined_labels=entries[label].joined_labels if label else "",
-        has_lines=any(entries[suffix].has_lines for suffix in captioning),
+    texts = (str(cells[name]) for name in fields.captions if name in contents and not name.endswith("json"))
+    return entry._replace(split=split, has_lines=any(len(texts_in(text.splitlines())) > 1 for text in texts))
+
+
+def has_text(document: Content) -> bool:
+    """Whether this JSON has a field that is called like a caption or a label."""
+    named = (
+        cell for name, cell in document.cells.items() if _ranks(f"json.{name}").keys() & {"caption", "label"}
     )
+    return document.entry.has_text or bool(texts_in([*named, document.cells.get("")]))
+
+
+def packed_document(entry: Entry, **more: str | None) -> dict[str, Any]:
+    """The JSON member that gives this entry again. A list keeps whole a label that could be split."""
+    is_plain = len(entry.labels) == 1 and not LABEL_SEPARATORS.search(entry.labels[0])
+    document = {PACKED_FIELD: PACKED_VERSION, **more, "captions": entry.captions}
+    document |= {"label": entry.labels[0] if is_plain else entry.labels, "negatives": entry.negatives}
+    document |= {"group": entry.group, "split": entry.split, "problem": entry.problem}
+    document |= {"wrong": entry.is_wrong, "no_class": entry.has_no_class}
+    return {name: value for name, value in document.items() if value}
 
 
 def extension_of(suffix: str | None) -> str:
@@ -110,71 +120,89 @@ def chosen(suffixes: Iterable[str], names: Sequence[str | None]) -> list[str]:
     return [suffix for suffix in suffixes if suffix in names or suffix.rpartition(".")[0] in names]
 
 
-def only(suffixes: Sequence[str], purpose: str, where: str) -> str | None:
-    """The one suffix to use. A plain one takes priority: `x.jpg` over `x.depth.png`."""
-    plain = [suffix for suffix in suffixes if "." not in suffix] or suffixes
-    if len(plain) < 2:
-        return next(iter(plain), None)
-    return choose(purpose, [Reading(s, s, {f"data.{purpose}_key": s}) for s in plain], where)
+def _named(role: str, keys: Sequence[str], columns: Iterable[str]) -> list[str]:
+    """Those that the keys name. Only captions may come from several for one key."""
+    if not keys or role == "image":
+        return []
+    found = [n for n in columns if (n.partition("json.")[2] in keys if "json." in n else chosen([n], keys))]
+    return found if role == "caption" else found[: len(keys)]
 
 
-def _problem(contents: Sequence[Content], fields: Fields) -> str | None:
-    for content in contents:
-        if content.ambiguity:
-            raise content.ambiguity
-        if content.entry.problem:
-            return content.entry.problem
-    return f"the caption is missing or empty in {', '.join(fields.captions)}" if fields.captions else None
+def _column(name: str, cell: object, stated: Fields) -> roles.Column:
+    ranks, is_flag = dict(_ranks(name)), isinstance(cell, int | str) and truth_of(cell) is not None
+    # `data.caption_key=json` leaves the field to be found.
+    is_elsewhere = (stated.captions and not name.startswith(stated.captions)) or chosen(
+        [name], [stated.group]
+    )
+    if is_elsewhere or (ranks.get("caption") == _OTHER_TEXT and any(map(is_identifier, texts_in(cell)))):
+        ranks.pop("caption", None)
+    if is_flag and "label" in ranks:
+        ranks["relevance"] = roles.DENIES_CAPTION
+    elif isinstance(cell, bool):
+        ranks.setdefault("relevance", roles.ASIDE)
+    elif not (is_flag or isinstance(cell, int)):
+        ranks.pop("relevance", None)
+    return roles.Column(name, roles.Holds.WORDS, ranks, caption_stem(name.partition("json.")[2]))
 
 
-def _parse_json(text: str, fields: Fields, where: str) -> Content:
+@functools.lru_cache(4096)
+def _ranks(column: str) -> Mapping[str, int]:
+    """A member goes before a JSON field, and `x.txt` before `x.de.txt`."""
+    if not (field := column.partition("json.")[2]):
+        extension, rank = extension_of(column), int("." in column)
+        if extension == "json":
+            return {"caption": _CAPTION_FIELD}
+        return {"label" if extension in LABEL_EXTENSIONS else "caption": rank}
+    if (stem := caption_stem(field)) or is_answer(field):
+        return {"caption": _CAPTION_FIELD if stem.startswith("caption") else _OTHER_TEXT}
+    if (label := label_rank(field)) is not None:
+        return {"label": 2 + label}
+    return {"relevance": roles.DENIES_PAIR} if roles.RELEVANCE_NAME.search(field.lower()) else {}
+
+
+def _parse_json(text: str, stated: Fields) -> Content:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return Content(Entry(problem="its .json is not valid JSON"))
     if not isinstance(value, dict):
-        return Content(Entry(captions=texts_in(value) if isinstance(value, str | list) else ()))
-    version, split = value.get(PACKED_FIELD), "".join(texts_in(value.get("split")))
-    if version not in (None, PACKED_VERSION):
-        return Content(Entry(problem=f"its format, {version}, needs a newer clipft"), is_packed=True)
-    given = str(value.get("name", "")) if version else ""
-    if version and "problem" in value:  # of an item that could not be stored
-        return Content(Entry(given, problem=str(value["problem"]), split=split), is_packed=True)
-    named = [suffix for suffix in fields.captions if not suffix.endswith("json")]
-    candidates = [named] if named else _caption_candidates(value, fields)
-    if len(candidates) > 1:
-        readings = [Reading(names, f"'{names[0]}'", {"data.caption_key": names}) for names in candidates]
-        return Content(ambiguity=ambiguity("caption's JSON field", readings, where))
-    found = {name: captions_in(_field(value, name), fields.lines) for names in candidates for name in names}
-    captions = [text for texts in found.values() for text in texts]
-    label = _field(value, fields.label or next(iter(label_fields(list(value))), None))
-    labels, joined = labels_in(label, fields.multi_label, fields.label_separator)
-    group = _field(value, "group" if version and isinstance(value.get("group"), str) else fields.group)
-    entry = Entry(
-        key=given,
-        captions=captions,
-        labels=labels,
-        negatives=texts_in(_field(value, fields.negatives)),
-        group=group_in(group),
-        split=split,
-        joined_labels="" if version else joined,  # `pack` has asked already
+        return Content(cells={"": value} if isinstance(value, str | list) and texts_in(value) else {})
+    if value.get(PACKED_FIELD) is not None:
+        return Content(_unpacked(value, stated), is_packed=True, cells={"captions": value.get("captions")})
+    # Only those that may be needed are kept, since a whole shard's wait in RAM.
+    cells = {name: cell for name in stated.names if (cell := _field(value, name)) is not None}
+    taken = {normalized_name(name.removeprefix("json.")) for name in cells}
+    for name, cell in flattened(value).items():
+        is_likely = name in value and name and (_ranks(f"json.{name}") or isinstance(cell, bool))
+        if (is_likely or is_answer(name)) and normalized_name(name) not in taken:
+            cells[name] = cell
+    split = "" if "split" in stated.off else "".join(texts_in(value.get("split")))
+    return Content(Entry(split=split), cells=cells, names=() if cells else list(value)[:20])
+
+
+def _unpacked(document: dict[str, Any], stated: Fields) -> Entry:
+    """Its roles were settled when it was packed, so a key only chooses between its captions and its label."""
+    if (version := document[PACKED_FIELD]) != PACKED_VERSION:
+        return Entry(problem=f"its format, {version}, needs a newer clipft")
+    names = {"caption": "captions", "label": "label", "group": "group", "split": "split"}
+    if stated.negatives or stated.relevance or document.get("wrong"):
+        names["negative"] = "negatives"
+    kept = [role for role in ("caption", "label") if stated.columns(role)]
+    if len(kept) == 1 and document.get(names[kept[0]]) and not stated.is_literal:
+        del names["label" if kept == ["caption"] else "caption"]
+    columns = {role: [names[role]] if role in names and role not in stated.off else [] for role in ROLES}
+    entry = entry_of(document, replace(stated.with_columns(columns), keeps_markup=True), is_table=False)
+    return entry._replace(
+        key=str(document.get("name", "")),
+        problem=str(document["problem"]) if "problem" in document else None,  # it could not be stored
+        joined_labels="",  # `pack` has asked already
+        is_wrong=bool(document.get("wrong")),
+        has_no_class=bool(document.get("no_class")),
     )
-    names = [name for name in found if found[name]] if captions or labels else list(value)[:20]
-    return Content(entry, is_packed=version is not None, names=names)
 
 
-def _caption_candidates(document: dict[str, object], fields: Fields) -> list[list[str]]:
-    groups = caption_fields(name for name in document if name.lower() != fields.negatives)
-    if groups and "caption" in groups[0][0].lower():
-        return groups
-    worded = [names for names in groups if not any(map(is_identifier, texts_in(document[names[0]])))]
-    return worded + [[name] for name in flattened(document) if is_answer(name)]
-
-
-def _field(document: dict[str, object], name: str | None) -> object:
+def _field(document: dict[str, object], name: str) -> object:
     """A name may be spelt in any case, start with `json.`, and reach into objects with dots."""
-    if not name:
-        return None
     value: object = document
     for step in [name] if name in document else name.removeprefix("json.").split("."):
         inner = value if isinstance(value, dict) else {}

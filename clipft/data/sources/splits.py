@@ -21,6 +21,11 @@ _KINDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "seg", "folder"}
+SPLIT_FLAGS = {  # a column's split for false, and for true
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
+    "istest": ("train", "test"),
+}
 _MOST_SPLITS = 256
 EVERY_SPLIT = "*"  # for a row that cannot be read
 

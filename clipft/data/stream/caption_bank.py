@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.config.schema import Config
+from clipft.config.schema import OFF, Config
 from clipft.data.sample import Sample
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
@@ -45,8 +45,8 @@ class CaptionBank:
 def needs_bank(config: Config, dataset: Dataset) -> bool:
     """Whether a batch has more right or wrong captions than its own pairs."""
     data = config.data
-    if config.loss.extra_captions or data.negative_key or data.multi_label is not None:
-        return bool(config.loss.extra_captions or data.negative_key or data.multi_label)
+    if config.loss.extra_captions or data.has_wrong_captions or data.multi_label is not None:
+        return bool(config.loss.extra_captions or data.has_wrong_captions or data.multi_label)
     is_remote = any(part.remote for part in dataset.parts)
     if is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
         return True  # any shard that is yet to come may have a picture with several
@@ -77,7 +77,7 @@ def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
 
 
 def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:
-    if key and not any(sample.negatives for sample in _first_samples(dataset, seed)):
+    if key not in (None, OFF) and not any(sample.negatives for sample in _first_samples(dataset, seed)):
         read = "the data" if dataset.size and dataset.size <= SAMPLES_READ else f"{SAMPLES_READ:,} samples"
         raise DataError(
             f"data.negative_key={key} finds no wrong caption in {read}.\n"

@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from PIL import Image
 
+from clipft.config.schema import DataConfig
 from clipft.data.images import as_viewed, is_deep, opened
 from clipft.data.sample import BadSample
 from clipft.data.sources import splits
 from clipft.data.sources.choice import Context, Reading
 from clipft.data.sources.folders.folder_tables import holds_words, start_of
+from clipft.data.sources.layout import TableLayout
 from clipft.data.sources.listing import is_hidden, walk
 from clipft.data.sources.selection import DOCUMENTS, SplitLists, split_in_name
 from clipft.data.sources.storage import archives
+from clipft.data.sources.tables.read import image_cell, root_of, rows_of
 from clipft.errors import DataError
+from clipft.util.locations import local_path
 from clipft.util.units import MIB
 
 _SPLIT_WORDS = re.compile(r"split|partition|hold.?out|held.?out|train.*(test|val)", re.IGNORECASE)
@@ -92,6 +96,23 @@ def _may_divide(path: str, root: str) -> bool:
     kind, beside = splits.kind_of(split_in_name(path)), _folders_in(os.path.dirname(root), root=root)
     others = {splits.kind_of(os.path.basename(folder)) for folder in beside}
     return not (kind and kind in others and splits.kind_of(os.path.basename(root)))
+
+
+def lists_beside(table: str, data: DataConfig) -> list[str]:
+    """Near a table, or near the folder that is named for its pictures."""
+    starts = table, *([os.path.join(local_path(data.image_root), "*")] if data.image_root else [])
+    paths = dict.fromkeys(path for start in starts for path in lists_above(start))
+    return [path for path in paths if path != table and _may_divide(path, table)]
+
+
+def refuse_lists_beside(table: TableLayout, context: Context) -> None:
+    data, path = context.data, table.file.path
+    is_settled = data.split_file or context.splits == ("all",) or table.fields.split or table.named_split
+    if (root := root_of(table)) and not is_settled:
+        lists = [each for each in lists_beside(path, data) if each not in (*data.train, *data.val)]
+        refuse_split_lists(
+            path, lists, lambda: (root.path(image_cell(r, table)) for r in rows_of(table)), context
+        )
 
 
 def refuse_split_lists(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from clipft.config.schema import OFF
 from clipft.data.sources import sidecars, splits
 from clipft.data.sources.choice import Context, Reading, choose
 from clipft.data.sources.encoding import name_reader
@@ -94,16 +95,18 @@ class FolderFinder:
         self.outside = [
             path for path in outside if not is_excluded(os.path.relpath(path, root), data.exclude)
         ]
-        self.by_name, self.remarks = data.label_key == "folder", list[str]()
-        self.boxes = {} if self.by_name or data.caption_key else self._box_files()
-        self.by_boxes = bool(self.boxes) and data.label_key == "boxes"
+        self.by_name, self.remarks = data.label_key == ("folder",), list[str]()
+        self.boxes = (
+            {} if self.by_name or context.stated().captions or data.label_key == (OFF,) else self._box_files()
+        )
+        self.by_boxes = bool(self.boxes) and data.label_key == ("boxes",)
         for suffix in {
             place.rpartition("*.")[2]
             for folder, place in self.boxes.items()
             if os.path.dirname(place) == folder
         }:
             del survey.beside[suffix.lower()]  # they are no captions
-        fields = replace(Fields.of_members(data), image=None)
+        fields = replace(context.stated(of_members=True), image=None)
         is_chosen = self.by_name or self.by_boxes
         self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if is_chosen else fields)
         self.captioned = survey.count_beside(self.suffixes)
@@ -124,7 +127,8 @@ class FolderFinder:
                 require("pydicom", "dicom", f"{self.root} holds DICOM files. Reading them")
             for suffix in self.suffixes:
                 others[f".{sidecars.extension_of(suffix)}"] -= survey.beside[suffix]
-            texts = {} if self.by_name or self.by_boxes or self.captioned else self._text_folders()
+            is_said = self.by_name or self.by_boxes or self.captioned or "caption" in self.fields.off
+            texts = {} if is_said else self._text_folders()
             others[".txt"] -= (apart := sum(survey.folders[folder] for folder in texts))
             self.captioned += apart
             layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=texts)
@@ -136,6 +140,7 @@ class FolderFinder:
             others[_extension(place)] -= survey.folders[folder]
         passed = {f"{end or 'other'} files": count for end, count in (+others).most_common()}
         is_whole, keys = self.context.splits == ("all",), {"data.label_key": self.by_name}
+        keys |= {f"data.{role}_key": True for role in self.fields.off}
         keys |= {self.context.role.split_key: is_whole, "data.exclude": survey.excludes}
         stated = tuple(key for key, has_effect in keys.items() if has_effect)
         return replace(layout, stated_keys=stated, passed_over=passed, remarks=tuple(self.remarks[:3]))
@@ -212,13 +217,14 @@ class FolderFinder:
         beside = self.survey.beside
         path = next((path for path in self.survey.some_beside if _extension(path) == ".json"), None)
         document = read_sidecar(path, fields, self.root, Findings()) if path else sidecars.Content()
-        wanted = sidecars.chosen(beside, [*fields.captions, fields.label, fields.negatives, fields.group])
-        if not (sidecars.chosen(beside, fields.captions) or document.entry.captions):
+        wanted, own = sidecars.chosen(beside, fields.names), document.cells.keys()
+        has_caption = own & {*fields.captions} or document.is_packed or (own and "json" in fields.captions)
+        if not (sidecars.chosen(beside, fields.captions) or has_caption):
             fields = replace(fields, captions=())
-        has_text = document.entry.captions or document.entry.labels or document.ambiguity
-        if document.entry.group or (has_text and (fields.captions or not self.by_name)):
+        if own & {*fields.names} or (sidecars.has_text(document) and (fields.captions or not self.by_name)):
             wanted.append("json")
-        usual = () if self.by_name else (*sidecars.TEXT_EXTENSIONS, *sidecars.LABEL_EXTENSIONS)
+        usual = {*(() if "caption" in fields.off else sidecars.TEXT_EXTENSIONS), *sidecars.LABEL_EXTENSIONS}
+        usual = set() if self.by_name else usual
         wanted += (suffix for suffix in beside if sidecars.extension_of(suffix) in usual)
         return fields, tuple(suffix for suffix in beside if suffix in wanted)
 
@@ -272,7 +278,7 @@ class FolderFinder:
         is_table_meant = is_one_class and any(map(is_table_name, self.survey.tables))
         is_captioned = 2 * self.captioned > self.survey.images or (self.captioned and is_one_class)
         labels = concepts if len(set(concepts.values())) == len(set(lasts.values())) else self.classes
-        if not self.by_name and (is_captioned or is_table_meant):
+        if "label" in self.fields.off or (not self.by_name and (is_captioned or is_table_meant)):
             labels = {}
         if not (labels or self.captioned):
             raise self._no_captions()

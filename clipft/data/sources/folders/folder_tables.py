@@ -13,13 +13,14 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import DAMAGED_ZIP
 from clipft.data.sources.cells import Row, normalized_name
 from clipft.data.sources.choice import Context
+from clipft.data.sources.entries import entry_of
 from clipft.data.sources.folders.read import is_inside
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import TableLayout
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables.detect import TableFinder
-from clipft.data.sources.tables.read import entry_of, image_cell, root_of, rows_of
+from clipft.data.sources.tables.read import image_cell, root_of, rows_of
 from clipft.data.sources.tables.table_file import detect_file, is_table_name
 from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
@@ -80,7 +81,7 @@ def caption_tables(
                 continue
             is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
             if is_covering:
-                layout, is_guess = table.layout(), table.columns.is_guess
+                layout, is_guess = table.layout(), table.is_guess
                 if is_usable(layout):
                     ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
             elif is_own:
@@ -126,7 +127,7 @@ def labels_by_folder(tables: Sequence[TableLayout], root: str) -> tuple[int, dic
             if inside(path):
                 named.add(hash(path))
                 own = labels[os.path.dirname(path)]
-                own.update(() if table.fields.captions else entry_of(row, table.fields).labels)
+                own.update(() if table.fields.captions else entry_of(row.cells, table.fields).labels)
     return len(named), {os.path.relpath(folder, root): own for folder, own in labels.items()}
 
 
@@ -149,7 +150,7 @@ def holds_words(path: str) -> bool:
 
 
 def holds_only_splits(table: TableLayout) -> bool:
-    entries = (entry_of(row, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
+    entries = (entry_of(row.cells, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
     captions = {caption for entry in entries for caption in entry.captions}
     return bool(captions) and all(map(kind_of, captions))
 

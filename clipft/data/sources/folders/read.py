@@ -85,7 +85,7 @@ def read_folder(
             is_download = entry.location and str(entry.location).startswith(str(store.folder))
             is_file = table.root and entry.location and not is_download
             if is_own or not is_file or inside(entry.location):
-                unlisted -= bool(entry.captions or entry.labels) and not entry.problem
+                unlisted -= entry.has_text and not entry.problem
                 if is_file and (pattern := table.fields.group_pattern):
                     below = os.path.relpath(entry.location, layout.path)
                     entry = entry._replace(group=group_in_path(below, pattern))
@@ -121,7 +121,7 @@ def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
                 entry = Entry(problem=None if label else f"its boxes cannot be read: {path}")
             if not entry.problem and (files or not (caption or layout.boxes)):
                 entry = sidecars.combined(contents, fields, layout.path, findings)
-            if not entry.problem:
+            if not (entry.problem or entry.is_wrong):
                 entry = entry._replace(captions=entry.captions or caption, labels=entry.labels or label or ())
             digest, problem = digest_of_file(path := os.path.join(listing.path, name))
             yield entry._replace(

@@ -13,7 +13,8 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import reading
 from clipft.data.sample import MAX_TEXT_BYTES, picture_digest, size_problem
 from clipft.data.sources import sidecars
-from clipft.data.sources.cells import group_in_path
+from clipft.data.sources.cells import group_in_path, texts_in
+from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.entries import Entry, records_of
 from clipft.data.sources.layout import Fields
 from clipft.data.sources.sidecars import Content, Contents, extension_of
@@ -54,7 +55,7 @@ class _Shard:
 
     def read(self, file: IO[bytes]) -> None:
         fields, repeats = self.fields, Counter[tuple[str, str, int]]()
-        stated = filter(None, (fields.image, fields.label, fields.negatives, fields.group, *fields.captions))
+        stated = fields.names
         wanted = {*IMAGE_EXTENSIONS, *sidecars.TEXT_EXTENSIONS, *sidecars.LABEL_EXTENSIONS, "json"}
         wanted.update(map(extension_of, stated))
         for member in members(file):
@@ -77,13 +78,19 @@ class _Shard:
     def entries(self) -> Iterator[Entry]:
         self._follow_links()
         self._merge_dotted_names()
-        for (key, _, _), contents in self.samples.items():
-            yield self._entry(key, contents)
+        entries = [self._entry(key, contents) for (key, _, _), contents in self.samples.items()]
+        wrong: dict[int, list[str]] = {}  # the captions, by picture
+        for entry in (entry for entry in entries if entry.is_wrong):
+            wrong.setdefault(entry.digest, []).extend(entry.negatives)
+        right = {entry.digest for entry in entries if not entry.is_wrong} if wrong else set()
+        for entry in (entry for entry in entries if not (entry.is_wrong and entry.digest in right)):
+            more = wrong.get(entry.digest)
+            yield entry._replace(negatives=[*entry.negatives, *more]) if more else entry
 
     def unusable(self, problem: str | None) -> DataError:
         found = Counter(suffix for contents in self.samples.values() for suffix in contents) | self.ignored
         every = (content for contents in self.samples.values() for content in contents.values())
-        names = next((", ".join(each.names) for each in every if each.names and not each.entry.captions), "")
+        names = next((", ".join(each.names) for each in every if each.names), "")
         listing = ", ".join(f"{suffix} ({count:,})" for suffix, count in found.most_common(12))
         return DataError(
             f"{self.source} holds no image with a caption{f': {problem}' if problem else ''}.\n"
@@ -120,7 +127,7 @@ class _Shard:
         incomplete: dict[tuple[str, int, int], list[tuple[tuple[str, int, int], str]]] = {}
         for name, contents in self.samples.items():
             if match := _DOTTED_KEY.fullmatch(name[0]):
-                has_text = any(each.entry.captions or each.entry.labels for each in contents.values())
+                has_text = any(texts_in([*each.cells.values()]) for each in contents.values())
                 if not (has_text and any(each.is_image for each in contents.values())):
                     incomplete.setdefault((match[1], *name[1:]), []).append((name, match[2].lower()))
         for owner, found in incomplete.items():
@@ -138,9 +145,12 @@ class _Shard:
         bad = Entry(key, [0, 0, *given], split=max(content.entry.split for content in contents.values()))
         try:
             named = sidecars.chosen(images, [fields.image]) if fields.image and not packed else images
-            if (suffix := sidecars.only(named, "image", self.source)) is None:
+            plain = [suffix for suffix in named if "." not in suffix] or named  # `x.jpg`, not `x.depth.png`
+            if not plain:
                 missing = f"there is no image, only {', '.join(contents)}"
                 return bad._replace(problem=(packed and packed.problem) or missing)
+            readings = [Reading(suffix, suffix, {"data.image_key": suffix}) for suffix in plain]
+            suffix = choose("image", readings, self.source)
             self.info.passed_over.update(f".{other} files" for other in images if other != suffix)
             image = contents[suffix].entry
             location = [*image.location[:2], *(given or image.location[2:])]

@@ -16,8 +16,8 @@ from clipft.config.schema import CacheConfig
 from clipft.data.sample import Sample
 from clipft.data.sources import splits
 from clipft.data.sources.choice import Context
-from clipft.data.sources.doubts import refuse_doubts
-from clipft.data.sources.layout import Fields
+from clipft.data.sources.entries import WRONG_ONLY, refuse_doubts
+from clipft.data.sources.layout import ROLES, Fields
 from clipft.data.sources.shards.local import unpack
 from clipft.data.sources.shards.manifest import (
     MANIFEST,
@@ -85,6 +85,11 @@ class RemotePart(Part):
             if index.info.damage or not self._is_inspected:
                 self._inspect(self.source, index.info)
                 self._is_inspected = True
+            if self.count is not None and index.info.passed_over[WRONG_ONLY]:
+                raise DataError(
+                    f"{self.source} holds pairs that are marked wrong, and a remote shard is used whole.\n"
+                    "Download the shards to use data.relevance_key."
+                )
             if self.count is not None and index.size != self.count:
                 raise self._mismatch(f"{index.size:,} samples", f"{self.count:,}")
             if self.packed_as not in (None, listed.digest):
@@ -130,10 +135,10 @@ def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, fou
     urls = [url for place in places for url in listing.shards_at(place)]
     urls = splits.select_files(urls, context, redact(places[0]), found)
     # What the shards hold is not known yet, so any key that can apply to one may do so.
-    found.uses(role.split_key, "data.image_key", "data.caption_key", "data.caption_lines")
     found.uses(
-        "data.label_key", "data.multi_label", "data.label_separator", "data.template", "data.class_names"
+        role.split_key, *(f"data.{each}_key" for each in ROLES), "data.caption_lines", "data.keep_markup"
     )
+    found.uses("data.multi_label", "data.label_separator", "data.template", "data.class_names")
     said, lock = set[str](), threading.Lock()
 
     def inspect(shard: str, info: IndexInfo) -> None:
@@ -151,17 +156,20 @@ def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, fou
             said.add(note)
             console.warn(f"{shard}: {note}")
 
-    fields, copies, indexes = Fields.of_members(data), ShardCache(cache), IndexCache(cache)
+    fields, copies, indexes = context.stated(of_members=True), ShardCache(cache), IndexCache(cache)
     shards = zip(urls, listing.entries_of(urls), strict=True)
     return [RemotePart(url, entry, fields, copies, indexes, inspect) for url, entry in shards]
 
 
 def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:
     """Stored runs hold these digests, so their ingredients cannot change."""
-    if entry.digest and replace(fields, multi_label=bool(fields.multi_label), probe=True) == MANIFEST_FIELDS:
+    plain = replace(fields, multi_label=bool(fields.multi_label), probe=True, is_literal=False)
+    if entry.digest and plain == MANIFEST_FIELDS:
         return entry.digest
     keys = fields.image, fields.captions, fields.label, fields.encoding, bool(fields.multi_label)
     unusual = [fields.label_separator] if fields.label_separator else []
+    newer = fields.flags, fields.relevance, fields.split, fields.off, fields.flag_values, fields.keeps_markup
+    unusual += [] if fields.is_literal or not any(newer) else [repr(newer)]
     return digest_of(name, entry, [*keys, fields.negatives, fields.lines, fields.group or False, *unusual])
 
 

@@ -56,6 +56,7 @@ class Findings:
     counts: Counter[str] = field(default_factory=Counter)  # of usable samples; see `entries.py`
     ungrouped: str = ""  # the key of a sample that has no group
     class_list: str = ""  # a file that came with the data, and names its numbered classes
+    odd_flag: list[str] = field(default_factory=list)  # the first; see `Entry`
 
     def __post_init__(self) -> None:
         for name in _COUNTERS:  # JSON gives plain mappings
@@ -79,6 +80,7 @@ class Findings:
         self.uses(*other.used_keys)
         self.ungrouped = self.ungrouped or other.ungrouped
         self.class_list = self.class_list or other.class_list
+        self.odd_flag = self.odd_flag or other.odd_flag
         for name in _COUNTERS:
             getattr(self, name).update(getattr(other, name))
 

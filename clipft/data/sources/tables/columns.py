@@ -1,289 +1,255 @@
-"""Which of a table's columns hold the image, the captions, the label and the split."""
+"""What a table's columns could be, from their names and from the cells of its first rows."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from clipft.config.schema import DataConfig
+from clipft.data.sources import roles
 from clipft.data.sources.cells import (
     Row,
-    caption_fields,
-    group_in,
+    caption_stem,
     image_in,
-    is_class_number,
+    is_answer,
     is_identifier,
     is_url,
-    label_fields,
+    label_rank,
     names_an_image,
     normalized_name,
+    pictures_in,
     texts_in,
+    truth_of,
+    whole_number,
 )
-from clipft.data.sources.choice import Reading, Role, choose
-from clipft.data.sources.layout import Fields, as_pattern
-from clipft.data.sources.nested import is_answer
-from clipft.data.sources.splits import kind_of
-from clipft.data.sources.tables.read import SPLIT_FLAGS, entry_of
+from clipft.data.sources.layout import Fields
+from clipft.data.sources.roles import PICTURES, Column, Holds
+from clipft.data.sources.splits import SPLIT_FLAGS, kind_of
 from clipft.data.sources.tables.workbook import refuse_uncalculated
-from clipft.errors import DataError, did_you_mean
+from clipft.errors import DataError
 
-_IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png")
-_FOLDER_COLUMN = re.compile(r"(image|img|file)?(sub)?(path|folder|dir|directory)(name)?")
-_BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|key|sku|hash|md5|sha256|date|time|timestamp|at|url|path)")
+IMAGE_NAME = re.compile(r"(?=.)((image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png)")
 _PICTURE_WORD = re.compile(r"image|img|photo|picture|thumb", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|key|sku|hash|md5|sha256|date|time|timestamp|at|url|path)")
+_TEXT_NAME = re.compile(r"(product|item)?(display)?name|.*(title|description|text|query|keyword)s?|search.*")
+_PROSE = re.compile(r"( \S+){3}|[\u0e00-\u0e7f\u3040-\u9fff]{8}")
 _CHOICES = ("labels", "choice", "choices", "accept")  # labelling tools' names for a class
+_REPLIES = ("response", "answer", "output", "completion")
 _MOST_UNNAMED_SPLITS = 6
-_SPLIT_NAMES = ("subset", "set", "phase", "partition", "fold")  # if a cell names a split
-_ANSWERS = ("response", "answer", "output", "completion")
 
 
-def is_known_column(name: str, data: DataConfig) -> bool:
-    if len(name) > 60 or not normalized_name(name):
-        return False
-    chosen = [normalized_name(key) for key in (data.image_key, data.label_key, *data.caption_key) if key]
-    known = _is_image_column(name) or caption_fields([name]) or label_fields([name])
-    return normalized_name(name) in chosen or bool(known)
+def columns_of(rows: Sequence[Row], names_classes: bool, is_whole: bool) -> list[Column]:
+    """`names_classes` says that `data.class_names` is set, and `is_whole` that there are no more rows."""
+    head = _Head(rows, names_classes)
+    rankers = {"image": head.image, "split": head.split, "caption": head.caption, "label": head.label}
+    rankers |= {"relevance": head.relevance, "class": head.one_class}
+    outer = {name.partition(".")[0] for name in head.cells if "." in name}
+    columns = []
+    for name, holds in head.holds.items():
+        # A record's values are columns of their own, but it may be a picture as a whole.
+        ranks = {role: rank(name) for role, rank in rankers.items() if role == "image" or name not in outer}
+        known = {role: rank for role, rank in ranks.items() if rank is not None}
+        # One label for every picture tells none apart, like the tag that holds a caption in CVAT.
+        is_idle = is_whole and rows[1:] and "label" in known and len(set(map(str, head.cells[name]))) < 2
+        columns.append(Column(name, Holds.NOTHING if is_idle else holds, known, caption_stem(name)))
+    return columns
 
 
-def is_image_column(name: str, data: DataConfig) -> bool:
-    if data.image_key:
-        return normalized_name(name) == normalized_name(data.image_key)
-    return _is_image_column(name) and normalized_name(name) != "name"
+def fields_of(
+    columns: Sequence[Column],
+    rows: Sequence[Row],
+    stated: Fields,
+    where: str,
+    notes: list[str],
+    only_pictures: bool = False,
+) -> Fields:
+    """A table must have pictures, and something to say about them."""
+    fields = roles.assign_roles(columns, stated, where, notes, only_pictures)
+    if not fields.image or not (only_pictures or fields.captions or fields.columns("label")):
+        refuse_uncalculated(where, rows[0], rows[0].cells)
+        role, more = "image", ""
+        if fields.image:
+            role, more = "caption", ", or with data.label_key. Ids, dates and pictures are no captions"
+        raise DataError(
+            f"In {where}, no {role} column is found. {roles.listing(columns)}\n"
+            f"Choose with data.{role}_key=COLUMN{more}."
+        )
+    return replace(fields, group_pattern=None) if fields.group else fields
 
 
-class ColumnFinder:
-    """Chooses by the `data` keys, else by the columns' names, else by the cells of a table's first rows."""
+class _Head:
+    """Each role has a method that ranks a column for it, from 0 for the likeliest."""
 
-    def __init__(self, path: str, rows: Sequence[Row], data: DataConfig, guesses: list[str]) -> None:
-        self.path, self.data, self.guesses, self._rows = path, data, guesses, rows
-        self._cells: dict[str, list[object]] = {}
+    def __init__(self, rows: Sequence[Row], names_classes: bool) -> None:
+        self.rows, self.names_classes = rows, names_classes
+        self.cells: dict[str, list[object]] = {}  # that are not empty
         for name, cell in (pair for row in rows for pair in row.cells.items()):
-            self._cells.setdefault(name, []).extend([] if cell in (None, "", []) else [cell])
-        self.names = list(self._cells)
-        outer = {name.partition(".")[0] for name in self.names if "." in name}
-        self._nested = {name for name in self.names if "." in name and name.partition(".")[0] in self._cells}
-        self.leaves = [name for name in self.names if name not in outer]
-        self._listing = f"Its columns are: {', '.join(name[:60] for name in self.leaves[:30])}."
-        self._group = self._spelt_like(data.group_key)
-        self.image = self._image()
-        self.split = self._split()
-        self.is_guess = False  # only their content suggests the captions
-
-    def fields(self) -> Fields:
-        data = self.data
-        negatives = self._spelt_like(data.negative_key)  # validation data needs none
-        others = [name for name in self.leaves if name not in (self.image, self.split, negatives)]
-        return replace(
-            self._annotations(others),
-            image=self.image,
-            negatives=negatives,
-            split=self.split,
-            group=self._group,
-            group_pattern=None if self._group else as_pattern(data.group_key),
-            lines=data.caption_lines,
-            multi_label=data.multi_label,
-            label_separator=data.label_separator,
-        )
-
-    def refuse_without_group(self, fields: Fields, role: Role) -> None:
-        if role.is_training and self.data.group_key and not fields.group_pattern:
-            self._named("group_key", self.data.group_key)
-
-    def folders(self, nearby: Container[str]) -> list[str]:
-        """The columns that may name the folder of each image."""
-        named = [name for name in self.leaves if _FOLDER_COLUMN.fullmatch(normalized_name(name))]
-        by_content = self._mostly(lambda cell: isinstance(cell, str) and cell.strip() in nearby, self.leaves)
-        labels = self._spelt_like(self.data.label_key), *label_fields(self.leaves)
-        found = *named, self.split, *labels, *by_content
-        return [name for name in dict.fromkeys(found) if name and name != self.image]
-
-    def addresses(self) -> list[str]:
-        """The columns of URLs, without those of pages if some are clearly of pictures."""
-        found = self._mostly(lambda cell: is_url(str(image_in(cell))), self.leaves)
-        by_content = self._mostly(lambda cell: names_an_image(str(image_in(cell)).partition("?")[0]), found)
-        return [name for name in found if name in by_content or _PICTURE_WORD.search(name)] or found
-
-    def continued_by(self, fields: Fields) -> str | None:
-        """The column by which rows with no text belong to one that has it, as in a shop's export."""
-        rows = [(row, entry_of(row, fields)) for row in self._rows if row.cells.get(self.image)]
-        rows_with_text = [row for row, entry in rows if entry.captions or entry.labels]
-        blank = [row for row, entry in rows if not (entry.captions or entry.labels)]
-        for name in (name for name in self.leaves if name not in fields.names):
-            owners, others = (
-                [group_in(row.cells.get(name)) for row in own] for own in (rows_with_text, blank)
-            )
-            is_unique = all(owners) and len(set(owners)) == len(owners)
-            if is_unique and len(set(others)) > 1 and set(others) <= set(owners) and not owners[0].isdigit():
-                return name
-        return None
-
-    def _image(self) -> str:
-        if self.data.image_key:
-            return self._named("image_key", self.data.image_key)
-        by_content = self._mostly(_is_local_image, self.names)
-        # A title is often the name of the file.
-        by_content = [name for name in by_content if not caption_fields([name])] or by_content
-        by_name = [name for name in self.names if _is_image_column(name)]
-        addresses = self.addresses()
-        if addresses:  # beside them, a `name` is a product's
-            by_name = [name for name in by_name if name in addresses or is_image_column(name, self.data)]
-        ids = [name for name in self.names if normalized_name(name) == "id"]
-        outermost = [name for name in by_content if name not in self._nested]
-        return self._only("image", outermost or by_content or by_name or addresses or ids)
-
-    def _split(self) -> str | None:
-        stated = map(self._spelt_like, (self.data.label_key, *self.data.caption_key))
-        taken = self.image, self._group, *stated
-        free = [name for name in self.leaves if name not in taken]
-        by_name = [name for name in free if _last(name) == "split" or _last(name) in SPLIT_FLAGS]
-        by_name += filter(self._marks_splits, free)
-        # An id like `train_0007` names a split too, but it is no mark that rows share.
-        unknown = (
+            self.cells.setdefault(name, []).extend([] if cell in (None, "", []) else [cell])
+        self.nested = {name for name in self.cells if "." in name and name.partition(".")[0] in self.cells}
+        self.firsts = {name: [pictures_in(cell)[0] for cell in own] for name, own in self.cells.items()}
+        urls = [name for name, own in self.firsts.items() if _mostly(_is_url, own)]
+        clear = [n for n in urls if _PICTURE_WORD.search(n) or _mostly(_is_picture_url, self.firsts[n])]
+        self.holds = {n: Holds.PICTURE_URLS if n in (clear or urls) else self._holds(n) for n in self.cells}
+        self.flags = [
             name
-            for name in free
-            if not (caption_fields([name]) or label_fields([name]) or "caption" in name.lower())
-            and not _BOOKKEEPING.fullmatch(name.lower())
-            and len(set(map(str, self._cells[name]))) <= _MOST_UNNAMED_SPLITS
-        )
-        by_content = self._mostly(lambda cell: bool(isinstance(cell, str) and kind_of(cell)), unknown)
-        return next(iter(by_name or by_content), None)
+            for name, holds in self.holds.items()
+            if holds is Holds.FLAGS and self.split(name) is None and not _is_bookkeeping(name)
+        ]
 
-    def _marks_splits(self, name: str) -> bool:
-        """A column `train` of 0 and 1 may as well be a class."""
-        cells = {str(cell).strip().lower() for cell in self._cells[name]}
-        if _last(name) in ("train", "training", "test"):
-            return bool(cells) and cells <= {"true", "false"}
-        is_numbered = _last(name) == "partition" and bool(cells) and cells <= {"0", "1", "2"}
-        return is_numbered or (_last(name) in _SPLIT_NAMES and any(map(kind_of, cells)))
+    def _holds(self, name: str) -> Holds:
+        cells = self.cells[name]
+        if not cells:
+            return Holds.NOTHING
+        # A title may end like a file's name, and still be words.
+        is_file = _is_file if not caption_stem(name) else lambda cell: _is_file(cell) and _is_id(cell)
+        if _mostly(lambda cell: isinstance(image_in(cell), bytes) or is_file(cell), self.firsts[name]):
+            return Holds.PICTURES
+        if all(truth_of(cell) is not None or whole_number(cell) == -1 for cell in cells):
+            return Holds.FLAGS
+        if all(whole_number(cell) is not None for cell in cells):
+            return Holds.WHOLE_NUMBERS
+        if _mostly(_is_id, cells):
+            return Holds.IDS
+        return Holds.WORDS if _mostly(_are_words, cells) else Holds.CODES
 
-    def _annotations(self, others: Sequence[str]) -> Fields:
-        data = self.data
-        labels = [self._named("label_key", data.label_key)] if data.label_key else self._labels(others)
-        others = [name for name in others if name not in labels]
-        stated = [self._named("caption_key", wanted) for wanted in data.caption_key]
-        if groups := [stated] if stated else self._named_captions(others, bool(labels)):
-            groups = [group for group in groups if any(self._cells[name] for name in group)] or groups
-            captions = choose("caption column", [_reading("caption", group) for group in groups], self.path)
-            if not stated and self._mostly(_is_identifier, captions):
-                self.guesses.append(f"the captions in '{captions[0]}' look like ids. See data.caption_key.")
-            return Fields(captions=captions, label=labels[0] if len(labels) == 1 else None)
-        others = [name for name in others if name != self._group]
-        worded = self._worded(others)
-        if labels:
-            prose = [] if data.label_key else self._mostly(_is_prose, worded)
-            readings = [_reading("caption", [name]) for name in prose]
-            readings += (_reading("label", [name], "the label ") for name in labels)
-            return Fields(label=choose("source of the captions", readings, self.path)[0])
-        if not worded and (label := self._unnamed_label(others)):
-            return Fields(label=label)
-        if not worded and len(others) > 1 and all(map(self._is_flag, others)):
-            return Fields(flags=tuple(others))
-        caption, self.is_guess = self._only("caption", worded), True
-        self.guesses.append(f"the captions are taken to be '{caption}'. See data.caption_key.")
-        return Fields(captions=(caption,))
+    def image(self, name: str) -> int | None:
+        holds, plain = self.holds[name], normalized_name(name)
+        if holds is Holds.PICTURES:
+            return 2 if caption_stem(name) else int(name in self.nested)
+        if IMAGE_NAME.fullmatch(plain) and plain != "name":  # which may be a product's
+            return 3
+        return 4 if holds is Holds.PICTURE_URLS else {"name": 5, "id": 6}.get(plain)
 
-    def _unnamed_label(self, names: Sequence[str]) -> str | None:
-        """In a table with no header: its only column of numbers, or the one of codes that are to be named."""
-        if not all(name.isdigit() for name in self.names):
+    def split(self, name: str) -> int | None:
+        last, cells = _last(name), {str(cell).strip().lower() for cell in self.cells[name]}
+        place = list(self.cells).index(name)  # such names seldom disagree, so the first is taken
+        if last in ("split", "partition") or last in SPLIT_FLAGS:
+            return place
+        if last in ("train", "training", "test"):  # of 0 and 1, it may as well be a class
+            return len(self.cells) + place if cells and cells <= {"true", "false"} else None
+        if last in ("subset", "set", "phase", "fold") and any(map(kind_of, cells)):
+            return len(self.cells) + place
+        # An id like `train_0007` names a split too, but it is no mark that rows share.
+        is_other = caption_stem(name) or label_rank(name) is not None or "caption" in name.lower()
+        if is_other or _is_bookkeeping(name) or len(cells) > _MOST_UNNAMED_SPLITS:
             return None
-        if self.data.class_names and len(coded := self._mostly(_has_letters, names)) == 1:
-            return coded[0]
-        cells = [str(cell).strip() for cell in self._cells[names[0]]] if len(names) == 1 else []
-        are_shared = len(set(cells)) < len(cells) or (self.data.class_names and self.image == "1")
-        return names[0] if cells and are_shared and all(map(is_class_number, cells)) else None
+        is_split = _mostly(lambda cell: isinstance(cell, str) and kind_of(cell), self.cells[name])
+        return 2 * len(self.cells) if is_split else None
 
-    def _labels(self, names: Sequence[str]) -> list[str]:
-        outer = [name for name in names if name not in self._nested]
-        if found := label_fields(outer):
-            return found
-        named = (name for name in names if _last(name) in _CHOICES or label_fields([_last(name)]))
-        return [name for name in named if self._cells[name]]
-
-    def _named_captions(self, names: Sequence[str], has_labels: bool) -> list[list[str]]:
-        ids = [name for name in self._mostly(_is_identifier, names) if not _last(name).startswith("caption")]
-        outer = caption_fields(name for name in names if name not in self._nested and name not in ids)
-        if outer and "caption" in outer[0][0].lower():
-            return outer
-        worded = [name for name in self._worded(names) if name not in self._nested]
-        if named := [[name] for name in worded if "caption" in name.lower()]:  # like `caption_en`
-            return named
-        replies = [name for name in worded if outer == [["prompt"]] and _last(name) in _ANSWERS]
-        if found := outer + [[name] for name in names if is_answer(name) or name in replies]:
-            return found
-        inner = (name for name in names if name in self._nested and name not in ids and self._cells[name])
-        is_outer_label = has_labels and label_fields([n for n in self.names if n not in self._nested])
-        return [[name] for name in inner if _is_inner_caption(name) and not is_outer_label]
-
-    def _worded(self, names: Sequence[str]) -> list[str]:
-        worded = self._mostly(_has_letters, names)
-        coded = self._mostly(lambda cell: _is_identifier(cell) or _is_code(cell), worded)
-        return [name for name in worded if name not in coded and not _BOOKKEEPING.fullmatch(name.lower())]
-
-    def _is_flag(self, name: str) -> bool:
-        return all(str(cell).strip() in ("0", "1") for cell in self._cells[name])
-
-    def _mostly(self, test: Callable[[object], bool], names: Iterable[str]) -> list[str]:
-        """The columns in which most non-empty cells pass the test."""
-        return [name for name in names if 2 * sum(map(test, self._cells[name])) > len(self._cells[name])]
-
-    def _spelt_like(self, wanted: str | None) -> str | None:
-        if not wanted:
+    def caption(self, name: str) -> int | None:
+        holds, last, stem = self.holds[name], _last(name), caption_stem(name)
+        is_last_resort = self.flags == [name] and Holds.WORDS not in self.holds.values()  # like yes and no
+        has_words = holds is Holds.WORDS or (is_last_resort and _mostly(_has_letters, self.cells[name]))
+        is_worded = has_words and not _is_bookkeeping(name) and self._named_label(name) is None
+        is_id = _mostly(_is_id, self.cells[name]) and not last.startswith("caption")
+        if holds in PICTURES:
             return None
-        alike = (name for name in self.names if normalized_name(name) == normalized_name(wanted))
-        return wanted if wanted in self._cells else next(alike, None)
+        if name not in self.nested:
+            if stem.startswith("caption") and not is_id:
+                return 0
+            if is_worded and "caption" in name.lower():  # like `caption_en`
+                return 1
+            is_reply = last in _REPLIES and "prompt" in map(normalized_name, self.cells)
+            if (stem and not is_id) or (is_worded and (is_reply or last == "query")):
+                return 2
+        if is_answer(name):
+            return 2
+        has_outer_label = any(label_rank(each) is not None for each in self.cells.keys() - self.nested)
+        if name in self.nested and _is_inner_caption(name) and self.cells[name]:
+            return None if is_id or has_outer_label else 3
+        if not is_worded:
+            return None
+        # Beside a flag, even two words may be the caption that it affirms or denies.
+        long = re.compile(" ") if self.flags else _PROSE
+        is_long = _mostly(lambda cell: any(map(long.search, texts_in(cell))), self.cells[name])
+        return roles.UNNAMED if is_long or _TEXT_NAME.fullmatch(last) else roles.ANY_WORDS
 
-    def _named(self, key: str, wanted: str) -> str:
-        if (found := self._spelt_like(wanted)) is None:
-            hint = did_you_mean(wanted, self.names)
-            raise DataError(f"data.{key}={wanted} is not a column of {self.path}.{hint}\n{self._listing}")
-        return found
+    def label(self, name: str) -> int | None:
+        holds, cells = self.holds[name], self.cells[name]
+        if holds in PICTURES:
+            return None
+        if not all(map(str.isdigit, self.cells)) or Holds.WORDS in self.holds.values():
+            return self._named_label(name)
+        # With no header, it is the only column of numbers, or the one of codes that are to be named.
+        if cells and all(whole_number(cell) is not None for cell in cells):
+            is_shared = len(set(map(str, cells))) < len(cells)
+            return 0 if len(self.cells) == 2 and (is_shared or self.names_classes) else None
+        return 0 if self.names_classes and _mostly(_has_letters, cells) else None
 
-    def _only(self, purpose: str, names: Sequence[str]) -> str:
-        if not names:
-            refuse_uncalculated(self.path, self._rows[0], self.names)
-            why = " Ids, dates and paths are not taken for captions." if purpose == "caption" else ""
-            raise DataError(
-                f"In {self.path}, no {purpose} column is found.{why} {self._listing}\n"
-                f"Choose with data.{purpose}_key=COLUMN."
-            )
-        return choose(f"{purpose} column", [_reading(purpose, [name]) for name in names], self.path)[0]
+    def _named_label(self, name: str) -> int | None:
+        if name not in self.nested and (rank := label_rank(name)) is not None:
+            return rank
+        is_named = _last(name) in _CHOICES or label_rank(_last(name)) is not None
+        return 3 if is_named and self.cells[name] else None
+
+    def relevance(self, name: str) -> int | None:
+        if roles.RELEVANCE_NAME.search(_last(name)) and self.holds[name] in (
+            Holds.FLAGS,
+            Holds.WHOLE_NUMBERS,
+        ):
+            return roles.DENIES_PAIR
+        if name not in self.flags or caption_stem(name):
+            return None
+        verdicts = defaultdict(set)  # by picture
+        for column in (each for each, holds in self.holds.items() if holds in PICTURES):
+            for row in self.rows:
+                verdicts[column, image_in(row.cells.get(column))].add(truth_of(row.cells.get(name)))
+        if self._named_label(name) is not None:
+            return roles.DENIES_CAPTION
+        if any(own >= {True, False} for own in verdicts.values()):
+            return roles.DENIES_PAIR
+        return roles.DENIES_CAPTION if len(self.cells) == 3 else roles.ASIDE
+
+    def one_class(self, name: str) -> int | None:
+        """A rare class may be blank in the first rows, and is then known by its neighbours."""
+        flags = [each for each in self.flags if not caption_stem(each) and self._named_label(each) is None]
+        if not any(truth_of(cell) for each in flags for cell in self.cells[each]):
+            return None
+        names = list(self.cells)
+        is_between = names.index(flags[0]) < names.index(name) < names.index(flags[-1])
+        return 0 if name in flags or (is_between and not self.cells[name]) else None
 
 
-def _reading(purpose: str, names: Sequence[str], prefix: str = "") -> Reading:
-    return Reading(tuple(names), prefix + ", ".join(map(repr, names)), {f"data.{purpose}_key": list(names)})
+def _mostly(test: Callable[[object], object], cells: Iterable[object]) -> bool:
+    results = [bool(test(cell)) for cell in cells]
+    return 2 * sum(results) > len(results)
 
 
 def _last(name: str) -> str:
     return normalized_name(name.rpartition(".")[2])
 
 
+def _is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(name.lower()))
+
+
 def _is_inner_caption(name: str) -> bool:
     is_question = {"human", "user", "system", "later"} & set(name.split("."))
-    return bool(caption_fields([_last(name)]) or name.endswith("text_answer.content")) and not is_question
+    return bool(caption_stem(_last(name)) or name.endswith("text_answer.content")) and not is_question
 
 
-def _is_image_column(name: str) -> bool:
-    return bool(normalized_name(name) and _IMAGE_COLUMN.fullmatch(normalized_name(name)))
+def _is_url(cell: object) -> bool:
+    return isinstance(image := image_in(cell), str) and is_url(image)
 
 
-def _is_local_image(cell: object) -> bool:
-    image = image_in(cell)
-    return isinstance(image, bytes) or (names_an_image(image) and not is_url(image))
+def _is_picture_url(cell: object) -> bool:
+    return names_an_image(str(image_in(cell)).partition("?")[0])
+
+
+def _is_file(cell: object) -> bool:
+    return isinstance(image := image_in(cell), str) and names_an_image(image) and not is_url(image)
+
+
+def _is_id(cell: object) -> bool:
+    return any(map(is_identifier, texts_in(cell)))
 
 
 def _has_letters(cell: object) -> bool:
     return any(re.search(r"[^\W\d_]", text) and not is_url(text) for text in texts_in(cell))
 
 
-def _is_identifier(cell: object) -> bool:
-    return any(map(is_identifier, texts_in(cell)))
-
-
-def _is_code(cell: object) -> bool:
-    """One word with a digit or a slash, which is a caption only in a column that says so."""
-    return any(text.isascii() and " " not in text and re.search(r"[\d/\\]", text) for text in texts_in(cell))
-
-
-def _is_prose(cell: object) -> bool:
-    return any(
-        text.count(" ") >= 3 or re.search("[\u0e00-\u0e7f\u3040-\u9fff]{8}", text) for text in texts_in(cell)
+def _are_words(cell: object) -> bool:
+    """One word with a digit or a slash is a code, which is a caption only in a column that says so."""
+    is_code = any(
+        each.isascii() and " " not in each and re.search(r"[\d/\\]", each) for each in texts_in(cell)
     )
+    return _has_letters(cell) and not (is_code or _is_id(cell))

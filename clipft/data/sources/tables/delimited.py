@@ -67,7 +67,12 @@ def list_cells(line: str) -> list[str]:
 
 def has_image(text: str, separator: str) -> bool:
     cells = text.split(separator)
-    return len(cells) > 1 and any(names_an_image(cell.strip().strip('"')) for cell in cells)
+    return len(cells) > 1 and any(names_an_image(_unquoted(cell.strip())) for cell in cells)
+
+
+def _unquoted(cell: str) -> str:
+    """A quote that only closes ends a cell of several lines, which may list pictures."""
+    return cell.strip('"') if cell.startswith('"') else cell
 
 
 def _up_to_the_next_row(lines: Iterator[Line], file: TableFile) -> Iterator[str]:

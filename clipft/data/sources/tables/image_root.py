@@ -19,6 +19,7 @@ _IMAGE_FOLDERS = ("images", "imgs", "img", "photos", "pictures", "data")
 class RootFinder:
     def __init__(self, table: str, context: Context, addresses: Sequence[str] = ()) -> None:
         self._addresses = addresses  # the table's columns of URLs
+        self._any_case = not context.stated().is_literal
         self.table, self.context, self.is_stated = table, context, bool(context.data.image_root)
         self.home = local_path(context.data.image_root or os.path.dirname(table))
 
@@ -29,7 +30,9 @@ class RootFinder:
         is_bare = bool(cells) and not any("/" in as_path(cell) for cell in cells)
         is_below = all(root.folder.startswith(self.home + os.sep) for root in best)
         if is_bare and is_below and (best or self.is_stated or within):
-            anywhere = Subfolders.of(self.home if best or self.is_stated else within or self.home)
+            anywhere = Subfolders.of(
+                self.home if best or self.is_stated else within or self.home, self._any_case
+            )
             if anywhere and max(1, most) <= _hits(anywhere, cells):
                 return anywhere
         if not best:
@@ -45,7 +48,8 @@ class RootFinder:
         most = 0
         for tail in (0, 3, 2, 1) if any(re.match(r"/|[A-Za-z]:", as_path(cell)) for cell in cells) else (0,):
             for tier in self._candidates():
-                hits = {ImageRoot(folder, tail): _hits(ImageRoot(folder, tail), cells) for folder in tier}
+                roots = (ImageRoot(folder, tail, self._any_case) for folder in tier)
+                hits = {root: _hits(root, cells) for root in roots}
                 if (top := max(hits.values(), default=0)) > most:
                     best, most = [root for root in hits if hits[root] == top], top
                 if 2 * most > len(cells):
@@ -83,10 +87,12 @@ class RootFinder:
         others: list[ImageRoot | None] = []
         if root.folder in self._outer_folders():
             folders = *self._outer_folders(), *_subfolders(self.home)
-            others += (ImageRoot(folder, root.tail) for folder in folders)
-            others += [Subfolders.of(self.home)] if is_bare else []
+            others += (ImageRoot(folder, root.tail, False) for folder in folders)
+            others += [Subfolders.of(self.home, False)] if is_bare else []
         elif not self._is_named_alike(root.folder):
-            others += (ImageRoot(folder, root.tail) for folder in _subfolders(os.path.dirname(root.folder)))
+            others += (
+                ImageRoot(folder, root.tail, False) for folder in _subfolders(os.path.dirname(root.folder))
+            )
         for other in filter(None, others):
             found = ((root.find(cell), other.find(cell)) for cell in cells)
             if any(ours and theirs and not _is_same(ours, theirs) for ours, theirs in found):

@@ -1,38 +1,23 @@
 """A table of images and captions. Rows that name one image make one sample."""
 
-import ast
-import contextlib
 import functools
 import io
 import marshal
 import os
-import re
 import tempfile
-import warnings
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from clipft.data.sample import MAX_CAPTION_CHARACTERS, picture_digest
+from clipft.data.sample import picture_digest
 from clipft.data.sources import splits
-from clipft.data.sources.cells import (
-    Row,
-    captions_in,
-    group_in,
-    group_in_path,
-    image_in,
-    is_url,
-    labels_in,
-    names_an_image,
-    normalized_name,
-    texts_in,
-)
-from clipft.data.sources.entries import Entry
+from clipft.data.sources.cells import Row, group_in_path, image_in, is_url, names_an_image, pictures_in
+from clipft.data.sources.entries import Entry, entry_of, split_in
 from clipft.data.sources.layout import Fields, TableLayout
-from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file
+from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file, names_in_folder
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
@@ -41,16 +26,6 @@ from clipft.data.sources.tables.workbook import refuse_uncalculated
 from clipft.util.files import atomically
 from clipft.util.hashing import draw
 from clipft.util.locations import redact
-
-SPLIT_FLAGS = {  # the split for false, and for true
-    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
-    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
-    "istest": ("train", "test"),
-}
-_TRUE, _FALSE = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "false", "f", "no", "n")
-_STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
-_LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
-_LISTS = ("['", '["', '{"text"', '{"caption"', '{"choices"')
 
 _Named = Iterator[tuple[str, Entry]]  # entries of one name make one sample
 
@@ -62,7 +37,7 @@ def read_table(
     rows, root = _wanted_rows(layout, findings), root_of(layout)
     named = _file_entries(rows, layout, root, findings) if root else _stored_entries(rows, layout, pictures)
     is_fetched = False
-    for entry in map(_merged, _by_name(named, pictures.parent)):
+    for entry in _by_picture(named, pictures.parent, layout.fields):
         if not (root and entry.location):
             yield entry
         elif not is_url(entry.location):
@@ -75,15 +50,40 @@ def read_table(
                 )
                 is_fetched = True
             yield _downloaded(entry, store)
+    names_in_folder.cache_clear()
 
 
 def root_of(layout: TableLayout) -> ImageRoot | None:
     if not layout.root:
         return None
-    return (Subfolders.of(layout.root) if layout.anywhere else None) or ImageRoot(layout.root, layout.tail)
+    any_case = not layout.fields.is_literal
+    anywhere = Subfolders.of(layout.root, any_case) if layout.anywhere else None
+    return anywhere or ImageRoot(layout.root, layout.tail, any_case)
 
 
 def rows_of(layout: TableLayout) -> Iterator[Row]:
+    return with_one_picture(_whole_rows(layout), layout.fields)
+
+
+def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
+    """A row whose cell lists several becomes a row for each."""
+    column = fields.image or ""
+    for row in rows:
+        cell = row.cells.get(column)
+        if fields.is_literal or (pictures := pictures_in(cell))[0] is cell:
+            yield row
+            continue
+        first = image_in(pictures[0]) or row.place
+        gallery = xxhash.xxh3_64_hexdigest(first if isinstance(first, bytes) else ascii(first).encode())
+        for picture in pictures:
+            yield row._replace(cells={**row.cells, column: picture}, gallery=gallery if pictures[1:] else "")
+
+
+def group_of(row: Row, entry: Entry, path: str, fields: Fields) -> str:
+    return entry.group or (group_in_path(path, fields.group_pattern) if fields.group_pattern else row.gallery)
+
+
+def _whole_rows(layout: TableLayout) -> Iterator[Row]:
     return read_rows(layout.file, any("." in name for name in (*layout.fields.names, layout.folder or "")))
 
 
@@ -98,41 +98,8 @@ def image_cell(row: Row, layout: TableLayout) -> str:
     if not (cell and layout.folder and (above := str(image_in(row.cells.get(layout.folder))))):
         return cell
     if layout.folder == layout.fields.split:  # a flag, or `val` for `valid/`
-        above = layout.split_folders.get(splits.kind_of(_split_in(row, layout.folder)) or "", above)
+        above = layout.split_folders.get(splits.kind_of(split_in(row.cells, layout.folder)) or "", above)
     return f"{above}/{cell}"
-
-
-def entry_of(row: Row, fields: Fields) -> Entry:
-    """All that a row says but its image."""
-    cells = row.cells
-    listed = (_parse_list(_with_commas(cells.get(name)), _LISTS) for name in fields.captions)
-    flagged = [name for name in fields.flags if str(cells.get(name)).strip() == "1"]
-    label = cells.get(fields.label) if fields.label else flagged
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    if fields.multi_label is None:
-        label = _with_commas(label)
-    label = _parse_list(label, _LISTS if fields.multi_label is False else ("[", *_LISTS))
-    labels, joined = labels_in(label, fields.multi_label, fields.label_separator)
-    return Entry(
-        captions=[text for cell in listed for text in captions_in(cell, fields.lines)],
-        labels=labels,
-        negatives=texts_in(_parse_list(cells.get(fields.negatives), "[")) if fields.negatives else (),
-        group=group_in(cells.get(fields.group)) if fields.group else "",
-        split=_split_in(row, fields.split or "split"),  # JSON may mark only some rows, and none of the first
-        joined_labels=joined,
-    )
-
-
-def _split_in(row: Row, column: str) -> str:
-    if (cell := row.cells.get(column)) is None:
-        return ""
-    text = "".join(texts_in(cell))
-    if text.lower() not in _TRUE + _FALSE:
-        return text
-    name = normalized_name(column.rpartition(".")[2])
-    flag = SPLIT_FLAGS.get(name) or SPLIT_FLAGS.get(f"is{name}")
-    return flag[text.lower() in _TRUE] if flag else text
 
 
 def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row, Entry]]:
@@ -141,7 +108,9 @@ def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row,
     for row in rows_of(layout):
         if layout.file.marks_formulas:
             refuse_uncalculated(layout.file.path, row, (*layout.fields.names, layout.folder))
-        entry = entry_of(row, layout.fields)
+        entry = entry_of(row.cells, layout.fields)
+        if row.gallery:
+            findings.state("the pictures that one cell lists are a group")
         if entry.group in shared and row.cells.get(layout.fields.image or ""):
             entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)
             findings.state("a row with no text takes that of its group")
@@ -160,10 +129,10 @@ def _texts_of_groups(layout: TableLayout) -> dict[str, Entry]:
     """For groups with blank rows. Empty if any group has text on two rows, since it is then a picture's."""
     texts: dict[str, Entry] = {}
     blank: set[str] = set()
-    for row in rows_of(layout):
-        if not (entry := entry_of(row, layout.fields)).group:
+    for row in _whole_rows(layout):
+        if not (entry := entry_of(row.cells, layout.fields)).group:
             continue
-        if not (entry.captions or entry.labels):
+        if not entry.has_text:
             blank.add(entry.group)
         elif texts.setdefault(entry.group, entry) is not entry:
             return {}
@@ -194,7 +163,7 @@ def _file_entries(
         if _is_download(cell, layout, root):
             # A query can hold a secret, and also be all that tells two addresses apart.
             key = cell if redact(cell) == cell else f"{redact(cell)} ({row.place})"
-            group = entry.group or group_in_path(cell, layout.fields.group_pattern)
+            group = group_of(row, entry, cell, layout.fields)
             yield (
                 f"{entry.split or entry.named_split}/{cell}",
                 entry._replace(key=key, location=cell, group=group),
@@ -204,7 +173,7 @@ def _file_entries(
         elif cell:
             path = root.path(cell)
             named = entry.named_split or split_of(path.rpartition(os.sep)[0])
-            group = entry.group or group_in_path(cell, layout.fields.group_pattern)
+            group = group_of(row, entry, cell, layout.fields)
             entry = entry._replace(key=cell, location=path, named_split=named, group=group)
             yield f"{entry.split or named}/{path}", entry
         else:
@@ -220,7 +189,7 @@ def _stored_entries(rows: Iterable[tuple[Row, Entry]], layout: TableLayout, pict
                 continue
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
             digest = picture_digest(io.BytesIO(image), 0, len(image), False)
-            group = entry.group or group_in_path(key, layout.fields.group_pattern)
+            group = group_of(row, entry, key, layout.fields)
             location = [file.tell(), file.write(image)]
             entry = entry._replace(key=key, location=location, digest=digest, group=group)
             yield f"{entry.split or entry.named_split}/{xxhash.xxh3_128_hexdigest(image)}", entry
@@ -234,7 +203,7 @@ def _without_image(row: Row, entry: Entry, layout: TableLayout) -> Entry:
     return Entry(row.place, "", draw(row.place), split=entry.split, named_split=named, problem=problem)
 
 
-def _by_name(named: _Named, scratch: Path) -> Iterator[list[Entry]]:
+def _by_picture(named: _Named, scratch: Path, fields: Fields) -> Iterator[Entry]:
     """In order of first appearance. The entries wait on disk, to keep RAM flat."""
     offsets, digests = array("Q", [0]), array("Q")
     with tempfile.TemporaryFile(dir=scratch) as spool:
@@ -244,29 +213,58 @@ def _by_name(named: _Named, scratch: Path) -> Iterator[list[Entry]]:
         _, first_rows, owners = np.unique(digests, return_index=True, return_inverse=True)
         owners = first_rows[owners]
         del digests, first_rows
-        groups: dict[str, list[Entry]] = {}  # more than one only if digests collide
-        for number in np.argsort(owners, kind="stable"):
-            if owners[number] == number:
-                yield from groups.values()
-                groups = {}
-            spool.seek(offsets[number])
-            name, values = marshal.loads(spool.read(offsets[number + 1] - offsets[number]))
-            groups.setdefault(name, []).append(Entry(*values))
-        yield from groups.values()
+
+        def pictures(numbers: np.ndarray) -> Iterator[list[Entry]]:
+            by_name: dict[str, list[Entry]] = {}  # more than one only if digests collide
+            for number in map(int, numbers):
+                if owners[number] == number:
+                    yield from by_name.values()
+                    by_name = {}
+                spool.seek(offsets[number])
+                name, values = marshal.loads(spool.read(offsets[number + 1] - offsets[number]))
+                by_name.setdefault(name, []).append(Entry._make(values))
+            yield from by_name.values()
+
+        order = np.argsort(owners, kind="stable")
+        joins = fields.group and not fields.is_literal
+        joined = _joined_groups(pictures(order[np.bincount(owners)[owners[order]] > 1]) if joins else ())
+        for entries in pictures(order):
+            entry = _merged(entries, fields)
+            yield entry._replace(group=joined(entry.group)) if joins else entry
 
 
-def _merged(entries: list[Entry]) -> Entry:
+def _joined_groups(pictures: Iterable[list[Entry]]) -> Callable[[str], str]:
+    """Groups that share a picture are one, as the queries of a click log are."""
+    heads: dict[str, str] = {}
+
+    def head(group: str) -> str:
+        while group in heads:
+            heads[group] = heads.get(heads[group], heads[group])
+            group = heads[group]
+        return group
+
+    for entries in pictures:
+        groups = sorted({head(entry.group) for entry in entries if entry.group})
+        heads.update((group, groups[0]) for group in groups[1:])
+    return head
+
+
+def _merged(entries: list[Entry], fields: Fields) -> Entry:
     first = entries[0]
     if len(entries) == 1 and max(len(first.captions), len(first.labels), len(first.negatives)) < 2:
         return first
     groups = {entry.group for entry in entries} - {""}
+    labels = list(dict.fromkeys(text for entry in entries for text in entry.labels))
     return first._replace(
         captions=list(dict.fromkeys(text for entry in entries for text in entry.captions)),
-        labels=list(dict.fromkeys(text for entry in entries for text in entry.labels)),
+        labels=labels,
         negatives=list(dict.fromkeys(text for entry in entries for text in entry.negatives)),
         group=min(groups, default=""),
         joined_labels=max(entry.joined_labels for entry in entries),
-        problem="its rows name several groups" if len(groups) > 1 else first.problem,
+        problem="its rows name several groups" if len(groups) > 1 and fields.is_literal else first.problem,
+        is_wrong=all(entry.is_wrong for entry in entries),
+        has_no_class=not labels and any(entry.has_no_class for entry in entries),
+        odd_flag=max((entry.odd_flag for entry in entries), key=len),
     )
 
 
@@ -277,19 +275,3 @@ def _located(entry: Entry, root: ImageRoot) -> Entry:
         return entry._replace(digest=draw(ascii(entry.key)), problem=missing)
     digest, problem = digest_of_file(path)
     return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
-
-
-def _with_commas(cell: object) -> object:
-    """numpy leaves the commas out of a list, and Python would join its strings. JSON writes `null`."""
-    if isinstance(cell, str) and cell.startswith("[") and _LIST_OF_STRINGS.fullmatch(cell):
-        return f"[{', '.join(re.findall(_STRING, cell))}]"
-    return cell
-
-
-def _parse_list(cell: object, opening: str | tuple[str, ...]) -> object:
-    """pandas writes a list of captions into one cell as `['a dog', 'a puppy']`."""
-    if isinstance(cell, str) and cell.startswith(opening) and len(cell) <= MAX_CAPTION_CHARACTERS:
-        unreadable = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-        with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(cell)
-    return cell

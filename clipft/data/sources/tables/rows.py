@@ -7,9 +7,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from clipft.data.io_errors import reading
-from clipft.data.sources.cells import Row, names_an_image
+from clipft.data.sources.cells import Row, flattened, names_an_image
 from clipft.data.sources.layout import TableFile
-from clipft.data.sources.nested import flattened
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables.delimited import delimited_rows

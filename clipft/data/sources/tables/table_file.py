@@ -10,13 +10,20 @@ from dataclasses import replace
 
 from clipft.config.schema import DataConfig
 from clipft.data.io_errors import reading
-from clipft.data.sources.cells import caption_fields, is_url, names_an_image, normalized_name, texts_in
+from clipft.data.sources.cells import (
+    caption_stem,
+    is_url,
+    label_rank,
+    names_an_image,
+    normalized_name,
+    texts_in,
+)
 from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.layout import TableFile
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables import workbook
-from clipft.data.sources.tables.columns import is_image_column, is_known_column
+from clipft.data.sources.tables.columns import IMAGE_NAME
 from clipft.data.sources.tables.delimited import Line, has_image, list_cells, split_lines
 from clipft.data.sources.text import encoding_of, text_lines
 from clipft.errors import DataError, did_you_mean
@@ -97,7 +104,7 @@ def _delimited(file: TableFile, data: DataConfig) -> TableFile:
             "If it has more, name what stands between them with data.separator."
         )
     ends_in_caption = (
-        bool(caption_fields(names[-1:]))
+        bool(caption_stem(names[-1]))
         or normalized_name(names[-1]) in map(normalized_name, data.caption_key)
         or (len(names) == 2 and any(names_an_image(cells[0]) for _, cells in rows))
     )
@@ -122,7 +129,7 @@ def _workbook(path: str, data: DataConfig) -> TableFile:
         line, columns = _header(rows, data) if rows else (0, [])
         below = [cells for number, cells in rows if number > line]
         pictures = sum(any(names_an_image(cell) or is_url(cell) for cell in cells) for cells in below)
-        is_known = any(is_image_column(each, data) for each in columns)
+        is_known = any(_is_image_column(each, data) for each in columns)
         if len(columns) > 1 and below:
             file = TableFile(path, "workbook", header_line=line, columns=tuple(columns), sheet=name)
             found[name] = replace(file, marks_formulas=True), is_known or 2 * pictures > len(below)
@@ -151,10 +158,28 @@ def _workbook(path: str, data: DataConfig) -> TableFile:
     )
 
 
+def _is_known(name: str, data: DataConfig) -> bool:
+    if len(name) > 60 or not (plain := normalized_name(name)):
+        return False
+    is_stated = plain in map(normalized_name, (data.image_key or "", *data.label_key, *data.caption_key))
+    return (
+        is_stated or bool(IMAGE_NAME.fullmatch(plain) or caption_stem(name)) or label_rank(name) is not None
+    )
+
+
+def _is_image_column(name: str, data: DataConfig) -> bool:
+    plain = normalized_name(name)
+    return (
+        plain == normalized_name(data.image_key)
+        if data.image_key
+        else plain != "name" and bool(IMAGE_NAME.fullmatch(plain))
+    )
+
+
 def _fit(file: TableFile, head: Sequence[Line], data: DataConfig) -> tuple[bool, int, int]:
     """Prefers known column names, then image names in cells of their own, then rows of equal width."""
     rows = [cells for _, cells in split_lines(head, file) if len(cells) > 1]
-    has_header = any(sum(is_known_column(cell, data) for cell in cells) > 1 for cells in rows)
+    has_header = any(sum(_is_known(cell, data) for cell in cells) > 1 for cells in rows)
     commonest_width = max(Counter(map(len, rows)).values(), default=0)
     return has_header, sum(any(map(names_an_image, cells)) for cells in rows), commonest_width
 
@@ -164,7 +189,7 @@ def _header(rows: Sequence[tuple[int, list[str]]], data: DataConfig) -> tuple[in
     has_images = [len(cells) > 1 and any(map(names_an_image, cells)) for _, cells in rows]
     first = has_images.index(True) if any(has_images) else None
     above = [row for row in rows[: 10 if first is None else first] if len(texts_in(row[1])) > 1]
-    known = {at: len({normalized_name(c) for c in cells if is_known_column(c, data)}) for at, cells in above}
+    known = {at: len({normalized_name(c) for c in cells if _is_known(c, data)}) for at, cells in above}
     if any(known.values()):
         # An upper tier of merged cells repeats its words.
         line, cells = max(above, key=lambda row: (known[row[0]], len(row[1]), len(set(row[1])), -row[0]))

@@ -1,0 +1,193 @@
+"""Gives each column one role, by one rule for tables, shards' members and Python objects.
+
+A stated key wins, and `none` turns a role off. Of the other columns, the best candidate is taken, and several
+stop for a choice. A column's values say what it can be, and its name how likely that is.
+
+To add a role, give it a `data.ROLE_key`, an entry in `ROLES` and, if it is to be guessed, a rank where
+the columns are described: in `tables/columns.py` and `sidecars.py`.
+"""
+
+import enum
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from clipft.config.schema import OFF
+from clipft.data.sources.cells import normalized_name
+from clipft.data.sources.choice import Reading, ambiguity, choose
+from clipft.data.sources.layout import ROLES, Fields
+from clipft.errors import AmbiguousData, DataError, did_you_mean
+
+RELEVANCE_NAME = re.compile("relevan|match|click|correct|wrong|foil|confiden|positive|negative")
+# The ranks of a caption that only its values suggest. The second is no rival of a label.
+UNNAMED, ANY_WORDS = 4, 5
+# The ranks of a flag that may deny any pair, of one that may deny a caption, and of one that seems not to.
+DENIES_PAIR, DENIES_CAPTION, ASIDE = range(3)
+
+Roles = dict[str, tuple[str, ...]]  # the columns of each
+
+
+class Holds(enum.Enum):
+    NOTHING, PICTURES, PICTURE_URLS, FLAGS, WHOLE_NUMBERS, IDS, CODES, WORDS = range(8)
+
+
+PICTURES = Holds.PICTURES, Holds.PICTURE_URLS
+
+
+class Column(NamedTuple):
+    name: str
+    holds: Holds
+    ranks: Mapping[str, int]  # for each role that it may have. The lowest is the likeliest
+    series: str = ""  # `caption_1` and `caption_2` share one
+
+
+def assign_roles(
+    columns: Sequence[Column], stated: Fields, where: str, notes: list[str], only_pictures: bool = False
+) -> Fields:
+    """`stated` has the user's keys. The result has the columns' own spellings, and what was guessed."""
+    roles = _stated_roles(columns, stated, where)
+
+    def candidates(role: str) -> list[Column]:
+        # A query is both a caption and a group.
+        taken = {
+            name for own in roles if own != "group" or role not in ("caption", "label") for name in roles[own]
+        }
+        free = [each for each in columns if role in each.ranks and each.name not in taken]
+        return [] if role in roles or role in stated.off else sorted(free, key=lambda each: each.ranks[role])
+
+    if not (stated.is_literal or roles.keys() & {"caption", "label"}):
+        _refuse_picture_pairs(columns, roles, where)
+    for role in ("image", "split"):
+        if readings := _readings(role, _best(candidates(role), role)):
+            roles |= choose(f"{role} column", readings, where)
+    if only_pictures:
+        return stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
+    captions = [
+        each
+        for each in candidates("caption")
+        if each.ranks["caption"] < ANY_WORDS or (each.name,) != roles.get("group")
+    ]
+    roles |= _what_is_trained(captions, candidates, roles, stated, where)
+    for each in (each for each in captions if each.name in roles.get("caption", ())[:1]):
+        if each.ranks["caption"] >= UNNAMED:
+            notes.append(f"the captions are taken to be {each.name!r}. See data.caption_key.")
+        elif each.holds is Holds.IDS:
+            notes.append(f"the captions in {each.name!r} look like ids. See data.caption_key.")
+    if not stated.is_literal and (flags := [repr(each.name) for each in candidates("relevance")]):
+        notes.append(
+            f"the flags in {', '.join(flags[:10])} are not used. If one says whether a row is right, name it "
+            "with data.relevance_key. Otherwise, data.relevance_key=none ends this warning."
+        )
+    return stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
+
+
+def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Roles:
+    """Validation data may lack the columns that only training needs."""
+    roles: Roles = {}
+    for role, wanted in ((each, name) for each in ROLES for name in stated.columns(each)):
+        alike = [each for each in columns if normalized_name(each.name) == normalized_name(wanted)]
+        if column := next((each for each in alike if each.name == wanted), alike[0] if alike else None):
+            is_pictures = column.holds in PICTURES
+            if is_pictures and ROLES[role].is_text and not stated.is_literal:
+                raise DataError(
+                    f"data.{role}_key={wanted}: in {where}, that column holds pictures, which are never read "
+                    f"as text. Name another, or leave the key out.\n{listing(columns)}"
+                )
+            roles[role] = (*roles.get(role, ()), column.name)
+        elif not ROLES[role].is_optional:
+            raise no_such_column(role, wanted, columns, where)
+    return roles
+
+
+def _what_is_trained(
+    captions: list[Column],
+    candidates: Callable[[str], list[Column]],
+    roles: Roles,
+    stated: Fields,
+    where: str,
+) -> Roles:
+    """Captions, a label or a column for each class. Only one is guessed, as a run is judged by its labels."""
+    labels, flags = _best(candidates("label"), "label"), candidates("relevance")
+    classes = tuple(each.name for each in candidates("class"))
+    named = _best([each for each in captions if each.ranks["caption"] < UNNAMED], "caption")
+    unnamed = [each for each in captions if each.ranks["caption"] == UNNAMED or not labels]
+    readings = _readings("caption", named or unnamed) + _readings("label", labels, "the label ")
+    if len(classes) > 1 and not ("label" in roles or "label" in stated.off):
+        meaning = f"a column for each class, of {', '.join(map(repr, classes[:10]))}"
+        readings.append(Reading({"label": classes}, meaning, {"data.label_key": classes}))
+    if stated.is_literal and (named or "caption" in roles):
+        beside = {"label": (labels[0].name,)} if len(labels) == 1 else {}
+        return beside | (choose("caption column", _readings("caption", named), where) if named else {})
+    if given := {role: roles[role] for role in ("caption", "label") if role in roles}:
+        readings = [Reading(given, ", ".join(map(repr, next(iter(given.values())))), {})]
+    elif stated.is_literal:
+        return next((each.value for each in _readings("label", labels) or readings), {})
+    # A label that nobody has filled in is no rival.
+    empty = {(each.name,) for each in (*named, *labels) if each.holds is Holds.NOTHING}
+    readings = [each for each in readings if not empty & {*each.value.values()}] or readings
+    denied, trusted = [], []
+    for reading in readings:
+        bar = DENIES_CAPTION if "caption" in reading.value else DENIES_PAIR
+        own = {name for names in reading.value.values() for name in names}
+        doubts = [each.name for each in flags if each.ranks["relevance"] <= bar and each.name not in own]
+        if doubts and not stated.is_literal:
+            for name in doubts:
+                meaning = f"{reading.meaning} where {name!r} says that it fits"
+                denied.append(Reading(None, meaning, reading.overrides | {"data.relevance_key": name}))
+            overrides = reading.overrides | {"data.relevance_key": OFF}
+            reading = Reading(None, f"{reading.meaning} in every row", overrides)
+        trusted.append(reading)
+    return choose("source of the captions", [*denied[:4], *trusted], where) if readings else {}
+
+
+def _best(columns: Sequence[Column], role: str) -> list[Column]:
+    return [each for each in columns if each.ranks[role] == columns[0].ranks[role]]
+
+
+def _readings(role: str, columns: Sequence[Column], prefix: str = "") -> list[Reading]:
+    series: dict[str, tuple[str, ...]] = {}
+    for each in columns:
+        key = each.series if role == "caption" and each.series else each.name
+        series[key] = (*series.get(key, ()), each.name)
+    filled = {each.name for each in columns if each.holds is not Holds.NOTHING}
+    return [
+        Reading({role: names}, prefix + ", ".join(map(repr, names)), {f"data.{role}_key": names})
+        for names in series.values()
+        if not filled or filled & set(names)
+    ]
+
+
+def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -> None:
+    """Two pictures in a row, and beside them at most a flag."""
+    pictures = sorted((each for each in columns if "image" in each.ranks), key=lambda c: c.ranks["image"])
+    first = next((each for each in columns if (each.name,) == roles.get("image")), next(iter(pictures), None))
+    if not first or first.holds not in PICTURES:
+        return
+    seconds = [each.name for each in _best(pictures, "image") if each.holds is first.holds and each != first]
+    texts = [each for each in columns if "caption" in each.ranks or "label" in each.ranks]
+    flags = [each for each in columns if "relevance" in each.ranks]
+    has_text = any(each.ranks.get("caption") != ANY_WORDS and each not in flags for each in texts)
+    if not seconds or has_text or sum("class" in each.ranks for each in columns) > 1:
+        return
+    relevance = "".join(f" and data.relevance_key={each.name}" for each in flags[:1])
+    problem = (
+        f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and none is clearly a caption."
+        f"\nPairs of pictures, as in data.match_key={seconds[0]}{relevance}, cannot be trained yet."
+    )
+    alone = [
+        Reading(
+            None, f"{first.name!r} alone, with {one.meaning}", {"data.image_key": first.name} | one.overrides
+        )
+        for each in texts
+        for one in _readings("label" if "label" in each.ranks else "caption", [each], "the text of ")
+    ]
+    raise AmbiguousData(problem, ambiguity("", alone, where).readings) if alone else DataError(problem)
+
+
+def listing(columns: Sequence[Column]) -> str:
+    return f"Its columns are: {', '.join(each.name[:60] for each in columns[:30])}."
+
+
+def no_such_column(role: str, wanted: str, columns: Sequence[Column], where: str) -> DataError:
+    hint = did_you_mean(wanted, (each.name for each in columns))
+    return DataError(f"data.{role}_key={wanted} is not a column of {where}.{hint}\n{listing(columns)}")
