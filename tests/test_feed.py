@@ -83,10 +83,9 @@ def test_an_error_in_the_thread_comes_after_the_batches_before_it(monkeypatch):
 def test_a_cached_picture_is_decoded_again_only_if_the_cache_loses_it(monkeypatch):
     class_folders("train", 2)
     words = ("train", "model=tiny", "data=folder", "data.train=train", "tune=head", "train.epochs=3", *ON_CPU)
-    view, decoded = decode.evaluation_view, []
+    view, decoded = canvas.evaluation_view, []
     monkeypatch.setattr("clipft.run.examples._add_thumbnails", lambda *_: None)  # they decode too
-    for module in (decode, canvas):
-        monkeypatch.setattr(module, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
+    monkeypatch.setattr(canvas, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
     assert cli(*words, "cache.dir=cache", "run.dir=cached") == 0
     assert len(decoded) == 6
 

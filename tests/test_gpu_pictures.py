@@ -16,8 +16,8 @@ import clipft
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
 from clipft.data.images import opened
-from clipft.data.stream import canvas as canvases
 from clipft.data.stream.canvas import Canvas
+from clipft.data.stream.decode import decode_pictures
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.nvjpeg import JpegDecoder
 from clipft.data.stream.transforms import CROP_DRAWS, crop_box, crop_boxes, evaluation_view
@@ -176,9 +176,7 @@ def test_the_device_takes_only_plain_jpegs_and_gives_the_hosts_pictures_and_skip
                 return next(batches)
 
     samples = list(map(train.sample, train.in_order()))
-    found = canvases.decode_canvases(
-        [each.picture for each in samples], leaving, np.empty((11, *leaving.size, 3))
-    )
+    found = decode_pictures([each.picture for each in samples], leaving, np.empty((11, *leaving.size, 3)))
     assert {
         each.label for each, own in zip(samples, found, strict=True) if getattr(own, "jpeg", None)
     } == plain

@@ -164,7 +164,8 @@ def test_the_forecast_counts_a_general_set_that_is_larger_than_the_validation_se
     class_folders("general", each=30)
     config = clipft.load_config(*TINY, "eval.general=general")
     datasets = open_datasets(config.data, config.cache, config.seed)
-    measured = measure(config, build.stored_model(config, None).source, datasets, CPU, Job())
+    source = build.stored_model(config, None).source
+    measured = measure(config, source, datasets.census(config, source.preprocessing), CPU, Job())
     assert (datasets.val.size, measured.planner(config).work.validation_size) == (72, 90)
 
 

@@ -29,7 +29,7 @@ def run(call: Call) -> None:
     from clipft.data.datasets import open_dataset
     from clipft.data.pack import SKIPPED, PackOptions, pack
     from clipft.data.sources.choice import Role
-    from clipft.data.stream.caption_bank import check_negatives
+    from clipft.data.stream.census import check_negatives
     from clipft.data.stream.pixel_range import with_pixel_range
     from clipft.data.stream.reading import refuse_idle_keys, show_reading
     from clipft.data.stream.scan import scan_workers

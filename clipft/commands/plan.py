@@ -48,7 +48,8 @@ def _measure(config: Config) -> "Measurements":
         datasets = None
     device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
     source, job = stored_model(config, None).source, Job(world=procs, local_world=procs)
-    return measure(config, source, datasets, device, job, is_for_here=False)
+    census = datasets.census(config, source.preprocessing) if datasets else None
+    return measure(config, source, census, device, job, is_for_here=False)
 
 
 def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:

@@ -19,11 +19,11 @@ from clipft.data.sources.folders.read import open_pictures
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.part import Part, Source
-from clipft.data.stream.mixture import Mixture
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.stream.census import Census
+from clipft.data.stream.order import Collection, Dataset, Mixture
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
-from clipft.util.preprocessing import PixelRange
+from clipft.util.preprocessing import PixelRange, Preprocessing
 
 MAX_NOTES = 12
 
@@ -41,6 +41,9 @@ class Datasets:
     @property
     def val(self) -> Dataset | None:
         return self.validation.scored
+
+    def census(self, config: Config, inputs: Preprocessing) -> Census:
+        return Census.of(config, self.train, self.val, open_general(config, self.catalog), inputs)
 
     def applied_to(self, config: Config) -> Config:
         return replaced(config, {"model.pixel_range": self.pixel_range})

@@ -63,7 +63,7 @@ def _ends(image: Image.Image, values: np.ndarray, pixel_range: PixelRange) -> tu
     if pixel_range == "each":
         return own_range(image)
     if pixel_range:
-        # Earlier releases took grey PGM and JPEG 2000 to 16 bits, and stored ranges far past such a file's.
+        # A range far past what a grey PGM or JPEG 2000 can hold is in 16-bit units, as Pillow gives them.
         was_scaled = white in (2**10 - 1, 2**12 - 1) and values.ndim == 2 and pixel_range[1] > 4 * (white + 1)
         return tuple(end * white / 65535 for end in pixel_range) if was_scaled else pixel_range
     least, most = own_range(image)  # as a viewer shows it, unless that would be nearly black

@@ -17,12 +17,13 @@ from clipft.data.batch import Skip
 from clipft.data.datasets import Datasets
 from clipft.data.holdout.apart import TRAINED, Validation
 from clipft.data.sample import Sample
+from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.decode import ImageInfo, decode_pictures, describe
 from clipft.data.stream.order import Collection, Dataset
-from clipft.data.stream.patches import as_picture
 from clipft.data.stream.reading import kept_of
 from clipft.data.stream.scan import scan_pictures
 from clipft.data.stream.skips import SkipTally
+from clipft.data.stream.transforms import HostCrop, as_picture
 from clipft.reporting import console
 from clipft.reporting.pages import render
 from clipft.util.hashing import draw
@@ -172,14 +173,13 @@ def contact_sheet(
 
 def _pairs(dataset: Dataset, augment: bool, preprocessing: Preprocessing, seed: int) -> Iterator[object]:
     """The first pairs of the run, with the crops that they will get."""
-    spec = preprocessing.image
+    canvas = Canvas(spec := preprocessing.image, augment=False)
     pixels = np.empty((1, *spec.size, 3), np.uint8)
     with contextlib.closing(dataset.first_epoch(seed)) as slots:
         for slot in itertools.islice(slots, SHEET_PAIRS):
             sample = dataset.sample(slot)
-            crop_seed = slot.crop_seed(seed) if augment else None
-            decoded = sample.problem or decode_pictures([(sample.picture, crop_seed)], spec, True, pixels)[0]
-            if isinstance(decoded, str):
+            crops = [HostCrop(augment, slot.crop_seed(seed))] if augment else []
+            if sample.problem or isinstance(decode_pictures([sample.picture], canvas, pixels, crops)[0], str):
                 continue
             file = io.BytesIO()
             as_picture(pixels.tobytes(), spec).save(file, "PNG")

@@ -1,11 +1,12 @@
 """Retries failed reads, and turns I/O errors into messages that name the file and the fix."""
 
 import contextlib
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from clipft.errors import DataError
 
@@ -53,14 +54,18 @@ def with_retries(read: Callable[[], T], path: str) -> T:
 
 
 def retry(
-    attempt: Callable[[], T], pauses: Sequence[float], is_transient: Callable[[BaseException], bool]
+    attempt: Callable[[], T],
+    pauses: Sequence[float],
+    is_transient: Callable[[BaseException], bool],
+    sleep: Callable[[float], Any] | None = None,
 ) -> T:
     """Try again after each pause while the error is transient, and then raise the last error."""
     import tenacity  # here, so that data workers start without it
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, pauses)),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (*pauses, 0))),
+        sleep=sleep or time.sleep,
         stop=tenacity.stop_after_attempt(len(pauses) + 1),
         reraise=True,
     )(attempt)

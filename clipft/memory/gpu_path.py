@@ -1,20 +1,16 @@
 """What a run allows on a GPU: a graph of its step, and a set that stays decoded."""
 
-import contextlib
 import math
 from typing import NamedTuple
 
 from clipft.config.schema import Config
-from clipft.data.sample import BadSample
 from clipft.data.stream.canvas import Canvas
-from clipft.data.stream.order import Dataset
+from clipft.data.stream.census import Census
 from clipft.memory.activations import Profile
 from clipft.models.encoder import Encoder
 from clipft.models.transformer_towers import TransformerTower
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES
 from clipft.util.preprocessing import ImageSpec
-
-_SAMPLES_COUNTED, _FILES_READ = 256, 16
 
 
 class Keepable(NamedTuple):
@@ -52,15 +48,14 @@ def canvas_of(config: Config, spec: ImageSpec, pixels: str | None, on_gpu: bool)
 
 
 def keepable(
-    config: Config, encoder: Encoder, profile: Profile, train: Dataset, texts: int, has_features: bool
+    config: Config, encoder: Encoder, profile: Profile, census: Census, texts: int, has_features: bool
 ) -> dict[str, Keepable]:
     """By tower, if the run meets its pictures again. A batch has at most so many `texts`."""
-    counts = [part.count for part in train.parts]
-    if None in counts or not config.train.repeats(train.size):
+    counts = [part.count for part in census.train.parts]
+    if None in counts or not config.train.repeats(census.train.size):
         return {}
     count = sum(filter(None, counts))
-    some = [len(each.captions) + len(each.negatives) for each in train.typical_samples(_SAMPLES_COUNTED)]
-    captions = math.ceil(1.25 * count * sum(some) / max(1, len(some))) + texts
+    captions = math.ceil(1.25 * count * census.texts_per_sample) + texts
     is_fixed = has_features and not (config.data.augment or config.model.patch_dropout)
     sizes = {side: feature_bytes(encoder, profile, side) for side in ("image", "text")}
     return {
@@ -68,15 +63,6 @@ def keepable(
         # Captions are packed, so only a caption's last state has one size.
         "text": Keepable(captions, sizes["text"] if has_features and encoder.text.caches_one_row else 0),
     }
-
-
-def file_bytes(train: Dataset) -> int:
-    """Of a typical picture."""
-    sizes = []
-    for sample in train.typical_samples(_FILES_READ):
-        with contextlib.suppress(BadSample):
-            sizes += [] if sample.problem else [len(sample.picture.read())]
-    return sum(sizes) // max(1, len(sizes))
 
 
 def feature_bytes(encoder: Encoder, profile: Profile, side: str) -> int:

@@ -9,7 +9,7 @@ from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.state import RunState
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets
+from clipft.data.stream.census import Census
 from clipft.errors import ConfigError
 from clipft.memory import advice
 from clipft.memory.forecast import forecast
@@ -45,7 +45,7 @@ def plan_memory(
     config: Config,
     origin: Origin | None,
     source: ModelSource,
-    data: Datasets | None,
+    census: Census | None,
     device: torch.device,
     group: Group,
 ) -> MemoryPlan:
@@ -54,8 +54,8 @@ def plan_memory(
     with group.together():
         skeleton = build.tuned_skeleton(config, source, device)
         if not checkpoint:
-            build.refuse_idle_losses(config, skeleton, data.train.size if data else None)
-        measured = measure(config, source, data, device, group.job)
+            build.refuse_idle_losses(config, skeleton, census.train.size if census else None)
+        measured = measure(config, source, census, device, group.job)
         measured = replace(measured, pixels=checkpoint.state.pixels) if checkpoint else measured
         build.keep_to_used_rows(config, skeleton, measured.used_tokens, checkpoint)
         planner = measured.planner(config, skeleton)

@@ -10,9 +10,8 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.datasets import Datasets, open_general
 from clipft.data.stream.canvas import Canvas
-from clipft.data.stream.caption_bank import SAMPLES_READ, CaptionBank, needs_bank, used_tokens
+from clipft.data.stream.census import SAMPLES_READ, Census
 from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError
 from clipft.memory import gpu_path
@@ -30,27 +29,29 @@ from clipft.training.padding import Padding
 from clipft.util import allocator
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, kind_of
 
-_CAPTIONS_SAMPLED = 512
 _UNSTATED_SIZE = 10_000
 _last_profile: dict[object, Profile] = {}
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """With no `datasets`, every caption is taken to be of full length."""
+    """With no `census`, every caption is taken to be of full length."""
 
     source: ModelSource
-    datasets: Datasets | None
-    general: Dataset | None
+    census: Census | None
     device: torch.device
     job: Job
     profile: Profile
-    captions: Sequence[str]
     runtime_bytes: int
     limits: Limits
-    used_tokens: Callable[[], np.ndarray | None]  # by the training captions, where that can be known
-    bank: CaptionBank | None = None  # only where a batch needs more than its own pairs
     pixels: str | None = None  # as a run that is resumed has stored them
+
+    @property
+    def captions(self) -> Sequence[str]:
+        return self.census.captions if self.census else ()
+
+    def used_tokens(self) -> np.ndarray | None:
+        return self.census.used_tokens if self.census else None
 
     def planner(self, config: Config, encoder: Encoder | None = None) -> Planner:
         if encoder is None:
@@ -58,7 +59,7 @@ class Measurements:
             build.keep_to_used_rows(config, encoder, self.used_tokens, None)
         algorithm, precision = choose_algorithm(config.optim), encoder.precision
         is_sharded = config.parallel.strategy == "fsdp" and self.job.world > 1
-        size, val = (self.datasets.train.size, self.datasets.val) if self.datasets else (None, None)
+        size, bank = (self.census.train.size, self.census.bank) if self.census else (None, None)
         parent = psutil.Process().parent()
         batch_size = min(config.train.batch_size, size or config.train.batch_size)
         work = Workload(
@@ -74,15 +75,14 @@ class Measurements:
             # Under FSDP, a rank that found its features cached would miss a collective.
             cached_towers={} if is_sharded else build.cached_towers(config, encoder, size),
             has_stored_base=self.source.has_stored_base,
-            validation_size=scored_samples(val, self.general),
+            validation_size=scored_samples(self.census.val, self.census.general) if self.census else 0,
             runtime_bytes=self.runtime_bytes,
             launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
             device=kind_of(self.device),
             world=self.job.world,
             local_world=self.job.local_world,
             is_sharded=is_sharded,
-            extra_texts=self.extra_captions(config)
-            + batch_size * (self.bank.most_negatives if self.bank else 0),
+            extra_texts=self.extra_captions(config) + batch_size * (bank.most_negatives if bank else 0),
             has_average=bool(config.train.ema),
             is_blended=config.train.blend != 1,
             needs_graph=config.train.graph is True,
@@ -114,13 +114,13 @@ class Measurements:
             ),
             suits_nvjpeg=suits_nvjpeg and decode != "host" and "image" not in cached,
         )
-        if self.datasets and work.canvas and decode != "device":
-            texts, train = work.batch_size + work.extra_texts, self.datasets.train
+        if self.census and work.canvas and decode != "device":
+            texts, census = work.batch_size + work.extra_texts, self.census
             work = replace(
-                work, keepable=gpu_path.keepable(config, encoder, self.profile, train, texts, has_features)
+                work, keepable=gpu_path.keepable(config, encoder, self.profile, census, texts, has_features)
             )
-        if self.datasets and work.suits_nvjpeg:
-            work = replace(work, file_bytes=gpu_path.file_bytes(self.datasets.train))
+        if self.census and work.suits_nvjpeg:
+            work = replace(work, file_bytes=self.census.file_bytes)
         if work.is_eager_because:
             return work
         sample = inputs.tokenize(self.captions or ["word " * inputs.context_length])
@@ -132,7 +132,8 @@ class Measurements:
         )
 
     def extra_captions(self, config: Config) -> int:
-        available, wanted = len(self.bank.captions) if self.bank else SAMPLES_READ, config.loss.extra_captions
+        bank = self.census and self.census.bank
+        available, wanted = len(bank.captions) if bank else SAMPLES_READ, config.loss.extra_captions
         return available if isinstance(wanted, str) else min(wanted, available)
 
     def _text_load(self, encoder: Encoder) -> Callable[[int], float]:
@@ -155,7 +156,7 @@ class Measurements:
 def measure(
     config: Config,
     source: ModelSource,
-    datasets: Datasets | None,
+    census: Census | None,
     device: torch.device,
     job: Job,
     is_for_here: bool = True,
@@ -169,19 +170,11 @@ def measure(
             f"loss.matryoshka lists shorter sizes, and {too_long[0]} is not below this model's "
             f"{activations.embedding_size}. The full size always trains too."
         )
-    captions = datasets.train.sample_captions(_CAPTIONS_SAMPLED) if datasets else []
-    general = open_general(config, datasets.catalog) if datasets else None
-    bank = None
-    if datasets and needs_bank(config, datasets.train):
-        bank = CaptionBank.of(datasets.train, config.seed)
-    source.preprocessing.tokenize(captions)
+    source.preprocessing.tokenize(census.captions if census else [])
     allocator.trim()
     limits = read_limits(config.memory, device, job.local_world > 1, is_for_here)
     runtime_bytes = psutil.Process().memory_info().rss
-    used = functools.cache(lambda: used_tokens(datasets.train, source.preprocessing) if datasets else None)
-    return Measurements(
-        source, datasets, general, device, job, activations, captions, runtime_bytes, limits, used, bank
-    )
+    return Measurements(source, census, device, job, activations, runtime_bytes, limits)
 
 
 def profile_of(config: Config, source: ModelSource) -> Profile:

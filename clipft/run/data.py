@@ -22,7 +22,7 @@ from clipft.data.holdout.apart import (
     survey_training,
 )
 from clipft.data.sources.catalog import Catalog
-from clipft.data.stream.caption_bank import check_negatives
+from clipft.data.stream.census import check_negatives
 from clipft.data.stream.pixel_range import with_pixel_range
 from clipft.data.stream.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
@@ -96,7 +96,7 @@ def earlier_pictures(launch: Launch) -> Path | None:
 def _pictures_of_export(config: Config, export: Path | None = None) -> Path | None:
     """None for a base model."""
     model = config.model
-    folders = filter(None, (export, model.pretrained, (model.name or "").removeprefix("local-dir:")))
+    folders = str(export or ""), model.pretrained or "", (model.name or "").removeprefix("local-dir:")
     is_tuned = any(migration.has_card_of_export(Path(each)) for each in folders if os.path.isabs(each))
     if model.pretrained and not export:
         is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).stored_settings()

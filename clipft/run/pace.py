@@ -15,7 +15,8 @@ import torch
 
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
-from clipft.data.stream.canvas import Canvas, OnCanvas, decode_canvases
+from clipft.data.stream.canvas import Canvas
+from clipft.data.stream.decode import DecodedImage, decode_pictures
 from clipft.data.stream.nvjpeg import JpegDecoder
 from clipft.data.stream.order import Dataset
 from clipft.memory.launch_plan import MemoryPlan
@@ -91,14 +92,14 @@ def _decoding_seconds(canvas: Canvas, train: Dataset, device: torch.device) -> t
     samples = [sample for sample in train.typical_samples(_PICTURES_TIMED) if not sample.problem]
     pictures = [sample.picture for sample in itertools.islice(itertools.cycle(samples), _PICTURES_TIMED)]
     pixels, leaving = np.empty((len(pictures), *canvas.size, 3), np.uint8), replace(canvas, leaves_jpegs=True)
-    results = decode_canvases(pictures, leaving, pixels)
-    if not any(isinstance(result, OnCanvas) and result.jpeg for result in results):
+    results = decode_pictures(pictures, leaving, pixels)
+    if not any(isinstance(result, DecodedImage) and result.jpeg for result in results):
         return 0, 0, 0
     host, header, card = (
         _seconds(work) / len(pictures)
         for work in (
-            functools.partial(decode_canvases, pictures, canvas, pixels),
-            functools.partial(decode_canvases, pictures, leaving, pixels),
+            functools.partial(decode_pictures, pictures, canvas, pixels),
+            functools.partial(decode_pictures, pictures, leaving, pixels),
             functools.partial(JpegDecoder(leaving, device), results, pixels, pictures),
         )
     )

@@ -91,8 +91,9 @@ class Trainer:
         with group.together():
             progress = starting_state(launch, data)
             self.stored = stored_model(config, checkpoint)
+            self.census = data.census(config, self.stored.source.preprocessing)
         self.memory = memory = plan_memory(
-            config, launch.origin, self.stored.source, data, launch.device, group
+            config, launch.origin, self.stored.source, self.census, launch.device, group
         )
         self.strategy = choose_strategy(config.parallel.strategy, group, launch.device)
         self.encoder = parts.build_encoder(config, self.stored, checkpoint, memory, self.strategy, stack)
@@ -185,7 +186,7 @@ class Trainer:
         if self._base_scores and not self.state.step:
             return self._base_scores
         with self.evaluator(self.config.train.blend if self.state.step else 1.0, check) as evaluator:
-            return replace(evaluator, on_skips=on_skips).score(self.data.val, self.memory.measured.general)
+            return replace(evaluator, on_skips=on_skips).score(self.data.val, self.census.general)
 
     def stop_conditions(self, signals: StopSignals) -> StopConditions:
         check_ram = partial(self.launch.watchdog.check, self.loader.shed)
@@ -264,9 +265,9 @@ class Trainer:
             decoder=decoder,
             is_kept=bool(work.tables(self.plan)),
         )
-        if measured.bank:
+        if self.census.bank:
             inputs = self.loader.preprocessing
-            negatives = Negatives(measured.bank, measured.extra_captions(config), inputs, config.seed)
+            negatives = Negatives(self.census.bank, measured.extra_captions(config), inputs, config.seed)
         # Between replays of a resident set this thread is idle, and a second would fight it for the GIL.
         is_idle = work.is_replayed(self.plan) and work.tables(self.plan)
         return contextlib.closing(

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from clipft.data.sample import Sample
-from clipft.data.stream.caption_bank import CaptionBank
+from clipft.data.stream.census import CaptionBank
 from clipft.parallel.group import Group
 from clipft.util.hashing import permutation
 from clipft.util.preprocessing import Preprocessing

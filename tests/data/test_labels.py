@@ -6,7 +6,7 @@ import pytest
 
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_datasets
-from clipft.data.stream import caption_bank
+from clipft.data.stream import census
 from clipft.errors import AmbiguousData
 from data.kit import picture, samples, tar_bytes, write_files
 from data.layouts import as_csv, put
@@ -71,6 +71,6 @@ def test_a_comma_in_a_name_or_in_a_list_needs_no_choice(tmp_path, load):
 
 
 def test_every_class_prompt_is_in_the_bank_however_rare(tmp_path, load, monkeypatch):
-    monkeypatch.setattr(caption_bank, "SAMPLES_READ", 2)
-    bank = caption_bank.CaptionBank.of(load(tmp_path / table(["a", "b", "c", "d"]), template="{}!"), 0)
+    monkeypatch.setattr(census, "SAMPLES_READ", 2)
+    bank = census.CaptionBank.of(load(tmp_path / table(["a", "b", "c", "d"]), template="{}!"), 0)
     assert sorted(bank.captions) == ["a!", "b!", "c!", "d!"]

@@ -27,7 +27,7 @@ def test_only_io_errors_are_retried():
 def test_a_worker_reads_a_file_without_heavy_libraries():
     script = f"""
 import sys
-import clipft.data.stream.decode, clipft.data.stream.worker
+import clipft.data.stream.decode, clipft.data.stream.pool
 clipft.data.sample.ImageFile({__file__!r}).read()
 assert not {{"torch", "pydantic", "chardet", "tenacity"}} & set(sys.modules)
 """

@@ -14,8 +14,7 @@ from open_clip.loss import ClipLoss, SigLipLoss
 
 import clipft
 import processes
-from clipft.data.stream.patches import as_picture
-from clipft.data.stream.transforms import evaluation_view, training_view
+from clipft.data.stream.transforms import as_picture, evaluation_view, training_view
 from clipft.models.build import stored_model
 from clipft.models.encoder import Chunk
 from clipft.models.transformer_towers import TextTower

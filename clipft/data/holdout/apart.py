@@ -146,7 +146,10 @@ def list_unknown(cache: CacheConfig, earlier: Path | None = None) -> Path:
 
 
 def has_unknown(record: Path | None) -> bool:
-    return _UNKNOWN in _earlier(record)[0]["digest"]
+    if not record:
+        return False
+    with _reading(record) as stored:
+        return _UNKNOWN in stored["listed"] or _UNKNOWN in stored.get("digests", ())
 
 
 def is_only_listed(record: Path) -> bool:

@@ -6,6 +6,7 @@ by side are compared.
 
 import numpy as np
 
+from clipft.data.holdout.near_copies import in_blocks
 from clipft.data.stream.decode import COLOUR_SIDE, GREY_SIDE
 from clipft.util.hashing import scramble
 
@@ -15,7 +16,6 @@ SIGNATURE = np.dtype(
 _GREY_STEPS = 256  # in one level of brightness, since a picture of the sea varies by less than a level
 _FREQUENCIES, _SORTINGS, _BITS, _NEIGHBOURS = 8, 16, 32, 8
 _LEAST_COSINE = 0.7  # between the spectra of two pictures that are worth comparing
-_BLOCK = 8192
 _MIRRORS = ((), (1,), (2,), (1, 2))
 
 
@@ -28,10 +28,10 @@ def find_copies(signatures: np.ndarray, labels: np.ndarray | None = None) -> np.
     """Pairs of rows, enough of them to connect the copies of each picture."""
     if len(signatures) < 2:
         return np.zeros((0, 2), np.int64)
-    spectra = np.concatenate([_spectra(block) for block in _blocks(signatures)])
+    spectra = np.concatenate([_spectra(block) for block in in_blocks(signatures)])
     pairs = _candidates(spectra)
     labels = np.zeros(len(signatures)) if labels is None else labels
-    found = [_are_copies(np.equal(*labels[block.T]), *signatures[block.T]) for block in _blocks(pairs)]
+    found = [_are_copies(np.equal(*labels[block.T]), *signatures[block.T]) for block in in_blocks(pairs)]
     return pairs[np.concatenate(found)]
 
 
@@ -43,10 +43,6 @@ def connected(count: int, pairs: np.ndarray) -> np.ndarray:
         while not np.array_equal(roots, roots[roots]):
             roots = roots[roots]
     return roots
-
-
-def _blocks(rows: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(rows, 1 + len(rows) // _BLOCK)
 
 
 def _spectra(signatures: np.ndarray) -> np.ndarray:

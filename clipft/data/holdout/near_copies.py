@@ -18,6 +18,7 @@ _PIXELS, _SHIFTS = np.arange(DETAIL_SIDE), np.arange(-_MOST_SHIFT, _MOST_SHIFT +
 _DOWN, _ACROSS = np.mgrid[-_HIGHEST : _HIGHEST + 1, : _HIGHEST + 1]
 _BLUR = np.exp(-(np.subtract.outer(_PIXELS, _PIXELS) ** 2) / 4.5)
 _BLUR /= _BLUR.sum(1, keepdims=True)
+_WIDE_BLUR = np.linalg.matrix_power(_BLUR, 4)
 _WINDOW = np.outer(*[np.sin(np.pi * (_PIXELS + 0.5) / DETAIL_SIDE) ** 0.75] * 2)  # crops differ at the edges
 # A turn spoils the finest detail first. The first column holds its own mirror image, so it counts half.
 _WEIGHTS = np.exp(-(_DOWN**2 + _ACROSS**2) / 92) * np.where(_ACROSS, 1, 0.5**0.5)
@@ -28,8 +29,8 @@ _WAVES = np.exp(2j * np.pi / DETAIL_SIDE * _ANGLES).reshape(_DOWN.size, -1).T.co
 def detail(thumbnail: bytes) -> bytes:
     """One `DETAIL`, from the finest result of `thumbnails`."""
     grey = np.frombuffer(thumbnail, np.float32).reshape(DETAIL_SIDE, DETAIL_SIDE)
-    marks, wide = grey - _BLUR @ grey @ _BLUR.T, np.linalg.matrix_power(_BLUR, 4)
-    contrast = np.sqrt(wide @ marks**2 @ wide.T)
+    marks = grey - _BLUR @ grey @ _BLUR.T
+    contrast = np.sqrt(_WIDE_BLUR @ marks**2 @ _WIDE_BLUR.T)
     spectrum = np.fft.rfft2(_WINDOW * marks / (contrast + 0.3 * np.median(contrast) + 0.05))[_DOWN, _ACROSS]
     spectrum /= abs(spectrum) ** 0.7 + 1e-3
     return (spectrum.view(np.float64) * 127 / max(1, abs(spectrum).max())).round().astype("i1").tobytes()
@@ -38,7 +39,7 @@ def detail(thumbnail: bytes) -> bytes:
 def likenesses(details: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """The pairs of rows that are worth comparing, each one's likeness, and that of a typical pair."""
     pairs, spectra = _candidates(details, labels), _spectra(details)
-    found = [_correlations(*spectra[block.T]) for block in _cut(pairs)]
+    found = [_correlations(*spectra[block.T]) for block in in_blocks(pairs)]
     order = permutation(len(details), "likeness")
     some = spectra[order[np.count_nonzero(details, (1, 2, 3))[order] > 0][:_BLOCK]]
     by_chance = np.median(_correlations(some[1:], some[:-1])) if len(some) > 1 else 0
@@ -48,7 +49,7 @@ def likenesses(details: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
 def copy_likenesses(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """Each pair's likeness under the mirroring that suits it."""
     found = []
-    for block in _cut(pairs):
+    for block in in_blocks(pairs):
         first, second = (_spectra(details[rows]) for rows in block.T)
         mirrors = second, second[:, ::-1], second.conj(), second[:, ::-1].conj()
         found.append(np.max([_correlations(first, mirror) for mirror in mirrors], axis=0))
@@ -89,13 +90,13 @@ def _candidates(details: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _blocks(vectors: np.ndarray) -> list[np.ndarray]:
     """Rows to compare with each other: neighbours in the data, and those that a k-means puts together."""
-    cells, blocks = [], _cut(np.arange(len(vectors)))
+    cells, blocks = [], in_blocks(np.arange(len(vectors)))
     centres = vectors[permutation(len(vectors), "centres")[: min(len(vectors) // _CELL, _BLOCK)]]
     for _ in range(_ROUNDS if len(blocks) > 1 else 0):
         nearest = np.concatenate([_nearest(vectors[block], centres, _PROBES) for block in blocks]).ravel()
         cells = np.split(np.argsort(nearest, kind="stable") // _PROBES, np.bincount(nearest).cumsum()[:-1])
         centres = _directions(np.stack([vectors[cell].sum(0) for cell in cells]))
-    return blocks + [block for cell in cells if len(cell) for block in _cut(cell)]
+    return blocks + [block for cell in cells if len(cell) for block in in_blocks(cell)]
 
 
 def _directions(vectors: np.ndarray) -> np.ndarray:
@@ -111,5 +112,5 @@ def _nearest(queries: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(scores, -count)[:, -count:].copy()
 
 
-def _cut(rows: np.ndarray) -> list[np.ndarray]:
+def in_blocks(rows: np.ndarray) -> list[np.ndarray]:
     return np.array_split(rows, 1 + len(rows) // _BLOCK)

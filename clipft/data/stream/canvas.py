@@ -4,16 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 from PIL import Image
 
-from clipft.data.images import opened, orientation, upright_size
-from clipft.data.sample import BadSample, Picture
-from clipft.data.stream.decode import image_id
-from clipft.data.stream.shared import SharedRows
+from clipft.data.images import orientation, upright_size
 from clipft.data.stream.transforms import (
     CROP_AREA,
     CROP_DRAWS,
@@ -30,14 +26,6 @@ MOST_JPEG_PIXELS = 2**22  # a larger one is quicker on the host, which decodes i
 _ENLARGED = 1.2  # so that a crop still has about as many pixels as the model takes
 _SAMPLINGS = ((1, 1), (2, 1), (2, 2))  # 4:4:4, 4:2:2 and 4:2:0
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # within a scan, any but a restart
-
-
-class OnCanvas(NamedTuple):
-    image_id: int
-    patch_seed: int
-    width: int  # of the upright picture
-    height: int
-    jpeg: bytearray | None = None  # if it is left for the device to decode
 
 
 @dataclass(frozen=True)
@@ -102,27 +90,7 @@ class Canvas:
         return own * (scales if self.spec.resize_mode == "squash" else scales.min(1, keepdims=True))
 
 
-def decode_canvases(
-    pictures: Sequence[Picture], canvas: Canvas, out: np.ndarray | SharedRows
-) -> list[OnCanvas | str]:
-    """A bad picture gives a reason."""
-    results: list[OnCanvas | str] = []
-    for row, picture in enumerate(pictures):
-        try:
-            with opened(data := picture.read()) as image:
-                size, is_left = upright_size(image), canvas.leaves_jpegs and _is_plain_jpeg(image, data)
-                pixels = None if is_left else np.asarray(canvas.view(image))
-        except BadSample as reason:
-            results.append(str(reason))
-            continue
-        if pixels is not None:
-            out[row] = pixels
-        jpeg = bytearray(data) if is_left else None
-        results.append(OnCanvas(image_id(data), xxhash.xxh3_64_intdigest(data) >> 1, *size, jpeg))
-    return results
-
-
-def _is_plain_jpeg(image: Any, data: bytes) -> bool:
+def is_plain_jpeg(image: Any, data: bytes) -> bool:
     """Upright, of a usual kind, and with one whole scan. nvJPEG can pass over damage that Pillow names."""
     if image.format != "JPEG" or image.mode not in ("RGB", "L"):
         return False

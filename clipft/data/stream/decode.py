@@ -12,8 +12,9 @@ from PIL.PngImagePlugin import PngInfo
 
 from clipft.data.images import as_viewed, is_deep, opened, orientation, to_rgb, upright, upright_size
 from clipft.data.sample import BadSample, Picture
+from clipft.data.stream.canvas import Canvas, is_plain_jpeg
 from clipft.data.stream.shared import SharedRows
-from clipft.data.stream.transforms import evaluation_view, training_view, zoomed_view
+from clipft.data.stream.transforms import HostCrop
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
 from clipft.util.units import MIB
 
@@ -25,7 +26,10 @@ _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
 class DecodedImage(NamedTuple):
     image_id: int
-    patch_seed: int
+    patch_seed: int = 0
+    width: int = 0  # of the upright picture
+    height: int = 0
+    jpeg: bytearray | None = None  # if it is left for the device to decode
 
 
 class ImageInfo(NamedTuple):
@@ -53,31 +57,26 @@ def image_id(data: bytes) -> int:
 
 
 def decode_pictures(
-    pictures: Sequence[tuple[Picture, int | None]],
-    spec: ImageSpec,
-    augment: bool | str,
-    out: np.ndarray | SharedRows,
+    pictures: Sequence[Picture], canvas: Canvas, out: np.ndarray | SharedRows, crops: Sequence[HostCrop] = ()
 ) -> list[DecodedImage | str]:
-    """Each picture has its crop's seed, or None for the evaluation transform. A bad one gives a reason."""
+    """Each picture on the canvas, or else its crop. A bad one gives a reason."""
     results: list[DecodedImage | str] = []
-    for row, (picture, seed) in enumerate(pictures):
+    for row, picture in enumerate(pictures):
         try:
             with opened(data := picture.read()) as image:
-                pixels = np.asarray(_view(image, seed, spec, augment))
+                size, is_left = upright_size(image), canvas.leaves_jpegs and is_plain_jpeg(image, data)
+                view = (
+                    None if is_left else crops[row].view(image, canvas.spec) if crops else canvas.view(image)
+                )
+                pixels = None if view is None else np.asarray(view)
         except BadSample as reason:
             results.append(str(reason))
-        else:
+            continue
+        if pixels is not None:
             out[row] = pixels
-            results.append(DecodedImage(image_id(data), xxhash.xxh3_64_intdigest(data) >> 1))
+        jpeg = bytearray(data) if is_left else None
+        results.append(DecodedImage(image_id(data), xxhash.xxh3_64_intdigest(data) >> 1, *size, jpeg))
     return results
-
-
-def _view(image: Image.Image, seed: int | None, spec: ImageSpec, augment: bool | str) -> Image.Image:
-    if seed is None:
-        return evaluation_view(image, spec)
-    if isinstance(augment, str):
-        return zoomed_view(image, spec, seed, augment)
-    return training_view(image, spec, seed)
 
 
 def describe(data: bytes) -> ImageInfo:

@@ -15,10 +15,11 @@ import numpy as np
 
 from clipft.data.batch import Batch, EvalBatch, Position, Skip
 from clipft.data.sample import Sample
-from clipft.data.stream.canvas import Canvas, OnCanvas, decode_canvases
+from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.decode import DecodedImage, decode_pictures, task_size
 from clipft.data.stream.order import Dataset, Slot, Slots
 from clipft.data.stream.pool import TokenizerWorker, WorkerPool
+from clipft.data.stream.transforms import HostCrop
 from clipft.errors import ClipftError, DataError
 from clipft.util.hashing import draw
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from clipft.data.stream.nvjpeg import JpegDecoder
 
 IsCached = Callable[[int], bool]  # of an image id
-Decoded = DecodedImage | OnCanvas | str  # the last is why it is skipped
+Decoded = DecodedImage | str  # the last is why it is skipped
 _NO_PIXELS = np.empty(0, np.uint8)
 
 
@@ -70,6 +71,7 @@ class _Job:
     error: ClipftError | None = None
     augment: bool | str = False  # as `data.augment`
     seed: int = 0
+    is_training: bool = False
     captions: list[str] = field(default_factory=list)  # one for each sample, in training
     is_cached: IsCached | None = None
     canvas: Canvas | None = None
@@ -88,7 +90,7 @@ class _Job:
 
     def without_decoding(self, sample: Sample) -> Decoded | None:
         if self.is_cached and not sample.problem and self.is_cached(sample.image_id):
-            return DecodedImage(sample.image_id, 0)
+            return DecodedImage(sample.image_id)
         return sample.problem or (self.delivered.pictures.get(sample.image_id) if self.delivered else None)
 
 
@@ -142,26 +144,14 @@ class Loader:
 
         Its pixels are then read only if they are asked for after all.
         """
-        delivered = _Delivered() if is_kept else None
-
-        def for_training(job: _Job) -> _Job:
-            job.augment, job.seed, job.is_cached = augment, seed, is_cached
-            job.canvas, job.decoder, job.delivered = canvas, decoder, delivered
-            job.captions = [
-                _caption(sample, seed, slot) for slot, sample in zip(job.slots, job.samples, strict=True)
-            ]
-            return job
-
-        read = functools.partial(delivered.read if delivered else _read, dataset)
-        return self._run(read, dataset.shuffled(seed, start), batch_size, for_training, self._training_batch)
+        like = _Job(augment=augment, seed=seed, is_training=True, is_cached=is_cached, canvas=canvas)
+        like.decoder, like.delivered = decoder, _Delivered() if is_kept else None
+        return self._run(dataset, dataset.shuffled(seed, start), batch_size, like)
 
     def eval_batches(
         self, dataset: Dataset, batch_size: int, is_cached: IsCached | None = None
     ) -> Generator[EvalBatch, None, None]:
-        with_cache = functools.partial(replace, is_cached=is_cached)
-        return self._run(
-            functools.partial(_read, dataset), dataset.in_order(), batch_size, with_cache, self._eval_batch
-        )
+        return self._run(dataset, dataset.in_order(), batch_size, _Job(is_cached=is_cached))
 
     def shed(self) -> str | None:
         """Halve the prefetch, or else the workers, to free memory. Dropped batches are decoded again."""
@@ -188,36 +178,38 @@ class Loader:
             for job in list(queue)[keep:]:  # a copy, since the feeding thread may be adding to it
                 job.cancel()
 
-    def _run(
-        self,
-        read: Callable[..., Any],
-        slots: Slots,
-        batch_size: int,
-        prepare: Callable[[_Job], _Job],
-        finish: Callable[[_Job], Any],
-    ) -> Generator[Any, None, None]:
+    def _run(self, dataset: Dataset, slots: Slots, batch_size: int, like: _Job) -> Generator[Any, None, None]:
+        """`like` has what all the jobs share."""
         from webdataset import DataPipeline  # imports torch, which opening a dataset does not need
 
         stages = DataPipeline(
             lambda: slots,
             functools.partial(_global_batches, batch_size),
-            functools.partial(self._own_jobs, read),
-            functools.partial(map, prepare),
-            functools.partial(self._decode_ahead, finish),
+            functools.partial(self._own_jobs, dataset, like),
+            functools.partial(
+                self._decode_ahead, self._training_batch if like.is_training else self._eval_batch
+            ),
         )
         with contextlib.closing(slots), contextlib.closing(stages.iterator()) as batches:
             yield from batches
 
     def _own_jobs(
-        self, read: Callable[..., Any], batches: Iterable[tuple[list[Slot], Position]]
+        self, dataset: Dataset, like: _Job, batches: Iterable[tuple[list[Slot], Position]]
     ) -> Iterator[_Job]:
         try:
             for slots, following in batches:
                 each, extra = divmod(len(slots), self.world)
                 first = self.rank * each + min(self.rank, extra)
                 own = slots[first : first + each + (self.rank < extra)]
-                samples, new = read(own)
-                yield _Job(own, samples, new, slots[0].epoch, following)
+                samples, new = (like.delivered.read if like.delivered else _read)(dataset, own)
+                job = replace(
+                    like, slots=own, samples=samples, new=new, epoch=slots[0].epoch, following=following
+                )
+                if job.is_training:
+                    job.captions = [
+                        _caption(sample, job.seed, slot) for slot, sample in zip(own, samples, strict=True)
+                    ]
+                yield job
         except ClipftError as error:
             yield _Job(error=error)  # raised only after the batches before it are delivered
 
@@ -245,15 +237,16 @@ class Loader:
         spec = self.preprocessing.image
         job.known = {row: known for row in job.new if (known := job.without_decoding(job.samples[row]))}
         job.to_decode = [row for row in job.new if row not in job.known]
-        pictures: list[Any] = [job.samples[row].picture for row in job.to_decode]
-        call: tuple[Any, ...] = decode_canvases, job.canvas
-        if not job.canvas:
-            seeds = (job.slots[row].crop_seed(job.seed) if job.augment else None for row in job.to_decode)
-            pictures, call = list(zip(pictures, seeds, strict=True)), (decode_pictures, spec, job.augment)
+        pictures, canvas = (
+            [job.samples[row].picture for row in job.to_decode],
+            job.canvas or Canvas(spec, False),
+        )
+        cropped = job.to_decode if job.augment and not job.canvas else ()
+        crops = [HostCrop(job.augment, job.slots[row].crop_seed(job.seed)) for row in cropped]
         size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
-        job.pixels, out = self._pool.array((len(pictures), *(job.canvas or spec).size, 3))
+        job.pixels, out = self._pool.array((len(pictures), *canvas.size, 3))
         job.tasks = [
-            self._pool.submit(call[0], pictures[span], *call[1:], out[span])
+            self._pool.submit(decode_pictures, pictures[span], canvas, out[span], crops[span])
             for span in (slice(first, first + size) for first in range(0, len(pictures), size))
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
@@ -271,19 +264,8 @@ class Loader:
         if job.canvas and job.augment and kept:
             positions = [job.slots[row].position for row in kept]
             crops = job.canvas.crops(numbers[2:].T, positions, job.seed, job.epoch)
-        return Batch(
-            images,
-            tokens,
-            numbers[0],
-            keys,
-            skipped,
-            job.epoch,
-            job.following,
-            numbers[1],
-            samples,
-            captions,
-            crops,
-        )
+        (ids, seeds), place = numbers[:2], (job.epoch, job.following)
+        return Batch(images, tokens, ids, keys, skipped, *place, seeds, samples, captions, crops)
 
     def _eval_batch(self, job: _Job) -> EvalBatch:
         images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
@@ -333,7 +315,7 @@ def _collect(job: _Job, spec: ImageSpec) -> _Collected:
 
 def _decode_now(sample: Sample, image_id: int, canvas: Canvas) -> np.ndarray:
     pixels = np.empty((1, *canvas.size, 3), np.uint8)
-    (result,) = decode_canvases([sample.picture], canvas, pixels)
+    (result,) = decode_pictures([sample.picture], canvas, pixels)
     if isinstance(result, str) or result.image_id != image_id:
         raise DataError(f"{sample.name} changed while it was being read. Start again.")
     return pixels[0]

@@ -12,7 +12,8 @@ import torchvision.io
 from torch import Tensor
 
 from clipft.data.sample import Picture
-from clipft.data.stream.canvas import MOST_JPEG_PIXELS, Canvas, OnCanvas, decode_canvases
+from clipft.data.stream.canvas import MOST_JPEG_PIXELS, Canvas
+from clipft.data.stream.decode import DecodedImage, decode_pictures
 from clipft.errors import first_line
 from clipft.reporting import console
 from clipft.util.devices import CAPTURE_LOCK, own_stream, runtime, to_device
@@ -39,17 +40,17 @@ class JpegDecoder:
     def __call__(
         self, results: list[Any], pixels: np.ndarray, pictures: Sequence[Picture]
     ) -> tuple[Tensor, list[Any]]:
-        """From what `decode_canvases` gave, to the readable pictures' canvases and the final results."""
+        """From what `decode_pictures` gave, to the readable pictures' canvases and the final results."""
         results, on_host = list(results), replace(self.canvas, leaves_jpegs=False)
         with CAPTURE_LOCK, self.gpu.stream(self.stream):
             out = torch.empty(len(results), *self.canvas.size, 3, dtype=torch.uint8, device=self.device)
             # The host has the last word on a file that the device refuses.
             for row in [row for rows in _groups(results) for row in self._fill(out, results, rows)]:
-                results[row : row + 1] = decode_canvases([pictures[row]], on_host, pixels[row : row + 1])
-                if isinstance(results[row], OnCanvas) and not self._has_warned:
+                results[row : row + 1] = decode_pictures([pictures[row]], on_host, pixels[row : row + 1])
+                if isinstance(results[row], DecodedImage) and not self._has_warned:
                     self._has_warned = True
                     console.warn(f"The host decodes the JPEGs that the GPU does not: {self._refusal}")
-            kept = [row for row, result in enumerate(results) if isinstance(result, OnCanvas)]
+            kept = [row for row, result in enumerate(results) if isinstance(result, DecodedImage)]
             if others := [row for row in kept if results[row].jpeg is None]:
                 self._put(out, others, to_device(pixels[others], self.device))
             out = out if len(kept) == len(out) else take(out, np.array(kept, np.int64))
@@ -74,7 +75,7 @@ class JpegDecoder:
     def _put(self, out: Tensor, rows: list[int], canvases: Tensor) -> None:
         out.index_copy_(0, to_device(np.array(rows), self.device), canvases)
 
-    def _canvases(self, pictures: list[OnCanvas]) -> Tensor:
+    def _canvases(self, pictures: list[DecodedImage]) -> Tensor:
         files = [torch.frombuffer(picture.jpeg, dtype=torch.uint8) for picture in pictures]
         decoded = torchvision.io.decode_jpeg(files, torchvision.io.ImageReadMode.RGB, self.device)
         sizes = np.array([(picture.width, picture.height) for picture in pictures])
@@ -89,7 +90,7 @@ class JpegDecoder:
         return torch.cat(resized).clamp_(0, 255).round_().byte().permute(0, 2, 3, 1)
 
 
-def _groups(pictures: Sequence[OnCanvas | str]) -> Iterator[list[int]]:
+def _groups(pictures: Sequence[DecodedImage | str]) -> Iterator[list[int]]:
     rows: list[int] = []
     pixels = 0
     for row, picture in enumerate(pictures):

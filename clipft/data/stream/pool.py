@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -118,7 +119,7 @@ class _Worker:
         single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "clipft.data.stream.worker"],
+                [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.serve()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=files,
@@ -156,6 +157,29 @@ class _Worker:
         except subprocess.TimeoutExpired:
             self.process.kill()
             return 1
+
+
+def serve() -> None:
+    """A worker's program: pickled calls in, pickled results out, until its pipe closes."""
+    # These signals reach the whole process group; the trainer saves first, and then closes the pipe.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a decoder that prints must not write into a reply
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            reply: tuple[object, Exception | None]
+            try:
+                reply = function(*arguments), None
+            except (ClipftError, MemoryError) as error:
+                reply = None, error
+            except Exception:
+                reply = None, RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
+            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+            del reply, arguments
+    os._exit(0)  # a normal exit would try the broken pipe again
 
 
 def _block_stop_signals() -> None:

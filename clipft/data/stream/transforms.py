@@ -2,12 +2,12 @@
 
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from clipft.data.images import as_viewed, orientation, to_rgb, upright
-from clipft.data.stream.patches import as_patches
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.resizing import pil_filter, resized_view
 
@@ -17,6 +17,16 @@ CROP_DRAWS = 22  # random numbers: two for each of ten tries, and two for the pl
 LEAST_ZOOMED_SIDE = 0.85
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+class HostCrop(NamedTuple):
+    augment: bool | str  # as `data.augment`
+    seed: int
+
+    def view(self, image: Image.Image, spec: ImageSpec) -> Image.Image:
+        if isinstance(self.augment, str):
+            return zoomed_view(image, spec, self.seed, self.augment)
+        return training_view(image, spec, self.seed)
 
 
 def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
@@ -91,3 +101,43 @@ def crop_boxes(sizes: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.nda
     sides = np.where(is_found, np.stack([across[rows, first], down[rows, first]], axis=1), central)
     corners = np.where(is_found, draws[rows, first + 1] * (sizes - sides + 1), (sizes - sides) // 2)
     return corners.astype(np.int64), sides.astype(np.int64)
+
+
+def as_patches(
+    image: Image.Image, spec: ImageSpec, area: float = 1.0, rng: random.Random | None = None
+) -> Image.Image:
+    """For NaFlex; see `ImageSpec`. With `rng`, a random crop of the same shape and this share of the area."""
+    patch, (rows, columns) = spec.size[1], _grid(image.height, image.width, spec)
+    across, down = (side * math.sqrt(area) for side in image.size)
+    left, top = (rng.random() * spare if rng else 0 for spare in (image.width - across, image.height - down))
+    box = left, top, min(image.width, left + across), min(image.height, top + down)
+    image = image.resize((columns * patch, rows * patch), pil_filter(spec), box)
+    column = np.zeros((spec.patches + 1, patch, patch, 3), np.uint8)
+    cut = np.asarray(image).reshape(rows, patch, columns, patch, 3).swapaxes(1, 2)
+    column[: rows * columns] = cut.reshape(-1, patch, patch, 3)
+    column[-1].reshape(-1)[:4] = np.array([rows, columns], "<u2").view(np.uint8)
+    return Image.fromarray(column.reshape(*spec.size, 3))
+
+
+def as_picture(pixels: bytes, spec: ImageSpec) -> Image.Image:
+    """What a worker has decoded, for a person to look at."""
+    array, patch = np.frombuffer(pixels, np.uint8).reshape(*spec.size, 3), spec.size[1]
+    if not spec.patches:
+        return Image.fromarray(array)
+    rows, columns = array[-patch].reshape(-1)[:4].view("<u2").tolist()
+    cut = array[: rows * columns * patch].reshape(rows, columns, patch, patch, 3)
+    return Image.fromarray(cut.swapaxes(1, 2).reshape(rows * patch, columns * patch, 3))
+
+
+def _grid(height: int, width: int, spec: ImageSpec) -> tuple[int, int]:
+    """The largest that fits. The bounds are those of the libraries' search, which decide its close calls."""
+
+    def at(scale: float) -> tuple[int, int]:
+        rows, columns = (max(1, math.ceil(side * scale / spec.size[1])) for side in (height, width))
+        return rows, columns
+
+    fits, too_large = 1e-6, 100.0
+    while too_large - fits >= 1e-5:
+        middle = (fits + too_large) / 2
+        fits, too_large = (middle, too_large) if math.prod(at(middle)) <= spec.patches else (fits, middle)
+    return at(fits)

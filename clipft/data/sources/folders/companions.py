@@ -217,7 +217,7 @@ def namesakes(
     places: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by stem: each folder and suffix
     for holder, name in map(os.path.split, files):
         places[os.path.splitext(name)[0]].append((holder, os.path.splitext(name)[1]))
-    found, steps = {}, {step for folder in pictures for step in folder.split("/")}
+    found, steps = dict[str, str](), {step for folder in pictures for step in folder.split("/")}
     for folder, names in pictures.items():
         own, matches, likeness = set(folder.split("/")), defaultdict(list), {}
         for stem in (os.path.splitext(name)[0] for name in names):

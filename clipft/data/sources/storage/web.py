@@ -1,5 +1,6 @@
 """Downloads a picture from an address that a stranger may have written."""
 
+import functools
 import gzip
 import ipaddress
 import os
@@ -18,6 +19,7 @@ import requests
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from clipft.data.io_errors import retry
 from clipft.data.sample import BadSample, size_problem
 from clipft.errors import DataError
 from clipft.version import __version__
@@ -42,7 +44,7 @@ class _Transient(Unreached):
     """Worth another try."""
 
 
-class _AskedToWait(_Transient):
+class _AskedToWait(Unreached):
     """The server has had too many requests, or has said when to come back."""
 
 
@@ -127,26 +129,21 @@ class Client:
 
     def download(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
         """None if the picture has not changed. A fault of this machine is a `DataError`."""
-        server, silences = _server_of(url), self._silences
+
+        def in_turn() -> Answer | None:
+            attempt = functools.partial(self._attempt, url, path, conditions)
+            return retry(attempt, [0] * _MOST_PAUSES, lambda error: isinstance(error, _AskedToWait))
+
+        server, silences, pauses = _server_of(url), self._silences, RETRY_SECONDS * self._is_patient
         try:
-            answer = self._retried(url, path, conditions)
-        except Unreached:
+            answer = retry(in_turn, pauses, lambda error: isinstance(error, _Transient), self._closed.wait)
+        except Unreached as failure:
+            if isinstance(failure, _NoProxy) and self._is_patient:
+                raise DataError("The proxy does not answer. Check HTTPS_PROXY and HTTP_PROXY.") from None
             silences.update([server] if silences[server] else [server, ""])
             raise
         silences[server] = silences[""] = 0
         return answer
-
-    def _retried(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
-        pauses, waits = iter(RETRY_SECONDS if self._is_patient else ()), iter([0.0] * _MOST_PAUSES)
-        while True:
-            try:
-                return self._attempt(url, path, conditions)
-            except _Transient as failure:
-                pause = next(waits if isinstance(failure, _AskedToWait) else pauses, None)
-                if pause is None and isinstance(failure, _NoProxy) and self._is_patient:
-                    raise DataError("The proxy does not answer. Check HTTPS_PROXY and HTTP_PROXY.") from None
-                if pause is None or self._closed.wait(pause):
-                    raise
 
     def _attempt(self, url: str, path: Path, conditions: Mapping[str, str]) -> Answer | None:
         try:
@@ -185,15 +182,15 @@ class Client:
 
     def _wait_for_turn(self, server: str) -> float:
         """Gives the gap that this request has kept."""
-        while True:
+        pause = 0.0
+        while not self._closed.wait(min(pause, 1)):
             with self._lock:
                 if (gap := self._gaps.get(server, 0.0)) > GAP_SECONDS[1]:
                     raise Unreached("the server answered 429, however slowly it was asked")
                 if (pause := self._not_before.get(server, 0) - time.monotonic()) <= 0:
                     self._hold_off(server, gap)
                     return gap
-            if self._closed.wait(min(pause, 1)):
-                raise Unreached("the download was stopped")
+        raise Unreached("the download was stopped")
 
     def _hold_off(self, server: str, seconds: float) -> None:
         self._not_before[server] = max(self._not_before.get(server, 0), time.monotonic() + seconds)

@@ -1,22 +1,23 @@
-"""What is known of the training captions in advance: some to contrast with, and the tokens of all."""
+"""What is known of a run's data before its first step. The memory plan only reads it."""
 
 import contextlib
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from clipft.config.schema import OFF, Config
-from clipft.data.sample import Sample
+from clipft.data.sample import BadSample, Sample
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import Preprocessing
 
 SAMPLES_READ = 20_000
-_MOST_TOKENIZED, _AT_ONCE = 1_000_000, 512
+_MOST_TOKENIZED, _AT_ONCE, _COUNTED, _FILES_READ = 1_000_000, 512, 256, 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,46 @@ class CaptionBank:
                 of_copies[sample.image_id] += own
         rows |= dict.fromkeys(_class_prompts(dataset), 0)
         return cls(list(rows), dict(of_copies), most_negatives)
+
+
+@dataclass(frozen=True)
+class Census:
+    train: Dataset
+    val: Dataset | None
+    general: Dataset | None
+    inputs: Preprocessing
+    captions: Sequence[str]  # typical ones
+    bank: CaptionBank | None  # only where a batch needs more than its own pairs
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        train: Dataset,
+        val: Dataset | None,
+        general: Dataset | None,
+        inputs: Preprocessing,
+    ) -> "Census":
+        bank = CaptionBank.of(train, config.seed) if needs_bank(config, train) else None
+        return cls(train, val, general, inputs, train.sample_captions(_AT_ONCE), bank)
+
+    @functools.cached_property
+    def used_tokens(self) -> np.ndarray | None:
+        return used_tokens(self.train, self.inputs)
+
+    @functools.cached_property
+    def texts_per_sample(self) -> float:
+        some = [len(each.captions) + len(each.negatives) for each in self.train.typical_samples(_COUNTED)]
+        return sum(some) / max(1, len(some))
+
+    @functools.cached_property
+    def file_bytes(self) -> int:
+        """Of a typical picture."""
+        sizes = []
+        for sample in self.train.typical_samples(_FILES_READ):
+            with contextlib.suppress(BadSample):
+                sizes += [] if sample.problem else [len(sample.picture.read())]
+        return sum(sizes) // max(1, len(sizes))
 
 
 def needs_bank(config: Config, dataset: Dataset) -> bool:
