@@ -38,10 +38,9 @@ from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings, IndexCache, IndexInfo, Record
 from clipft.data.sources.storage.part import Derived, IndexedPart, Part, Source
 from clipft.data.sources.storage.tar import open_tar
-from clipft.data.sources.tables.detect import detect_table
+from clipft.data.sources.tables.detect import detect_file, detect_table
 from clipft.data.sources.tables.image_root import RootFinder
 from clipft.data.sources.tables.read import image_cell, rows_of
-from clipft.data.sources.tables.table_file import detect_file
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.hashing import digest_of, scramble
 from clipft.util.locations import local_path
@@ -104,6 +103,17 @@ class _Trusting(_Literal):
         """The first reading is taken."""
 
 
+@dataclass(frozen=True)
+class _Recalling(_Trusting):
+    """A table that has moved keeps the roles of its columns."""
+
+    fields: Fields
+
+    def stated(self, of_members: bool = False) -> Fields:
+        off = tuple(role for role in ("caption", "label") if not self.fields.columns(role))
+        return super().stated(of_members) if of_members else replace(self.fields, off=off)
+
+
 class _WithoutTags(_Literal):
     def doubt(self, error: DataError) -> None:
         if not (isinstance(error, AmbiguousData) and "data.label_separator=space" in error.readings[0][1]):
@@ -152,6 +162,9 @@ class _EarlierCatalog(Catalog):
     def _detect(self, path: str, context: Context) -> Layout:
         """For a run that has stored no layout, or whose data has moved. It has answered its own doubts."""
         context = _Trusting(context.data, context.role)
+        moved = {table.fields for table in self._tables_like(path)}
+        if len(moved) == 1:
+            context = _Recalling(context.data, context.role, moved.pop())
         if not archives.is_dir(path):
             return self._as_then(detect_table(path, context), context)
         if self.is_first_release:
@@ -159,6 +172,13 @@ class _EarlierCatalog(Catalog):
         else:
             layout = (_EarlyFolder if self._is_early else _FolderWithoutBoxes)(path, context).layout()
         return replace(layout, tables=tuple(self._as_then(table, context) for table in layout.tables))
+
+    def _tables_like(self, path: str) -> Iterator[TableLayout]:
+        for layout in self.layouts.values():
+            if isinstance(layout, FolderLayout):
+                yield from layout.tables if archives.is_dir(path) else ()
+            elif os.path.basename(layout.file.path) == os.path.basename(path):
+                yield layout
 
     def _as_then(self, table: TableLayout, context: Context) -> TableLayout:
         if self._is_early:

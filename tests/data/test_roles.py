@@ -9,6 +9,7 @@ import pytest
 import clipft
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
+from clipft.data.migration import catalog_of
 from clipft.data.sources.cells import pictures_in
 from clipft.data.sources.choice import TRAINING
 from clipft.data.spool import spool
@@ -146,7 +147,7 @@ CLASSES = [["Edema"], ["Mass"], ["Nodule"], []] * 2
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_column_for_each_class_and_a_row_of_zeros_has_none(kind, read):
     rows = findings(1.0, 0.0, sex="Female", age=41)
-    for found in (read(kind, findings(True, False)), read(kind, rows, *offered(read, kind, rows)[1])):
+    for found in (read(kind, findings(True, False)), read(kind, rows, *offered(read, kind, rows)[0])):
         assert [each.labels for each in found] == CLASSES
         assert all(each.captions and not each.problem for each in found)
 
@@ -267,3 +268,24 @@ def test_a_run_is_judged_on_what_it_trains():
     assert clipft.train(*words, "data.label_key=category")["metric"] == "zero_shot_top1"
     both = clipft.train(*words, "data.label_key=category", "data.caption_key=title")
     assert (both["metric"], both["after"]["classes"]) == ("mean_r1", 2)
+
+
+@pytest.mark.parametrize("name", ["Body (HTML)", "a, b", "it's ${x}", "[1]", "7"])
+def test_an_offered_command_names_any_column(name, read):
+    rows = marked(name, 1, 0)
+    assert len(read("csv", rows, *offered(read, "csv", rows)[0])[0].negatives) == 1
+    rows = [{"image": "img/0.jpg", "other": "a tall mug", name: "a tall cup"}]
+    assert said(read("csv", rows, *offered(read, "csv", rows)[1])) == [("a tall cup",)]
+
+
+def test_a_run_of_the_last_release_keeps_its_reading_when_its_table_moves(tmp_path, cache):
+    names = "0.jpg", "1.JPG", "0.jpg, 1.jpg"
+    rows = [(name, "a <b>mug</b>", "red mug", n % 2) for n, name in enumerate(names)]
+    write_files(tmp_path, [("0.jpg", picture(0)), ("1.jpg", picture(1)), ("test.txt", "0.jpg")])
+    path = str(tmp_path / put("t.csv", as_csv(("image", "title", "query", "label"), rows)))
+    fields = {"image": "image", "captions": ["title"], "label": "label"}
+    layouts = {"old": {"file": {"path": "/elsewhere/t.csv", "format": "delimited"}, "fields": fields}}
+    catalog = catalog_of({"format": 3, "layouts": layouts}, {})
+    found = samples(open_dataset((path,), DataConfig(), cache, catalog=catalog))
+    assert [bool(each.problem) for each in found] == [False, True, True]
+    assert said(found)[0] == ("a <b>mug</b>", "0")

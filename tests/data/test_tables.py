@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from clipft.config.schema import DataConfig
 from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sources.tables.detect import detect_file
 from clipft.data.sources.tables.rows import read_rows
-from clipft.data.sources.tables.table_file import detect_file
 from clipft.errors import DataError
 from data.kit import captions, contents, keys, picture, samples, skips, train, write, write_files
 
@@ -135,7 +135,7 @@ def test_numbered_caption_columns_and_labels(table):
     [
         ("image,title,description\nimg/a.jpg,x,y\n", r"(?s)'title' or 'description'.*data\.caption_key"),
         ("image,mask,caption\nimg/a.jpg,img/b.jpg,x\n", r"(?s)'image' or 'mask'.*data\.image_key"),
-        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "'Satz' or the label 'label'"),
+        ("image,label,Satz\nimg/a.jpg,dog,ein Hund am Strand\n", "the label 'label' or 'Satz'"),
         ("image,caption\nlost.jpg,x\n", r"(?s)'lost\.jpg'.*data\.image_root"),
         ("image,caption\n", "no rows"),
         ("", "no rows"),

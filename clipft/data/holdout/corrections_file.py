@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from clipft.config.schema import DataConfig
 from clipft.data.sources.cells import normalized_name, texts_in
+from clipft.data.sources.tables.detect import detect_file
 from clipft.data.sources.tables.rows import read_rows
-from clipft.data.sources.tables.table_file import detect_file
 from clipft.errors import DataError
 from clipft.reporting.console import escape
 from clipft.util.hashing import digest_of

@@ -40,9 +40,10 @@ _NOT_WORDS = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_IDENTIFIER, _DEEPEST = 300, 16
-_YES = "1 true t yes y x ✓ wahr vrai verdadero positive relevant match correct"
-_NO = "0 false f no n falsch faux falso negative irrelevant mismatch incorrect wrong"
+_YES = "1 true t yes y x ✓ wahr vrai verdadero pos positive relevant match correct"
+_NO = "0 false f no n falsch faux falso neg negative irrelevant mismatch no_match incorrect wrong foil"
 _TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+_MISSING = ("nan", "null", "n/a", "#n/a")
 _WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})([.,]0{1,2})?\s*")
 _STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
 _LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
@@ -74,7 +75,7 @@ def without_caption_number(cell: str) -> str:
 
 
 def is_url(cell: str) -> bool:
-    return bool(re.match(r"(?!file:)[a-z][a-z0-9]+://", cell, re.IGNORECASE))
+    return "://" in cell and bool(re.match(r"(?!file:)[a-z][a-z0-9]+://", cell, re.IGNORECASE))
 
 
 def image_in(cell: object) -> str | bytes:
@@ -117,6 +118,7 @@ def whole_number(cell: object) -> int | None:
 def flag_text(cell: object) -> str:
     """The same for `1`, `1.0` and `1,0`, and for any letter case."""
     text = "".join(texts_in(cell)).casefold()
+    text = "" if text in _MISSING else text
     return text if text in _TRUTH or (number := whole_number(text)) is None else str(number)
 
 
@@ -210,7 +212,7 @@ def labels_in(value: object, multi_label: bool | None, separator: str | None) ->
 def group_in(value: object) -> str:
     """Spellings that may mean one patient or product give one group."""
     group = unicodedata.normalize("NFKC", " ".join(texts_in(value))).casefold().removesuffix(".0")
-    return "" if group in ("nan", "null", "n/a", "#n/a") else group
+    return "" if group in _MISSING else group
 
 
 def group_in_path(path: str, pattern: str | None) -> str:

@@ -72,15 +72,13 @@ def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True)
         cell = parsed_list(cells.get(name), opening) if is_table else cells.get(name)
         return captions_in(cell, lines, fields.keeps_markup or fields.is_literal)
 
-    label = cells.get(fields.label) if fields.label else None
+    label = cells.get(fields.label) if fields.label else ""
     if is_table and isinstance(label, float) and label.is_integer():
         label = int(label)
-    elif is_table:
+    elif is_table and label:
         opening = LISTS if fields.multi_label is False else ("[", *LISTS)
         label = parsed_list(label, opening, mends=fields.multi_label is None or not fields.is_literal)
-    labels, joined = (
-        labels_in(label, fields.multi_label, fields.label_separator) if fields.label else ([], "")
-    )
+    labels, joined = labels_in(label, fields.multi_label, fields.label_separator) if label != "" else ([], "")
     # JSON may mark only some rows, and none of the first.
     split = fields.split or ("split" if "split" not in fields.off else "")
     entry = Entry(
@@ -184,11 +182,8 @@ def refuse_doubts(findings: Findings, context: Context, where: str) -> None:
     if counts["zero bytes"]:
         advice = "Save it as UTF-8, or with a byte order mark."
         context.doubt(DataError(f"In {where}, some text seems to be UTF-16. {advice}"))
-    if (
-        data.group_key not in (None, OFF)
-        and counts["ungrouped"]
-        and (counts["grouped"] or context.role.is_training)
-    ):
+    needs_groups = data.group_key not in (None, OFF) and (counts["grouped"] or context.role.is_training)
+    if needs_groups and counts["ungrouped"]:
         some = f"{counts['ungrouped']:,} of the pictures" if counts["grouped"] else "any picture"
         raise DataError(
             f"In {where}, data.group_key={data.group_key} finds no group for {some}, like "

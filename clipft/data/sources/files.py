@@ -19,8 +19,8 @@ from clipft.data.sources.shards.local import shards_under
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.storage.tar import DamagedTar, is_shard_name, looks_like_shard, members, open_tar
+from clipft.data.sources.tables.detect import is_table_name
 from clipft.data.sources.tables.rows import read_rows
-from clipft.data.sources.tables.table_file import is_table_name
 from clipft.errors import DataError, did_you_mean
 from clipft.util.locations import DEMO, expand, is_remote, natural_order, redact
 

@@ -1,5 +1,6 @@
 """How a source is read. It is detected once, and a run stores it as JSON."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -94,7 +95,7 @@ class Fields:
             )
         return replace(self, **changes)
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         return [name for role in ROLES for name in self.columns(role)]
 

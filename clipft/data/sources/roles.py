@@ -9,7 +9,7 @@ the columns are described: in `tables/columns.py` and `sidecars.py`.
 
 import enum
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clipft.config.schema import OFF
@@ -23,6 +23,8 @@ RELEVANCE_NAME = re.compile("relevan|match|click|correct|wrong|foil|confiden|pos
 UNNAMED, ANY_WORDS = 4, 5
 # The ranks of a flag that may deny any pair, of one that may deny a caption, and of one that seems not to.
 DENIES_PAIR, DENIES_CAPTION, ASIDE = range(3)
+
+_AT_ONCE = ("image", "split")  # roles that are guessed each on its own
 
 Roles = dict[str, tuple[str, ...]]  # the columns of each
 
@@ -48,36 +50,34 @@ def assign_roles(
     roles = _stated_roles(columns, stated, where)
 
     def candidates(role: str) -> list[Column]:
-        # A query is both a caption and a group.
-        taken = {
-            name for own in roles if own != "group" or role not in ("caption", "label") for name in roles[own]
-        }
-        free = [each for each in columns if role in each.ranks and each.name not in taken]
-        return [] if role in roles or role in stated.off else sorted(free, key=lambda each: each.ranks[role])
+        if (own := "label" if role == "class" else role) in roles or own in stated.off:
+            return []
+        # A query or a class may be the group too.
+        shared = (
+            () if role in _AT_ONCE else ("group", "caption", "label") if stated.is_literal else ("group",)
+        )
+        taken = {name for other in roles.keys() - shared for name in roles[other]}
+        free = (each for each in columns if role in each.ranks and each.name not in taken)
+        return sorted(free, key=lambda each: each.ranks[role])
 
     if not (stated.is_literal or roles.keys() & {"caption", "label"}):
         _refuse_picture_pairs(columns, roles, where)
-    for role in ("image", "split"):
+    for role in _AT_ONCE:
         if readings := _readings(role, _best(candidates(role), role)):
             roles |= choose(f"{role} column", readings, where)
-    if only_pictures:
-        return stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
-    captions = [
-        each
-        for each in candidates("caption")
-        if each.ranks["caption"] < ANY_WORDS or (each.name,) != roles.get("group")
-    ]
-    roles |= _what_is_trained(captions, candidates, roles, stated, where)
-    for each in (each for each in captions if each.name in roles.get("caption", ())[:1]):
-        if each.ranks["caption"] >= UNNAMED:
-            notes.append(f"the captions are taken to be {each.name!r}. See data.caption_key.")
-        elif each.holds is Holds.IDS:
-            notes.append(f"the captions in {each.name!r} look like ids. See data.caption_key.")
-    if not stated.is_literal and (flags := [repr(each.name) for each in candidates("relevance")]):
-        notes.append(
-            f"the flags in {', '.join(flags[:10])} are not used. If one says whether a row is right, name it "
-            "with data.relevance_key. Otherwise, data.relevance_key=none ends this warning."
-        )
+    if not only_pictures:
+        free = {role: candidates(role) for role in ("caption", "label", "class", "relevance")}
+        roles |= _what_is_trained(free, roles, stated.is_literal, where)
+        for each in (each for each in free["caption"] if each.name in roles.get("caption", ())[:1]):
+            if each.ranks["caption"] >= UNNAMED:
+                notes.append(f"the captions are taken to be {each.name!r}. See data.caption_key.")
+            elif each.holds is Holds.IDS:
+                notes.append(f"the captions in {each.name!r} look like ids. See data.caption_key.")
+        if not stated.is_literal and (flags := [repr(each.name) for each in candidates("relevance")]):
+            notes.append(
+                f"the flags in {', '.join(flags[:10])} are not used. If one says whether a row is right, "
+                "name it with data.relevance_key. If none does, data.relevance_key=none ends this warning."
+            )
     return stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
 
 
@@ -87,8 +87,7 @@ def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Role
     for role, wanted in ((each, name) for each in ROLES for name in stated.columns(each)):
         alike = [each for each in columns if normalized_name(each.name) == normalized_name(wanted)]
         if column := next((each for each in alike if each.name == wanted), alike[0] if alike else None):
-            is_pictures = column.holds in PICTURES
-            if is_pictures and ROLES[role].is_text and not stated.is_literal:
+            if column.holds in PICTURES and ROLES[role].is_text and not stated.is_literal:
                 raise DataError(
                     f"data.{role}_key={wanted}: in {where}, that column holds pictures, which are never read "
                     f"as text. Name another, or leave the key out.\n{listing(columns)}"
@@ -99,45 +98,47 @@ def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Role
     return roles
 
 
-def _what_is_trained(
-    captions: list[Column],
-    candidates: Callable[[str], list[Column]],
-    roles: Roles,
-    stated: Fields,
-    where: str,
-) -> Roles:
+def _what_is_trained(free: Mapping[str, list[Column]], roles: Roles, is_literal: bool, where: str) -> Roles:
     """Captions, a label or a column for each class. Only one is guessed, as a run is judged by its labels."""
-    labels, flags = _best(candidates("label"), "label"), candidates("relevance")
-    classes = tuple(each.name for each in candidates("class"))
-    named = _best([each for each in captions if each.ranks["caption"] < UNNAMED], "caption")
-    unnamed = [each for each in captions if each.ranks["caption"] == UNNAMED or not labels]
-    readings = _readings("caption", named or unnamed) + _readings("label", labels, "the label ")
-    if len(classes) > 1 and not ("label" in roles or "label" in stated.off):
-        meaning = f"a column for each class, of {', '.join(map(repr, classes[:10]))}"
-        readings.append(Reading({"label": classes}, meaning, {"data.label_key": classes}))
-    if stated.is_literal and (named or "caption" in roles):
-        beside = {"label": (labels[0].name,)} if len(labels) == 1 else {}
-        return beside | (choose("caption column", _readings("caption", named), where) if named else {})
-    if given := {role: roles[role] for role in ("caption", "label") if role in roles}:
-        readings = [Reading(given, ", ".join(map(repr, next(iter(given.values())))), {})]
-    elif stated.is_literal:
-        return next((each.value for each in _readings("label", labels) or readings), {})
-    # A label that nobody has filled in is no rival.
-    empty = {(each.name,) for each in (*named, *labels) if each.holds is Holds.NOTHING}
+    labels = _readings("label", _best(free["label"], "label"), "the label ")
+    named = _readings(
+        "caption", _best([c for c in free["caption"] if c.ranks["caption"] < UNNAMED], "caption")
+    )
+    may_be_any = not (labels or named)
+    worded = [
+        each
+        for each in free["caption"]
+        if not named
+        and (each.ranks["caption"] == UNNAMED or (may_be_any and (each.name,) != roles.get("group")))
+    ]
+    unnamed, names = _readings("caption", worded), tuple(each.name for each in free["class"])
+    meaning = f"a column for each class, of {', '.join(map(repr, names[:10]))}"
+    classes = [Reading({"label": names}, meaning, {"data.label_key": names})] if names[1:] else []
+    given = {role: roles[role] for role in ("caption", "label") if role in roles}
+    if is_literal:
+        first = labels if named or given else labels + unnamed + classes
+        return (first[0].value if first else {}) | (choose("caption column", named, where) if named else {})
+    # A column that nobody has filled in is no rival.
+    empty = {(each.name,) for each in (*free["caption"], *free["label"]) if each.holds is Holds.NOTHING}
+    readings = named + labels + classes + unnamed
     readings = [each for each in readings if not empty & {*each.value.values()}] or readings
-    denied, trusted = [], []
-    for reading in readings:
-        bar = DENIES_CAPTION if "caption" in reading.value else DENIES_PAIR
-        own = {name for names in reading.value.values() for name in names}
-        doubts = [each.name for each in flags if each.ranks["relevance"] <= bar and each.name not in own]
-        if doubts and not stated.is_literal:
-            for name in doubts:
-                meaning = f"{reading.meaning} where {name!r} says that it fits"
-                denied.append(Reading(None, meaning, reading.overrides | {"data.relevance_key": name}))
-            overrides = reading.overrides | {"data.relevance_key": OFF}
-            reading = Reading(None, f"{reading.meaning} in every row", overrides)
-        trusted.append(reading)
-    return choose("source of the captions", [*denied[:4], *trusted], where) if readings else {}
+    if given:
+        readings = [Reading(given, ", ".join(map(repr, next(iter(given.values())))), {})]
+    readings = [each for reading in readings for each in _with_relevance(reading, free["relevance"])]
+    return choose("source of the captions", readings, where) if readings else {}
+
+
+def _with_relevance(reading: Reading, flags: Sequence[Column]) -> list[Reading]:
+    """The reading itself, unless a flag may say that some of its rows are wrong."""
+    bar = DENIES_CAPTION if "caption" in reading.value else DENIES_PAIR
+    own = {name for names in reading.value.values() for name in names}
+    names = [each.name for each in flags if each.ranks["relevance"] <= bar and each.name not in own]
+    rows = {name: f"where {name!r} says that it fits" for name in names[:3]} | {OFF: "in every row"}
+    choices = (
+        Reading(None, f"{reading.meaning} {which}", reading.overrides | {"data.relevance_key": name})
+        for name, which in rows.items()
+    )
+    return list(choices) if names else [reading]
 
 
 def _best(columns: Sequence[Column], role: str) -> list[Column]:
@@ -171,15 +172,16 @@ def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -
         return
     relevance = "".join(f" and data.relevance_key={each.name}" for each in flags[:1])
     problem = (
-        f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and none is clearly a caption."
-        f"\nPairs of pictures, as in data.match_key={seconds[0]}{relevance}, cannot be trained yet."
+        f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and no column is a caption.\n"
+        f"Pairs of pictures, as in data.match_key={seconds[0]}{relevance}, cannot be trained yet."
     )
     alone = [
         Reading(
-            None, f"{first.name!r} alone, with {one.meaning}", {"data.image_key": first.name} | one.overrides
+            None,
+            f"{first.name!r} alone, with the {role} {name!r}",
+            {"data.image_key": first.name, f"data.{role}_key": name},
         )
-        for each in texts
-        for one in _readings("label" if "label" in each.ranks else "caption", [each], "the text of ")
+        for name, role in ((each.name, "label" if "label" in each.ranks else "caption") for each in texts)
     ]
     raise AmbiguousData(problem, ambiguity("", alone, where).readings) if alone else DataError(problem)
 

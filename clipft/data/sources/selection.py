@@ -18,7 +18,7 @@ from clipft.data.sources.cells import is_url, names_an_image, texts_in
 from clipft.data.sources.entries import Entry
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.delimited import list_cells
+from clipft.data.sources.tables.rows import list_cells
 from clipft.data.sources.text import text_lines
 from clipft.errors import DataError, first_line
 

@@ -26,6 +26,7 @@ from clipft.data.sources.cells import (
 from clipft.data.sources.encoding import decode_text
 from clipft.data.sources.entries import Entry, entry_of
 from clipft.data.sources.layout import ROLES, Fields
+from clipft.data.sources.roles import Holds
 from clipft.data.sources.storage.index import Findings
 
 TEXT_EXTENSIONS = frozenset({"txt", "text", "caption"})
@@ -33,7 +34,6 @@ LABEL_EXTENSIONS = frozenset({"cls", "class", "label"})
 PACKED_FIELD = "clipft"  # marks the JSON member that `clipft pack` writes, and holds its version
 PACKED_VERSION = 1
 BOXES = re.compile(r"\d+( [01]\.\d+){4}[\d .e-]*")  # YOLO's labels
-_CAPTION_FIELD, _OTHER_TEXT = 2, 3  # ranks
 
 
 class Content(NamedTuple):
@@ -74,19 +74,16 @@ def combined(contents: Contents, stated: Fields, where: str, findings: Findings)
         for suffix in sorted(contents, key=lambda suffix: extension_of(suffix) == "json")
         for name, cell in contents[suffix].cells.items()
     }
-    found = {role: _named(role, stated.columns(role), cells) for role in ROLES}
-    columns = [_column(name, cell, stated) for name, cell in cells.items()]
-    fields = roles.assign_roles(columns, stated.with_columns(found), where, findings.notes)
+    fields, facts = _roles_of(tuple(map(_described, cells.items())), stated, where)
     entry = entry_of(cells, fields, is_table=False)
     split = entry.split or max((content.entry.split for content in contents.values()), default="")
     problems = [content.entry.problem for content in contents.values() if content.entry.problem]
     if (problems or stated.captions) and not (entry.captions or entry.is_wrong):
         missing = f"the caption is missing or empty in {', '.join(stated.captions)}"
         return Entry(split=split, problem=next(iter(problems), missing))
-    for role in ("caption", "label", "relevance", "split"):
-        for name in fields.columns(role):
-            findings.state(f"{role}: .{name}", f"data.{role}_key")
-    findings.uses(*fields.used_keys)
+    if not {*facts.facts, *facts.notes} <= {*findings.facts, *findings.notes}:
+        findings.absorb(facts)
+        findings.note(*facts.notes)
     used = [f"{name}." for name in fields.names]
     for suffix in (suffix for suffix in contents if not any(each.startswith(f"{suffix}.") for each in used)):
         findings.passed_over[f".{suffix} files"] += 1
@@ -96,10 +93,13 @@ def combined(contents: Contents, stated: Fields, where: str, findings: Findings)
 
 def has_text(document: Content) -> bool:
     """Whether this JSON has a field that is called like a caption or a label."""
+    described = (_described((f"json.{name}", cell)) for name, cell in document.cells.items() if name)
     named = (
-        cell for name, cell in document.cells.items() if _ranks(f"json.{name}").keys() & {"caption", "label"}
+        name
+        for name, holds, _ in described
+        if holds is not Holds.NOTHING and _ranks(name, holds).keys() & {"caption", "label"}
     )
-    return document.entry.has_text or bool(texts_in([*named, document.cells.get("")]))
+    return document.entry.has_text or "" in document.cells or any(named)
 
 
 def packed_document(entry: Entry, **more: str | None) -> dict[str, Any]:
@@ -120,44 +120,64 @@ def chosen(suffixes: Iterable[str], names: Sequence[str | None]) -> list[str]:
     return [suffix for suffix in suffixes if suffix in names or suffix.rpartition(".")[0] in names]
 
 
-def _named(role: str, keys: Sequence[str], columns: Iterable[str]) -> list[str]:
-    """Those that the keys name. Only captions may come from several for one key."""
-    if not keys or role == "image":
-        return []
-    found = [n for n in columns if (n.partition("json.")[2] in keys if "json." in n else chosen([n], keys))]
-    return found if role == "caption" else found[: len(keys)]
+def _described(pair: tuple[str, object]) -> tuple[str, Holds, bool]:
+    """A column's name, what it holds, and whether that is JSON's true or false."""
+    name, cell = pair
+    if not (texts := texts_in(cell)):
+        holds = Holds.NOTHING
+    elif isinstance(cell, int | str) and len(texts[0]) < 20 and truth_of(cell) is not None:
+        holds = Holds.FLAGS
+    elif "json." in name and any(map(is_identifier, texts)):
+        holds = Holds.IDS
+    else:
+        holds = Holds.WHOLE_NUMBERS if isinstance(cell, int) else Holds.WORDS
+    return name, holds, isinstance(cell, bool)
 
 
-def _column(name: str, cell: object, stated: Fields) -> roles.Column:
-    ranks, is_flag = dict(_ranks(name)), isinstance(cell, int | str) and truth_of(cell) is not None
-    # `data.caption_key=json` leaves the field to be found.
-    is_elsewhere = (stated.captions and not name.startswith(stated.captions)) or chosen(
-        [name], [stated.group]
-    )
-    if is_elsewhere or (ranks.get("caption") == _OTHER_TEXT and any(map(is_identifier, texts_in(cell)))):
-        ranks.pop("caption", None)
-    if is_flag and "label" in ranks:
-        ranks["relevance"] = roles.DENIES_CAPTION
-    elif isinstance(cell, bool):
-        ranks.setdefault("relevance", roles.ASIDE)
-    elif not (is_flag or isinstance(cell, int)):
-        ranks.pop("relevance", None)
-    return roles.Column(name, roles.Holds.WORDS, ranks, caption_stem(name.partition("json.")[2]))
+@functools.lru_cache(1024)
+def _roles_of(
+    described: tuple[tuple[str, Holds, bool], ...], stated: Fields, where: str
+) -> tuple[Fields, Findings]:
+    """Most samples of a source are described alike."""
+    found, columns, said = {role: list[str]() for role in ROLES}, [], Findings()
+    for name, holds, is_boolean in described:
+        field, ranks = name.partition("json.")[2], dict(_ranks(name, holds))
+        if stated.is_literal and stated.label and not field and "label" in ranks:
+            ranks = {"caption": ranks["label"]}
+        for role in [role for role in ROLES if role != "image"]:
+            keys = stated.columns(role)
+            if field in keys if field else chosen([name], keys):
+                found[role] += [name] if role == "caption" or len(found[role]) < len(keys) else []
+                ranks = ranks if field or role == "caption" else {}
+            if keys and not (role == "caption" and name.startswith(keys)):  # `json` leaves its field open
+                ranks.pop(role, None)
+        ranks = ({"relevance": roles.ASIDE} if is_boolean else {}) | ranks
+        shown = Holds.NOTHING if holds is Holds.NOTHING and not stated.is_literal else Holds.WORDS
+        columns.append(roles.Column(name, shown, ranks, caption_stem(field)))
+    fields = roles.assign_roles(columns, stated.with_columns(found), where, said.notes)
+    for role in ("caption", "label", "relevance", "split"):
+        for name in fields.columns(role):
+            said.state(f"{role}: .{name}", f"data.{role}_key")
+    said.uses(*fields.used_keys)
+    return fields, said
 
 
 @functools.lru_cache(4096)
-def _ranks(column: str) -> Mapping[str, int]:
+def _ranks(column: str, holds: Holds) -> Mapping[str, int]:
     """A member goes before a JSON field, and `x.txt` before `x.de.txt`."""
-    if not (field := column.partition("json.")[2]):
-        extension, rank = extension_of(column), int("." in column)
-        if extension == "json":
-            return {"caption": _CAPTION_FIELD}
-        return {"label" if extension in LABEL_EXTENSIONS else "caption": rank}
-    if (stem := caption_stem(field)) or is_answer(field):
-        return {"caption": _CAPTION_FIELD if stem.startswith("caption") else _OTHER_TEXT}
+    field, extension = column.partition("json.")[2], extension_of(column)
+    denies = {"relevance": roles.DENIES_CAPTION} if holds is Holds.FLAGS else {}
+    if not field:
+        rank = 2 if extension == "json" else int("." in column)
+        return {"label": rank} | denies if extension in LABEL_EXTENSIONS else {"caption": rank}
+    if (stem := caption_stem(field)).startswith("caption"):
+        return {"caption": 2}
+    if stem or is_answer(field):
+        return {} if stem and holds is Holds.IDS else {"caption": 3}
     if (label := label_rank(field)) is not None:
-        return {"label": 2 + label}
-    return {"relevance": roles.DENIES_PAIR} if roles.RELEVANCE_NAME.search(field.lower()) else {}
+        return {"label": 2 + label} | denies
+    is_verdict = roles.RELEVANCE_NAME.search(field.lower()) and holds in (Holds.FLAGS, Holds.WHOLE_NUMBERS)
+    return {"relevance": roles.DENIES_PAIR} if is_verdict else {}
 
 
 def _parse_json(text: str, stated: Fields) -> Content:
@@ -171,11 +191,18 @@ def _parse_json(text: str, stated: Fields) -> Content:
         return Content(_unpacked(value, stated), is_packed=True, cells={"captions": value.get("captions")})
     # Only those that may be needed are kept, since a whole shard's wait in RAM.
     cells = {name: cell for name in stated.names if (cell := _field(value, name)) is not None}
-    taken = {normalized_name(name.removeprefix("json.")) for name in cells}
+    taken = {normalized_name(name.removeprefix("json.")) for name in cells if not stated.is_literal}
     for name, cell in flattened(value).items():
-        is_likely = name in value and name and (_ranks(f"json.{name}") or isinstance(cell, bool))
+        is_likely = name in value and name and (_ranks(f"json.{name}", Holds.FLAGS) or isinstance(cell, bool))
         if (is_likely or is_answer(name)) and normalized_name(name) not in taken:
             cells[name] = cell
+    if stated.is_literal and not any(not name.endswith("json") for name in stated.captions):
+        ranks = {
+            name: _ranks(*_described((f"json.{name}", cells[name]))[:2]).get("caption") for name in cells
+        }
+        rivals = [name for name in cells if ranks[name] == min(filter(None, ranks.values()), default=0)]
+        if len({caption_stem(name) or name for name in rivals}) > 1:  # nothing else in it is then read
+            return Content(cells={name: cells[name] for name in rivals})
     split = "" if "split" in stated.off else "".join(texts_in(value.get("split")))
     return Content(Entry(split=split), cells=cells, names=() if cells else list(value)[:20])
 

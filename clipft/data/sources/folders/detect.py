@@ -20,7 +20,7 @@ from clipft.data.sources.listing import Listing, is_scan_name, walk
 from clipft.data.sources.selection import KEEP_ALL, is_excluded
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.table_file import is_table_name
+from clipft.data.sources.tables.detect import is_table_name
 from clipft.errors import AmbiguousData, DataError, require
 
 _BY_NAME = Reading([], "the folders' names", {"data.label_key": "folder"})

@@ -19,9 +19,8 @@ from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import TableLayout
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
-from clipft.data.sources.tables.detect import TableFinder
+from clipft.data.sources.tables.detect import TableFinder, detect_file, is_table_name
 from clipft.data.sources.tables.read import image_cell, root_of, rows_of
-from clipft.data.sources.tables.table_file import detect_file, is_table_name
 from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 

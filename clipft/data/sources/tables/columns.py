@@ -9,6 +9,7 @@ from clipft.data.sources import roles
 from clipft.data.sources.cells import (
     Row,
     caption_stem,
+    flag_text,
     image_in,
     is_answer,
     is_identifier,
@@ -94,6 +95,7 @@ class _Head:
             for name, holds in self.holds.items()
             if holds is Holds.FLAGS and self.split(name) is None and not _is_bookkeeping(name)
         ]
+        self.classes = list(filter(self._is_unnamed, self.flags))
 
     def _holds(self, name: str) -> Holds:
         cells = self.cells[name]
@@ -103,7 +105,8 @@ class _Head:
         is_file = _is_file if not caption_stem(name) else lambda cell: _is_file(cell) and _is_id(cell)
         if _mostly(lambda cell: isinstance(image_in(cell), bytes) or is_file(cell), self.firsts[name]):
             return Holds.PICTURES
-        if all(truth_of(cell) is not None or whole_number(cell) == -1 for cell in cells):
+        texts = set(map(flag_text, cells)) - {""}
+        if texts and all(truth_of(text) is not None or text == "-1" for text in texts):
             return Holds.FLAGS
         if all(whole_number(cell) is not None for cell in cells):
             return Holds.WHOLE_NUMBERS
@@ -200,13 +203,15 @@ class _Head:
         return roles.DENIES_CAPTION if len(self.cells) == 3 else roles.ASIDE
 
     def one_class(self, name: str) -> int | None:
-        """A rare class may be blank in the first rows, and is then known by its neighbours."""
-        flags = [each for each in self.flags if not caption_stem(each) and self._named_label(each) is None]
-        if not any(truth_of(cell) for each in flags for cell in self.cells[each]):
+        """Where a blank means no, a class may be blank in all the first rows."""
+        if not any(truth_of(cell) for each in self.classes for cell in self.cells[each]):
             return None
-        names = list(self.cells)
-        is_between = names.index(flags[0]) < names.index(name) < names.index(flags[-1])
-        return 0 if name in flags or (is_between and not self.cells[name]) else None
+        has_blanks = any(len(self.cells[each]) < len(self.rows) for each in self.classes)
+        is_blank = has_blanks and not self.cells[name] and self._is_unnamed(name)
+        return 0 if name in self.classes or is_blank else None
+
+    def _is_unnamed(self, name: str) -> bool:
+        return not (caption_stem(name) or _is_bookkeeping(name)) and self._named_label(name) is None
 
 
 def _mostly(test: Callable[[object], object], cells: Iterable[object]) -> bool:

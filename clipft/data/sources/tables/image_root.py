@@ -30,9 +30,8 @@ class RootFinder:
         is_bare = bool(cells) and not any("/" in as_path(cell) for cell in cells)
         is_below = all(root.folder.startswith(self.home + os.sep) for root in best)
         if is_bare and is_below and (best or self.is_stated or within):
-            anywhere = Subfolders.of(
-                self.home if best or self.is_stated else within or self.home, self._any_case
-            )
+            top = self.home if best or self.is_stated else within or self.home
+            anywhere = Subfolders.of(top, self._any_case)
             if anywhere and max(1, most) <= _hits(anywhere, cells):
                 return anywhere
         if not best:
@@ -90,9 +89,8 @@ class RootFinder:
             others += (ImageRoot(folder, root.tail, False) for folder in folders)
             others += [Subfolders.of(self.home, False)] if is_bare else []
         elif not self._is_named_alike(root.folder):
-            others += (
-                ImageRoot(folder, root.tail, False) for folder in _subfolders(os.path.dirname(root.folder))
-            )
+            beside = _subfolders(os.path.dirname(root.folder))
+            others += (ImageRoot(folder, root.tail, False) for folder in beside)
         for other in filter(None, others):
             found = ((root.find(cell), other.find(cell)) for cell in cells)
             if any(ours and theirs and not _is_same(ours, theirs) for ours, theirs in found):
@@ -100,10 +98,8 @@ class RootFinder:
 
     def _is_named_alike(self, folder: str) -> bool:
         """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
-        name, kind = (
-            os.path.basename(folder).removesuffix(".zip"),
-            splits.kind_of(splits.in_file_name(self.table)),
-        )
+        name = os.path.basename(folder).removesuffix(".zip")
+        kind = splits.kind_of(splits.in_file_name(self.table))
         is_same_split = kind is not None and kind == splits.kind_of(splits.in_paths([name]))
         return is_same_split or name in os.path.basename(self.table)
 

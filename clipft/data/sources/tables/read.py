@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import marshal
 import os
 import tempfile
@@ -27,6 +28,7 @@ from clipft.util.files import atomically
 from clipft.util.hashing import draw
 from clipft.util.locations import redact
 
+_Rows = Iterator[tuple[Row, Entry]]
 _Named = Iterator[tuple[str, Entry]]  # entries of one name make one sample
 
 
@@ -45,9 +47,7 @@ def read_table(
         else:
             if not is_fetched:
                 store.fetch(urls_of(layout))
-                findings.state(
-                    f"pictures that it names by URL: downloaded to {store.folder}", "data.private_urls"
-                )
+                findings.state(f"pictures by URL: downloaded to {store.folder}", "data.private_urls")
                 is_fetched = True
             yield _downloaded(entry, store)
     names_in_folder.cache_clear()
@@ -79,7 +79,7 @@ def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
             yield row._replace(cells={**row.cells, column: picture}, gallery=gallery if pictures[1:] else "")
 
 
-def group_of(row: Row, entry: Entry, path: str, fields: Fields) -> str:
+def _group_of(row: Row, entry: Entry, path: str, fields: Fields) -> str:
     return entry.group or (group_in_path(path, fields.group_pattern) if fields.group_pattern else row.gallery)
 
 
@@ -102,7 +102,7 @@ def image_cell(row: Row, layout: TableLayout) -> str:
     return f"{above}/{cell}"
 
 
-def _wanted_rows(layout: TableLayout, findings: Findings) -> Iterator[tuple[Row, Entry]]:
+def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
     named_split = "" if layout.fields.split else layout.named_split
     shared = _texts_of_groups(layout) if layout.shares_text else {}
     for row in rows_of(layout):
@@ -150,37 +150,35 @@ def _downloaded(entry: Entry, store: PictureStore) -> Entry:
     return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
 
 
-def _file_entries(
-    rows: Iterable[tuple[Row, Entry]], layout: TableLayout, root: ImageRoot, findings: Findings
-) -> _Named:
+def _file_entries(rows: _Rows, layout: TableLayout, root: ImageRoot, findings: Findings) -> _Named:
     @functools.lru_cache(1024)
     def split_of(folder: str) -> str:
         steps = os.path.relpath(folder or os.sep, os.path.dirname(layout.file.path)).split(os.sep)
         return splits.in_paths(steps) if layout.obeys_marks and not layout.fields.split else ""
 
     for row, entry in rows:
-        cell = image_cell(row, layout)
+        key = path = cell = image_cell(row, layout)
+        named = entry.named_split
         if _is_download(cell, layout, root):
             # A query can hold a secret, and also be all that tells two addresses apart.
             key = cell if redact(cell) == cell else f"{redact(cell)} ({row.place})"
-            group = group_of(row, entry, cell, layout.fields)
-            yield (
-                f"{entry.split or entry.named_split}/{cell}",
-                entry._replace(key=key, location=cell, group=group),
-            )
         elif not (row.problem or entry.captions or entry.labels or names_an_image(cell) or root.find(cell)):
             findings.passed_over["rows with neither an image nor a caption"] += 1  # a footer or a comment
+            continue
         elif cell:
             path = root.path(cell)
-            named = entry.named_split or split_of(path.rpartition(os.sep)[0])
-            group = group_of(row, entry, cell, layout.fields)
-            entry = entry._replace(key=cell, location=path, named_split=named, group=group)
-            yield f"{entry.split or named}/{path}", entry
+            named = named or split_of(path.rpartition(os.sep)[0])
         else:
             yield row.place, _without_image(row, entry, layout)
+            continue
+        group = _group_of(row, entry, cell, layout.fields)
+        yield (
+            f"{entry.split or named}/{path}",
+            entry._replace(key=key, location=path, named_split=named, group=group),
+        )
 
 
-def _stored_entries(rows: Iterable[tuple[Row, Entry]], layout: TableLayout, pictures: Path) -> _Named:
+def _stored_entries(rows: _Rows, layout: TableLayout, pictures: Path) -> _Named:
     with atomically(pictures, contested=True) as temporary, open(temporary, "wb") as file:
         for row, entry in rows:
             cell = row.cells.get(layout.fields.image or "")
@@ -189,8 +187,7 @@ def _stored_entries(rows: Iterable[tuple[Row, Entry]], layout: TableLayout, pict
                 continue
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
             digest = picture_digest(io.BytesIO(image), 0, len(image), False)
-            group = group_of(row, entry, key, layout.fields)
-            location = [file.tell(), file.write(image)]
+            location, group = [file.tell(), file.write(image)], _group_of(row, entry, key, layout.fields)
             entry = entry._replace(key=key, location=location, digest=digest, group=group)
             yield f"{entry.split or entry.named_split}/{xxhash.xxh3_128_hexdigest(image)}", entry
 
@@ -253,18 +250,21 @@ def _merged(entries: list[Entry], fields: Fields) -> Entry:
     first = entries[0]
     if len(entries) == 1 and max(len(first.captions), len(first.labels), len(first.negatives)) < 2:
         return first
-    groups = {entry.group for entry in entries} - {""}
-    labels = list(dict.fromkeys(text for entry in entries for text in entry.labels))
+    every = dict(zip(Entry._fields, zip(*entries, strict=True), strict=True))
+    groups = set(every["group"]) - {""}
+    captions, labels, negatives = (
+        list(dict.fromkeys(itertools.chain(*every[name]))) for name in ("captions", "labels", "negatives")
+    )
     return first._replace(
-        captions=list(dict.fromkeys(text for entry in entries for text in entry.captions)),
+        captions=captions,
         labels=labels,
-        negatives=list(dict.fromkeys(text for entry in entries for text in entry.negatives)),
+        negatives=negatives,
         group=min(groups, default=""),
-        joined_labels=max(entry.joined_labels for entry in entries),
+        joined_labels=max(every["joined_labels"]),
         problem="its rows name several groups" if len(groups) > 1 and fields.is_literal else first.problem,
-        is_wrong=all(entry.is_wrong for entry in entries),
-        has_no_class=not labels and any(entry.has_no_class for entry in entries),
-        odd_flag=max((entry.odd_flag for entry in entries), key=len),
+        is_wrong=all(every["is_wrong"]),
+        has_no_class=not labels and any(every["has_no_class"]),
+        odd_flag=max(every["odd_flag"], key=len),
     )
 
 

@@ -1,17 +1,21 @@
 """The rows of a table, one at a time. Each format has one function."""
 
+import contextlib
+import csv
 import itertools
 import json
+import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import reading
+from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources.cells import Row, flattened, names_an_image
 from clipft.data.sources.layout import TableFile
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
-from clipft.data.sources.tables.delimited import delimited_rows
 from clipft.data.sources.tables.workbook import workbook_rows
 from clipft.data.sources.text import text_lines
 from clipft.errors import DataError, first_line, require
@@ -20,12 +24,19 @@ from clipft.util.host import available_memory
 _REMARKS = ("#", "//", "```")
 _RAM_FOR_A_JSON_BYTE = 8
 _PARQUET_BATCH_ROWS = 256  # few, because a row may hold a whole image
+_MAX_CELL_LINES = 1000
+_UNCLEAR_QUOTES = 'its quotes can be read in more than one way; inside a quoted cell, write " as ""'
+_PATH_FIRST = re.compile(rf"(.+?\.(?:{'|'.join(IMAGE_EXTENSIONS)})(?:#\d+)?)(?:\s+(.*))?", re.IGNORECASE)
+
+Line = tuple[int, str]
 
 
 def read_rows(file: TableFile, is_nested: bool = False) -> Generator[Row, None, None]:
     """With `is_nested`, the values inside a cell are cells too."""
+    readers = {"workbook": workbook_rows, "json lines": _json_lines, "json": _json_document}
+    readers |= {"xml": _xml_rows, "parquet": _parquet_rows}
     with reading(file.path):
-        for row in _FORMATS[file.format](file):
+        for row in readers.get(file.format, _delimited_rows)(file):
             yield row._replace(cells=flattened(row.cells)) if is_nested else row
 
 
@@ -137,12 +148,83 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
         return {}
 
 
-_FORMATS = {
-    "delimited": delimited_rows,
-    "list": delimited_rows,
-    "workbook": workbook_rows,
-    "json lines": _json_lines,
-    "json": _json_document,
-    "xml": _xml_rows,
-    "parquet": _parquet_rows,
-}
+def _delimited_rows(file: TableFile) -> Iterator[Row]:
+    names, separator = list(file.columns), file.separator or " "
+    lines = itertools.islice(enumerate(text_lines(file.path, file.encoding, []), 1), file.header_line, None)
+    for number, cells in split_lines(lines, file):
+        place = f"line {number}"
+        if not cells:
+            yield Row(place, {}, _UNCLEAR_QUOTES)
+        elif len(cells) > len(names) and not file.ends_in_caption:
+            fix = f"put the cell that holds {separator!r} in double quotes"
+            yield Row(place, {}, f"it has {len(cells)} cells for {len(names)} columns; {fix}")
+        elif [cell.strip() for cell in cells] != names:  # joined files repeat the header
+            cells[len(names) - 1 :] = [separator.join(cells[len(names) - 1 :])]
+            yield Row(place, dict(itertools.zip_longest(names, cells, fillvalue="")))
+
+
+def split_lines(lines: Iterable[Line], file: TableFile) -> Iterator[tuple[int, list[str]]]:
+    """Rows that are not blank, without their empty last cells. One whose quotes are unclear has none.
+
+    `csv` splits each row, and is kept from letting a stray quote swallow the rows below.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_BYTES))
+    lines = iter(lines)
+    while line := next(lines, None):
+        number, text = line
+        cells = list_cells(text) if file.format == "list" else None
+        if cells is None and '"' in text and not (cells := _first_row([text], file)[0]):
+            lines, ahead = itertools.tee(lines)
+            cells, used = _first_row(_up_to_the_next_row(itertools.chain([line], ahead), file), file)
+            del ahead  # or `tee` would keep every later line for it
+            for _ in range(used - 1):
+                next(lines)
+            cells = cells or _first_row([text.rstrip().replace('\\"', '""')], file)[0]
+            if not cells and file.columns and _has_quoted_cell(text, file.separator):
+                yield number, []
+                continue
+        cells = cells or text.rstrip("\n").split(file.separator or None)
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def list_cells(line: str) -> list[str]:
+    """A picture's path, which may hold spaces, and after it some numbers or one text."""
+    match = _PATH_FIRST.fullmatch(line.strip())
+    first, rest = match.groups("") if match else [*line.strip().split(None, 1), "", ""][:2]
+    return [first, *rest.split()] if re.fullmatch(r"[-\d.\s]*", rest) else [first, rest]
+
+
+def has_image(text: str, separator: str) -> bool:
+    """A quote that only closes a cell may end a list of pictures on several lines, so it does not count."""
+    cells = [cell.strip('"') if cell[:1] == '"' else cell for cell in map(str.strip, text.split(separator))]
+    return len(cells) > 1 and any(map(names_an_image, cells))
+
+
+def _up_to_the_next_row(lines: Iterator[Line], file: TableFile) -> Iterator[str]:
+    rows = 0
+    for _, text in itertools.islice(lines, _MAX_CELL_LINES + 1):
+        is_wide = text.count(file.separator) + 1 >= (len(file.columns) or 2)
+        rows += has_image(text, file.separator) if file.names_images else is_wide
+        if rows > 1:
+            return
+        yield text
+
+
+def _first_row(lines: Iterable[str], file: TableFile) -> tuple[list[str], int]:
+    """Its cells and how many lines it takes. No cells, if it is not valid CSV or is too wide."""
+    reader = csv.reader(lines, delimiter=file.separator, strict=True, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):
+        cells = next(reader)
+        if not (file.columns and any(cell.strip() for cell in cells[len(file.columns) :])):
+            return cells, reader.line_num
+    return [], 0
+
+
+def _has_quoted_cell(text: str, separator: str) -> bool:
+    """Whether a cell starts with a quote, and it or a later cell ends with another."""
+    gap = re.escape(separator)
+    opening = re.search(rf'(^|{gap}) *+"', text)
+    return bool(opening and re.search(rf'" *+({gap}|$)', text[opening.end() :]))
