@@ -29,7 +29,7 @@ from clipft.data.sources.choice import Context, Role
 from clipft.data.sources.class_names import FROM_ZERO, Names, in_order
 from clipft.data.sources.files import on_the_hub
 from clipft.data.sources.folders.detect import FolderFinder, Survey, classes_of
-from clipft.data.sources.folders.folder_tables import is_metadata
+from clipft.data.sources.folders.folder_tables import holds_boxes, is_metadata
 from clipft.data.sources.layout import Fields, FolderLayout, Layout, TableLayout
 from clipft.data.sources.paths import digest_of_file
 from clipft.data.sources.shards.hub import HubFolder
@@ -219,6 +219,9 @@ class _FolderWithoutBoxes(FolderFinder):
     def _box_files(self) -> dict[str, str]:
         return {}
 
+    def _has_captions(self, table: TableLayout) -> bool:
+        return super()._has_captions(table) and not holds_boxes(table)
+
 
 class _EarlyFolder(_FolderWithoutBoxes):
     def _text_folders(self) -> dict[str, str]:
@@ -233,14 +236,12 @@ class _EarlyFolder(_FolderWithoutBoxes):
         return is_metadata(path)
 
     def _has_captions(self, table: TableLayout) -> bool:
-        return not (table.is_all_remote or archives.split(table.root or ""))
+        return not (holds_boxes(table) or table.is_all_remote or archives.split(table.root or ""))
 
 
 def _first_folder(path: str, context: Context) -> FolderLayout:
-    survey, fields = (
-        Survey(path, (), False),
-        Fields(encoding=context.data.encoding, multi_label=False, is_literal=True),
-    )
+    survey = Survey(path, (), with_dicom=False)
+    fields = Fields(encoding=context.data.encoding, multi_label=False, is_literal=True)
     firsts = {os.path.dirname(table): table for table in reversed(survey.tables) if is_metadata(table)}
     if tables := [detect_table(table, context) for table in reversed(firsts.values())]:
         return FolderLayout(path, fields, tuple(tables))

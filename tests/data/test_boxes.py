@@ -39,6 +39,7 @@ SETS = {  # where the pictures are, where their boxes are, their form, and the f
     "mapping": ("images/train", "labels/train/{}.txt", yolo, {"a.yml": f"names: {dict(enumerate(NAMES))}"}),
     "roboflow": ("train/images", "train/labels/{}.txt", yolo, {"data.yaml": f"names: {NAMES}"}),
     "labelimg": ("photos", "photos/{}.TXT", yolo, {"photos/classes.txt": LISTED}),
+    "commas": ("obj", "obj/{}.txt", lambda classes: yolo(classes).replace(" ", ","), {"obj.names": LISTED}),
     "darknet": ("obj", "obj/{}.txt", yolo, {"obj.names": LISTED}),
     "voc": ("JPEGImages", "Annotations/{}.xml", voc, {}),
     "voc beside": ("photos", "photos/{}.xml", voc, {}),
@@ -108,6 +109,7 @@ def test_class_folders_and_boxes_that_say_more_stop_for_a_choice(tmp_path, load)
     [
         ("{kind}/{n}.xml", "<dicom><age>40</age></dicom>", "it begins '<dicom>"),
         ("labels/{n}.txt", "10 20 30 40 1", "it begins '10 20 30 40 1'"),
+        ("{kind}/{n}.txt", "1,10,20,30,40", "it begins '1,10,20,30,40'"),
         ("{kind}/clip{n}.mp4", b"\0\0\0\x18ftyp\xff", "is video/mp4"),
         ("{kind}/raw{n}.nii", b"\x5c\x01\xff", "6 .nii files have no role"),
     ],
@@ -132,3 +134,21 @@ def test_a_folder_with_no_pictures_says_what_its_files_are(tmp_path, load):
     written({f"{n}.pdf": b"%PDF\xff" for n in range(3)})
     with pytest.raises(DataError, match="is application/pdf, which clipft does not read"):
         load(tmp_path / "set")
+
+
+def test_cocos_boxes_are_labels_unless_it_has_captions_too(tmp_path, load):
+    images = [{"id": n, "file_name": f"{n}.jpg"} for n in range(len(SHOWN) + 1)]  # the last is a background
+    written({f"train2017/{each['file_name']}": picture(each["id"]) for each in images})
+    boxes = [
+        {"image_id": n, "category_id": 7 + k, "bbox": [1, 2, 3, 4]}
+        for n, own in enumerate(SHOWN)
+        for k in own
+    ]
+    classes = [{"id": 7 + number, "name": name} for number, name in enumerate(NAMES)]
+    document = {"images": images, "annotations": boxes, "categories": classes}
+    table = put("set/annotations/instances_train2017.json", json.dumps(document))
+    for location in (table, "set"):
+        assert labels(load(tmp_path / location)) == [[NAMES[number] for number in own] for own in SHOWN]
+    document["annotations"] = [{"image_id": each["id"], "caption": "a small part"} for each in images]
+    put("set/annotations/captions_train2017.json", json.dumps(document))
+    assert {each.captions for each in samples(load(tmp_path / "set"))} == {("a small part",)}

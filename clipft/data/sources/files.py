@@ -219,6 +219,8 @@ def _form_of_path(path: str, kind: str, is_alone: bool) -> str:
         raise DataError(f"{path} is not a regular file. Save its content to a file, and name that.")
     if is_image_name(path):
         raise DataError(f"{path} is one image. Name its folder, with data=folder.")
+    if path.lower().endswith((".yaml", ".yml")):
+        raise DataError(f"{path} only describes data. Name the folder of its pictures, with data=folder.")
     is_shard = not is_table_name(path) and os.path.isfile(path) and looks_like_shard(path)
     return "shards" if is_shard else "table"
 

@@ -1,9 +1,10 @@
 """Walks a folder of data, in an order that is the same on every file system."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from clipft.data.images import IMAGE_EXTENSIONS, is_dicom, is_image_name
@@ -59,6 +60,23 @@ def is_scan_name(image: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def entries(folder: str, are_folders: bool, is_wanted: Callable[[str], object] = bool) -> list[str]:
+    """The paths of its files or of its folders, by their names. There are none if it cannot be listed."""
+    with contextlib.suppress(OSError):
+        names = sorted(name for name, is_dir in archives.list_folder(folder) if is_dir == are_folders)
+        return [os.path.join(folder, name) for name in names if is_wanted(name) and not is_hidden(name)]
+    return []
+
+
+def folders_above(root: str, is_wanted: Callable[[str], object]) -> Iterator[tuple[str, list[str]]]:
+    """The two folders above `root`, each with the wanted folders in it that do not lead to `root`."""
+    for above in (parent := os.path.dirname(root), os.path.dirname(parent)):
+        yield (
+            above,
+            [path for path in entries(above, True, is_wanted) if not f"{root}/".startswith(f"{path}/")],
+        )
 
 
 def walk(root: str) -> Iterator[Listing]:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from clipft.data.io_errors import reading
@@ -11,20 +11,28 @@ from clipft.data.sources.cells import texts_in
 from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.encoding import decode_text
 from clipft.data.sources.labels import names_in
+from clipft.data.sources.listing import entries
 from clipft.data.sources.storage import archives
 from clipft.util.units import MIB
 
 # A class's number comes before shares of the picture. Before pixels, a number could be a corner.
-_NUMBERED = re.compile(r"(\d+)(?:\.0*)?(?:\s+-?(?:[01]?[.,]\d+|[01]|\d(?:\.\d+)?e[-+]\d+)){4}(?:\s.*)?", re.I)
-_NAMED = re.compile(r"([^\W\d].*?)(?:\s+-?[\d.]+){4,}")
-_CLASS_LIST = re.compile(r"(?i).*\.(ya?ml|names|labels)|(class(es|_?names)|labels?)\.txt")
+_SHARE = r"-?(?:[01]?[.,]\d+|[01]|\d(?:\.\d+)?[eE][-+]\d+)"
+_NUMBERED = re.compile(rf"(\d+)(?:\.0*)?(?: {_SHARE}){{4}}(?: .*)?")
+_NAMED = re.compile(r"([^\W\d].*?)(?: -?[\d.]+){4,}")
+CLASS_LIST = re.compile(r"(?i).*\.(ya?ml|names|labels)|(class(es|_?names)|labels?)\.txt")
 _LARGEST = 64 * MIB  # LabelMe's files hold the picture too
 
 
-def path_of(root: str, place: str, image: str) -> str:
-    """`place` is like `labels/train/*.txt`."""
-    folder, _, suffix = place.rpartition("*")
-    return os.path.normpath(os.path.join(root, folder, os.path.splitext(image)[0] + suffix))
+def files_at(root: str, place: str | None) -> dict[str, str]:
+    """By `stem_of`, for a place like `labels/train/*.txt`."""
+    folder, _, suffix = os.path.normpath(os.path.join(root, place or "")).rpartition("/*")
+    paths = entries(folder, False, lambda name: name.lower().endswith(suffix)) if place else []
+    return {stem_of(path): path for path in paths if archives.is_file(path)}
+
+
+def stem_of(path: str) -> str:
+    """Letter case does not count, as on Windows and macOS."""
+    return os.path.splitext(os.path.basename(path))[0].lower()
 
 
 def classes_in(path: str, encoding: str | None = None) -> list[str] | None:
@@ -36,28 +44,25 @@ def classes_in(path: str, encoding: str | None = None) -> list[str] | None:
             names = [shape["label"] for shape in json.loads(text)["shapes"]]
         elif suffix == ".xml":
             root = ElementTree.fromstring(text)
-            names = (
-                [box.findtext("name") for box in root.findall("object")]
-                if root.tag == "annotation"
-                else [None]
-            )
+            names = [box.findtext("name") for box in root.findall("object")]
+            names += [] if root.tag == "annotation" else [None]
         else:
-            lines = (
-                _NUMBERED.fullmatch(line) or _NAMED.fullmatch(line) for line in texts_in(text.split("\n"))
-            )
-            names = [line and line[1] for line in lines]
+            lines = texts_in((re.sub("[,;]", " ", text) if "." in text else text).splitlines())
+            names = [each and each[1] for each in map(_NUMBERED.fullmatch, lines)]
+            names = names if any(names) else [each and each[1] for each in map(_NAMED.fullmatch, lines)]
     except (ValueError, TypeError, KeyError, RecursionError, ElementTree.ParseError):
         return None
     return None if None in names else [name for name in dict.fromkeys(texts_in(names)) if name != "DontCare"]
 
 
-def class_list_near(root: str, holders: Sequence[str]) -> str:
+def class_list_near(root: str, places: Iterable[str]) -> str:
     """The file that names YOLO's classes: with the boxes, or in the nearest folder that has one."""
-    above = os.path.dirname(root)
-    for folder in (*holders, root, *map(os.path.dirname, holders), above, os.path.dirname(above)):
-        names = sorted(name for name, is_dir in archives.list_folder(folder) if not is_dir and name[0] != ".")
+    paths = (os.path.normpath(os.path.join(root, place)) for place in places if place.endswith(".txt"))
+    holders, above = sorted(set(map(os.path.dirname, paths))), os.path.dirname(root)
+    nearest = *holders, root, *map(os.path.dirname, holders), above, os.path.dirname(above)
+    for folder in nearest if holders else ():
         lists = {}
-        for path in (os.path.join(folder, name) for name in names if _CLASS_LIST.fullmatch(name)):
+        for path in entries(folder, False, CLASS_LIST.fullmatch):
             text = "\n".join(names_in(path, None))
             if re.search(r"(?m)^names:", text) or not path.lower().endswith("ml"):
                 lists[text] = Reading(path, path, {"data.class_names": path})

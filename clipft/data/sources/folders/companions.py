@@ -1,23 +1,25 @@
 """Files that go with a folder's pictures and are easily missed: lists of splits, masks, and namesakes."""
 
 import contextlib
+import glob
 import mimetypes
 import os
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from PIL import Image
 
 from clipft.config.schema import DataConfig
-from clipft.data.images import as_viewed, is_deep, opened
+from clipft.data.images import as_viewed, opened
 from clipft.data.sample import BadSample
 from clipft.data.sources import splits
 from clipft.data.sources.choice import Context, Reading
+from clipft.data.sources.folders.boxes import stem_of
 from clipft.data.sources.folders.folder_tables import holds_words, start_of
 from clipft.data.sources.layout import TableLayout
-from clipft.data.sources.listing import is_hidden, walk
+from clipft.data.sources.listing import entries, folders_above, walk
 from clipft.data.sources.selection import DOCUMENTS, SplitLists, split_in_name
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables.read import image_cell, root_of, rows_of
@@ -40,9 +42,6 @@ _LIST_FOLDER = re.compile(
 _MIRROR = re.compile(
     r"(?i)([a-z]+[-_ ])?(te?xt|caption|description|prompt|annotation|label)s?([-_ ]\w{1,5})?"
 )
-_CLUTTER = re.compile(
-    r"(?i)(readme|licen[cs]e|classes\.txt|thumbs\.db|desktop\.ini|icon\r|dicomdir).*|.*\.(xmp|aae|identifier)"
-)
 _MOST_LISTS, _LARGEST_DOCUMENT, _PICTURES_OPENED = 50, 32 * MIB, 5
 
 Pictures = Mapping[str, Sequence[str]]  # some of each folder's names
@@ -59,29 +58,9 @@ def _is_named_for_splits(path: str) -> bool:
 
 def lists_above(root: str) -> Iterator[str]:
     """Up to two folders above, and in folders there like `meta/` and `ImageSets/Main/`."""
-    for above in (parent := os.path.dirname(root), os.path.dirname(parent)):
-        beside = _folders_in(above, _LIST_FOLDER, root)
-        for folder in (above, *beside, *(inner for each in beside for inner in _folders_in(each)[:5])):
-            with contextlib.suppress(OSError):
-                names = (
-                    name for name, is_dir in archives.list_folder(folder) if not (is_dir or is_hidden(name))
-                )
-                yield from (
-                    os.path.join(folder, n) for n in sorted(filter(may_list_splits, names))[:_MOST_LISTS]
-                )
-
-
-def _folders_in(folder: str, like: re.Pattern[str] | None = None, root: str = "") -> list[str]:
-    """Without the one that leads to `root`."""
-    with contextlib.suppress(OSError):
-        names = (
-            name
-            for name, is_dir in archives.list_folder(folder)
-            if is_dir and (not like or like.fullmatch(name))
-        )
-        paths = (os.path.join(folder, name) for name in sorted(names))
-        return [path for path in paths if not f"{root}/".startswith(f"{path}/")]
-    return []
+    for above, beside in folders_above(root, _LIST_FOLDER.fullmatch):
+        for folder in (above, *beside, *(inner for each in beside for inner in entries(each, True)[:5])):
+            yield from entries(folder, False, may_list_splits)[:_MOST_LISTS]
 
 
 def _may_divide(path: str, root: str) -> bool:
@@ -93,7 +72,7 @@ def _may_divide(path: str, root: str) -> bool:
     if not is_named:
         return bool(_SPLIT_CELL.search(start_of(path)))
     # Beside `train/`, the ids in `test.csv` are those of `test/`.
-    kind, beside = splits.kind_of(split_in_name(path)), _folders_in(os.path.dirname(root), root=root)
+    kind, beside = splits.kind_of(split_in_name(path)), next(folders_above(root, bool))[1]
     others = {splits.kind_of(os.path.basename(folder)) for folder in beside}
     return not (kind and kind in others and splits.kind_of(os.path.basename(root)))
 
@@ -160,48 +139,40 @@ def masks_among(root: str, pictures: Pictures, places: Mapping[str, object]) -> 
         for name in names:
             (stem, suffix), path = os.path.splitext(name), os.path.join(root, folder, name)
             paths[own := (places[folder], stem.lower())].add(path)
-            for pattern in (*filter(None, folder.split("/")), f"*{suffix.lower()}"):
+            for pattern in (*filter(None, glob.escape(folder).split("/")), f"*{suffix.lower()}"):
                 kinds[pattern][path] = own
             for word in _WORD.finditer(stem):
                 rest = (stem[: word.start()] or stem[word.end() :]).strip("-_. ").lower()
                 before = "*" * bool(word.start()) + stem[: word.start()][-1:].strip(_LETTERS_AND_DIGITS)
                 kinds[f"{before}{word[0].lower()}{_NO_LETTER}"][path] = places[folder], rest
-    every, suspects = set[str]().union(*paths.values()), []
+    every, suspects = set[str]().union(*paths.values()), dict[frozenset[str], str]()
     for pattern, own_names in kinds.items():
         twins = sum(not paths.get(name, set()) <= own_names.keys() for name in own_names.values())
         signs = is_named_like_masks(pattern) + (2 * twins > len(own_names))
-        if signs and (others := sorted(every - own_names.keys())):
-            suspects += [pattern] if signs > 1 or (_are_flat([*own_names]) and not _are_flat(others)) else []
-    widest = {frozenset(kinds[each]): each for each in reversed(suspects)}
-    return {
-        each: min(own) for own, each in reversed(widest.items()) if not any(own < other for other in widest)
-    }
+        is_a_part = signs and len(own_names) < len(every)
+        if is_a_part and (signs > 1 or (_are_flat(own_names) and not _are_flat(every - own_names.keys()))):
+            suspects.setdefault(frozenset(own_names), pattern)
+    return {each: min(own) for own, each in suspects.items() if not any(own < other for other in suspects)}
 
 
 def is_named_like_masks(name: str) -> bool:
     return any(_MASK_WORDS.fullmatch(word) for word in _WORD.findall(name))
 
 
-def _are_flat(paths: Sequence[str]) -> bool:
-    some = paths[:: -(-len(paths) // _PICTURES_OPENED)]
-    return 2 * sum(map(_is_flat, some)) > len(some)
-
-
-def _is_flat(path: str) -> bool:
-    with contextlib.suppress(BadSample, DataError), opened(archives.picture_at(path).read()) as image:
-        small = as_viewed(image, "each" if is_deep(image) else None).resize(
-            (64, 64), Image.Resampling.NEAREST
-        )
-        counts = sorted((count for count, _ in small.getcolors(64 * 64) or ()), reverse=True)
-        return sum(counts[:12]) > 0.9 * sum(counts)
-    return False
+def _are_flat(paths: Collection[str]) -> bool:
+    some, flat = sorted(paths)[:: -(-len(paths) // _PICTURES_OPENED)], 0
+    for path in some:
+        with contextlib.suppress(BadSample, DataError), opened(archives.picture_at(path).read()) as image:
+            small = as_viewed(image, "each").resize((64, 64), Image.Resampling.NEAREST)
+            counts = sorted((count for count, _ in small.getcolors(64 * 64) or ()), reverse=True)
+            flat += sum(counts[:12]) > 0.9 * sum(counts)
+    return 2 * flat > len(some)
 
 
 def files_beside(root: str) -> Iterator[str]:
     """Those in a folder like `labels/`, which mirrors `root` from one or two folders above."""
-    parent, name = os.path.split(root)
-    outer = (os.path.join(each, name) for each in _folders_in(os.path.dirname(parent), _MIRROR, root))
-    for folder in filter(archives.is_dir, (*_folders_in(parent, _MIRROR, root), *outer)):
+    (_, beside), (_, outer) = folders_above(root, _MIRROR.fullmatch)
+    for folder in filter(archives.is_dir, (*beside, *(f"{each}/{os.path.basename(root)}" for each in outer))):
         with contextlib.suppress(DataError):
             listings = (listing for listing in walk(folder) if not listing.images)
             yield from (os.path.join(each.path, name) for each in listings for name in each.files)
@@ -214,17 +185,15 @@ def namesakes(
 
     `are_wanted` gets the files of one such place, and how many pictures were tried.
     """
-    places: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by stem: each folder and suffix
-    for holder, name in map(os.path.split, files):
-        places[os.path.splitext(name)[0]].append((holder, os.path.splitext(name)[1]))
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    for path in files:
+        by_stem[stem_of(path)].append(path)
     found, steps = dict[str, str](), {step for folder in pictures for step in folder.split("/")}
     for folder, names in pictures.items():
         own, matches, likeness = set(folder.split("/")), defaultdict(list), {}
-        for stem in (os.path.splitext(name)[0] for name in names):
-            for holder, suffix in places.get(stem, ()):
-                matches[holder, suffix].append(os.path.join(holder, stem + suffix))
-        for (holder, suffix), paths in matches.items():
-            place = os.path.relpath(os.path.join(holder, f"*{suffix}"), root)
+        for path in (path for name in names for path in by_stem.get(stem_of(name), ())):
+            matches[f"{os.path.dirname(path)}/*{os.path.splitext(path)[1].lower()}"].append(path)
+        for place, paths in ((os.path.relpath(place, root), paths) for place, paths in matches.items()):
             above = set(os.path.dirname(place).split("/"))
             if above & steps <= own and are_wanted(paths, len(names)):  # `labels/train` is not for `val`
                 likeness[place] = len(above & own)
@@ -237,11 +206,6 @@ def namesakes(
     return found
 
 
-def is_clutter(name: str) -> bool:
-    """What a viewer, a system or a publisher leaves among pictures."""
-    return bool(_CLUTTER.fullmatch(name))
-
-
 def what_is(path: str) -> str:
     """A sentence about a file that has no role."""
     if holds_words(path):
@@ -249,5 +213,5 @@ def what_is(path: str) -> str:
     text = " ".join(start_of(path)[:200].split())
     if text and text.isprintable() and "\ufffd" not in text:
         return f"{path} is no caption, and no file of boxes that clipft reads: it begins {text[:60]!r}."
-    kind = mimetypes.guess_type(path)[0] or "of a kind"
+    kind = mimetypes.guess_type(path)[0] or "a binary file"
     return f"{path} is {kind}, which clipft does not read. If it is a picture, save it as PNG or TIFF."

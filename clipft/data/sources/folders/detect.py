@@ -10,13 +10,14 @@ from pathlib import PurePosixPath
 
 from clipft.config.schema import OFF
 from clipft.data.sources import sidecars, splits
+from clipft.data.sources.cells import texts_in
 from clipft.data.sources.choice import Context, Reading, choose
 from clipft.data.sources.encoding import name_reader
 from clipft.data.sources.folders import boxes, companions, folder_tables
 from clipft.data.sources.folders.folder_tables import caption_tables, is_metadata, rivals
 from clipft.data.sources.folders.read import pictures_under, read_sidecar
 from clipft.data.sources.layout import Fields, FolderLayout, TableLayout
-from clipft.data.sources.listing import Listing, is_scan_name, walk
+from clipft.data.sources.listing import Listing, entries, folders_above, is_scan_name, walk
 from clipft.data.sources.selection import KEEP_ALL, is_excluded
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
@@ -30,6 +31,10 @@ _CONTAINER = re.compile(
     r"(part|batch|chunk|shard|folder|images?|imgs?|masks?|labels?|photos)[\W_]*\d*|\d{4,}.*"
 )
 _REPEATS = re.compile(r"\d{1,4}_(?=\D)")  # kohya's `10_sks dog`
+_CLUTTER = re.compile(  # what a publisher, a system or a viewer leaves among pictures
+    r"(?i)(readme|licen[cs]e|classes\.txt|thumbs\.db|desktop\.ini|icon\r|dicomdir).*|.*\.(xmp|aae|identifier)"
+)
+_NUMBERS = re.compile(r"(-?[\d.]++([ ,;]++|$)){4,}")
 _NAMES_KEPT = 100  # of each folder's images, to recognise files that are about them
 _FEW_FILES = 3  # of one kind, such as a data set's notes
 
@@ -74,13 +79,16 @@ class Survey:
             self.others[_extension(name)] += 1
             self.lists += [path] if is_list else []
             self.tables += [path] if name not in owned and folder_tables.may_be_table(name) else []
-            if not (is_list or companions.is_clutter(name)):
+            if not (is_list or _CLUTTER.fullmatch(name)):
                 self.add_stranger(path)
 
 
 def files_around(root: str) -> list[str]:
     """Those outside a folder that may say how it is read."""
-    return [*folder_tables.tables_above(root), *companions.lists_above(root), *companions.files_beside(root)]
+    paths = [*folder_tables.tables_above(root), *companions.lists_above(root), *companions.files_beside(root)]
+    for above, _ in folders_above(root, bool):
+        paths += entries(above, False, boxes.CLASS_LIST.fullmatch)
+    return paths
 
 
 class FolderFinder:
@@ -91,24 +99,15 @@ class FolderFinder:
     def __init__(self, root: str, context: Context) -> None:
         self.root, self.context, data = root, context, context.data
         self.survey = survey = Survey(root, data.exclude, self.reads_dicom)
-        outside = companions.files_beside(root)
-        self.outside = [
-            path for path in outside if not is_excluded(os.path.relpath(path, root), data.exclude)
-        ]
+        beside = ((path, os.path.relpath(path, root)) for path in companions.files_beside(root))
+        self.outside = [path for path, name in beside if not is_excluded(name, data.exclude)]
         self.by_name, self.remarks = data.label_key == ("folder",), list[str]()
-        self.boxes = (
-            {} if self.by_name or context.stated().captions or data.label_key == (OFF,) else self._box_files()
-        )
+        is_stated = data.label_key in (("folder",), (OFF,)) or context.stated().captions
+        self.boxes = {} if is_stated else self._box_files()
         self.by_boxes = bool(self.boxes) and data.label_key == ("boxes",)
-        for suffix in {
-            place.rpartition("*.")[2]
-            for folder, place in self.boxes.items()
-            if os.path.dirname(place) == folder
-        }:
-            del survey.beside[suffix.lower()]  # they are no captions
         fields = replace(context.stated(of_members=True), image=None)
-        is_chosen = self.by_name or self.by_boxes
-        self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if is_chosen else fields)
+        self.is_chosen = self.by_name or self.by_boxes
+        self.fields, self.suffixes = self._sidecars(replace(fields, label=None) if self.is_chosen else fields)
         self.captioned = survey.count_beside(self.suffixes)
         self.splits = _splits_of(survey.folders)
         self.as_text = name_reader(survey.folders, data.encoding, self.remarks)
@@ -127,7 +126,7 @@ class FolderFinder:
                 require("pydicom", "dicom", f"{self.root} holds DICOM files. Reading them")
             for suffix in self.suffixes:
                 others[f".{sidecars.extension_of(suffix)}"] -= survey.beside[suffix]
-            is_said = self.by_name or self.by_boxes or self.captioned or "caption" in self.fields.off
+            is_said = self.is_chosen or self.captioned or "caption" in self.fields.off
             texts = {} if is_said else self._text_folders()
             others[".txt"] -= (apart := sum(survey.folders[folder] for folder in texts))
             self.captioned += apart
@@ -161,26 +160,32 @@ class FolderFinder:
 
         files = (*self.survey.some_beside, *self.survey.tables, *self.outside)
         known = (path for path in files if _extension(path) in (".txt", ".xml", ".json"))
-        return companions.namesakes(self.root, self.survey.some_images, known, are_boxes)
+        places = companions.namesakes(self.root, self.survey.some_images, known, are_boxes)
+        own = {_extension(place) for folder, place in places.items() if os.path.dirname(place) == folder}
+        some = [path for path in self.survey.some_beside if _extension(path) == ".txt"][:20]
+        if (texts := texts_in(list(map(folder_tables.start_of, some)))) and all(
+            map(_NUMBERS.fullmatch, texts)
+        ):
+            own.add(".txt")
+        for extension in own:
+            del self.survey.beside[extension[1:]]  # boxes are no captions, even in a form that is not read
+        return places
 
     def _with_boxes(self, layout: FolderLayout) -> FolderLayout | None:
         """Unless the pictures have captions, or class folders that say as much as the boxes."""
-        if not self.boxes or (2 * self.captioned > self.survey.images and not self.by_boxes):
+        if not self.boxes or 2 * self.captioned > self.survey.images:
             return None
         if self.has_classes and not self.by_boxes:
             pairs = set[tuple[str | None, str]]()
             for folder, place in self.boxes.items():
-                paths = (boxes.path_of(self.root, place, name) for name in self.survey.some_images[folder])
-                found = map(boxes.classes_in, filter(archives.is_file, paths))
+                files, images = boxes.files_at(self.root, place), self.survey.some_images[folder]
+                found = map(boxes.classes_in, filter(None, map(files.get, map(boxes.stem_of, images))))
                 pairs.update((self.classes.get(folder), name) for names in found for name in names or ())
             if len(pairs) > len(dict(pairs)):
                 by_boxes = Reading(None, f"the boxes' classes in {place}", {"data.label_key": "boxes"})
                 self.context.ask("label", [_BY_NAME, by_boxes], self.root)
             return None
-        holders = (os.path.normpath(os.path.join(self.root, place, "..")) for place in self.boxes.values())
-        names = (
-            "" if self.context.data.class_names else boxes.class_list_near(self.root, sorted(set(holders)))
-        )
+        names = "" if self.context.data.class_names else boxes.class_list_near(self.root, self.boxes.values())
         return replace(layout, boxes=self.boxes, class_list=names)
 
     def _refuse_masks(self) -> None:
@@ -191,9 +196,7 @@ class FolderFinder:
         if masks := companions.masks_among(self.root, survey.some_images, places):
             shown = ", ".join(f"{each}/" if "*" not in each else each.partition("[")[0] for each in masks)
             readings = [
-                Reading(
-                    None, "masks or other companions, to leave out", {"data.exclude": [*excluded, *masks]}
-                ),
+                Reading(None, "masks or the like, to leave out", {"data.exclude": [*excluded, *masks]}),
                 Reading(None, "pictures to train on", {"data.exclude": [*excluded, KEEP_ALL]}),
             ]
             like = os.path.relpath(min(masks.values()), self.root)
@@ -204,9 +207,8 @@ class FolderFinder:
             named = (path for table in tables for path, _ in folder_tables.images_of(table))
             return named if tables else pictures_under(self.root)
 
-        has_splits = len(set(self.splits.values())) > 1 or any(
-            t.fields.split or t.named_split for t in tables
-        )
+        is_marked = any(table.fields.split or table.named_split for table in tables)
+        has_splits = is_marked or len(set(self.splits.values())) > 1
         if not (has_splits or self.context.data.split_file or self.context.splits == ("all",)):
             used, lists = {table.file.path for table in tables}, companions.lists_above(self.root)
             files = [path for path in (*self.survey.lists, *lists) if path not in used]
@@ -221,10 +223,10 @@ class FolderFinder:
         has_caption = own & {*fields.captions} or document.is_packed or (own and "json" in fields.captions)
         if not (sidecars.chosen(beside, fields.captions) or has_caption):
             fields = replace(fields, captions=())
-        if own & {*fields.names} or (sidecars.has_text(document) and (fields.captions or not self.by_name)):
+        if own & {*fields.names} or (sidecars.has_text(document) and (fields.captions or not self.is_chosen)):
             wanted.append("json")
         usual = {*(() if "caption" in fields.off else sidecars.TEXT_EXTENSIONS), *sidecars.LABEL_EXTENSIONS}
-        usual = set() if self.by_name else usual
+        usual = set() if self.is_chosen else usual
         wanted += (suffix for suffix in beside if sidecars.extension_of(suffix) in usual)
         return fields, tuple(suffix for suffix in beside if suffix in wanted)
 
@@ -239,7 +241,7 @@ class FolderFinder:
 
     def _tables(self) -> list[TableLayout]:
         data, naming = self.context.data, self.context.role.naming
-        if self.by_name or self.by_boxes or sidecars.chosen(self.survey.beside, self.fields.captions):
+        if self.is_chosen or sidecars.chosen(self.survey.beside, self.fields.captions):
             return []
         tables, is_guess = caption_tables(
             self.root, self._table_files(), self.context, self.remarks, self.has_classes, self._has_captions
@@ -291,9 +293,9 @@ class FolderFinder:
     def _without_role(self) -> str | None:
         """What is left once the roles are given out, if it may be pictures, or say something about them."""
         survey, images = self.survey, {name for own in self.survey.some_images.values() for name in own}
-        names = images | {os.path.splitext(name)[0] for name in images}
+        names = {*map(str.lower, images), *map(boxes.stem_of, images)}
         for path in self.outside:
-            if os.path.splitext(os.path.basename(path))[0] in names:
+            if boxes.stem_of(path) in names:
                 survey.add_stranger(path)
         explained = {*map(_extension, self.boxes.values()), *(f".{each}" for each in self.suffixes)}
         tried = sum(map(len, survey.some_images.values()))

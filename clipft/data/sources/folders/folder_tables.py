@@ -17,6 +17,7 @@ from clipft.data.sources.entries import entry_of
 from clipft.data.sources.folders.read import is_inside
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import TableLayout
+from clipft.data.sources.listing import entries, folders_above
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables.detect import TableFinder, detect_file, is_table_name
@@ -25,7 +26,7 @@ from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 
 _TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
-_LEVELS_ABOVE, _MOST_OPENED = 2, 50
+_MOST_OPENED = 50
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
 _NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
 _AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
@@ -40,18 +41,14 @@ def may_be_table(name: str) -> bool:
     return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and not _NO_TABLE.match(name)
 
 
-def tables_above(start: str) -> Iterator[str]:
-    root = start
-    for _ in range(_LEVELS_ABOVE):
-        root = os.path.dirname(root)
-        beside = (os.path.join(root, name) for name in _TABLE_FOLDERS)
-        for folder in (root, *(path for path in beside if not f"{start}/".startswith(f"{path}/"))):
-            with contextlib.suppress(OSError):
-                names = [
-                    name for name, _ in archives.list_folder(folder) if may_be_table(name) and name[0] != "."
-                ]
-                names.sort(key=lambda name: (name.lower().endswith(_SELDOM_TABLES), name))
-                yield from (os.path.join(folder, name) for name in names[:_MOST_OPENED])
+def tables_above(root: str) -> Iterator[str]:
+    for above, beside in folders_above(root, _TABLE_FOLDERS.__contains__):
+        for paths in (entries(folder, False, may_be_table) for folder in (above, *beside)):
+            yield from sorted(paths, key=lambda path: path.lower().endswith(_SELDOM_TABLES))[:_MOST_OPENED]
+
+
+def holds_boxes(table: TableLayout) -> bool:
+    return table.file.format == "json" and "bbox" in table.unused and not table.fields.captions
 
 
 def caption_tables(
@@ -62,7 +59,7 @@ def caption_tables(
     has_classes: bool,
     is_usable: Callable[[TableLayout], bool],
 ) -> tuple[list[TableLayout], bool]:
-    """Those of the best kind, and whether their captions are a guess. Metadata goes before other tables."""
+    """Those of the best kind, and whether their captions are a guess. Metadata goes first, and boxes last."""
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
     for path in paths:
@@ -82,7 +79,8 @@ def caption_tables(
             if is_covering:
                 layout, is_guess = table.layout(), table.is_guess
                 if is_usable(layout):
-                    ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
+                    rank = 0 if is_metadata(path) else 3 if holds_boxes(layout) else 1 + is_guess
+                    ranked.append((rank, layout, is_guess))
             elif is_own:
                 remarks.append(f"{path} is not used: it names none of these images.")
         except DataError as error:
@@ -149,8 +147,8 @@ def holds_words(path: str) -> bool:
 
 
 def holds_only_splits(table: TableLayout) -> bool:
-    entries = (entry_of(row.cells, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
-    captions = {caption for entry in entries for caption in entry.captions}
+    some = (entry_of(row.cells, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
+    captions = {caption for entry in some for caption in entry.captions}
     return bool(captions) and all(map(kind_of, captions))
 
 

@@ -12,7 +12,7 @@ from clipft.data.sample import MAX_TEXT_BYTES
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.entries import Entry
-from clipft.data.sources.folders.boxes import classes_in, path_of
+from clipft.data.sources.folders.boxes import classes_in, files_at, stem_of
 from clipft.data.sources.layout import Fields, FolderLayout
 from clipft.data.sources.listing import walk
 from clipft.data.sources.paths import digest_of_file
@@ -95,8 +95,9 @@ def read_folder(
 
 
 def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
-    fields = layout.fields
+    fields, box_files = layout.fields, functools.lru_cache(1)(files_at)
     for listing in walk(layout.path):
+        boxes = box_files(layout.path, layout.boxes.get(listing.folder))
         label: list[str] | None
         label, caption = (texts_in(names.get(listing.folder)) for names in (layout.labels, layout.captions))
         for name, beside in listing.beside(layout.reads_dicom).items():
@@ -110,15 +111,11 @@ def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
             contents = {s: read_sidecar(file, fields, layout.path, findings) for s, file in files.items()}
             entry = Entry()
             if layout.boxes:
-                path = (
-                    path_of(layout.path, layout.boxes[listing.folder], name)
-                    if listing.folder in layout.boxes
-                    else ""
-                )
-                if (label := classes_in(path, fields.encoding) if archives.is_file(path) else []) == []:
+                file = boxes.get(stem_of(name))
+                if (label := classes_in(file, fields.encoding) if file else []) == []:
                     findings.passed_over["pictures with no boxes"] += 1
                     continue
-                entry = Entry(problem=None if label else f"its boxes cannot be read: {path}")
+                entry = Entry(problem=None if label else f"its boxes cannot be read: {file}")
             if not entry.problem and (files or not (caption or layout.boxes)):
                 entry = sidecars.combined(contents, fields, layout.path, findings)
             if not (entry.problem or entry.is_wrong):

@@ -55,7 +55,7 @@ def _json_row(place: str, value: object) -> Row:
 
 
 def _json_document(file: TableFile) -> Iterator[Row]:
-    """A list of objects, COCO's captions, Karpathy's splits, or a mapping from each image to its captions."""
+    """A list of objects, COCO's annotations, Karpathy's splits, or a mapping from images to captions."""
     if archives.size_of(file.path) * _RAM_FOR_A_JSON_BYTE > available_memory():
         raise DataError(f"{file.path} is too large to read at once in the free RAM. Save it as JSON Lines.")
     try:
@@ -67,7 +67,7 @@ def _json_document(file: TableFile) -> Iterator[Row]:
         ) from None
     values: Iterable[object] = _as_list(document)
     if isinstance(document, dict):
-        values = _coco(document, file.path) if _as_list(document.get("images")) else _mapping(document)
+        values = _coco(document) if _as_list(document.get("images")) else _mapping(document)
     return (_json_row(f"entry {number}", value) for number, value in enumerate(values, 1))
 
 
@@ -75,8 +75,10 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _coco(document: dict[str, Any], path: str) -> Iterator[object]:
+def _coco(document: dict[str, Any]) -> Iterator[object]:
     images, captioned, annotations = {}, set(), _as_list(document.get("annotations"))
+    listed = (each for each in _as_list(document.get("categories")) if isinstance(each, dict))
+    classes = {str(each.get("id")): each.get("name") for each in listed}
     for image in document["images"]:
         if annotations and isinstance(image, dict) and "id" in image and "file_name" in image:
             images[str(image["id"])] = {name: image[name] for name in ("file_name", "split") if name in image}
@@ -86,7 +88,10 @@ def _coco(document: dict[str, Any], path: str) -> Iterator[object]:
         if not isinstance(annotation, dict):
             yield annotation
         elif "category_id" in annotation and "caption" not in annotation:
-            raise DataError(f"{path} has annotations without a caption. Use COCO's captions_*.json file.")
+            key, kind = str(annotation.get("image_id")), str(annotation["category_id"])
+            box = {"category": classes.get(kind, kind), "bbox": annotation.get("bbox")}
+            yield images.get(key, {"file_name": f"image_id {key}"}) | box
+            captioned = captioned or set(images)  # a picture with no boxes is a background
         else:
             captioned.add(key := str(annotation.get("image_id")))
             yield images.get(key, {"file_name": f"image_id {key}"}) | {"caption": annotation.get("caption")}
