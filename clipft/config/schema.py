@@ -148,7 +148,8 @@ class DataConfig:
     label_key: tuple[str, ...] = key(
         (),
         "The column, shard member or JSON field that holds a class label, a list with a column for each "
-        "class, or `none`. `folder` takes the names of the images' folders.",
+        "class, or `none`. `folder` takes the names of the images' folders, and `boxes` the classes of "
+        "their boxes.",
     )
     multi_label: bool | None = key(
         None,

@@ -8,8 +8,8 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_images
 from clipft.data.images import as_viewed, opened
 from clipft.data.migration import catalog_of
-from clipft.errors import ConfigError
-from data.kit import picture, samples, skips, write_files
+from clipft.errors import ConfigError, DataError
+from data.kit import picture, samples, skips, tar_bytes, write, write_files
 
 pydicom = pytest.importorskip("pydicom")
 RAMP = np.arange(256, dtype=np.uint16).reshape(16, 16)
@@ -77,3 +77,11 @@ def test_a_run_from_before_dicom_keeps_to_the_other_pictures(tmp_path, cache):
     files = [(f"{kind}/{name}", picture(kind)) for kind in "ab" for name in ("0.jpg", "1.dcm", "2.dcm")]
     location, catalog = str(write_files(tmp_path, files)), catalog_of({"format": 3}, {})
     assert open_dataset((location,), DataConfig(), cache, catalog=catalog).size == 2
+
+
+def test_a_shard_of_scans_names_its_members_and_is_read_by_a_key(tmp_path, load):
+    members = [(f"{n}.{end}", each) for n in range(3) for end, each in (("dcm", dicom(RAMP)), ("cls", "1"))]
+    shard = write(tmp_path / "0.tar", tar_bytes(members))
+    with pytest.raises(DataError, match=r"dcm \(3\)"):
+        load(shard)
+    assert skips(load(shard, image_key="dcm")) == {}

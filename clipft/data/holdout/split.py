@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clipft.data.sources.storage.part import FetchEvents, Part, Selection
+from clipft.data.sources.storage.part import Part, Selection
 from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
@@ -40,11 +40,9 @@ def _readable(parts: list[Part], wanted: int, seed: int) -> list[Part]:
     if not any(part.remote for part in parts):
         return parts
     chosen: list[Part] = []
-    events = FetchEvents()
-    events.needed.set()
     for number in permutation(len(parts), seed, "shards"):
         if sum(part.count or 0 for part in chosen) < wanted:
-            digests = parts[number].open(events).picture_digests()
+            digests = parts[number].open_now().picture_digests()
             chosen.append(Selection(parts[number], digests, np.arange(len(digests))))
     return chosen
 
