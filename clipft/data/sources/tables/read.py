@@ -1,5 +1,6 @@
 """A table of images and captions. Rows that name one image make one sample."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -19,11 +20,11 @@ from clipft.data.sources.cells import Row, group_in_path, image_in, is_url, name
 from clipft.data.sources.entries import Entry, entry_of, split_in
 from clipft.data.sources.layout import Fields, TableLayout
 from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file, names_in_folder
-from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.rows import read_rows
 from clipft.data.sources.tables.workbook import refuse_uncalculated
+from clipft.errors import DataError
 from clipft.util.files import atomically
 from clipft.util.hashing import draw
 from clipft.util.locations import redact
@@ -269,8 +270,11 @@ def _merged(entries: list[Entry], fields: Fields) -> Entry:
 
 
 def _located(entry: Entry, root: ImageRoot) -> Entry:
-    path = entry.location if archives.is_file(entry.location) else root.find(entry.key)
-    if not path:
+    with contextlib.suppress(DataError, ValueError):  # most are where the cell says, so they are not sought
+        digest, problem = digest_of_file(entry.location)
+        if not problem:
+            return entry._replace(digest=digest)
+    if not (path := root.find(entry.key)):
         missing = f"the image is not found at {entry.location}"
         return entry._replace(digest=draw(ascii(entry.key)), problem=missing)
     digest, problem = digest_of_file(path)
