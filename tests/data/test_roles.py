@@ -161,6 +161,16 @@ def test_a_picture_of_no_class_survives_a_pack_and_shards_may_list_their_classes
     assert [each.labels for each in found] == CLASSES
 
 
+def test_a_total_or_a_slip_hides_no_class(read):
+    rows = findings("1.00E+00", "0,0")
+    assert [
+        each.labels for each in read("csv", [*rows, dict.fromkeys(rows[0], 2) | {"image": "Total"}])
+    ] == CLASSES
+    rows[0]["Edema"] = "about 1"
+    with pytest.raises(DataError, match="'about 1' under 'Edema'"):
+        read("csv", rows)
+
+
 @pytest.mark.parametrize("kind", ["csv", "objects"])
 def test_an_uncertain_finding_stops_for_a_choice(kind, read):
     rows = findings("1.0", "")

@@ -44,7 +44,6 @@ _YES = "1 true t yes y x ✓ wahr vrai verdadero pos positive relevant match cor
 _NO = "0 false f no n falsch faux falso neg negative irrelevant mismatch no_match incorrect wrong foil"
 _TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
 _MISSING = ("nan", "null", "n/a", "#n/a")
-_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})([.,]0{1,2})?\s*")
 _STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
 _LIST_OF_STRINGS = re.compile(rf"\[(?:(?:{_STRING}|null|None|nan)[,\s]*+)++\]")
 LISTS = ("['", '["', '{"text"', '{"caption"', '{"choices"')  # how a cell that holds one begins
@@ -112,7 +111,11 @@ def parsed_list(cell: object, opening: str | tuple[str, ...], mends: bool = True
 
 
 def whole_number(cell: object) -> int | None:
-    return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(str(cell))) else None
+    try:
+        number = float(str(cell).replace(",", "."))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else None
 
 
 def flag_text(cell: object) -> str:

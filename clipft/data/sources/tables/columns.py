@@ -105,8 +105,10 @@ class _Head:
         is_file = _is_file if not caption_stem(name) else lambda cell: _is_file(cell) and _is_id(cell)
         if _mostly(lambda cell: isinstance(image_in(cell), bytes) or is_file(cell), self.firsts[name]):
             return Holds.PICTURES
-        texts = set(map(flag_text, cells)) - {""}
-        if texts and all(truth_of(text) is not None or text == "-1" for text in texts):
+        # A total or a slip must not hide a column of flags. Reading it stops at the value, if that matters.
+        texts = list(filter(None, map(flag_text, cells)))
+        strays = sum(truth_of(text) is None and text != "-1" for text in texts)
+        if strays <= max(1, len(texts) // 20) and 4 * strays < len(texts):
             return Holds.FLAGS
         if all(whole_number(cell) is not None for cell in cells):
             return Holds.WHOLE_NUMBERS
@@ -185,19 +187,19 @@ class _Head:
         return 3 if is_named and self.cells[name] else None
 
     def relevance(self, name: str) -> int | None:
-        if roles.RELEVANCE_NAME.search(_last(name)) and self.holds[name] in (
-            Holds.FLAGS,
-            Holds.WHOLE_NUMBERS,
-        ):
-            return roles.DENIES_PAIR
+        is_countable = self.holds[name] in (Holds.FLAGS, Holds.WHOLE_NUMBERS)
+        if is_countable and roles.RELEVANCE_NAME.search(_last(name)):
+            return roles.DENIES_CAPTION if all(map(truth_of, self.cells[name])) else roles.DENIES_PAIR
         if name not in self.flags or caption_stem(name):
             return None
-        verdicts = defaultdict(set)  # by picture
-        for column in (each for each, holds in self.holds.items() if holds in PICTURES):
-            for row in self.rows:
-                verdicts[column, image_in(row.cells.get(column))].add(truth_of(row.cells.get(name)))
         if self._named_label(name) is not None:
             return roles.DENIES_CAPTION
+        verdicts = defaultdict(set)  # by picture
+        for column in (each for each, holds in self.holds.items() if holds in PICTURES):
+            for row in (row for row in self.rows if row.cells.get(column)):
+                verdicts[column, image_in(pictures_in(row.cells[column])[0])].add(
+                    truth_of(row.cells.get(name))
+                )
         if any(own >= {True, False} for own in verdicts.values()):
             return roles.DENIES_PAIR
         return roles.DENIES_CAPTION if len(self.cells) == 3 else roles.ASIDE
