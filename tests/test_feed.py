@@ -12,7 +12,7 @@ import clipft
 import plain_tokenizer
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
-from clipft.data.stream import canvas, decode
+from clipft.data.stream import decode, transforms
 from clipft.data.stream.loader import Loader
 from clipft.errors import DataError
 from clipft.models.feature_cache import FeatureCache
@@ -83,9 +83,9 @@ def test_an_error_in_the_thread_comes_after_the_batches_before_it(monkeypatch):
 def test_a_cached_picture_is_decoded_again_only_if_the_cache_loses_it(monkeypatch):
     class_folders("train", 2)
     words = ("train", "model=tiny", "data=folder", "data.train=train", "tune=head", "train.epochs=3", *ON_CPU)
-    view, decoded = canvas.evaluation_view, []
+    view, decoded = transforms.evaluation_view, []
     monkeypatch.setattr("clipft.run.examples._add_thumbnails", lambda *_: None)  # they decode too
-    monkeypatch.setattr(canvas, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
+    monkeypatch.setattr(transforms, "evaluation_view", lambda *given: decoded.append(1) or view(*given))
     assert cli(*words, "cache.dir=cache", "run.dir=cached") == 0
     assert len(decoded) == 6
 

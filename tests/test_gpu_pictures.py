@@ -16,11 +16,10 @@ import clipft
 from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
 from clipft.data.images import opened
-from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.decode import decode_pictures
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.nvjpeg import JpegDecoder
-from clipft.data.stream.transforms import CROP_DRAWS, crop_box, crop_boxes, evaluation_view
+from clipft.data.stream.transforms import CROP_DRAWS, Canvas, crop_box, crop_boxes, evaluation_view
 from clipft.models.towers import cropped
 from clipft.models.transformer_towers import TextTower, VisionTower
 from clipft.run import pace, parts

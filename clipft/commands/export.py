@@ -57,7 +57,7 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     from clipft.exporting.export import write_export
     from clipft.exporting.exported_model import ExportedModel
     from clipft.inference.open_model import open_model
-    from clipft.memory.export import has_room_to_check
+    from clipft.memory.inference import has_room_to_check
     from clipft.run import shipping
     from clipft.run.data import open_scored
 

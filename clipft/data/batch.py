@@ -1,5 +1,8 @@
-"""What the data stream hands to training and to evaluation."""
+"""What the data stream hands to training and to evaluation, and the samples that it leaves out."""
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +10,11 @@ from typing import Any
 import numpy as np
 
 from clipft.data.sample import Sample
+from clipft.errors import DataError
 from clipft.util.preprocessing import Crops, LazyImages
+
+# Data whose share of bad samples is within the limit fails a check less than once in a million.
+_EVIDENCE = math.log(1e6)
 
 
 @dataclass(frozen=True)
@@ -55,3 +62,59 @@ class EvalBatch:
     image_ids: np.ndarray
     samples: list[Sample]
     skipped: list[Skip]
+
+
+class SkipTally:
+    """Skips by the kind of reason, with the first few of each kind."""
+
+    def __init__(self, examples: int = 3) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, list[Skip]] = {}
+        self._room = examples
+
+    def add(self, skip: Skip) -> None:
+        kind = re.sub(r"\d[\d,.]*", "N", re.split(r"[:;]| at ", skip.reason)[0])
+        self.counts[kind] += 1
+        if len(examples := self.examples.setdefault(kind, [])) < self._room:
+            examples.append(skip)
+
+    def describe(self) -> str:
+        firsts = ((count, self.examples[kind][0]) for kind, count in self.counts.most_common(10))
+        return "\n".join(f"  {count:,} like {skip.name or skip.key}: {skip.reason}" for count, skip in firsts)
+
+
+def check_skipped(
+    skipped: int, seen: int, size: int | None, max_skipped: float, latest: Sequence[Skip]
+) -> None:
+    """`seen` counts positions, the skipped ones included, and `size` those of one epoch."""
+    if not _exceeded(skipped, seen, size, max_skipped):
+        return
+    examples = "".join(f"\n  {skip.name or skip.source}: {skip.reason}" for skip in latest[-3:])
+    fix = "Mend the data, and resume with data.allow_changes=true"
+    if skipped < seen:
+        fix += ", or raise data.max_skipped"
+    raise DataError(
+        f"{skipped:,} of the {seen:,} samples read so far were left out; data.max_skipped is {max_skipped:g}."
+        f"{examples}\n{fix}. `clipft inspect` lists the bad samples."
+    )
+
+
+def _exceeded(skipped: int, seen: int, size: int | None, limit: float) -> bool:
+    if size and skipped >= seen >= size:
+        return True  # nothing is left to train on
+    if not seen or skipped <= limit * seen:
+        return False
+    if limit == 0:
+        return True
+    if size:
+        # Stop as soon as there are more skips than the epochs begun so far may hold in all.
+        return skipped > limit * size * math.ceil(seen / size) or _unlikely(skipped / seen, seen, limit)
+    return _unlikely(skipped / seen, seen, limit)
+
+
+def _unlikely(share: float, seen: int, limit: float) -> bool:
+    """Whether chance cannot explain this share in data that is within the limit (Chernoff's bound)."""
+    divergence = share * math.log(share / limit)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - limit))
+    return seen * divergence > _EVIDENCE

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from clipft.config.schema import CacheConfig
-from clipft.data.batch import Skip
+from clipft.data.batch import Skip, SkipTally
 from clipft.data.sample import Sample
 from clipft.data.sources.entries import Entry
 from clipft.data.sources.layout import Fields
@@ -27,7 +27,6 @@ from clipft.data.sources.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.stream.decode import RecodedImage, recode
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.scan import scan_pictures
-from clipft.data.stream.skips import SkipTally
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import PixelRange

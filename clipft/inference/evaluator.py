@@ -11,11 +11,10 @@ import torch
 from clipft.checkpoint.classifier import Classifier, prompts_for
 from clipft.config.convert import replaced
 from clipft.config.schema import Config, DataConfig
-from clipft.data.batch import Skip
+from clipft.data.batch import Skip, check_skipped
 from clipft.data.holdout.apart import Validation
 from clipft.data.sources.labels import class_of
 from clipft.data.stream.order import Dataset
-from clipft.data.stream.skips import check_skipped
 from clipft.errors import DataError, DivergedError
 from clipft.inference.classifying import calibrated, templates_of
 from clipft.inference.embedded_set import EmbeddedSet

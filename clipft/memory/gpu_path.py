@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from clipft.config.schema import Config
-from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.census import Census
+from clipft.data.stream.transforms import Canvas
 from clipft.memory.activations import Profile
 from clipft.models.encoder import Encoder
 from clipft.models.transformer_towers import TransformerTower

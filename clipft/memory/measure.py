@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from clipft.config.schema import Config
-from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.census import SAMPLES_READ, Census
 from clipft.data.stream.order import Dataset
+from clipft.data.stream.transforms import Canvas
 from clipft.errors import ConfigError
 from clipft.memory import gpu_path
 from clipft.memory.activations import Profile, profile

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from clipft.data.stream.canvas import Canvas
+from clipft.data.stream.transforms import Canvas
 from clipft.memory.footprint import Footprint
 from clipft.memory.gpu_path import Keepable
 from clipft.training.padding import Padding

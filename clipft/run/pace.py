@@ -15,10 +15,10 @@ import torch
 
 from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
-from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.decode import DecodedImage, decode_pictures
 from clipft.data.stream.nvjpeg import JpegDecoder
 from clipft.data.stream.order import Dataset
+from clipft.data.stream.transforms import Canvas
 from clipft.memory.launch_plan import MemoryPlan
 from clipft.memory.workload import Plan
 from clipft.models.precision import Precision

@@ -14,10 +14,9 @@ from clipft.checkpoint.manager import CheckpointManager
 from clipft.config.convert import replaced
 from clipft.config.recipes import heads_alone
 from clipft.config.saved import to_saved
-from clipft.data.batch import Position, Skip
+from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import Datasets
 from clipft.data.stream.nvjpeg import JpegDecoder
-from clipft.data.stream.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError, Interrupted
 from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator

@@ -10,10 +10,9 @@ import psutil
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data.batch import Position, Skip
+from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import open_datasets
 from clipft.data.stream.loader import Loader
-from clipft.data.stream.skips import check_skipped
 from clipft.errors import ClipftError, DataError
 from clipft.memory import workers as sizing
 from clipft.util.hashing import draw, permutation

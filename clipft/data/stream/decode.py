@@ -12,9 +12,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from clipft.data.images import as_viewed, is_deep, opened, orientation, to_rgb, upright, upright_size
 from clipft.data.sample import BadSample, Picture
-from clipft.data.stream.canvas import Canvas, is_plain_jpeg
-from clipft.data.stream.shared import SharedRows
-from clipft.data.stream.transforms import HostCrop
+from clipft.data.stream.pool import SharedRows
+from clipft.data.stream.transforms import Canvas, HostCrop, is_plain_jpeg
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
 from clipft.util.units import MIB
 

@@ -15,11 +15,10 @@ import numpy as np
 
 from clipft.data.batch import Batch, EvalBatch, Position, Skip
 from clipft.data.sample import Sample
-from clipft.data.stream.canvas import Canvas
 from clipft.data.stream.decode import DecodedImage, decode_pictures, task_size
 from clipft.data.stream.order import Dataset, Slot, Slots
 from clipft.data.stream.pool import TokenizerWorker, WorkerPool
-from clipft.data.stream.transforms import HostCrop
+from clipft.data.stream.transforms import Canvas, HostCrop
 from clipft.errors import ClipftError, DataError
 from clipft.util.hashing import draw
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing

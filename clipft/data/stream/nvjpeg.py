@@ -12,8 +12,8 @@ import torchvision.io
 from torch import Tensor
 
 from clipft.data.sample import Picture
-from clipft.data.stream.canvas import MOST_JPEG_PIXELS, Canvas
 from clipft.data.stream.decode import DecodedImage, decode_pictures
+from clipft.data.stream.transforms import MOST_JPEG_PIXELS, Canvas
 from clipft.errors import first_line
 from clipft.reporting import console
 from clipft.util.devices import CAPTURE_LOCK, own_stream, runtime, to_device

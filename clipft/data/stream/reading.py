@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from clipft.config.schema import DataConfig
-from clipft.data.batch import Skip
+from clipft.data.batch import Skip, SkipTally
 from clipft.data.images import HEIC_ADVICE, reads_heic
 from clipft.data.sample import AUGMENTED_COPY, Sample
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.pixel_range import describe_range
-from clipft.data.stream.skips import SkipTally
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import PixelRange, Preprocessing

@@ -2,13 +2,17 @@
 
 import math
 import random
-from typing import NamedTuple
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from clipft.data.images import as_viewed, orientation, to_rgb, upright
-from clipft.util.preprocessing import ImageSpec
+from clipft.data.images import as_viewed, orientation, to_rgb, upright, upright_size
+from clipft.util.hashing import scramble
+from clipft.util.preprocessing import Crops, ImageSpec
 from clipft.util.resizing import pil_filter, resized_view
 
 CROP_AREA = (0.9, 1.0)
@@ -17,6 +21,10 @@ CROP_DRAWS = 22  # random numbers: two for each of ten tries, and two for the pl
 LEAST_ZOOMED_SIDE = 0.85
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+MOST_JPEG_PIXELS = 2**22  # a larger one is quicker on the host, which decodes it at a fraction of its size
+_ENLARGED = 1.2  # so that a crop still has about as many pixels as the model takes
+_SAMPLINGS = ((1, 1), (2, 1), (2, 2))  # 4:4:4, 4:2:2 and 4:2:0
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # within a scan, any but a restart
 
 
 class HostCrop(NamedTuple):
@@ -141,3 +149,83 @@ def _grid(height: int, width: int, spec: ImageSpec) -> tuple[int, int]:
         middle = (fits + too_large) / 2
         fits, too_large = (middle, too_large) if math.prod(at(middle)) <= spec.patches else (fits, middle)
     return at(fits)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A GPU cuts its own crops, from a canvas of one size that holds all that they reach.
+
+    With no `augment`, it is the model's own input. Sizes are [n, 2] arrays of widths and heights.
+    """
+
+    spec: ImageSpec
+    augment: bool | str
+    leaves_jpegs: bool = False
+
+    @staticmethod
+    def suits(spec: ImageSpec) -> bool:
+        """Not if the picture is padded or cut into patches, or needs a filter that torch lacks."""
+        is_filled = spec.resize_mode in ("shortest", "squash") and (spec.resize_to or math.inf) >= max(
+            spec.size
+        )
+        return is_filled and spec.interpolation in ("bicubic", "bilinear")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        height, width = (math.ceil(side * (_ENLARGED if self.augment else 1)) for side in self.spec.size)
+        return height, width
+
+    def margins(self, sizes: np.ndarray) -> np.ndarray:
+        """The whole pixels on either side of each picture that no crop reaches."""
+        if self.augment is True:
+            reach = sizes[:, ::-1] * CROP_RATIO[1] / CROP_AREA[0]
+        else:
+            least = LEAST_ZOOMED_SIDE if self.augment else 1
+            reach = least * self._viewed(sizes) + (1 - least) * sizes
+        return np.maximum(0, (sizes - reach) // 2).astype(np.int64)
+
+    def crops(self, sizes: np.ndarray, positions: Sequence[int], seed: int, epoch: int) -> Crops:
+        """They follow the host's rules, with other random numbers."""
+        counters = CROP_DRAWS * np.array(positions, np.uint64)[:, None] + np.arange(
+            CROP_DRAWS, dtype=np.uint64
+        )
+        draws = (scramble(counters, seed, "crop", epoch) >> np.uint64(11)) / 2**53
+        if self.augment is True:
+            corners, sides = crop_boxes(sizes, draws)
+            shifts = corners + (sides - sizes) / 2
+        else:
+            share = 1 - (1 - LEAST_ZOOMED_SIDE) * draws[:, :1]
+            shifts = (draws[:, 1:3] - 0.5) * (1 - share) * sizes
+            may_flip = [self.augment in ("mirror", "flip"), self.augment == "flip"]
+            sides = share * self._viewed(sizes) * np.where(may_flip & (draws[:, 3:5] < 0.5), -1, 1)
+        reach = sizes - 2 * self.margins(sizes)
+        boxes = np.stack([2 * shifts, sides], axis=1) / reach[:, None]
+        return Crops(boxes.astype(np.float32), self.spec.size, self.spec.interpolation)
+
+    def view(self, image: Image.Image) -> Image.Image:
+        if not self.augment:
+            return evaluation_view(image, self.spec)
+        left, top = self.margins(np.array([upright_size(image)]))[0].tolist()
+        left, top = (top, left) if orientation(image) >= 5 else (left, top)
+        return resized_box(image, (left, top, image.width - left, image.height - top), self.size, self.spec)
+
+    def _viewed(self, sizes: np.ndarray) -> np.ndarray:
+        """The size of the part that the model's own transform keeps."""
+        own = np.array(self.spec.size[::-1])
+        scales = sizes / (self.spec.resize_to or own)
+        return own * (scales if self.spec.resize_mode == "squash" else scales.min(1, keepdims=True))
+
+
+def is_plain_jpeg(image: Any, data: bytes) -> bool:
+    """Upright, of a usual kind, and with one whole scan. nvJPEG can pass over damage that Pillow names."""
+    if image.format != "JPEG" or image.mode not in ("RGB", "L"):
+        return False
+    scan = image.fp.tell()  # Pillow stops reading where the scan begins
+    first, *others = (tuple(layer[1:3]) for layer in image.layer)
+    is_usual = first in _SAMPLINGS and set(others) <= {(1, 1)} and image.layer[0][0] == 1
+    is_usual &= image.info.get("adobe_transform", 1) == 1 and "progressive" not in image.info
+    end = _MARKER.search(data, scan)
+    is_whole = end is not None and end[0] == b"\xff\xd9"
+    return (
+        is_usual and is_whole and image.width * image.height <= MOST_JPEG_PIXELS and orientation(image) == 1
+    )

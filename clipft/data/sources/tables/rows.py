@@ -76,7 +76,7 @@ def _as_list(value: object) -> list[Any]:
 
 
 def _coco(document: dict[str, Any]) -> Iterator[object]:
-    images, captioned, annotations = {}, set(), _as_list(document.get("annotations"))
+    images, captioned, annotations = {}, set[str](), _as_list(document.get("annotations"))
     listed = (each for each in _as_list(document.get("categories")) if isinstance(each, dict))
     classes = {str(each.get("id")): each.get("name") for each in listed}
     for image in document["images"]:
