@@ -299,3 +299,11 @@ def test_a_run_of_the_last_release_keeps_its_reading_when_its_table_moves(tmp_pa
     found = samples(open_dataset((path,), DataConfig(), cache, catalog=catalog))
     assert [bool(each.problem) for each in found] == [False, True, True]
     assert said(found)[0] == ("a <b>mug</b>", "0")
+
+
+def test_the_last_releases_copy_of_python_objects_keeps_its_wrong_captions(tmp_path, cache):
+    document = {"clipft": 1, "name": "data[0]", "captions": ["a mug"], "wrong": ["a lamp"]}
+    path = str(tmp_path / put("0.tar", tar_bytes([("0.jpg", picture()), ("0.json", json.dumps(document))])))
+    catalog = catalog_of({"format": 3}, {})
+    (found,) = samples(open_dataset((path,), DataConfig(negative_key="wrong"), cache, catalog=catalog))
+    assert (found.captions, found.negatives) == (("a mug",), ["a lamp"])

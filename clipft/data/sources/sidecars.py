@@ -211,9 +211,12 @@ def _unpacked(document: dict[str, Any], stated: Fields) -> Entry:
     """Its roles were settled when it was packed, so a key only chooses between its captions and its label."""
     if (version := document[PACKED_FIELD]) != PACKED_VERSION:
         return Entry(problem=f"its format, {version}, needs a newer clipft")
-    names = {"caption": "captions", "label": "label", "group": "group", "split": "split"}
-    if stated.negatives or stated.relevance or document.get("wrong"):
-        names["negative"] = "negatives"
+    is_wrong, has_group = document.get("wrong") is True, isinstance(document.get("group"), str)
+    names = {"caption": "captions", "label": "label", "split": "split"}
+    names |= {"negative": "negatives"} if stated.negatives or stated.relevance or is_wrong else {}
+    if stated.is_literal:
+        names |= {role: own for role in names for own in stated.columns(role)[:1] if own in document}
+    names["group"] = "group" if has_group else stated.group or ""
     kept = [role for role in ("caption", "label") if stated.columns(role)]
     if len(kept) == 1 and document.get(names[kept[0]]) and not stated.is_literal:
         del names["label" if kept == ["caption"] else "caption"]
@@ -223,8 +226,8 @@ def _unpacked(document: dict[str, Any], stated: Fields) -> Entry:
         key=str(document.get("name", "")),
         problem=str(document["problem"]) if "problem" in document else None,  # it could not be stored
         joined_labels="",  # `pack` has asked already
-        is_wrong=bool(document.get("wrong")),
-        has_no_class=bool(document.get("no_class")),
+        is_wrong=is_wrong,
+        has_no_class=document.get("no_class") is True,
     )
 
 
