@@ -29,7 +29,7 @@ def run(call: Call) -> None:
     from clipft.data.datasets import open_dataset
     from clipft.data.pack import SKIPPED, PackOptions, pack
     from clipft.data.sources.choice import Role
-    from clipft.data.stream.caption_bank import check_negatives
+    from clipft.data.stream.census import check_negatives
     from clipft.data.stream.pixel_range import with_pixel_range
     from clipft.data.stream.reading import refuse_idle_keys, show_reading
     from clipft.data.stream.scan import scan_workers
@@ -67,7 +67,7 @@ def run(call: Call) -> None:
         console.say(
             f"Shrank {summary.shrunk:,} images, and converted {summary.converted:,} more to upright RGB."
         )
-    if data.negative_key:
+    if data.has_wrong_captions:
         console.say("To use their wrong captions, train with data.negative_key=negatives.")
     if left_out := summary.skipped.counts.total():
         console.say(f"Left out {left_out:,}, each named in {out / SKIPPED}:\n{summary.skipped.describe()}")

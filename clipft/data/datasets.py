@@ -9,6 +9,7 @@ from clipft.config.schema import CacheConfig, Config, DataConfig
 from clipft.data.holdout.apart import History, Validation, hold_out, without_copies
 from clipft.data.holdout.corrections import apply_corrections
 from clipft.data.holdout.split import Sources, sample_pictures
+from clipft.data.migration import for_general
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.cells import is_class_number
 from clipft.data.sources.choice import TRAINING, VALIDATION, Role
@@ -18,11 +19,11 @@ from clipft.data.sources.folders.read import open_pictures
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.part import Part, Source
-from clipft.data.stream.mixture import Mixture
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.stream.census import Census
+from clipft.data.stream.order import Collection, Dataset, Mixture
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
-from clipft.util.preprocessing import PixelRange
+from clipft.util.preprocessing import PixelRange, Preprocessing
 
 MAX_NOTES = 12
 
@@ -40,6 +41,9 @@ class Datasets:
     @property
     def val(self) -> Dataset | None:
         return self.validation.scored
+
+    def census(self, config: Config, inputs: Preprocessing) -> Census:
+        return Census.of(config, self.train, self.val, open_general(config, self.catalog), inputs)
 
     def applied_to(self, config: Config) -> Config:
         return replaced(config, {"model.pixel_range": self.pixel_range})
@@ -210,11 +214,11 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     return dataset
 
 
-def open_general(config: Config, asks: bool = True) -> Dataset | None:
+def open_general(config: Config, run: Catalog | None = None) -> Dataset | None:
     """`eval.general`. The `data` keys describe the user's own data, so its layout is detected."""
     if not (locations := config.eval.general):
         return None
-    role, catalog = Role("eval.general", False), Catalog(asks=asks)
+    role, catalog = Role("eval.general", False), for_general(run or Catalog())
     try:
         return open_dataset(locations, DataConfig(), config.cache, role, catalog)
     except AmbiguousData as error:

@@ -15,7 +15,7 @@ from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.resolve import last_launched
 from clipft.config.schema import Config, DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sources.catalog import Catalog
+from clipft.data.migration import catalog_of
 from clipft.data.sources.cells import is_class_number
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.text import text_lines
@@ -62,7 +62,7 @@ def classes_of_run(origin: Origin, config: Config) -> Classifier | None:
     with contextlib.suppress(ClipftError), console.quiet():
         begun, stored = last_launched(origin)[0], origin.checkpoint.state.catalog if origin.checkpoint else {}
         if begun.data.train and not any("://" in place or is_command(place) for place in begun.data.train):
-            catalog = Catalog.of(stored, origin.saved_config()[0])
+            catalog = catalog_of(stored, origin.saved_config()[0])
             train = open_dataset(begun.data.train, begun.data, config.cache, catalog=catalog)
             return training_classes(begun, train)
     return None
@@ -139,7 +139,7 @@ def calibrated(
 ) -> Classifier:
     """From held-out pictures, with the rows of each one's classes. Copies and groups share a cluster."""
     assert classifier.embeddings is not None
-    kept = np.flatnonzero([len(own) for own in labels])
+    kept = np.flatnonzero([len(own) or classifier.multi_label for own in labels])  # which may answer none
     kept = np.random.default_rng(0).permutation(kept)[: max(5000, _MOST_COSINES // len(classifier.classes))]
     if len(kept) < _FEWEST_HELD_OUT:
         return classifier.for_other_weights()

@@ -13,11 +13,10 @@ from clipft.checkpoint.format import WEIGHTS
 from clipft.checkpoint.manager import CheckpointManager
 from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
-from clipft.data.batch import Position, Skip
+from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import Datasets
-from clipft.data.stream.caption_bank import CaptionBank
+from clipft.data.stream.census import CaptionBank
 from clipft.data.stream.nvjpeg import JpegDecoder
-from clipft.data.stream.skips import check_skipped
 from clipft.errors import ClipftError, DoesNotFitError
 from clipft.inference.classifying import training_classes
 from clipft.inference.evaluator import Evaluator
@@ -72,8 +71,9 @@ class Trainer:
         with group.together():
             progress = starting_state(launch, data)
             self.stored = stored_model(config, checkpoint)
+            self.census = data.census(config, self.stored.source.preprocessing)
         self.memory = memory = plan_memory(
-            config, launch.origin, self.stored.source, data, launch.device, group
+            config, launch.origin, self.stored.source, self.census, launch.device, group
         )
         self.strategy = choose_strategy(config.parallel.strategy, group, launch.device)
         self.encoder = parts.build_encoder(config, self.stored, checkpoint, memory, self.strategy, stack)
@@ -109,9 +109,8 @@ class Trainer:
         """Begin another run of the same kind, exactly as a new trainer would."""
         with launch.group.together():
             state = starting_state(launch, data)
-        if self.memory.measured.bank and data.train is not self.data.train:
-            bank = CaptionBank.of(data.train, launch.config.seed)
-            self.memory = replace(self.memory, measured=replace(self.memory.measured, bank=bank))
+        if self.census.bank and data.train is not self.data.train:
+            self.census = replace(self.census, bank=CaptionBank.of(data.train, launch.config.seed))
         if self._has_changed or heads:
             self.step.release()
             start = {**self.stored.base(), **self._adapters, **(heads.weights if heads else {})}
@@ -174,7 +173,7 @@ class Trainer:
         if self._base_scores and not self.state.step:
             return self._base_scores
         with self.evaluator(self.config.train.blend if self.state.step else 1.0, check) as evaluator:
-            return replace(evaluator, on_skips=on_skips).score(self.data.val, self.memory.measured.general)
+            return replace(evaluator, on_skips=on_skips).score(self.data.val, self.census.general)
 
     def stop_conditions(self, signals: StopSignals) -> StopConditions:
         check_ram = partial(self.launch.watchdog.check, self.loader.shed)
@@ -267,9 +266,9 @@ class Trainer:
             decoder=decoder,
             is_kept=bool(work.tables(self.plan)),
         )
-        if measured.bank:
+        if self.census.bank:
             inputs = self.loader.preprocessing
-            negatives = Negatives(measured.bank, measured.extra_captions(config), inputs, config.seed)
+            negatives = Negatives(self.census.bank, measured.extra_captions(config), inputs, config.seed)
         # Between replays of a resident set this thread is idle, and a second would fight it for the GIL.
         is_idle = work.is_replayed(self.plan) and work.tables(self.plan)
         return contextlib.closing(

@@ -21,6 +21,11 @@ _KINDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "seg", "folder"}
+SPLIT_FLAGS = {  # a column's split for false, and for true
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "val")),
+    "istest": ("train", "test"),
+}
 _MOST_SPLITS = 256
 EVERY_SPLIT = "*"  # for a row that cannot be read
 
@@ -149,10 +154,9 @@ def refuse_other_splits(names: Sequence[str], context: Context, where: str) -> N
     wanted = asked or (("train",) if role.is_training else ("val", "test"))
     others = [name for name in names if _canonical(name) not in map(_canonical, wanted)]
     if others and asked != ("all",) and (asked or len(names) > 1 or kind_of(others[0])):
-        raise DataError(
-            f"{where} holds samples of the split {others[0]}, and a remote shard is used whole.\n"
-            f"Download the shards to choose a split, or use every sample with {role.split_key}=all."
-        )
+        found = f"{where} holds samples of the split {others[0]}, and a remote shard is used whole."
+        advice = f"Download the shards to choose a split, or use every sample with {role.split_key}=all."
+        context.doubt(DataError(f"{found}\n{advice}"))
 
 
 def _canonical(name: str) -> str:

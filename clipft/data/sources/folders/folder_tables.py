@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -13,19 +13,20 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import DAMAGED_ZIP
 from clipft.data.sources.cells import Row, normalized_name
 from clipft.data.sources.choice import Context
+from clipft.data.sources.entries import entry_of
 from clipft.data.sources.folders.read import is_inside
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import TableLayout
+from clipft.data.sources.listing import entries, folders_above
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
-from clipft.data.sources.tables.detect import TableFinder
-from clipft.data.sources.tables.read import entry_of, image_cell, root_of, rows_of
-from clipft.data.sources.tables.table_file import detect_file, is_table_name
+from clipft.data.sources.tables.detect import TableFinder, detect_file, is_table_name
+from clipft.data.sources.tables.read import image_cell, root_of, rows_of
 from clipft.errors import AmbiguousData, DataError, first_line
 from clipft.util.units import MIB
 
 _TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
-_LEVELS_ABOVE, _MOST_OPENED = 2, 50
+_MOST_OPENED = 50
 _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
 _NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
 _AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
@@ -40,27 +41,28 @@ def may_be_table(name: str) -> bool:
     return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and not _NO_TABLE.match(name)
 
 
-def tables_above(start: str) -> Iterator[str]:
-    root = start
-    for _ in range(_LEVELS_ABOVE):
-        root = os.path.dirname(root)
-        beside = (os.path.join(root, name) for name in _TABLE_FOLDERS)
-        for folder in (root, *(path for path in beside if not f"{start}/".startswith(f"{path}/"))):
-            with contextlib.suppress(OSError):
-                names = [
-                    name for name, _ in archives.list_folder(folder) if may_be_table(name) and name[0] != "."
-                ]
-                names.sort(key=lambda name: (name.lower().endswith(_SELDOM_TABLES), name))
-                yield from (os.path.join(folder, name) for name in names[:_MOST_OPENED])
+def tables_above(root: str) -> Iterator[str]:
+    for above, beside in folders_above(root, _TABLE_FOLDERS.__contains__):
+        for paths in (entries(folder, False, may_be_table) for folder in (above, *beside)):
+            yield from sorted(paths, key=lambda path: path.lower().endswith(_SELDOM_TABLES))[:_MOST_OPENED]
+
+
+def holds_boxes(table: TableLayout) -> bool:
+    return table.file.format == "json" and "bbox" in table.unused and not table.fields.captions
 
 
 def caption_tables(
-    root: str, inside: Sequence[str], context: Context, remarks: list[str], has_classes: bool
+    root: str,
+    paths: Sequence[str],
+    context: Context,
+    remarks: list[str],
+    has_classes: bool,
+    is_usable: Callable[[TableLayout], bool],
 ) -> tuple[list[TableLayout], bool]:
-    """Those of the best kind, and whether their captions are a guess. Metadata goes before other tables."""
+    """Those of the best kind, and whether their captions are a guess. Metadata goes first, and boxes last."""
     ranked: list[tuple[int, TableLayout, bool]] = []
     is_ours = is_inside(root)
-    for path in filter(_may_name_images, (*inside, *tables_above(root))):
+    for path in paths:
         if _PREDICTIONS.match(start_of(path)):
             remarks.append(f"{path} is not used: it holds a model's guesses. data=table would train on them.")
             continue
@@ -75,9 +77,10 @@ def caption_tables(
                 continue
             is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
             if is_covering:
-                layout, is_guess = table.layout(), table.columns.is_guess
-                if not (context.is_current and _holds_only_splits(layout)):
-                    ranked.append((0 if is_metadata(path) else 1 + is_guess, layout, is_guess))
+                layout, is_guess = table.layout(), table.is_guess
+                if is_usable(layout):
+                    rank = 0 if is_metadata(path) else 3 if holds_boxes(layout) else 1 + is_guess
+                    ranked.append((rank, layout, is_guess))
             elif is_own:
                 remarks.append(f"{path} is not used: it names none of these images.")
         except DataError as error:
@@ -94,7 +97,7 @@ def caption_tables(
     return tables, next((is_guess for rank, _, is_guess in ranked if rank == best), False)
 
 
-def _may_name_images(path: str) -> bool:
+def may_name_images(path: str) -> bool:
     is_likely = not path.lower().endswith(_SELDOM_TABLES)
     return archives.is_file(path) and (is_likely or bool(_AN_IMAGE.search(start_of(path))))
 
@@ -121,7 +124,7 @@ def labels_by_folder(tables: Sequence[TableLayout], root: str) -> tuple[int, dic
             if inside(path):
                 named.add(hash(path))
                 own = labels[os.path.dirname(path)]
-                own.update(() if table.fields.captions else entry_of(row, table.fields).labels)
+                own.update(() if table.fields.captions else entry_of(row.cells, table.fields).labels)
     return len(named), {os.path.relpath(folder, root): own for folder, own in labels.items()}
 
 
@@ -143,21 +146,18 @@ def holds_words(path: str) -> bool:
     return suffix in (".txt", ".caption") and 2 * numbers < len(text.split()) + 1 and bool(text)
 
 
-def _holds_only_splits(table: TableLayout) -> bool:
-    entries = (entry_of(row, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
-    captions = {caption for entry in entries for caption in entry.captions}
+def holds_only_splits(table: TableLayout) -> bool:
+    some = (entry_of(row.cells, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
+    captions = {caption for entry in some for caption in entry.captions}
     return bool(captions) and all(map(kind_of, captions))
 
 
-def first_that_names(images: Collection[str], paths: Sequence[str]) -> str | None:
+def first_that_names(images: set[str], paths: Sequence[str]) -> str | None:
     for path in paths[:_MOST_OPENED]:
         text = start_of(path)
-        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
         is_ours = re.match(r".*suggestion.*action", text) or _PREDICTIONS.match(text)
-        if (
-            not (is_boxes or is_ours)
-            and len(set(re.split(r"[\s,;|\"'/\\<>]+", text)).intersection(images)) > 1
-        ):
+        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
+        if not (is_boxes or is_ours) and len(images & set(re.split(r"[\s,;|\"'/\\<>]+", text))) > 1:
             return path
     return None
 

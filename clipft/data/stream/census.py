@@ -1,22 +1,23 @@
-"""What is known of the training captions in advance: some to contrast with, and the tokens of all."""
+"""What is known of a run's data before its first step. The memory plan only reads it."""
 
 import contextlib
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.config.schema import Config
-from clipft.data.sample import Sample
+from clipft.config.schema import OFF, Config
+from clipft.data.sample import BadSample, Sample
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import Preprocessing
 
 SAMPLES_READ = 20_000
-_MOST_TOKENIZED, _AT_ONCE = 1_000_000, 512
+_MOST_TOKENIZED, _AT_ONCE, _COUNTED, _FILES_READ = 1_000_000, 512, 256, 16
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,51 @@ class CaptionBank:
         return cls(list(rows), dict(of_copies), most_negatives)
 
 
+@dataclass(frozen=True)
+class Census:
+    train: Dataset
+    val: Dataset | None
+    general: Dataset | None
+    inputs: Preprocessing
+    captions: Sequence[str]  # typical ones
+    bank: CaptionBank | None  # only where a batch needs more than its own pairs
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        train: Dataset,
+        val: Dataset | None,
+        general: Dataset | None,
+        inputs: Preprocessing,
+    ) -> "Census":
+        bank = CaptionBank.of(train, config.seed) if needs_bank(config, train) else None
+        return cls(train, val, general, inputs, train.sample_captions(_AT_ONCE), bank)
+
+    @functools.cached_property
+    def used_tokens(self) -> np.ndarray | None:
+        return used_tokens(self.train, self.inputs)
+
+    @functools.cached_property
+    def texts_per_sample(self) -> float:
+        some = [len(each.captions) + len(each.negatives) for each in self.train.typical_samples(_COUNTED)]
+        return sum(some) / max(1, len(some))
+
+    @functools.cached_property
+    def file_bytes(self) -> int:
+        """Of a typical picture."""
+        sizes = []
+        for sample in self.train.typical_samples(_FILES_READ):
+            with contextlib.suppress(BadSample):
+                sizes += [] if sample.problem else [len(sample.picture.read())]
+        return sum(sizes) // max(1, len(sizes))
+
+
 def needs_bank(config: Config, dataset: Dataset) -> bool:
     """Whether a batch has more right or wrong captions than its own pairs."""
     data = config.data
-    if config.loss.extra_captions or data.negative_key or data.multi_label is not None:
-        return bool(config.loss.extra_captions or data.negative_key or data.multi_label)
+    if config.loss.extra_captions or data.has_wrong_captions or data.multi_label is not None:
+        return bool(config.loss.extra_captions or data.has_wrong_captions or data.multi_label)
     is_remote = any(part.remote for part in dataset.parts)
     if is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
         return True  # any shard that is yet to come may have a picture with several
@@ -77,7 +118,7 @@ def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
 
 
 def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:
-    if key and not any(sample.negatives for sample in _first_samples(dataset, seed)):
+    if key not in (None, OFF) and not any(sample.negatives for sample in _first_samples(dataset, seed)):
         read = "the data" if dataset.size and dataset.size <= SAMPLES_READ else f"{SAMPLES_READ:,} samples"
         raise DataError(
             f"data.negative_key={key} finds no wrong caption in {read}.\n"
