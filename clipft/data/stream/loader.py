@@ -34,10 +34,10 @@ _NO_PIXELS = np.empty(0, np.uint8)
 class _Delivered:
     """What is known of the samples whose pictures the trainer keeps, so that each is read only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, pictures: dict[int, Decoded]) -> None:
         self.samples: dict[tuple[str, str, int], Sample] = {}
         self.results: dict[int, Decoded] = {}  # by the `id` of one of those samples
-        self.pictures: dict[int, Decoded] = {}  # by image id, for the other rows of the same picture
+        self.pictures = pictures  # by image id, for the picture's other rows and for later runs
 
     def read(self, dataset: Dataset, slots: list[Slot]) -> tuple[list[Sample], list[int]]:
         """The samples, and the rows of those that are new."""
@@ -117,6 +117,7 @@ class Loader:
         self.workers, self.prefetch, self.rank, self.world = workers, prefetch, rank, world
         self._pool = WorkerPool(workers)
         self._tokenizer = TokenizerWorker(preprocessing.tokenize) if tokenizer_worker else None
+        self._kept: dict[int, Decoded] = {}
         self._queues: dict[int, deque[_Job]] = {}
         self._lock = threading.Lock()  # `shed` may be called while another thread draws batches
 
@@ -144,7 +145,7 @@ class Loader:
         Its pixels are then read only if they are asked for after all.
         """
         like = _Job(augment=augment, seed=seed, is_training=True, is_cached=is_cached, canvas=canvas)
-        like.decoder, like.delivered = decoder, _Delivered() if is_kept else None
+        like.decoder, like.delivered = decoder, _Delivered(self._kept) if is_kept else None
         return self._run(dataset, dataset.shuffled(seed, start), batch_size, like)
 
     def eval_batches(
