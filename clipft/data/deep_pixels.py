@@ -38,13 +38,13 @@ def is_opacity(values: np.ndarray, opaque: float) -> bool:
 
 
 def to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
-    is_as_released = pixel_range == "full" and not is_shallow(image)
-    values, opacity = _one_band(image) if is_as_released else _values(image)
+    is_full = pixel_range == "full" and not is_shallow(image)
+    values, opacity = _one_band(image) if is_full else _values(image)
     low, high = _ends(image, values, pixel_range)
     with np.errstate(all="ignore"):
         scaled = (values - np.float32(low) if low else values) * np.float32(255 / (high - low or 1))
     levels = np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
-    if _tags(image).get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO and not is_as_released:
+    if _tags(image).get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO and not is_full:
         levels = 255 - levels
     result = Image.fromarray(levels)
     if opacity is None:
