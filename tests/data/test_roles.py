@@ -307,3 +307,48 @@ def test_the_last_releases_copy_of_python_objects_keeps_its_wrong_captions(tmp_p
     catalog = catalog_of({"format": 3}, {})
     (found,) = samples(open_dataset((path,), DataConfig(negative_key="wrong"), cache, catalog=catalog))
     assert (found.captions, found.negatives) == (("a mug",), ["a lamp"])
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "shard"])
+def test_the_offered_command_reads_a_flag_that_means_wrong_the_other_way(read, kind):
+    rows = [
+        {"image": f"img/{n}.jpg", "caption": f"a {word} text", "foil": word == "false"}
+        for n in range(3)
+        for word in ("true", "false")
+    ]
+    assert set(said(read(kind, rows, *offered(read, kind, rows)[0]))) == {("a true text",)}
+
+
+def test_a_flag_in_cocos_annotations_is_not_ignored(read, cache):
+    images = [{"id": 1, "file_name": str(put("1.jpg", picture("1")))}]
+    annotations = [{"image_id": 1, "caption": f"a text, {foil}", "foil": foil} for foil in (False, True)]
+    path = put("foil.json", json.dumps({"images": images, "annotations": annotations}))
+    with pytest.raises(AmbiguousData, match="foil"):
+        open_dataset((str(Path(path).absolute()),), DataConfig(), cache)
+
+
+def test_a_stated_caption_keeps_the_samples_of_classes_0_and_1(cache):
+    files = ((".jpg", picture), (".txt", "thing {}".format), (".cls", str))
+    path = put("0.tar", tar_bytes([(f"{n}{end}", make(str(n))) for n in range(4) for end, make in files]))
+    found = samples(open_dataset((str(Path(path).absolute()),), DataConfig(caption_key=("txt",)), cache))
+    assert [each.captions[0] for each in found] == [f"thing {n}" for n in range(4)]
+
+
+@pytest.mark.parametrize(("last", "form"), [("train", bool), ("date", int)])
+def test_a_class_may_be_called_like_a_split_or_like_bookkeeping(read, last, form):
+    names = "bus", "fig", last
+    rows = [{"image": f"img/{n}.jpg"} | {name: form(name == names[n]) for name in names} for n in range(3)]
+    assert [each.label for each in read("csv", rows)] == [*names]
+
+
+def test_one_finding_is_offered_beside_a_column_of_any_words(read):
+    rows = [
+        {"image": f"img/{n}.jpg", "age": 30 + n, "sex": ("Male", "Female")[n % 2], "Pneumonia": n // 2}
+        for n in range(4)
+    ]
+    assert ["data.label_key=Pneumonia"] in map(list, offered(read, "csv", rows))
+
+
+def test_an_address_with_bars_is_one_picture():
+    address = "https://example.com/I/a._CLa|2140,2000|61x.png|0,0,2140_AC_.png"
+    assert pictures_in(address) == [address]

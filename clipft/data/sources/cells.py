@@ -94,6 +94,8 @@ def pictures_in(cell: object) -> list[object]:
     if isinstance(cell, str) and _ANY_GAP.search(cell):
         pieces = _BETWEEN_PICTURES.sub("\\1\0", cell).split("\0")
         names = [name for piece in pieces if (name := piece.strip(" \t\r\n,;|"))]
+        if names and is_url(names[0]) and not all(map(is_url, names)):  # one address with bars in it
+            return [cell]
         return [*names] if names and all(names_an_image(name) or is_url(name) for name in names) else [cell]
     return ([each for each in cell if each] if isinstance(cell, list) else []) or [cell]
 

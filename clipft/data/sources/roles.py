@@ -10,7 +10,7 @@ the columns are described: in `tables/columns.py` and `sidecars.py`.
 import enum
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clipft.config.schema import OFF
 from clipft.data.sources.cells import normalized_name
@@ -19,6 +19,8 @@ from clipft.data.sources.layout import ROLES, Fields
 from clipft.errors import AmbiguousData, DataError, did_you_mean
 
 RELEVANCE_NAME = re.compile("relevan|match|click|correct|wrong|foil|confiden|positive|negative")
+_DENIAL_NAME = re.compile("wrong|foil|incorrect|mismatch|irrelevan|negative")
+_OPPOSITES = "true=no", "yes=no", "1=no", "false=yes", "no=yes", "0=yes"
 # The ranks of a caption that only its values suggest. The second is no rival of a label.
 UNNAMED, ANY_WORDS = 4, 5
 # The ranks of a flag that may deny any pair, of one that may deny a caption, and of one that seems not to.
@@ -114,6 +116,9 @@ def _what_is_trained(free: Mapping[str, list[Column]], roles: Roles, is_literal:
     unnamed, names = _readings("caption", worded), tuple(each.name for each in free["class"])
     meaning = f"a column for each class, of {', '.join(map(repr, names[:10]))}"
     classes = [Reading({"label": names}, meaning, {"data.label_key": names})] if names[1:] else []
+    is_weak = any(each.ranks["caption"] == ANY_WORDS and each.name not in names for each in worded)
+    if len(names) == 1 and is_weak and not is_literal:  # one finding, beside a column like `sex`
+        classes = [Reading({"label": names}, f"the label {names[0]!r}", {"data.label_key": names})]
     given = {role: roles[role] for role in ("caption", "label") if role in roles}
     if is_literal:
         first = labels if named or given else labels + unnamed + classes
@@ -133,12 +138,14 @@ def _with_relevance(reading: Reading, flags: Sequence[Column]) -> list[Reading]:
     bar = DENIES_CAPTION if "caption" in reading.value else DENIES_PAIR
     own = {name for names in reading.value.values() for name in names}
     names = [each.name for each in flags if each.ranks["relevance"] <= bar and each.name not in own]
-    rows = {name: f"where {name!r} says that it fits" for name in names[:3]} | {OFF: "in every row"}
-    choices = (
-        Reading(None, f"{reading.meaning} {which}", reading.overrides | {"data.relevance_key": name})
-        for name, which in rows.items()
-    )
-    return list(choices) if names else [reading]
+    choices = []
+    for name in (*names[:3], OFF):
+        rows, keys = f"where {name!r} says that it fits", dict[str, Any]({"data.relevance_key": name})
+        if _DENIAL_NAME.search(name.lower()):
+            rows, keys["data.class_names"] = f"where {name!r} is false or 0", _OPPOSITES
+        rows = "in every row" if name == OFF else rows
+        choices.append(Reading(None, f"{reading.meaning} {rows}", reading.overrides | keys))
+    return choices if names else [reading]
 
 
 def _best(columns: Sequence[Column], role: str) -> list[Column]:

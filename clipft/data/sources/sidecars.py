@@ -125,7 +125,7 @@ def _described(pair: tuple[str, object]) -> tuple[str, Holds, bool]:
     name, cell = pair
     if not (texts := texts_in(cell)):
         holds = Holds.NOTHING
-    elif isinstance(cell, int | str) and len(texts[0]) < 20 and truth_of(cell) is not None:
+    elif isinstance(cell, int | float | str) and len(texts[0]) < 20 and truth_of(cell) is not None:
         holds = Holds.FLAGS
     elif "json." in name and any(map(is_identifier, texts)):
         holds = Holds.IDS
@@ -169,6 +169,7 @@ def _ranks(column: str, holds: Holds) -> Mapping[str, int]:
     denies = {"relevance": roles.DENIES_CAPTION} if holds is Holds.FLAGS else {}
     if not field:
         rank = 2 if extension == "json" else int("." in column)
+        denies = denies if extension == "label" else {}  # the first two classes are no flag
         return {"label": rank} | denies if extension in LABEL_EXTENSIONS else {"caption": rank}
     if (stem := caption_stem(field)).startswith("caption"):
         return {"caption": 2}

@@ -159,6 +159,8 @@ class _Shard:
         except AmbiguousData as ambiguity:
             self.ambiguity = self.ambiguity or ambiguity
             keys = dict.fromkeys(word.partition("=")[0] for _, words in ambiguity.readings for word in words)
+            if not (fields.is_literal or "data.image_key" in keys):  # skipping it could lose a whole class
+                raise
             meanings = " or ".join(meaning for meaning, _ in ambiguity.readings)
             return bad._replace(problem=f"it could be {meanings}; choose with {', '.join(keys)}")
         return entry._replace(

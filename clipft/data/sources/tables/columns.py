@@ -93,7 +93,7 @@ class _Head:
         self.flags = [
             name
             for name, holds in self.holds.items()
-            if holds is Holds.FLAGS and self.split(name) is None and not _is_bookkeeping(name)
+            if holds is Holds.FLAGS and self.split(name) is None and _may_be_class(name)
         ]
         self.classes = list(filter(self._is_unnamed, self.flags))
 
@@ -130,7 +130,8 @@ class _Head:
         if last in ("split", "partition") or last in SPLIT_FLAGS:
             return place
         if last in ("train", "training", "test"):  # of 0 and 1, it may as well be a class
-            return len(self.cells) + place if cells and cells <= {"true", "false"} else None
+            others = sum(holds is Holds.FLAGS and not kind_of(each) for each, holds in self.holds.items())
+            return len(self.cells) + place if others < 2 and cells and cells <= {"true", "false"} else None
         if last in ("subset", "set", "phase", "fold") and any(map(kind_of, cells)):
             return len(self.cells) + place
         # An id like `train_0007` names a split too, but it is no mark that rows share.
@@ -172,12 +173,13 @@ class _Head:
         holds, cells = self.holds[name], self.cells[name]
         if holds in PICTURES:
             return None
-        if not all(map(str.isdigit, self.cells)) or Holds.WORDS in self.holds.values():
+        own = [each for each in self.cells if self.split(each) is None] if name.isdigit() else []
+        if not all(map(str.isdigit, self.cells)) or any(self.holds[each] is Holds.WORDS for each in own):
             return self._named_label(name)
         # With no header, it is the only column of numbers, or the one of codes that are to be named.
         if cells and all(whole_number(cell) is not None for cell in cells):
             is_shared = len(set(map(str, cells))) < len(cells)
-            return 0 if len(self.cells) == 2 and (is_shared or self.names_classes) else None
+            return 0 if len(own) == 2 and (is_shared or self.names_classes) else None
         return 0 if self.names_classes and _mostly(_has_letters, cells) else None
 
     def _named_label(self, name: str) -> int | None:
@@ -213,7 +215,7 @@ class _Head:
         return 0 if name in self.classes or is_blank else None
 
     def _is_unnamed(self, name: str) -> bool:
-        return not (caption_stem(name) or _is_bookkeeping(name)) and self._named_label(name) is None
+        return not caption_stem(name) and _may_be_class(name) and self._named_label(name) is None
 
 
 def _mostly(test: Callable[[object], object], cells: Iterable[object]) -> bool:
@@ -227,6 +229,11 @@ def _last(name: str) -> str:
 
 def _is_bookkeeping(name: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(name.lower()))
+
+
+def _may_be_class(name: str) -> bool:
+    """A column of flags that is called `date` or `key` is about the fruit or the thing."""
+    return not _is_bookkeeping(name) or (name.isalpha() and name.lower() != "id")
 
 
 def _is_inner_caption(name: str) -> bool:

@@ -94,7 +94,9 @@ def _coco(document: dict[str, Any]) -> Iterator[object]:
             captioned = captioned or set(images)  # a picture with no boxes is a background
         else:
             captioned.add(key := str(annotation.get("image_id")))
-            yield images.get(key, {"file_name": f"image_id {key}"}) | {"caption": annotation.get("caption")}
+            said: dict[str, Any] = {name: cell for name, cell in annotation.items() if isinstance(cell, bool)}
+            said["caption"] = annotation.get("caption")
+            yield images.get(key, {"file_name": f"image_id {key}"}) | said
     yield from (image | {"caption": ""} for key, image in images.items() if key not in captioned)
 
 
