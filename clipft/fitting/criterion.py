@@ -52,7 +52,7 @@ def _standard_error(values: np.ndarray) -> float:
 def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
     """By classification or by retrieval, whichever the run's verdict will use."""
     tasks = embedded.tasks()
-    if "zero_shot" in tasks and "top" in (metric or "top"):
+    if "zero_shot" in tasks and ("top" in metric if metric else not embedded.has_own_captions):
         clusters, (hits, *rest) = tasks["zero_shot"].clusters, _by_query(tasks["zero_shot"])
     else:
         by_picture, by_caption = (_by_query(tasks[way]) for way in WAYS)
