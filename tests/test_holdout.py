@@ -15,11 +15,11 @@ import clipft
 from clipft.data.datasets import open_datasets, open_validation
 from clipft.data.holdout import near_copies, survey
 from clipft.data.holdout.apart import History
-from clipft.data.holdout.folds import Folds
 from clipft.data.holdout.kinship import kinship
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.stream.decode import thumbnails
+from clipft.fitting.folds import Folds
 from support import ON_CPU, cli, lines, summary
 
 REAL = Path(__file__).parents[2] / "shared/data"

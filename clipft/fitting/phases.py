@@ -8,12 +8,12 @@ from typing import Any
 
 from clipft.config.saved import to_saved
 from clipft.data.datasets import combine
-from clipft.data.holdout.folds import FEWEST_JUDGED, FOLDS, MOST_JUDGED, Folds
 from clipft.data.holdout.split import sample_pictures
 from clipft.errors import ConfigError, Interrupted
 from clipft.fitting import text
 from clipft.fitting.criterion import beats_base, is_no_worse
 from clipft.fitting.driver import Driver
+from clipft.fitting.folds import FEWEST_JUDGED, FOLDS, MOST_JUDGED, Folds
 from clipft.fitting.pictures import at_most, is_remote, unseen_pictures
 from clipft.fitting.probes import harmless_flips
 from clipft.fitting.recipes import Deep

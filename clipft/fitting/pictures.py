@@ -8,11 +8,11 @@ from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, open_datasets, sampled
 from clipft.data.holdout.apart import History, has_unknown, without_copies
-from clipft.data.holdout.folds import FEWEST_JUDGED, MOST_JUDGED
 from clipft.data.holdout.split import Sources, sample_pictures
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
 from clipft.fitting.driver import Driver
+from clipft.fitting.folds import FEWEST_JUDGED, MOST_JUDGED
 from clipft.fitting.recipes import Size
 from clipft.memory.measure import scored_samples
 from clipft.optim.schedule import total_steps
