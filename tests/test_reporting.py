@@ -36,6 +36,7 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
         "data=table",
         "data.train=pairs.tsv",
         "data.val=others.tsv",
+        "data.keep_markup=true",
         *ON_CPU,
         "run.dir=run",
     )
