@@ -214,7 +214,7 @@ def test_a_machine_that_slows_down_in_the_deep_run_still_ends_in_time(in_one_run
     assert_chosen_line_trains_it_again("run")
 
 
-@pytest.mark.parametrize(("seconds", "mode"), [(600, "head"), (3000, "last")])
+@pytest.mark.parametrize(("seconds", "mode"), [(300, "head"), (3000, "last")])
 def test_captions_train_both_towers_if_there_is_time_for_four_epochs(home, words, clock, seconds, mode):
     rows = [f"{path},{path.parent.name} number {n}\n" for n, path in enumerate(sorted(home.glob("more/*/*")))]
     Path("pairs.csv").write_text("image,caption\n" + "".join(rows))
@@ -348,7 +348,7 @@ def test_names_that_mean_nothing_two_classes_and_several_labels(home, words, lab
         ]
         Path(f"{part}.csv").write_text("image,label\n" + "".join(rows))
     result = clipft.fit(
-        *words, "data=table", "data.train=train.csv", "data.val=val.csv", *QUICK, "train.steps=50"
+        *words, "data=table", "data.train=train.csv", "data.val=val.csv", *QUICK, "train.steps=25"
     )
     assert result["after"]["balanced_top1"] == 1 > result["before"]["balanced_top1"]
 
