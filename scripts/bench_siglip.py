@@ -82,7 +82,16 @@ def step(options: argparse.Namespace, scratch: Path) -> None:
     products, attention = image + text * (1 - 10 / 12 / BLOCKS), image_attention + text_attention
 
     def theirs(mode: str) -> float:
-        command = [python, Path(__file__).with_name("peer_finetune.py"), MODEL, table, STEPS, run, mode]
+        command = [
+            python,
+            Path(__file__).with_name("peer_finetune.py"),
+            "sentence-transformers",
+            MODEL,
+            table,
+            STEPS,
+            run,
+            mode,
+        ]
         seconds = float(measure(command, every=0.25).output.split()[-1])
         shutil.rmtree(run)
         return seconds

@@ -4,8 +4,8 @@
     python scripts/peer_finetune.py plain MODEL FOLDER SECONDS OUT
     python scripts/peer_finetune.py metric-learning MODEL FOLDER SECONDS OUT
 
-`plain` is transformers with a softmax over frozen class prompts. `metric-learning` is pytorch-metric-learning,
-and each folder is then an item. The last line of the output is the time that one step took.
+`plain` is transformers with a softmax over frozen class prompts. `metric-learning` is
+pytorch-metric-learning, for which each folder is an item. The last line of the output is one step's time.
 """
 
 import math
@@ -29,7 +29,9 @@ MANY = 100_000  # samples, of which the clock allows a few
 BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
-def with_sentence_transformers(name: str, table: str, steps: str, out: str, mode: str = "full") -> list[float]:
+def with_sentence_transformers(
+    name: str, table: str, steps: str, out: str, mode: str = "full"
+) -> list[float]:
     import sentence_transformers as st
     from datasets import Dataset, Image
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
@@ -102,7 +104,9 @@ def _pictures(folder: str, *flips: object) -> datasets.ImageFolder:
     return datasets.ImageFolder(folder, transforms.Compose(views))
 
 
-def _train(model: Any, batches: Iterable[Any], loss: Callable[..., torch.Tensor], seconds: str) -> list[float]:
+def _train(
+    model: Any, batches: Iterable[Any], loss: Callable[..., torch.Tensor], seconds: str
+) -> list[float]:
     """The picture tower, with a warm-up and a cosine that ends when the process is `seconds` old."""
     tower, ends = model.vision_model, [time.time()]
     body = [weight for key, weight in tower.named_parameters() if not key.startswith("head.")]
