@@ -1,10 +1,15 @@
-"""Shows that the data stream's RAM does not grow with the data, or with time.
+"""The data path at scale: its RAM, its time to the first batch, and its search for copies.
 
-    python scripts/bench_data.py [growth] [epochs] [million] [objects] [forms]
+    python scripts/bench_data.py [growth] [epochs] [million] [forms] [copies] [--folders FOLDER ...]
 
-Each figure but that of `objects` comes from a fresh process that runs the loader with two workers. The data
-is generated, and repeats through links, so that a million samples need little disk. The exit code is 1 where
-a target is missed.
+growth, epochs  RAM grows neither with the data nor with time
+million, forms  the time to the first batch, for tables and shards, and for workbooks and URLs
+copies          the CPU time for generated JPEG files, of which a tenth are smaller, mirrored copies. For each
+                folder, the pictures that are taken for true copies, the added ones that are missed, and a
+                hold-out of 15%.
+
+The first four run the loader with two workers in a new process. Their data repeats through links, so that a
+million samples need little disk.
 """
 
 import argparse
@@ -12,14 +17,9 @@ import contextlib
 import functools
 import io
 import itertools
-import json
-import os
 import resource
-import shutil
-import subprocess
 import sys
 import tarfile
-import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,47 +29,42 @@ from typing import Any
 import numpy as np
 import openpyxl
 import psutil
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageOps
 
+import clipft
 import harness
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.batch import Position
-from clipft.data.datasets import open_dataset
+from clipft.data.datasets import open_dataset, open_datasets
+from clipft.data.holdout.kinship import Kinship, kinship
+from clipft.data.holdout.survey import ROW, looks
+from clipft.data.images import as_viewed, is_image_name
+from clipft.data.stream.decode import thumbnails
 from clipft.data.stream.loader import Loader
+from clipft.reporting import console
 from clipft.util.host import tree_memory
 from clipft.util.preprocessing import ImageSpec, Preprocessing
+from harness import row
 
 BATCH_SIZE, WORKERS, PREFETCH = 32, 2, 2
 MB = 10**6
-FROM_A_GENERATOR = """
-import sys, clipft
-from PIL import Image
-cloud = lambda: Image.effect_noise((32, 32), 60).convert("RGB").resize((1024, 1024))
-pairs = ((cloud(), f"cloud {number}") for number in range(int(sys.argv[1])))
-clipft.train("model=tiny", "train.batch_size=20", "data.workers=1", f"run.dir={sys.argv[2]}", data=pairs)
-"""
+COPIES = {
+    "half size, JPEG": (lambda image: ImageOps.scale(image, 0.5), "JPEG"),
+    "1.5 times, WebP": (lambda image: ImageOps.scale(image, 1.5), "WEBP"),
+    "mirrored, PNG": (ImageOps.mirror, "PNG"),
+    "grey, JPEG": (ImageOps.grayscale, "JPEG"),
+    "GIF": (lambda image: image, "GIF"),
+}
+NEAR_COPIES = {
+    "a twentieth cut off": (lambda image: image.crop((image.width // 20, 0, *image.size)), "JPEG"),
+    "turned by 3°": (lambda image: image.rotate(3, Image.Resampling.BICUBIC), "JPEG"),
+    "zoomed by a tenth": (lambda image: ImageOps.crop(image, min(image.size) // 20), "JPEG"),
+    "a stop darker": (lambda image: ImageEnhance.Brightness(image).enhance(0.73), "JPEG"),
+}
+COPIED = 200
 
 
-def main() -> int:
-    checks = {"growth": growth, "epochs": epochs, "million": million, "objects": objects, "forms": forms}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("checks", nargs="*", metavar="CHECK", help="the checks to run; all by default")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        print(json.dumps(measure(options.measure[0], int(options.measure[1]))))
-        return 0
-    if unknown := set(options.checks) - set(checks):
-        parser.error(f"{unknown.pop()} is not one of {', '.join(checks)}")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["CLIPFT_CACHE"] = f"{scratch}/cache"
-        met = [checks[name](Path(scratch, name)) for name in options.checks or checks]
-    return 0 if all(met) else 1
-
-
-def growth(folder: Path) -> bool:
+def growth(_: argparse.Namespace, folder: Path) -> bool:
     small, large = (in_fresh_process(table(folder, count, (1024, 768)), epochs=1) for count in (500, 5000))
     for count, result in ((500, small), (5000, large)):
         print(f"{count:,} images: peak {result['peak'] / MB:.1f} MB, workers {result['workers'] / MB:.1f} MB")
@@ -77,7 +72,7 @@ def growth(folder: Path) -> bool:
     return verdict(f"growth {change:+.1%}, target at most 5%", change <= 0.05)
 
 
-def epochs(folder: Path) -> bool:
+def epochs(_: argparse.Namespace, folder: Path) -> bool:
     ends = in_fresh_process(table(folder, 200, (1024, 768)), epochs=30)["epoch_ends"]
     for epoch in (1, 2, 10, 20, 30):
         print(f"after epoch {epoch}: {ends[epoch - 1][0] / MB:.1f} MB, {ends[epoch - 1][1]} open files")
@@ -89,7 +84,7 @@ def epochs(folder: Path) -> bool:
     )
 
 
-def million(folder: Path) -> bool:
+def million(_: argparse.Namespace, folder: Path) -> bool:
     met = []
     for form, make in (("table", table), ("shards", shards)):
         small, large = (make(folder / form, count, (32, 32)) for count in (10_000, 1_000_000))
@@ -106,31 +101,17 @@ def million(folder: Path) -> bool:
     return all(met)
 
 
-def objects(folder: Path) -> bool:
-    """A whole run of the tiny model, on a generator of pictures that exist only in memory."""
-    peaks = [
-        harness.measure([sys.executable, "-c", FROM_A_GENERATOR, count, folder / str(count)]).host_peak
-        for count in (100, 1000)
-    ]
-    print(f"A generator of 100 and of 1,000 pictures: peak {peaks[0] / MB:.1f} MB and {peaks[1] / MB:.1f} MB")
-    return verdict(f"growth {peaks[1] / peaks[0] - 1:+.1%}, target at most 5%", peaks[1] <= 1.05 * peaks[0])
-
-
-def forms(folder: Path) -> bool:
-    """Workbooks, archives and URLs, at a usual size and at ten times that."""
+def forms(_: argparse.Namespace, folder: Path) -> bool:
+    """Workbooks and URLs, at a usual size and at ten times that."""
     met = []
     with ThreadingHTTPServer(("127.0.0.1", 0), Photographs) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        makers: dict[str, Any] = {
+        makers = {
             "xlsx": (workbook, 10_000),
-            "zip": (archive, 1000),
-            "tar.gz": (archive, 1000),
+            "urls": (functools.partial(addresses, server.server_port), 1000),
         }
-        makers["urls"] = functools.partial(addresses, server.server_port), 1000
         for form, (make, usual) in makers.items():
-            small, large = (
-                in_fresh_process(make(folder / form / "set", form, count)) for count in (usual, 10 * usual)
-            )
+            small, large = (in_fresh_process(make(folder / form, count)) for count in (usual, 10 * usual))
             for result in (small, large):
                 print(
                     f"{form}, {result['size']:,}: {result['start']:.1f} s, peak {result['peak'] / MB:.0f} MB"
@@ -142,27 +123,19 @@ def forms(folder: Path) -> bool:
     return all(met)
 
 
-def workbook(folder: Path, form: str, count: int) -> Path:
+def workbook(folder: Path, count: int) -> Path:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
     for line in table(folder, count, (32, 32)).read_text().splitlines():
         sheet.append(line.split(","))
-    book.save(path := folder / f"{count}.{form}")
+    book.save(path := folder / f"{count}.xlsx")
     return path
 
 
-def archive(folder: Path, form: str, count: int) -> Path:
-    for number in range(count):
-        (own := folder / f"classes{count}" / f"kind {number % 10}").mkdir(parents=True, exist_ok=True)
-        (own / f"{number}.jpg").write_bytes(photograph(number, (64, 64)))
-    kind = "zip" if form == "zip" else "gztar"
-    return Path(shutil.make_archive(str(folder / f"archive{count}"), kind, folder, f"classes{count}"))
-
-
-def addresses(port: int, folder: Path, form: str, count: int) -> Path:
+def addresses(port: int, folder: Path, count: int) -> Path:
     rows = (f"http://127.0.0.1:{port}/{count}/{row}.jpg,{caption(row)}\n" for row in range(count))
     folder.mkdir(parents=True, exist_ok=True)
-    (path := folder / f"{form}{count}.csv").write_text("url,caption\n" + "".join(rows))
+    (path := folder / f"{count}.csv").write_text("url,caption\n" + "".join(rows))
     return path
 
 
@@ -186,9 +159,7 @@ def verdict(text: str, met: bool) -> bool:
 
 
 def photograph(seed: int, size: tuple[int, int]) -> bytes:
-    coarse = np.random.default_rng(seed).integers(0, 256, (size[1] // 16, size[0] // 16, 3), np.uint8)
-    file = io.BytesIO()
-    Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=85)
+    harness.smooth_noise(seed, size, 16).save(file := io.BytesIO(), "JPEG", quality=85)
     return file.getvalue()
 
 
@@ -226,11 +197,10 @@ def shards(folder: Path, count: int, size: tuple[int, int]) -> Path:
 
 
 def in_fresh_process(location: Path, epochs: int = 0) -> dict[str, Any]:
-    command = [sys.executable, __file__, "--measure", str(location), str(epochs)]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
+    return harness.called(stream, location, epochs)[0]
 
 
-def measure(location: str, epochs: int) -> dict[str, Any]:
+def stream(location: str, epochs: int) -> dict[str, Any]:
     """With no epochs, 20 batches. The time runs from the opening of the data to the first batch."""
     import webdataset  # noqa: F401  (it brings torch, which a run has loaded before it opens its data)
 
@@ -259,5 +229,74 @@ def measure(location: str, epochs: int) -> dict[str, Any]:
     }
 
 
+def copies(options: argparse.Namespace, scratch: Path) -> None:
+    row("Data", "Pictures", "Joined", "Held out", *(f"Missed: {name}" for name in COPIES | NEAR_COPIES))
+    for folder in options.folders:
+        count_misses(folder)
+    row("Pictures", "First time, s", "Another seed, s", "Again, s", "Copies split")
+    for size in options.sizes:
+        time_search(scratch / str(size), size)
+
+
+def kinship_of(pictures: list[bytes], labels: list[int]) -> Kinship:
+    heads = (np.array([number + 1, 0, label], "<u8").tobytes() + b"\1" for number, label in enumerate(labels))
+    return kinship(np.frombuffer(b"".join(map(bytes.__add__, heads, pictures)), ROW))
+
+
+def count_misses(folder: Path) -> None:
+    paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
+    own = [looks(*thumbnails(path.read_bytes())) for path in paths]
+    labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
+    found, missed = kinship_of(own, [*labels]).copies, []
+    chosen = np.random.default_rng(0).permutation(len(paths))[:COPIED]
+    for name, (change, kind) in (COPIES | NEAR_COPIES).items():
+        copies = []
+        for number in chosen:
+            change(as_viewed(Image.open(paths[number]))).save(file := io.BytesIO(), kind)
+            copies.append(looks(*thumbnails(file.getvalue())))
+        kin = kinship_of(own + copies, [*labels, *labels[chosen]])
+        together = kin.copies if name in COPIES else kin.sides
+        missed.append(f"{(together[chosen] != together[len(own) :]).mean():.1%}")
+    held_out = hold_out(folder / "train") if len(set(labels)) > 2 else ""
+    row(folder.name, len(paths), int((np.bincount(found)[found] > 1).sum()), held_out, *missed)
+
+
+def hold_out(folder: Path) -> str:
+    config = clipft.load_config("data=folder", f"data.train={folder}", "data.val_fraction=0.15")
+    with console.quiet():
+        data = open_datasets(config.data, config.cache, config.seed)
+    train, val = ([each.sample(slot).label for slot in each.in_order()] for each in (data.train, data.val))
+    return f"{len(val)} of {len(train + val)}, in {len(set(val))} of {len(set(train + val))} classes"
+
+
+def time_search(home: Path, size: int) -> None:
+    for number in range(size * 10 // 11 + 1):
+        image = harness.smooth_noise(number, (256, 192), 32)
+        (folder := home / f"pictures/{number % 100}").mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{number}-own.jpg")
+        if number % 10 == 0:
+            ImageOps.mirror(ImageOps.scale(image, 0.5)).save(folder / f"{number}-copy.jpg")
+
+    def opened(*words: str) -> tuple[Any, str]:
+        config = clipft.load_config(
+            "data=folder", f"data.train={home}/pictures", f"cache.dir={home}", "data.workers=0", *words
+        )
+        started = time.process_time()
+        with console.quiet():
+            data = open_datasets(config.data, config.cache, config.seed)
+        return data, f"{time.process_time() - started:.1f}"
+
+    opened()  # the index, which every run needs
+    results = [opened("data.val_fraction=0.2", f"seed={seed}") for seed in (0, 1, 1)]
+    data = results[0][0]
+    sides = [
+        {each.sample(slot).key.split("-")[0] for slot in each.in_order()} for each in (data.train, data.val)
+    ]
+    row(f"{size:,}", *(seconds for _, seconds in results), len(sides[0] & sides[1]))
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--folders", nargs="+", type=Path, default=[], help="of real pictures, for `copies`")
+    parser.add_argument("--sizes", nargs="*", type=int, default=[10_000, 100_000], help="for `copies`")
+    harness.run_parts(parser, {part.__name__: part for part in (growth, epochs, million, forms, copies)})

@@ -1,18 +1,19 @@
-"""Peak memory, measured from outside the process, beside the forecast, the budget and open_clip's trainer.
+"""Peak memory, measured from outside the process, beside the forecast and the budget.
 
-    python scripts/bench_memory.py                 everything; about an hour on two cores
-    python scripts/bench_memory.py budgets loss    some parts
+    python scripts/bench_memory.py                             everything on the CPU; an hour on two cores
+    python scripts/bench_memory.py cards loss --device cuda    as `gpu_check` runs it
 
-Models have random weights. Each run trains two steps unless it says otherwise, and saves; some then
-resume for a third.
+Each run trains two steps unless it says otherwise, and saves. Some then resume for a third.
 """
 
+import argparse
 import functools
-import json
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+import psutil
 
 import harness
 from harness import GIB, MIB, clipft, gib, measure, row
@@ -24,13 +25,16 @@ class Setting:
     budget_gib: float | None = None
     resumes: bool = False
     exports: bool = False
-    from_file: bool = False  # as pretrained weights are, which then load one tensor at a time
+    # Weights in a file load one tensor at a time, as pretrained ones do.
+    weights: Literal["random", "random in a file", "pretrained"] = "random"
 
 
-PARTS = {
+SETTINGS = {
     "budgets": [
-        Setting("model=vit-b-32 train.batch_size=128", 2.3, from_file=True),
-        Setting("model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, from_file=True),
+        Setting("model=vit-b-32 train.batch_size=128", 2.3, weights="random in a file"),
+        Setting(
+            "model=vit-b-32 train.batch_size=128 tune=lora", 1.5, resumes=True, weights="random in a file"
+        ),
         Setting("model=vit-b-32 train.batch_size=128 tune=lora", 2, resumes=True, exports=True),
     ],
     "offload": [
@@ -41,6 +45,7 @@ PARTS = {
         Setting("model=vit-b-32 train.batch_size=32", resumes=True),
         Setting("model=vit-b-32 train.batch_size=64 precision=bf16 memory=low"),
         Setting("model=siglip-b-16 train.batch_size=8"),
+        Setting("model=siglip2-b-16 train.batch_size=8", weights="pretrained"),
         Setting("model=siglip-b-16 train.batch_size=16 tune=lora precision=bf16", 2.5),
         Setting("model=siglip-b-16 train.batch_size=16 tune=head"),
         Setting("model=vit-l-14 train.batch_size=4"),
@@ -58,32 +63,44 @@ PARTS = {
         Setting("model=vit-l-14 train.batch_size=256 tune=lora", 22),
     ],
 }
-LOSS = """
-import json, resource, sys, torch, torch.nn.functional as F
-from open_clip.loss import ClipLoss
-from clipft.losses.contrastive import Pairs
-from clipft.losses.objective import Objective
-from clipft.util import allocator
-import psutil
-allocator.configure()
-kind, device = sys.argv[1:]
-image, text = (torch.randn(16384, 512, device=device).div_(512**0.5).requires_grad_() for _ in range(2))
-(scale, bias), ids = torch.tensor([20.0, -5.0], device=device), torch.arange(16384, device=device)
-before = torch.cuda.memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
-if kind == "open_clip":
-    ClipLoss()(image, text, scale).backward()
-else:
-    Objective(kind, 1024)(dict(image=image, text=text, scale=scale, bias=bias), Pairs(ids, ids))
-print(json.dumps(torch.cuda.max_memory_allocated() - before if device == "cuda" else before))
-"""
-RANKING = """
-import json, numpy as np, psutil, torch
-from clipft.inference.scores import Task, rank
-images, texts = torch.randn(100_000, 512), torch.randn(100_000, 512)
-before = psutil.Process().memory_info().rss
-rank(Task(images, texts, np.arange(100_000).repeat(2).reshape(-1, 2), None), (1, 5, 10), range(100_000))
-print(json.dumps(before))
-"""
+
+
+def run_settings(settings: list[Setting], options: argparse.Namespace, scratch: Path) -> bool:
+    shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 415, scratch)
+    row("setting", "budget", *harness.PLAN_HEADINGS, "forecast", "measured", "error", "resumed")
+    held = [run_setting(setting, shards, options.device) for setting in settings]
+    return all(held)
+
+
+def run_setting(setting: Setting, shards: Path, device: str) -> bool:
+    on_gpu, run = device == "cuda", shards.parent / "run"
+    words = [f"data.train={shards}", f"device={device}", "data.workers=0", "train.steps=2"]
+    words += ["precision=auto" if on_gpu else "precision=fp32", *setting.words.split()]
+    if setting.weights == "random":
+        words.append("model.pretrained=null")
+    elif setting.weights == "random in a file":
+        words.append(f"model.pretrained={random_weights(setting.words.split()[0], shards.parent)}")
+    if on_gpu and (setting.budget_gib or 0) * GIB > harness.gpu_bytes("free"):
+        row(f"`{setting.words}`", setting.budget_gib, "skipped: this card has less free")
+        return True
+    if setting.budget_gib:
+        words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={setting.budget_gib}GiB")
+    plan = harness.clipft_json("plan", *words, f"run.dir={run}")
+    trained = harness.train(run, *words, keep=True, every=0.02, watch_gpu=on_gpu)
+    launches = [trained.cost]
+    if setting.resumes:
+        launches.append(measure(clipft("resume", f"ckpt={run}", "train.steps=3"), watch_gpu=on_gpu))
+    if setting.exports:
+        launches.append(measure(clipft("export", f"ckpt={run}", "format=transformers", f"out={run}/export")))
+    shutil.rmtree(run)
+    peaks = [launch.device_peak or launch.host_peak for launch in launches]
+    expected = plan["device_peak_bytes" if on_gpu else "host_peak_bytes"]
+    error = expected / peaks[0] - 1
+    resumed = f"{gib(peaks[1])} ({peaks[1] / peaks[0]:.3f} ×)" if setting.resumes else ""
+    resumed += f"; export {gib(peaks[2])}" if setting.exports else ""
+    sizes = gib(expected), gib(peaks[0]), f"{error:+.1%}", resumed
+    row(f"`{setting.words}`", setting.budget_gib or "", trained.plan, *sizes)
+    return abs(error) <= 0.1 and max(peaks) <= min(1.02 * peaks[0], (setting.budget_gib or 1e9) * GIB)
 
 
 @functools.cache
@@ -92,108 +109,47 @@ def random_weights(model: str, folder: Path) -> Path:
     return folder / model[6:]
 
 
-def run_setting(setting: Setting, shards: Path, device: str) -> bool:
-    on_gpu, run = device == "cuda", shards.parent / "run"
-    words = [f"data.train={shards}", f"device={device}", f"run.dir={run}", "data.workers=0", "train.steps=2"]
-    words += ["precision=auto" if on_gpu else "precision=fp32", *setting.words.split()]
-    weights = random_weights(setting.words.split()[0], shards.parent) if setting.from_file else "null"
-    words.append(f"model.pretrained={weights}")
-    if on_gpu and (setting.budget_gib or 0) * GIB > harness.gpu_bytes("free"):
-        row(f"`{setting.words}`", setting.budget_gib, "skipped: this card has less free")
-        return True
-    if setting.budget_gib:
-        words.append(f"memory.{'budget' if on_gpu else 'host_budget'}={setting.budget_gib}GiB")
-    plan = harness.clipft_json("plan", *words)
-    launches = [measure(clipft("train", *words), watch_gpu=on_gpu)]
-    if setting.resumes:
-        launches.append(measure(clipft("resume", f"ckpt={run}", "train.steps=3"), watch_gpu=on_gpu))
-    if setting.exports:
-        launches.append(measure(clipft("export", f"ckpt={run}", "format=transformers", f"out={run}/export")))
-    chosen = harness.plan_of(run)
-    shutil.rmtree(run)
-    peaks = [launch.device_peak or launch.host_peak for launch in launches]
-    expected = plan["device_peak_bytes" if on_gpu else "host_peak_bytes"]
-    error = expected / peaks[0] - 1
-    resumed = f"{gib(peaks[1])} ({peaks[1] / peaks[0]:.3f} ×)" if setting.resumes else ""
-    resumed += f"; export {gib(peaks[2])}" if setting.exports else ""
-    row(
-        f"`{setting.words}`",
-        setting.budget_gib or "",
-        chosen,
-        gib(expected),
-        gib(peaks[0]),
-        f"{error:+.1%}",
-        resumed,
-    )
-    return abs(error) <= 0.1 and max(peaks) <= min(1.02 * peaks[0], (setting.budget_gib or 1e9) * GIB)
-
-
-def beyond_inputs(program: str, *arguments: str) -> int:
-    """The program prints what it held before its work, or on a GPU the answer itself."""
-    measured = measure([sys.executable, "-c", program, *arguments], every=0.5)
-    printed = json.loads(measured.output.splitlines()[-1])
-    return printed if "cuda" in arguments else measured.host_peak - printed
-
-
-def run_loss(device: str) -> bool:
-    extra = {kind: beyond_inputs(LOSS, kind, device) for kind in ("softmax", "sigmoid", "open_clip")}
-    print(
-        "\nThe loss at 16,384 × 512, beyond its inputs:",
-        {kind: f"{size / MIB:.0f} MiB" for kind, size in extra.items()},
-    )
+def loss(options: argparse.Namespace, _: Path) -> bool:
+    extra = {}
+    row("loss at 16,384 × 512", "MiB beyond its inputs")
+    for kind in ("softmax", "sigmoid", "open_clip"):
+        (before, peak), cost = harness.called(one_loss, kind, options.device)
+        extra[kind] = (peak or cost.host_peak) - before
+        row(kind, round(extra[kind] / MIB))
     return max(extra["softmax"], extra["sigmoid"]) < 300 * MIB
 
 
-def run_peer(python: Path, shards: Path, device: str) -> None:
-    for batch, accumulate, more in ((32, 1, ()), (128, 32, ("--grad-checkpointing",))):
-        command = harness.peer(python, shards, device, batch, accumulate, 2, "--workers", 0, *more)
-        measured = measure(command, watch_gpu=device == "cuda")
-        peak = gib(measured.device_peak or measured.host_peak)
-        print(f"open_clip's trainer, batch {batch} in {accumulate} part(s) {' '.join(more)}: {peak} GiB")
+def one_loss(kind: str, device: str) -> tuple[int, int | None]:
+    """The bytes that are held before it, and their peak on a GPU."""
+    import torch
+    from open_clip.loss import ClipLoss
+
+    from clipft.losses.contrastive import Pairs
+    from clipft.losses.objective import Objective
+    from clipft.util import allocator
+
+    allocator.configure()
+    image, text = (torch.randn(16384, 512, device=device).div_(512**0.5).requires_grad_() for _ in range(2))
+    (scale, bias), ids = torch.tensor([20.0, -5.0], device=device), torch.arange(16384, device=device)
+    before = torch.cuda.memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
+    if kind == "open_clip":
+        ClipLoss()(image, text, scale).backward()
+    else:
+        Objective(kind, 1024)({"image": image, "text": text, "scale": scale, "bias": bias}, Pairs(ids, ids))
+    return before, torch.cuda.max_memory_allocated() if device == "cuda" else None
 
 
-def run_ranks(shards: Path) -> None:
+def ranks(options: argparse.Namespace, scratch: Path) -> None:
+    words = ["model=vit-b-32", "model.pretrained=null", "train.batch_size=8", "train.steps=2"]
+    words += [f"data.train={harness.make_shards(options.data, 415, scratch)}", "data.workers=0"]
+    words += ["precision=fp32", "device=cpu", "parallel.procs=2"]
+    row("2 ranks", "GiB a rank", "in all")
     for strategy in ("ddp", "fsdp"):
-        words = (
-            "model=vit-b-32",
-            "model.pretrained=null",
-            "train.batch_size=8",
-            "train.steps=2",
-            "precision=fp32",
-        )
-        place = (f"data.train={shards}", "data.workers=0", "device=cpu", f"run.dir={shards.parent}/run")
-        measured = measure(clipft("train", *words, *place, f"parallel={strategy}", "parallel.procs=2"))
-        shutil.rmtree(shards.parent / "run")
-        print(
-            f"{strategy}, 2 ranks: {gib(measured.largest_process)} GiB a rank, "
-            f"{gib(measured.host_peak)} GiB in all"
-        )
-
-
-def main() -> None:
-    parser = harness.parser_for(__doc__)
-    on_cpu = ["budgets", "offload", "forecast", "long", "coca", "loss", "ranking", "peer", "ranks"]
-    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(on_cpu)}, cards")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - {*on_cpu, "cards"}:
-        parser.error(f"there is no part {min(unknown)}")
-    parts = options.parts or (on_cpu if options.device == "cpu" else ["cards", "loss"])
-    harness.describe_machine()
-    with harness.scratch_folder() as folder:
-        shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 415, folder)
-        row("setting", "budget", *harness.PLAN_HEADINGS, "forecast", "measured", "error", "resumed")
-        held = [
-            run_setting(setting, shards, options.device) for part in parts for setting in PARTS.get(part, [])
-        ]
-        held += [run_loss(options.device)] if "loss" in parts else []
-        if "ranking" in parts:
-            print(f"Ranking 100,000 pairs, beyond the embeddings: {beyond_inputs(RANKING) / MIB:.0f} MiB")
-        if "peer" in parts and (python := harness.peer_python(options.peer_python)):
-            run_peer(python, shards, options.device)
-        if "ranks" in parts:
-            run_ranks(shards)
-    sys.exit(0 if all(held) else "A budget, a resume or a forecast is out of bounds.")
+        cost = harness.train(scratch / "run", *words, f"parallel={strategy}", every=0.02).cost
+        row(strategy, gib(cost.largest_process), gib(cost.host_peak))
 
 
 if __name__ == "__main__":
-    main()
+    parts = {name: functools.partial(run_settings, settings) for name, settings in SETTINGS.items()}
+    parts |= {"loss": loss, "ranks": ranks}
+    harness.run_parts(harness.parser_for(__doc__), parts, usual=[name for name in parts if name != "cards"])

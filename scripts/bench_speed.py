@@ -1,27 +1,35 @@
-"""Samples a second on ViT-B-32, beside open_clip's trainer.
+"""Speed on a CPU, beside open_clip's trainer and sentence-transformers.
 
-    python scripts/bench_speed.py [--data photos/] [--avx2]
-    python scripts/bench_speed.py [--data photos/] --device cuda [--siglip FOLDER]
+    python scripts/bench_speed.py [train] [encode] [step] [loader] [--data captions.csv] [--avx2]
 
-The two take turns on the same shards, threads and workers. Each one's own log gives the wall-clock rate
-of every step, waiting for data included. On a CPU the first step of each launch is left out, and on a GPU
-the first third, in which both set themselves up and use up what they have prefetched.
+train   samples a second on ViT-B-32, beside open_clip's trainer on the same shards, threads and workers
+encode  JPEG files to a file of the real SigLIP B/16's embeddings, from the start of the command
+step    a step of SigLIP B/16 at the default precision, of all the weights and of LoRA
+loader  JPEG files that are decoded, cropped and batched in a second of CPU time, with no workers
+
+The two sides take turns. Each one's own log times its steps, waiting for data included, and the first step
+of a launch is left out. The limit is the rate of one large matrix product.
 """
 
 import argparse
-import json
+import io
+import itertools
 import math
 import os
 import shutil
 import statistics
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
 
 import harness
-from harness import clipft, gib, measure, row, spread
+from harness import SIGLIP, called, clipft, gib, measure, row, spread
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,6 @@ CONTESTS = [
     Contest(32, 1, 5, (Entry("", 1.6), Entry(", both on MKL", on_peers_blas=True))),
     Contest(128, 32, 2, (Entry(" in chunks", 1.7, ("memory.chunk_size=32",)), Entry(" as planned"))),
 ]
-PEERS_FASTEST = ("--opt-kwargs", "fused=True", "--torchcompile", "--torchcompile-strategy", "blocks")
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 WITH_PEERS_BLAS = """
 from clipft.util import allocator
@@ -61,32 +68,20 @@ import sys, clipft.cli, clipft.models.cpu_kernels
 clipft.models.cpu_kernels.USE_ONEDNN = False
 sys.exit(clipft.cli.main())
 """
+STEP_BATCH, STEPS = 16, 4
+WIDTH, BLOCKS, PATCHES, TOKENS = 768, 12, 196, 64  # of SigLIP B/16
+LOADER_TARGETS = {(640, 480): 2.0, (2048, 1536): 6.0}
+LOADER_BATCH, LOADER_PICTURES, LOADER_TURNS = 32, 96, 7
 
 
-def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> Launch:
-    more = ["--workers", options.workers, *["--grad-checkpointing"] * (contest.accumulate > 1)]
-    if not (python := harness.peer_python(options.peer_python)):
-        return Launch(math.nan, 0)
-    command = harness.peer(python, shards, "cpu", contest.batch, contest.accumulate, contest.steps, *more)
-    measured = measure(command, every=0.25)
-    # Its forked workers share most of their pages, so only its largest process counts.
-    return Launch(statistics.harmonic_mean(harness.peer_rates(measured.output)[1:]), measured.largest_process)
-
-
-def run_ours(
-    contest: Contest, entry: Entry, shards: Path, options: argparse.Namespace, budget: int
-) -> Launch:
-    run, words = shards.parent / "run", ["model=vit-b-32", "model.pretrained=null", "precision=fp32"]
-    words += [f"data.train={shards}", f"data.workers={options.workers}", "device=cpu"]
-    words += [f"train.batch_size={contest.batch}", f"train.steps={contest.steps}", f"run.dir={run}"]
-    if contest.accumulate > 1 and budget:
-        words.append(f"memory.host_budget={budget}")
-    program = [sys.executable, "-c", WITH_PEERS_BLAS] if entry.on_peers_blas else clipft()
-    measured = measure([*program, "train", *words, *entry.words], every=0.25)
-    rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
-    plan = harness.plan_of(run)
-    shutil.rmtree(run)
-    return Launch(statistics.harmonic_mean(rates[1:]), measured.host_peak, plan)
+def train(options: argparse.Namespace, scratch: Path) -> bool:
+    shards = harness.make_shards(options.data, 384, scratch)
+    row("measure", *harness.PLAN_HEADINGS, "samples/s", "peer", "ratio", "target", "GiB", "peer")
+    contests = [each for each in CONTESTS if options.batch in (None, each.batch)]
+    held, rates = zip(*(run_contest(contest, shards, options) for contest in contests), strict=True)
+    done, possible = rates[0] * useful_flops(shards), matrix_rate("fp32")
+    print(f"\nThe first row is {done / 1e9:.0f} GFLOP/s, {done / possible:.0%} of {possible / 1e9:.0f}.")
+    return all(held)
 
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:
@@ -117,62 +112,27 @@ def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> 
     return held, statistics.median(launch.rate for launch in ours[contest.entries[0]])
 
 
-def run_on_gpu(prefix: Sequence[str], shards: Path, *words: str) -> tuple[float, int]:
-    """The steady rate, and the peak on the card."""
-    run = shards.parent / "run"
-    measured = measure([*prefix, *clipft("train", *words, f"run.dir={run}")], every=0.5, watch_gpu=True)
-    rates = [line["samples_per_second"] for line in harness.read_lines(run / "metrics.jsonl")]
-    replayed = json.loads((run / "summary.json").read_text())["replayed_steps"]
-    said = [line for line in measured.output.splitlines() if line.startswith(("Plan:", "Step:", "Warning:"))]
-    print(*said, f"{replayed} of {len(rates)} steps were replays.", sep="\n", flush=True)
-    shutil.rmtree(run)
-    return statistics.harmonic_mean(rates[len(rates) // 3 :]), measured.device_peak or 0
+def run_peer(contest: Contest, shards: Path, options: argparse.Namespace) -> Launch:
+    more = ["--workers", options.workers, *["--grad-checkpointing"] * (contest.accumulate > 1)]
+    if not (python := harness.peer_python(options.peer_python)):
+        return Launch(math.nan, 0)
+    command = harness.peer(python, shards, "cpu", contest.batch, contest.accumulate, contest.steps, *more)
+    measured = measure(command, every=0.25)
+    # Its forked workers share most of their pages, so only its largest process counts.
+    return Launch(statistics.harmonic_mean(harness.peer_rates(measured.output)[1:]), measured.largest_process)
 
 
-def run_peer_on_gpu(
-    prefix: Sequence[str], shards: Path, python: Path | None, steps: int, *more: object
-) -> float:
-    import torch
-
-    if not python:
-        return math.nan
-    precision = "amp_bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "amp"
-    command = harness.peer(python, shards, "cuda", 256, 1, steps, "--precision", precision, *more)
-    rates = harness.peer_rates(measure([*prefix, *command], every=0.5).output)
-    return statistics.harmonic_mean(rates[len(rates) // 3 :])
-
-
-def compare_on_gpu(shards: Path, options: argparse.Namespace) -> bool:
-    """The shards are read as a stream, as a large set is. clipft's runs are too short to compile."""
-    import torch
-
-    python, cores = harness.peer_python(options.peer_python), sorted(os.sched_getaffinity(0))
-    common = ("model.pretrained=null", f"data.train={shards}", "device=cuda")
-    words = ("model=vit-b-32", "train.batch_size=256", "memory.resident=none", *common)
-    can_compile, rows = torch.cuda.get_device_capability()[0] >= 8, []
-    for count, steps, target in ((len(cores), 96, 2.5), (2, 18, 10)):
-        prefix = ("taskset", "-c", ",".join(map(str, cores[:count])))
-        flags = PEERS_FASTEST if count > 2 and can_compile else PEERS_FASTEST[:2]  # two cores only decode
-        theirs = run_peer_on_gpu(prefix, shards, python, steps, "--workers", min(16, count), *flags)
-        ours, peak = run_on_gpu(prefix, shards, *words, "train.steps=180")
-        name = f"ViT-B-32, batch 256, {count} cores: {ours:,.0f} samples/s, as a multiple of {theirs:,.0f}"
-        rows.append((name, f"{ours / theirs:.2f}", target, not ours / theirs < target))
-    error = peak / harness.clipft_json("plan", *words, "data.workers=2")["device_peak_bytes"] - 1
-    rows.append(
-        (f"Its peak of {gib(peak)} GiB, against the forecast", f"{error:+.1%}", "5%", abs(error) <= 0.05)
-    )
-    try:
-        words = ("model=siglip-b-16", f"model.name={options.siglip}", "train.batch_size=16", "train.epochs=8")
-        table = harness.make_table(options.data, 600, shards.parent)
-        rate, _ = run_on_gpu((), shards, *words, *common, "data=table", f"data.train={table}")
-        rows.append(
-            ("SigLIP B/16, batch 16, all weights, 600 pictures: samples/s", f"{rate:,.0f}", 900, rate >= 900)
-        )
-    finally:  # without a network, SigLIP's config may be missing
-        row("measure", "result", "target")
-        for *cells, _ in rows:
-            row(*cells)
-    return all(each[-1] for each in rows)
+def run_ours(
+    contest: Contest, entry: Entry, shards: Path, options: argparse.Namespace, budget: int
+) -> Launch:
+    words = ["model=vit-b-32", "model.pretrained=null", "precision=fp32", "device=cpu"]
+    words += [f"data.train={shards}", f"data.workers={options.workers}"]
+    words += [f"train.batch_size={contest.batch}", f"train.steps={contest.steps}", *entry.words]
+    if contest.accumulate > 1 and budget:
+        words.append(f"memory.host_budget={budget}")
+    program = [sys.executable, "-c", WITH_PEERS_BLAS] if entry.on_peers_blas else ()
+    run = harness.train(shards.parent / "run", *words, program=program)
+    return Launch(statistics.harmonic_mean(run.rates[1:]), run.cost.host_peak, run.plan)
 
 
 def useful_flops(shards: Path) -> float:
@@ -193,39 +153,166 @@ def useful_flops(shards: Path) -> float:
     return 2 * (3 * (tower(50, 768) + tower(tokens, 512)) + 2 * patches)
 
 
-def main() -> None:
-    parser = harness.parser_for(__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
-    parser.add_argument("--batch", type=int, help="only the contest at this batch size")
-    parser.add_argument("--avx2", action="store_true", help="limit both trainers to these instructions")
-    options = parser.parse_args()
-    os.environ |= AVX2_ONLY if options.avx2 else {}
-    contests = [each for each in CONTESTS if options.batch in (None, each.batch)]
-    harness.describe_machine()
-    with harness.scratch_folder() as folder:
-        shards = harness.make_shards(options.data, 2048 if options.device == "cuda" else 384, folder)
-        if options.device == "cuda":
-            sys.exit(0 if compare_on_gpu(shards, options) else "A figure misses its target.")
-        row(
-            "measure",
-            *harness.PLAN_HEADINGS,
-            "clipft, samples/s",
-            "peer",
-            "ratio",
-            "target",
-            "clipft, GiB",
-            "peer",
-        )
-        held, rates = zip(*(run_contest(contest, shards, options) for contest in contests), strict=True)
-        done = rates[0] * useful_flops(shards)
-        possible = harness.matrix_rate("fp32")
-    print(
-        f"\nIn one chunk: {done / 1e9:.0f} GFLOP/s of useful products, "
-        f"{done / possible:.0%} of {possible / 1e9:.0f}."
+def encode(options: argparse.Namespace, scratch: Path) -> None:
+    (pictures := scratch / "pictures").mkdir()
+    samples = harness.usable_samples(options.data or harness.made_up_pictures(scratch))
+    distinct = {sample.digest: sample.picture.read() for sample in samples}
+    for number, data in enumerate(itertools.islice(itertools.cycle(distinct.values()), options.pictures)):
+        # Bytes after a JPEG's end make each file another picture to a cache.
+        (pictures / f"{number:05}.jpg").write_bytes(data + str(number).encode())
+    _, theirs = called(peer_encodes, pictures, out := scratch / "embeddings.npz")
+    expected = np.load(out)["embeddings"]
+    row("precision", "seconds", "peer, in fp32", "ratio", "of the limit", "least cosine", "GiB", "peer")
+    for precision in fast_precisions():
+        out.unlink()
+        words = "model=siglip-b-16", f"images={pictures}", f"out={out}", f"precision={precision}"
+        ours = measure(clipft("embed", *words), every=0.25)
+        cosines = (np.load(out)["embeddings"] * expected).sum(1) / np.linalg.norm(expected, axis=1)
+        share = options.pictures * sum(forward_flops(PATCHES)) / ours.seconds / matrix_rate(precision)
+        times = (f"{value:.2f}" for value in (ours.seconds, theirs.seconds, theirs.seconds / ours.seconds))
+        peaks = (gib(each.host_peak) for each in (ours, theirs))
+        row(precision, *times, f"{share:.0%}", f"{cosines.min():.6f}", *peaks)
+
+
+def peer_encodes(folder: str, out: str) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    pictures = [Image.open(path) for path in sorted(Path(folder).iterdir())]
+    np.savez(out, embeddings=SentenceTransformer(SIGLIP, device="cpu").encode(pictures))
+
+
+def step(options: argparse.Namespace, scratch: Path) -> None:
+    table, run = harness.make_table(options.data, STEP_BATCH * STEPS, scratch), scratch / "run"
+    python, precision = harness.peer_python(options.peer_python) or sys.exit(1), fast_precisions()[0]
+    # Only one token passes through most of the text tower's last block.
+    (image, image_attention), (text, text_attention) = forward_flops(PATCHES), forward_flops(TOKENS)
+    products, attention = image + text * (1 - 10 / 12 / BLOCKS), image_attention + text_attention
+
+    def theirs(mode: str) -> float:
+        peer = python, Path(__file__).with_name("peer_finetune.py"), "sentence-transformers"
+        seconds = float(measure([*peer, SIGLIP, table, STEPS, run, mode], every=0.25).output.split()[-1])
+        shutil.rmtree(run)
+        return seconds
+
+    def ours(mode: str) -> float:
+        words = "model=siglip-b-16", "data=table", f"data.train={table}", f"tune={mode}"
+        rates = harness.train(run, *words, f"train.batch_size={STEP_BATCH}", f"train.steps={STEPS}").rates
+        return STEP_BATCH / statistics.median(rates[1:])
+
+    row("tune", "precision", "seconds", "peer", "ratio", "of the limit")
+    for mode, passes in (("full", 3), ("lora", 2)):
+        turns = np.array([(ours(mode), theirs(mode)) for _ in range(options.rounds)]).T
+        rate = STEP_BATCH * (passes * products + 3 * attention) / np.median(turns[0])
+        share = f"{rate / matrix_rate(precision):.0%}"
+        row(mode, precision, *map(spread, turns), spread(turns[1] / turns[0]), share)
+
+
+def forward_flops(rows: int) -> tuple[float, float]:
+    """Of a tower's blocks: the products with weights, and those of attention."""
+    return 2 * BLOCKS * 12 * rows * WIDTH**2, 2 * BLOCKS * 2 * rows**2 * WIDTH
+
+
+def fast_precisions() -> list[str]:
+    import torch
+
+    from clipft.models.precision import fast_dtypes
+
+    return fast_dtypes(torch.device("cpu"))
+
+
+def matrix_rate(precision: str) -> float:
+    """The machine's limit: the FLOP a second of a large product, at its best, by the faster library."""
+    import torch
+
+    from clipft.models.cpu_kernels import product
+    from clipft.models.precision import Precision
+
+    side = 2048
+    matrix, best = torch.randn(side, side, dtype=Precision(precision).dtype), 0.0
+    for linear in (torch.nn.functional.linear, product) * 10:
+        started = time.perf_counter()
+        linear(matrix, matrix, None)[0, 0].item()
+        best = max(best, 2 * side**3 / (time.perf_counter() - started))
+    return best
+
+
+def loader(options: argparse.Namespace, scratch: Path) -> bool:
+    sides = ("clipft", sys.executable), ("peer", harness.peer_python(options.peer_python) or sys.exit(1))
+    samples, held = list(harness.usable_samples(options.data or harness.made_up_pictures(scratch))), True
+    row("pixels", "samples a CPU second", "peer", "ratio", "target")
+    for size, target in LOADER_TARGETS.items():
+        (folder := scratch / str(size[0])).mkdir()
+        for number, sample in enumerate(itertools.islice(itertools.cycle(samples), LOADER_PICTURES)):
+            picture = Image.open(io.BytesIO(sample.picture.read())).convert("RGB")
+            picture.resize(size, Image.Resampling.LANCZOS).save(folder / f"{number}.jpg", quality=90)
+            (folder / f"{number}.txt").write_text(sample.captions[0], encoding="utf-8")
+        measure(clipft("pack", f"src={folder}", f"out={folder}-shards"))
+        (shard,) = Path(f"{folder}-shards").glob("*.tar")
+        turns = [
+            [called(loader_rate, side, shard, python=python)[0] for side, python in sides]
+            for _ in range(LOADER_TURNS)
+        ]
+        ours, theirs = np.transpose(turns)
+        row(f"{size[0]} × {size[1]}", spread(ours), spread(theirs), spread(ours / theirs), target)
+        held = held and np.median(ours / theirs) >= target
+    return held
+
+
+def loader_rate(side: str, shard: str) -> float:
+    """Of the second pass over the pictures, since the first warms up."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    batches = our_batches(shard) if side == "clipft" else peer_batches(shard)
+    for _ in range(2):
+        started = time.process_time()
+        samples = sum(map(len, itertools.islice(batches, LOADER_PICTURES // LOADER_BATCH)))
+    return samples / (time.process_time() - started)
+
+
+def our_batches(shard: str) -> Iterator[Any]:
+    import open_clip
+
+    from clipft.config.schema import CacheConfig, DataConfig
+    from clipft.data.batch import Position
+    from clipft.data.datasets import open_dataset
+    from clipft.data.stream.loader import Loader
+    from clipft.util.preprocessing import ImageSpec, Preprocessing
+
+    tokenizer = open_clip.get_tokenizer("ViT-B-32")
+    spec = ImageSpec((224, 224), open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
+    preprocessing = Preprocessing(
+        spec, lambda texts: tokenizer(list(texts)).numpy(), lambda text: len(tokenizer.encode(text)), 77
     )
-    sys.exit(0 if all(held) else "A ratio is below its target.")
+    dataset = open_dataset((shard,), DataConfig(), CacheConfig())
+    with Loader(preprocessing, workers=0, prefetch=0) as loader:
+        for batch in loader.batches(dataset, batch_size=LOADER_BATCH, seed=0, start=Position(), augment=True):
+            yield batch.images
+
+
+def peer_batches(shard: str) -> Iterator[Any]:
+    # A long epoch and a small shuffle buffer keep the filling of that buffer out of the timing.
+    os.environ.update(OPENCLIP_WDS_SAMPLE_SHUFFLE_SIZE="64", OPENCLIP_WDS_SAMPLE_SHUFFLE_INITIAL="64")
+    import open_clip
+    from open_clip_train.data import get_wds_dataset
+    from open_clip_train.params import parse_args
+
+    words = ["--train-data", "::".join([shard] * 200), "--dataset-type", "webdataset"]
+    words += ["--train-num-samples", str(LOADER_PICTURES * 200), "--batch-size", str(LOADER_BATCH)]
+    arguments = parse_args([*words, "--model", "ViT-B-32", "--workers", "0"])
+    arguments.world_size, arguments.rank, arguments.distributed = 1, 0, False
+    transform = open_clip.image_transform(224, is_train=True)
+    tokenizer = open_clip.get_tokenizer("ViT-B-32")
+    traits = open_clip.get_model_traits(open_clip.create_model("ViT-B-32"))
+    data = get_wds_dataset(arguments, transform, is_train=True, tokenizer=tokenizer, model_traits=traits)
+    for batch in data.dataloader:
+        yield batch["image"] if isinstance(batch, dict) else batch[0]
 
 
 if __name__ == "__main__":
-    main()
+    parser = harness.parser_for(__doc__, devices=False)
+    parser.add_argument("--rounds", type=int, default=3, help="of `train` and `step`")
+    parser.add_argument("--workers", type=int, default=max(1, min(8, (os.cpu_count() or 1) // 2)))
+    parser.add_argument("--batch", type=int, choices=[each.batch for each in CONTESTS], help="of `train`")
+    parser.add_argument("--pictures", type=int, default=1000, help="of `encode`")
+    parser.add_argument("--avx2", action="store_true", help="limit both sides to these instructions")
+    os.environ |= AVX2_ONLY if parser.parse_known_args()[0].avx2 else {}
+    harness.run_parts(parser, {"train": train, "encode": encode, "step": step, "loader": loader})

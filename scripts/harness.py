@@ -1,10 +1,11 @@
-"""What the benchmarks share: their data, the two trainers' command lines, and measurement from outside."""
+"""What the benchmarks share: their command line, their data, the peer, and measurement from outside."""
 
 import argparse
 import compileall
 import contextlib
 import csv
 import functools
+import inspect
 import itertools
 import json
 import os
@@ -18,18 +19,31 @@ import sysconfig
 import tempfile
 import time
 import venv
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86", "datasets")
 RELEASE = "1d8ab78"  # that start-up is compared with
 MIB, GIB = 2**20, 2**30
 PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")
+SIGLIP = "google/siglip-base-patch16-224"
+CALL = """
+import json, os, runpy, sys
+path, name, arguments, out = sys.argv[1:]
+sys.path.insert(0, os.path.dirname(path))
+with open(out, "w") as file:
+    json.dump(runpy.run_path(path)[name](*json.loads(arguments)), file)
+"""
+Part = Callable[[argparse.Namespace, Path], bool | None]  # False where it misses a target
+
+sys.path.append(str(ROOT / "tests"))  # for the simulated GPU, and the step that the tests build
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,20 @@ class Measured:
     device_peak: int | None
 
 
+@dataclass(frozen=True)
+class Trained:
+    cost: Measured
+    summary: dict[str, Any]
+    rates: list[float]  # samples a second, of each step
+
+    @property
+    def plan(self) -> str:
+        """The cells under `PLAN_HEADINGS`."""
+        plan = self.summary["plan"]
+        recomputed = plan["recompute_image_blocks"] + plan["recompute_text_blocks"]
+        return f"{plan['chunk_size']} | {recomputed} | {plan['offload']}"
+
+
 def parser_for(description: str | None, *, devices: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -50,11 +78,23 @@ def parser_for(description: str | None, *, devices: bool = True) -> argparse.Arg
     )
     if devices:
         parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-        parser.add_argument(
-            "--siglip", default="google/siglip-base-patch16-224", help="or a folder with its config"
-        )
+        parser.add_argument("--siglip", default=SIGLIP, help="or a folder with its config")
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     return parser
+
+
+def run_parts(parser: argparse.ArgumentParser, parts: Mapping[str, Part], usual: Sequence[str] = ()) -> None:
+    """Runs those that the command names, or else the usual ones or all, each in a scratch folder."""
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    options, missed = parser.parse_intermixed_args(), []
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"{min(unknown)} is not one of {', '.join(parts)}")
+    describe_machine()
+    for name in options.parts or usual or parts:
+        with scratch_folder() as scratch:
+            missed += [name] * (parts[name](options, scratch) not in (None, True))
+        print(flush=True)
+    sys.exit(f"A target is missed in: {', '.join(missed)}." if missed else 0)
 
 
 @contextlib.contextmanager
@@ -87,6 +127,28 @@ def measure(command: Sequence[object], *, every: float = 0.02, watch_gpu: bool =
     return Measured(output, seconds, max(peak, largest), largest, device_peak if watch_gpu else None)
 
 
+def called(
+    function: Callable[..., Any], *arguments: object, python: object = sys.executable
+) -> tuple[Any, Measured]:
+    """A script's function, in a new process. What it takes and gives travels as JSON."""
+    with tempfile.NamedTemporaryFile("r") as out:
+        call = inspect.getfile(function), function.__name__, json.dumps(arguments, default=str), out.name
+        cost = measure([python, "-c", CALL, *call], every=0.25)
+        return json.load(out), cost
+
+
+def train(
+    run: Path, *words: object, program: Sequence[object] = (), keep: bool = False, **watching: Any
+) -> Trained:
+    """`clipft train`, or another program that takes its words."""
+    cost = measure([*(program or clipft()), "train", *words, f"run.dir={run}"], **{"every": 0.25} | watching)
+    rates = [line["samples_per_second"] for line in read_lines(run / "metrics.jsonl") if "loss" in line]
+    trained = Trained(cost, json.loads((run / "summary.json").read_text()), rates)
+    if not keep:
+        shutil.rmtree(run)
+    return trained
+
+
 def clipft(*words: object) -> list[object]:
     return [sys.executable, "-m", "clipft", *words]
 
@@ -116,18 +178,18 @@ def usable_samples(source: Path, **data: Any) -> Iterator[Any]:
     return (sample for sample in map(dataset.sample, dataset.in_order()) if not sample.problem)
 
 
+def smooth_noise(seed: int, size: tuple[int, int], grain: int) -> Image.Image:
+    """About as hard to decode as a photograph whose details are `grain` pixels wide."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (size[1] // grain, size[0] // grain, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
 def made_up_pictures(folder: Path, side: int = 640) -> Path:
     """A table of smooth noise as JPEG files, with captions about as long as COCO's."""
-    import numpy as np
-    from PIL import Image
-
     rng, lines = np.random.default_rng(0), ["image,caption"]
     words = "a the red small dog bus plate table street people sits on near with of two old".split()  # noqa: SIM905
     for number in range(256):
-        coarse = Image.fromarray(rng.integers(256, size=(side // 10, side // 8, 3), dtype=np.uint8))
-        coarse.resize((side, side * 3 // 4), Image.Resampling.BICUBIC).save(
-            folder / f"{number}.jpg", quality=90
-        )
+        smooth_noise(number, (side, side * 3 // 4), 8).save(folder / f"{number}.jpg", quality=90)
         lines.append(f"{number}.jpg,{' '.join(rng.choice(words, rng.integers(8, 16)))}")
     (folder / "made-up.csv").write_text("\n".join(lines))
     return folder / "made-up.csv"
@@ -202,38 +264,8 @@ def peer_rates(output: str) -> list[float]:
     return [float(rate) for rate in re.findall(r"Batch \(t\): [\d.]+, ([\d.e+]+)/s", output)]
 
 
-def fast_precisions() -> list[str]:
-    import torch
-
-    from clipft.models.precision import fast_dtypes
-
-    return fast_dtypes(torch.device("cpu"))
-
-
-def matrix_rate(precision: str) -> float:
-    """The machine's limit: the FLOP a second of a large product, at its best, by the faster library."""
-    import torch
-
-    from clipft.models.cpu_kernels import product
-    from clipft.models.precision import Precision
-
-    side = 2048
-    matrix, best = torch.randn(side, side, dtype=Precision(precision).dtype), 0.0
-    for linear in (torch.nn.functional.linear, product) * 10:
-        started = time.perf_counter()
-        linear(matrix, matrix, None)[0, 0].item()
-        best = max(best, 2 * side**3 / (time.perf_counter() - started))
-    return best
-
-
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def plan_of(run: Path) -> str:
-    plan = json.loads((run / "summary.json").read_text())["plan"]
-    recomputed = plan["recompute_image_blocks"] + plan["recompute_text_blocks"]
-    return f"{plan['chunk_size']} | {recomputed} | {plan['offload']}"
 
 
 def spread(values: Sequence[float]) -> str:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-import check_kills
+import kills
 import processes
 import troubles
 from clipft.checkpoint.format import Checkpoint, write_checkpoint
@@ -21,7 +21,7 @@ SHARDS = ("model=tiny", "data=shards", *ON_CPU, "train.batch_size=4", "train.ste
 
 
 def test_kills_at_random_moments_change_no_bit():
-    assert check_kills.run_trials(kills=4, seed=0)["identical"] == 4
+    assert kills.run_trials(kills=4, seed=0)["identical"] == 4
 
 
 def fill_disk_after_a_save():

@@ -1,4 +1,4 @@
-"""The CUDA path, on the device of `scripts/simulate_gpu.py`. It has shapes and dtypes, and no values."""
+"""The CUDA path, on the device of `simulate_gpu.py`. It has shapes and dtypes, and no values."""
 
 import contextlib
 import functools

@@ -1,7 +1,7 @@
 """Count what a training step would ask of a CUDA GPU, on a machine that has none.
 
-    python scripts/simulate_gpu.py model=vit-b-32 train.batch_size=256 precision=fp16 memory.budget=15GiB
-    python scripts/simulate_gpu.py [--values] train model=tiny data=demo    # or any other command
+    python tests/simulate_gpu.py model=vit-b-32 train.batch_size=256 precision=fp16 memory.budget=15GiB
+    python tests/simulate_gpu.py [--values] train model=tiny data=demo    # or any other command
 
     with simulated_gpu() as tally:  # as a library: `device=cuda` then means the simulated device
         clipft.train("model=tiny", "data=demo", "device=cuda")

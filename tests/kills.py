@@ -1,12 +1,13 @@
 """Kill a run at random moments, resume it each time, and compare it bit for bit with an unbroken run.
 
+    python tests/kills.py --kills 100
+
 Each trial is a new run that gets one SIGKILL. The last line counts the kills that fell in a save.
 """
 
 import argparse
-import gc
+import contextlib
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -16,6 +17,8 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+
+import processes
 
 RUN = [
     "model=tiny",
@@ -32,38 +35,20 @@ RUN = [
 ]
 
 
-def clipft(words: list[str], log: Path) -> None:
-    from clipft.cli import main
-
-    gc.freeze()  # or the first collection copies every page of the parent
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    sys.exit(main(words))
-
-
-def start(*words: str, log: Path) -> multiprocessing.Process:
-    context = multiprocessing.get_context("forkserver")
-    process = context.Process(target=clipft, args=(list(words), log))
-    process.start()
-    return process
-
-
-def start_run(run: Path) -> multiprocessing.Process:
+def start_run(run):
     """Returns once there is a run to resume."""
-    process = start("train", *RUN, f"run.dir={run}", log=run.with_suffix(".log"))
-    while not (run / "config.yaml").exists() and process.is_alive():
-        time.sleep(0.002)
-    return process
+    started = processes.command("train", *RUN, f"run.dir={run}")
+    started.wait_until((run / "config.yaml").exists)
+    return started.process
 
 
-def result(run: Path) -> tuple[bytes, list[object]]:
+def result(run):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     logged = [(line["step"], line.get("loss"), line.get("eval")) for line in lines]
     return (run / "model" / "open_clip_model.safetensors").read_bytes(), logged
 
 
-def kill_and_resume(run: Path, delay: float, workers: int) -> str | None:
+def kill_and_resume(run, delay, workers):
     """Where the kill fell; None if the run was over by then."""
     process = start_run(run)
     process.join(delay)
@@ -72,16 +57,14 @@ def kill_and_resume(run: Path, delay: float, workers: int) -> str | None:
     if process.exitcode != -signal.SIGKILL or (run / "summary.json").exists():
         return None
     moment = "in_a_save" if any(run.glob("checkpoints/.*")) or any(run.glob(".model*")) else "between_saves"
-    resumed = start("resume", f"ckpt={run}", f"data.workers={workers}", log=run.with_suffix(".log"))
-    resumed.join()
-    if resumed.exitcode:
-        sys.exit(f"The resume failed:\n{run.with_suffix('.log').read_text()}")
+    resumed = processes.command("resume", f"ckpt={run}", f"data.workers={workers}")
+    assert resumed.wait() == 0, resumed.output
     return moment
 
 
-def run_trials(kills: int, seed: int) -> Counter[str]:
+def run_trials(kills, seed):
     rng, counts = random.Random(seed), Counter(kills=0, identical=0)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         unbroken, run = Path(folder, "unbroken"), Path(folder, "killed")
         process, began = start_run(unbroken), time.time()
         process.join()
@@ -93,15 +76,12 @@ def run_trials(kills: int, seed: int) -> Counter[str]:
     return counts
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # Runs fork from a process that has the libraries loaded, so that the kills fall in clipft's own work.
-    libraries = ["clipft.run.trainer", "clipft.models.backends.open_clip.source", "webdataset"]
-    multiprocessing.set_forkserver_preload(libraries)
     counts = run_trials(options.kills, options.seed)
     print(json.dumps(counts))
     sys.exit(counts["identical"] != counts["kills"])
