@@ -111,7 +111,7 @@ def test_a_step_never_makes_the_host_wait():
             metrics = PendingMetrics(step(batch, 2, 1e-3))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert metrics.read()[0]["loss"] > 0
+        assert metrics.read()["loss"] > 0
 
 
 @pytest.mark.parametrize(

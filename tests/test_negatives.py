@@ -11,6 +11,9 @@ from PIL import Image
 
 import clipft
 import processes
+from clipft.data.batch import Position
+from clipft.data.datasets import open_datasets
+from clipft.data.stream.loader import Loader
 from clipft.losses.contrastive import Pairs, contrastive_loss
 from clipft.models import build
 from clipft.models.encoder import Chunk
@@ -59,9 +62,14 @@ def prompts(labels):
 
 
 def assert_dense_update(source, words):
-    pairs = json.loads(Path("run/examples.json").read_text())["suspects"]
-    numbers = [int(Path(pair["picture"]["key"]).stem) for pair in pairs]
-    drawn = [pair["caption"] for pair in pairs]
+    config = clipft.load_config(*PLAIN)
+    train = open_datasets(config.data, config.cache, config.seed).train
+    with Loader(source.preprocessing, workers=0, prefetch=0) as loader:
+        batch = next(loader.batches(train, batch_size=5, seed=config.seed, start=Position(), augment=False))
+    numbers = [int(Path(key).stem) for key in batch.keys]
+    every = prompts({label for labels in LABELS for label in labels})
+    by_tokens = dict(zip(map(tuple, source.preprocessing.tokenize(every)), every, strict=True))
+    drawn = [by_tokens[tuple(tokens)] for tokens in batch.tokens]
     extra = {text for labels in LABELS for text in prompts(labels) if BOTH[0] in words}
     extra |= {text for number in numbers for text in WRONG[number] if BOTH[1] in words}
     texts = drawn + sorted(extra - set(drawn))
@@ -138,7 +146,6 @@ def test_drawn_captions_resume_bit_for_bit():
     assert cli("train", *words, "optim.warmup=0", "train.steps=3", "run.dir=run") == 0
     assert cli("resume", "ckpt=run", "train.steps=5") == 0
     assert_same_run("run", "whole")
-    assert Path("run/examples.json").read_text() == Path("whole/examples.json").read_text()
 
 
 def test_any_of_a_pictures_labels_is_a_right_answer():

@@ -64,16 +64,13 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
         assert shown in page.text
 
 
-def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
+def test_the_report_points_at_wrong_labels_in_validation():
     class_folders("train", 12)
     class_folders("val", 4)
-    shutil.move("train/blue/0.png", "train/green/really-blue.png")
     shutil.move("val/deep_red/0.png", "val/blue/really-red.png")
     data = ("data=folder", "data.train=train", "data.val=val", "train.batch_size=12", "train.epochs=12")
     assert cli("train", "model=tiny", *data, *ON_CPU, "run.dir=run") == 0
     found = json.loads(Path("run/examples.json").read_text())
-    assert found["suspects"][0]["picture"]["key"] == "green/really-blue"
-    assert found["suspects"][0]["caption"] == "a photo of a green."
     weakest = {"name": "blue", "pictures": 5, "right": 4, "taken_for": {"deep_red": 1}}
     assert weakest.items() <= summary("run")["by_class"][0].items()
     (miss,) = found["misses"]
@@ -81,9 +78,7 @@ def test_the_report_points_at_wrong_labels_in_training_and_in_validation():
 
     page = Page("run/report.html")
     titles = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
-    assert titles[:2] == [
-        os.path.abspath(f"{each}.png") for each in ("val/blue/really-red", "train/green/really-blue")
-    ]
+    assert titles[0] == os.path.abspath("val/blue/really-red.png")
     assert "✓ blue✗ deep_red" in page.text and "accuracy" in page.text
     assert "top-5" not in page.text  # of three classes
 

@@ -156,7 +156,6 @@ def test_shared_pictures_and_captions_are_positives_in_a_step():
     with built_step(*TINY, "memory.chunk_size=4") as (step, source):
         batch = replace(random_batch(source, captions), image_ids=pictures)
         metrics = step.backward(inputs_of(step, batch))
-        metrics["agreement"] = metrics["agreement"].sort().values
         # Softmax cannot tell equal captions apart, so only sigmoid shows that they are positives.
         sigmoid = replace(step, objective=replace(step.objective, kind="sigmoid"))
         metrics["sigmoid"] = sigmoid.backward(inputs_of(step, batch))["loss"]
@@ -169,7 +168,6 @@ def test_shared_pictures_and_captions_are_positives_in_a_step():
         "sigmoid": F.binary_cross_entropy_with_logits(logits, positive, reduction="sum") / 6,
         "temperature": torch.tensor(0.07),
         "similarity": (out.image @ out.image.T).mean(),
-        "agreement": F.cosine_similarity(*(rows - rows.mean(0) for rows in (out.image, out.text))).sort()[0],
     }
     torch.testing.assert_close(metrics, expected, rtol=1e-5, atol=1e-6)
 

@@ -50,7 +50,6 @@ class Batch:
     following: Position  # where the next batch starts
     patch_seeds: np.ndarray  # int64 [n], for patch dropout
     samples: Sequence[Sample] = ()  # none in a made-up batch
-    captions: Sequence[str] = ()  # the one that was drawn for each sample
     crops: Crops | None = None  # where `images` are canvases
 
 

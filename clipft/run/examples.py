@@ -11,10 +11,7 @@ from clipft.data.stream.decode import image_id
 from clipft.data.stream.order import Dataset
 from clipft.inference.results import thumbnail
 from clipft.reporting.report import EXAMPLES
-from clipft.training.suspects import Suspects
 from clipft.util.files import read_json, write_json
-
-_SUSPECTS_SHOWN, _MOST_SEARCHED = 24, 200_000
 
 
 def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
@@ -27,17 +24,6 @@ def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, i
         _add_thumbnails(pictures + [miss["picture"] for miss in review["misses"]], dataset)
         mistakes = {name: review[name] for name in ("misses", "missed")}
         write_json(path, read_json(path) | {"after": retrievals} | mistakes)
-
-
-def write_suspects(folder: Path, suspects: Suspects, dataset: Dataset) -> None:
-    """Pictures that would take long to find again are only named."""
-    pairs: list[dict[str, Any]] = [
-        {"picture": {"key": key, "id": number}, "caption": caption, "agreement": agreement}
-        for key, caption, number, agreement in suspects.worst(_SUSPECTS_SHOWN)
-    ]
-    if pairs and (dataset.size or 0) <= _MOST_SEARCHED and not any(part.staged for part in dataset.parts):
-        _add_thumbnails([pair["picture"] for pair in pairs], dataset)
-    write_json(folder / EXAMPLES, read_json(folder / EXAMPLES) | {"suspects": pairs})
 
 
 def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> None:

@@ -34,7 +34,6 @@ from clipft.training.prepare import Preparer
 from clipft.training.replay import ReplayedStep
 from clipft.training.resident import Table
 from clipft.training.step import TrainStep
-from clipft.training.suspects import Suspects
 from clipft.util import allocator
 from clipft.util.host import cache_root
 
@@ -89,7 +88,6 @@ def restored(
     stored: StoredModel,
     optimizer: Optimizer,
     average: MovingAverage | None,
-    suspects: Suspects,
 ) -> dict[str, Stateful]:
     """Everything that has state, under its name in a checkpoint. Saving and restoring walk this mapping."""
     encoder = optimizer.encoder
@@ -99,7 +97,6 @@ def restored(
         OPTIMIZER: optimizer,
         "updates": optimizer.updates,
         "scaler": optimizer.scaler,
-        "suspects": suspects,
     }
     if average:
         stateful[AVERAGE] = average

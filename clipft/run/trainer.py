@@ -32,7 +32,6 @@ from clipft.parallel.strategies import choose_strategy
 from clipft.reporting.journal import Journal
 from clipft.reporting.trackers import Trackers
 from clipft.run import parts
-from clipft.run.examples import write_suspects
 from clipft.run.folder import begin
 from clipft.run.launch import Launch
 from clipft.run.pace import with_pace
@@ -45,7 +44,6 @@ from clipft.training.loop import Loop
 from clipft.training.negatives import Negatives
 from clipft.training.step_log import StepLog
 from clipft.training.stops import NearRamLimit, StopConditions
-from clipft.training.suspects import Suspects
 from clipft.training.validator import Validator
 from clipft.util.devices import explaining_out_of_memory
 from clipft.util.signals import StopSignals
@@ -81,10 +79,7 @@ class Trainer:
         self.average = (
             MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
         )
-        self.suspects = Suspects()
-        self.stateful = parts.restored(
-            config, checkpoint, self.stored, self.optimizer, self.average, self.suspects
-        )
+        self.stateful = parts.restored(config, checkpoint, self.stored, self.optimizer, self.average)
         if heads:
             self.encoder.load(heads.weights, self.strategy.place)
         self._begin(heads)
@@ -116,7 +111,6 @@ class Trainer:
             start = {**self.stored.base(), **self._adapters, **(heads.weights if heads else {})}
             reset_weights(self.encoder, self.strategy, self.average, start)
             self.optimizer.reset()
-            self.suspects.load_state_dict(None)
         self.launch, self.config, self.data = launch, launch.config, data
         self.state = replace(state, **{name: getattr(self.state, name) for name in _OF_THE_MODEL})
         self._begin(heads)
@@ -141,7 +135,6 @@ class Trainer:
         try:
             with launch.watchdog.reporting(leave_reading):
                 self._run_loop(stops, journal, validator, checkpoints, partial(steer, self))
-            group.first(partial(write_suspects, folder.path, self.suspects, self.data.train))
         except ClipftError as error:
             error.__context__ = error.__cause__ = None  # a traceback would keep the model in memory
             failure = error.with_traceback(None)
@@ -231,13 +224,7 @@ class Trainer:
         uncached = (self.data.train.size or 0) if self.encoder.is_cached else 0
         caching_steps = math.ceil(uncached / self.config.train.batch_size)
         log = StepLog(
-            self.config.log,
-            state,
-            journal,
-            health,
-            self.suspects,
-            self.launch.watchdog.recent_peak,
-            caching_steps,
+            self.config.log, state, journal, health, self.launch.watchdog.recent_peak, caching_steps
         )
         with self._batches(journal) as batches, explaining_out_of_memory("between two steps"):
             Loop(state, batches, schedule, step, checkpoints, validator, stops, health, log, steer).run()

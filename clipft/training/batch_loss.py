@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from clipft.losses.objective import Objective
@@ -25,7 +24,6 @@ class BatchLoss:
         self.last = list(outs)[-1]
         self.scale = outs[self.last].scale.detach()
         self.contrastive = self.similarity = self.captions = torch.zeros_like(self.scale)
-        self.agreement = self.scale.new_zeros(0)
         self.grads: dict[tuple[int, str], Tensor] = {}
         if objective.contrastive_weight:
             self._contrast(outs)
@@ -45,7 +43,6 @@ class BatchLoss:
 
     def metrics(self) -> dict[str, Tensor]:
         metrics = {"loss": self.contrastive, "temperature": 1 / self.scale, "similarity": self.similarity}
-        metrics["agreement"] = self.agreement
         if self.batch.caption_targets:
             metrics["caption_loss"] = self.group.sum(self.captions) / self.batch.caption_targets
             metrics["loss"] = self.contrastive + self.objective.caption_weight * metrics["caption_loss"]
@@ -65,10 +62,7 @@ class BatchLoss:
         scalars = {"scale": last.scale, "bias": self.contrastive if last.bias is None else last.bias}
         pairs = on_device(self.batch.pairs, self.scale.device)
         self.contrastive, grads = self.objective(rows | scalars, pairs)
-        image, text = rows["image"], rows["text"]
-        centre, text_centre = pairs.mean(image), pairs.mean(text)
-        self.similarity = centre.square().sum()  # the mean cosine between two pictures
-        self.agreement = F.cosine_similarity(image - centre, text - text_centre)
+        self.similarity = pairs.mean(rows["image"]).square().sum()  # the mean cosine between two pictures
 
         self.grads |= {(self.last, name): grads[name] for name in scalars}
         for name, parts in own.items():

@@ -39,7 +39,6 @@ class LocalBatch:
     epoch: int
     following: Position
     patch_seeds: np.ndarray
-    pairs: list[tuple[str, str]]  # each row's key and caption
     annotations: Annotations | None
 
     def __len__(self) -> int:
@@ -56,7 +55,6 @@ class GlobalBatch:
     caption_targets: int
     keys: list[str]
     skipped: list[Skip]
-    pairs: list[tuple[str, str]]
     extra: ExtraTexts | None
     prepared: Any = None  # what the step's `Preparer` made of it
 
@@ -94,14 +92,13 @@ def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) 
         epoch=batch.epoch,
         following=batch.following,
         patch_seeds=batch.patch_seeds[order],
-        pairs=[(batch.keys[row], batch.captions[row]) for row in order] if batch.captions else [],
         annotations=negatives.annotate([batch.samples[i] for i in order], image_ids) if negatives else None,
     )
 
 
 def share(own: LocalBatch, group: Group, negatives: Negatives | None = None) -> GlobalBatch:
-    told = own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped, own.pairs
-    image_ids, caption_ids, targets, keys, skipped, pairs = zip(*group.gather(told), strict=True)
+    told = own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped
+    image_ids, caption_ids, targets, keys, skipped = zip(*group.gather(told), strict=True)
     extra, place = None, (own.following.epoch, own.following.sample)
     if negatives and own.annotations:
         extra = negatives.for_batch(own.annotations, np.concatenate(caption_ids), place, group)
@@ -112,7 +109,6 @@ def share(own: LocalBatch, group: Group, negatives: Negatives | None = None) -> 
         caption_targets=sum(targets),
         keys=[key for part in keys for key in part],
         skipped=[skip for part in skipped for skip in part],
-        pairs=[pair for part in pairs for pair in part],
         extra=extra,
     )
 

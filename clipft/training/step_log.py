@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from clipft.reporting import console
 from clipft.reporting.journal import Journal
 from clipft.training.feed import GlobalBatch
 from clipft.training.health import Health
-from clipft.training.suspects import Suspects
 from clipft.util.devices import is_gpu, runtime
 from clipft.util.units import format_bytes, format_seconds
 
@@ -28,21 +26,18 @@ class PendingMetrics:
     """A step's numbers on their way to the host. Reading them waits for that step, and not for later ones."""
 
     def __init__(self, metrics: dict[str, Tensor]) -> None:
-        device, self._names = metrics["loss"].device, [name for name in metrics if name != "agreement"]
-        scalars = torch.stack([metrics[name] for name in self._names])
-        values = torch.cat([scalars, metrics["agreement"]])
+        device, self._names = metrics["loss"].device, list(metrics)
+        values = torch.stack(list(metrics.values()))
         self._values, self._copied = values.to("cpu", non_blocking=is_gpu(device)), None
         if is_gpu(device):
             # A blocking event sleeps, where a plain one would spin on a core that the workers need.
             gpu = runtime(device)
             self._copied = gpu.current_stream(device).record_event(gpu.Event(blocking=True))
 
-    def read(self) -> tuple[dict[str, float], list[float]]:
-        """The scalars by name, and each pair's agreement."""
+    def read(self) -> dict[str, float]:
         if self._copied is not None:
             self._copied.synchronize()
-        values = self._values.tolist()
-        return dict(zip(self._names, values, strict=False)), values[len(self._names) :]
+        return dict(zip(self._names, self._values.tolist(), strict=True))
 
 
 class StepLog:
@@ -54,16 +49,15 @@ class StepLog:
         state: RunState,
         journal: Journal,
         health: Health,
-        suspects: Suspects,
         read_ram: Callable[[], int],
         caching_steps: int = 0,
     ) -> None:
         """The first `caching_steps` fill the feature cache, and tell nothing of the later steps' speed."""
         self._caching_steps = caching_steps if caching_steps < state.total_steps else 0
         self.config, self.state, self.journal, self.health = config, state, journal, health
-        self.suspects, self.read_ram = suspects, read_ram
+        self.read_ram = read_ram
         self._advance: Callable[..., None] = lambda *_: None
-        self._pending: deque[tuple[dict[str, Any], PendingMetrics, Callable[[list[float]], None]]] = deque()
+        self._pending: deque[tuple[dict[str, Any], PendingMetrics]] = deque()
         self._times: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._speed, self._chunk_size = 0.0, state.plan["chunk_size"]
         self._stepped = time.monotonic()
@@ -94,8 +88,7 @@ class StepLog:
         if self.state.plan["chunk_size"] != self._chunk_size:
             line["chunk_size"] = self._chunk_size = self.state.plan["chunk_size"]
         self.health.remember(batch.own)
-        note_agreement = partial(self.suspects.add, batch.pairs, batch.image_ids)
-        self._pending.append((line, PendingMetrics(metrics), note_agreement))
+        self._pending.append((line, PendingMetrics(metrics)))
         self._read_pending(leave=1)
         # Not when it is read: before a save, two steps are read at once.
         self._stepped = time.monotonic()
@@ -107,10 +100,8 @@ class StepLog:
 
     def _read_pending(self, leave: int = 0) -> None:
         while len(self._pending) > leave:
-            line, pending, note_agreement = self._pending.popleft()
-            metrics, agreement = pending.read()
-            note_agreement(agreement[: line["samples"]])  # the rest is padding
-            self._record(line, metrics)
+            line, pending = self._pending.popleft()
+            self._record(line, pending.read())
 
     def _restart_clock(self) -> None:
         self._since, self._samples, self._host_bytes = self._stepped, 0, 0

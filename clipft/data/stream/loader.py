@@ -265,7 +265,7 @@ class Loader:
             positions = [job.slots[row].position for row in kept]
             crops = job.canvas.crops(numbers[2:].T, positions, job.seed, job.epoch)
         (ids, seeds), place = numbers[:2], (job.epoch, job.following)
-        return Batch(images, tokens, ids, keys, skipped, *place, seeds, samples, captions, crops)
+        return Batch(images, tokens, ids, keys, skipped, *place, seeds, samples, crops)
 
     def _eval_batch(self, job: _Job) -> EvalBatch:
         images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
