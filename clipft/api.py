@@ -93,12 +93,20 @@ def export(
     alpha: float | None = None,
     push: str | None = None,
     quantize: str | None = None,
+    towers: str | None = None,
     config_dir: Location | None = None,
 ) -> Path:
     """Write a model for other tools, and return its folder."""
     with _as_a_guest():
         items = _flatten(
-            overrides, ckpt=ckpt, format=format, out=out, alpha=alpha, push=push, quantize=quantize
+            overrides,
+            ckpt=ckpt,
+            format=format,
+            out=out,
+            alpha=alpha,
+            push=push,
+            quantize=quantize,
+            towers=towers,
         )
         arguments, rest = take_arguments(export_command.Arguments, items)
         return export_command.export(arguments, Overrides.parse(rest, config_dir))

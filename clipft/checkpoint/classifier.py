@@ -14,7 +14,7 @@ from clipft.util import files
 FORMAT = 1
 SETTINGS, ARRAYS = "classifier.json", "classifier.npz"
 _TOP = 5
-_RIVAL_SHARE = 0.25  # a softmax shares its probability out among a picture's labels
+RIVAL_SHARE = 0.25  # a softmax shares its probability out among a picture's labels
 
 
 def prompts_for(name: str, templates: list[str]) -> list[str]:
@@ -100,7 +100,7 @@ class Classifier:
     def _label_count(self, confidences: np.ndarray) -> int:
         if not self.multi_label:
             return 1
-        least = _RIVAL_SHARE * confidences.max() if self.biases is None else 0.5
+        least = RIVAL_SHARE * confidences.max() if self.biases is None else 0.5
         return max(1, int((confidences >= least).sum()))
 
     def _is_familiar(self, image: np.ndarray, row: int, tolerance: float) -> bool:

@@ -2,7 +2,7 @@
 
 clipft export ckpt=runs/shop format=transformers out=my-clip
 clipft export ckpt=latest format=onnx alpha=0.5 out=blended
-clipft export ckpt=runs/shop format=onnx quantize=int8 out=small
+clipft export ckpt=runs/shop format=onnx quantize=int8 towers=image out=small
 clipft export model=siglip-b-16 format=open_clip out=siglip
 """
 
@@ -34,6 +34,9 @@ class Arguments:
     quantize: Literal["int8"] | None = key(
         None, "With `int8`, an ONNX picture tower is made small and fast, and scored on the validation data."
     )
+    towers: Literal["both", "image"] = key(
+        "both", "With `image`, an ONNX classifier is written without the text tower and the tokenizer."
+    )
     alpha: float = key(
         1.0, "Blend with the base weights: 0 is the base, 1 the fine-tune.", at_least=0, at_most=1
     )
@@ -52,6 +55,8 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
         raise ConfigError("private=false has no effect without push=OWNER/NAME.")
     if arguments.quantize and arguments.format != "onnx":
         raise ConfigError("quantize=int8 needs format=onnx.")
+    if arguments.towers == "image" and arguments.format != "onnx":
+        raise ConfigError("towers=image needs format=onnx. The other formats load only with both towers.")
 
     from clipft.exporting import push
     from clipft.exporting.export import write_export
@@ -69,12 +74,20 @@ def export(arguments: Arguments, overrides: "Overrides") -> Path:
     files.refuse_unless_empty(out)
     if arguments.push:
         push.check_target(arguments.push)
-    exported = ExportedModel(model.stored, arguments.alpha, _scored_state(model))
+    classifier = model.classifier(arguments.alpha)
+    if arguments.towers == "image" and not classifier:
+        raise ConfigError(
+            "towers=image exports a classifier, and this model has no classes of its own.\n"
+            "Name a run that was trained on labels, or leave out towers=."
+        )
+    towers = ("image",) if arguments.towers == "image" else ("image", "text")
+    exported = ExportedModel(model.stored, arguments.alpha, _scored_state(model), towers)
     check = has_room_to_check(config, exported, format, is_quantized=bool(arguments.quantize))
     validation = open_scored(model) if arguments.quantize else None
 
     def finish(folder: Path) -> str:
-        shipping.add_classes(model, exported, folder)
+        if classifier:
+            shipping.add_classes(model, exported, classifier, folder)
         return shipping.quantize(model, exported, validation, folder) if validation else ""
 
     console.say(f"Wrote {out}. {write_export(exported, format, out, check=check, finish=finish)}")

@@ -21,7 +21,7 @@ def model_card(exported: ExportedModel, format: str, usage: str, findings: str) 
         "library_name": format,
         "base_model": base if "/" in base and config.backend != "custom" else None,
         "license": licence,
-        "pipeline_tag": "zero-shot-image-classification",
+        "pipeline_tag": f"{'zero-shot-' * ('text' in exported.towers)}image-classification",
         "tags": ["clip", "clipft"],
     }
     weights = "fine-tuned" if exported.source.earlier else PurePath(config.pretrained or "random").name

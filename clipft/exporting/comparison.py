@@ -22,7 +22,7 @@ _SIZES = ((320, 320), (480, 240), (150, 300))
 
 class Outputs(NamedTuple):
     image: Tensor
-    text: Tensor
+    text: Tensor | None  # where the export has that tower
     scale_and_bias: tuple[float, float]
 
 

@@ -35,7 +35,7 @@ def write_export(
         allocator.release_memory()
         if check:
             ours = ours or _reference_outputs(exported)
-            cosine = _compare(ours, writer.reload(exported, folder), format)
+            cosine = _compare(ours, writer.reload(exported, folder), exported.towers, format)
             allocator.release_memory()
         with torch.enable_grad():  # a calibration is fitted
             findings = f"{verdict(cosine)} {finish(folder)}".strip()
@@ -59,11 +59,10 @@ def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> C
     )
 
 
-def _compare(ours: comparison.Outputs, theirs: comparison.Outputs, format: str) -> float:
-    cosines = {
-        side: comparison.lowest_cosine(getattr(ours, side), getattr(theirs, side))
-        for side in ("image", "text")
-    }
+def _compare(
+    ours: comparison.Outputs, theirs: comparison.Outputs, towers: tuple[str, ...], format: str
+) -> float:
+    cosines = {side: comparison.lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in towers}
     faults = [
         f"its {side} embeddings match at a cosine of {cosine:.6f}, below {MIN_COSINE}"
         for side, cosine in cosines.items()

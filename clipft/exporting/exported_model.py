@@ -17,6 +17,7 @@ class ExportedModel:
     stored: StoredModel
     alpha: float
     state: RunState | None  # None for a base model
+    towers: tuple[str, ...]  # both, or only `image`
 
     @property
     def source(self) -> ModelSource:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft.checkpoint.classifier import Classifier
+from clipft.checkpoint.classifier import RIVAL_SHARE, Classifier
 from clipft.errors import first_line, require
 from clipft.exporting import comparison
 from clipft.exporting.exported_model import ConversionError, ExportedModel
@@ -28,7 +28,8 @@ FORMAT = 1
 LEAKS_WEIGHTS = True  # the exporter never frees the last tower's matrices
 INPUTS_FILE = "inputs.json"
 _USAGE = """
-import json, numpy as np, onnxruntime{{ ", tokenizers" if has_tokenizer }}
+import {{ "json" if classifier else "functools" }}
+import numpy as np, onnxruntime{{ ", tokenizers" if has_tokenizer }}
 from PIL import Image, ImageOps
 
 tower = onnxruntime.InferenceSession("image.onnx")  # run this in the model's folder
@@ -45,36 +46,53 @@ def embed(path):{{ "  # of 8 bits a channel" if spec.pixel_range in (none, "full
     return tower.run(None, {"pixel_values": [(x * (1 / (255 * std)) - mean / std).transpose(2, 0, 1)]})[0][0]
 
 {% if classifier %}
-def classify(path):  # needs no text.onnx
-    x, classes, about = embed(path), np.load("classifier.npz"), json.load(open("classifier.json"))
+about, classes = json.load(open("classifier.json")), dict(np.load("classifier.npz"))
+
+def classify(path):  # {{ "each" if classifier.multi_label else "a" }} label and its confidence
+    x = embed(path)
+    logits = about["scale"] * np.float64(classes["embeddings"] @ x)
 {% if classifier.biases is none %}
-    best = (classes["embeddings"] @ x).argmax()
-{% set answer = 'about["classes"][best]' %}
+    p = np.exp(logits - np.logaddexp.reduce(logits))
 {% else %}
-    logits = about["scale"] * classes["embeddings"] @ x + classes["biases"]
-    best = logits.argmax()
-{% set answer = '[name for row, name in enumerate(about["classes"]) if row == best or logits[row] >= 0]' %}
+    p = np.exp(-np.logaddexp(0, -logits - classes["biases"]))
 {% endif %}
-{% if classifier.centres is none %}
-    return {{ answer }}
-{% else %}
-    return {{ answer }} if classes["centres"][best] @ x >= classes["thresholds"][best] else None
+    best = p.argmax()
+{% if classifier.centres is not none %}
+    if classes["centres"][best] @ x < classes["thresholds"][best]:  # a picture of something else
+        return {{ "{}" if classifier.multi_label else "None, 0.0" }}
 {% endif %}
+{% if classifier.multi_label %}
+    least = {{ "%g * p[best]" % rival_share if classifier.biases is none else "min(0.5, p[best])" }}
+    return {about["classes"][row]: float(p[row]) for row in np.argsort(-p, kind="stable") if p[row] >= least}
 {% else %}
-def classify(path, names):
-    return names[np.argmax([embed_text(f"a photo of a {name}.") for name in names] @ embed(path))]
+    return about["classes"][best], float(p[best])
+{% endif %}
+{% endif %}
+{% if has_text %}
+{{ "\n" if classifier }}text_tower = onnxruntime.InferenceSession("text.onnx")
+{% if has_tokenizer %}
+tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
 {% endif %}
 
 def embed_text(text):
 {% if has_tokenizer %}
-    ids = tokenizers.Tokenizer.from_file("tokenizer.json").encode(text).ids
+    ids = tokenizer.encode(text).ids
 {% else %}
     ids = tokenize(text)  # the model's own code, cut and padded as inputs.json says
 {% endif %}
-    return onnxruntime.InferenceSession("text.onnx").run(None, {"input_ids": [ids]})[0][0]
+    return text_tower.run(None, {"input_ids": [ids]})[0][0]
 
 def search(query, paths):  # the best match first
     return [paths[row] for row in np.argsort([embed(path) for path in paths] @ -embed_text(query))]
+{% if not classifier %}
+
+embed_name = functools.cache(lambda name: embed_text(f"a photo of a {name.replace('_', ' ')}."))
+
+def classify(path, names):  # a label and its confidence
+    logits = {{ scale }} * np.float64([embed_name(name) for name in names] @ embed(path))
+    return names[logits.argmax()], float(np.exp(logits.max() - np.logaddexp.reduce(logits)))
+{% endif %}
+{% endif %}
 """
 _INPUT_NAMES = {"image": "pixel_values", "text": "input_ids"}
 
@@ -93,14 +111,14 @@ def write(exported: ExportedModel, folder: Path) -> None:
     if inputs.image.patches:
         raise ConversionError("its pictures keep their shapes, and the graphs take one size")
     text = {"context_length": inputs.context_length, "pad_id": int(inputs.tokenize([""])[0, -1])}
-    if source.tokenizer is not None:
+    if "text" in exported.towers and source.tokenizer is not None:
         write_standalone_tokenizer(source.tokenizer, folder, *text.values())
     model, weights = source.skeleton().requires_grad_(False).eval(), exported.weights()
     for name, tensor in WeightTable(model).items():
         if name in weights:
             overwrite(tensor, weights[name].read())
     examples = comparison.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(comparison.CAPTIONS))
-    for side, encode, example in zip(_INPUT_NAMES, source.library_towers(model), examples, strict=True):
+    for side, encode, example in zip(exported.towers, source.library_towers(model), examples, strict=False):
         try:
             _export(_Tower(model, encode).eval(), example, side, folder)
         except torch.onnx.OnnxExporterError as error:
@@ -126,6 +144,9 @@ def usage(exported: ExportedModel, folder: Path) -> str:
         spec=spec,
         **_resizing_code(spec),
         classifier=Classifier.read(folder),
+        rival_share=RIVAL_SHARE,
+        scale=files.read_json(folder / INPUTS_FILE)["logit_scale"],
+        has_text="text" in exported.towers,
         has_tokenizer=(folder / TOKENIZER_FILE).exists(),
     )
 
@@ -140,10 +161,10 @@ def quantize(exported: ExportedModel, folder: Path) -> None:
 
 
 def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
-    described = files.read_json(folder / INPUTS_FILE)
+    described, has_text = files.read_json(folder / INPUTS_FILE), "text" in exported.towers
     image = _run(folder, "image", comparison.pixel_values(ImageSpec(**described["image"])).numpy())
     allocator.release_memory()
-    text = _run(folder, "text", _tokens(exported, folder, **described["text"]))
+    text = _run(folder, "text", _tokens(exported, folder, **described["text"])) if has_text else None
     return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 

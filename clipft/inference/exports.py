@@ -79,6 +79,11 @@ def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None
 
     @functools.cache
     def tokenizer() -> Any:
+        if not (folder / "text.onnx").exists():
+            raise ConfigError(
+                f"{folder} has no text tower, so it can neither embed text nor take new class names.\n"
+                "Use its run, or export that again without towers=image."
+            )
         if not (folder / "tokenizer_config.json").exists():
             raise ConfigError(
                 f"{folder} has no tokenizer, as when that is a custom model's code. Use its run."

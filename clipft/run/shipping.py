@@ -1,6 +1,7 @@
 """What an export gets after it has been checked: its classes, and with `quantize` a measured int8 tower."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from clipft.checkpoint.classifier import Classifier
@@ -15,7 +16,7 @@ from clipft.exporting.exported_model import ExportedModel
 from clipft.inference import exports
 from clipft.inference.classifying import embedded
 from clipft.inference.evaluator import Evaluator
-from clipft.inference.features import FeatureStore
+from clipft.inference.features import FeatureStore, embedding_with
 from clipft.inference.model import Model
 from clipft.inference.open_model import OpenModel
 from clipft.inference.scores import Scores
@@ -26,12 +27,11 @@ _LEAST_COSINE, _MOST_LOST = 0.9, 0.01
 _TRIED_AS_STRANGERS = 64
 
 
-def add_classes(model: OpenModel, exported: ExportedModel, folder: Path) -> None:
+def add_classes(model: OpenModel, exported: ExportedModel, classifier: Classifier, folder: Path) -> None:
     """An ONNX folder always has their embeddings, so that it can classify without its text tower."""
-    if classifier := model.classifier(exported.alpha):
-        if exports.is_onnx(folder):
-            classifier = embedded(classifier, _features(model, exported, folder))
-        classifier.write(folder)
+    if exports.is_onnx(folder):
+        classifier = embedded(classifier, _features(model, exported, folder))
+    classifier.write(folder)
 
 
 def quantize(model: OpenModel, exported: ExportedModel, validation: Validation, folder: Path) -> str:
@@ -97,7 +97,12 @@ def _declined(model: OpenModel, exported: ExportedModel, validation: Validation,
 
 
 def _features(model: OpenModel, exported: ExportedModel, folder: Path) -> FeatureStore:
-    return exports.onnx_features(folder, model.config, exported.source.preprocessing.tokenize)[0]
+    """The folder's picture tower, beside the model's own text tower, which the folder need not have."""
+    store = exports.onnx_features(folder, model.config, exported.source.preprocessing.tokenize)[0]
+    own = cache(
+        lambda: embedding_with(exported.stored.encoder(store.device, None, exported.alpha, defers=True))
+    )
+    return replace(store, embed=lambda side, inputs: (own() if side == "text" else store.embed)(side, inputs))
 
 
 def _fp32_scores(model: OpenModel, alpha: float, validation: Validation, int8: Scores) -> Scores:

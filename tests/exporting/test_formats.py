@@ -121,7 +121,11 @@ def test_onnx_runs_from_the_folder_alone_at_any_batch_size(family, words, images
     found = np.stack([*map(card["embed"], paths)]), np.stack([*map(card["embed_text"], TEXTS)])
     assert_same_embeddings(found, expected)
     assert_same_embeddings(card["tower"].run(None, {"pixel_values": pixels}), expected[:1])
-    assert card["classify"](paths[0], ["fog"]) == "fog"
+    (record,) = clipft.load(".").classify(paths[0], names := ["fog", "red_square"])
+    assert card["classify"](paths[0], names) == (
+        record["label"],
+        pytest.approx(record["confidence"], abs=1e-4),
+    )
     assert str(Path(torch.__file__).parent).encode() not in Path("image.onnx").read_bytes()
 
 

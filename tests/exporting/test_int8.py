@@ -73,28 +73,54 @@ def test_it_is_the_same_folder_with_integer_products_and_says_what_eval_says(hom
     assert "declines 24 of 24 pictures whose class it is not given, against 24 in fp32" in card
 
 
-def test_the_card_and_classify_agree_and_classify_needs_no_text_side(home, capsys):
-    shutil.copytree(home / "int8", "out")
+def run_card(folder):
+    with contextlib.chdir(folder):
+        exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
+    return card
+
+
+def assert_card_agrees(card, folder, paths):
+    records = clipft.load(folder).classify(paths)
+    found = [card["classify"](path) for path in paths]
+    assert found == [(each["label"], pytest.approx(each["confidence"], abs=1e-5)) for each in records]
+    return [label for label, _ in found]
+
+
+def test_the_card_and_classify_agree_and_the_card_loads_each_tower_once(home, monkeypatch):
     Image.new("RGB", (32, 32), "yellow").save("foreign.png")
-    paths = [*sorted((home / "new").glob("*/*")), Path("foreign.png").absolute()]
-    expected = [path.parent.name for path in paths[:-1]] + [None]
-    with contextlib.chdir("out"):
-        code = re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1]
-        exec(code, card := {})
-        assert {path.parent.name for path in card["search"]("a photo of a green.", paths[:-1])[:3]} == {
-            "green"
-        }
-        for path in [*Path().glob("text.*"), *Path().glob("tokenizer*")]:
-            path.unlink()
-        dozen = [line for line in code.splitlines() if line][:12]
-        exec("\n".join(dozen), card := {})
-        assert [card["classify"](path) for path in paths] == expected
-    model = clipft.load("out")
-    assert [record["label"] for record in model.classify(paths)] == expected
+    paths = [*sorted((home / "new").glob("*/*")), "foreign.png"]
+    card = run_card(home / "int8")
+    assert assert_card_agrees(card, home / "int8", paths) == [path.parent.name for path in paths[:-1]] + [
+        None
+    ]
+    monkeypatch.setattr(onnxruntime, "InferenceSession", None)
+    assert {path.parent.name for path in card["search"]("a photo of a green.", paths[:-1])[:3]} == {"green"}
+
+
+@pytest.mark.parametrize("words", [["quantize=int8"], ["alpha=0.9"]])
+def test_a_classifier_ships_without_its_text_side(words, home, capsys):
+    """The blend has no class embeddings yet, and int8 is scored, so both need text on the way."""
+    assert cli("export", f"ckpt={home}/run", "format=onnx", "towers=image", "out=out", *words) == 0
+    assert {path.name.partition(".")[0] for path in Path("out").iterdir()} == {
+        "README",
+        "classifier",
+        "image",
+        "inputs",
+    }
+    paths = sorted((home / "new").glob("*/*"))
+    expected, model = [path.parent.name for path in paths], clipft.load("out")
+    assert assert_card_agrees(run_card("out"), "out", paths) == expected
     np.testing.assert_array_equal(model.encode_images(paths)[0], model.encode_images(paths[0])[0])
-    assert cli("classify", "ckpt=out", f"images={home}/new", "--json") == 0
-    assert [record["label"] for record in json.loads(capsys.readouterr().out)] == expected[:-1]
-    assert cli("search", "ckpt=out", f"images={home}/new", "query=green") == 2
+    opened = "ckpt=out", f"images={home}/new"
+    capsys.readouterr()
+    assert cli("classify", *opened, "--json") == 0
+    assert [record["label"] for record in json.loads(capsys.readouterr().out)] == expected
+    assert cli("search", *opened, f"query={paths[0]}", "top=1", "--json") == 0
+    assert json.loads(capsys.readouterr().out)[0]["image"] == str(paths[0])
+    assert cli("embed", *opened, "out=new.npz") == 0
+    for command in (("search", *opened, "query=green"), ("classify", *opened, "classes=[cat,dog]")):
+        assert cli(*command) == 2
+        assert "has no text tower" in capsys.readouterr().err
 
 
 def card_for(folder, **changes):
@@ -103,7 +129,9 @@ def card_for(folder, **changes):
     described["image"] |= changes
     (folder / "inputs.json").write_text(json.dumps(described))
     inputs = SimpleNamespace(image=ImageSpec(**described["image"]))
-    code = onnx_format.usage(SimpleNamespace(source=SimpleNamespace(preprocessing=inputs)), folder)
+    code = onnx_format.usage(
+        SimpleNamespace(source=SimpleNamespace(preprocessing=inputs), towers=["image"]), folder
+    )
     with contextlib.chdir(folder):
         exec(code, card := {})
     return card
@@ -134,15 +162,20 @@ def test_the_card_prepares_a_picture_as_clipft_does(changes, home):
         np.testing.assert_allclose(theirs, ours, atol=1e-6)
 
 
-def test_the_card_gives_several_labels(home):
+@pytest.mark.parametrize(("logits", "count"), [([1, -1, 3], 2), ([-2, -3, -1], 1), (None, 3)])
+def test_the_card_gives_several_labels(logits, count, home):
     folder, picture = shutil.copytree(home / "int8", Path("out")), home / "new/green/0.png"
     classifier, (row,) = Classifier.read(folder), clipft.load(folder).encode_images(picture)
-    biases = np.float32([1, -1, 3]) - classifier.scale * classifier.embeddings @ row
-    replace(classifier, multi_label=True, biases=biases).write(folder)
+    biases = logits and np.float32(logits) - classifier.scale * classifier.embeddings @ row
+    replace(classifier, multi_label=True, biases=biases, scale=classifier.scale if logits else 0.5).write(
+        folder
+    )
     (record,) = clipft.load(folder).classify(picture)
-    classify = card_for(folder)["classify"]
-    with contextlib.chdir(folder):
-        assert classify(picture) == sorted(record["labels"]) == ["blue", "green"]
+    found = card_for(folder)["classify"](picture)
+    assert list(found) == record["labels"] and len(found) == count
+    assert found == pytest.approx(
+        {each["label"]: each["confidence"] for each in record["top"][:count]}, abs=1e-5
+    )
 
 
 def test_other_validation_data_is_scored_in_fp32_too(home, traced, capsys):
@@ -172,9 +205,15 @@ def test_a_tower_that_declines_far_fewer_strangers_is_refused(traced, monkeypatc
     assert "declines 0 of 24 pictures whose class it is not given, against 24" in capsys.readouterr().err
 
 
-def test_quantize_needs_onnx(home, capsys):
-    assert cli("export", f"ckpt={home}/run", "quantize=int8", "out=out") == 2
-    assert "format=onnx" in capsys.readouterr().err
+@pytest.mark.parametrize("word", ["quantize=int8", "towers=image"])
+def test_these_need_onnx(word, home, capsys):
+    assert cli("export", f"ckpt={home}/run", word, "out=out") == 2
+    assert f"{word} needs format=onnx" in capsys.readouterr().err
+
+
+def test_a_model_with_no_classes_cannot_lose_its_text_tower(capsys):
+    assert cli("export", "model=tiny", "format=onnx", "towers=image", "out=out") == 2
+    assert "no classes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("outlier", [None, "channel", "token"])
