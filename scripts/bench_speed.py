@@ -64,8 +64,8 @@ AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "
 WITH_PEERS_BLAS = """
 from clipft.util import allocator
 allocator.configure()
-import sys, clipft.cli, clipft.models.cpu_kernels
-clipft.models.cpu_kernels.USE_ONEDNN = False
+import sys, clipft.cli, clipft.models.linear
+clipft.models.linear.USE_ONEDNN = False
 sys.exit(clipft.cli.main())
 """
 STEP_BATCH, STEPS = 16, 4
@@ -86,7 +86,7 @@ def train(options: argparse.Namespace, scratch: Path) -> bool:
 
 def run_contest(contest: Contest, shards: Path, options: argparse.Namespace) -> tuple[bool, float]:
     """Prints a row for each entry. Returns whether the targets hold, and the first entry's rate."""
-    from clipft.models.cpu_kernels import USE_ONEDNN
+    from clipft.models.linear import USE_ONEDNN
 
     theirs: list[Launch] = []
     ours: dict[Entry, list[Launch]] = {e: [] for e in contest.entries if USE_ONEDNN or not e.on_peers_blas}
@@ -224,7 +224,7 @@ def matrix_rate(precision: str) -> float:
     """The machine's limit: the FLOP a second of a large product, at its best, by the faster library."""
     import torch
 
-    from clipft.models.cpu_kernels import product
+    from clipft.models.linear import product
     from clipft.models.precision import Precision
 
     side = 2048

@@ -148,7 +148,7 @@ def _compare(name: str, stack: contextlib.ExitStack) -> tuple[float, float]:
 
     import support
     from clipft.data.stream.transforms import evaluation_view
-    from clipft.exporting.comparison import pictures
+    from clipft.exporting.exported_model import pictures
     from clipft.models.encoder import Chunk
 
     words = ["model=open-clip", f"model.name={name}", "model.pretrained=null", *support.ON_CPU]

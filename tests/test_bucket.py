@@ -17,7 +17,7 @@ from moto.server import ThreadedMotoServer
 import clipft
 import processes
 import troubles
-from clipft.checkpoint import bucket, lease, mirror
+from clipft.checkpoint import bucket, mirror
 from clipft.checkpoint.bucket import Bucket, complete_steps
 from clipft.checkpoint.mirror import Mirror
 from data.kit import noise
@@ -39,7 +39,7 @@ def server():
 def short_waits(monkeypatch):
     monkeypatch.setattr(mirror, "RETRY_SECONDS", (0.01,) * 3)
     for name, seconds in {"RENEW_SECONDS": 0.2, "EXPIRY_SECONDS": 1.5, "SETTLE_SECONDS": 0}.items():
-        monkeypatch.setattr(lease, name, seconds)
+        monkeypatch.setattr(mirror, name, seconds)
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ def mirror_of(url):
 
 
 def test_a_second_launch_is_refused_until_the_first_has_ended(url, capsys, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 60)
+    monkeypatch.setattr(mirror, "EXPIRY_SECONDS", 60)
     on_machine("A")
     assert cli("train", *RUN, "train.steps=2", "eval.metric=mean_recall", f"run.dir={url}") == 0
     with mirror_of(url):
@@ -214,12 +214,12 @@ def test_the_lease_of_a_killed_launch_is_taken_over(machine, age, waits, capsys)
 
 def test_a_launch_that_was_taken_for_dead_uploads_nothing_more_and_fails(monkeypatch):
     url = f"file://{Path('bucket').absolute()}"
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 5)  # it sleeps through the other's wait
+    monkeypatch.setattr(mirror, "RENEW_SECONDS", 5)  # it sleeps through the other's wait
     on_machine("A")
     (first := mirror_of(url)).__enter__()
     Path("../bucket/.lease").unlink()
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 60)
+    monkeypatch.setattr(mirror, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(mirror, "EXPIRY_SECONDS", 60)
     on_machine("B")
     with first._lease._lock:
         (second := mirror_of(url)).__enter__()

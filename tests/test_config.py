@@ -8,8 +8,8 @@ import yaml
 
 import clipft
 from clipft.cli import COMMANDS
+from clipft.config.compose import sweep
 from clipft.config.convert import from_plain, lookup
-from clipft.config.overrides import sweep
 from clipft.config.schema import Config
 from clipft.util.units import GIB
 from support import TINY, cli

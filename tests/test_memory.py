@@ -17,9 +17,9 @@ import processes
 import troubles
 from clipft.checkpoint.run_folder import RunFolder
 from clipft.data.datasets import open_datasets
-from clipft.memory import activations, readings
+from clipft.memory import footprint, readings
 from clipft.memory.forecast import PARTS, forecast
-from clipft.memory.heap_trimmer import trimming_above
+from clipft.memory.limits import trimming_above
 from clipft.memory.measure import measure
 from clipft.memory.planner import HEADROOM
 from clipft.memory.watchdog import Watchdog
@@ -360,6 +360,6 @@ def test_a_reading_is_written_only_when_it_tells_a_resume_something(monkeypatch)
 def test_skipping_the_products_changes_nothing_in_a_profile(family, monkeypatch):
     config = clipft.load_config(*zoo.words(family))
     source = build.stored_model(config, None).source
-    quick = activations.profile(build.skeleton(config, source), source.preprocessing)
-    monkeypatch.setattr(activations, "F", types.SimpleNamespace(linear=None))
-    assert quick == activations.profile(build.skeleton(config, source), source.preprocessing)
+    quick = footprint.profile(build.skeleton(config, source), source.preprocessing)
+    monkeypatch.setattr(footprint, "F", types.SimpleNamespace(linear=None))
+    assert quick == footprint.profile(build.skeleton(config, source), source.preprocessing)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
-from clipft.optim import scaler
+from clipft.optim.optimizer import INITIAL_SCALE, LossScaler
 from clipft.optim.schedule import Schedule, warmup_steps
 from clipft.training.batch_loss import BatchLoss
 from support import TINY, built_step, random_batch, shared
@@ -74,13 +74,13 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_halves_the_scale(name
             {key: weight.detach() for key, weight in optimizer.weights.items()}, before, rtol=0, atol=0
         )
         assert not any(lazy.read().any() for lazy in optimizer.state_dict().values())
-        assert (optimizer.updates.value, optimizer.scaler.scale) == (0, scaler.INITIAL_SCALE / 2)
+        assert (optimizer.updates.value, optimizer.scaler.scale) == (0, INITIAL_SCALE / 2)
 
 
 def test_the_loss_scale_follows_torchs_scaler(monkeypatch):
-    monkeypatch.setattr(scaler, "GROWTH_INTERVAL", 3)
-    ours = scaler.LossScaler(True, torch.device("cpu"))
-    theirs = torch.amp.GradScaler("cpu", init_scale=scaler.INITIAL_SCALE, growth_interval=3)
+    monkeypatch.setattr("clipft.optim.optimizer.GROWTH_INTERVAL", 3)
+    ours = LossScaler(True, torch.device("cpu"))
+    theirs = torch.amp.GradScaler("cpu", init_scale=INITIAL_SCALE, growth_interval=3)
     weight = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], 0.1)
     for overflows in (0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0):

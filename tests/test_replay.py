@@ -18,7 +18,7 @@ import processes
 import troubles
 from clipft.models.blocks import Block, TokenLayout
 from clipft.models.encoder import Encoder
-from clipft.optim import algorithms, scaler
+from clipft.optim import algorithms, optimizer
 from clipft.run import pace
 from clipft.training import replay
 from clipft.training.loop import Loop
@@ -112,7 +112,7 @@ def test_twenty_padded_replays_give_the_cpus_weights(more):
 @in_a_child
 def test_replays_give_the_eager_bits_while_the_loss_scale_rises_and_overflows():
     words, scales = (*RUN, "precision=fp16", "train.ema=0.9", *LAST, "data.augment=flip"), []
-    scaler.GROWTH_INTERVAL, train = 2, Loop._train
+    optimizer.GROWTH_INTERVAL, train = 2, Loop._train
 
     def noting(loop, number):
         train(loop, number)

@@ -206,7 +206,7 @@ def test_a_signal_still_saves_when_the_reader_of_the_output_has_gone():
 def test_a_longer_run_keeps_its_warm_up_its_plan_and_its_loss_scale(monkeypatch):
     words = ("precision=fp16", "optim.warmup=0.75", "optim.schedule=constant", "train.steps=4")
     with monkeypatch.context() as first_launch:
-        first_launch.setattr("clipft.optim.scaler.INITIAL_SCALE", 64.0)
+        first_launch.setattr("clipft.optim.optimizer.INITIAL_SCALE", 64.0)
         first_launch.setattr(Planner, "choose", lambda _: Plan(chunk_size=3))
         assert cli("train", *TINY, *words, "run.dir=run") == 0
     assert cli("resume", "ckpt=run", "train.steps=8") == 0

@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from clipft.checkpoint.format import is_file, write_checkpoint
+from clipft.checkpoint.format import RunState, Stateful, is_file, write_checkpoint
 from clipft.checkpoint.run_folder import RunFolder
-from clipft.checkpoint.state import RunState, Stateful
 from clipft.config.schema import CheckpointConfig
 from clipft.errors import ClipftError
 from clipft.parallel.strategies import Strategy

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError

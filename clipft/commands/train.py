@@ -28,8 +28,7 @@ def run(call: Call) -> None:
 
     from clipft.checkpoint.resolve import new_config
     from clipft.config.checks import refuse_idle
-    from clipft.config.compose import Overrides
-    from clipft.config.overrides import sweep
+    from clipft.config.compose import Overrides, sweep
     from clipft.config.saved import to_saved
     from clipft.run.request import Request
     from clipft.run.start import start

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import yaml
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.data.stream.pixel_range import describe_range
 from clipft.exporting.exported_model import ExportedModel
 from clipft.reporting.score_table import score_rows

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from clipft.exporting import comparison
-from clipft.exporting.exported_model import ExportedModel
+from clipft.exporting.exported_model import CAPTIONS, ExportedModel, Outputs, pixel_values, scale_and_bias
 from clipft.util.tensorfile import load_into
 
 USAGE = """
@@ -22,7 +21,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
     exported.source.write_model(folder, exported.weights())
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     source: Any = exported.source
     path, inputs = folder / source.weights_file, source.preprocessing
     model = source.factory()["model"].float().cpu().eval()
@@ -31,7 +30,7 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
     model.logit_scale = torch.nn.Parameter(torch.tensor(log_scale))
     encode_image, encode_text = source.library_towers(model)
     pixels, tokens = (
-        comparison.pixel_values(inputs.image),
-        torch.from_numpy(inputs.tokenize(comparison.CAPTIONS)),
+        pixel_values(inputs.image),
+        torch.from_numpy(inputs.tokenize(CAPTIONS)),
     )
-    return comparison.Outputs(encode_image(pixels), encode_text(tokens), comparison.scale_and_bias(model))
+    return Outputs(encode_image(pixels), encode_text(tokens), scale_and_bias(model))

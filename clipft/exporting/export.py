@@ -8,9 +8,14 @@ from pathlib import Path
 import torch
 
 from clipft.errors import ClipftError, ConfigError
-from clipft.exporting import comparison
 from clipft.exporting.card import model_card, verdict
-from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.exporting.exported_model import (
+    ConversionError,
+    ExportedModel,
+    Outputs,
+    lowest_cosine,
+    reference_outputs,
+)
 from clipft.reporting.console import without_logged_warnings
 from clipft.util import allocator, files
 
@@ -44,8 +49,8 @@ def write_export(
     return findings
 
 
-def _reference_outputs(exported: ExportedModel) -> comparison.Outputs:
-    outputs = comparison.reference_outputs(exported)
+def _reference_outputs(exported: ExportedModel) -> Outputs:
+    outputs = reference_outputs(exported)
     allocator.release_memory()
     return outputs
 
@@ -59,10 +64,8 @@ def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> C
     )
 
 
-def _compare(
-    ours: comparison.Outputs, theirs: comparison.Outputs, towers: tuple[str, ...], format: str
-) -> float:
-    cosines = {side: comparison.lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in towers}
+def _compare(ours: Outputs, theirs: Outputs, towers: tuple[str, ...], format: str) -> float:
+    cosines = {side: lowest_cosine(getattr(ours, side), getattr(theirs, side)) for side in towers}
     faults = [
         f"its {side} embeddings match at a cosine of {cosine:.6f}, below {MIN_COSINE}"
         for side, cosine in cosines.items()

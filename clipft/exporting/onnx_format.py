@@ -13,8 +13,14 @@ from torch import Tensor, nn
 
 from clipft.checkpoint.classifier import RIVAL_SHARE, Classifier
 from clipft.errors import first_line, require
-from clipft.exporting import comparison
-from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.exporting.exported_model import (
+    CAPTIONS,
+    ConversionError,
+    ExportedModel,
+    Outputs,
+    pixel_values,
+    scale_and_bias,
+)
 from clipft.exporting.tokenizer_files import TOKENIZER_FILE, write_standalone_tokenizer
 from clipft.models.weights import WeightTable, overwrite
 from clipft.reporting import console
@@ -117,7 +123,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
     for name, tensor in WeightTable(model).items():
         if name in weights:
             overwrite(tensor, weights[name].read())
-    examples = comparison.pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(comparison.CAPTIONS))
+    examples = pixel_values(inputs.image), torch.from_numpy(inputs.tokenize(CAPTIONS))
     for side, encode, example in zip(exported.towers, source.library_towers(model), examples, strict=False):
         try:
             _export(_Tower(model, encode).eval(), example, side, folder)
@@ -125,7 +131,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
             cause = first_line(error.__cause__ or error)
             raise ConversionError(f"torch cannot export its {side} tower ({cause})") from None
         allocator.release_memory()
-    scale, bias = comparison.scale_and_bias(model)
+    scale, bias = scale_and_bias(model)
     described = {
         "image": dataclasses.asdict(inputs.image),
         "text": text,
@@ -155,17 +161,17 @@ def quantize(exported: ExportedModel, folder: Path) -> None:
     from clipft.exporting import quantization
 
     with console.without_logged_warnings():
-        examples = comparison.pixel_values(exported.source.preprocessing.image).numpy()
+        examples = pixel_values(exported.source.preprocessing.image).numpy()
         quantization.quantize(folder / "image.onnx", examples)
     files.write_json(folder / INPUTS_FILE, files.read_json(folder / INPUTS_FILE) | {"quantize": "int8"})
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     described, has_text = files.read_json(folder / INPUTS_FILE), "text" in exported.towers
-    image = _run(folder, "image", comparison.pixel_values(ImageSpec(**described["image"])).numpy())
+    image = _run(folder, "image", pixel_values(ImageSpec(**described["image"])).numpy())
     allocator.release_memory()
     text = _run(folder, "text", _tokens(exported, folder, **described["text"])) if has_text else None
-    return comparison.Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
+    return Outputs(image, text, (described["logit_scale"], described["logit_bias"]))
 
 
 def _resizing_code(spec: ImageSpec) -> dict[str, str]:
@@ -212,12 +218,12 @@ def _tokens(exported: ExportedModel, folder: Path, context_length: int, pad_id: 
     if (folder / TOKENIZER_FILE).exists():
         from tokenizers import Tokenizer
 
-        encoded = Tokenizer.from_file(str(folder / TOKENIZER_FILE)).encode_batch(comparison.CAPTIONS)
+        encoded = Tokenizer.from_file(str(folder / TOKENIZER_FILE)).encode_batch(CAPTIONS)
         return np.array([each.ids for each in encoded], np.int64)
     if exported.backend == "custom":  # its tokenizer is the factory's own code
-        return exported.source.preprocessing.tokenize(comparison.CAPTIONS)
+        return exported.source.preprocessing.tokenize(CAPTIONS)
     library = require("transformers", "transformers", "format=onnx")
     trust = exported.source.config.trust_remote_code
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-    rows = tokenizer(comparison.CAPTIONS, truncation=True)["input_ids"]
+    rows = tokenizer(CAPTIONS, truncation=True)["input_ids"]
     return np.array([row + [pad_id] * (context_length - len(row)) for row in rows], np.int64)

@@ -10,8 +10,14 @@ from open_clip.transform import PreprocessCfg, naflex_eval_transform_v2
 from torch.utils.data import default_collate
 
 from clipft.config.schema import ModelConfig
-from clipft.exporting import comparison
-from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.exporting.exported_model import (
+    CAPTIONS,
+    ConversionError,
+    ExportedModel,
+    Outputs,
+    pictures,
+    scale_and_bias,
+)
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.exporting.weight_conversion import convert_weights, weight_pairs
 from clipft.models.backends.open_clip.source import CONFIG_FILE, OpenClipSource
@@ -50,7 +56,7 @@ def usage(exported: ExportedModel, folder: Path) -> str:
     return NAFLEX_USAGE % (spec.patches, spec.size[1]) if spec.patches else USAGE
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     # open_clip's loader would hold the whole file in RAM beside the model.
     model, _, preprocess = open_clip.create_model_and_transforms(
         f"local-dir:{folder}", load_weights=False, pretrained_text=False
@@ -60,9 +66,9 @@ def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
         preprocess = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))(
             spec.patches, spec.size[1]
         )
-    images = [model.encode_image(default_collate([preprocess(picture)])) for picture in comparison.pictures()]
-    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(comparison.CAPTIONS)
-    return comparison.Outputs(torch.cat(images), model.encode_text(tokens), comparison.scale_and_bias(model))
+    images = [model.encode_image(default_collate([preprocess(picture)])) for picture in pictures()]
+    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(CAPTIONS)
+    return Outputs(torch.cat(images), model.encode_text(tokens), scale_and_bias(model))
 
 
 def _convert(exported: ExportedModel, folder: Path) -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from clipft.errors import require
-from clipft.exporting import comparison, transformers_format
-from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.exporting import transformers_format
+from clipft.exporting.exported_model import ConversionError, ExportedModel, Outputs
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.models.encoder import EncoderSettings
@@ -80,7 +80,7 @@ def _heads(source: Any) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     base = _base(exported)
     model = _library().PeftModel.from_pretrained(
         transformers_format.load_model(exported, base), folder, torch_device="cpu"

@@ -4,9 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from clipft.errors import require
-from clipft.exporting import comparison, transformers_format
-from clipft.exporting.exported_model import ConversionError, ExportedModel
-from clipft.models.backends.transformers.inputs import pillow_processor
+from clipft.exporting import transformers_format
+from clipft.exporting.exported_model import (
+    CAPTIONS,
+    ConversionError,
+    ExportedModel,
+    Outputs,
+    pictures,
+    scale_and_bias,
+)
+from clipft.models.backends.transformers.files import pillow_processor
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.util import files
 
@@ -32,15 +39,15 @@ def write(exported: ExportedModel, folder: Path) -> None:
     files.write_json(folder / "sentence_bert_config.json", settings)
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     with transformers_format.without_progress_bars():
         model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
     model[0].processor.image_processor = pillow_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
-        for inputs in (comparison.pictures(), comparison.CAPTIONS)
+        for inputs in (pictures(), CAPTIONS)
     )
-    return comparison.Outputs(image, text, comparison.scale_and_bias(model[0].model))
+    return Outputs(image, text, scale_and_bias(model[0].model))
 
 
 def _library() -> Any:

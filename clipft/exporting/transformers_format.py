@@ -7,11 +7,17 @@ from typing import Any
 
 from PIL import Image
 
-from clipft.exporting import comparison
-from clipft.exporting.exported_model import ConversionError, ExportedModel
+from clipft.exporting.exported_model import (
+    CAPTIONS,
+    ConversionError,
+    ExportedModel,
+    Outputs,
+    pictures,
+    scale_and_bias,
+)
 from clipft.exporting.tokenizer_files import write_tokenizer
 from clipft.exporting.weight_conversion import convert_weights, weight_pairs
-from clipft.models.backends.transformers.inputs import import_transformers, pillow_processor
+from clipft.models.backends.transformers.files import import_transformers, pillow_processor
 from clipft.models.backends.transformers.source import missing_kernels
 from clipft.models.weights import WeightTable, parameters_on_meta
 from clipft.util.preprocessing import ImageSpec
@@ -34,7 +40,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
         _convert(exported, folder)
 
 
-def reload(exported: ExportedModel, folder: Path) -> comparison.Outputs:
+def reload(exported: ExportedModel, folder: Path) -> Outputs:
     return run_model(exported, load_model(exported, folder), folder)
 
 
@@ -59,22 +65,22 @@ def without_progress_bars() -> Iterator[None]:
             switches.enable_progress_bar()
 
 
-def run_model(exported: ExportedModel, model: Any, folder: Path) -> comparison.Outputs:
+def run_model(exported: ExportedModel, model: Any, folder: Path) -> Outputs:
     library, trust = import_transformers(), exported.source.is_remote
     processor = pillow_processor(folder, trust)
     tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     length = exported.source.preprocessing.context_length
     tokens = tokenizer(
-        comparison.CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
     )
     tokens.pop("token_type_ids", None)
-    pixels = processor(comparison.pictures(), return_tensors="pt")
+    pixels = processor(pictures(), return_tensors="pt")
     pixels = (
         pixels if exported.source.preprocessing.image.patches else {"pixel_values": pixels["pixel_values"]}
     )
     features = model.get_image_features(**pixels), model.get_text_features(**tokens)
     image, text = (getattr(output, "pooler_output", output) for output in features)
-    return comparison.Outputs(image, text, comparison.scale_and_bias(model))
+    return Outputs(image, text, scale_and_bias(model))
 
 
 def _convert(exported: ExportedModel, folder: Path) -> None:

@@ -19,7 +19,7 @@ from clipft.fitting.probes import harmless_flips
 from clipft.fitting.recipes import Deep
 from clipft.fitting.record import FitRecord, Settings, Trial
 from clipft.fitting.trials import FEWEST_PICTURES, Trials
-from clipft.memory.gpu_path import feature_bytes
+from clipft.memory.measure import feature_bytes
 from clipft.models.feature_cache import MOST_AT_ONCE
 from clipft.optim.schedule import total_steps
 from clipft.reporting import console

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from clipft.data.stream.nvjpeg import scratch_bytes
 from clipft.losses.contrastive import TILE_COPIES
 from clipft.memory.footprint import Stage
-from clipft.memory.workers import TOKENIZER_WORKER_BYTES, loader_bytes
 from clipft.memory.workload import Limits, Plan, Workload
 from clipft.models.feature_cache import group_size
 from clipft.training.prepare import FEATURES_AT_ONCE
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, pinned_bytes
+from clipft.util.preprocessing import ImageSpec
 from clipft.util.units import MIB
 
 PARTS = (
@@ -28,6 +28,9 @@ FIRST_STEP_BYTES = 64 * MIB  # library code and BLAS buffers that a first step b
 CUDA_HOST_BYTES = 1200 * MIB  # the driver, cuBLAS and cuDNN, in RAM
 CUDA_CONTEXT_BYTES = 900 * MIB  # with the kernels of a step loaded, an H200 has 844 MiB outside the allocator
 GRAPH_BYTES = 96 * MIB  # an estimate: the graphs themselves, and cuBLAS's workspaces for their stream
+WORKER_BYTES = 42 * MIB
+DECODE_BYTES = 16 * MIB  # a photograph of about three megapixels, and its resized copies
+TOKENIZER_WORKER_BYTES = 900 * MIB  # it imports the model's library, and with that torch
 _KEPT_SAMPLE_BYTES = 1024  # what the loader remembers of a resident picture, or of a caption
 RANKING_BYTES = 224 * MIB  # blocks of scores, and the BLAS library's copies
 # Of the 16 widths that a block keeps for a token, autocast leaves the two residuals in fp32.
@@ -122,6 +125,13 @@ def input_bytes(work: Workload, plan: Plan) -> int:
         _forward_bytes(work, stage, group) for stage in work.model.stages if _runs_apart(stage, features)
     )
     return 2 * batch + decoding + max(frozen, default=0)  # the graph's copy, and one that is on its way
+
+
+def loader_bytes(spec: ImageSpec, *, batch_size: int, workers: int, prefetch: int) -> int:
+    """Resident bytes of the loader, beside the batch being trained on. Nothing goes through /dev/shm."""
+    if not workers:
+        return DECODE_BYTES
+    return workers * (WORKER_BYTES + DECODE_BYTES) + prefetch * batch_size * spec.nbytes
 
 
 def texts_per_pair(work: Workload) -> int:

@@ -7,14 +7,12 @@ import torch
 
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
-from clipft.exporting.comparison import CAPTIONS
-from clipft.exporting.exported_model import ExportedModel
-from clipft.memory.activations import profile
+from clipft.exporting.exported_model import CAPTIONS, ExportedModel
+from clipft.memory.footprint import profile
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, cpu_batch, scoring_bytes
 from clipft.memory.limits import read_limits
 from clipft.memory.measure import profile_of
-from clipft.memory.planner import HEADROOM
-from clipft.memory.workers import choose_workers
+from clipft.memory.planner import HEADROOM, choose_workers
 from clipft.models import build
 from clipft.models.source import ModelSource
 from clipft.reporting import console

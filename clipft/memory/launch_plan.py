@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from clipft.checkpoint.format import RunState
 from clipft.checkpoint.locate import Origin
-from clipft.checkpoint.state import RunState
 from clipft.config.saved import from_saved
 from clipft.config.schema import Config
 from clipft.data.stream.census import Census

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,20 +15,20 @@ from clipft.data.stream.census import SAMPLES_READ, Census
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.transforms import Canvas
 from clipft.errors import ConfigError
-from clipft.memory import gpu_path
-from clipft.memory.activations import Profile, profile
-from clipft.memory.footprint import footprint
+from clipft.memory.footprint import Profile, footprint, profile
 from clipft.memory.limits import read_limits
 from clipft.memory.planner import Planner
-from clipft.memory.workload import Limits, Workload
+from clipft.memory.workload import Keepable, Limits, Workload
 from clipft.models import build
 from clipft.models.encoder import Encoder
 from clipft.models.source import ModelSource
+from clipft.models.transformer_towers import TransformerTower
 from clipft.optim.algorithms import choose_algorithm
 from clipft.parallel.job import Job
 from clipft.training.padding import Padding
 from clipft.util import allocator
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, kind_of
+from clipft.util.preprocessing import ImageSpec
 
 _UNSTATED_SIZE = 10_000
 _last_profile: dict[object, Profile] = {}
@@ -86,9 +87,7 @@ class Measurements:
             has_average=bool(config.train.ema),
             is_blended=config.train.blend != 1,
             needs_graph=config.train.graph is True,
-            canvas=gpu_path.canvas_of(
-                config, self.source.preprocessing.image, self.pixels, is_gpu(self.device)
-            ),
+            canvas=canvas_of(config, self.source.preprocessing.image, self.pixels, is_gpu(self.device)),
         )
         work = self._on_gpu(config, encoder, work) if work.on_gpu else work
         _refuse_impossible(config, work, is_new=self.pixels is None)
@@ -107,17 +106,15 @@ class Measurements:
             work,
             cached_towers=cached,
             cached_bytes={
-                side: gpu_path.feature_bytes(encoder, self.profile, side) for side in cached if has_features
+                side: feature_bytes(encoder, self.profile, side) for side in cached if has_features
             },
-            is_eager_because=gpu_path.why_eager(
-                config, encoder, self.profile, inputs.image, work.world, batch_bytes
-            ),
+            is_eager_because=why_eager(config, encoder, self.profile, inputs.image, work.world, batch_bytes),
             suits_nvjpeg=suits_nvjpeg and decode != "host" and "image" not in cached,
         )
         if self.census and work.canvas and decode != "device":
             texts, census = work.batch_size + work.extra_texts, self.census
             work = replace(
-                work, keepable=gpu_path.keepable(config, encoder, self.profile, census, texts, has_features)
+                work, keepable=keepable(config, encoder, self.profile, census, texts, has_features)
             )
         if self.census and work.suits_nvjpeg:
             work = replace(work, file_bytes=self.census.file_bytes)
@@ -213,3 +210,57 @@ def _refuse_impossible(config: Config, work: Workload, is_new: bool) -> None:
         raise ConfigError(
             "memory.frozen_bf16 needs precision=bf16 on hardware that runs it fast, and no FSDP."
         )
+
+
+def why_eager(
+    config: Config, encoder: Encoder, profile: Profile, spec: ImageSpec, world: int, batch_bytes: int
+) -> str | None:
+    """Why no plan of this run can replay its step."""
+    reasons = {
+        "train.graph is false": not config.train.graph,
+        "several processes wait for each other in it": world > 1,
+        "the 8-bit optimizer takes its rate from the host": config.optim.name == "adamw-8bit",
+        "the caption loss has another size in every batch": encoder.trains_captions,
+        "each picture has its own grid of patches": spec.patches,
+        "BatchNorm would count the padding": not config.model.freeze_batch_norm and encoder.batch_norms(),
+        "the model draws random numbers, such as for dropout": profile.is_random,
+        "a graph would freeze any Python value in the model's own code": (
+            config.model.runs_own_code and config.train.graph == "auto"
+        ),
+        "the batch's pixels go to the GPU a chunk at a time": batch_bytes > MAX_PINNED_BATCH_BYTES,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def canvas_of(config: Config, spec: ImageSpec, pixels: str | None, on_gpu: bool) -> Canvas | None:
+    """None where the host cuts the crops. A stored run has its `pixels` already."""
+    augment = config.data.augment or False
+    crops_on_device = pixels != "host" if pixels else on_gpu and Canvas.suits(spec)
+    return Canvas(spec, augment) if crops_on_device or (on_gpu and not augment) else None
+
+
+def keepable(
+    config: Config, encoder: Encoder, profile: Profile, census: Census, texts: int, has_features: bool
+) -> dict[str, Keepable]:
+    """By tower, if the run meets its pictures again. A batch has at most so many `texts`."""
+    counts = [part.count for part in census.train.parts]
+    if None in counts or not config.train.repeats(census.train.size):
+        return {}
+    count = sum(filter(None, counts))
+    captions = math.ceil(1.25 * count * census.texts_per_sample) + texts
+    is_fixed = has_features and not (config.data.augment or config.model.patch_dropout)
+    sizes = {side: feature_bytes(encoder, profile, side) for side in ("image", "text")}
+    return {
+        "image": Keepable(max(count, config.train.batch_size), sizes["image"] if is_fixed else 0),
+        # Captions are packed, so only a caption's last state has one size.
+        "text": Keepable(captions, sizes["text"] if has_features and encoder.text.caches_one_row else 0),
+    }
+
+
+def feature_bytes(encoder: Encoder, profile: Profile, side: str) -> int:
+    """Of what one sample's frozen layers give, in fp32."""
+    tower = encoder.towers[side]
+    if not (tower.has_cacheable_part and isinstance(tower, TransformerTower)):
+        return 4 * profile.embedding_size * tower.has_cacheable_part
+    block = profile.places[side, 1]
+    return block.entering // block.rows if tower.caches_one_row else block.entering

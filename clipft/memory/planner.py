@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from clipft.config.schema import DataConfig, MemoryConfig
-from clipft.memory.forecast import forecast
-from clipft.memory.workers import choose_workers
+from clipft.data.stream.pool import MAX_WORKERS
+from clipft.memory.forecast import forecast, loader_bytes
 from clipft.memory.workload import Limits, Plan, Workload
+from clipft.util.host import usable_cores
+from clipft.util.preprocessing import ImageSpec
 
 HEADROOM = 0.93  # of the limit; the rest is for what the forecast misses
 _TEXT_MARGIN = 1.25
@@ -174,3 +176,31 @@ class Planner:
 
 def _count(stated: int | str | None, blocks: int) -> int | None:
     return None if stated is None else blocks if isinstance(stated, str) else min(stated, blocks)
+
+
+def choose_workers(
+    data: DataConfig,
+    spec: ImageSpec,
+    *,
+    batch_size: int,
+    room: int,
+    on_accelerator: bool,
+    local_ranks: int = 1,
+) -> tuple[int, int]:
+    """Workers and prefetched batches for one rank. Explicit values stand, whatever the room."""
+    cores = max(1, usable_cores() // local_ranks)
+    # On a CPU the model is far slower than decoding, and needs the cores itself.
+    # Beside a GPU the trainer mostly waits, so on two cores both decode.
+    wanted = max(min(2, cores), cores - 1) if on_accelerator else (cores + 14) // 16
+    workers = min(wanted, MAX_WORKERS) if data.workers is None else data.workers
+    prefetch = (2 if on_accelerator else 1) if data.prefetch is None else data.prefetch
+    while loader_bytes(spec, batch_size=batch_size, workers=workers, prefetch=prefetch) > room:
+        if data.prefetch is None and prefetch > 1:
+            prefetch -= 1
+        elif data.workers is None and workers:
+            workers -= 1
+        elif data.prefetch is None and prefetch:
+            prefetch = 0
+        else:
+            break
+    return workers, prefetch if workers or data.prefetch is not None else 0

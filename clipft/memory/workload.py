@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from clipft.data.stream.transforms import Canvas
 from clipft.memory.footprint import Footprint
-from clipft.memory.gpu_path import Keepable
 from clipft.training.padding import Padding
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 
@@ -38,6 +38,13 @@ class Plan:
             "1 worker" if self.workers == 1 else f"{self.workers} workers",
         )
         return ", ".join(str(choice) for choice in choices if choice)
+
+
+class Keepable(NamedTuple):
+    """The rows of one tower that a run could keep."""
+
+    rows: int
+    feature_bytes: int  # of each, or 0 if the frozen layers' output cannot be kept
 
 
 @dataclass(frozen=True)

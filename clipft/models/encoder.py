@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipft.models.deferred import DeferredWeights, MappedTable
 from clipft.models.precision import Precision
 from clipft.models.token_rows import TokenRows
 from clipft.models.towers import Images, TextShape, Tower, TowerInputs, cropped
-from clipft.models.weights import WeightTable, overwrite
+from clipft.models.weights import DeferredWeights, MappedTable, WeightTable, overwrite
 from clipft.parallel.strategies import Strategy
 from clipft.util.preprocessing import Crops, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from clipft.models.blocks import TokenLayout
-from clipft.models.deferred import DeferredWeights
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.layers import Layers
+from clipft.models.weights import DeferredWeights
 from clipft.reporting import console
 from clipft.util.devices import is_capturing, is_gpu, to_device
 from clipft.util.preprocessing import Crops, ImageSpec, LazyImages

@@ -15,12 +15,44 @@ from clipft.models import tuning
 from clipft.models.encoder import MAX_LOG_SCALE, Encoder
 from clipft.optim.algorithms import Rate, Segment, StepScalars, choose_algorithm
 from clipft.optim.offload import Store
-from clipft.optim.scaler import INITIAL_SCALE, LossScaler
 from clipft.parallel.strategies import Strategy
 from clipft.util.tensorfile import LazyTensor, Tensors
 
+INITIAL_SCALE = 2.0**12
+GROWTH_INTERVAL = 2000
 WITNESS = 1024  # a trial updates only the first so many numbers of each weight, which are then put back
 _ALIGNMENT = 64  # bytes, which vectorised kernels need
+
+
+class LossScaler:
+    """For fp16, by the rule of `torch.amp.GradScaler`, which needs a `torch.optim.Optimizer`.
+
+    It stays on the device, so an overflow never makes the host wait.
+    """
+
+    def __init__(self, enabled: bool, device: torch.device) -> None:
+        self.enabled = enabled
+        self.scale = torch.full((), INITIAL_SCALE if enabled else 1.0, device=device)
+        self.clean_steps = torch.zeros((), device=device)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.scale if self.enabled else loss
+
+    def update(self, overflowed: Tensor) -> None:
+        if self.enabled:
+            clean = torch.where(overflowed, 0, self.clean_steps + 1)
+            grows = clean >= GROWTH_INTERVAL
+            factor = torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))
+            self.scale.mul_(factor).clamp_(min=1)  # in place, since a graph holds their addresses
+            self.clean_steps.copy_(torch.where(grows, 0, clean))
+
+    def state_dict(self) -> dict[str, float]:
+        return {"scale": self.scale.item(), "clean_steps": self.clean_steps.item()} if self.enabled else {}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        if self.enabled and state:
+            self.scale.fill_(state["scale"])
+            self.clean_steps.fill_(state["clean_steps"])
 
 
 class _Placement(NamedTuple):

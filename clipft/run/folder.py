@@ -9,11 +9,10 @@ from typing import Any
 
 from clipft.checkpoint.bucket import Bucket, is_bucket
 from clipft.checkpoint.classifier import ARRAYS, SETTINGS
-from clipft.checkpoint.format import OPTIMIZER, Checkpoint
+from clipft.checkpoint.format import OPTIMIZER, Checkpoint, RunState
 from clipft.checkpoint.locate import Origin
 from clipft.checkpoint.mirror import Mirror
 from clipft.checkpoint.run_folder import CORRECTIONS, OWN_DATA, OWN_WEIGHTS, RECORDS, SUMMARY, RunFolder
-from clipft.checkpoint.state import RunState
 from clipft.config.model_folders import is_checkpoint, run_around
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets

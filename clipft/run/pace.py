@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.config.schema import Config
 from clipft.data.stream.decode import DecodedImage, decode_pictures
 from clipft.data.stream.nvjpeg import JpegDecoder

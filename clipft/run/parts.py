@@ -7,22 +7,21 @@ from pathlib import Path
 
 import torch
 
-from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS, Checkpoint
-from clipft.checkpoint.state import Stateful
+from clipft.checkpoint.format import AVERAGE, OPTIMIZER, TOKEN_ROWS, WEIGHTS, Checkpoint, Stateful
 from clipft.config.schema import Config
 from clipft.data.stream.loader import Loader
 from clipft.losses.objective import Objective
 from clipft.memory.dry_step import confirm_plan
 from clipft.memory.forecast import texts_per_pair, update_sizes
-from clipft.memory.heap_trimmer import held_to_forecast
 from clipft.memory.launch_plan import MemoryPlan
+from clipft.memory.limits import held_to_forecast
 from clipft.memory.watchdog import Watchdog
 from clipft.memory.workload import Plan, Workload
 from clipft.models import build
-from clipft.models.deferred import MappedTable
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.stored import StoredModel
 from clipft.models.tuning import cast_frozen_to_bf16, frozen_table
+from clipft.models.weights import MappedTable
 from clipft.optim.averaging import MovingAverage
 from clipft.optim.offload import open_store
 from clipft.optim.optimizer import Optimizer

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from clipft.checkpoint.classifier import Classifier
+from clipft.checkpoint.format import RunState
 from clipft.checkpoint.run_folder import OWN_WEIGHTS, SUMMARY
-from clipft.checkpoint.state import RunState
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.sources.labels import class_of

@@ -11,8 +11,7 @@ from clipft.data.datasets import combine, sampled
 from clipft.data.holdout.apart import Validation
 from clipft.data.sources.labels import class_of
 from clipft.errors import ClipftError
-from clipft.exporting import comparison
-from clipft.exporting.exported_model import ExportedModel
+from clipft.exporting.exported_model import ExportedModel, pictures
 from clipft.inference import exports
 from clipft.inference.classifying import embedded
 from clipft.inference.evaluator import Evaluator
@@ -39,13 +38,13 @@ def quantize(model: OpenModel, exported: ExportedModel, validation: Validation, 
     from clipft.exporting import onnx_format
 
     model, size = replace(model, config=replaced(model.config, {"eval.general": ()})), _tower_bytes(folder)
-    before = Model(model, _features(model, exported, folder)).encode_images(comparison.pictures())
+    before = Model(model, _features(model, exported, folder)).encode_images(pictures())
     declined = _declined(model, exported, validation, folder)
     onnx_format.quantize(exported, folder)
     said = f"Its picture tower was then made int8, at {_tower_bytes(folder) / size:.0%} of the size."
     store = _features(model, exported, folder)
     with store.loader:
-        cosine = (before * Model(model, store).encode_images(comparison.pictures())).sum(1).min()
+        cosine = (before * Model(model, store).encode_images(pictures())).sum(1).min()
         if not cosine >= _LEAST_COSINE:
             raise _refusal(f"its embeddings match at a cosine of only {cosine:.3f}")
         if not validation.scored:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from clipft.checkpoint.bucket import Bucket
 from clipft.checkpoint.mirror import Mirror
-from clipft.parallel.job import Job
-from clipft.parallel.spawn import run_ranks
+from clipft.parallel.job import Job, run_ranks
 from clipft.reporting import console
 from clipft.run.request import Request
 

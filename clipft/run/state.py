@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.config.saved import to_saved
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import Datasets

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.data.batch import Batch, Position, Skip
 from clipft.models.encoder import Encoder
 from clipft.parallel.group import Group

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from clipft.checkpoint.format import RunState
 from clipft.checkpoint.manager import CheckpointManager
-from clipft.checkpoint.state import RunState
 from clipft.errors import ClipftError, DivergedError
 from clipft.optim.schedule import Schedule
 from clipft.training.feed import GlobalBatch

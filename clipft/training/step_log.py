@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.config.schema import LogConfig
 from clipft.reporting import console
 from clipft.reporting.journal import Journal

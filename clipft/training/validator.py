@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from clipft.checkpoint.state import RunState
+from clipft.checkpoint.format import RunState
 from clipft.config.checks import default_metric
 from clipft.config.schema import EvalConfig
 from clipft.errors import ConfigError

@@ -14,7 +14,7 @@ from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import open_datasets
 from clipft.data.stream.loader import Loader
 from clipft.errors import ClipftError, DataError
-from clipft.memory import workers as sizing
+from clipft.memory import planner
 from clipft.util.hashing import draw, permutation
 from clipft.util.units import GIB, MIB
 from data.kit import (
@@ -237,9 +237,9 @@ def test_past_max_skipped_the_run_stops():
 
 def test_workers_are_chosen_from_the_cores_and_the_room(monkeypatch):
     def choose(room, **keys):
-        return sizing.choose_workers(DataConfig(**keys), SPEC, batch_size=64, room=room, on_accelerator=True)
+        return planner.choose_workers(DataConfig(**keys), SPEC, batch_size=64, room=room, on_accelerator=True)
 
-    monkeypatch.setattr(sizing, "usable_cores", lambda: 8)
+    monkeypatch.setattr(planner, "usable_cores", lambda: 8)
     assert choose(8 * GIB) == (7, 2)
     assert choose(130 * MIB) == (2, 1)
     assert choose(20 * MIB) == (0, 0)

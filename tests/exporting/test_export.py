@@ -10,8 +10,9 @@ import torch
 import yaml
 
 import clipft
-from clipft.exporting import comparison, transformers_format
-from clipft.memory.activations import Profile
+from clipft.exporting import transformers_format
+from clipft.exporting.exported_model import lowest_cosine
+from clipft.memory.footprint import Profile
 from clipft.models.stored import StoredModel
 from clipft.util.host import tree_memory
 from clipft.util.units import GIB
@@ -140,4 +141,4 @@ def test_a_conversion_with_no_room_exits_3_and_names_a_budget_that_fits(heavy_ch
 
 
 def test_embeddings_of_another_shape_never_match():
-    assert comparison.lowest_cosine(torch.ones(3, 4), torch.ones(1, 4)) == 0
+    assert lowest_cosine(torch.ones(3, 4), torch.ones(1, 4)) == 0

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from clipft.errors import ConfigError
-from clipft.models import deferred
+from clipft.models import weights
 from models import zoo
 from support import assert_same_gradients, assert_same_run, built_step, cli, random_batch, step_gradients
 
@@ -24,7 +24,7 @@ def held(tower):
 
 @pytest.mark.parametrize("family", ["vit", "siglip"])
 def test_frozen_layers_are_read_for_a_new_sample_and_dropped_when_the_cache_answers(family, monkeypatch):
-    monkeypatch.setattr(deferred, "_IDLE_LOADINGS", 10**6)
+    monkeypatch.setattr(weights, "_IDLE_LOADINGS", 10**6)
     with built_step(*zoo.words(family), "tune=head", "cache.features=0") as (step, source):
         whole, batch = held(step.encoder.image), random_batch(source)
         other = random_batch(
@@ -36,7 +36,7 @@ def test_frozen_layers_are_read_for_a_new_sample_and_dropped_when_the_cache_answ
         assert max(map(held, towers)) < 100
         assert_same_gradients(step_gradients(step, batch)[1], expected[0])
         assert held(step.encoder.image) == whole
-        monkeypatch.setattr(deferred, "_IDLE_LOADINGS", 0)
+        monkeypatch.setattr(weights, "_IDLE_LOADINGS", 0)
         assert_same_gradients(step_gradients(step, batch)[1], expected[0])
         assert max(map(held, towers)) < 100
         assert_same_gradients(step_gradients(step, other)[1], expected[1])
@@ -61,9 +61,9 @@ def test_weights_that_are_overwritten_during_a_run_never_reach_the_cache(is_cut)
 
 def test_a_command_loads_only_the_tower_that_it_runs(monkeypatch):
     zoo.pictures("photos", 3)
-    load, loaded = deferred.DeferredWeights._load, []
+    load, loaded = weights.DeferredWeights._load, []
     monkeypatch.setattr(
-        deferred.DeferredWeights, "_load", lambda self: loaded.extend(self.tensors) or load(self)
+        weights.DeferredWeights, "_load", lambda self: loaded.extend(self.tensors) or load(self)
     )
     model = "model=transformers", f"model.name={zoo.folder('siglip')}", "images=photos", "cache.dir=cache"
 
@@ -89,7 +89,7 @@ def test_lora_with_its_token_table_on_disk_is_the_same_run_and_resumes(weights):
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the resident pages of one mapping")
 def test_a_mapped_table_gives_its_pages_back():
     module, table = torch.nn.Embedding(4096, 256).requires_grad_(False), torch.randn(4096, 256)
-    module.weight.data = deferred.MappedTable("table", module, Path("tables")).mapped(table)
+    module.weight.data = weights.MappedTable("table", module, Path("tables")).mapped(table)
 
     def resident():
         return sum(each.rss for each in psutil.Process().memory_maps() if "/tables/" in each.path)

@@ -12,8 +12,7 @@ from PIL import Image
 
 from clipft.data.images import as_viewed, orientation, to_rgb, upright, upright_size
 from clipft.util.hashing import scramble
-from clipft.util.preprocessing import Crops, ImageSpec
-from clipft.util.resizing import pil_filter, resized_view
+from clipft.util.preprocessing import Crops, ImageSpec, pil_filter, resized_view
 
 CROP_AREA = (0.9, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import nn
 
 from clipft.errors import ConfigError, first_line
-from clipft.models.backends.transformers.inputs import CLIP_MEAN, CLIP_STD
+from clipft.models.backends.transformers.files import CLIP_MEAN, CLIP_STD
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import find_layers, under

@@ -2,28 +2,29 @@
 
 import copy
 import json
+import re
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import open_clip
+import timm
 from open_clip import pretrained as hub
 from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from torch import nn
 
 from clipft.errors import ConfigError, did_you_mean, first_line, require
-from clipft.models.backends.open_clip import settings as changes
-from clipft.models.backends.open_clip.settings import CONFIG_FILE
 from clipft.models.backends.open_clip.towers import wrap_open_clip
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.position_embeddings import check_patches
 from clipft.models.source import TUNED, ModelSource, height_and_width
 from clipft.models.weights import WeightTable
+from clipft.util.files import read_json
 from clipft.util.hub import SMALL_FILES, reason_of, snapshot
 from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, Preprocessing
-from clipft.util.tensorfile import LazyTensor, Tensors, ignoring_extras, open_tensors
+from clipft.util.tensorfile import LazyTensor, Tensors, ignoring_extras, is_torchscript, open_tensors
 
 TINY = {
     "embed_dim": 64,
@@ -33,6 +34,13 @@ TINY = {
 _WEIGHT_FILES = ("open_clip_model.safetensors", "*.safetensors", "open_clip_*.bin", "*.bin", "*.pth", "*.pt")
 _TEXT_NAMES = ("text_projection", "positional_embedding", "token_embedding", "transformer", "ln_final")
 _BPE_CACHE_WORDS = 50_000
+CONFIG_FILE = "open_clip_config.json"
+_UNSUPPORTED = {
+    "clap": "embeds sound, and not pictures",
+    "genlap": "describes sound, and has no embeddings to contrast",
+    "genlip": "only writes captions, and has no embeddings to contrast",
+    "mammut": "has one text tower for both embedding and captioning, which clipft cannot run in chunks",
+}
 
 
 class OpenClipSource(ModelSource):
@@ -64,16 +72,16 @@ class OpenClipSource(ModelSource):
             raise ConfigError(
                 f"{self.name} runs its own code. If you trust it, add model.trust_remote_code=true."
             )
-        changes.refuse_unsupported(self.name, model)
+        refuse_unsupported(self.name, model)
         if self.config.image_size:
-            changes.set_image_size(model, self.config.image_size)
+            set_image_size(model, self.config.image_size)
         if self.config.context_length:
-            changes.set_context_length(model, self.config.context_length)
+            set_context_length(model, self.config.context_length)
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
         # A checkpoint without this mark is of a run that began on square pictures.
-        is_naflex = found.get("keeps_shapes") if self.saved else changes.is_naflex(model)
+        keeps_shapes = found.get("keeps_shapes") if self.saved else is_naflex(model)
         marks = {
-            "keeps_shapes": bool(is_naflex),
+            "keeps_shapes": bool(keeps_shapes),
             PIXEL_RANGE: found.get(PIXEL_RANGE),
             TUNED: found.get(TUNED),
         }
@@ -107,7 +115,7 @@ class OpenClipSource(ModelSource):
             return None
         if Path(wanted).is_file():
             if not self.config.pretrained_tag:
-                return changes.tag_of_file(self.name, Path(wanted))
+                return tag_of_file(self.name, Path(wanted))
             wanted = self.config.pretrained_tag
         if tag := open_clip.get_pretrained_cfg(self.name, wanted):
             return tag
@@ -135,7 +143,7 @@ class OpenClipSource(ModelSource):
     def check_size(self) -> None:
         side = self.config.image_size
         is_new = side and not self.saved and side != self.at_own_size.settings["preprocess_cfg"]["size"]
-        if side and is_new and (patch := changes.patch_size(self.at_own_size.skeleton().visual)):
+        if side and is_new and (patch := patch_size(self.at_own_size.skeleton().visual)):
             check_patches(side, patch)
         super().check_size()
 
@@ -192,7 +200,7 @@ class OpenClipSource(ModelSource):
             fill=settings["fill_color"],
         )
         if self.settings.get("keeps_shapes"):
-            patch = changes.patch_size(self.skeleton().visual) or 1
+            patch = patch_size(self.skeleton().visual) or 1
             count = (
                 self.settings["model_cfg"]["vision_cfg"].get("image_seq_len") or (image.side // patch) ** 2
             )
@@ -301,3 +309,67 @@ def _own_name(name: str, table: WeightTable) -> str:
     name = name.removeprefix("module.").replace("_orig_mod.", "")
     moved = name.startswith(_TEXT_NAMES) and f"text.{name}" in table.slots
     return f"text.{name}" if moved else name
+
+
+def refuse_unsupported(name: str, model: dict[str, Any]) -> None:
+    traits = open_clip.traits_from_config(model)
+    if traits.family.value not in ("clip", "coca"):
+        raise ConfigError(f"{name} {_UNSUPPORTED.get(traits.family.value, 'is not a two-tower model')}.")
+    if traits.variable_text:
+        raise ConfigError(f"{name} takes captions of any length, and clipft pads them to one.")
+
+
+def is_naflex(model: dict[str, Any]) -> bool:
+    return "multimodal_cfg" not in model and "naflex" in (model["vision_cfg"].get("timm_model_name") or "")
+
+
+def tag_of_file(name: str, path: Path) -> dict[str, Any]:
+    """How the weights in a file expect their input."""
+    if "model_cfg" in (beside := read_json(path.with_name(CONFIG_FILE))):
+        return beside.get("preprocess_cfg", {}) | {"quick_gelu": beside["model_cfg"].get("quick_gelu")}
+    names = open_clip.list_pretrained_tags_by_model(name)
+    tags = {tag: _meaning(open_clip.get_pretrained_cfg(name, tag)) for tag in names}
+    spelt = re.sub(r"[\W_]+", "_", "_" + path.stem.lower() + "_")
+    named = (
+        ["openai"] if "openai" in tags and is_torchscript(path) else [t for t in tags if f"_{t}_" in spelt]
+    )
+    meanings = [tags[tag] for tag in ([max(named, key=len)] if named else tags)]
+    if all(meaning == meanings[0] for meaning in meanings):
+        return meanings[0] if meanings else {}
+    alike: dict[str, list[str]] = {}
+    for tag, meaning in tags.items():
+        activation = "QuickGELU" if meaning["quick_gelu"] else "GELU"
+        described = f"{activation}, mean {meaning['mean'][0]:.2f}, resize {meaning['resize_mode']}"
+        alike.setdefault(f"{described} ({meaning['interpolation']})", []).append(tag)
+    raise ConfigError(
+        f"{path.name} does not say which activation and preprocessing it was trained with, and the weights "
+        f"of {name} differ in them.\n"
+        "Add model.pretrained_tag=…, with the tag that it came from, or one like it:\n"
+        + "\n".join(f"  {described}: {', '.join(group)}" for described, group in alike.items())
+    )
+
+
+def _meaning(tag: dict[str, Any]) -> dict[str, Any]:
+    return merge_preprocess_dict(PreprocessCfg(), tag) | {"quick_gelu": bool(tag.get("quick_gelu"))}
+
+
+def set_image_size(model: dict[str, Any], side: int) -> None:
+    vision = model["vision_cfg"]
+    vision["image_size"] = side
+    vision.pop("image_seq_len", None)
+    name = vision.get("timm_model_name")
+    if name and not is_naflex(model) and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        vision["timm_model_kwargs"] = (vision.get("timm_model_kwargs") or {}) | {"img_size": side}
+
+
+def set_context_length(model: dict[str, Any], length: int) -> None:
+    for tower in {"text_cfg", "multimodal_cfg"} & model.keys():
+        model[tower]["context_length"] = length
+
+
+def patch_size(visual: Any) -> int | None:
+    if isinstance(visual, open_clip.modified_resnet.ModifiedResNet):
+        return 32
+    trunk = getattr(visual, "trunk", visual)
+    stem = getattr(trunk, "patch_embed", None) or getattr(trunk, "embeds", trunk)
+    return getattr(stem, "patch_size", [None])[0]

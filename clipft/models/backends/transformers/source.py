@@ -13,7 +13,15 @@ import torch
 from torch import nn
 
 from clipft.errors import ConfigError, first_line, require
-from clipft.models.backends.transformers import files, inputs
+from clipft.models.backends.transformers import files
+from clipft.models.backends.transformers.files import (
+    image_spec,
+    measured_spec,
+    pillow_processor,
+    processor_settings,
+    tokenize,
+    usable_positions,
+)
 from clipft.models.backends.transformers.towers import SIGLIPS, TUNED_TEXT, feature_functions, wrap_model
 from clipft.models.blocks import TensorFn
 from clipft.models.encoder import Encoder, EncoderSettings
@@ -172,12 +180,10 @@ class TransformersSource(ModelSource):
         def count(caption: str) -> int:
             return len(tokenizer(caption, verbose=False)["input_ids"])
 
-        image = inputs.image_spec(inputs.processor_settings(self.folder), self.kind)
+        image = image_spec(processor_settings(self.folder), self.kind)
         if not self.is_remote and self.kind not in TUNED_TEXT:
-            image = inputs.measured_spec(inputs.pillow_processor(self.folder))
-        return Preprocessing(
-            image, partial(inputs.tokenize, tokenizer, length), count, length, not self.is_remote
-        )
+            image = measured_spec(pillow_processor(self.folder))
+        return Preprocessing(image, partial(tokenize, tokenizer, length), count, length, not self.is_remote)
 
     def _context_length(self) -> int:
         stated = self.config.context_length or self.tokenizer.init_kwargs.get("context_length")
@@ -187,7 +193,7 @@ class TransformersSource(ModelSource):
         text = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).text_config
         if self.kind in TUNED_TEXT:
             return text.max_position_embeddings
-        return stated or min(usual, inputs.usable_positions(text) or usual)
+        return stated or min(usual, usable_positions(text) or usual)
 
     def pretrained_weights(self) -> Tensors:
         tensors: Tensors = open_tensors(self.weights_path())

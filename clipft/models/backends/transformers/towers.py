@@ -9,10 +9,9 @@ from torch import Tensor
 
 from clipft.errors import ConfigError
 from clipft.models.blocks import Block, TensorFn
-from clipft.models.cpu_kernels import gelu_tanh
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import Layers, find_layers, under
-from clipft.models.linear import Projection
+from clipft.models.linear import Projection, gelu_tanh
 from clipft.models.towers import Patches, Pixels, Tower
 from clipft.models.transformer_towers import TextTower, VisionTower, first_of, highest_token
 from clipft.util.preprocessing import ImageSpec
