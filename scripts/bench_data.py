@@ -239,7 +239,9 @@ def copies(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def kinship_of(pictures: list[bytes], labels: list[int]) -> Kinship:
-    heads = (np.array([number + 1, 0, label], "<u8").tobytes() + b"\1" for number, label in enumerate(labels))
+    heads = (
+        np.array([number + 1, 0, label, 0], "<u8").tobytes() + b"\1" for number, label in enumerate(labels)
+    )
     return kinship(np.frombuffer(b"".join(map(bytes.__add__, heads, pictures)), ROW))
 
 

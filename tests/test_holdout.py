@@ -64,7 +64,8 @@ def originals(samples):
 
 def kinship_of(files):
     rows = (
-        np.uint64([n + 1, 0, 0]).tobytes() + b"\1" + survey.looks(*thumbnails(f)) for n, f in enumerate(files)
+        np.uint64([n + 1, 0, 0, 0]).tobytes() + b"\1" + survey.looks(*thumbnails(f))
+        for n, f in enumerate(files)
     )
     return kinship(np.frombuffer(b"".join(rows), survey.ROW))
 
@@ -175,10 +176,10 @@ def test_a_released_checkpoint_gets_the_split_and_the_reserve_of_its_release():
         save(SHOTS["pan"](seed, shot), f"all/{'ab'[seed % 2]}/{seed}{shot}.png")
     config = clipft.load_config(*FOLDER, "data.val_fraction=0.25", "data.reserve=0.2")
     data = open_datasets(config.data, config.cache, config.seed, catalog=catalog_of({"format": 2}, {}))
-    found = [
-        sorted(Path(each.sample(slot).key).stem for slot in each.in_order())
-        for each in (data.val, data.reserve.scored)
-    ]
+    val, train = (
+        {Path(each.sample(slot).key).stem for slot in each.in_order()} for each in (data.val, data.train)
+    )
+    found = [sorted(val), sorted({path.stem for path in Path("all").glob("*/*")} - val - train)]
     assert found == [["00", "11", "22", "61", "71", "72"], ["40", "41", "50", "52"]]  # as 7f86fb5 chose them
 
 

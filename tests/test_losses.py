@@ -77,7 +77,9 @@ def test_padding_changes_no_loss_and_gets_no_gradient(leaves, kind, smoothing, t
     loss, gradients = objective(real, Pairs(pictures[:7], captions[is_real]))
     for name, count in counts.items():
         gradients[name] = F.pad(gradients[name], (0, 0, 0, len(inputs[name]) - count))
-    torch.testing.assert_close(objective(inputs, Pairs(pictures, captions, None, is_real)), (loss, gradients))
+    torch.testing.assert_close(
+        objective(inputs, Pairs(pictures, captions, None, is_real, is_real[:COUNT])), (loss, gradients)
+    )
 
 
 def test_matryoshka_is_the_mean_over_sizes(leaves):

@@ -84,10 +84,11 @@ class Audit:
         """For each sample, the first of its copies, and the first of its copies and its group together."""
         parts = [part for dataset in datasets for part in dataset.parts]
         rows = survey(parts, self.config.data, self.config.cache)[0]
-        rows["group"] = 0  # the pictures of a group are no copies
-        copies = dict(zip(rows["digest"].tolist(), kinship(rows).copies.tolist(), strict=True))
+        copies = dict(zip(rows["digest"].tolist(), kinship(rows).duplicates.tolist(), strict=True))
         originals = _first_equal([copies[each.digest] if each.digest else each.key for each in self.samples])
-        fellows = _first_equal([each.group or row for row, each in enumerate(self.samples)])
+        fellows = _first_equal(
+            [each.group or each.matching.item or row for row, each in enumerate(self.samples)]
+        )
         return originals, connected(len(originals), np.array([*enumerate(originals), *enumerate(fellows)]))
 
     def _repeats(self) -> Iterator[Issue]:
@@ -122,7 +123,7 @@ class Audit:
 
     def _label(self, row: int) -> str:
         sample = self.samples[row]
-        return self._spelt(sample.labels[0]) if sample.labels else sample.captions[0]
+        return self._spelt(sample.labels[0]) if sample.labels else "".join(sample.captions[:1])
 
     def _spelt(self, label: str) -> str:
         return self.spellings.get(class_of(label), label)

@@ -42,13 +42,15 @@ def run(call: Call) -> None:
     answers = console.counted(result["captions"], "distinct caption")
     if "classes" in result:
         answers = console.counted(result["classes"], "class", "classes")
+    if "items" in result:
+        answers = console.counted(result["items"], "item")
     title = f"{console.counted(result['images'], 'image')}, {answers}; 95% intervals in brackets"
     console.table(title, ["", *columns], score_rows(*columns.values()))
     say_classes(result.get("by_class", ()))
     changes = {
         name: each
         for name, each in result.get("change", {}).items()
-        if name.endswith("1") and is_shown(name, result)
+        if name.endswith(("1", "map")) and is_shown(name, result)
     }
     for name, change in changes.items():
         low, high = change["interval"]

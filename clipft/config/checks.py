@@ -19,7 +19,8 @@ METRICS = (
     "zero_shot_top1",
     "zero_shot_top5",
     "balanced_top1",
-    *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image") for k in (1, 5, 10)),
+    "image_to_image_map",
+    *(f"{way}_r{k}" for way in ("image_to_text", "text_to_image", "image_to_image") for k in (1, 5, 10)),
 )
 LEARNING_RATES = {"full": 1e-5, "last": 1e-4, "lora": 1e-4, "head": 5e-4}
 # Adam's first updates move every weight by the whole rate, until its second moment has had 1 / (1 - beta2)
@@ -31,7 +32,7 @@ _LAST_BLOCKS = 2
 def default_metric(scores: Mapping[str, Any]) -> str:
     """On a small set, most recalls beyond the first cannot rise. Earlier releases logged only their mean."""
     by_class = () if scores.get("has_own_captions") else ("zero_shot_top1",)  # labels are then not trained
-    return next(name for name in (*by_class, "mean_r1", "mean_recall") if name in scores)
+    return next(name for name in ("image_to_image_r1", *by_class, "mean_r1", "mean_recall") if name in scores)
 
 
 def finalize(config: Config) -> Config:
@@ -111,7 +112,8 @@ def _problems(config: Config) -> Iterator[str]:
             'data.template and eval.templates need {} where the label goes, like "a photo of a {}.".',
         ),
         (
-            (tune.mode == "full" and blocks != {None}) or (tune.mode == "head" and any(blocks - {"head"})),
+            (tune.mode == "full" and (tune.image_blocks is not None or tune.text_blocks))
+            or (tune.mode == "head" and any(blocks - {"head"})),
             f"tune={tune.mode} does not count blocks. Use tune=last or tune=lora with tune.image_blocks.",
         ),
         (
@@ -127,7 +129,7 @@ def _problems(config: Config) -> Iterator[str]:
             "Negative captions need the contrastive loss. Raise loss.contrastive_weight.",
         ),
         (
-            data.caption_key == data.label_key == (OFF,),
+            data.caption_key == data.label_key == (OFF,) and not data.has_items,
             "With data.caption_key=none and data.label_key=none, nothing is left to train on. Leave one out.",
         ),
         *(
@@ -135,7 +137,12 @@ def _problems(config: Config) -> Iterator[str]:
                 column != OFF and column in (*data.caption_key, *data.label_key, data.image_key or ""),
                 f"data.{name}_key={column} is named by another data key too. Choose another.",
             )
-            for name, column in (("negative", data.negative_key), ("relevance", data.relevance_key))
+            for name in ("negative", "relevance", "match")
+            for column in [getattr(data, f"{name}_key")]
+        ),
+        (
+            not {data.item_key, data.match_key} & {None, OFF},
+            "Give data.item_key or data.match_key, not both. data.group_key keeps pairs on one side.",
         ),
         (
             warmup > 1 and warmup % 1,

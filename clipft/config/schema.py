@@ -159,8 +159,12 @@ class DataConfig:
     label_separator: str | None = key(
         None, "What stands between the labels in one cell, if it is `space` or another unusual mark."
     )
+    item_key: str | None = key(
+        None, "The column or field that says which pictures show one item, or `folder`. They learn to match."
+    )
+    match_key: str | None = key(None, "A column with a second picture, which the row's first is to find.")
     negative_key: str | None = key(
-        None, "The column, shard member or JSON field that holds wrong captions for each picture."
+        None, "The column, shard member or JSON field with wrong captions, or a column with wrong pictures."
     )
     relevance_key: str | None = key(
         None,
@@ -240,6 +244,10 @@ class DataConfig:
     @property
     def has_wrong_captions(self) -> bool:
         return bool({self.negative_key, self.relevance_key} - {None, OFF})
+
+    @property
+    def has_items(self) -> bool:
+        return bool({self.item_key, self.match_key} - {None, OFF})
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,12 @@ from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.part import Part, Source
 from clipft.data.stream.census import Census
-from clipft.data.stream.order import Collection, Dataset, Mixture
+from clipft.data.stream.order import Collection, Dataset, Mixture, Pairing
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
 from clipft.util.preprocessing import PixelRange, Preprocessing
 
-MAX_NOTES = 12
+MAX_NOTES, _SAMPLES_READ = 12, 2000
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,6 @@ class Datasets:
     sources: Sources = field(default_factory=list)  # what `train` is made of
     reading: Sequence[str] = ()  # the lines that told the user how they were read
     catalog: Catalog = field(default_factory=Catalog)
-    reserve: Validation = field(default_factory=Validation)  # the part of `sources` that `train` leaves out
     pixel_range: PixelRange = None  # that the model is to read them by
 
     @property
@@ -46,7 +45,13 @@ class Datasets:
         return Census.of(config, self.train, self.val, open_general(config, self.catalog), inputs)
 
     def applied_to(self, config: Config) -> Config:
-        return replaced(config, {"model.pixel_range": self.pixel_range})
+        """Neither a decoder nor the text tower is to learn from captions that are missing."""
+        changes: dict[str, object] = {"model.pixel_range": self.pixel_range}
+        if any(part.has_matching for part in self.train.parts):
+            some = [each.captions for each in self.train.typical_samples(_SAMPLES_READ) if not each.problem]
+            changes |= {} if all(some) else {"loss.caption_weight": 0.0}
+            changes |= {} if any(some) else {"tune.text_blocks": 0, "loss.kind": "softmax"}
+        return replaced(config, changes)
 
 
 def open_datasets(
@@ -64,16 +69,17 @@ def open_datasets(
         parts_by_source, validation = hold_out(parts_by_source, data, cache, seed, history)
     if data.max_pictures:
         parts_by_source = sampled(parts_by_source, data.max_pictures, data.weights, seed)
-    train, reserve = combine(parts_by_source, data, data.weights), Validation()
     if data.reserve:
-        train, reserve = without_reserve(parts_by_source, data, cache, seed, catalog.near_copies)
+        train = without_reserve(parts_by_source, data, cache, seed, catalog.near_copies)[0]
+    else:
+        train = combine(parts_by_source, data, data.weights)
     train = _with_notes(train, sources)
     if not _holds_out_images(data):
         val = joined(val_sources, data) if val_sources else None
         validation = without_copies(val, train.parts, data, cache, history)
     if data.max_pictures:
         train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
-    return Datasets(train, validation, parts_by_source, catalog=catalog, reserve=reserve)
+    return Datasets(train, validation, parts_by_source, catalog=catalog)
 
 
 def open_sources(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> tuple[list[Source], list[Source]]:
@@ -88,9 +94,16 @@ def joined(sources: Sequence[Source], data: DataConfig) -> Dataset:
 
 
 def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
+    """To train on."""
+
+    def collect(parts: Sequence[Part]) -> Collection:
+        found = _collect(parts, data)
+        is_paired = any(part.has_matching for part in parts) and not any(part.remote for part in parts)
+        return Pairing(found.parts, found.labeller) if is_paired else found
+
     if weights:
-        return Mixture([_collect(parts, data) for parts in sources], weights)
-    return _collect([part for parts in sources for part in parts], data)
+        return Mixture(list(map(collect, sources)), weights)
+    return collect([part for parts in sources for part in parts])
 
 
 def without_reserve(

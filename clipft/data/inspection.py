@@ -115,7 +115,10 @@ class Inspection:
         lengths = [self._preprocessing.count_tokens(caption) for caption in sample.captions]
         self._tokens.update(lengths)
         self._caption_ids.extend(xxhash.xxh3_64_intdigest(caption.encode()) for caption in sample.captions)
-        if max(lengths) > self._preprocessing.context_length and len(self._cut_examples) < MAX_EXAMPLES:
+        if (
+            max(lengths, default=0) > self._preprocessing.context_length
+            and len(self._cut_examples) < MAX_EXAMPLES
+        ):
             self._cut_examples.append(sample.key)
 
     def _samples_at(self, rows: Sequence[int]) -> dict[int, Sample]:

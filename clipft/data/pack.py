@@ -137,13 +137,10 @@ def _samples(
 def _members(image: RecodedImage, sample: Sample, captions: Sequence[str], labels: Sequence[str]) -> _Members:
     """The .txt is for other tools."""
     entry = Entry(captions=captions, labels=labels, negatives=sample.negatives, group=sample.group or "")
-    document = packed_document(entry._replace(has_no_class=sample.has_no_class), key=sample.key)
-    text = json.dumps(document, ensure_ascii=False)
-    return {
-        image.extension: image.data,
-        "txt": sample.captions[0].encode(),
-        "json": text.encode("utf-8", "backslashreplace"),
-    }
+    entry = entry._replace(has_no_class=sample.has_no_class, matching=sample.matching.stored())
+    text = json.dumps(packed_document(entry, key=sample.key), ensure_ascii=False)
+    caption = {"txt": sample.captions[0].encode()} if sample.captions else {}
+    return {image.extension: image.data, **caption, "json": text.encode("utf-8", "backslashreplace")}
 
 
 def write_shards(

@@ -3,13 +3,15 @@
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
+import numpy as np
 import xxhash
 
 from clipft.data.io_errors import with_retries
+from clipft.util.hashing import draw
 from clipft.util.units import MIB, format_bytes
 
 # A sample past one of these limits is skipped, with the reason.
@@ -30,6 +32,19 @@ class Picture(Protocol):
     def read(self) -> bytes: ...
 
 
+class Matching(NamedTuple):
+    """How a picture relates to other pictures. It is stored as the mapping of what is not empty."""
+
+    item: str = ""  # pictures of one item match
+    is_query: bool = False  # the first of a pair
+    is_match: bool = False  # the second
+    wrong: Sequence[str] = ()  # the aliases of the pictures that must not match it
+    alias: str = ""  # if it is such a picture
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     key: str
@@ -38,7 +53,7 @@ class Sample:
     captions: tuple[str, ...] = ()
     label: str | None = None
     problem: str | None = None  # why it is skipped, if indexing found a reason
-    extras: Mapping[str, Any] = field(default_factory=dict)  # `labels`, `no_class`, `negatives` and `group`
+    extras: Mapping[str, Any] = field(default_factory=dict)  # see the properties
     digest: int = 0  # of the picture, where an index holds one; see `picture_digest`
 
     @property
@@ -60,6 +75,10 @@ class Sample:
     @property
     def negatives(self) -> Sequence[str]:
         return self.extras.get("negatives", ())
+
+    @property
+    def matching(self) -> Matching:
+        return Matching(**self.extras.get("matching", {}))
 
     @property
     def image_id(self) -> int:
@@ -111,6 +130,12 @@ class ShardMember:
         if len(data) != self.size or self.digest not in digests:
             raise OSError("it changed after it was indexed")
         return data
+
+
+def item_hashes(samples: Iterable[Sample]) -> np.ndarray:
+    """0 for a sample with no item."""
+    names = (sample.matching.item if sample.extras else "" for sample in samples)
+    return np.fromiter((draw(name) if name else 0 for name in names), np.uint64)
 
 
 def size_problem(size: int) -> str | None:

@@ -16,7 +16,7 @@ from clipft.data.pack import PackOptions, write_shards
 from clipft.data.sample import AUGMENTED_COPY, BadSample
 from clipft.data.sources.cells import Row, flattened, group_in_path, image_in, is_url
 from clipft.data.sources.choice import Context, Role
-from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts
+from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts, with_mates
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
 from clipft.data.sources.roles import no_such_column
@@ -26,7 +26,7 @@ from clipft.data.sources.splits import chosen_splits
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.columns import columns_of, fields_of
-from clipft.data.sources.tables.read import with_one_picture
+from clipft.data.sources.tables.read import picture_names, with_one_picture
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util import files
@@ -109,9 +109,12 @@ def _samples(
     del plain
     fields.describe_columns(findings)
     pattern, column = fields.group_pattern or AUGMENTED_COPY.pattern, fields.image or ""
-    rows = _with_downloads(with_one_picture(_emptying(head, rows), fields), column, data, cache)
-    for position, row in enumerate(rows):
+    rows = with_one_picture(_emptying(head, rows), fields)
+    rows = (row._replace(cells=_without_contents(row)) if row.is_mate else row for row in rows)
+    for position, row in enumerate(_with_downloads(rows, column, data, cache)):
         entry, cell = entry_of(_without_failures(row).cells, fields), row.cells.get(column)
+        if fields.mates:
+            entry = with_mates(entry, row, fields, picture_names(ImageRoot(data.image_root or os.getcwd())))
         path = cell.get("path") if isinstance(cell, dict) else cell
         group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern) or row.gallery
         entry = entry._replace(key=row.place, group=group)
@@ -171,8 +174,12 @@ def _with_files(row: Row, data: DataConfig) -> Row:
     return row._replace(cells={**row.cells, **contents})
 
 
+def _without_contents(row: Row) -> dict[str, object]:
+    return {name: cell for name, cell in row.cells.items() if not name.startswith(_CONTENT)}
+
+
 def _without_failures(row: Row) -> Row:
-    own = {name: cell for name, cell in row.cells.items() if not name.startswith(_CONTENT)}
+    own = _without_contents(row)
     return row._replace(cells=own | {name: None for name, cell in own.items() if isinstance(cell, BadSample)})
 
 

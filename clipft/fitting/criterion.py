@@ -11,7 +11,7 @@ import torch
 
 from clipft.fitting.record import Judgement, Trial
 from clipft.inference.embedded_set import EmbeddedSet
-from clipft.inference.scores import WAYS, Task
+from clipft.inference.scores import MATCHES, WAYS, Task
 
 _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
 # The base is compared with several blends, after each fold. Both bars allow for one lucky look.
@@ -38,11 +38,17 @@ def beats_base(trial: Trial | None) -> bool:
     )
 
 
-def is_no_worse(deep: Judgement, heads: Judgement) -> bool:
-    """On the folds that judged both. Depth usually pays, so a loss that is within chance is none."""
+def is_no_worse(deep: Judgement, heads: Judgement, least_gain: float | None = None) -> bool:
+    """On the folds that judged both. Where depth usually pays, a loss that is within chance is none."""
     count = min(len(deep.probability), len(heads.probability))
     gain = np.subtract(deep.probability[:count], heads.probability[:count])
-    return bool(gain.mean() >= -_BENEFIT_OF_DOUBT * _standard_error(gain))
+    return bool(gain.mean() >= (least_gain or -_BENEFIT_OF_DOUBT * _standard_error(gain)))
+
+
+def deep_wins(deep: Trial, heads: Trial | None, may_keep_heads: bool, least_gain: float | None) -> bool:
+    if heads and beats_base(heads) and is_no_worse(deep.judged(), heads.judged(), least_gain):
+        return True
+    return beats_base(deep) and not (beats_base(heads) and may_keep_heads)
 
 
 def _standard_error(values: np.ndarray) -> float:
@@ -50,25 +56,31 @@ def _standard_error(values: np.ndarray) -> float:
 
 
 def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
-    """By classification or by retrieval, whichever the run's verdict will use."""
-    tasks = embedded.tasks()
-    if "zero_shot" in tasks and ("top" in metric if metric else not embedded.has_own_captions):
+    """By matching, by classification or by retrieval, whichever the run's verdict will use."""
+    tasks, matches = embedded.tasks(), embedded.matches
+    if matches and (not metric or metric.startswith(MATCHES)):
+        clusters, (hits, *rest) = matches.clusters, _chances(*matches.compared(slice(None)))
+    elif "zero_shot" in tasks and ("top" in metric if metric else not embedded.has_own_captions):
         clusters, (hits, *rest) = tasks["zero_shot"].clusters, _by_query(tasks["zero_shot"])
     else:
         by_picture, by_caption = (_by_query(tasks[way]) for way in WAYS)
-        pictures, captions = embedded.pairs.T
+        clusters, (pictures, captions) = tasks[WAYS[0]].clusters, tasks[WAYS[0]].positives.T
         of_own_captions = [np.bincount(pictures, row[captions]) / np.bincount(pictures) for row in by_caption]
-        clusters, (hits, *rest) = embedded.clusters, (by_picture + of_own_captions) / 2
+        hits, *rest = (by_picture + of_own_captions) / 2
     numbers = np.unique(clusters, return_inverse=True)[1]
     means = (np.bincount(numbers, row) / np.bincount(numbers) for row in rest)
     return Judgement(float(hits.mean()), *(row.round(5).tolist() for row in means))
 
 
 def _by_query(task: Task) -> np.ndarray:
-    """Whether the top answer is right, and then the arrays of a `Judgement`."""
     cosines = (task.queries @ task.candidates.T).cpu()
     is_right = torch.zeros_like(cosines, dtype=torch.bool)
     is_right[tuple(torch.from_numpy(task.positives.copy()).T)] = True
+    return _chances(cosines, is_right)
+
+
+def _chances(cosines: torch.Tensor, is_right: torch.Tensor) -> np.ndarray:
+    """For each query, whether the top answer is right, and then the arrays of a `Judgement`."""
 
     def log_likelihood(scale: float) -> float:
         return (scale * cosines).log_softmax(1).where(is_right, -torch.inf).logsumexp(1).sum().item()

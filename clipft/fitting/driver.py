@@ -14,8 +14,10 @@ from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.errors import ClipftError, DivergedError, DoesNotFitError, Interrupted
 from clipft.fitting import text
-from clipft.fitting.recipes import configured
-from clipft.fitting.record import FitRecord, Settings, Trial
+from clipft.fitting.criterion import deep_wins, judge
+from clipft.fitting.folds import held_out
+from clipft.fitting.recipes import ITEMS, configured
+from clipft.fitting.record import FitRecord, Fold, Settings, Trial
 from clipft.optim.schedule import Pace, is_decaying
 from clipft.reporting import console
 from clipft.reporting.verdict_text import command
@@ -31,6 +33,10 @@ from clipft.util.signals import StopSignals
 
 _FEWEST_STEPS, _PACE_GRACE = 20, 0.03  # the second is a share of the time
 _STATED_GRACE, _LEAST_GRACE = 0.1, 60.0  # for a run whose length the user has set
+
+
+class _NoGain(Exception):
+    pass
 
 
 class Driver:
@@ -98,13 +104,14 @@ class Driver:
             if not launch.checkpoint:
                 words = " ".join(as_overrides(record.chosen))
                 console.say(text.THE_BASE if record.is_base else f"Now training: {words}")
-            if not data or record.chosen.get("data.max_pictures"):
+            own = data
+            if not own or record.chosen.get("data.max_pictures") or record.chosen.get("data.reserve"):
                 with console.quiet() if is_new else contextlib.nullcontext():  # it has been described
-                    data = open_data(launch)
-            launch = replace(launch, config=data.applied_to(launch.config))
+                    own = open_data(launch)
+            launch = replace(launch, config=own.applied_to(launch.config))
             pace = Pace(record.most_steps, _FEWEST_STEPS, _PACE_GRACE * self.config.fit.max_time)
             try:
-                result = run_training(launch, data, self.model, partial(self._steer, pace, is_new), heads)
+                result = run_training(launch, own, self.model, partial(self._steer, pace, is_new), heads)
                 if not (record.fallback and isinstance(result.error, DivergedError)):
                     record.outlook = text.outlook(record, result)
                     self.save(counts_time=not result.error)
@@ -114,7 +121,10 @@ class Driver:
                 if not record.fallback:
                     raise
                 record.deep = Trial(record.chosen, failure=self.failure_of(error))
-            console.say(text.trial_line(record, record.deep, self.seconds_left()))
+                console.say(text.trial_line(record, record.deep, self.seconds_left()))
+            except _NoGain:
+                console.say(text.NO_GAIN)
+            record.reserve = []
             record.chosen, record.fallback, record.most_steps, heads = record.fallback, None, 0, None
             record.has_abandoned = record.is_repeatable = True
             self._leave_checkpoints()
@@ -142,6 +152,8 @@ class Driver:
             record.has_abandoned = False  # the folder now describes this run, with its time and its length
             self.save(counts_time=False)
         self.check()  # for a signal that came while the model was loading
+        if record.reserve and state.is_complete:
+            self._judge(trainer)
         if record.most_steps:
             total = pace.total_steps(state.step, state.total_steps, left - record.closing)
             if total != state.total_steps:
@@ -155,6 +167,25 @@ class Driver:
             with self.group.together():
                 if -left > max(_LEAST_GRACE, _STATED_GRACE * self.config.fit.max_time):
                     raise OutOfTime("fit.max_time is reached.")
+
+    def _judge(self, trainer: Trainer) -> None:
+        """The finished run, on its reserve."""
+        record, step, blend = self.record, trainer.state.step, trainer.config.train.blend
+        deep, heads = record.deep, record.heads
+        assert deep and heads and record.fallback
+        if [fold.steps for fold in deep.folds] != [step]:
+            reserve, first = held_out(trainer.data.sources, record.reserve, self.config.data), heads.folds[0]
+            with trainer.evaluator(blend, self.check, in_fp32=False) as evaluator:
+                assert reserve.scored
+                lenient = replaced(trainer.config, {"data.max_skipped": 1.0})
+                embedded = replace(evaluator, config=lenient, validation=reserve).embed(reserve.scored)
+            judged = self.group.first(partial(judge, embedded, self.config.eval.metric))
+            seconds = self.clock.spent() - record.seconds
+            deep.folds = [Fold(first.pictures, step, seconds, {0.0: first.blends[0.0], blend: judged})]
+            self.save(counts_time=False)
+            console.say(text.trial_line(record, deep, self.seconds_left()))
+        if not deep_wins(deep, heads, record.fallback.get("train.blend") != 0, ITEMS.least_gain):
+            raise _NoGain
 
     def _amended(self, launch: Launch) -> Launch:
         """The record is written before the run's own config."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.config.schema import Config
+from clipft.config.schema import Config, DataConfig
 from clipft.data.datasets import Datasets, combine, combine_filled
 from clipft.data.holdout.apart import Validation
 from clipft.data.holdout.kinship import kinship
@@ -14,6 +14,7 @@ from clipft.data.holdout.split import Sources
 from clipft.data.holdout.survey import survey
 from clipft.data.sources.storage.part import Selection
 from clipft.errors import DataError
+from clipft.fitting.record import HeldOut
 from clipft.util.hashing import scramble
 
 FOLDS, MOST_JUDGED, FEWEST_JUDGED = 4, 1000, 40
@@ -27,16 +28,24 @@ class Folds:
     sources: Sources
     digests: np.ndarray  # this and the rest have a value for each sample
     roots: np.ndarray
+    duplicates: np.ndarray
     numbers: np.ndarray  # of the fold that holds it out; -1 is none
     places: np.ndarray  # how far through its class it lies, from 0 to 1
     is_held_out: bool  # whether the starting weights have trained on none of those that judge
 
     @classmethod
-    def of(cls, config: Config, sources: Sources, count: int, unseen: Collection[int] | None) -> "Folds":
-        """`unseen` has the digests of the pictures that the starting weights were not trained on."""
+    def of(
+        cls,
+        config: Config,
+        sources: Sources,
+        count: int,
+        unseen: Collection[int] | None,
+        reserve: Collection[int] = (),
+    ) -> "Folds":
+        """Both are digests. The starting weights do not know the `unseen`, and a `reserve` is fold 0."""
         sources = [[part for part in own if part.count] for own in sources]
         rows, _ = survey([part for own in sources for part in own], config.data, config.cache)
-        (*_, roots, sides), is_judged = kinship(rows), rows["digest"] > 0
+        (duplicates, *_, roots, sides), is_judged = kinship(rows), rows["digest"] > 0
         is_held_out = True
         if unseen is not None:
             is_new = is_judged & np.isin(rows["digest"], np.fromiter(unseen, np.uint64))
@@ -45,6 +54,8 @@ class Folds:
             if set(rows["label"][is_new]) == set(rows["label"][is_judged]) and is_new.sum() >= FEWEST_JUDGED:
                 is_judged = is_new
             is_held_out = bool(is_new[is_judged].all())
+        is_reserved = is_judged & np.isin(rows["digest"], np.fromiter(reserve, np.uint64))
+        is_judged, count = is_judged & ~is_reserved, count - bool(reserve)
         names, firsts, own = np.unique(sides, return_index=True, return_inverse=True)
         labels, is_dealt = rows["label"][firsts], np.isin(names, sides[is_judged])
         if is_dealt.sum() < 2:
@@ -64,9 +75,8 @@ class Folds:
         dealt = np.where(is_judged, numbers[own], -1)
         # The first fold often judges alone, so it is the largest.
         ranks = np.argsort(np.argsort(-np.bincount(dealt[is_judged]), kind="stable"))
-        return cls(
-            config, sources, rows["digest"], roots, np.append(ranks, -1)[dealt], places[own], is_held_out
-        )
+        dealt = np.where(is_reserved, 0, np.append(ranks + bool(reserve), -1)[dealt])
+        return cls(config, sources, rows["digest"], roots, duplicates, dealt, places[own], is_held_out)
 
     def __len__(self) -> int:
         return int(self.numbers.max()) + 1
@@ -81,15 +91,25 @@ class Folds:
         is_held_out, data = self.numbers == number, self.config.data
         rest = np.flatnonzero(~is_held_out)
         is_trained = ~is_held_out & (self.places <= np.quantile(self.places[rest], share))
-        by_digest = dict(
-            zip(self.digests[is_held_out].tolist(), self.roots[is_held_out].tolist(), strict=True)
-        )
-        held_out = Validation(combine(self._select(is_held_out), data), clusters=by_digest)
-        return Datasets(combine_filled(self._select(is_trained), data), held_out)
+        train = combine_filled(_select(self.sources, is_trained), data)
+        return Datasets(train, held_out(self.sources, self.pictures(number), data))
 
-    def _select(self, is_chosen: np.ndarray) -> Sources:
-        marks = iter(np.split(is_chosen, np.cumsum([part.count for own in self.sources for part in own])))
-        return [
-            [Selection(part, part.picture_digests(), np.flatnonzero(next(marks))) for part in own]
-            for own in self.sources
-        ]
+    def pictures(self, number: int) -> HeldOut:
+        columns = self.digests, self.roots, self.duplicates
+        return list(zip(*(column[self.numbers == number].tolist() for column in columns), strict=True))
+
+
+def held_out(sources: Sources, pictures: HeldOut, data: DataConfig) -> Validation:
+    digests, roots, duplicates = zip(*pictures, strict=True)
+    every = np.concatenate([part.picture_digests() for own in sources for part in own])
+    scored = combine(_select(sources, np.isin(every, np.array(digests, np.uint64))), data)
+    clusters, copies = (dict(zip(digests, column, strict=True)) for column in (roots, duplicates))
+    return Validation(scored, clusters=clusters, duplicates=copies)
+
+
+def _select(sources: Sources, is_chosen: np.ndarray) -> Sources:
+    marks = iter(np.split(is_chosen, np.cumsum([part.count for own in sources for part in own])))
+    return [
+        [Selection(part, part.picture_digests(), np.flatnonzero(next(marks))) for part in own]
+        for own in sources
+    ]

@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
-from clipft.data.datasets import combine
+from clipft.data.datasets import combine, without_reserve
+from clipft.data.holdout.apart import Validation
 from clipft.data.holdout.split import sample_pictures
 from clipft.errors import ConfigError, Interrupted
 from clipft.fitting import text
-from clipft.fitting.criterion import beats_base, is_no_worse
+from clipft.fitting.criterion import beats_base, deep_wins
 from clipft.fitting.driver import Driver
 from clipft.fitting.folds import FEWEST_JUDGED, FOLDS, MOST_JUDGED, Folds
 from clipft.fitting.pictures import at_most, is_remote, unseen_pictures
@@ -35,6 +37,7 @@ _SLICE_SECONDS, _SHORTEST_LAUNCH = 20.0, 30.0
 _ENCODING_SHARE, _START_SHARE = 0.8, 0.15  # of the time that is left; the second is for a deep run's heads
 _PROOF_SHARE, _JUDGING_SHARE, _FLIPS_SHARE = 0.05, 0.04, 0.0075  # of all the time, where that is short
 _UNTRUSTED_SHARE = 0.55  # of the time, for a deep run that needs a trial first
+_ROOM_FOR_DEPTH = 4  # times the least gain, since a run that helps mends only a part of the mistakes
 _CURVE_SHARES, _ENOUGH_FOR_A_CURVE = (0.5, 0.25), 200
 
 
@@ -71,12 +74,19 @@ class Phases:
             count = self._fill_cache() if trials.is_cached else int(trials.spare() / trials.pair)
             record.pictures = min(trials.pictures, max(FEWEST_PICTURES, count))
             judged = min(MOST_JUDGED, max(FEWEST_JUDGED, _JUDGING_SHARE * self.max_time / trials.pair))
-            record.folds = max(FOLDS, round(record.pictures / judged))
+            record.folds = max(FOLDS + self.recipes.has_items, round(record.pictures / judged))
             fit.save()
         self.has_all = trials.has_all and record.pictures == trials.pictures
         sources = trials.sources if self.has_all else at_most(record.pictures, trials.data, config)
         unseen = fit.group.first(partial(unseen_pictures, fit.launch, sources))
-        self.folds = Folds.of(config, sources, record.folds, unseen)
+        reserve, self.reserve = Validation(), Settings()
+        if self.recipes.has_items and "data.reserve" not in record.fixed:
+            self.reserve = {"data.reserve": round(1 / record.folds, 3)}
+            data = replaced(config, self.reserve).data
+            with fit.group.together():
+                train, reserve = without_reserve(trials.data.sources, data, config.cache, config.seed)
+            self.unreserved = replace(trials.data, train=train)
+        self.folds = Folds.of(config, sources, record.folds, unseen, reserve.clusters)
         record.is_held_out = self.folds.is_held_out
         console.say(f"Fit: the trials use {record.pictures:,} pictures of the training data")
 
@@ -105,12 +115,13 @@ class Phases:
             sets = [self.folds.fold(number) for number in range(len(trial.folds), trial.planned)]
             launch = fit.launch_of(trial.settings)
             starts: list[FittedHeads | None] = [None] * (len(sets) + 1)
+            whole = self.unreserved if record.reserve else trials.data
             if launch.config.tune.head_steps:  # all of them now, while it is the heads that are loaded
                 fit_heads = partial(loaded.fit_heads, launch, model=fit.model)
                 with console.quiet():
-                    starts = [*map(fit_heads, sets), fit_heads(trials.data, scores_base=True)]
-            if not trials.can_load(trial.settings, trials.data):
-                record.deep = None
+                    starts = [*map(fit_heads, sets), fit_heads(whole, scores_base=True)]
+            if not trials.can_load(trial.settings, whole):
+                record.deep, record.reserve = None, []
                 continue
             for data, start in zip(sets, starts, strict=False):
                 each = trial.folds[-1].seconds if trial.folds else trial.seconds
@@ -135,7 +146,8 @@ class Phases:
         record.chosen, record.outlook, record.is_repeatable = chosen, "", True
         if deep and self._deep_wins:
             blend = deep.blend if deep.folds else recipes.blends(recipes.task.deep)[-1]
-            record.fallback, record.closing = chosen, self.trials.closing(True)
+            judging = len(record.reserve) * self.trials.speed.picture
+            record.fallback, record.closing = chosen, self.trials.closing(True) + judging
             record.chosen = deep.settings | recipes.unless_fixed({"train.blend": blend})
         else:
             record.most_steps = 0
@@ -224,7 +236,9 @@ class Phases:
         affordable = _FLIPS_SHARE * self.max_time / self.trials.speed.picture
         with console.quiet():
             flips = harmless_flips(
-                trainer, 0 if "data.augment" in self.record.fixed else affordable, fit.check
+                trainer,
+                0 if "data.augment" in self.record.fixed or self.recipes.has_items else affordable,
+                fit.check,
             )
         self.record.augment = fit.group.gather(flips)[0]
         fit.save()
@@ -272,6 +286,8 @@ class Phases:
             planned = max(cheap, int(not self._is_trusted))
             record.deep = Trial(deep.settings, planned=planned, seconds=deep.seconds)
             record.most_steps = deep.most_steps
+            if self._is_judged_last and not planned:
+                record.deep.settings, record.reserve = deep.settings | self.reserve, self.folds.pictures(0)
             self.fit.save()
         return record.deep
 
@@ -283,14 +299,21 @@ class Phases:
     @property
     def _is_trusted(self) -> bool:
         """The heads show that the data can be learnt, and the recipe has the rate that was measured."""
-        return beats_base(self.record.heads) and not {"optim.lr", "optim.name"} & {*self.record.fixed}
+        is_usual = beats_base(self.record.heads) and not {"optim.lr", "optim.name"} & {*self.record.fixed}
+        return self._is_judged_last or (is_usual and not self.recipes.task.least_gain)
+
+    @property
+    def _is_judged_last(self) -> bool:
+        """A short trial cannot tell whether depth does harm, so the run itself leaves out a fold."""
+        return bool(self.reserve and self.record.heads and self.record.heads.folds)
 
     @property
     def _is_solved(self) -> bool:
         heads = self.record.heads
         if not (heads and heads.folds and self.recipes.may_keep_heads):
             return False
-        return heads.judged(None if beats_base(heads) else 0.0).accuracy == 1
+        best, gain = heads.judged(None if beats_base(heads) else 0.0), self.recipes.task.least_gain or 0
+        return best.accuracy == 1 or 1 - best.score < _ROOM_FOR_DEPTH * gain
 
     @property
     def _deep_wins(self) -> bool:
@@ -298,7 +321,5 @@ class Phases:
         if not deep or deep.failure:
             return False
         if not deep.folds:
-            return self._is_trusted
-        if heads and beats_base(heads) and is_no_worse(deep.judged(), heads.judged()):
-            return True
-        return beats_base(deep) and not (beats_base(heads) and self.recipes.may_keep_heads)
+            return bool(self.record.reserve) if self.recipes.task.least_gain else self._is_trusted
+        return deep_wins(deep, heads, self.recipes.may_keep_heads, self.recipes.task.least_gain)

@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config.convert import replaced
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, open_datasets, sampled
 from clipft.data.holdout.apart import History, has_unknown, without_copies
 from clipft.data.holdout.split import Sources, sample_pictures
-from clipft.data.stream.order import Dataset
+from clipft.data.stream.order import Dataset, item_sizes
 from clipft.errors import DataError
 from clipft.fitting.driver import Driver
 from clipft.fitting.folds import FEWEST_JUDGED, MOST_JUDGED
@@ -22,7 +24,7 @@ from clipft.run.launch import Launch
 from clipft.util import files
 from clipft.util.devices import is_gpu
 
-_FEWEST_PICTURES, _SAMPLES_READ = 10, 2000
+_FEWEST_PICTURES, _FEWEST_ITEMS, _SAMPLES_READ = 10, 10, 2000
 _LARGEST_SHARE = 0.25
 _JUDGED_A_SECOND = 0.3  # of fit.max_time, on a CPU; a base-size model then scores in a tenth of that time
 _EARLIER_PICTURES = f"{OWN_DATA}/earlier-pictures.npz"
@@ -97,7 +99,12 @@ def _refuse_unfit(config: Config, data: Datasets) -> None:
     # A rare class may be in no sample of a large set, but its source lists it.
     captions = {text for sample in data.train.typical_samples(_SAMPLES_READ) for text in sample.captions}
     classes = {name for source in data.train.sources_read for name in source.classes}
-    if data.train.size != 1 and len(captions) == 1 and len(classes) < 2:
+    if 0 < (items := np.count_nonzero(item_sizes(data.train) > 1)) < _FEWEST_ITEMS:
+        raise DataError(
+            f"`clipft fit` needs {_FEWEST_ITEMS} training items with two pictures or more, to set some "
+            f"aside, and there are {items}. Add items, or train them as classes with data.label_key."
+        )
+    if data.train.size != 1 and len(captions) == 1 and len(classes) < 2 and not items:
         raise DataError("Every picture has the same caption or label, so there is nothing to tell apart.")
     count = len(sample_pictures(data.sources, _FEWEST_PICTURES, config.seed))
     if (count := count + (0 if config.data.val else len(data.validation.clusters))) < _FEWEST_PICTURES:

@@ -31,7 +31,7 @@ _LONG_ENOUGH = 0.1  # seconds
 
 def measure_speed(trainer: Trainer) -> Speed:
     inputs, group, encoder = trainer.loader.preprocessing, trainer.launch.group, trainer.encoder
-    captions = np.resize(trainer.data.train.sample_captions(64), 64)
+    captions = np.resize(trainer.data.train.sample_captions(64) or [""], 64)
     pictures = np.zeros((64, *inputs.image.size, 3), np.uint8)
     tokens = inputs.tokenize([f"{number} {caption}" for number, caption in enumerate(captions)])
 

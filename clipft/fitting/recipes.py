@@ -28,6 +28,7 @@ class Task(NamedTuple):
     heads: Recipe
     deep: Recipe
     fewest_epochs: float  # of a deep run that is better than the heads
+    least_gain: float | None = None  # that a deep run must show on held-out pictures, where it may do harm
 
 
 _HEADS = Recipe(3e-4, HEAD_BATCH_SIZE, epochs=6, large_from=2000, blends=(0.5, 0.7, 0.85))
@@ -36,6 +37,13 @@ _HEADS = Recipe(3e-4, HEAD_BATCH_SIZE, epochs=6, large_from=2000, blends=(0.5, 0
 LABELS = Task(_HEADS, Recipe(2e-5, 32, 12, 5000, blends=(0.7,), temperature=0.05), fewest_epochs=0.5)
 # Deep picture layers gain nothing against a frozen text tower, so both train, from the base weights.
 CAPTIONS = Task(_HEADS, Recipe(1e-5, 64, 10, 5000, blends=(0.9,), temperature=0.03), fewest_epochs=3.5)
+# Depth gains most where the base model is poor, and does harm where it is good.
+ITEMS = Task(
+    _HEADS._replace(rate=2e-4, batch_size=64),
+    Recipe(2e-5, 64, 12, 5000, blends=(0.9,), temperature=0.05),
+    fewest_epochs=0.5,
+    least_gain=0.01,
+)
 
 FEWEST_HEAD_STEPS, _FEWEST_SAMPLES = 60, 64
 _SMOOTHING, _MOST_EXTRA_CAPTIONS, _FEW_CLASSES = 0.1, 1024, 100
@@ -83,6 +91,7 @@ class Recipes:
     image_blocks: int
     text_blocks: int
     has_logit_bias: bool
+    has_items: bool = False
 
     @property
     def has_classes(self) -> bool:
@@ -90,7 +99,7 @@ class Recipes:
 
     @property
     def task(self) -> Task:
-        return LABELS if self.has_classes else CAPTIONS
+        return ITEMS if self.has_items else LABELS if self.has_classes else CAPTIONS
 
     @property
     def deep_modes(self) -> tuple[str, ...]:
@@ -182,6 +191,8 @@ class Recipes:
 
     def _loss(self, mode: str) -> Settings:
         config, own = self.config, Settings()
+        if not self.size.captions:
+            return {"tune.text_blocks": 0, "loss.kind": "softmax"}
         if mode != "full" and self.has_classes and config.tune.image_blocks != 0:
             own["tune.text_blocks"] = 0
         elif mode == "last" and self.text_blocks:
@@ -193,7 +204,7 @@ class Recipes:
         are_cheap = mode == "head" or (self.has_classes and (mode != "full" or are_few))
         if are_cheap and config.model.freeze_batch_norm and config.loss.contrastive_weight:
             own["loss.extra_captions"] = _MOST_EXTRA_CAPTIONS
-        if self.has_classes and config.loss.kind != "sigmoid" and not config.loss.temperature:
+        if self.task is LABELS and config.loss.kind != "sigmoid" and not config.loss.temperature:
             own["loss.smoothing"] = _SMOOTHING  # it tempers wrong labels
         return own
 

@@ -17,6 +17,7 @@ FORMAT = 5
 FIT = "fit.json"
 
 Settings = dict[str, Any]  # config keys and their values
+HeldOut = list[tuple[int, int, int]]  # each picture's digest, its cluster, and the first of its copies
 
 
 class Speed(NamedTuple):
@@ -88,6 +89,7 @@ class FitRecord:
     augment: str | None = None  # as `data.augment`: the most that leaves the labels true
     deep: Trial | None = None
     chosen: Settings | None = None
+    reserve: HeldOut = field(default_factory=list)  # the first fold, if the deep run is to be judged on it
     most_steps: int = 0  # up to this, the deep run's length follows the clock
     closing: float = 0.0  # the seconds that it leaves for scoring and saving
     is_repeatable: bool = True  # no length was set after the decay had begun
@@ -115,7 +117,7 @@ class FitRecord:
         return sorted({one.folds[0].pictures: one.judged(blend, folds).accuracy for one in trials}.items())
 
     def forget_trials(self) -> None:
-        self.pictures, self.heads, self.smaller, self.deep = 0, None, [], None
+        self.pictures, self.heads, self.smaller, self.deep, self.reserve = 0, None, [], None, []
 
     def write(self, folder: Path) -> None:
         write_json(folder / FIT, {"format": FORMAT} | asdict(self))

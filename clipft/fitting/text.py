@@ -18,10 +18,12 @@ _HEADINGS = ("trial", "judged on", "blend", "score", "accuracy", "time")
 _WORTH_LABELLING = 0.01  # of accuracy, for twice the pictures
 FIRST_MODEL = "Until the run ends, {} holds a first model, with fitted heads."
 ONLY_HEADS = "There was time only for the heads. With {}, deeper layers train too."
+NO_GAIN = "The deeper layers gained nothing on the items that were set aside, so they are not kept."
 TOO_FEW_PICTURES = "There was time for only {:,} pictures. A higher fit.max_time uses more."
 THE_BASE = (
     "No trial clearly beat the base model on the pictures that were set aside, so the result is the base "
-    "model. Check that the captions match their pictures, or bring more pictures or more time."
+    "model. Unless it was already good, check the pictures' captions or items, or bring more pictures or "
+    "more time."
 )
 
 

@@ -1,6 +1,7 @@
 """What the phases of `fit` work with: the recipes, the model's speed, and one trial on one fold."""
 
 import math
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from clipft.data.datasets import Datasets, combine_filled, open_general
 from clipft.data.holdout.split import sample_pictures
+from clipft.data.stream.order import item_sizes
 from clipft.errors import ConfigError, DivergedError, DoesNotFitError, first_line
 from clipft.fitting import text
 from clipft.fitting.criterion import judge
@@ -46,8 +48,8 @@ class Trials:
         self.has_all = self.pictures < most
         samples = data.train.size or (self.pictures if self.has_all else _UNSTATED_SIZE)
         blocks = len(encoder.image.layers.blocks), len(encoder.text.layers.blocks)
-        has_bias = encoder.logit_bias is not None
-        self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias)
+        has_bias, has_items = encoder.logit_bias is not None, bool((item_sizes(data.train) > 1).any())
+        self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias, has_items)
         before = fit.seconds_left()
         self._load()
         # Saving takes about as long, but for the start of the libraries, which a short run would overrate.
@@ -118,7 +120,10 @@ class Trials:
         blends = self.recipes.blends(task.deep if is_deep else task.heads)
         seconds = _TRIAL_SHARE * self.spare(is_deep)
         # Every launch makes a trial, or a short train.max_time would never let it end.
-        fit.check(sum(fold.seconds for fold in trial.folds[-1:]) if self.has_tried else None)
+        needed = trial.folds[-1].seconds if trial.folds else min(seconds, trial.seconds)
+        fit.check(needed if self.has_tried else None)
+        if is_deep and (deadline := fit.launch.deadline):
+            seconds = min(seconds, fit.group.gather(deadline.at - time.time())[0] / 2)
         self.has_tried = True
         try:
             trainer = self.borrow(settings, data, heads)

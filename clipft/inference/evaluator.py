@@ -1,8 +1,9 @@
-"""Embed a validation set, and rank it on the three tasks."""
+"""Embed a validation set, and rank it on each task that its data allows."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from clipft.config.convert import replaced
 from clipft.config.schema import Config, DataConfig
 from clipft.data.batch import Skip, check_skipped
 from clipft.data.holdout.apart import Validation
+from clipft.data.holdout.copies import connected
+from clipft.data.sample import Sample, item_hashes
 from clipft.data.sources.labels import class_of
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError, DivergedError
@@ -20,7 +23,7 @@ from clipft.inference.classifying import calibrated, templates_of
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.features import FeatureStore
 from clipft.inference.review import by_class, review
-from clipft.inference.scores import CUTS, Outcomes, Scores, Task, rank
+from clipft.inference.scores import CUTS, MATCHES, Matches, Outcomes, Scores, Task, rank, rank_matches
 from clipft.models.precision import cuda_arithmetic
 from clipft.util.hashing import digest_of
 
@@ -56,8 +59,15 @@ class Evaluator:
         firsts = np.unique(pictures, return_index=True)[1]
         images = embeddings if len(firsts) == len(embeddings) else embeddings[firsts]
 
+        items = connected(len(ids), None, item_hashes(samples), np.array(pictures) + 1)
+        # A picture with no caption has those of its item.
+        lent = {
+            item: each.captions for item, each in zip(items.tolist(), samples, strict=True) if each.captions
+        }
         captions = [
-            (row, text) for row, sample in zip(pictures, samples, strict=True) for text in sample.captions
+            (row, text)
+            for row, item, sample in zip(pictures, items.tolist(), samples, strict=True)
+            for text in sample.captions or lent.get(item, ())
         ]
         texts, text_rows = self.store.texts([text for _, text in captions])
         wordings = dict(zip(reversed(text_rows), (text for _, text in reversed(captions)), strict=True))
@@ -71,7 +81,7 @@ class Evaluator:
         if not all(np.isfinite(each).all() for each in (images, texts, prompts)):
             with self.store.group.together():  # every rank has all the embeddings
                 raise DivergedError("The model's embeddings are not finite, so it has no score.")
-        return EmbeddedSet(
+        embedded = EmbeddedSet(
             keys=[samples[first].key for first in firsts],
             image_ids=list(rows),
             clusters=np.array(
@@ -87,6 +97,16 @@ class Evaluator:
             class_rows=numbers,
             has_own_captions=2 * sum(own) > len(own),
         )
+        if any(each.matching.item for each in samples):
+            copies = [self.validation.duplicates.get(samples[first].digest, ~first) for first in firsts]
+            own_items, duplicates = items[firsts], np.unique(copies, return_inverse=True)[1]
+            embedded = replace(embedded, matches=_matches(embedded, samples, pictures, own_items, duplicates))
+        if not (captions or embedded.matches):
+            raise DataError(
+                "No validation picture has another of its item to find, other than its own copies.\n"
+                "Check data.item_key, or bring more pictures of each item."
+            )
+        return embedded
 
     def _names(self, labels: set[str]) -> list[str]:
         """The model chooses among all that it has learnt, unless the data is about other classes."""
@@ -122,7 +142,12 @@ class Evaluator:
 
     def _rank(self, embedded: EmbeddedSet) -> Scores:
         def outcomes(size: int | None) -> dict[str, Outcomes]:
-            return {name: self._outcomes(task, CUTS[name]) for name, task in embedded.tasks(size).items()}
+            found = {name: self._outcomes(task, CUTS[name]) for name, task in embedded.tasks(size).items()}
+            if matches := embedded.cut_matches(size):
+                ranks, precisions = self._shared(partial(rank_matches, matches), len(matches.queries))
+                by_chance = np.zeros((len(ranks), len(CUTS[MATCHES])))  # no item has been trained on
+                found[MATCHES] = Outcomes(ranks, by_chance, matches.clusters, np.zeros(0), precisions)
+            return found
 
         with cuda_arithmetic(tf32=False):
             full = outcomes(None)
@@ -130,13 +155,39 @@ class Evaluator:
                 full,
                 pictures_digest=digest_of(embedded.image_ids, len(embedded.pairs)),
                 classes=len(embedded.classes),
+                items=len(np.unique(found.items[found.queries])) if (found := embedded.matches) else 0,
                 by_size={size: Scores(outcomes(size)) for size in self.config.loss.matryoshka},
                 review=review(embedded, full),
                 has_own_captions=embedded.has_own_captions,
             )
 
     def _outcomes(self, task: Task, cuts: tuple[int, ...]) -> Outcomes:
-        group, count = self.store.group, len(task.queries)
-        own = range(count * group.rank // group.world, count * (group.rank + 1) // group.world)
-        ranks, by_chance = map(np.concatenate, zip(*group.gather(rank(task, cuts, own)), strict=True))
+        ranks, by_chance = self._shared(partial(rank, task, cuts), len(task.queries))
         return Outcomes(ranks, by_chance, task.clusters, task.balancing_weights)
+
+    def _shared(self, work: Callable[[range], tuple[np.ndarray, ...]], count: int) -> list[np.ndarray]:
+        """Each rank takes a part of the queries."""
+        group = self.store.group
+        own = range(count * group.rank // group.world, count * (group.rank + 1) // group.world)
+        return list(map(np.concatenate, zip(*group.gather(work(own)), strict=True)))
+
+
+def _matches(
+    embedded: EmbeddedSet,
+    samples: list[Sample],
+    pictures: list[int],
+    items: np.ndarray,
+    duplicates: np.ndarray,
+) -> Matches | None:
+    """Of pairs, the first pictures look among the second and the wrong ones. Otherwise all look among all."""
+    flags = np.array([(own.is_query, own.is_match, bool(own.alias)) for own in (s.matching for s in samples)])
+    asks, is_match, is_wrong = (np.bincount(pictures, column) > 0 for column in flags.T)
+    is_found = is_match | is_wrong
+    if not is_match.any():
+        asks = is_found = np.ones(len(items), bool)
+    alike = np.unique(items * len(items) + duplicates, return_inverse=True)[1]
+    queries = np.flatnonzero(
+        asks & (np.bincount(items, is_found)[items] > np.bincount(alike, is_found)[alike])
+    )
+    found = items, duplicates, queries, np.flatnonzero(is_found), embedded.clusters[queries]
+    return Matches(embedded.images, *found) if len(queries) else None

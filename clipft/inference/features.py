@@ -111,7 +111,7 @@ class FeatureStore:
             own = everything[first : first + self.batch_size]
             tokens = np.array([np.frombuffer(row, np.int32) for row in own or everything[:1]], np.int64)
             parts += self.group.gather(self._embed("text", tokens)[: len(own)])
-        return np.concatenate(parts), places
+        return np.concatenate(parts or [np.zeros((0, 0), np.float32)]), places
 
     def _embed(self, side: str, inputs: Any) -> np.ndarray:
         self.between_batches()

@@ -11,18 +11,20 @@ import torch
 from clipft.checkpoint.classifier import Classifier
 from clipft.data.sources.labels import class_of
 from clipft.inference.embedded_set import EmbeddedSet
-from clipft.inference.scores import BLOCK_SCORES, Outcomes, Task
+from clipft.inference.scores import BLOCK_SCORES, Matches, Outcomes, Task
 
 _QUERIES, _RETRIEVED, _ANSWERS, _MISSES = 6, 5, 3, 60
 
 
 def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
     """Plain values. A picture is a dict of its `key` and `id`."""
+    matches = _matches_found(embedded, embedded.matches) if embedded.matches else []
+    if not embedded.captions:
+        return {"retrievals": matches, "classes": [], "misses": [], "missed": 0}
     name = "zero_shot" if embedded.classes else "image_to_text"
     task, ranks = embedded.tasks()[name], outcomes[name].ranks
     missed = np.flatnonzero(ranks > 1).tolist()
-    answers = embedded.classes or embedded.captions
-    pictures = embedded.labelled_pictures if embedded.classes else np.arange(len(embedded.keys))
+    answers, pictures = embedded.classes or embedded.captions, embedded.pictures_of(name)
     right: dict[int, list[int]] = defaultdict(list)
     for query, answer in dict.fromkeys(map(tuple, task.positives.tolist())):
         right[query].append(answer)
@@ -36,7 +38,8 @@ def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str,
         for query in sorted(missed, key=lambda query: -ranks[query])[:_MISSES]
     ]
     return {
-        "retrievals": _retrievals(embedded) if len(embedded.captions) > len(embedded.classes) else [],
+        "retrievals": matches
+        + (_retrievals(embedded) if len(embedded.captions) > len(embedded.classes) else []),
         "classes": by_class(embedded) if embedded.classes else [],
         "misses": misses,
         "missed": len(missed),
@@ -98,11 +101,26 @@ def _retrievals(embedded: EmbeddedSet) -> list[dict[str, Any]]:
     for text in np.unique(np.linspace(0, len(embedded.texts) - 1, _QUERIES).astype(int)):
         scores = embedded.images @ embedded.texts[text]
         right = embedded.pairs[embedded.pairs[:, 1] == text, 0].tolist()
-        top = scores.topk(min(_RETRIEVED, len(scores))).indices.tolist()
-        pictures = [_picture(embedded, row) | {"is_right": row in right} for row in top]
-        answer = _picture(embedded, right[0]) | {"is_right": True}
-        found.append({"query": embedded.captions[text], "pictures": pictures, "answer": answer})
+        found.append({"query": embedded.captions[text], **_found(embedded, scores, right)})
     return found
+
+
+def _matches_found(embedded: EmbeddedSet, task: Matches) -> list[dict[str, Any]]:
+    found = []
+    for query in np.unique(np.linspace(0, len(task.queries) - 1, _QUERIES).astype(int)):
+        (cosines,), (is_right,) = task.compared(slice(query, query + 1))
+        scores = torch.full((len(embedded.keys),), -torch.inf)
+        scores[task.candidates] = cosines
+        asked = _picture(embedded, task.queries[query])
+        right = task.candidates[is_right.numpy()].tolist()
+        found.append({"query": asked["key"], "picture": asked, **_found(embedded, scores, right)})
+    return found
+
+
+def _found(embedded: EmbeddedSet, scores: torch.Tensor, right: list[int]) -> dict[str, Any]:
+    top = scores.topk(min(_RETRIEVED, int(scores.isfinite().sum()))).indices.tolist()
+    pictures = [_picture(embedded, row) | {"is_right": row in right} for row in top]
+    return {"pictures": pictures, "answer": _picture(embedded, right[0]) | {"is_right": True}}
 
 
 def _picture(embedded: EmbeddedSet, row: int) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from clipft.checkpoint.classifier import Classifier
 
 BLOCK_SCORES = 2**23
 WAYS = ("image_to_text", "text_to_image")
-CUTS = {**dict.fromkeys(WAYS, (1, 5, 10)), "zero_shot": (1, 5)}
+MATCHES = "image_to_image"
+CUTS = {**dict.fromkeys((*WAYS, MATCHES), (1, 5, 10)), "zero_shot": (1, 5)}
 _MEANS = {"mean_r1": (1,), "mean_recall": (1, 5, 10)}
 
 Change = dict[str, Any]  # a `value` and its `interval`
@@ -39,6 +40,26 @@ class Task(NamedTuple):
         return np.bincount(queries, 1 / self.frequencies[candidates])
 
 
+class Matches(NamedTuple):
+    """The task of finding a picture's item. Its right answers may be too many to list."""
+
+    pictures: Tensor
+    items: np.ndarray  # of each picture
+    duplicates: np.ndarray  # equal for a picture and its copies
+    queries: np.ndarray  # rows of `pictures`; every query has a right answer
+    candidates: np.ndarray
+    clusters: np.ndarray  # of the queries
+
+    def compared(self, queries: slice) -> tuple[Tensor, Tensor]:
+        """On the host, their cosines with the candidates, and which of those are right. A copy comes last."""
+        rows = self.queries[queries]
+        is_same, is_copy = (
+            torch.from_numpy(ids[rows, None] == ids[self.candidates]) for ids in (self.items, self.duplicates)
+        )
+        cosines = (self.pictures[rows.tolist()] @ self.pictures.T).cpu()[:, self.candidates]
+        return cosines.masked_fill_(is_copy, -torch.inf), is_same & ~is_copy
+
+
 class Outcomes(NamedTuple):
     """A value for each query of a task."""
 
@@ -46,6 +67,20 @@ class Outcomes(NamedTuple):
     by_chance: np.ndarray  # for each cut, how often this query's top answers would suit a random query
     clusters: np.ndarray
     balancing_weights: np.ndarray
+    average_precisions: np.ndarray = np.zeros(0)  # only of `Matches`
+
+
+def rank_matches(task: Matches, rows: range) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks and the average precisions of these queries. A tie with a wrong answer loses."""
+    ranks, precisions, size = [], [], max(1, BLOCK_SCORES // 4 // len(task.pictures))
+    for start in rows[::size]:
+        cosines, is_right = task.compared(slice(start, min(start + size, rows.stop)))
+        cosines[is_right] = cosines[is_right].nextafter(torch.tensor(-torch.inf))
+        hits = is_right.gather(1, cosines.argsort(dim=1, descending=True))
+        found = hits.cumsum(1)
+        ranks += (1 + (found == 0).sum(1)).tolist()
+        precisions += ((hits * found / torch.arange(1, hits.shape[1] + 1)).sum(1) / found[:, -1]).tolist()
+    return np.array(ranks, np.int64), np.array(precisions)
 
 
 def rank(task: Task, cuts: tuple[int, ...], rows: range) -> tuple[np.ndarray, np.ndarray]:
@@ -80,6 +115,7 @@ class Scores:
     outcomes: dict[str, Outcomes]  # by task
     pictures_digest: str = ""  # of the pictures that could be read, in order
     classes: int = 0
+    items: int = 0
     shared_pictures: int = 0  # that were left out
     by_size: dict[int, "Scores"] = field(default_factory=dict)
     general: "Scores | None" = None
@@ -88,17 +124,20 @@ class Scores:
     has_own_captions: bool = False  # as in `EmbeddedSet`
 
     def plain(self) -> dict[str, Any]:
-        named, ranks = dict(self._hits()), {way: self.outcomes[way].ranks for way in WAYS}
+        named, ranks = dict(self._hits()), {task: each.ranks for task, each in self.outcomes.items()}
         result: dict[str, Any] = {
             name: float(np.average(each.hits, weights=each.weights)) for name, each in named.items()
         }
-        for name, cuts in _MEANS.items():
+        for name, cuts in self._means():
             result[name] = float(np.mean([result[f"{way}_r{cut}"] for way in WAYS for cut in cuts]))
-        result |= {f"{way}_median_rank": float(np.median(ranks[way])) for way in WAYS}
-        result |= {"images": len(ranks["image_to_text"]), "captions": len(ranks["text_to_image"])}
-        result["groups"] = len(np.unique(self.outcomes["image_to_text"].clusters))
+        result |= {
+            f"{way}_median_rank": float(np.median(ranks[way])) for way in (*WAYS, MATCHES) if way in ranks
+        }
+        pictures = self.outcomes.get(MATCHES) or self.outcomes["image_to_text"]
+        result |= {"images": len(pictures.ranks), "captions": len(ranks.get("text_to_image", ()))}
+        result["groups"] = len(np.unique(pictures.clusters))
         result["shared_pictures"] = self.shared_pictures
-        result |= {"classes": self.classes} if self.classes else {}
+        result |= {name: count for name, count in (("classes", self.classes), ("items", self.items)) if count}
         result |= {"has_own_captions": True} if self.has_own_captions else {}
         result["intervals"] = {
             name: wilson_interval(each.hits, each.clusters, each.weights) for name, each in named.items()
@@ -121,7 +160,7 @@ class Scores:
             gain = now.hits - before[name].hits
             gains[name] = np.stack([gain, gain - (now.by_chance - before[name].by_chance)])
             changes[name] = [_paired_change(row, now.clusters, now.weights, z) for row in gains[name]]
-        for name, cuts in _MEANS.items():
+        for name, cuts in self._means():
             by_way = []
             for way in WAYS:
                 mean, own = np.mean([gains[f"{way}_r{cut}"] for cut in cuts], axis=0), before[f"{way}_r1"]
@@ -133,10 +172,15 @@ class Scores:
             for name, ((value, *ends), (beyond, *its_ends)) in changes.items()
         }
 
+    def _means(self) -> list[tuple[str, tuple[int, ...]]]:
+        return list(_MEANS.items()) if WAYS[0] in self.outcomes else []
+
     def _hits(self) -> Iterator[tuple[str, _Hits]]:
-        for task, (ranks, by_chance, clusters, balancing_weights) in self.outcomes.items():
+        for task, (ranks, by_chance, clusters, balancing_weights, precisions) in self.outcomes.items():
+            if task == MATCHES:
+                yield f"{task}_map", _Hits(precisions, np.zeros(len(ranks)), clusters, np.ones(len(ranks)))
             for column, cut in enumerate(CUTS[task]):
-                name = f"{task}_r{cut}" if task in WAYS else f"{task}_top{cut}"
+                name = f"{task}_top{cut}" if task == "zero_shot" else f"{task}_r{cut}"
                 hits = (ranks <= cut).astype(float)
                 yield name, _Hits(hits, by_chance[:, column], clusters, np.ones(len(hits)))
                 if name == "zero_shot_top1":

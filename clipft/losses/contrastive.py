@@ -22,19 +22,29 @@ class Pairs(NamedTuple):
     image_ids: Any  # these are arrays on the host and tensors on the device
     caption_ids: Any
     also_right: Any = None  # [pictures, any]: the ids of each picture's other captions, or -1
-    is_real: Any = None  # for each text, and so for its picture; the others only pad the batch
+    is_real: Any = None  # for each text; the others pad the batch, or stand for a missing caption
+    has_picture: Any = None  # with `is_real`, the same for each picture
+    own_ids: Any = None  # where the texts are the pictures again: none is contrasted with itself
 
     def counted(self, rows: slice, columns: slice) -> Tensor | None:
-        return None if self.is_real is None else self.is_real[rows, None] & self.is_real[None, columns]
+        if self.is_real is None:
+            return None
+        counted = self.has_picture[rows, None] & self.is_real[None, columns]
+        if self.own_ids is not None:
+            counted.logical_and_(self.own_ids[rows, None] != self.own_ids[None, columns])
+        return counted
 
-    def real(self, texts: int) -> Any:
-        """How many of the first so many are real."""
-        return texts if self.is_real is None else self.is_real[:texts].sum()
+    @property
+    def pictures(self) -> Any:
+        return len(self.image_ids) if self.is_real is None else self.has_picture.sum()
 
     def mean(self, rows: Tensor) -> Tensor:
-        if self.is_real is None:
-            return rows.mean(0)
-        return (rows * self.is_real[: len(rows), None]).sum(0) / self.real(len(rows))
+        """Over the pictures."""
+        return (
+            rows.mean(0)
+            if self.is_real is None
+            else (rows * self.has_picture[:, None]).sum(0) / self.pictures
+        )
 
     def positives(self, rows: slice, columns: slice) -> Tensor:
         positive = self.caption_ids[rows, None] == self.caption_ids[None, columns]
@@ -55,14 +65,14 @@ class _Tiles:
         self.image_grad, self.text_grad = torch.zeros_like(image), torch.zeros_like(text)  # without the scale
         self.bias_grad = image.new_zeros(())
 
-    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor | None]]:
         for rows in self.rows:
             scaled = self.image[rows] * self.scale
             for columns in self.columns:
                 logits, positive = scaled @ self.text[columns].T, self.pairs.positives(rows, columns)
                 if (counted := self.pairs.counted(rows, columns)) is not None:
                     logits, positive = logits.masked_fill_(~counted, _NEVER), positive.logical_and_(counted)
-                yield rows, columns, logits, positive
+                yield rows, columns, logits, positive, counted
 
     def add_gradient(self, rows: slice, columns: slice, logit_grad: Tensor) -> None:
         self.image_grad[rows].addmm_(logit_grad, self.text[columns])
@@ -81,32 +91,38 @@ def _spans(start: int, stop: int, size: int) -> list[slice]:
 def _softmax(tiles: _Tiles, smoothing: float) -> Tensor:
     """Cross-entropy both ways, with each target spread evenly over its positives. A bias cancels out.
 
-    A text with no picture of its own competes for the pictures, but does not choose among them.
+    A text or a picture with no positive competes for the others, but does not choose among them.
     """
-    count = len(tiles.image)
+    count, is_masked = len(tiles.image), tiles.pairs.is_real is not None
     row_norm, column_norm = (tiles.image.new_full((count,), -torch.inf) for _ in range(2))
-    row_positives, column_positives = (tiles.image.new_zeros(count) for _ in range(2))
-    for rows, columns, logits, positive in tiles:
-        row_norm[rows] = torch.logaddexp(row_norm[rows], logits.logsumexp(1))
-        row_positives[rows] += positive.sum(1, dtype=logits.dtype)
+    row_positives, column_positives, row_answers, column_answers = tiles.image.new_zeros(4, count)
+    for rows, columns, logits, positive, counted in tiles:
+        for span, way, norm, positives, answers in (
+            (rows, 1, row_norm, row_positives, row_answers),
+            *[(columns, 0, column_norm, column_positives, column_answers)] * (columns.start < count),
+        ):
+            norm[span] = torch.logaddexp(norm[span], logits.logsumexp(way))
+            positives[span] += positive.sum(way, dtype=logits.dtype)
+            if smoothing and counted is not None:
+                answers[span] += counted.sum(way, dtype=logits.dtype)
+    total, pairs = tiles.image.new_zeros(()), tiles.pairs.pictures
+    for rows, columns, logits, positive, counted in tiles:
+        choices = row_answers[rows, None] if is_masked else len(tiles.text)
+        directions = [(logits - row_norm[rows, None], row_positives[rows, None], choices)]
         if columns.start < count:
-            column_norm[columns] = torch.logaddexp(column_norm[columns], logits.logsumexp(0))
-            column_positives[columns] += positive.sum(0, dtype=logits.dtype)
-    total, pairs, texts = tiles.image.new_zeros(()), *map(tiles.pairs.real, (count, len(tiles.text)))
-    for rows, columns, logits, positive in tiles:
-        directions = [(logits - row_norm[rows, None], row_positives[rows, None], texts)]
-        if columns.start < count:
+            choices = column_answers[None, columns] if is_masked else count
             directions.append(
-                (logits.sub_(column_norm[None, columns]), column_positives[None, columns], pairs)
+                (logits.sub_(column_norm[None, columns]), column_positives[None, columns], choices)
             )
-        grad, counted = torch.zeros_like(logits), tiles.pairs.counted(rows, columns)
-        for log_probability, positives, answers in directions:
+        grad = torch.zeros_like(logits)
+        for log_probability, positives, choices in directions:
             target = positive / positives
             if smoothing:
-                target.mul_(1 - smoothing).add_(smoothing / answers)
+                target.mul_(1 - smoothing).add_(smoothing / choices)
             if counted is not None:
-                target.masked_fill_(~counted, 0)
-                log_probability.masked_fill_(~counted, _NEVER)
+                is_idle = ~(counted & (positives > 0))
+                target.masked_fill_(is_idle, 0)
+                log_probability.masked_fill_(is_idle, _NEVER)
             grad.sub_(target)
             total -= target.mul_(log_probability).sum()
             grad.add_(log_probability.exp_())
@@ -115,8 +131,8 @@ def _softmax(tiles: _Tiles, smoothing: float) -> Tensor:
 
 
 def _sigmoid(tiles: _Tiles, bias: Tensor) -> Tensor:
-    count, total = tiles.pairs.real(len(tiles.image)), tiles.image.new_zeros(())
-    for rows, columns, logits, positive in tiles:
+    count, total = tiles.pairs.pictures, tiles.image.new_zeros(())
+    for rows, columns, logits, positive, _ in tiles:
         sign = positive.to(logits.dtype).mul_(-2).add_(1)
         against = logits.add_(bias).mul_(sign)
         total += F.softplus(against).sum()

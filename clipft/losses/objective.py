@@ -9,6 +9,10 @@ from torch import Tensor
 
 from clipft.losses.contrastive import Pairs, contrastive_loss
 
+MATCH_TEMPERATURE = (
+    0.05  # a model's own suits captions, which lie much further from a picture than other pictures do
+)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -20,8 +24,13 @@ class Objective:
     smoothing: float = 0.0
     temperature: float | None = None  # in place of the model's own, which then gets no gradient
 
-    def __call__(self, inputs: Mapping[str, Tensor], pairs: Pairs) -> tuple[Tensor, dict[str, Tensor]]:
-        """Takes `image`, `text`, `scale` and `bias`. Any other name holds more texts, such as negatives."""
+    def __call__(
+        self, inputs: Mapping[str, Tensor], pairs: Pairs, matches: Pairs | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Takes `image`, `text`, `scale` and `bias`. Any other name holds more texts, such as negatives.
+
+        With `matches`, the pictures also meet each other, as in the supervised contrastive loss.
+        """
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
         more = [leaf for name, leaf in leaves.items() if name not in ("image", "text", "scale", "bias")]
         total = leaves["image"].new_zeros(())
@@ -33,6 +42,11 @@ class Objective:
             loss = contrastive_loss(
                 self.kind, image, text, scale, leaves["bias"], pairs, self.tile, self.smoothing
             )
+            if matches:
+                sharpness = scale.new_full((), 1 / (self.temperature or MATCH_TEMPERATURE))
+                loss = loss + contrastive_loss(
+                    "softmax", image, image, sharpness, leaves["bias"], matches, self.tile, self.smoothing
+                )
             loss = loss * (self.contrastive_weight / (1 + len(self.short_sizes)))
             loss.backward()
             total += loss.detach()

@@ -91,10 +91,10 @@ def decays(encoder: Encoder, name: str) -> bool:
 
 def _lowest_trained_depth(tower: Tower, tune: TuneConfig, blocks: int | Literal["head"] | None) -> int:
     layers = tower.layers
-    if tune.mode == "full":
-        return STEM
     if blocks == 0:
         return layers.head + 1
+    if tune.mode == "full":
+        return STEM
     if tune.mode == "head" or blocks == "head":
         return layers.head
     return max(layers.norm - (blocks or len(layers.blocks)), STEM + 1)

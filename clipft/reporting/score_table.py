@@ -6,19 +6,33 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _NAMES = {
+    "image_to_image_r1": "image to image R@1",
+    "image_to_image_map": "image to image mAP",
     "zero_shot_top1": "accuracy",
     "balanced_top1": "balanced accuracy",
     "zero_shot_top5": "top-5 accuracy",
     **{
         f"{way}_{score}": f"{way.replace('_', ' ')} {name}"
-        for way in ("image_to_text", "text_to_image")
+        for way in ("image_to_image", "image_to_text", "text_to_image")
         for score, name in (("r1", "R@1"), ("r5", "R@5"), ("r10", "R@10"), ("median_rank", "median rank"))
     },
     "mean_r1": "mean R@1",
     "mean_recall": "mean recall",
 }
-_CANDIDATES = {"zero_shot": "classes", "image_to_text": "captions", "text_to_image": "images"}
-_HEADLINES = ("zero_shot_top1", "balanced_top1", "image_to_text_r1", "text_to_image_r1")
+_CANDIDATES = {
+    "zero_shot": "classes",
+    "image_to_text": "captions",
+    "text_to_image": "images",
+    "image_to_image": "items",
+}
+_HEADLINES = (
+    "image_to_image_r1",
+    "image_to_image_map",
+    "zero_shot_top1",
+    "balanced_top1",
+    "image_to_text_r1",
+    "text_to_image_r1",
+)
 
 
 def score_rows(*columns: Mapping[str, Any]) -> list[list[str]]:
@@ -49,7 +63,11 @@ def _rows(prefix: str, names: tuple[str, ...], columns: tuple[Mapping[str, Any],
 def is_shown(name: str, scores: Mapping[str, Any]) -> bool:
     """Where the only captions are the classes' prompts, retrieval says nothing that accuracy does not."""
     is_classifier = scores.get("captions", math.inf) <= scores.get("classes", 0)
-    return name in scores and not _is_certain(name, scores) and ("top" in name or not is_classifier)
+    return (
+        name in scores
+        and not _is_certain(name, scores)
+        and not (is_classifier and re.search("text|mean", name))
+    )
 
 
 def _is_certain(name: str, scores: Mapping[str, Any]) -> bool:

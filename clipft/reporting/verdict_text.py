@@ -79,7 +79,7 @@ def size_doubts(scores: Summary, changes: Iterable[Summary]) -> Iterator[str]:
         size = counted(pictures, "picture")
         apart = f", of which only {groups} are independent," if groups < pictures else ""
         yield f"A validation set of {size}{apart} is too small to tell."
-    if scores.get("classes", scores["captions"]) == 1:
+    if scores.get("items", scores.get("classes", scores["captions"])) == 1:
         yield "There is only one possible answer, so any model scores 1.000."
 
 

@@ -22,7 +22,7 @@ from clipft.data.holdout.apart import (
     survey_training,
 )
 from clipft.data.sources.catalog import Catalog
-from clipft.data.stream.census import check_negatives
+from clipft.data.stream.census import check_items, check_negatives
 from clipft.data.stream.pixel_range import with_pixel_range
 from clipft.data.stream.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
@@ -49,6 +49,7 @@ def open_data(launch: Launch) -> Datasets:
             data = open_datasets(config.data, config.cache, config.seed, history, catalog)
             refuse_idle_keys(config.data, data.train, data.val or data.validation.shared)
             _refuse_idle_scoring(config, data)
+        check_items(data.train, config)
         check_negatives(data.train, config.seed, config.data.negative_key)
         inputs = build.stored_model(config, launch.checkpoint).source.preprocessing
         if launch.checkpoint:

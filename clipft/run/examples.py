@@ -17,6 +17,7 @@ from clipft.util.files import read_json, write_json
 def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
     path, retrievals = folder / EXAMPLES, review["retrievals"]
     pictures = [picture for found in retrievals for picture in (*found["pictures"], found["answer"])]
+    pictures += [found["picture"] for found in retrievals if "picture" in found]
     if is_base:
         _add_thumbnails(pictures, dataset)
         write_json(path, read_json(path) | {"before": retrievals})

@@ -26,7 +26,7 @@ from clipft.util.signals import StopSignals
 _FREE_KEYS = (
     *("train.steps", "train.epochs", "train.min_steps", "train.blend", "tune.head_steps", "optim.head_lr"),
     *("optim.lr", "optim.warmup", "optim.min_warmup_steps", "optim.schedule"),
-    *("data.max_pictures", "data.max_skipped"),
+    *("data.max_pictures", "data.max_skipped", "data.reserve"),
 )
 
 
@@ -97,8 +97,7 @@ def run_training(
             # The heads take a while, and `resume` must then know what to start again.
             launch.group.first(partial(describe, launch.folder, *to_saved(launch.config), data))
             heads = fit_heads(launch, data, model, scores_base=True)
-        with explaining_out_of_memory("while the model was loading"):
-            return model.lend(launch, data, heads).train(steer)
+        return model.lend(launch, data, heads).train(steer)
 
 
 def fit_heads(launch: Launch, data: Datasets, model: LoadedModel, scores_base: bool = False) -> FittedHeads:

@@ -60,8 +60,8 @@ class BatchLoss:
             for name, parts in own.items()
         }
         scalars = {"scale": last.scale, "bias": self.contrastive if last.bias is None else last.bias}
-        pairs = on_device(self.batch.pairs, self.scale.device)
-        self.contrastive, grads = self.objective(rows | scalars, pairs)
+        pairs, matches = on_device((self.batch.pairs, self.batch.matches), self.scale.device)
+        self.contrastive, grads = self.objective(rows | scalars, pairs, matches)
         self.similarity = pairs.mean(rows["image"]).square().sum()  # the mean cosine between two pictures
 
         self.grads |= {(self.last, name): grads[name] for name in scalars}

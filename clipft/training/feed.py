@@ -14,6 +14,7 @@ import torch
 
 from clipft.checkpoint.format import RunState
 from clipft.data.batch import Batch, Position, Skip
+from clipft.data.sample import item_hashes
 from clipft.models.encoder import Encoder
 from clipft.parallel.group import Group
 from clipft.training.negatives import Annotations, ExtraTexts, Negatives, ids_of
@@ -21,6 +22,7 @@ from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, runtime
 from clipft.util.preprocessing import Crops
 from clipft.util.transfer import Rows, take
 
+NO_CAPTION = -2  # an id that no caption has
 _JOIN_SECONDS = 5.0  # a thread that waits for a stalled download is left behind
 
 
@@ -33,6 +35,7 @@ class LocalBatch:
     tokens: np.ndarray
     image_ids: np.ndarray
     caption_ids: np.ndarray
+    items: np.ndarray  # as `item_hashes` gives them
     caption_targets: int
     keys: list[str]
     skipped: list[Skip]
@@ -52,6 +55,7 @@ class GlobalBatch:
     own: LocalBatch
     image_ids: np.ndarray
     caption_ids: np.ndarray
+    items: np.ndarray
     caption_targets: int
     keys: list[str]
     skipped: list[Skip]
@@ -72,6 +76,7 @@ class GlobalBatch:
 
 def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) -> LocalBatch:
     captions = ids_of(batch.tokens)
+    captions[[row for row, sample in enumerate(batch.samples) if not sample.captions]] = NO_CAPTION
     order = np.argsort(captions, kind="stable")
     image_ids = batch.image_ids[order]
     pixels, images = batch.images, Rows(partial(take, batch.images), order)
@@ -86,6 +91,7 @@ def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) 
         tokens=batch.tokens[order],
         image_ids=image_ids,
         caption_ids=captions[order],
+        items=item_hashes(batch.samples)[order] if batch.samples else np.zeros(len(order), np.uint64),
         caption_targets=encoder.caption_targets(batch.tokens),
         keys=batch.keys,
         skipped=batch.skipped,
@@ -97,8 +103,8 @@ def arrange(batch: Batch, encoder: Encoder, negatives: Negatives | None = None) 
 
 
 def share(own: LocalBatch, group: Group, negatives: Negatives | None = None) -> GlobalBatch:
-    told = own.image_ids, own.caption_ids, own.caption_targets, own.keys, own.skipped
-    image_ids, caption_ids, targets, keys, skipped = zip(*group.gather(told), strict=True)
+    told = own.image_ids, own.caption_ids, own.items, own.caption_targets, own.keys, own.skipped
+    image_ids, caption_ids, items, targets, keys, skipped = zip(*group.gather(told), strict=True)
     extra, place = None, (own.following.epoch, own.following.sample)
     if negatives and own.annotations:
         extra = negatives.for_batch(own.annotations, np.concatenate(caption_ids), place, group)
@@ -106,6 +112,7 @@ def share(own: LocalBatch, group: Group, negatives: Negatives | None = None) -> 
         own=own,
         image_ids=np.concatenate(image_ids),
         caption_ids=np.concatenate(caption_ids),
+        items=np.concatenate(items),
         caption_targets=sum(targets),
         keys=[key for part in keys for key in part],
         skipped=[skip for part in skipped for skip in part],

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clipft.data.holdout.copies import connected
 from clipft.losses.contrastive import Pairs
 from clipft.models.encoder import Chunk, Encoded, Encoder, Inputs
 from clipft.models.towers import TextShape
 from clipft.training.chunks import Chunker, Cut
-from clipft.training.feed import GlobalBatch
+from clipft.training.feed import NO_CAPTION, GlobalBatch
 from clipft.training.negatives import ids_of
 from clipft.training.padding import Padding
 from clipft.training.resident import Table
@@ -21,7 +22,6 @@ from clipft.util.hashing import scramble
 from clipft.util.transfer import Packed, Rows, take
 
 FEATURES_AT_ONCE = 128
-NO_CAPTION = -2  # an id that no caption has
 
 
 class MicroBatch(NamedTuple):
@@ -40,6 +40,7 @@ class MicroBatch(NamedTuple):
 class StepInputs(NamedTuple):
     chunks: tuple[MicroBatch, ...]  # the extra texts, then the pairs
     pairs: Pairs
+    matches: Pairs | None  # of the pictures with each other
     caption_targets: int
     seeds: tuple[int, ...] = ()  # for each chunk's dropout
 
@@ -116,7 +117,7 @@ class Preparer:
             for cut, shape in zip(cuts, shapes, strict=True)
         )
         inputs = StepInputs(
-            chunks, self._pairs(batch, 0 if extra is None else len(extra)), batch.caption_targets
+            chunks, *self._pairs(batch, 0 if extra is None else len(extra)), batch.caption_targets
         )
         packed = Packed.of(inputs) if is_gpu(self.encoder.device) else inputs
         return Prepared(packed, tuple(cut.seed for cut in cuts), size, buffers)
@@ -185,18 +186,25 @@ class Preparer:
             parts.append(rows.unflatten(0, (size, -1))[: len(group)])
         return torch.cat(parts)
 
-    def _pairs(self, batch: GlobalBatch, extra_rows: int) -> Pairs:
+    def _pairs(self, batch: GlobalBatch, extra_rows: int) -> tuple[Pairs, Pairs | None]:
         extra = batch.extra.ids if batch.extra else batch.caption_ids[:0]
+        count, extra_rows = (self.rows(batch), extra_rows) if self.padding else (batch.size, len(extra))
+        ids, pictures = (
+            np.r_[_padded(batch.caption_ids, count), _padded(extra, extra_rows)],
+            _padded(batch.image_ids, count),
+        )
         also_right = batch.extra.also_right if batch.extra else None
-        if not self.padding:
-            has_others = also_right is not None and also_right.size
-            return Pairs(batch.image_ids, np.r_[batch.caption_ids, extra], also_right if has_others else None)
-        count = self.rows(batch)
-        ids = np.r_[_padded(batch.caption_ids, count), _padded(extra, extra_rows)]
-        if also_right is not None:
-            width = max(4, 1 << (also_right.shape[1] - 1).bit_length())
-            also_right = _padded(also_right, count, width)
-        return Pairs(_padded(batch.image_ids, count), ids, also_right, is_real=ids != NO_CAPTION)
+        if also_right is not None and self.padding:
+            also_right = _padded(also_right, count, max(4, 1 << (also_right.shape[1] - 1).bit_length()))
+        elif also_right is not None and not also_right.size:
+            also_right = None
+        is_real = np.arange(count) < batch.size
+        masks = (ids != NO_CAPTION, is_real) if self.padding or NO_CAPTION in ids else ()
+        if not batch.items.any():
+            return Pairs(pictures, ids, also_right, *masks), None
+        # A caption is right for every picture of its item.
+        items = _padded(connected(batch.size, None, batch.items, batch.image_ids), count)
+        return Pairs(items, ids, also_right, *masks), Pairs(items, items, None, is_real, is_real, pictures)
 
 
 def _padded(ids: np.ndarray, *shape: int) -> np.ndarray:

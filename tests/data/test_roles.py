@@ -182,10 +182,10 @@ def test_an_uncertain_finding_stops_for_a_choice(kind, read):
 def test_pictures_are_never_text(kind, read):
     rows = [{"image": f"img/{n}.jpg", "other": f"img/{n + 4}.jpg", "label": n % 2} for n in range(4)]
     for words in ((), ("data.image_key=image",)):
-        with pytest.raises(DataError, match=r"(?i)match_key=other and data.relevance_key=label"):
+        with pytest.raises(DataError, match=r"(?i)match_key=other data.relevance_key=label"):
             read(kind, rows, *words)
-    assert [each.label for each in read(kind, rows, *offered(read, kind, rows)[0])] == ["0", "1"] * 2
-    for key in ("caption", "label", "negative"):
+    assert [each.label for each in read(kind, rows, *offered(read, kind, rows)[-1])] == ["0", "1"] * 2
+    for key in ("caption", "label", "item"):
         with pytest.raises(DataError, match="that column holds pictures"):
             read(kind, rows, "data.image_key=image", f"data.{key}_key=other")
 

@@ -26,9 +26,9 @@ from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
 from clipft.util.host import cache_root
 
-FORMAT = 2  # the rows of format 1 have no `detail`
+FORMAT = 2  # the rows of format 1 have no `detail` and no `item`
 PICTURES = "pictures.npz"
-_RULES = 3  # raise it when the same pictures get other sides, so that a cached split is not used
+_RULES = 4  # raise it when the same pictures get other sides, so that a cached split is not used
 TRAINED, SCORED, SHARED, UNUSED = range(4)  # a shared picture is a validation picture that cannot be scored
 _MOST_REMOTE_SAMPLES, _MOST_UNCOUNTED_SHARDS = 200_000, 32
 _RECORDS_CACHED = 20
@@ -58,6 +58,7 @@ class Validation:
     clusters: Mapping[int, int] = field(default_factory=dict)  # by digest: its `Kinship.observations`
     fingerprint: str = ""  # of `scored` and `shared` together
     pictures: Path | None = None  # the record of both sides, for the run to keep
+    duplicates: Mapping[int, int] = field(default_factory=dict)  # by digest too
 
 
 class _Surveyed(NamedTuple):
@@ -180,7 +181,7 @@ def _new_split(found: _Surveyed, fraction: float, seed: int, is_exact: bool) -> 
     is_picture, is_held_out = found.rows["digest"] > 0, np.zeros(len(found.rows), bool)
     if len(np.unique(found.sides[is_picture])) < 2:
         raise TooAlike(
-            "Pictures cannot be held out, because all are copies of one another or of one group. "
+            "Pictures cannot be held out, because all are copies of one another, or of one group or item. "
             "Add pictures, or train with data.val_fraction=0."
         )
     known, unused = (
@@ -251,7 +252,8 @@ def _with_sides(
     is_gone = trained & ~np.isin(earlier["digest"], digests[own_sides == TRAINED])
     kept = np.append(np.ones(count, bool), is_gone)
     rows = rows if kept.all() else rows[kept]
-    return {"rows": rows, "digests": rows["digest"], "sides": sides[kept], "clusters": kin.observations[kept]}
+    roots = {"clusters": kin.observations[kept], "duplicates": kin.duplicates[kept]}
+    return {"rows": rows, "digests": rows["digest"], "sides": sides[kept], **roots}
 
 
 def _earlier(record: Path | None) -> tuple[np.ndarray, np.ndarray]:
@@ -308,14 +310,19 @@ def _select(parts: Sequence[Part], path: Path, *wanted: int) -> list[Part]:
 
 def _validation(parts: Sequence[Part], path: Path, whole: Dataset, data: DataConfig) -> Validation:
     with _reading(path) as stored:
-        digests, sides, roots = stored["digests"], stored["sides"], stored["clusters"]
-    by_digest = dict(zip(digests[sides == SCORED].tolist(), roots[sides == SCORED].tolist(), strict=True))
+        digests, sides = stored["digests"], stored["sides"]
+        by_digest, duplicates = (
+            dict(zip(digests[sides == SCORED].tolist(), roots[sides == SCORED].tolist(), strict=True))
+            for roots in (stored["clusters"], stored.get("duplicates", digests))
+        )
     if not (count := len(np.unique(digests[sides == SHARED]))):
-        return Validation(whole, None, 0, by_digest, whole.fingerprint, path)
+        return Validation(whole, None, 0, by_digest, whole.fingerprint, path, duplicates)
     scored, shared = (_collect(_select(parts, path, side), data, whole.labeller) for side in (SCORED, SHARED))
     scored.notes, scored.skipped, scored.sources_read = whole.notes, whole.skipped, whole.sources_read
     has_pictures = bool(by_digest.keys() - {0})
-    return Validation(scored if has_pictures else None, shared, count, by_digest, whole.fingerprint, path)
+    return Validation(
+        scored if has_pictures else None, shared, count, by_digest, whole.fingerprint, path, duplicates
+    )
 
 
 def _collect(parts: Sequence[Part], data: DataConfig, labeller: Labeller | None = None) -> Dataset:

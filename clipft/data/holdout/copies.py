@@ -35,8 +35,13 @@ def find_copies(signatures: np.ndarray, labels: np.ndarray | None = None) -> np.
     return pairs[np.concatenate(found)]
 
 
-def connected(count: int, pairs: np.ndarray) -> np.ndarray:
-    """For each of `count` rows, the lowest row that a chain of pairs joins it to."""
+def connected(count: int, pairs: np.ndarray | None, *columns: np.ndarray) -> np.ndarray:
+    """For each row, the lowest that it is joined to by pairs, or by equal values other than 0 in a column."""
+    links = [] if pairs is None else [pairs]
+    for values in columns:
+        _, firsts, places = np.unique(values, return_index=True, return_inverse=True)
+        links.append(np.stack([named := np.flatnonzero(values), firsts[places[named]]], axis=1))
+    pairs = np.concatenate(links)
     roots = np.arange(count)
     while len(pairs := roots[pairs[roots[pairs[:, 0]] != roots[pairs[:, 1]]]]):
         np.minimum.at(roots, pairs.max(1), pairs.min(1))

@@ -17,7 +17,8 @@ _PLAIN = 12 * 256  # in a signature's steps of brightness
 class Kinship(NamedTuple):
     """Each has a number for every row of a survey, and joins all that the one before it joins."""
 
-    copies: np.ndarray  # true copies and groups: training on one rules out scoring another
+    duplicates: np.ndarray  # true copies: a picture does not retrieve them
+    copies: np.ndarray  # groups and items too: training on one rules out scoring another
     observations: np.ndarray  # near copies of the same colours too: an interval counts them once
     scenes: np.ndarray  # near copies of any colours: training on one rules out holding another out
     sides: np.ndarray  # doubtful ones too, unless groups settle it: clipft's own splits keep them together
@@ -28,9 +29,11 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     decoded = np.flatnonzero(rows["is_decoded"])
     distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
     if not near_copies or len(distinct) < 2:
-        return Kinship(*[_joined(rows, distinct[find_copies(rows["signature"][distinct])])] * 4)
+        copies = distinct[find_copies(rows["signature"][distinct])]
+        return Kinship(connected(len(rows), copies, rows["digest"]), *[_joined(rows, copies)] * 4)
     distinct.sort()
     signatures, details, labels = (rows[name][distinct] for name in ("signature", "detail", "label"))
+    labels = np.where(rows["item"][distinct], rows["item"][distinct], labels)
     pairs, likeness, by_chance = likenesses(details, labels)
     same_scene = min(max(3 * by_chance, _ALIKE), _SURELY)
     is_fellow = np.equal(*labels[pairs.T])  # only a near copy with the same label can flatter a score
@@ -64,17 +67,12 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     tints = signatures["colour"].mean((1, 2)) + 1
     tints /= tints.sum(1, keepdims=True)
     shots = np.concatenate([copies, links[abs(np.subtract(*tints[links.T])).max(1) < _SAME_TINT]])
-    return Kinship(_joined(rows, distinct[copies]), _joined(rows, distinct[shots]), scenes, sides)
+    duplicates = connected(len(rows), distinct[copies], rows["digest"])
+    return Kinship(duplicates, _joined(rows, distinct[copies]), _joined(rows, distinct[shots]), scenes, sides)
 
 
 def _joined(rows: np.ndarray, links: np.ndarray) -> np.ndarray:
-    """The rows of one file, and those of one group, are always joined."""
-    pairs = [links]
-    for name in ("digest", "group"):
-        _, firsts, places = np.unique(rows[name], return_index=True, return_inverse=True)
-        named = np.flatnonzero(rows[name])
-        pairs.append(np.stack([named, firsts[places[named]]], axis=1))
-    return connected(len(rows), np.concatenate(pairs))
+    return connected(len(rows), links, rows["digest"], rows["group"], rows["item"])
 
 
 def _in_crowd(

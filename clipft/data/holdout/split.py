@@ -7,16 +7,22 @@ from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
 STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
+_HALF = np.uint64(32)  # of a hash's bits
 
 
 class ShuffledPictures:
-    """The distinct pictures in a seeded order. Slices of that order share no picture."""
+    """The distinct pictures in a seeded order, item after item. Slices of that order share no picture."""
 
     def __init__(self, sources: Sources, *context: int | str) -> None:
-        self._parts = [[(part, part.picture_digests()) for part in parts] for parts in sources]
-        self._context = context
-        every = np.concatenate([digests for parts in self._parts for _, digests in parts])
-        self._hashes = np.unique(scramble(every, *context))
+        def hashes(part: Part) -> np.ndarray:
+            own = scramble(part.picture_digests(), *context)
+            if not part.has_matching:
+                return own
+            of_item = scramble(part.items, *context) >> _HALF << _HALF | own >> _HALF
+            return np.where(part.items, of_item, own)
+
+        self._parts = [[(part, hashes(part)) for part in parts] for parts in sources]
+        self._hashes = np.unique(np.concatenate([own for parts in self._parts for _, own in parts]))
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -24,9 +30,9 @@ class ShuffledPictures:
     def __getitem__(self, span: slice) -> Sources:
         chosen = self._hashes[span]
 
-        def select(part: Part, digests: np.ndarray) -> Part:
-            hashes = scramble(digests, *self._context)
-            return Selection(part, digests, np.flatnonzero((chosen[0] <= hashes) & (hashes <= chosen[-1])))
+        def select(part: Part, hashes: np.ndarray) -> Part:
+            rows = np.flatnonzero((chosen[0] <= hashes) & (hashes <= chosen[-1]))
+            return Selection(part, part.picture_digests(), rows)
 
         return [[select(*pair) for pair in parts] for parts in self._parts]
 

@@ -21,9 +21,11 @@ from clipft.reporting import console
 from clipft.util.hashing import draw
 from clipft.util.host import cache_root
 
-# A group and a label are hashes, and 0 is none. A digest of 0 is a sample that is skipped.
+# A group, a label and an item are hashes, and 0 is none. A digest of 0 is a sample that is skipped.
 _LOOKS = [("signature", SIGNATURE), ("detail", DETAIL)]
-ROW = np.dtype([("digest", "<u8"), ("group", "<u8"), ("label", "<u8"), ("is_decoded", "?"), *_LOOKS])
+ROW = np.dtype(
+    [*((name, "<u8") for name in ("digest", "group", "label", "item")), ("is_decoded", "?"), *_LOOKS]
+)
 _WORTH_WORKERS, _SAVED_AT_ONCE = 200, 1000
 
 
@@ -82,7 +84,8 @@ def looks(fine: bytes, grey: bytes, colour: bytes) -> bytes:
 
 def _row(sample: Sample) -> bytes:
     digest = 0 if sample.problem else sample.digest or draw(sample.key)  # generated pictures have none
-    hashes = (draw(name) if name else 0 for name in (sample.group, class_of(sample.label or "")))
+    names = sample.group, class_of(sample.label or ""), sample.matching.item
+    hashes = (draw(name) if name else 0 for name in names)
     return np.array([digest, *hashes], "<u8").tobytes().ljust(ROW.itemsize, b"\0")
 
 

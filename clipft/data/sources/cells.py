@@ -61,6 +61,7 @@ class Row(NamedTuple):
     cells: Mapping[str, object]
     problem: str | None = None
     gallery: str = ""  # the first picture of its cell, if that lists several
+    is_mate: bool = False  # its picture is one that matches the row's own, or is wrong for it
 
 
 def names_an_image(cell: str) -> bool:

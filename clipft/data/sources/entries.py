@@ -2,28 +2,31 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clipft.config.schema import OFF, DataConfig
-from clipft.data.sample import MAX_CAPTION_CHARACTERS
+from clipft.data.sample import MAX_CAPTION_CHARACTERS, Matching
 from clipft.data.sources.cells import (
     LABEL_SEPARATORS,
     LISTS,
+    Row,
     captions_in,
     flag_text,
     group_in,
+    image_in,
     is_class_number,
     labels_in,
     normalized_name,
     parsed_list,
+    pictures_in,
     texts_in,
     truth_of,
 )
 from clipft.data.sources.choice import Context, Reading, choose
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import Fields
-from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks
+from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks, kind_of
 from clipft.data.sources.storage.index import Findings, IndexInfo, Record
 from clipft.errors import DataError
 
@@ -59,10 +62,11 @@ class Entry(NamedTuple):
     is_wrong: bool = False  # `data.relevance_key` denies all that it says, and its captions are `negatives`
     has_no_class: bool = False  # of those that have a column each
     odd_flag: Sequence[str] = ()  # a column, and its value that is neither yes nor no
+    matching: Mapping[str, Any] = {}  # a stored `Matching`
 
     @property
     def has_text(self) -> bool:
-        return bool(self.captions or self.labels or self.has_no_class)
+        return bool(self.captions or self.labels or self.has_no_class or self.matching)
 
 
 def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True) -> Entry:
@@ -81,15 +85,43 @@ def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True)
     labels, joined = labels_in(label, fields.multi_label, fields.label_separator) if label != "" else ([], "")
     # JSON may mark only some rows, and none of the first.
     split = fields.split or ("split" if "split" not in fields.off else "")
+    has_wrong_texts, item = (
+        fields.negatives and not fields.has_wrong_pictures,
+        fields.item and cells.get(fields.item),
+    )
     entry = Entry(
         captions=[text for name in fields.captions for text in texts(name, LISTS, fields.lines)],
         labels=labels,
-        negatives=texts(fields.negatives, "[", None if is_table else "each") if fields.negatives else (),
+        negatives=texts(fields.negatives or "", "[", None if is_table else "each") if has_wrong_texts else (),
         group=group_in(cells.get(fields.group)) if fields.group else "",
         split=split_in(cells, split) if split in cells else "",
         joined_labels=joined,
+        matching=Matching(group_in(item)).stored() if fields.item else {},
     )
     return _with_flags(entry, cells, fields) if fields.flags or fields.relevance else entry
+
+
+def with_mates(entry: Entry, row: Row, fields: Fields, name_of: Callable[[str | bytes], str]) -> Entry:
+    """For a row that has other pictures. A pair is an item, which its second picture names."""
+
+    def names(column: str | None) -> list[str]:
+        return [name_of(each) for each in map(image_in, pictures_in(row.cells.get(column or ""))) if each]
+
+    matches, wrong = names(fields.match), names(fields.negatives) if fields.has_wrong_pictures else []
+    if entry.is_wrong:  # nobody has judged a blank
+        matches, wrong = [], wrong + (matches if flag_text(row.cells.get(fields.relevance or "")) else [])
+    if not row.is_mate:
+        own = Matching(matches[0], is_query=True) if matches else Matching(**entry.matching)
+        return entry._replace(
+            matching=own._replace(
+                wrong=wrong if own.item or entry.has_text or entry.is_wrong else ()
+            ).stored()
+        )
+    if (name := "".join(names(fields.image))) in matches:
+        return Entry(
+            group=entry.group, split=entry.split, matching=Matching(matches[0], is_match=True).stored()
+        )
+    return Entry(split=entry.split, is_wrong=name not in wrong, matching=Matching(alias=name).stored())
 
 
 def split_in(cells: Mapping[str, object], column: str) -> str:
@@ -122,10 +154,13 @@ def records_of(entries: Iterable[Entry], fields: Fields, info: IndexInfo) -> Ite
             info.passed_over[WRONG_ONLY] += 1
             continue
         marks.add(entry.split, entry.named_split)
+        if fields.item_is_folder and (item := _folder_of(entry.key)) and "item" not in entry.matching:
+            entry = entry._replace(matching={**entry.matching, "item": item})
+            info.state("item: each picture's folder", "data.item_key")
         if fields.multi_label is False and len(entry.labels) > 1 and not fields.flags:
             info.passed_over["labels after a picture's first (data.multi_label)"] += len(entry.labels) - 1
             entry = entry._replace(labels=entry.labels[:1])
-        record = _record(entry)
+        record = _record(entry, fields)
         if not record.problem or (entry.odd_flag and not entry.problem):
             count(entry, info)
         yield record
@@ -136,15 +171,24 @@ def records_of(entries: Iterable[Entry], fields: Fields, info: IndexInfo) -> Ite
         info.uses("data.class_names")
 
 
-def _record(entry: Entry) -> Record:
+def _folder_of(key: str) -> str:
+    """The same in every split."""
+    *above, last = ["", *key.replace("\\", "/").split("/")[:-1]]
+    return group_in("/".join([*(name for name in above if name and not kind_of(name)), last]))
+
+
+def _record(entry: Entry, fields: Fields) -> Record:
     key, location, digest, captions, labels, negatives = entry[:6]
     longest = max(map(len, [*captions, *labels, *negatives]), default=0)
     if longest > MAX_CAPTION_CHARACTERS:
         too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
         return Record(key, location, digest, problem=entry.problem or too_long)
-    problem = entry.problem or (None if entry.has_text else "the caption is missing or empty")
+    lack = (
+        "it has no item, no match and no caption" if fields.has_items else "the caption is missing or empty"
+    )
+    problem = entry.problem or (None if entry.has_text else lack)
     extras: dict[str, Any] = {"labels": labels if len(labels) > 1 else (), "negatives": negatives}
-    extras |= {"group": entry.group, "no_class": entry.has_no_class}
+    extras |= {"group": entry.group, "no_class": entry.has_no_class, "matching": entry.matching}
     extras = {name: value for name, value in extras.items() if value}
     return Record(key, location, digest, list(captions), labels[0] if labels else None, problem, extras)
 
@@ -152,9 +196,13 @@ def _record(entry: Entry) -> Record:
 def count(entry: Entry, findings: Findings) -> None:
     """What `refuse_doubts` needs to know of the whole source."""
     counts = findings.counts
-    counts["grouped" if entry.group else "ungrouped"] += 1
-    if not entry.group:
+    if entry.group:
+        counts["grouped"] += 1
+    elif entry.matching.keys() != {"alias"}:
+        counts["ungrouped"] += 1
         findings.ungrouped = findings.ungrouped or entry.key
+    if entry.matching:
+        counts["matching"] += 1
     if entry.captions:
         counts["several lines" if entry.has_lines else "one line"] += 1
     for label in entry.labels:

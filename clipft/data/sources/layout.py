@@ -27,7 +27,9 @@ ROLES = {  # each has the key `data.ROLE_key`
     "image": ColumnRole("image"),
     "caption": ColumnRole("captions", is_text=True),
     "label": ColumnRole("label", is_text=True),
-    "negative": ColumnRole("negatives", is_text=True, is_optional=True),
+    "item": ColumnRole("item", is_text=True, is_optional=True),
+    "match": ColumnRole("match", is_optional=True),
+    "negative": ColumnRole("negatives", is_optional=True),
     "relevance": ColumnRole("relevance", is_text=True, is_optional=True),
     "split": ColumnRole("split", is_optional=True),
     "group": ColumnRole("group", is_optional=True),
@@ -58,6 +60,10 @@ class Fields:
     # Cells are taken as they stand: markup stays, a cell names one file to the letter, and only 1 is a class.
     # A caption and a label are then each looked for, and flags are not.
     is_literal: bool = False
+    item: str | None = None
+    item_is_folder: bool = False  # unless a column has that name
+    match: str | None = None
+    has_wrong_pictures: bool = False  # in `negatives`, in place of captions
 
     @classmethod
     def stated(cls, data: DataConfig, of_members: bool = False) -> "Fields":
@@ -74,6 +80,7 @@ class Fields:
             off=off,
             flag_values=tuple((match[1], match[2].lower() == "yes") for match in matches),
             keeps_markup=data.keep_markup,
+            item_is_folder=data.item_key == "folder",
         )
         if of_members:
             classes = {"label": keys["label"]} if keys["label"][1:] else {}  # which keep their spelling
@@ -98,6 +105,15 @@ class Fields:
     @functools.cached_property
     def names(self) -> list[str]:
         return [name for role in ROLES for name in self.columns(role)]
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self.item or self.item_is_folder or self.match)
+
+    @functools.cached_property
+    def mates(self) -> list[str]:
+        """The columns of a row's other pictures."""
+        return [name for name in (self.match, self.has_wrong_pictures and self.negatives) if name]
 
     @property
     def used_keys(self) -> list[str]:

@@ -10,6 +10,7 @@ the columns are described: in `tables/columns.py` and `sidecars.py`.
 import enum
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from clipft.config.schema import OFF
@@ -62,13 +63,15 @@ def assign_roles(
         free = (each for each in columns if role in each.ranks and each.name not in taken)
         return sorted(free, key=lambda each: each.ranks[role])
 
-    if not (stated.is_literal or roles.keys() & {"caption", "label"}):
+    has_items = stated.item_is_folder or roles.keys() & {"item", "match"}
+    if not (stated.is_literal or has_items or roles.keys() & {"caption", "label"}):
         _refuse_picture_pairs(columns, roles, where)
     for role in _AT_ONCE:
         if readings := _readings(role, _best(candidates(role), role)):
             roles |= choose(f"{role} column", readings, where)
     if not only_pictures:
         free = {role: candidates(role) for role in ("caption", "label", "class", "relevance")}
+        free = _beside_items(free, roles, where) if has_items else free
         roles |= _what_is_trained(free, roles, stated.is_literal, where)
         for each in (each for each in free["caption"] if each.name in roles.get("caption", ())[:1]):
             if each.ranks["caption"] >= UNNAMED:
@@ -80,7 +83,9 @@ def assign_roles(
                 f"the flags in {', '.join(flags[:10])} are not used. If one says whether a row is right, "
                 "name it with data.relevance_key. If none does, data.relevance_key=none ends this warning."
             )
-    return stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
+    are_pictures = any(each.holds in PICTURES and (each.name,) == roles.get("negative") for each in columns)
+    fields = stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
+    return replace(fields, has_wrong_pictures=are_pictures and not stated.is_literal)
 
 
 def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Roles:
@@ -94,10 +99,29 @@ def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Role
                     f"data.{role}_key={wanted}: in {where}, that column holds pictures, which are never read "
                     f"as text. Name another, or leave the key out.\n{listing(columns)}"
                 )
+            if role == "match" and column.holds in (Holds.WORDS, Holds.FLAGS):
+                raise DataError(
+                    f"data.match_key={wanted}: in {where}, that column holds no pictures. If it says which "
+                    f"pictures show one item, use data.item_key={wanted}."
+                )
             roles[role] = (*roles.get(role, ()), column.name)
         elif not ROLES[role].is_optional:
             raise no_such_column(role, wanted, columns, where)
     return roles
+
+
+def _beside_items(free: dict[str, list[Column]], roles: Roles, where: str) -> dict[str, list[Column]]:
+    """They need no text, so only a column that clearly holds some is a candidate."""
+    if "match" in roles:
+        choose(
+            "matches", _with_relevance(Reading({"caption": ()}, "the pairs", {}), free["relevance"]), where
+        )
+    captions = [each for each in free["caption"] if each.ranks["caption"] < ANY_WORDS]
+    return free | {
+        "caption": captions,
+        "label": [c for c in free["label"] if c.holds is Holds.WORDS],
+        "class": [],
+    }
 
 
 def _what_is_trained(free: Mapping[str, list[Column]], roles: Roles, is_literal: bool, where: str) -> Roles:
@@ -177,11 +201,10 @@ def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -
     has_text = any(each.ranks.get("caption") != ANY_WORDS and each not in flags for each in texts)
     if not seconds or has_text or sum("class" in each.ranks for each in columns) > 1:
         return
-    relevance = "".join(f" and data.relevance_key={each.name}" for each in flags[:1])
-    problem = (
-        f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and no column is a caption.\n"
-        f"Pairs of pictures, as in data.match_key={seconds[0]}{relevance}, cannot be trained yet."
+    keys = {"data.image_key": first.name} | dict(
+        zip(("data.match_key", "data.negative_key"), seconds, strict=False)
     )
+    pairs = Reading({"caption": ()}, f"finding {seconds[0]!r} from {first.name!r}", keys)
     alone = [
         Reading(
             None,
@@ -190,7 +213,8 @@ def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -
         )
         for name, role in ((each.name, "label" if "label" in each.ranks else "caption") for each in texts)
     ]
-    raise AmbiguousData(problem, ambiguity("", alone, where).readings) if alone else DataError(problem)
+    problem = f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and no column is a caption."
+    raise AmbiguousData(problem, ambiguity("", [*_with_relevance(pairs, flags), *alone], where).readings)
 
 
 def listing(columns: Sequence[Column]) -> str:

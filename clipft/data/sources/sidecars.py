@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from clipft.data.sample import MAX_TEXT_BYTES
+from pydantic import TypeAdapter, ValidationError
+
+from clipft.data.sample import MAX_TEXT_BYTES, Matching
 from clipft.data.sources import roles
 from clipft.data.sources.cells import (
     LABEL_SEPARATORS,
@@ -34,6 +36,7 @@ LABEL_EXTENSIONS = frozenset({"cls", "class", "label"})
 PACKED_FIELD = "clipft"  # marks the JSON member that `clipft pack` writes, and holds its version
 PACKED_VERSION = 1
 BOXES = re.compile(r"\d+( [01]\.\d+){4}[\d .e-]*")  # YOLO's labels
+_MATCHING = TypeAdapter(Matching)
 
 
 class Content(NamedTuple):
@@ -105,10 +108,10 @@ def has_text(document: Content) -> bool:
 def packed_document(entry: Entry, **more: str | None) -> dict[str, Any]:
     """The JSON member that gives this entry again. A list keeps whole a label that could be split."""
     is_plain = len(entry.labels) == 1 and not LABEL_SEPARATORS.search(entry.labels[0])
-    document = {PACKED_FIELD: PACKED_VERSION, **more, "captions": entry.captions}
+    document: dict[str, Any] = {PACKED_FIELD: PACKED_VERSION, **more, "captions": entry.captions}
     document |= {"label": entry.labels[0] if is_plain else entry.labels, "negatives": entry.negatives}
     document |= {"group": entry.group, "split": entry.split, "problem": entry.problem}
-    document |= {"wrong": entry.is_wrong, "no_class": entry.has_no_class}
+    document |= {"wrong": entry.is_wrong, "no_class": entry.has_no_class, "matching": entry.matching}
     return {name: value for name, value in document.items() if value}
 
 
@@ -155,7 +158,7 @@ def _roles_of(
         shown = Holds.NOTHING if holds is Holds.NOTHING and not stated.is_literal else Holds.WORDS
         columns.append(roles.Column(name, shown, ranks, caption_stem(field)))
     fields = roles.assign_roles(columns, stated.with_columns(found), where, said.notes)
-    for role in ("caption", "label", "relevance", "split"):
+    for role in ("caption", "label", "item", "relevance", "split"):
         for name in fields.columns(role):
             said.state(f"{role}: .{name}", f"data.{role}_key")
     said.uses(*fields.used_keys)
@@ -223,7 +226,14 @@ def _unpacked(document: dict[str, Any], stated: Fields) -> Entry:
         del names["label" if kept == ["caption"] else "caption"]
     columns = {role: [names[role]] if role in names and role not in stated.off else [] for role in ROLES}
     entry = entry_of(document, replace(stated.with_columns(columns), keeps_markup=True), is_table=False)
+    try:
+        matching = _MATCHING.validate_python(
+            {} if {"item", "match"} & {*stated.off} else document.get("matching", {})
+        )
+    except ValidationError:
+        return Entry(problem="its .json has a `matching` that clipft did not write")
     return entry._replace(
+        matching=matching.stored(),
         key=str(document.get("name", "")),
         problem=str(document["problem"]) if "problem" in document else None,  # it could not be stored
         joined_labels="",  # `pack` has asked already

@@ -11,8 +11,8 @@ import numpy as np
 
 from clipft.config.schema import OFF, Config
 from clipft.data.sample import BadSample, Sample
-from clipft.data.stream.order import Dataset
-from clipft.errors import DataError
+from clipft.data.stream.order import Dataset, item_sizes
+from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import Preprocessing
 
@@ -117,8 +117,25 @@ def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
     return used
 
 
+def check_items(dataset: Dataset, config: Config) -> None:
+    is_remote, sizes = any(part.remote for part in dataset.parts), item_sizes(dataset)
+    if is_remote and (
+        config.data.has_items or any(any(each.matching) for each in dataset.typical_samples(9))
+    ):
+        raise DataError("An item's pictures may be in any shard, so remote shards must be downloaded first.")
+    if len(sizes) and (len(sizes) < 2 or sizes.max() < 2) and not dataset.sample_captions(_AT_ONCE):
+        raise DataError(
+            f"The training data has {console.counted(len(sizes), 'item')}, and the largest has "
+            f"{console.counted(sizes.max(), 'picture')}. Matching needs two items, and two pictures of "
+            "one.\nCheck data.item_key. Items that share a picture, such as a placeholder, count as one."
+        )
+    if sizes.max(initial=0) > 1 and config.train.batch_size < 4:
+        raise ConfigError("A batch must hold two pictures each of two items. Use train.batch_size=4 or more.")
+
+
 def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:
-    if key not in (None, OFF) and not any(sample.negatives for sample in _first_samples(dataset, seed)):
+    found = (sample.negatives or sample.matching.wrong for sample in _first_samples(dataset, seed))
+    if key not in (None, OFF) and not any(found):
         read = "the data" if dataset.size and dataset.size <= SAMPLES_READ else f"{SAMPLES_READ:,} samples"
         raise DataError(
             f"data.negative_key={key} finds no wrong caption in {read}.\n"

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipft.data.batch import Position, Skip
-from clipft.data.sample import Sample
+from clipft.data.sample import Matching, Sample
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage.part import FetchEvents, Part, Source
 from clipft.errors import DataError
@@ -21,6 +22,7 @@ from clipft.util.hashing import digest_of, draw, permutation
 
 STAGED_WINDOW_SHARDS = 4
 WINDOW_SAMPLES = 2_000_000  # bounds the shuffle, which takes 24 bytes a sample while it is made
+_MATCH, _PLAIN, _WRONG = range(3)
 
 
 class Slot(NamedTuple):
@@ -165,6 +167,56 @@ class Collection(Dataset):
             yield Window(parts[first : first + self.window], epoch, number, first + self.window >= len(parts))
 
 
+class Pairing(Collection):
+    """Each picture comes beside another of its item, and then its wrong pictures, so that they share a batch.
+
+    A query comes with a match, which repeats. Otherwise only an item's odd picture repeats another.
+    """
+
+    def __init__(self, parts: Sequence[Part], labeller: Labeller) -> None:
+        super().__init__(parts, labeller, len(parts))
+        samples = (part.sample(row) for part in self.parts for row in range(part.count or 0))
+        numbers: dict[str | int, int] = {}
+        aliases, wrong, items, kinds = {}, dict[int, Sequence[str]](), array("q"), array("b")
+        for row, sample in enumerate(samples):
+            own = Matching() if sample.problem else sample.matching
+            items.append(numbers.setdefault(own.item or row, len(numbers)))
+            is_only_wrong = own.alias and not (own.item or sample.captions or sample.labels)
+            kinds.append(_WRONG if is_only_wrong else _MATCH if own.is_match > own.is_query else _PLAIN)
+            aliases[own.alias] = row
+            wrong |= {row: own.wrong} if own.wrong else {}
+        # A wrong picture that is not here has been held out.
+        self._wrong = {row: [aliases[each] for each in own if each in aliases] for row, own in wrong.items()}
+        self._items, self._kinds = np.array(items, int), np.array(kinds)
+        self.item_sizes = np.bincount(self._items)[
+            [n for name, n in numbers.items() if isinstance(name, str)]
+        ]
+        self.size = len(self._order(0, 0))
+
+    def shuffled(self, seed: int, start: Position) -> Slots:
+        parts = [part.open_now() for part in self.parts]
+        for epoch in itertools.count(start.epoch):
+            done = start.sample if epoch == start.epoch else 0
+            yield from _slots(Window(parts, epoch, 0, True), parts, self._order(seed, epoch)[done:], done)
+
+    def _order(self, seed: int, epoch: int) -> np.ndarray:
+        rows = permutation(len(self._items), seed, "items", epoch)
+        rows = rows[np.lexsort((self._kinds[rows], self._items[rows]))]  # an item's matches come first
+        items, kinds = self._items[rows], self._kinds[rows]
+        first, size = np.searchsorted(items, items), np.bincount(items)[items]
+        place, matches = np.arange(len(rows)) - first, np.bincount(items, kinds == _MATCH).astype(int)[items]
+        mates = rows[first + np.where(matches, place % matches.clip(1), (place + 1) % size)]
+        pairs = np.stack([rows, np.where(mates == rows, -1, mates)], axis=1)
+        pairs = pairs[(kinds == _PLAIN) & ((matches > 0) | (place % 2 == 0))]
+        order = pairs[permutation(len(pairs), seed, "pairs", epoch)].ravel()
+        order, waiting = order[order >= 0], dict(self._wrong)
+        return (
+            np.array([r for row in order.tolist() for r in (row, *waiting.pop(row, ()))])
+            if waiting
+            else order
+        )
+
+
 class Mixture(Dataset):
     """An epoch is as long as all sources together, and each source fills its share, evenly spread.
 
@@ -228,6 +280,14 @@ class Mixture(Dataset):
     def _owner(self, position: int) -> int:
         pairs = zip(self._taken_before(position), self._taken_before(position + 1), strict=True)
         return next(number for number, (before, after) in enumerate(pairs) if after > before)
+
+
+def item_sizes(dataset: Dataset) -> np.ndarray:
+    """How many pictures each item of a training set has."""
+    sources = dataset.sources if isinstance(dataset, Mixture) else [dataset]
+    return np.concatenate(
+        [np.zeros(0, int), *(each.item_sizes for each in sources if isinstance(each, Pairing))]
+    )
 
 
 def _prefetched(windows: Iterable[Window]) -> Generator[tuple[Window, list[Part]], None, None]:

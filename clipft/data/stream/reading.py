@@ -9,7 +9,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.batch import Skip, SkipTally
 from clipft.data.images import HEIC_ADVICE, reads_heic
 from clipft.data.sample import AUGMENTED_COPY, Sample
-from clipft.data.stream.order import Dataset
+from clipft.data.stream.order import Dataset, item_sizes
 from clipft.data.stream.pixel_range import describe_range
 from clipft.errors import DataError
 from clipft.reporting import console
@@ -24,6 +24,8 @@ _NEEDS = {
     "caption_key": "has a column, a member or caption files of that name",
     "caption_lines": "has captions",
     "label_key": "has a column, a member or files of that name",
+    "item_key": "has a column, a member or a field of that name, or pictures in folders for `folder`",
+    "match_key": "is a table with a column of that name",
     "relevance_key": "has a column, a member or files of that name",
     "split_key": "has a column, a member or files of that name",
     "keep_markup": "has captions",
@@ -89,6 +91,8 @@ def _description(
     size = "an unstated number of samples"
     if dataset.size:
         size = console.counted(dataset.size, "sample")
+    if len(sizes := item_sizes(dataset)):
+        size = f"{console.counted(len(sizes), 'item')} of {sizes.min():,} to {sizes.max():,} pictures,"
     places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
     yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
     findings = [source.findings for source in dataset.sources_read]

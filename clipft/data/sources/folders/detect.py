@@ -133,7 +133,7 @@ class FolderFinder:
             layout = replace(layout, suffixes=self.suffixes, splits=self.splits, texts=texts)
             self._refuse_masks()
         self._refuse_split_lists(tables)
-        if not tables:
+        if not tables and (self.is_chosen or not self.fields.has_items):
             layout = self._with_boxes(layout) or self._with_folder_names(layout)
         for folder, place in layout.boxes.items():
             others[_extension(place)] -= survey.folders[folder]
@@ -257,7 +257,8 @@ class FolderFinder:
             readings[0].overrides["data.caption_key"] = tables[0].fields.captions
             readings.append(_BY_NAME)
         tables = choose("source of the captions", readings, self.root)
-        is_meant = data.caption_key or data.label_key or (is_metadata(first) and first in self.survey.tables)
+        is_meant = data.caption_key or data.label_key or data.has_items
+        is_meant = is_meant or (is_metadata(first) and first in self.survey.tables)
         if self.has_classes and not is_meant and self._is_rival_of(tables):
             self.context.ask("source of the captions", [*readings, _BY_NAME], self.root)
         return tables

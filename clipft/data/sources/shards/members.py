@@ -11,7 +11,7 @@ from typing import IO
 
 from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.io_errors import reading
-from clipft.data.sample import MAX_TEXT_BYTES, picture_digest, size_problem
+from clipft.data.sample import MAX_TEXT_BYTES, Matching, picture_digest, size_problem
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.choice import Reading, choose
@@ -79,13 +79,19 @@ class _Shard:
         self._follow_links()
         self._merge_dotted_names()
         entries = [self._entry(key, contents) for (key, _, _), contents in self.samples.items()]
-        wrong: dict[int, list[str]] = {}  # the captions, by picture
+        wrong: dict[int, list[Entry]] = {}  # by picture
         for entry in (entry for entry in entries if entry.is_wrong):
-            wrong.setdefault(entry.digest, []).extend(entry.negatives)
+            wrong.setdefault(entry.digest, []).append(entry)
         right = {entry.digest for entry in entries if not entry.is_wrong} if wrong else set()
         for entry in (entry for entry in entries if not (entry.is_wrong and entry.digest in right)):
-            more = wrong.get(entry.digest)
-            yield entry._replace(negatives=[*entry.negatives, *more]) if more else entry
+            if entry.digest in wrong:
+                own = entry, *wrong[entry.digest]
+                pictures = [alias for each in own for alias in each.matching.get("wrong", ())]
+                matching = Matching(**entry.matching)._replace(wrong=pictures).stored()
+                entry = entry._replace(
+                    negatives=[t for each in own for t in each.negatives], matching=matching
+                )
+            yield entry
 
     def unusable(self, problem: str | None) -> DataError:
         found = Counter(suffix for contents in self.samples.values() for suffix in contents) | self.ignored

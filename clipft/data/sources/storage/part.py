@@ -1,5 +1,6 @@
 """A part is one shard, one table or one folder. Datasets are made of parts."""
 
+import functools
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ import numpy as np
 import xxhash
 
 from clipft.data.batch import Skip
-from clipft.data.sample import Picture, Sample, ShardMember
+from clipft.data.sample import Picture, Sample, ShardMember, item_hashes
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings, Index, IndexInfo
 from clipft.errors import DataError
@@ -35,6 +36,7 @@ class Part(ABC):
     packed_as: str | None = None  # the digest that a manifest gives it, on disk and behind a URL alike
     was_staged: bool | None = None  # when the run began, which decided how many parts shuffle together
     has_several_labels = False  # for some picture, as far as is known without a download
+    has_matching = False  # likewise
 
     @abstractmethod
     def sample(self, row: int) -> Sample: ...
@@ -52,6 +54,10 @@ class Part(ABC):
         """The count, if it is known without a download."""
         return self.count
 
+    @functools.cached_property
+    def items(self) -> np.ndarray:
+        return item_hashes(map(self.sample, range(self.count or 0)))
+
     def picture_digests(self) -> np.ndarray:
         raise DataError(
             f"data.val_fraction cannot split {self.source} without reading all of it first.\n"
@@ -66,6 +72,7 @@ class IndexedPart(Part):
         self.index, self.source, self.shard = index, source, shard
         self.identity, self.count, self.info = index.digest, index.size, index.info
         self.has_several_labels = bool(index.info.counts["several labels"])
+        self.has_matching = bool(index.info.counts["matching"])
 
     def sample(self, row: int) -> Sample:
         key, location, digest, captions, label, problem, extras = self.index.record(row)
@@ -90,7 +97,7 @@ class Derived(Part):
         self.whole, self.change = whole, change
         self.source, self.identity, self.count = whole.source, identity or whole.identity, whole.count
         self.staged, self.remote, self.was_staged = whole.staged, whole.remote, whole.was_staged
-        self.has_several_labels = whole.has_several_labels
+        self.has_several_labels, self.has_matching = whole.has_several_labels, whole.has_matching
 
     def sample(self, row: int) -> Sample:
         return self.change(self.whole.sample(row))

@@ -65,11 +65,19 @@ def fields_of(
 ) -> Fields:
     """A table must have pictures, and something to say about them."""
     fields = roles.assign_roles(columns, stated, where, notes, only_pictures)
-    if not fields.image or not (only_pictures or fields.captions or fields.columns("label")):
+    if not fields.image or not (
+        only_pictures or fields.captions or fields.columns("label") or fields.has_items
+    ):
+        for role in ("item", "match"):
+            if stated.columns(role) and not fields.has_items:
+                raise roles.no_such_column(role, stated.columns(role)[0], columns, where)
         refuse_uncalculated(where, rows[0], rows[0].cells)
         role, more = "image", ""
         if fields.image:
-            role, more = "caption", ", or with data.label_key. Ids, dates and pictures are no captions"
+            role, more = (
+                "caption",
+                ", data.label_key or data.item_key. Ids, dates and pictures are no captions",
+            )
         raise DataError(
             f"In {where}, no {role} column is found. {roles.listing(columns)}\n"
             f"Choose with data.{role}_key=COLUMN{more}."

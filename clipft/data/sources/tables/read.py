@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from clipft.data.sample import picture_digest
+from clipft.data.sample import Matching, picture_digest
 from clipft.data.sources import splits
 from clipft.data.sources.cells import Row, group_in_path, image_in, is_url, names_an_image, pictures_in
-from clipft.data.sources.entries import Entry, entry_of, split_in
+from clipft.data.sources.entries import Entry, entry_of, split_in, with_mates
 from clipft.data.sources.layout import Fields, TableLayout
 from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file, names_in_folder
 from clipft.data.sources.storage.downloads import PictureStore
@@ -67,9 +67,11 @@ def rows_of(layout: TableLayout) -> Iterator[Row]:
 
 
 def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
-    """A row whose cell lists several becomes a row for each."""
+    """A row whose cell lists several becomes a row for each. So does one that has other pictures."""
     column = fields.image or ""
     for row in rows:
+        for mate in (each for name in fields.mates for each in pictures_in(row.cells.get(name)) if each):
+            yield row._replace(cells={**row.cells, column: mate}, is_mate=True)
         cell = row.cells.get(column)
         if fields.is_literal or (pictures := pictures_in(cell))[0] is cell:
             yield row
@@ -78,6 +80,19 @@ def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
         gallery = xxhash.xxh3_64_hexdigest(first if isinstance(first, bytes) else ascii(first).encode())
         for picture in pictures:
             yield row._replace(cells={**row.cells, column: picture}, gallery=gallery if pictures[1:] else "")
+
+
+def picture_names(root: ImageRoot | None) -> Callable[[str | bytes], str]:
+    """They go by a picture's content, since two tables may each have a `1.jpg`."""
+
+    @functools.lru_cache(256)
+    def name_of(image: str | bytes) -> str:
+        if isinstance(image, bytes):
+            return xxhash.xxh3_64_hexdigest(image)
+        path = root.find(image) if root and not is_url(image) else None
+        return f"{digest_of_file(path)[0] if path else draw(ascii(image)):x}"
+
+    return name_of
 
 
 def _group_of(row: Row, entry: Entry, path: str, fields: Fields) -> str:
@@ -106,6 +121,7 @@ def image_cell(row: Row, layout: TableLayout) -> str:
 def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
     named_split = "" if layout.fields.split else layout.named_split
     shared = _texts_of_groups(layout) if layout.shares_text else {}
+    name_of = picture_names(root_of(layout) if layout.fields.mates else None)
     for row in rows_of(layout):
         if layout.file.marks_formulas:
             refuse_uncalculated(layout.file.path, row, (*layout.fields.names, layout.folder))
@@ -115,6 +131,8 @@ def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
         if entry.group in shared and row.cells.get(layout.fields.image or ""):
             entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)
             findings.state("a row with no text takes that of its group")
+        if layout.fields.mates:
+            entry = with_mates(entry, row, layout.fields, name_of)
         is_absent = not (layout.root or row.cells.get(layout.fields.image or ""))
         if not layout.obeys_marks:
             yield row, entry._replace(split="")
@@ -224,15 +242,22 @@ def _by_picture(named: _Named, scratch: Path, fields: Fields) -> Iterator[Entry]
             yield from by_name.values()
 
         order = np.argsort(owners, kind="stable")
+        repeated = order[np.bincount(owners)[owners[order]] > 1]
         joins = fields.group and not fields.is_literal
-        joined = _joined_groups(pictures(order[np.bincount(owners)[owners[order]] > 1]) if joins else ())
+        groups = _joined([each.group for each in own] for own in (pictures(repeated) if joins else ()))
+        items = _joined(
+            [each.matching.get("item", "") for each in own]
+            for own in (pictures(repeated) if fields.has_items else ())
+        )
         for entries in pictures(order):
             entry = _merged(entries, fields)
-            yield entry._replace(group=joined(entry.group)) if joins else entry
+            if "item" in entry.matching:
+                entry = entry._replace(matching={**entry.matching, "item": items(entry.matching["item"])})
+            yield entry._replace(group=groups(entry.group)) if joins else entry
 
 
-def _joined_groups(pictures: Iterable[list[Entry]]) -> Callable[[str], str]:
-    """Groups that share a picture are one, as the queries of a click log are."""
+def _joined(pictures: Iterable[list[str]]) -> Callable[[str], str]:
+    """Groups or items that share a picture are one, as the queries of a click log are."""
     heads: dict[str, str] = {}
 
     def head(group: str) -> str:
@@ -241,8 +266,8 @@ def _joined_groups(pictures: Iterable[list[Entry]]) -> Callable[[str], str]:
             group = heads[group]
         return group
 
-    for entries in pictures:
-        groups = sorted({head(entry.group) for entry in entries if entry.group})
+    for names in pictures:
+        groups = sorted({head(name) for name in names if name})
         heads.update((group, groups[0]) for group in groups[1:])
     return head
 
@@ -256,7 +281,12 @@ def _merged(entries: list[Entry], fields: Fields) -> Entry:
     captions, labels, negatives = (
         list(dict.fromkeys(itertools.chain(*every[name]))) for name in ("captions", "labels", "negatives")
     )
+    item, is_query, is_match, wrong, alias = zip(
+        *(Matching(**each) for each in every["matching"]), strict=True
+    )
+    matching = Matching(max(item), any(is_query), any(is_match), sorted(set().union(*wrong)), max(alias))
     return first._replace(
+        matching=matching.stored(),
         captions=captions,
         labels=labels,
         negatives=negatives,
