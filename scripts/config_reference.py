@@ -26,25 +26,30 @@ def shown(default: object, hint: object) -> str:
 
 def choices(hint: object) -> list[str]:
     options = typing.get_args(hint)
-    return (
-        list(options)
-        if typing.get_origin(hint) is typing.Literal
-        else [c for o in options for c in choices(o)]
+    if typing.get_origin(hint) is typing.Literal:
+        return list(options)
+    return [choice for option in options for choice in choices(option)]
+
+
+def key_lists() -> Iterator[str]:
+    yield (
+        "A key is shown with its default. One that has none is off, or is found from the model, the data or "
+        "the machine.\nA column can also be a shard's member or a JSON field. "
+        "A ✓ marks a key that a resume may change."
     )
-
-
-def key_tables() -> Iterator[str]:
-    yield "A ✓ marks a key that a resume may change."
     for group, keys in itertools.groupby(walk(Config), lambda key: key[0].rpartition(".")[0]):
         yield f"\n### {group or 'top level'}\n"
-        yield "| key | default | resume | meaning |"
-        yield "| --- | --- | --- | --- |"
         for name, field, hint in keys:
-            meaning, mark = field.metadata["doc"], "✓" if field.metadata["resumable"] else ""
-            if listed := ", ".join(f"`{choice}`" for choice in choices(hint)):
-                takes = f"a number, or {listed}" if int in typing.get_args(hint) else listed
-                meaning += f" Takes {takes}."
-            yield f"| `{name}` | `{shown(field.default, hint)}` | {mark} | {meaning} |"
+            meaning, mark = field.metadata["doc"], " ✓" if field.metadata["resumable"] else ""
+            listed = [f"`{choice}`" for choice in choices(hint)]
+            if not all(choice in meaning for choice in listed):
+                others = {int: ["a number"], bool: ["`true`", "`false`"]}
+                *first, last = [
+                    word for kind in typing.get_args(hint) for word in others.get(kind, ())
+                ] + listed
+                meaning += f" Takes {', '.join(first)} or {last}."
+            default = "" if field.default in (None, ()) else f"={shown(field.default, hint)}"
+            yield f"- `{name}{default}`{mark}: {meaning}"
 
 
 def command_sections() -> Iterator[str]:
@@ -80,7 +85,7 @@ def arguments_of(name: str) -> Iterator[str]:
 def pages() -> dict[Path, str]:
     """Each page keeps what stands above its heading."""
     generated = {
-        DOCS / "config.md": ("## Keys\n", key_tables()),
+        DOCS / "config.md": ("## Keys\n", key_lists()),
         DOCS / "commands.md": ("## Arguments\n", command_sections()),
     }
     return {

@@ -36,38 +36,27 @@ class ModelConfig:
     )
     name: str | None = key(
         None,
-        "The model to load. For open_clip, give a registry name, `hf-hub:ID` or `local-dir:DIR`. "
-        "For transformers, give a hub id or a folder. "
-        "For a custom model, give its factory as `module:function` or `file.py:function`.",
+        "A name in open_clip's registry, `hf-hub:ID` or `local-dir:DIR`; a Hub id or a folder for "
+        "transformers; or a custom model's `file.py:function`.",
     )
     pretrained: str | None = key(
         "default",
-        "The starting weights: an open_clip tag, a file, or an earlier run, its `model/` or a checkpoint. "
-        "`default` uses the model's own weights, and `null` uses random ones.",
+        "The starting weights: an open_clip tag, a file, a run or a checkpoint. `null` is random weights.",
     )
     pretrained_tag: str | None = key(
-        None, "For a weights file, the open_clip tag whose preprocessing and activation it was trained with."
+        None, "For a weights file, the open_clip tag whose preprocessing and activation it needs."
     )
     revision: str | None = key(None, "The commit, tag or branch of a model on the Hub.")
-    image_size: int | None = key(
-        None, "The side of the model's input, in pixels. The default is the model's own.", at_least=1
-    )
+    image_size: int | None = key(None, "The side of the model's input, in pixels.", at_least=1)
     pixel_range: tuple[float, ...] | Literal["each", "full"] | None = key(
         None,
-        "For pixels of more than 8 bits: the values of black and white, like `[0,4095]`. `each` stretches "
-        "each picture by its own range, and `full` shows it as a viewer does. The default is the model's "
-        "own, or else is measured on the training pictures.",
+        "The values of black and white for pixels of more than 8 bits, like `[0,4095]`. `each` stretches "
+        "each picture, and `full` shows it as a viewer does.",
     )
-    context_length: int | None = key(
-        None, "The most tokens in a caption. The default is the model's own.", at_least=3
-    )
+    context_length: int | None = key(None, "The most tokens in a caption.", at_least=3)
     patch_dropout: float = key(0.0, "The share of image patches dropped in training.", at_least=0, below=1)
-    trust_remote_code: bool = key(
-        False, "Allow the model to run the Python code that comes with it.", resumable=True
-    )
-    freeze_batch_norm: bool = key(
-        True, "Keep BatchNorm statistics fixed. Without this, a batch cannot be split into chunks."
-    )
+    trust_remote_code: bool = key(False, "Let the model run its own Python code.", resumable=True)
+    freeze_batch_norm: bool = key(True, "Keep BatchNorm statistics fixed.")
 
     @property
     def runs_own_code(self) -> bool:
@@ -83,134 +72,73 @@ class DataConfig:
     kind: Literal["shards", "table", "folder", "hub", "demo"] = key(
         "shards", "How the training data is stored. `data=` sets it."
     )
-    train: tuple[str, ...] = key(
-        (), "The training data: a path, a glob, a brace range, a URL, or a list of them.", resumable=True
-    )
-    val: tuple[str, ...] = key((), "The validation data: shards, a table or a folder.", resumable=True)
-    split: tuple[str, ...] = key(
-        (), "Which of the data's own splits to train on, or `all`. The default is its training split."
-    )
-    val_split: tuple[str, ...] = key(
-        (),
-        "Which of the splits in `data.val` to score. The default is its validation split, or else its test.",
-    )
-    split_key: str | None = key(
-        None, "The column or field that gives each row's split, or `none`. By default it is detected."
-    )
-    split_file: tuple[str, ...] = key(
-        (), "Files that list the pictures of each split, like `train.txt` and `test.txt`.", resumable=True
-    )
-    exclude: tuple[str, ...] = key(
-        (), "Leave out the files and folders that match these patterns, like `masks`. `none` keeps them all."
-    )
+    train: tuple[str, ...] = key((), "The training data: paths, globs, brace ranges or URLs.", resumable=True)
+    val: tuple[str, ...] = key((), "The validation data.", resumable=True)
+    split: tuple[str, ...] = key((), "Which of the data's own splits to train on, or `all`.")
+    val_split: tuple[str, ...] = key((), "Which of the splits in `data.val` to score.")
+    split_key: str | None = key(None, "The column that gives each row's split, or `none`.")
+    split_file: tuple[str, ...] = key((), "Files that list each split's pictures.", resumable=True)
+    exclude: tuple[str, ...] = key((), "Patterns of files and folders to leave out, or `none`.")
     val_fraction: float | None = key(
-        None,
-        "Hold out this share of the training pictures for validation. By default only `fit` holds some out.",
-        at_least=0,
-        below=1,
+        None, "Hold out this share of the training pictures for validation.", at_least=0, below=1
     )
     group_key: str | None = key(
-        None,
-        "The column or field that names a picture's group, such as a patient. For a folder, give a regular "
-        "expression whose first group is taken from the path. No group is on both sides of a hold-out.",
+        None, "The column, or a regular expression on the path, that names a picture's group."
     )
     find_copies: bool | None = key(
         None,
-        "Look for copies and near copies, to keep them out of the scores. This is on by default, but large "
-        "remote data needs a choice.",
+        "Keep copies and near copies out of the scores. It is on, but large remote data needs a choice.",
         resumable=True,
     )
-    weights: tuple[float, ...] = key(
-        (), "One weight for each `data.train` entry, which sets its share of an epoch.", above=0
-    )
-    template: str = key(
-        "a photo of a {}.", "The caption for an image that has a class label. The label replaces `{}`."
-    )
-    class_names: tuple[str, ...] = key(
-        (),
-        "The names of the classes: a list for numbered labels, a mapping like `[n01=finch,NG=faulty]`, or "
-        "a text, CSV, JSON or YAML file with either.",
-    )
-    image_key: str | None = key(
-        None, "The column or shard member that holds the image. By default it is detected."
-    )
-    caption_key: tuple[str, ...] = key(
-        (),
-        "The columns, shard members, caption files or JSON fields that hold captions. By default they are "
-        "detected, and `none` says that there are none.",
-    )
+    weights: tuple[float, ...] = key((), "Each `data.train` entry's share of an epoch.", above=0)
+    template: str = key("a photo of a {}.", "The caption of a labelled picture. The label replaces `{}`.")
+    class_names: tuple[str, ...] = key((), "The classes' names, as a list, a mapping or a file.")
+    image_key: str | None = key(None, "The column that holds the picture.")
+    caption_key: tuple[str, ...] = key((), "The columns or files that hold captions, or `none`.")
     caption_lines: Literal["each", "first", "whole"] | None = key(
         None,
-        "Whether `each` line of a caption is a caption of its own, only the `first` counts, or the `whole` "
-        "is joined. By default it is joined, but if most caption files have several lines, you must choose.",
+        "Whether `each` line of a caption is a caption, only the `first` counts, or the `whole` is joined.",
     )
     keep_markup: bool = key(False, "Keep the HTML tags and entities in captions.")
     label_key: tuple[str, ...] = key(
-        (),
-        "The column, shard member or JSON field that holds a class label, a list with a column for each "
-        "class, or `none`. `folder` takes the names of the images' folders, and `boxes` the classes of "
-        "their boxes.",
+        (), "The column of labels, or a column for each class, or `folder`, `boxes` or `none`."
     )
     multi_label: bool | None = key(
-        None,
-        "By default all the labels in a list or in repeated rows count. `true` also splits a cell at a bar, "
-        "a semicolon or a comma. `false` keeps only a picture's first label.",
+        None, "`true` splits a cell into several labels, and `false` keeps only a picture's first label."
     )
-    label_separator: str | None = key(
-        None, "What stands between the labels in one cell, if it is `space` or another unusual mark."
-    )
-    item_key: str | None = key(
-        None, "The column or field that says which pictures show one item, or `folder`. They learn to match."
-    )
+    label_separator: str | None = key(None, "What stands between the labels in a cell, such as `space`.")
+    item_key: str | None = key(None, "The column that says which pictures show one item, or `folder`.")
     match_key: str | None = key(None, "A column with a second picture, which the row's first is to find.")
-    negative_key: str | None = key(
-        None, "The column, shard member or JSON field with wrong captions, or a column with wrong pictures."
-    )
-    relevance_key: str | None = key(
-        None,
-        "The column, shard member or JSON field that says whether a row's caption fits its picture. 0 or "
-        "false makes it a wrong caption. `none` takes every row to be right.",
-    )
+    negative_key: str | None = key(None, "The column with wrong captions or wrong pictures.")
+    relevance_key: str | None = key(None, "The column that says whether a row's pair fits, or `none`.")
     corrections: tuple[str, ...] = key(
         (),
-        "An edited `issues.csv` of `clipft audit`, or several, of which the later overrule. An `action` of "
-        "`drop` leaves the picture out, and `relabel` gives it the `suggestion`. A run in `model.pretrained` "
-        "adds its own, unless this is `null`.",
+        "Edited `issues.csv` files, of which the later overrule. `null` also drops those of "
+        "`model.pretrained`.",
         resumable=True,
     )
-    max_pictures: int | None = key(
-        None, "Train on only this many of the pictures, chosen at random.", at_least=1
-    )
+    max_pictures: int | None = key(None, "Train on only this many pictures, chosen at random.", at_least=1)
     reserve: float = key(
         0.0,
         "Leave this share of the training pictures unused.",
         at_least=0,
         below=1,
     )
-    image_root: str | None = key(
-        None,
-        "The folder that a table's image paths are relative to. By default it is looked for near the table.",
-        resumable=True,
-    )
-    separator: str | None = key(
-        None, "A table's column separator: one character, or `tab`. By default it is detected."
-    )
-    sheet: str | None = key(None, "A workbook's sheet. By default it is the one that names pictures.")
+    image_root: str | None = key(None, "The folder that a table's paths start from.", resumable=True)
+    separator: str | None = key(None, "A table's separator: one character, or `tab`.")
+    sheet: str | None = key(None, "A workbook's sheet.")
     private_urls: bool = key(
         False, "Allow picture URLs on loopback, private and link-local addresses.", resumable=True
     )
     user_agent: str | None = key(
         None,
-        "What clipft calls itself when it downloads pictures. The default is `clipft/VERSION`, and some "
-        "sites want an address at which to reach you.",
+        "What clipft calls itself when it downloads pictures, in place of `clipft/VERSION`.",
         resumable=True,
     )
     encoding: str | None = key(
-        None, "The encoding of non-Unicode text, like `cp1251`. By default it is guessed.", resumable=True
+        None, "The encoding of text that is not Unicode, like `cp1251`.", resumable=True
     )
-    partial_shards: bool = key(
-        False, "If local shards are truncated or missing, train on the complete samples instead of stopping."
-    )
+    partial_shards: bool = key(False, "Train on the complete samples of truncated or missing local shards.")
     shuffle_shards: int | None = key(
         None,
         "How many shards shuffle together. The default is all, or 4 if remote or compressed.",
@@ -222,11 +150,7 @@ class DataConfig:
         "swaps left and right, and `flip` also top and bottom. It is `true` except with `tune=head` and "
         "`tune=last`.",
     )
-    decode: Literal["auto", "host", "device"] = key(
-        "auto",
-        "Where training pictures are decoded. `auto` takes the GPU for a stream of JPEGs that the host "
-        "cannot keep up with, if the GPU is quicker.",
-    )
+    decode: Literal["auto", "host", "device"] = key("auto", "Where training pictures are decoded.")
     max_skipped: float = key(
         0.05, "Stop when more than this share of samples is left out.", resumable=True, at_least=0, at_most=1
     )
@@ -253,10 +177,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class CacheConfig:
     dir: str | None = key(
-        None,
-        "The folder for cached indexes, shards and features. The default is `$CLIPFT_CACHE`, or "
-        "`~/.cache/clipft` if that is not set.",
-        resumable=True,
+        None, "The cache's folder. The default is `$CLIPFT_CACHE`, or else `~/.cache/clipft`.", resumable=True
     )
     shards: Bytes = key(
         20 * GIB, "The disk space for local copies of remote and compressed shards.", resumable=True, above=0
@@ -269,7 +190,7 @@ class CacheConfig:
 @dataclass(frozen=True)
 class PrecisionConfig:
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = key(
-        "auto", "The precision of the forward and backward pass. `precision=` sets it.", resumable=True
+        "auto", "The precision of training. `precision=` sets it.", resumable=True
     )
     tf32: bool = key(True, "Let CUDA use TF32 for fp32 matrix multiplication.", resumable=True)
 
@@ -279,14 +200,9 @@ class MemoryConfig:
     auto: bool = key(
         True, "Choose the unset `memory` keys so the run fits. `false` leaves them off.", resumable=True
     )
-    budget: Bytes | None = key(
-        None, "The most memory to use on each GPU. The default is what is free.", resumable=True, above=0
-    )
+    budget: Bytes | None = key(None, "The most memory to use on each GPU.", resumable=True, above=0)
     host_budget: Bytes | None = key(
-        None,
-        "The most RAM to use, counting every process of the run. The default is what is available.",
-        resumable=True,
-        above=0,
+        None, "The most RAM for all of the run's processes.", resumable=True, above=0
     )
     chunk_size: int | None = key(
         None, "How many pairs of a batch are encoded at once.", resumable=True, at_least=1
@@ -301,9 +217,7 @@ class MemoryConfig:
         None, "The most rows and columns of logits computed at once.", resumable=True, at_least=1
     )
     offload: Literal["none", "host", "disk"] | None = key(
-        None,
-        "Where the optimizer's state, and on a CPU a frozen token table, wait between uses.",
-        resumable=True,
+        None, "Where the optimizer's state waits between steps.", resumable=True
     )
     offload_dir: str | None = key(
         None, "The folder for `memory.offload=disk`. The default is `cache.dir`.", resumable=True
@@ -312,9 +226,7 @@ class MemoryConfig:
         None, "Store frozen weight matrices in bf16. This needs `precision=bf16`.", resumable=True
     )
     resident: Literal["none", "host", "device"] | None = key(
-        None,
-        "Where a run on a GPU keeps its decoded pictures, or their frozen features, between epochs.",
-        resumable=True,
+        None, "Where a run on a GPU keeps its decoded pictures or their features.", resumable=True
     )
     background_save: bool | None = key(
         None, "Write checkpoints from a copy in RAM while training goes on.", resumable=True
@@ -347,15 +259,12 @@ class TuneConfig:
 @dataclass(frozen=True)
 class LossConfig:
     kind: Literal["softmax", "sigmoid"] | None = key(
-        None, "The contrastive loss. The default is sigmoid if the model has a logit bias, like SigLIP."
+        None, "The contrastive loss. The default is sigmoid if the model has a logit bias."
     )
     contrastive_weight: float = key(1.0, "The weight of the contrastive loss.", at_least=0)
     caption_weight: float = key(2.0, "The weight of a CoCa model's caption loss.", at_least=0)
     extra_captions: int | Literal["all"] = key(
-        0,
-        "How many more training captions each step contrasts its pictures with. For labelled data, `all` is "
-        "every class prompt.",
-        at_least=0,
+        0, "How many more captions each step contrasts its pictures with.", at_least=0
     )
     temperature: float | None = key(
         None,
@@ -381,11 +290,9 @@ class OptimConfig:
         at_least=0,
     )
     head_lr: float | None = key(
-        None,
-        "The peak learning rate during `tune.head_steps`. The default is that of `tune=head`.",
-        above=0,
+        None, "The peak rate during `tune.head_steps`, by default that of `tune=head`.", above=0
     )
-    weight_decay: float = key(0.01, "The weight decay. It applies to weight matrices only.", at_least=0)
+    weight_decay: float = key(0.01, "The decay of weight matrices.", at_least=0)
     warmup: float | None = key(
         None,
         "The warm-up: a share of the run if below 1, otherwise a number of steps. The default is 0.1.",
@@ -394,8 +301,7 @@ class OptimConfig:
     min_warmup_steps: int | None = key(
         None,
         "A warm-up that is a share lasts at least this many steps. The default is 50 for `tune=head` if you "
-        "set neither `optim.lr` nor `optim.warmup`, and otherwise 0. That default takes at most half of a "
-        "run, and then ends at a lower rate.",
+        "set no rate or warm-up.",
         at_least=0,
     )
     schedule: Literal["cosine", "constant", "wsd"] = key(
@@ -414,7 +320,7 @@ class OptimConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     batch_size: int = key(
-        64, "How many image-caption pairs are in one batch, counted over all processes.", at_least=1
+        64, "How many pairs, or pictures to match, are in a batch of all the processes.", at_least=1
     )
     epochs: int = key(1, "How many passes to make over the training data.", resumable=True, at_least=1)
     steps: int | None = key(
@@ -423,7 +329,7 @@ class TrainConfig:
     min_steps: int | None = key(
         None,
         "A length in epochs is at least this many steps. The default is 100 for `tune=head` if you set no "
-        "length, rate or warm-up, and otherwise 0.",
+        "length, rate or warm-up.",
         resumable=True,
         at_least=0,
     )
@@ -437,15 +343,9 @@ class TrainConfig:
         None, "Hand back a moving average of the weights, with this decay for each step.", above=0, below=1
     )
     graph: bool | Literal["auto"] = key(
-        "auto",
-        "Replay the step as a CUDA graph. `auto` does so where it can, and `true` stops where it cannot.",
-        resumable=True,
+        "auto", "Replay the step as a CUDA graph. `true` stops where it cannot.", resumable=True
     )
-    compile: bool | Literal["auto"] = key(
-        "auto",
-        "Run the blocks through `torch.compile`. `auto` does so under a graph, in a run that repays it.",
-        resumable=True,
-    )
+    compile: bool | Literal["auto"] = key("auto", "Run the blocks through `torch.compile`.", resumable=True)
 
     def repeats(self, samples: int | None) -> bool:
         """Whether the run meets a set of so many samples more than once."""
@@ -470,16 +370,16 @@ class EvalConfig:
     )
     metric: str | None = key(
         None,
-        "The score that picks the best checkpoint. The default is `zero_shot_top1` for data with class "
-        "labels and no captions, and otherwise `mean_r1`.",
+        "The score that decides the verdict and the best step. The default is `zero_shot_top1` for labels, "
+        "`mean_r1` for captions and `image_to_image_r1` for items.",
     )
     patience: int | None = key(
         None, "Stop after this many evaluations without a new best.", resumable=True, at_least=1
     )
     templates: tuple[str, ...] = key(
         (),
-        "The prompts to average for zero-shot classification. `imagenet` stands for open_clip's 80 prompts. "
-        "The default is `data.template`.",
+        "The prompts to average for each class, in place of `data.template`. `imagenet` stands for "
+        "open_clip's 80.",
     )
     general: tuple[str, ...] = key(
         (), "A second, general data set to score, which shows how much the model forgets.", resumable=True
