@@ -118,9 +118,9 @@ def load(ckpt: Location = "latest", *overrides: Override) -> "Model":
         from clipft.inference.model import Model
         from clipft.inference.open_model import open_model
 
-        opened = open_model(os.fspath(ckpt), Overrides.parse(_flatten(overrides)))
-        with opened.features(is_kept=False) as store:
-            return Model(opened, store)
+        asked = Overrides.parse(_flatten(overrides))
+        opened = open_model(os.fspath(ckpt), asked)
+        return Model(opened, opened.store(), asked)
 
 
 def _with_data(

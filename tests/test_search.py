@@ -71,7 +71,7 @@ def test_every_kind_of_input_and_a_bad_one(photos):
 
 def test_search_ranks_by_cosine_and_embeds_only_what_has_changed(photos, capsys, monkeypatch):
     run, embedded, forward = zoo.trained("vit"), [], Encoder.forward
-    model = clipft.load(run)
+    model = clipft.load(run, "cache.features=0")
     cosines = model.encode_images(photos) @ model.encode_texts("a dog")[0]
 
     def counting(self, chunk):
@@ -85,6 +85,7 @@ def test_search_ranks_by_cosine_and_embeds_only_what_has_changed(photos, capsys,
         return json.loads(capsys.readouterr().out), len(embedded)
 
     monkeypatch.setattr(Encoder, "forward", counting)
+    monkeypatch.setenv("CLIPFT_CACHE", "cache")
     Path("photos/bad.jpg").write_bytes(b"?")
     best = [
         {"image": str(photos[n]), "score": pytest.approx(cosines[n], abs=1e-5)}
@@ -93,7 +94,7 @@ def test_search_ranks_by_cosine_and_embeds_only_what_has_changed(photos, capsys,
     assert [search("a dog"), search("a dog")] == [(best, 5), (best, 0)]
     Image.open(photos[0]).rotate(90).save(photos[4])
     found, count = search(photos[4])
-    assert (found[0], count) == ({"image": str(photos[4]), "score": pytest.approx(1, abs=1e-5)}, 2)
+    assert (found[0], count) == ({"image": str(photos[4]), "score": pytest.approx(1, abs=1e-5)}, 1)
     assert search("a dog", run / "checkpoints/step-00000001")[1] == 5
     assert cli("search", f"ckpt={run}", "images=photos", "query=lost.jpg") == 2
 

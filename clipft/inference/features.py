@@ -2,27 +2,32 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 
+from clipft.config.schema import CacheConfig
 from clipft.data.batch import EvalBatch, Skip
 from clipft.data.sample import Sample
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.order import Dataset
-from clipft.errors import DataError, DoesNotFitError
+from clipft.data.stream.transforms import evaluation_view
+from clipft.errors import ConfigError, DataError, DoesNotFitError
 from clipft.models.encoder import Chunk, Encoder
 from clipft.models.feature_cache import FeatureCache
 from clipft.models.precision import cuda_arithmetic
 from clipft.parallel.group import Group
 from clipft.reporting import console
+from clipft.util import allocator
 from clipft.util.devices import unless_out_of_memory
 from clipft.util.preprocessing import LazyImages
 
 _TOKENIZE_AT_ONCE, _NAMED_SKIPS = 1024, 10
+_PATTERN_ID = 1  # in the cache, where a picture's id is a digest
 
 Embed = Callable[[str, Any], np.ndarray]
 """A side, `image` or `text`, and a batch of uint8 pictures or of tokens, to unit rows."""
@@ -51,9 +56,12 @@ class FeatureStore:
     is_sharded: bool = False
     between_batches: Callable[[], None] = lambda: None  # may raise, on every rank together, to abandon it
     logit_scale: float = 100.0  # the model's own, which is CLIP's for most
+    identity: Callable[[], str] | None = None  # names its disk cache, if the weights no longer change
+    in_fp32: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
-    def kept_in(self, cache: FeatureCache) -> "FeatureStore":
-        """For weights that no longer change: a picture is then embedded once, by whichever command."""
+    @contextlib.contextmanager
+    def working(self, config: CacheConfig | None = None) -> Iterator["FeatureStore"]:
+        """With workers of its own. With a cache, a picture is embedded once, by whichever command."""
 
         def compute(images: LazyImages) -> Sequence[torch.Tensor]:
             return torch.from_numpy(self.embed("image", np.asarray(images))).split(1)
@@ -61,9 +69,42 @@ class FeatureStore:
         def embed(side: str, inputs: Any) -> np.ndarray:
             if not isinstance(inputs, LazyImages):
                 return self.embed(side, inputs)
+            if not cache:
+                return self.embed(side, np.asarray(inputs))
             return cache.rows(inputs, compute, torch.device("cpu"), at_once=None).numpy()
 
-        return replace(self, embed=embed, is_cached=cache.holds)
+        cache = (
+            FeatureCache(config, self.identity()) if config and config.features and self.identity else None
+        )
+        loader = Loader(self.loader.preprocessing, self.loader.workers, self.loader.prefetch)
+        with loader, allocator.keeping_freed_blocks(), contextlib.ExitStack() as stack:
+            if cache:
+                stack.callback(cache.close)
+            yield replace(self, embed=embed, loader=loader, is_cached=cache.holds if cache else None)
+
+    def remembering(self, repeated: Container[int] | None = None) -> "FeatureStore":
+        """It embeds a picture once, whatever the cache has room for. `repeated` are the only ids to keep."""
+        known: dict[int, np.ndarray] = {}
+
+        def embed(side: str, images: Any) -> np.ndarray:
+            if not isinstance(images, LazyImages):
+                return self.embed(side, images)
+            ids = images.ids.tolist()
+            new = {each: place for place, each in enumerate(ids) if each not in known}
+            rows = dict(zip(new, self.embed(side, images[list(new.values())]) if new else (), strict=True))
+            known.update((each, row) for each, row in rows.items() if repeated is None or each in repeated)
+            return np.stack([rows[each] if each in rows else known[each] for each in ids])
+
+        return replace(self, embed=embed, is_cached=self.is_cached or known.__contains__)
+
+    def fingerprint(self) -> np.ndarray:
+        """The embedding of a fixed pattern, which no format of the weights changes. Files record it."""
+        spec = self.loader.preprocessing.image
+        y, x, channel = np.indices((spec.side, spec.side, 3))
+        pattern = (x * x // 16 + x * y // 8 + 3 * y) * (channel + 1) % 256
+        view = np.asarray(evaluation_view(Image.fromarray(pattern.astype(np.uint8)), spec))
+        with self.in_fp32():
+            return self.embed("image", LazyImages(np.array([_PATTERN_ID]), np.arange(1), lambda _: view))[0]
 
     def image_batches(self, dataset: Dataset, doing: str = "Embedding") -> Iterator[Embedded]:
         """In stored order, so that a set of any size can be streamed."""
@@ -139,11 +180,11 @@ def embedding_with(encoder: Encoder, *, can_split: bool = True) -> Embed:
     return embed
 
 
-def readable(batches: Iterable[B]) -> Iterator[B]:
+def readable(batches: Iterable[B], names_all: bool = False) -> Iterator[B]:
     """The batches that hold a picture. Those that could not be read are named."""
     kept = skipped = 0
     for batch in batches:
-        for skip in batch.skipped[: max(0, _NAMED_SKIPS - skipped)]:
+        for skip in batch.skipped[: None if names_all else max(0, _NAMED_SKIPS - skipped)]:
             console.warn(f"Left out {skip.key}: {skip.reason}")
         kept, skipped = kept + len(batch.samples), skipped + len(batch.skipped)
         if batch.samples:
@@ -152,6 +193,15 @@ def readable(batches: Iterable[B]) -> Iterator[B]:
         raise DataError("None of the images could be read. Name an image file or a folder of images.")
     if skipped > _NAMED_SKIPS:
         console.warn(f"Left out {skipped:,} images in all.")
+
+
+def shortened(rows: np.ndarray, dim: int | None) -> np.ndarray:
+    """The first `dim` numbers of each embedding, at unit length again."""
+    if dim in (None, rows.shape[-1]):
+        return rows
+    if not (isinstance(dim, int | np.integer) and 0 < dim < rows.shape[-1]):
+        raise ConfigError(f"dim={dim!r} must be a whole number from 1 to this model's {rows.shape[-1]}.")
+    return torch.nn.functional.normalize(torch.from_numpy(rows[..., :dim]), dim=-1).numpy()
 
 
 def _joined(lists: Iterable[list[Any]]) -> list[Any]:

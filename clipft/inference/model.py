@@ -1,35 +1,43 @@
 """A loaded model that classifies, searches and embeds: what `clipft.load` returns."""
 
+import contextlib
 import heapq
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from clipft.checkpoint.classifier import Classifier
+from clipft.config.compose import Overrides
 from clipft.data.images import is_image_name, opened
+from clipft.data.picture_rows import is_table, open_rows
 from clipft.data.sample import BadSample
 from clipft.data.sources.folders.read import pictures_under
 from clipft.data.sources.objects import picture_of
 from clipft.data.sources.storage import archives
+from clipft.data.stream.decode import image_id
 from clipft.data.stream.transforms import evaluation_view
 from clipft.errors import DataError, first_line
 from clipft.inference.classifying import chosen, embedded, warn_if_uncalibrated
-from clipft.inference.features import FeatureStore
+from clipft.inference.embeddings_file import header_of, read_parquet, refuse_other_model
+from clipft.inference.features import FeatureStore, shortened
+from clipft.inference.index import Index
 from clipft.inference.open_model import OpenModel
 from clipft.inference.results import IN_A_NOTEBOOK, Results
+from clipft.util.preprocessing import LazyImages
 
 
 class Model:
     """`images` is one image or any iterable of them: paths, folders, bytes, PIL images or arrays."""
 
-    def __init__(self, model: OpenModel, store: FeatureStore) -> None:
-        self._model, self._store, self._inputs = model, store, store.loader.preprocessing
-        self._embed, self._batch_size = store.embed, store.batch_size
+    def __init__(self, model: OpenModel, store: FeatureStore, overrides: Overrides | None = None) -> None:
+        self._model, self._store, self._overrides = model, store, overrides or Overrides()
+        self._lock = threading.Lock()  # a web server's threads share it, which a tokenizer does not allow
         self._last_used: Classifier | None = None
 
     @property
@@ -45,7 +53,8 @@ class Model:
         last = self._last_used
         if not (last and (last.classes, last.templates) == (wanted.classes, wanted.templates)):
             warn_if_uncalibrated(wanted)
-            last = self._last_used = embedded(wanted, self._store)
+            with self._lock:
+                last = self._last_used = embedded(wanted, self._store)
         records = []
         shown: list[Any] = []
         for image, row in self._embedded(images):
@@ -54,49 +63,99 @@ class Model:
                 shown.append(image)
         return Results(records, shown)
 
-    def search(self, images: Any, query: Any, top: int = 5) -> Results:
-        """The images that are nearest to a text or to an image, as `clipft search --json` prints them."""
-        is_text = isinstance(query, str) and not names_a_picture(query)
-        (wanted,) = self.encode_texts(query) if is_text else self.encode_images(query)
+    def search(self, images: Any, query: Any, top: int = 5, distinct: str | None = None) -> Results:
+        """One search. For several, keep an `index`."""
+        if distinct or is_table(images):
+            return self.index(images).search(query, top, distinct)
+        wanted = self._query(query)
         scored = ((float(row @ wanted), image) for image, row in self._embedded(images))
         found = heapq.nlargest(top, scored, key=lambda pair: pair[0])
         records = ({"image": _path_of(image), "score": score} for score, image in found)
         return Results(records, [image for _, image in found])
 
-    def encode_images(self, images: Any) -> np.ndarray:
-        """A float32 unit row for each. A folder gives its images, in the order of their paths."""
-        views = itertools.starmap(self._view, enumerate(_each_image(images)))
-        return self._in_batches(views, lambda batch: self._embed("image", np.stack(batch)))
+    def index(self, images: Any, *overrides: str, dim: int | None = None) -> Index:
+        """Of a table, a folder, a Parquet file of `clipft embed`, or images. `data` keys read the table."""
+        if not isinstance(images, str | os.PathLike):
+            found = [(_path_of(image), shortened(row, dim)) for image, row in self._embedded(images)]
+            columns = {"image": [path for path, _ in found], "position": range(len(found))}
+            shown = images if isinstance(images, list) and len(images) == len(found) else columns["image"]
+            return Index(self._query, self._matrix(row for _, row in found), columns, shown.__getitem__)
+        location, cache = os.path.expanduser(images), self._model.config.cache
+        with self._store.working(cache) as store:
+            if not (header := header_of(location)):
+                asked = Overrides.parse([*self._overrides.own_values.items(), *overrides])
+                return Index.of(self._query, open_rows(location, cache, asked), store, dim)
+            with self._lock:
+                refuse_other_model(location, header, store.fingerprint())
+        vectors, cells = read_parquet(location)
+        folder, paths = header["folder"], cells["image"]
+        return Index(
+            self._query, shortened(vectors, dim), cells, lambda n: os.path.join(folder, str(paths[n]))
+        )
 
-    def encode_texts(self, texts: str | Iterable[str]) -> np.ndarray:
-        cleaned = itertools.starmap(_cleaned, enumerate([texts] if isinstance(texts, str) else texts))
-        return self._in_batches(cleaned, lambda batch: self._embed("text", self._inputs.tokenize(batch)))
+    def encode_images(self, images: Any, dim: int | None = None) -> np.ndarray:
+        """A float32 unit row for each. A folder gives its images, in the order of their paths."""
+        return self._matrix(shortened(row, dim) for _, row in self._embedded(images))
+
+    def encode_texts(self, texts: str | Iterable[str], dim: int | None = None) -> np.ndarray:
+        cleaned = list(itertools.starmap(_cleaned, enumerate([texts] if isinstance(texts, str) else texts)))
+        with self._lock, self._store.working() as store:
+            embeddings, rows = store.texts(cleaned or ["a"])
+        return shortened(embeddings[rows[: len(cleaned)]], dim)
 
     @cached_property
     def _trained(self) -> Classifier | None:
         return self._model.classifier()
 
+    def _query(self, query: Any) -> np.ndarray:
+        if isinstance(query, str) and not names_a_picture(query):
+            return self.encode_texts(query)[0]
+        if len(rows := self.encode_images(query)) != 1:
+            raise DataError(f"A query is one text or one image, and not {len(rows)} images.")
+        return rows[0]
+
     def _embedded(self, images: Any) -> Iterator[tuple[Any, np.ndarray]]:
-        """Each image is read as it comes, since a generator may reuse it."""
-        views = ((image, self._view(position, image)) for position, image in enumerate(_each_image(images)))
-        while batch := list(itertools.islice(views, self._batch_size)):
-            given, pixels = zip(*batch, strict=True)
-            yield from zip(given, self._embed("image", np.stack(pixels)), strict=True)
+        """Each image is read as it comes, since a generator may reuse it. Objects stay out of the cache."""
+        each = ((image, *self._read(position, image)) for position, image in enumerate(_each_image(images)))
+        batch = list(itertools.islice(each, self._store.batch_size))
+        are_files = all(isinstance(image, str | os.PathLike) for image, _, _ in batch)
 
-    def _view(self, position: int, image: Any) -> np.ndarray:
-        try:
-            if not isinstance(picture := picture_of(image), bytes):
-                return np.asarray(evaluation_view(picture, self._inputs.image))
-            with opened(picture) as decoded:
-                return np.asarray(evaluation_view(decoded, self._inputs.image))
-        except (BadSample, OSError) as reason:
-            path = f" ({_path_of(image)})" if _path_of(image) else ""
-            raise DataError(f"Image {position}{path} cannot be used: {first_line(reason)}.") from None
+        def view(place: int) -> np.ndarray:
+            return batch[place][2]()
 
-    def _in_batches(self, items: Iterable[Any], embed: Callable[[list[Any]], np.ndarray]) -> np.ndarray:
-        items = iter(items)
-        rows = list(map(embed, iter(lambda: list(itertools.islice(items, self._batch_size)), [])))
-        return np.concatenate(rows) if rows else self.encode_texts("a")[:0]
+        with self._store.working(self._model.config.cache if are_files else None) as store:
+            embed = store.remembering().embed
+            while batch:
+                given, ids, _ = zip(*batch, strict=True)
+                with self._lock:
+                    rows = embed("image", LazyImages(np.array(ids), np.arange(len(ids)), view))
+                yield from zip(given, rows, strict=True)
+                batch[:] = itertools.islice(each, self._store.batch_size)
+
+    def _read(self, position: int, image: Any) -> tuple[int, Callable[[], np.ndarray]]:
+        """Its id, and what gives its pixels. A file is decoded only if no embedding of it is kept."""
+        spec = self._store.loader.preprocessing.image
+
+        @contextlib.contextmanager
+        def named() -> Iterator[None]:
+            try:
+                yield
+            except (BadSample, OSError) as reason:
+                path = f" ({_path_of(image)})" if _path_of(image) else ""
+                raise DataError(f"Image {position}{path} cannot be used: {first_line(reason)}.") from None
+
+        def decoded(data: bytes) -> np.ndarray:
+            with named(), opened(data) as picture:
+                return np.asarray(evaluation_view(picture, spec))
+
+        with named():
+            if isinstance(picture := picture_of(image), bytes):
+                return image_id(picture), partial(decoded, picture)
+            view = np.asarray(evaluation_view(picture, spec))
+        return image_id(view.tobytes()), lambda: view
+
+    def _matrix(self, rows: Iterable[np.ndarray]) -> np.ndarray:
+        return np.stack(found) if (found := list(rows)) else self.encode_texts([])
 
 
 def names_a_picture(query: str) -> bool:

@@ -1,9 +1,9 @@
 """`open_model`: the one place that decides which weights `ckpt=` and `model=` mean."""
 
-import contextlib
-from collections.abc import Iterator
+import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from clipft.checkpoint.classifier import Classifier
@@ -22,12 +22,11 @@ from clipft.inference.features import FeatureStore, embedding_with
 from clipft.memory.inference import plan_inference
 from clipft.models import build
 from clipft.models.encoder import Encoder
-from clipft.models.feature_cache import FeatureCache
 from clipft.models.precision import Precision, choose_precision
 from clipft.models.stored import StoredModel
 from clipft.reporting import console
-from clipft.util import allocator
 from clipft.util.devices import choose_device, explaining_out_of_memory
+from clipft.util.locations import redact
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,13 @@ class OpenModel:
     run: RunFolder | None = None  # that trained these weights
     export: Path | None = None  # an adapter or an ONNX model
     result: Path | None = None  # the `model/` that the checkpoint has become
+
+    @property
+    def name(self) -> str:
+        """For people. It identifies nothing, since a folder can move or be written again."""
+        place = self.export or (self.checkpoint and self.checkpoint.path) or (self.run and self.run.path)
+        model = self.config.model
+        return redact(str(place or (model.pretrained if os.sep in (model.pretrained or "") else model.name)))
 
     @cached_property
     def stored(self) -> StoredModel:
@@ -69,26 +75,31 @@ class OpenModel:
         checkpoint = self.checkpoint or (next(reversed(run.checkpoints().values()), None) if run else None)
         return classes_of_run(Origin(run, checkpoint), self.config)
 
-    @contextlib.contextmanager
-    def features(self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True) -> Iterator[FeatureStore]:
-        """`scored` counts the embeddings that will be in memory at once. `is_kept` uses the disk cache."""
+    def features(
+        self, alpha: float = 1.0, scored: int = 0, is_kept: bool = True
+    ) -> AbstractContextManager[FeatureStore]:
+        """`is_kept` uses the disk cache, and so may never need to load a tower."""
+        return self.store(alpha, scored, is_kept).working(self.config.cache if is_kept else None)
+
+    def store(self, alpha: float = 1.0, scored: int = 0, defers: bool = False) -> FeatureStore:
+        """`scored` counts the embeddings that will be in memory at once."""
         if self.export and exports.is_onnx(self.export):
             store, identity = exports.onnx_features(self.export, self.config)
-            store = exports.watched(store, self.export) if is_kept else store
-        else:
-            source, device = self.stored.source, choose_device(self.config.device)
-            size, workers, prefetch = plan_inference(self.config, source, device, scored)
-            encoder, loader = self.encoder(alpha, is_kept), Loader(source.preprocessing, workers, prefetch)
-            scale = encoder.logit_scale.exp().item()
-            store = FeatureStore(embedding_with(encoder), loader, size, device, logit_scale=scale)
-            identity = build.image_identity(source, encoder) if is_kept else ""
-            for name in encoder.deferred.keys() & encoder.text.layers.depths.keys() if scored else ():
-                encoder.deferred[name].read()  # now, so that an overwrite cannot pass for this model's later
-        with store.loader, allocator.keeping_freed_blocks(), contextlib.ExitStack() as stack:
-            if is_kept and self.config.cache.features:
-                cache = stack.enter_context(contextlib.closing(FeatureCache(self.config.cache, identity)))
-                store = store.kept_in(cache)
-            yield store
+            return replace(exports.watched(store, self.export), identity=lambda: identity)
+        source, device = self.stored.source, choose_device(self.config.device)
+        size, workers, prefetch = plan_inference(self.config, source, device, scored)
+        encoder, loader = self.encoder(alpha, defers), Loader(source.preprocessing, workers, prefetch)
+        for name in encoder.deferred.keys() & encoder.text.layers.depths.keys() if scored else ():
+            encoder.deferred[name].read()  # now, so that an overwrite cannot pass for this model's later
+        return FeatureStore(
+            embedding_with(encoder),
+            loader,
+            size,
+            device,
+            logit_scale=encoder.logit_scale.exp().item(),
+            identity=cache(lambda: build.image_identity(source, encoder)),
+            in_fp32=encoder.scoring,
+        )
 
 
 def open_model(

@@ -40,9 +40,12 @@ class Results(list[Record]):
         super().__init__(records)
         self._pictures = list(zip(self, pictures, strict=False))  # those that were given as objects
 
-    def _repr_html_(self) -> str:
+    def cards(self, count: int | None = None) -> list[Any]:
         objects = {id(record): picture for record, picture in self._pictures}
-        cards = [_card(record, objects.get(id(record))) for record in self[:IN_A_NOTEBOOK]]
+        return [_card(record, objects.get(id(record))) for record in self[:count]]
+
+    def _repr_html_(self) -> str:
+        cards = self.cards(IN_A_NOTEBOOK)
         note = f"The first {len(cards)} of {len(self):,}." if len(self) > len(cards) else ""
         return render("results.html", groups=[("", note, cards)])
 
@@ -111,9 +114,9 @@ def into_page(records: Iterable[Record], out: Output, classes: int) -> Iterator[
     _write_page(out, f"Labels of {counted(counts.total(), 'picture')}", groups)
 
 
-def write_search_page(out: Output, query: str, is_picture: bool, found: Sequence[Record]) -> None:
+def write_search_page(out: Output, query: str, is_picture: bool, found: Results) -> None:
     asked: list[object] = [("Query", "", [(thumbnail(query), query, [])])] if is_picture else []
-    nearest = ("Nearest pictures", "The numbers are cosines.", list(map(_card, found)))
+    nearest = ("Nearest pictures", "The numbers are cosines.", found.cards())
     _write_page(out, f"Search: {query}", [*asked, nearest])
 
 
@@ -138,6 +141,7 @@ def _card(record: Record, picture: Any = None) -> tuple[str | None, str, list[st
 def thumbnail(picture: Any) -> str | None:
     """The whole picture as a JPEG in base64, from a path, bytes, an image or an array. None if it is bad."""
     try:
+        picture = picture.read() if hasattr(picture, "read") else picture  # a sample's
         if not isinstance(picture := picture_of(picture), bytes):
             return _jpeg(as_viewed(picture).copy())
         with opened(picture) as image:

@@ -165,6 +165,7 @@ class TableLayout:
     downloads: bool = False  # the pictures that it names by URL
     is_all_remote: bool = False  # in its first rows
     shares_text: bool = False  # a group's one row with a caption or a label may speak for its others
+    keeps_rows: bool = False  # each of `rows_of` is a sample, whose caption is its number
     unused: tuple[str, ...] = ()
     guesses: tuple[str, ...] = ()  # for the user to check
 

@@ -64,7 +64,7 @@ def assign_roles(
         return sorted(free, key=lambda each: each.ranks[role])
 
     has_items = stated.item_is_folder or roles.keys() & {"item", "match"}
-    if not (stated.is_literal or has_items or roles.keys() & {"caption", "label"}):
+    if not (stated.is_literal or has_items or {*roles, *stated.off} & {"caption", "label"}):
         _refuse_picture_pairs(columns, roles, where)
     for role in _AT_ONCE:
         if readings := _readings(role, _best(candidates(role), role)):

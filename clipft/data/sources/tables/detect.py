@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clipft.config.schema import DataConfig
+from clipft.config.schema import OFF, DataConfig
 from clipft.data.io_errors import reading
 from clipft.data.sources import roles, splits
 from clipft.data.sources.cells import (
@@ -208,7 +208,12 @@ def _delimited(file: TableFile, data: DataConfig) -> TableFile:
     if not (rows := list(split_lines(head, file))):
         raise DataError(f"{file.path} has no rows that name an image and its caption.")
     header_line, names = _header(rows, data)
-    if len(names) < 2:
+    if len(names) < 2 and data.caption_key == (OFF,):  # a list of pictures, with or without a heading
+        line, (first, *_) = rows[0]
+        header_line, names = (
+            (line - 1, ["image"]) if names_an_image(first) or is_url(first) else (line, [first])
+        )
+    elif len(names) < 2:
         raise DataError(
             f"{file.path} has one column, and a table needs an image and a caption. "
             "If it has more, name what stands between them with data.separator."

@@ -37,10 +37,11 @@ def read_table(
     layout: TableLayout, findings: Findings, pictures: Path, store: PictureStore
 ) -> Iterator[Entry]:
     """Pictures that the table holds itself are copied to `pictures`, where workers can seek."""
-    rows, root = _wanted_rows(layout, findings), root_of(layout)
+    rows, root = _every_row(layout) if layout.keeps_rows else _wanted_rows(layout, findings), root_of(layout)
     named = _file_entries(rows, layout, root, findings) if root else _stored_entries(rows, layout, pictures)
     is_fetched = False
-    for entry in _by_picture(named, pictures.parent, layout.fields):
+    apart = (entry for _, entry in named)
+    for entry in apart if layout.keeps_rows else _by_picture(named, pictures.parent, layout.fields):
         if not (root and entry.location):
             yield entry
         elif not is_url(entry.location):
@@ -116,6 +117,10 @@ def image_cell(row: Row, layout: TableLayout) -> str:
     if layout.folder == layout.fields.split:  # a flag, or `val` for `valid/`
         above = layout.split_folders.get(splits.kind_of(split_in(row.cells, layout.folder)) or "", above)
     return f"{above}/{cell}"
+
+
+def _every_row(layout: TableLayout) -> _Rows:
+    return ((row, Entry(captions=[str(number)])) for number, row in enumerate(rows_of(layout)))
 
 
 def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
