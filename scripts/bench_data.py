@@ -34,11 +34,10 @@ from PIL import Image, ImageEnhance, ImageOps
 import clipft
 import harness
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset, open_datasets
-from clipft.data.holdout.kinship import Kinship, kinship
-from clipft.data.holdout.survey import ROW, looks
+from clipft.data.holdout.survey import ROW, Kinship, kinship, looks
 from clipft.data.images import as_viewed, is_image_name
+from clipft.data.sample import Position
 from clipft.data.stream.decode import thumbnails
 from clipft.data.stream.loader import Loader
 from clipft.reporting import console

@@ -272,8 +272,8 @@ def our_batches(shard: str) -> Iterator[Any]:
     import open_clip
 
     from clipft.config.schema import CacheConfig, DataConfig
-    from clipft.data.batch import Position
     from clipft.data.datasets import open_dataset
+    from clipft.data.sample import Position
     from clipft.data.stream.loader import Loader
     from clipft.util.preprocessing import ImageSpec, Preprocessing
 

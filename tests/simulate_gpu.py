@@ -498,7 +498,7 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: A
 def probe_clipft(overrides: Sequence[str]) -> dict[str, Any]:
     """Plans for CUDA, and counts the second step. Captions are of full length, as `clipft plan` assumes."""
     from clipft.config.compose import Overrides
-    from clipft.data.batch import Batch, Position
+    from clipft.data.sample import Batch, Position
     from clipft.memory.forecast import forecast
     from clipft.memory.launch_plan import MemoryPlan
     from clipft.memory.measure import measure

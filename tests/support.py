@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import clipft
 from clipft.cli import main
-from clipft.data.batch import Batch, Position
+from clipft.data.sample import Batch, Position
 from clipft.inference.scores import CUTS, Outcomes, Scores
 from clipft.memory.launch_plan import plan_memory
 from clipft.models import build

@@ -10,8 +10,8 @@ import pytest
 
 import clipft
 import plain_tokenizer
-from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
+from clipft.data.sample import Position
 from clipft.data.stream import decode, transforms
 from clipft.data.stream.loader import Loader
 from clipft.errors import DataError

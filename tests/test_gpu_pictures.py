@@ -13,9 +13,9 @@ import torch
 from PIL import Image, ImageOps
 
 import clipft
-from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
 from clipft.data.images import opened
+from clipft.data.sample import Position
 from clipft.data.stream.decode import decode_pictures
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.nvjpeg import JpegDecoder

@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 import clipft
 from clipft.data.datasets import open_datasets, open_validation
-from clipft.data.holdout import near_copies, survey
+from clipft.data.holdout import copies, survey
 from clipft.data.holdout.apart import History
-from clipft.data.holdout.kinship import kinship
+from clipft.data.holdout.survey import kinship
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
 from clipft.data.stream.decode import thumbnails
@@ -132,8 +132,8 @@ def test_a_hold_out_keeps_the_shots_of_a_scene_together_whatever_they_are_called
 
 
 def test_near_copies_are_found_among_more_pictures_than_are_compared_at_once(monkeypatch):
-    monkeypatch.setattr(near_copies, "_BLOCK", 64)
-    monkeypatch.setattr(near_copies, "_CELL", 12)
+    monkeypatch.setattr(copies, "_BLOCK", 64)
+    monkeypatch.setattr(copies, "_CELL", 12)
     files = [io.BytesIO() for _ in range(200)]
     for number, file in enumerate(files):  # a scene's two shots lie far apart in the data
         SHOTS["pan"](number % 100, number // 100).save(file, "BMP")

@@ -11,8 +11,8 @@ from PIL import Image
 
 import clipft
 import processes
-from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
+from clipft.data.sample import Position
 from clipft.data.stream.loader import Loader
 from clipft.losses.contrastive import Pairs, contrastive_loss
 from clipft.models import build

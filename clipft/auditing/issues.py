@@ -9,10 +9,8 @@ import numpy as np
 from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
 from clipft.config.schema import Config
 from clipft.data.holdout.copies import connected
-from clipft.data.holdout.corrections import identify
-from clipft.data.holdout.corrections_file import COLUMNS, write_rows
-from clipft.data.holdout.kinship import kinship
-from clipft.data.holdout.survey import survey
+from clipft.data.holdout.corrections import COLUMNS, identify, write_rows
+from clipft.data.holdout.survey import kinship, survey
 from clipft.data.sample import Sample
 from clipft.data.sources.labels import class_of
 from clipft.data.stream.order import Dataset

@@ -42,8 +42,8 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     from clipft.config.checks import finalize
     from clipft.data.datasets import joined, open_sources
     from clipft.data.sources.catalog import Catalog
+    from clipft.data.stream.census import refuse_idle_keys, show_reading
     from clipft.data.stream.pixel_range import with_pixel_range
-    from clipft.data.stream.reading import refuse_idle_keys, show_reading
     from clipft.inference.open_model import open_model
 
     model = open_model(arguments.ckpt, overrides)

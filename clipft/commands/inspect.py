@@ -32,9 +32,9 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
     from clipft.data.inspection import Inspection, contact_sheet, whole_sets
+    from clipft.data.stream.census import refuse_idle_keys, show_reading
+    from clipft.data.stream.loader import scan_workers
     from clipft.data.stream.pixel_range import with_pixel_range
-    from clipft.data.stream.reading import refuse_idle_keys, show_reading
-    from clipft.data.stream.scan import scan_workers
     from clipft.models.build import stored_model
 
     arguments, config = call.arguments(Arguments), call.config()

@@ -29,10 +29,9 @@ def run(call: Call) -> None:
     from clipft.data.datasets import open_dataset
     from clipft.data.pack import SKIPPED, PackOptions, pack
     from clipft.data.sources.choice import Role
-    from clipft.data.stream.census import check_negatives
+    from clipft.data.stream.census import check_negatives, refuse_idle_keys, show_reading
+    from clipft.data.stream.loader import scan_workers
     from clipft.data.stream.pixel_range import with_pixel_range
-    from clipft.data.stream.reading import refuse_idle_keys, show_reading
-    from clipft.data.stream.scan import scan_workers
     from clipft.util.locations import absolute_locations, is_remote, local_path
 
     arguments, config = call.arguments(Arguments), call.config()

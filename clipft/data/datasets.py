@@ -18,7 +18,7 @@ from clipft.data.sources.files import DESCRIPTIONS, form_of
 from clipft.data.sources.folders.read import open_pictures
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage import archives
-from clipft.data.sources.storage.part import Part, Source
+from clipft.data.sources.storage.index import Part, Source
 from clipft.data.stream.census import Census
 from clipft.data.stream.order import Collection, Dataset, Mixture, Pairing
 from clipft.errors import AmbiguousData, DataError

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from clipft.data.batch import Skip, SkipTally
 from clipft.data.datasets import Datasets
 from clipft.data.holdout.apart import TRAINED, Validation
-from clipft.data.sample import Sample
+from clipft.data.sample import Sample, Skip, SkipTally
+from clipft.data.stream.census import kept_of
 from clipft.data.stream.decode import ImageInfo, decode_pictures, describe
+from clipft.data.stream.loader import scan_pictures
 from clipft.data.stream.order import Collection, Dataset
-from clipft.data.stream.reading import kept_of
-from clipft.data.stream.scan import scan_pictures
 from clipft.data.stream.transforms import Canvas, HostCrop, as_picture
 from clipft.reporting import console
 from clipft.reporting.pages import render

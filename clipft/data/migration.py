@@ -22,8 +22,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.split import Sources
-from clipft.data.io_errors import reading
-from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest
+from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest, reading
 from clipft.data.sources.catalog import FORMAT, Catalog
 from clipft.data.sources.choice import Context, Role
 from clipft.data.sources.class_names import FROM_ZERO, Names, in_order
@@ -32,11 +31,18 @@ from clipft.data.sources.folders.detect import FolderFinder, Survey, classes_of
 from clipft.data.sources.folders.folder_tables import holds_boxes, is_metadata
 from clipft.data.sources.layout import Fields, FolderLayout, Layout, TableLayout
 from clipft.data.sources.paths import digest_of_file
-from clipft.data.sources.shards.hub import HubFolder
-from clipft.data.sources.shards.remote import RemotePart
+from clipft.data.sources.shards.remote import HubFolder, RemotePart
 from clipft.data.sources.storage import archives
-from clipft.data.sources.storage.index import Findings, IndexCache, IndexInfo, Record
-from clipft.data.sources.storage.part import Derived, IndexedPart, Part, Source
+from clipft.data.sources.storage.index import (
+    Derived,
+    Findings,
+    IndexCache,
+    IndexedPart,
+    IndexInfo,
+    Part,
+    Record,
+    Source,
+)
 from clipft.data.sources.storage.tar import open_tar
 from clipft.data.sources.tables.detect import detect_file, detect_table
 from clipft.data.sources.tables.image_root import RootFinder

@@ -14,19 +14,25 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from clipft.config.schema import CacheConfig
-from clipft.data.batch import Skip, SkipTally
-from clipft.data.sample import Sample
+from clipft.data.sample import Sample, Skip, SkipTally
 from clipft.data.sources.entries import Entry
 from clipft.data.sources.layout import Fields
-from clipft.data.sources.shards import manifest
-from clipft.data.sources.shards.local import index_shard, shards_in
-from clipft.data.sources.shards.manifest import MANIFEST, MANIFEST_FIELDS, SIZES, ManifestEntry
+from clipft.data.sources.shards.local import (
+    MANIFEST,
+    MANIFEST_FIELDS,
+    SIZES,
+    ManifestEntry,
+    index_shard,
+    local_manifest,
+    shards_in,
+    write_manifest,
+)
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.storage.index import IndexCache, IndexInfo, write_index
 from clipft.data.stream.decode import RecodedImage, recode
+from clipft.data.stream.loader import scan_pictures
 from clipft.data.stream.order import Dataset
-from clipft.data.stream.scan import scan_pictures
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
 from clipft.util.preprocessing import PixelRange
@@ -80,7 +86,7 @@ def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) 
 
 def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
     present = [Path(path) for path in shards_in(str(out)) if os.path.lexists(path)]
-    ours = manifest.local_manifest(str(out))
+    ours = local_manifest(str(out))
     foreign = [path.name for path in present if path.name not in ours]
     foreign += [name for name in (MANIFEST, SIZES, SKIPPED) if os.path.lexists(out / name) and not ours]
     if foreign:
@@ -177,7 +183,7 @@ def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replace
     """The manifest moves first, so that a set left half moved is refused for its missing shards."""
     for path in replaced:
         path.unlink()
-    manifest.write_manifest(staging, shards)
+    write_manifest(staging, shards)
     for name in (MANIFEST, SIZES, SKIPPED):
         (staging / name).replace(out / name)
     for name in shards:

@@ -1,19 +1,31 @@
-"""A sample: one picture with its captions or label. The picture's bytes are read on demand."""
+"""A sample is one picture with its captions or label, read on demand. It ends in a batch, or is skipped."""
 
+import contextlib
 import io
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import time
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
-from clipft.data.io_errors import with_retries
+from clipft.errors import DataError
 from clipft.util.hashing import draw
+from clipft.util.preprocessing import Crops, LazyImages
 from clipft.util.units import MIB, format_bytes
 
+READ_RETRY_SECONDS = (0.05, 0.25, 1.0)
+DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError)
+
+T = TypeVar("T")
 # A sample past one of these limits is skipped, with the reason.
 MAX_PIXELS = 200_000_000
 MAX_IMAGE_BYTES = 256 * MIB
@@ -22,6 +34,63 @@ MAX_CAPTION_CHARACTERS = 20_000
 
 AUGMENTED_COPY = re.compile(r"([^/\\]+)\.rf\.\w{20}")  # Roboflow's name for each version of one photograph
 _PROBE_BYTES = 1024
+# Data whose share of bad samples is within the limit fails a check less than once in a million.
+_EVIDENCE = math.log(1e6)
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+    except DAMAGED_ZIP as error:
+        raise DataError(f"Cannot read {path}: its archive is damaged. Fetch or write it again.") from error
+
+
+@contextlib.contextmanager
+def caching(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to the cache in {folder}: {error.strerror or error}.\n"
+            "Set cache.dir to a writable folder with free space."
+        ) from error
+
+
+def with_retries(read: Callable[[], T], path: str) -> T:
+    """An I/O error does not mean that the sample is bad, so it is retried and then stops the run."""
+    try:
+        return read()  # nearly every read succeeds, and need not pay for tenacity
+    except OSError:
+        pass
+    try:
+        return retry(read, READ_RETRY_SECONDS, lambda error: isinstance(error, OSError))
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {path}: {error.strerror or error}.\n"
+            "Put the file back as it was, or mend its permissions or its disk, and run again. To go on "
+            "without it, resume with data.allow_changes=true."
+        ) from error
+
+
+def retry(
+    attempt: Callable[[], T],
+    pauses: Sequence[float],
+    is_transient: Callable[[BaseException], bool],
+    sleep: Callable[[float], Any] | None = None,
+) -> T:
+    """Try again after each pause while the error is transient, and then raise the last error."""
+    import tenacity  # here, so that data workers start without it
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (*pauses, 0))),
+        sleep=sleep or time.sleep,
+        stop=tenacity.stop_after_attempt(len(pauses) + 1),
+        reraise=True,
+    )(attempt)
 
 
 class BadSample(Exception):
@@ -154,3 +223,105 @@ def picture_digest(file: IO[bytes], offset: int, size: int, is_probe: bool) -> i
         file.seek(offset + start)
         digest.update(file.read(length))
     return digest.intdigest()
+
+
+@dataclass(frozen=True)
+class Position:
+    """All the state of the data: the epoch, and how many of its samples were read or skipped."""
+
+    epoch: int = 0
+    sample: int = 0
+
+
+@dataclass(frozen=True)
+class Skip:
+    key: str
+    source: str
+    reason: str
+    name: str = ""  # see `Sample.name`
+
+    @classmethod
+    def of(cls, sample: Sample, reason: str) -> "Skip":
+        return cls(sample.key, sample.source, reason, sample.name)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a global batch, which may be empty. Parts in rank order make the whole."""
+
+    images: Any  # uint8 [n, height, width, 3]: an array, `LazyImages`, or a tensor that the GPU has decoded
+    tokens: np.ndarray  # int64 [n, context length]
+    image_ids: np.ndarray  # int64 [n], equal for images with equal bytes
+    keys: list[str]
+    skipped: list[Skip]
+    epoch: int
+    following: Position  # where the next batch starts
+    patch_seeds: np.ndarray  # int64 [n], for patch dropout
+    samples: Sequence[Sample] = ()  # none in a made-up batch
+    crops: Crops | None = None  # where `images` are canvases
+
+
+@dataclass(frozen=True)
+class EvalBatch:
+    """Pictures under the model's evaluation transform."""
+
+    images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
+    image_ids: np.ndarray
+    samples: list[Sample]
+    skipped: list[Skip]
+
+
+class SkipTally:
+    """Skips by the kind of reason, with the first few of each kind."""
+
+    def __init__(self, examples: int = 3) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, list[Skip]] = {}
+        self._room = examples
+
+    def add(self, skip: Skip) -> None:
+        kind = re.sub(r"\d[\d,.]*", "N", re.split(r"[:;]| at ", skip.reason)[0])
+        self.counts[kind] += 1
+        if len(examples := self.examples.setdefault(kind, [])) < self._room:
+            examples.append(skip)
+
+    def describe(self) -> str:
+        firsts = ((count, self.examples[kind][0]) for kind, count in self.counts.most_common(10))
+        return "\n".join(f"  {count:,} like {skip.name or skip.key}: {skip.reason}" for count, skip in firsts)
+
+
+def check_skipped(
+    skipped: int, seen: int, size: int | None, max_skipped: float, latest: Sequence[Skip]
+) -> None:
+    """`seen` counts positions, the skipped ones included, and `size` those of one epoch."""
+    if not _exceeded(skipped, seen, size, max_skipped):
+        return
+    examples = "".join(f"\n  {skip.name or skip.source}: {skip.reason}" for skip in latest[-3:])
+    fix = "Mend the data, and resume with data.allow_changes=true"
+    if skipped < seen:
+        fix += ", or raise data.max_skipped"
+    raise DataError(
+        f"{skipped:,} of the {seen:,} samples read so far were left out; data.max_skipped is {max_skipped:g}."
+        f"{examples}\n{fix}. `clipft inspect` lists the bad samples."
+    )
+
+
+def _exceeded(skipped: int, seen: int, size: int | None, limit: float) -> bool:
+    if size and skipped >= seen >= size:
+        return True  # nothing is left to train on
+    if not seen or skipped <= limit * seen:
+        return False
+    if limit == 0:
+        return True
+    if size:
+        # Stop as soon as there are more skips than the epochs begun so far may hold in all.
+        return skipped > limit * size * math.ceil(seen / size) or _unlikely(skipped / seen, seen, limit)
+    return _unlikely(skipped / seen, seen, limit)
+
+
+def _unlikely(share: float, seen: int, limit: float) -> bool:
+    """Whether chance cannot explain this share in data that is within the limit (Chernoff's bound)."""
+    divergence = share * math.log(share / limit)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - limit))
+    return seen * divergence > _EVIDENCE

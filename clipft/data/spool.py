@@ -20,7 +20,7 @@ from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts, w
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
 from clipft.data.sources.roles import no_such_column
-from clipft.data.sources.shards.manifest import write_manifest
+from clipft.data.sources.shards.local import write_manifest
 from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.splits import chosen_splits
 from clipft.data.sources.storage.downloads import PictureStore

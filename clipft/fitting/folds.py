@@ -9,10 +9,9 @@ import numpy as np
 from clipft.config.schema import Config, DataConfig
 from clipft.data.datasets import Datasets, combine, combine_filled
 from clipft.data.holdout.apart import Validation
-from clipft.data.holdout.kinship import kinship
 from clipft.data.holdout.split import Sources
-from clipft.data.holdout.survey import survey
-from clipft.data.sources.storage.part import Selection
+from clipft.data.holdout.survey import kinship, survey
+from clipft.data.sources.storage.index import Selection
 from clipft.errors import DataError
 from clipft.fitting.record import HeldOut
 from clipft.util.hashing import scramble

@@ -12,10 +12,9 @@ import torch
 from clipft.checkpoint.classifier import Classifier, prompts_for
 from clipft.config.convert import replaced
 from clipft.config.schema import Config, DataConfig
-from clipft.data.batch import Skip, check_skipped
 from clipft.data.holdout.apart import Validation
 from clipft.data.holdout.copies import connected
-from clipft.data.sample import Sample, item_hashes
+from clipft.data.sample import Sample, Skip, check_skipped, item_hashes
 from clipft.data.sources.labels import class_of
 from clipft.data.stream.order import Dataset
 from clipft.errors import DataError, DivergedError

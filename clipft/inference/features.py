@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 from clipft.config.schema import CacheConfig
-from clipft.data.batch import EvalBatch, Skip
-from clipft.data.sample import Sample
+from clipft.data.sample import EvalBatch, Sample, Skip
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.transforms import evaluation_view

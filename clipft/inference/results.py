@@ -15,7 +15,7 @@ import xxhash
 from PIL import Image
 
 from clipft.config.schema import CacheConfig
-from clipft.data.holdout.corrections_file import as_text
+from clipft.data.holdout.corrections import as_text
 from clipft.data.images import as_viewed, opened
 from clipft.data.sample import BadSample
 from clipft.data.sources.objects import picture_of

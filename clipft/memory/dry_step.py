@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from clipft.data.batch import Batch, Position
+from clipft.data.sample import Batch, Position
 from clipft.errors import DoesNotFitError
 from clipft.memory.forecast import (
     forecast,

@@ -22,9 +22,8 @@ from clipft.data.holdout.apart import (
     survey_training,
 )
 from clipft.data.sources.catalog import Catalog
-from clipft.data.stream.census import check_items, check_negatives
+from clipft.data.stream.census import check_items, check_negatives, refuse_idle_keys, show_reading
 from clipft.data.stream.pixel_range import with_pixel_range
-from clipft.data.stream.reading import refuse_idle_keys, show_reading
 from clipft.errors import ClipftError, ConfigError, DataError, first_line
 from clipft.inference.open_model import OpenModel
 from clipft.models import build

@@ -17,7 +17,7 @@ from clipft.config.model_folders import is_checkpoint, run_around
 from clipft.config.schema import Config
 from clipft.data.datasets import Datasets
 from clipft.data.holdout.apart import PICTURES
-from clipft.data.holdout.corrections_file import write_rows
+from clipft.data.holdout.corrections import write_rows
 from clipft.reporting import console
 from clipft.reporting.journal import carry_over, logged_evaluations
 from clipft.reporting.report import EXAMPLES

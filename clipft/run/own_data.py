@@ -9,7 +9,7 @@ from clipft.config.compose import Item, Overrides
 from clipft.config.schema import Config
 from clipft.data.sources.choice import TRAINING, VALIDATION
 from clipft.data.sources.files import form_of
-from clipft.data.sources.shards.manifest import MANIFEST
+from clipft.data.sources.shards.local import MANIFEST
 from clipft.data.spool import spool
 from clipft.errors import ConfigError
 from clipft.parallel.job import Job

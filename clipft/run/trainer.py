@@ -13,8 +13,8 @@ from clipft.checkpoint.format import WEIGHTS
 from clipft.checkpoint.manager import CheckpointManager
 from clipft.config.convert import replaced
 from clipft.config.saved import to_saved
-from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import Datasets
+from clipft.data.sample import Position, Skip, check_skipped
 from clipft.data.stream.census import CaptionBank
 from clipft.data.stream.nvjpeg import JpegDecoder
 from clipft.errors import ClipftError, DoesNotFitError

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from clipft.checkpoint.classifier import Classifier
-from clipft.data.batch import Skip
 from clipft.data.datasets import open_general
 from clipft.data.holdout.apart import Validation
+from clipft.data.sample import Skip
 from clipft.data.stream.order import Dataset
 from clipft.inference.evaluator import Evaluator
 from clipft.inference.open_model import OpenModel

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from clipft.checkpoint.format import RunState
-from clipft.data.batch import Batch, Position, Skip
-from clipft.data.sample import item_hashes
+from clipft.data.sample import Batch, Position, Skip, item_hashes
 from clipft.models.encoder import Encoder
 from clipft.parallel.group import Group
 from clipft.training.negatives import Annotations, ExtraTexts, Negatives, ids_of

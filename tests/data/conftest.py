@@ -4,7 +4,7 @@ import pytest
 
 from clipft import cli
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data import io_errors
+from clipft.data import sample
 from clipft.data.datasets import open_dataset
 
 REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -30,7 +30,7 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def quick_read_retries(monkeypatch):
-    monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(sample, "READ_RETRY_SECONDS", (0, 0))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from clipft.data.batch import Position
+from clipft.data.sample import Position
 from clipft.data.stream.loader import Loader
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 

@@ -11,8 +11,7 @@ import pytest
 
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_datasets, open_validation
-from clipft.data.holdout.corrections import identify
-from clipft.data.holdout.corrections_file import write_rows
+from clipft.data.holdout.corrections import identify, write_rows
 from clipft.data.sources.catalog import Catalog
 from clipft.errors import DataError
 from data.kit import picture, samples, write, write_files, write_shards

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset
 from clipft.data.sources.choice import VALIDATION
-from clipft.data.sources.shards import hub as reader
+from clipft.data.sources.shards import remote as reader
 from clipft.errors import DataError
 from clipft.util.hub import snapshot
 from data.kit import PETS, captions, picture, samples, tar_bytes, zip_bytes

@@ -11,10 +11,10 @@ import zlib
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data.batch import Position
 from clipft.data.datasets import open_datasets
 from clipft.data.holdout.apart import History
 from clipft.data.migration import split_by_digest
+from clipft.data.sample import Position
 from data.kit import keys, tar_bytes, train, write
 
 SEED = 5

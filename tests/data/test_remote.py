@@ -17,10 +17,10 @@ import pytest
 
 import released_data
 from clipft.config.schema import DataConfig
-from clipft.data.batch import Position
 from clipft.data.datasets import open_dataset
+from clipft.data.sample import Position
 from clipft.data.sources.storage import transport
-from clipft.data.sources.storage.part import FetchEvents
+from clipft.data.sources.storage.index import FetchEvents
 from clipft.data.sources.storage.shard_cache import ShardCache
 from clipft.data.stream.loader import Loader
 from clipft.errors import DataError

@@ -5,23 +5,23 @@ from unittest.mock import Mock
 
 import pytest
 
-from clipft.data import io_errors
+from clipft.data import sample
 from clipft.errors import DataError
 
 
 def test_a_failed_read_is_tried_again_after_each_pause(monkeypatch):
-    monkeypatch.setattr(io_errors, "READ_RETRY_SECONDS", (1, 5))
+    monkeypatch.setattr(sample, "READ_RETRY_SECONDS", (1, 5))
     monkeypatch.setattr(time, "sleep", (pauses := []).append)
     failure = OSError(5, "Input/output error")
-    assert io_errors.with_retries(Mock(side_effect=[failure] * 3 + [b"read"]), "a.jpg") == b"read"
+    assert sample.with_retries(Mock(side_effect=[failure] * 3 + [b"read"]), "a.jpg") == b"read"
     assert pauses == [1, 5]
     with pytest.raises(DataError, match=r"Cannot read a\.jpg: Input/output error"):
-        io_errors.with_retries(Mock(side_effect=[failure] * 4 + [b"read"]), "a.jpg")
+        sample.with_retries(Mock(side_effect=[failure] * 4 + [b"read"]), "a.jpg")
 
 
 def test_only_io_errors_are_retried():
     with pytest.raises(ValueError):
-        io_errors.with_retries(Mock(side_effect=[OSError(), ValueError(), b"read"]), "a.jpg")
+        sample.with_retries(Mock(side_effect=[OSError(), ValueError(), b"read"]), "a.jpg")
 
 
 def test_a_worker_reads_a_file_without_heavy_libraries():

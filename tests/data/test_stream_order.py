@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from clipft.config.schema import DataConfig
-from clipft.data.batch import Position, Skip, check_skipped
 from clipft.data.datasets import open_datasets
+from clipft.data.sample import Position, Skip, check_skipped
 from clipft.data.stream.loader import Loader
 from clipft.errors import ClipftError, DataError
 from clipft.memory import planner

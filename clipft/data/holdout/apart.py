@@ -14,12 +14,11 @@ from filelock import FileLock
 from numpy.lib.recfunctions import require_fields
 
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.holdout.kinship import Kinship, kinship
 from clipft.data.holdout.split import STRETCH, Sources, split_by_cluster
-from clipft.data.holdout.survey import ROW, survey
-from clipft.data.io_errors import caching
+from clipft.data.holdout.survey import ROW, Kinship, kinship, survey
+from clipft.data.sample import caching
 from clipft.data.sources.labels import Labeller
-from clipft.data.sources.storage.part import Part, Selection
+from clipft.data.sources.storage.index import Part, Selection
 from clipft.data.stream.order import Collection, Dataset
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.files import atomically

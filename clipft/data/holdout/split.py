@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clipft.data.sources.storage.part import Part, Selection
+from clipft.data.sources.storage.index import Part, Selection
 from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry

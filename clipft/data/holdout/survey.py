@@ -1,21 +1,29 @@
-"""One pass over the samples, which notes what `kinship` needs. Each file is decoded once."""
+"""Which pictures belong together, from one pass over the samples that decodes each file once."""
 
 import contextlib
 import sqlite3
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.holdout.copies import SIGNATURE, signature
-from clipft.data.holdout.near_copies import DETAIL, detail
-from clipft.data.io_errors import caching
-from clipft.data.sample import Sample
+from clipft.data.holdout.copies import (
+    DETAIL,
+    SIGNATURE,
+    connected,
+    copy_likenesses,
+    detail,
+    find_copies,
+    likenesses,
+    signature,
+)
+from clipft.data.sample import Sample, caching
 from clipft.data.sources.labels import Labeller, class_of
-from clipft.data.sources.storage.part import Part
+from clipft.data.sources.storage.index import Part
 from clipft.data.stream.decode import thumbnails
+from clipft.data.stream.loader import scan_pictures, scan_workers
 from clipft.data.stream.order import Collection, Slot
-from clipft.data.stream.scan import scan_pictures, scan_workers
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.hashing import draw
@@ -27,6 +35,11 @@ ROW = np.dtype(
     [*((name, "<u8") for name in ("digest", "group", "label", "item")), ("is_decoded", "?"), *_LOOKS]
 )
 _WORTH_WORKERS, _SAVED_AT_ONCE = 200, 1000
+# Likenesses. By chance, photographs have 0.16 and reach 0.35, while leaves or letters have 0.3 and reach 0.7.
+_PERHAPS, _ALIKE, _SURELY, _CLOSE, _SAME_VIEW = 0.35, 0.45, 0.7, 0.8, 0.9
+_CROWD, _NEARLY_ALL, _OFTEN = 12, 0.9, 0.15  # pictures; of a class; of the pairs
+_SAME_TINT = 0.05  # in a colour's share of the light, which exposure hardly changes
+_PLAIN = 12 * 256  # in a signature's steps of brightness
 
 
 def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tuple[np.ndarray, list[int]]:
@@ -115,3 +128,95 @@ def _save(cache: sqlite3.Connection, decoded: list[tuple[int, bytes]]) -> None:
     with cache:
         cache.executemany("INSERT OR REPLACE INTO signatures VALUES (?, ?)", decoded)
     decoded.clear()
+
+
+class Kinship(NamedTuple):
+    """Each has a number for every row of a survey, and joins all that the one before it joins."""
+
+    duplicates: np.ndarray  # true copies: a picture does not retrieve them
+    copies: np.ndarray  # groups and items too: training on one rules out scoring another
+    observations: np.ndarray  # near copies of the same colours too: an interval counts them once
+    scenes: np.ndarray  # near copies of any colours: training on one rules out holding another out
+    sides: np.ndarray  # doubtful ones too, unless groups settle it: clipft's own splits keep them together
+
+
+def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
+    """Without `near_copies`, only true copies and groups belong together."""
+    decoded = np.flatnonzero(rows["is_decoded"])
+    distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
+    if not near_copies or len(distinct) < 2:
+        copies = distinct[find_copies(rows["signature"][distinct])]
+        return Kinship(connected(len(rows), copies, rows["digest"]), *[_joined(rows, copies)] * 4)
+    distinct.sort()
+    signatures, details, labels = (rows[name][distinct] for name in ("signature", "detail", "label"))
+    labels = np.where(rows["item"][distinct], rows["item"][distinct], labels)
+    pairs, likeness, by_chance = likenesses(details, labels)
+    same_scene = min(max(3 * by_chance, _ALIKE), _SURELY)
+    is_fellow = np.equal(*labels[pairs.T])  # only a near copy with the same label can flatter a score
+
+    copies = find_copies(signatures, labels)
+    is_plain = np.ptp(signatures["grey"], axis=(1, 2))[copies[:, 0]] < _PLAIN  # saving again wipes its marks
+    is_plain |= np.count_nonzero(details, (1, 2, 3))[copies].min(1) == 0  # from a record of format 1
+    copies = copies[is_plain | (copy_likenesses(details, copies) > same_scene)]
+    # Thumbnails cannot tell a fixed camera's pictures from copies, so there only the same file is one.
+    views = connected(len(labels), np.concatenate([copies, pairs[likeness > _SAME_VIEW]]))
+    links = copies = copies[~_in_crowd(views, labels, _NEARLY_ALL, 0)[copies[:, 0]]]
+
+    # Where a whole class looks alike, as digits do, a long chain of likenesses is no clip.
+    looks = connected(len(labels), pairs[is_fellow & (likeness > _ALIKE)])
+    of_class = np.where(_in_crowd(looks, labels, _NEARLY_ALL, 1), 1 / 4, _NEARLY_ALL)
+    for bar in _CLOSE, same_scene:
+        near = pairs[likeness > np.where(is_fellow, bar, _CLOSE)]
+        roots = _joined(rows, distinct[np.concatenate([links, near])])[distinct]
+        # Nor is a view a scene if a picture's nearest often have another label: they give no answer away.
+        own = roots[near[:, 0]]
+        is_view = np.bincount(own, np.not_equal(*labels[near.T]))[own] > _OFTEN * _counts(own)
+        is_view &= _counts(roots)[near[:, 0]] >= _CROWD
+        links = np.concatenate(
+            [links, near[~(is_view | _in_crowd(roots, labels, of_class, 1 / 4)[near[:, 0]])]]
+        )
+    scenes = _joined(rows, distinct[links])
+
+    is_doubtful = is_fellow & (likeness > _PERHAPS) & ~rows["group"][distinct[pairs]].all(1)
+    doubtful = pairs[is_doubtful][np.argsort(-likeness[is_doubtful], kind="stable")]
+    sides = connected(len(rows), _closest_first(scenes[distinct], doubtful, labels))[scenes]
+    tints = signatures["colour"].mean((1, 2)) + 1
+    tints /= tints.sum(1, keepdims=True)
+    shots = np.concatenate([copies, links[abs(np.subtract(*tints[links.T])).max(1) < _SAME_TINT]])
+    duplicates = connected(len(rows), distinct[copies], rows["digest"])
+    return Kinship(duplicates, _joined(rows, distinct[copies]), _joined(rows, distinct[shots]), scenes, sides)
+
+
+def _joined(rows: np.ndarray, links: np.ndarray) -> np.ndarray:
+    return connected(len(rows), links, rows["digest"], rows["group"], rows["item"])
+
+
+def _in_crowd(
+    roots: np.ndarray, labels: np.ndarray, of_class: float | np.ndarray, of_all: float
+) -> np.ndarray:
+    """Whether a picture's root joins too many for one scene: a share of a class, or of several together."""
+    classes = np.unique(labels, return_inverse=True)[1]
+    joined, fellows = _counts(roots), _counts(roots * len(labels) + classes)
+    fills_class = fellows >= np.maximum(_CROWD, of_class * _counts(classes))
+    is_mixed = (fellows < joined) & (joined >= max(_CROWD, of_all * len(labels)))
+    return np.isin(roots, roots[fills_class | is_mixed])
+
+
+def _closest_first(scenes: np.ndarray, pairs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Pairs of scenes to join. A scene takes on only so many pictures that each class can still be split."""
+    room = np.minimum(_counts(labels) / 4, np.clip(_counts(labels) / 16, 6, 32))
+    sizes = np.bincount(scenes).tolist()
+    heads, largest, joined = list(range(len(sizes))), sizes.copy(), []
+    for (first, second), most in zip(scenes[pairs].tolist(), room[pairs[:, 0]].tolist(), strict=True):
+        while (first, second) != (heads[first], heads[second]):
+            first, second = heads[first], heads[second]
+        size, core = sizes[first] + sizes[second], max(largest[first], largest[second])
+        if first != second and size - core <= most:
+            heads[second], sizes[first], largest[first] = first, size, core
+            joined.append((first, second))
+    return np.array(joined, np.int64).reshape(-1, 2)
+
+
+def _counts(values: np.ndarray) -> np.ndarray:
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[places]

@@ -33,8 +33,17 @@ from clipft.data.sources.shards.local import open_shards, unpack_archive
 from clipft.data.sources.shards.remote import open_remote
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.downloads import PictureStore, Snapshot
-from clipft.data.sources.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
-from clipft.data.sources.storage.part import Derived, IndexedPart, Part, Source
+from clipft.data.sources.storage.index import (
+    Derived,
+    Findings,
+    IndexCache,
+    IndexedPart,
+    IndexInfo,
+    Part,
+    Record,
+    Source,
+    file_stamp,
+)
 from clipft.data.sources.tables.detect import detect_table
 from clipft.data.sources.tables.read import read_table, urls_of
 from clipft.reporting import console

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from clipft.data.sample import Sample
-from clipft.data.sources.storage.part import Part
+from clipft.data.sources.storage.index import Part
 from clipft.util.hashing import digest_of, draw
 
 TRAINING_SAMPLES = 1920

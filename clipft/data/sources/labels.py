@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from clipft.config.schema import DataConfig
-from clipft.data.io_errors import reading
-from clipft.data.sample import BadSample, Sample
+from clipft.data.sample import BadSample, Sample, reading
 from clipft.data.sources.encoding import decode_text
 from clipft.data.sources.storage import archives
 from clipft.errors import DataError

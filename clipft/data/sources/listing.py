@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from clipft.data.images import IMAGE_EXTENSIONS, is_dicom, is_image_name
-from clipft.data.io_errors import reading
+from clipft.data.sample import reading
 from clipft.data.sources.storage import archives
 from clipft.util.locations import natural_order
 

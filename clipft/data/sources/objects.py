@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from clipft.data.deep_pixels import is_opacity
-from clipft.data.images import as_viewed, is_deep, orientation, upright
+from clipft.data.images import as_viewed, is_deep, is_opacity, orientation, upright
 from clipft.data.sample import BadSample, ImageFile
 from clipft.data.sources.cells import Row, is_url
 from clipft.data.sources.paths import ImageRoot

@@ -17,8 +17,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from clipft.data.images import is_image_name
-from clipft.data.io_errors import reading
-from clipft.data.sample import BadSample, picture_digest, size_problem
+from clipft.data.sample import BadSample, picture_digest, reading, size_problem
 from clipft.data.sources.cells import without_caption_number
 from clipft.data.sources.listing import walk
 from clipft.data.sources.storage import archives

@@ -12,7 +12,7 @@ import yaml
 from clipft.config.schema import DataConfig
 from clipft.config.yaml_files import TextLoader
 from clipft.data.images import is_image_name
-from clipft.data.io_errors import reading
+from clipft.data.sample import reading
 from clipft.data.sources import splits
 from clipft.data.sources.cells import is_url, names_an_image, texts_in
 from clipft.data.sources.entries import Entry

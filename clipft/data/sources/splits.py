@@ -11,8 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from clipft.data.sources.choice import Context, Reading, Role, choose
-from clipft.data.sources.storage.index import Findings, IndexInfo
-from clipft.data.sources.storage.part import Part, Selection
+from clipft.data.sources.storage.index import Findings, IndexInfo, Part, Selection
 from clipft.errors import DataError, did_you_mean
 
 _KINDS = {

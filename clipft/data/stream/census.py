@@ -1,23 +1,53 @@
-"""What is known of a run's data before its first step. The memory plan only reads it."""
+"""What is known of the data before it is used: for the memory plan, for checks, and to show the user."""
 
+import bisect
 import contextlib
 import functools
 import itertools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from clipft.config.schema import OFF, Config
-from clipft.data.sample import BadSample, Sample
+from clipft.config.schema import OFF, Config, DataConfig
+from clipft.data.images import HEIC_ADVICE, reads_heic
+from clipft.data.sample import AUGMENTED_COPY, BadSample, Sample, Skip, SkipTally
 from clipft.data.stream.order import Dataset, item_sizes
+from clipft.data.stream.pixel_range import describe_range
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
-from clipft.util.preprocessing import Preprocessing
+from clipft.util.preprocessing import PixelRange, Preprocessing
 
 SAMPLES_READ = 20_000
 _MOST_TOKENIZED, _AT_ONCE, _COUNTED, _FILES_READ = 1_000_000, 512, 256, 16
+_SAMPLES_COUNTED, _PAIRS_SHOWN, _LONGEST_SHOWN, _MOST_LINES = 5000, 3, 200, 12
+_NOT_USED = " is not used"
+_NEEDS = {
+    "split": "marks its own splits",
+    "val_split": "marks its own splits",
+    "image_key": "is a table or shards",
+    "caption_key": "has a column, a member or caption files of that name",
+    "caption_lines": "has captions",
+    "label_key": "has a column, a member or files of that name",
+    "item_key": "has a column, a member or a field of that name, or pictures in folders for `folder`",
+    "match_key": "is a table with a column of that name",
+    "relevance_key": "has a column, a member or files of that name",
+    "split_key": "has a column, a member or files of that name",
+    "keep_markup": "has captions",
+    "multi_label": "has labels in a table, in shards or in files",
+    "template": "has class labels",
+    "class_names": "has class labels",
+    "image_root": "is a table of image paths",
+    "separator": "is a CSV or TSV table",
+    "sheet": "is a workbook",
+    "label_separator": "has labels in a table, in shards or in files",
+    "split_file": "is a folder or a table whose pictures it lists",
+    "exclude": "is a folder or a table with a path that it matches",
+    "partial_shards": "is in shards",
+    "shuffle_shards": "is in shards",
+}
 
 
 @dataclass(frozen=True)
@@ -148,3 +178,118 @@ def _first_samples(dataset: Dataset, seed: int) -> Iterator[Sample]:
         for slot in itertools.islice(slots, SAMPLES_READ):
             if not (sample := dataset.sample(slot)).problem:
                 yield sample
+
+
+def show_reading(
+    sets: Mapping[str, Dataset | None], inputs: Preprocessing | None, pixel_range: PixelRange = None
+) -> list[str]:
+    """Prints the reading of each set under its title, and returns the lines. `inputs` is the model's."""
+    shown, sources = [], [source for each in sets.values() if each for source in each.sources_read]
+    told = [line for source in sources for line in (source.description, *source.findings.facts)]
+    used = "\n".join(line for line in told if _NOT_USED not in line)
+    for title, dataset in sets.items():
+        if dataset:
+            samples = list(dataset.typical_samples(_SAMPLES_COUNTED))
+            lines = list(_description(title, dataset, samples, inputs, used))
+            console.say("\n".join(lines))
+            for warning in (warnings := [*dataset.notes, *_warnings(dataset, samples, inputs)]):
+                console.warn(warning)
+            shown += lines + [f"Warning: {warning}" for warning in warnings]
+    if pixel_range not in (None, "full"):
+        shown.append(describe_range(pixel_range))
+        console.say(shown[-1])
+    return shown
+
+
+def refuse_idle_keys(data: DataConfig, *datasets: Dataset | None) -> None:
+    """One set of keys serves all the sources, so a key must have an effect on one of them."""
+    sources = [source for dataset in datasets if dataset for source in dataset.sources_read]
+    used = {key for source in sources for key in source.findings.used_keys}
+    for name, need in _NEEDS.items():
+        if getattr(data, name) != getattr(DataConfig(), name) and f"data.{name}" not in used:
+            notes = "".join(f"\n{note}" for source in sources for note in source.findings.notes)
+            raise DataError(f"data.{name} has no effect: it needs data that {need}. Leave it out.{notes}")
+
+
+def kept_of(caption: str, inputs: Preprocessing) -> int:
+    """How many of its characters the model gets."""
+
+    def is_cut(length: int) -> bool:
+        return inputs.count_tokens(caption[:length]) > inputs.context_length
+
+    if not is_cut(len(caption)):
+        return len(caption)
+    return bisect.bisect_left(range(1, len(caption)), True, key=is_cut)
+
+
+def _description(
+    title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None, used: str
+) -> Iterator[str]:
+    size = "an unstated number of samples"
+    if dataset.size:
+        size = console.counted(dataset.size, "sample")
+    if len(sizes := item_sizes(dataset)):
+        size = f"{console.counted(len(sizes), 'item')} of {sizes.min():,} to {sizes.max():,} pictures,"
+    places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
+    yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
+    findings = [source.findings for source in dataset.sources_read]
+    facts = list(dict.fromkeys(fact for each in findings for fact in each.facts))
+    # A table that one folder passes over may be what another source is read from.
+    facts = [fact for fact in facts if not (_NOT_USED in fact and fact.partition(_NOT_USED)[0] in used)]
+    yield from (f"  {fact}" for fact in facts[:_MOST_LINES])
+    if len(facts) > _MOST_LINES:
+        yield f"  and {len(facts) - _MOST_LINES:,} more lines like these"
+    if any(AUGMENTED_COPY.search(sample.key) for sample in samples):
+        yield "  groups: the pictures whose names agree before `.rf.` (data.group_key)"
+    if passed := [_counted(count, what) for each in findings for what, count in each.passed_over.items()]:
+        more = ", and more" if len(passed) > _MOST_LINES else ""
+        yield f"  passed over: {', '.join(passed[:_MOST_LINES])}{more}"
+    firsts: dict[str, Sample] = {}
+    for sample in samples:
+        if sample.captions and not sample.problem:
+            firsts.setdefault(sample.captions[0], sample)
+    for sample in list(firsts.values())[:_PAIRS_SHOWN]:
+        yield f"  {sample.name}: {_as_seen(sample, inputs)}"
+
+
+def _counted(count: int, things: str) -> str:
+    """For a plural like `rows that were rejected`."""
+    one = re.sub(r"\b(file|row|image|sample|picture|label)s\b", r"\1", things, count=1).replace("were", "was")
+    return console.counted(count, one, things)
+
+
+def _as_seen(sample: Sample, inputs: Preprocessing | None) -> str:
+    caption, more = sample.captions[0], len(sample.captions) - 1
+    seen = caption[: kept_of(caption, inputs)] if inputs else caption
+    half = _LONGEST_SHOWN // 2
+    text = seen if len(seen) <= _LONGEST_SHOWN else f"{seen[:half]} … {seen[-half:]}"
+    return f'"{text}"' + (" (cut here)" if seen != caption else "") + (f" and {more} more" if more else "")
+
+
+def _warnings(dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None) -> Iterator[str]:
+    among = "" if len(samples) == dataset.size else f"in a sample of {len(samples):,}, "
+    bad = SkipTally()
+    for sample in samples:
+        if sample.problem:
+            bad.add(Skip.of(sample, sample.problem))
+    if total := bad.counts.total():
+        yield _sentence(f"{among}{total:,} of the samples will be skipped:\n{bad.describe()}")
+    captions = [caption for sample in samples for caption in sample.captions]
+    if inputs:
+        # A token holds a byte at least, so a short caption need not be tokenized.
+        long = Counter(caption for caption in captions if len(caption.encode()) + 3 > inputs.context_length)
+        if cut := sum(
+            long[caption] for caption in long if inputs.count_tokens(caption) > inputs.context_length
+        ):
+            yield _sentence(
+                f"{among}{cut:,} of {len(captions):,} captions are longer than the model's "
+                f"{inputs.context_length} tokens, and will be cut. model.context_length makes room for them."
+            )
+    if len(captions) > 1 == len(set(captions)):
+        yield f'Every caption is "{captions[0][:_LONGEST_SHOWN]}", so there is nothing to tell apart.'
+    if (heic := sum(each.name.lower().endswith((".heic", ".heif")) for each in samples)) and not reads_heic():
+        yield _sentence(f"{among}{console.counted(heic, 'picture')} will be skipped: {HEIC_ADVICE}")
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,4 +1,4 @@
-"""The loader: cuts the sample order into batches, and has workers decode them ahead of time."""
+"""Has workers decode the sample order ahead of time: in batches, or in one pass over a set."""
 
 import contextlib
 import functools
@@ -9,19 +9,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from clipft.data.batch import Batch, EvalBatch, Position, Skip
-from clipft.data.sample import Sample
+from clipft.config.schema import DataConfig
+from clipft.data.sample import BadSample, Batch, EvalBatch, Picture, Position, Sample, Skip
 from clipft.data.stream.decode import DecodedImage, decode_pictures, task_size
 from clipft.data.stream.order import Dataset, Slot, Slots
-from clipft.data.stream.pool import TokenizerWorker, WorkerPool
+from clipft.data.stream.pool import MAX_WORKERS, TokenizerWorker, WorkerPool
 from clipft.data.stream.transforms import Canvas, HostCrop
 from clipft.errors import ClipftError, DataError
 from clipft.util.hashing import draw
+from clipft.util.host import available_memory, usable_cores
 from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
+from clipft.util.units import MIB
 
 if TYPE_CHECKING:
     from clipft.data.stream.nvjpeg import JpegDecoder
@@ -29,6 +31,10 @@ if TYPE_CHECKING:
 IsCached = Callable[[int], bool]  # of an image id
 Decoded = DecodedImage | str  # the last is why it is skipped
 _NO_PIXELS = np.empty(0, np.uint8)
+_TASK_SIZE = 8
+_WORKER_BYTES = 512 * MIB
+
+R = TypeVar("R")
 
 
 class _Delivered:
@@ -332,3 +338,40 @@ def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[li
                 batch = []
         if batch:  # the epoch's last remote shards turned out to be empty
             yield batch, Position(epoch + 1, 0)
+
+
+def scan_pictures(
+    dataset: Dataset, slots: Iterable[Slot], workers: int, work: Callable[..., R], *arguments: Any
+) -> Generator[tuple[Slot, Sample, R | str], None, None]:
+    """`work` takes an image file's bytes. A string in place of its result is the reason for a skip."""
+    planned = ((slot, dataset.sample(slot)) for slot in slots)
+    pending: deque[tuple[list[tuple[Slot, Sample]], Future[list[R | str]]]] = deque()
+    with WorkerPool(workers) as pool:
+        while True:
+            while len(pending) <= 2 * workers and (task := list(itertools.islice(planned, _TASK_SIZE))):
+                pictures = [sample.problem or sample.picture for _, sample in task]
+                pending.append((task, pool.submit(_work_on, pictures, work, arguments)))
+            if not pending:
+                return
+            task, results = pending.popleft()
+            yield from ((*pair, result) for pair, result in zip(task, results.result(), strict=True))
+
+
+def _work_on(
+    pictures: Sequence[Picture | str], work: Callable[..., R], arguments: tuple[Any, ...]
+) -> list[R | str]:
+    results: list[R | str] = []
+    for picture in pictures:
+        try:
+            results.append(picture if isinstance(picture, str) else work(picture.read(), *arguments))
+        except BadSample as reason:
+            results.append(str(reason))
+    return results
+
+
+def scan_workers(data: DataConfig) -> int:
+    """Workers for a pass that has the machine to itself, and decodes photographs at full size."""
+    if data.workers is not None:
+        return data.workers
+    fitting = min(usable_cores(), MAX_WORKERS, available_memory() // _WORKER_BYTES)
+    return fitting if fitting > 1 else 0

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipft.data.batch import Position, Skip
-from clipft.data.sample import Matching, Sample
+from clipft.data.sample import Matching, Position, Sample, Skip
 from clipft.data.sources.labels import Labeller
-from clipft.data.sources.storage.part import FetchEvents, Part, Source
+from clipft.data.sources.storage.index import FetchEvents, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw, permutation
 

@@ -10,8 +10,7 @@ import numpy as np
 from clipft.config.convert import replaced
 from clipft.config.recipes import as_typed
 from clipft.config.schema import Config
-from clipft.data.deep_pixels import own_range
-from clipft.data.images import is_deep, opened
+from clipft.data.images import is_deep, opened, own_range
 from clipft.data.sample import BadSample, Sample
 from clipft.data.stream.order import Collection, Dataset
 from clipft.errors import DataError

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
-from clipft.data.io_errors import reading
+from clipft.data.sample import reading
 from clipft.data.sources.cells import texts_in
 from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.encoding import decode_text

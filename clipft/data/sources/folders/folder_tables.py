@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from clipft.data.images import IMAGE_EXTENSIONS
-from clipft.data.io_errors import DAMAGED_ZIP
+from clipft.data.sample import DAMAGED_ZIP
 from clipft.data.sources.cells import Row, normalized_name
 from clipft.data.sources.choice import Context
 from clipft.data.sources.entries import entry_of

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from clipft.config.schema import CacheConfig
 from clipft.data.images import is_image_name
-from clipft.data.io_errors import reading
-from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES, reading
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.entries import Entry
@@ -20,8 +19,15 @@ from clipft.data.sources.shards.local import unpack_archive
 from clipft.data.sources.sidecars import Content
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.downloads import PictureStore
-from clipft.data.sources.storage.index import Findings, IndexCache, IndexInfo, Record, file_stamp
-from clipft.data.sources.storage.part import IndexedPart, Part
+from clipft.data.sources.storage.index import (
+    Findings,
+    IndexCache,
+    IndexedPart,
+    IndexInfo,
+    Part,
+    Record,
+    file_stamp,
+)
 from clipft.data.sources.tables.read import read_table
 from clipft.errors import DataError
 from clipft.util.locations import local_path

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from clipft.data.images import IMAGE_EXTENSIONS
-from clipft.data.io_errors import reading
-from clipft.data.sample import MAX_TEXT_BYTES, Matching, picture_digest, size_problem
+from clipft.data.sample import MAX_TEXT_BYTES, Matching, picture_digest, reading, size_problem
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.choice import Reading, choose

@@ -15,8 +15,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
-from clipft.data.io_errors import DAMAGED_ZIP, reading, with_retries
-from clipft.data.sample import MAX_IMAGE_BYTES, BadSample, ImageFile, Picture, size_problem
+from clipft.data.sample import (
+    DAMAGED_ZIP,
+    MAX_IMAGE_BYTES,
+    BadSample,
+    ImageFile,
+    Picture,
+    reading,
+    size_problem,
+    with_retries,
+)
 from clipft.data.sources.encoding import NOT_UTF8, decode_text, guess_encoding, name_reader
 from clipft.data.sources.storage.tar import DamagedTar, decompressor, is_compressed, members, open_tar
 from clipft.errors import DataError, first_line

@@ -19,8 +19,7 @@ from typing import IO, Any
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.images import opened, to_rgb
-from clipft.data.io_errors import caching
-from clipft.data.sample import BadSample
+from clipft.data.sample import BadSample, caching
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.host import cache_root

@@ -15,8 +15,8 @@ from typing import IO
 from filelock import FileLock
 
 from clipft.config.schema import CacheConfig
-from clipft.data.io_errors import caching
-from clipft.data.sources.storage.part import FetchEvents
+from clipft.data.sample import caching
+from clipft.data.sources.storage.index import FetchEvents
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.hashing import digest_of

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
-from clipft.data.io_errors import retry
+from clipft.data.sample import retry
 from clipft.data.sources.storage.shard_cache import CacheWriter, Cancelled, NoRoom
 from clipft.errors import ClipftError, DataError, first_line, require
 from clipft.util.locations import is_command, redact, redact_text

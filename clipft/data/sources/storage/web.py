@@ -19,8 +19,7 @@ import requests
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from clipft.data.io_errors import retry
-from clipft.data.sample import BadSample, size_problem
+from clipft.data.sample import BadSample, retry, size_problem
 from clipft.errors import DataError
 from clipft.version import __version__
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clipft.config.schema import OFF, DataConfig
-from clipft.data.io_errors import reading
+from clipft.data.sample import reading
 from clipft.data.sources import roles, splits
 from clipft.data.sources.cells import (
     Row,

@@ -10,8 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from clipft.data.images import IMAGE_EXTENSIONS
-from clipft.data.io_errors import reading
-from clipft.data.sample import MAX_TEXT_BYTES
+from clipft.data.sample import MAX_TEXT_BYTES, reading
 from clipft.data.sources.cells import Row, flattened, names_an_image
 from clipft.data.sources.layout import TableFile
 from clipft.data.sources.splits import kind_of
