@@ -8,10 +8,11 @@ import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from clipft.fitting.record import Judgement, Trial
 from clipft.inference.embedded_set import EmbeddedSet
-from clipft.inference.scores import MATCHES, WAYS, Task
+from clipft.inference.scores import MATCHES, WAYS, Matches, Task
 
 _SCALES = np.geomspace(1, 200, 24).tolist()  # inverse temperatures; trained models have about 100
 # The base is compared with several blends, after each fold. Both bars allow for one lucky look.
@@ -59,7 +60,7 @@ def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
     """By matching, by classification or by retrieval, whichever the run's verdict will use."""
     tasks, matches = embedded.tasks(), embedded.matches
     if matches and (not metric or metric.startswith(MATCHES)):
-        clusters, (hits, *rest) = matches.clusters, _chances(*matches.compared(slice(None)))
+        clusters, (hits, *rest) = matches.clusters, _by_picture(matches)
     elif "zero_shot" in tasks and ("top" in metric if metric else not embedded.has_own_captions):
         clusters, (hits, *rest) = tasks["zero_shot"].clusters, _by_query(tasks["zero_shot"])
     else:
@@ -73,14 +74,10 @@ def judge(embedded: EmbeddedSet, metric: str | None) -> Judgement:
 
 
 def _by_query(task: Task) -> np.ndarray:
+    """Whether the top answer is right, and then the arrays of a `Judgement`."""
     cosines = (task.queries @ task.candidates.T).cpu()
     is_right = torch.zeros_like(cosines, dtype=torch.bool)
     is_right[tuple(torch.from_numpy(task.positives.copy()).T)] = True
-    return _chances(cosines, is_right)
-
-
-def _chances(cosines: torch.Tensor, is_right: torch.Tensor) -> np.ndarray:
-    """For each query, whether the top answer is right, and then the arrays of a `Judgement`."""
 
     def log_likelihood(scale: float) -> float:
         return (scale * cosines).log_softmax(1).where(is_right, -torch.inf).logsumexp(1).sum().item()
@@ -93,3 +90,17 @@ def _chances(cosines: torch.Tensor, is_right: torch.Tensor) -> np.ndarray:
         variance.fill_(_UNKNOWN_VARIANCE)
     hits = is_right.gather(1, cosines.argmax(1, keepdim=True)).flatten()
     return torch.stack([hits, right, right - by_chance, variance]).double().numpy()
+
+
+def _by_picture(task: Matches) -> np.ndarray:
+    """Each right picture must beat the wrong ones on its own, as among few items one nearly always does."""
+    cosines, is_right = task.compared(slice(None))
+
+    def log_chances(scale: float) -> torch.Tensor:
+        wrong = (scale * cosines).masked_fill(is_right, -torch.inf).logsumexp(1, keepdim=True)
+        return F.logsigmoid(scale * cosines - wrong).where(is_right, 0)
+
+    best = max(map(log_chances, _SCALES), key=torch.sum)
+    right = (best.exp() * is_right).sum(1) / is_right.sum(1)
+    hits = is_right.gather(1, cosines.argmax(1, keepdim=True)).flatten()
+    return torch.stack([hits, right, right, torch.full_like(right, _UNKNOWN_VARIANCE)]).double().numpy()

@@ -18,7 +18,7 @@ from clipft.fitting.driver import Driver
 from clipft.fitting.folds import FEWEST_JUDGED, FOLDS, MOST_JUDGED, Folds
 from clipft.fitting.pictures import at_most, is_remote, unseen_pictures
 from clipft.fitting.probes import harmless_flips
-from clipft.fitting.recipes import Deep
+from clipft.fitting.recipes import LABELS, Deep
 from clipft.fitting.record import FitRecord, Settings, Trial
 from clipft.fitting.trials import FEWEST_PICTURES, Trials
 from clipft.memory.measure import feature_bytes
@@ -265,7 +265,8 @@ class Phases:
         if not modes or self._is_solved:
             return None
         start = None
-        if heads and heads.folds and heads.judged().score > heads.judged(0.0).score:
+        has_gained = heads and heads.folds and heads.judged().score > heads.judged(0.0).score
+        if heads and has_gained and self.recipes.task is LABELS:
             start = self.fit.launch_of(self._heads_on_all(heads, _START_SHARE)).config
             samples = total_steps(start.train, self.recipes.samples) * start.train.batch_size
             if not self.has_all and samples * self.trials.pair > _START_SHARE * self.trials.spare():

@@ -37,7 +37,8 @@ _HEADS = Recipe(3e-4, HEAD_BATCH_SIZE, epochs=6, large_from=2000, blends=(0.5, 0
 LABELS = Task(_HEADS, Recipe(2e-5, 32, 12, 5000, blends=(0.7,), temperature=0.05), fewest_epochs=0.5)
 # Deep picture layers gain nothing against a frozen text tower, so both train, from the base weights.
 CAPTIONS = Task(_HEADS, Recipe(1e-5, 64, 10, 5000, blends=(0.9,), temperature=0.03), fewest_epochs=3.5)
-# Depth gains most where the base model is poor, and does harm where it is good.
+# Depth gains most where the base model is poor, and does harm where it is good. Fitted heads have learnt the
+# training items by heart, so a deep run starts from the base weights.
 ITEMS = Task(
     _HEADS._replace(rate=2e-4, batch_size=64),
     Recipe(2e-5, 64, 12, 5000, blends=(0.9,), temperature=0.05),
@@ -153,7 +154,7 @@ class Recipes:
         own = {"tune.mode": mode} | self._loss(mode)
         if mode != "full" and self.image_blocks:
             own["tune.image_blocks"] = math.ceil(share * self.image_blocks)
-        if heads and self.has_classes and ("tune.head_steps" not in self.fixed or config.tune.head_steps):
+        if heads and ("tune.head_steps" not in self.fixed or config.tune.head_steps):
             share_of_a_step = heads.train.batch_size / max(HEAD_BATCH_SIZE, size)
             own["tune.head_steps"] = math.ceil(total_steps(heads.train, self.samples) * share_of_a_step)
             own["optim.head_lr"] = heads.optim.lr
