@@ -1,11 +1,12 @@
-"""Score `clipft fit` on the real SigLIP B/16, beside a linear probe and two other fine-tunes.
+"""Score `clipft fit` on the real SigLIP B/16, beside a linear probe and other libraries' fine-tunes.
 
     python scripts/bench_fit.py --general coco/captions.csv FOLDER [FOLDER ...]
+    python scripts/bench_fit.py --methods fit,metric-learning --key data.item_key=folder FOLDER
 
 Each folder holds `train/` and `val/` with class folders, or `train.csv` and `val.csv`. The score is top-1 for
-classes, and otherwise the mean of the two R@1. `shuffled` is `fit` with the captions dealt out at random.
-`fit` starts with an empty cache. `shuffled` reuses its features, and gets a third of the time. `peer` is
-sentence-transformers, and `plain` is `plain_finetune.py`. Each row is printed as it ends.
+classes, R@1 for items, and otherwise the mean of the two R@1. `fit` starts with an empty cache. `shuffled` is
+`fit` with the captions dealt out at random, which reuses its features and gets a third of the time. The other
+methods are those of `peer_finetune.py`. Each row is printed as it ends.
 """
 
 import argparse
@@ -22,24 +23,26 @@ from typing import Any
 import numpy as np
 
 import harness
+from clipft.config.checks import default_metric
 from clipft.config.schema import DataConfig
 from harness import clipft, clipft_json, measure, row
 
 MODEL = "google/siglip-base-patch16-224"
 PROBE_STEPS = 5
-SCRIPTS = Path(__file__).parent
+PEERS = Path(__file__).with_name("peer_finetune.py")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--methods", default=",".join(METHODS))
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--methods", default="fit,probe,shuffled,sentence-transformers,plain")
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seeds", default="0,1", help="for `fit`")
     parser.add_argument("--shots", type=int, help="train on only this many pictures of each class")
-    parser.add_argument("--general", type=Path, required=True, help="pairs that show what a model forgets")
+    parser.add_argument("--general", type=Path, help="pairs that show what a model forgets")
     parser.add_argument("--template", default=DataConfig.template, help="the prompt for class folders")
+    parser.add_argument("--key", action="append", default=[], help="a `data` key, like data.item_key=folder")
     parser.add_argument("--keep", type=Path, help="a folder to move the runs of `fit` to")
     parser.add_argument("--peer-python", type=Path, help="else the peer is installed in .venv-peer")
     parser.add_argument("folders", nargs="+", type=Path)
@@ -53,13 +56,14 @@ def main() -> None:
             for method in options.methods.split(","):
                 for cells in METHODS[method](bench, folder):
                     row(folder.name, method, *(f"{c:.3f}" if isinstance(c, float) else c for c in cells))
-        print(f"\nThe base model scores {bench.general('model=siglip-b-16'):.3f} on the general set.")
+        if options.general:
+            print(f"\nThe base model scores {bench.general('model=siglip-b-16'):.3f} on the general set.")
 
 
 class Bench:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
-        self.template = f"data.template={options.template}"
+        self.keys = f"data.template={options.template}", *options.key
 
     def fit(self, folder: Path) -> Iterator[list[object]]:
         return (self._fit(folder, seed) for seed in self.options.seeds.split(","))
@@ -76,7 +80,7 @@ class Bench:
         if not shuffled:
             shutil.rmtree(os.environ["CLIPFT_CACHE"], ignore_errors=True)
         limit = f"fit.max_time={minutes / 3 if shuffled else minutes}m"
-        words = *overrides(train, folder), self.template, limit, f"seed={seed}", f"run.dir={run}"
+        words = *overrides(train, folder), *self.keys, limit, f"seed={seed}", f"run.dir={run}"
         took = measure(clipft("fit", *words), every=1)
         result = json.loads((run / "summary.json").read_text())
         general = "" if shuffled else self.general(f"ckpt={run}", "base=false")
@@ -97,31 +101,35 @@ class Bench:
         search = GridSearchCV(LogisticRegression(max_iter=2000), {"C": np.logspace(0, 4, 5)}, cv=4)
         yield ["", "", float(search.fit(*sets[0]).score(*sets[1])), "", f"C={search.best_params_['C']:g}"]
 
-    def peer(self, folder: Path) -> Iterator[list[object]]:
+    def sentence_transformers(self, folder: Path) -> Iterator[list[object]]:
+        """As many steps as fit in the time, going by a few that are timed first."""
         if python := harness.peer_python(self.options.peer_python):
-            yield self._in_time(folder, [python, SCRIPTS / "peer_finetune.py", MODEL, self._table(folder)])
+            command = [python, PEERS, "sentence-transformers", MODEL, self._table(folder)]
+            took = measure([*command, PROBE_STEPS, self.scratch / "other"], every=1)
+            shutil.rmtree(self.scratch / "other")
+            step = float(took.output.split()[-1])
+            steps = int((60 * self.options.minutes - (took.seconds - PROBE_STEPS * step)) / step)
+            yield self._scored(folder, [*command, steps])
 
-    def plain(self, folder: Path) -> Iterator[list[object]]:
-        if part(folder, "train").is_dir():
-            yield self._in_time(
-                folder, [sys.executable, SCRIPTS / "plain_finetune.py", MODEL, folder / "train"]
+    def plain(self, folder: Path, peer: str = "plain") -> Iterator[list[object]]:
+        python = sys.executable if peer == "plain" else harness.peer_python(self.options.peer_python)
+        if python and part(folder, "train").is_dir():
+            yield self._scored(
+                folder, [python, PEERS, peer, MODEL, folder / "train", 60 * self.options.minutes]
             )
 
-    def _in_time(self, folder: Path, command: list[object]) -> list[object]:
-        """As many steps as fit in the time, going by a few that are timed first. Scoring is not counted."""
-        out = self.scratch / "other"
-        took = measure([*command, PROBE_STEPS, out], every=1)
-        shutil.rmtree(out)
-        step = float(took.output.split()[-1])
-        steps = int((60 * self.options.minutes - (took.seconds - PROBE_STEPS * step)) / step)
-        took = measure([*command, steps, out], every=1)
+    def _scored(self, folder: Path, command: list[object]) -> list[object]:
+        """The scoring is not counted in the time."""
+        took = measure([*command, out := self.scratch / "other"], every=1)
         model = "model=transformers", f"model.name={out}"
-        scores = clipft_json("eval", *model, self.template, f"data.val={part(folder, 'val')}")
-        cells = [round(took.seconds), "", score(scores), self.general(*model), f"{steps} steps of 16"]
+        scores = clipft_json("eval", *model, *self.keys, f"data.val={part(folder, 'val')}")
+        cells = [round(took.seconds), "", score(scores), self.general(*model), took.output.splitlines()[-2]]
         shutil.rmtree(out)
         return cells
 
-    def general(self, *model: str) -> float:
+    def general(self, *model: str) -> float | str:
+        if not self.options.general:
+            return ""
         return score(clipft_json("eval", *model, f"data.val={self.options.general.absolute()}"))
 
     def _table(self, folder: Path, shuffled: bool = False) -> Path:
@@ -169,15 +177,16 @@ def part(folder: Path, name: str) -> Path:
 
 
 def score(scores: Mapping[str, Any]) -> float:
-    return scores.get("zero_shot_top1", (scores["image_to_text_r1"] + scores["text_to_image_r1"]) / 2)
+    return scores[default_metric(scores)]
 
 
 METHODS = {
     "fit": Bench.fit,
     "probe": Bench.probe,
     "shuffled": Bench.shuffled,
-    "peer": Bench.peer,
+    "sentence-transformers": Bench.sentence_transformers,
     "plain": Bench.plain,
+    "metric-learning": lambda bench, folder: bench.plain(folder, "metric-learning"),
 }
 
 if __name__ == "__main__":

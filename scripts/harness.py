@@ -29,7 +29,12 @@ import psutil
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
-PEER_PACKAGES = ("open_clip_torch[training]==4.3.0", "webdataset==0.2.86", "datasets")
+PEER_PACKAGES = (
+    "open_clip_torch[training]==4.3.0",
+    "webdataset==0.2.86",
+    "datasets",
+    "pytorch-metric-learning",
+)
 RELEASE = "1d8ab78"  # that start-up is compared with
 MIB, GIB = 2**20, 2**30
 PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")

@@ -207,7 +207,7 @@ def _announce(launch: Launch, summary: dict[str, Any], lines: list[str], verdict
         lines.insert(0, f"Stopped early, after {launch.config.eval.patience} evaluations without a new best.")
     places = f"Model: {launch.folder.path / 'model'}", f"Report: {launch.folder.path / 'report.html'}"
     name, *wanted = ("classify", "out=labels.csv") if summary["classes"] else ("search", "query=TEXT")
-    if "items" in (summary["after"] or {}):
+    if launch.config.data.has_items:
         name, *wanted = "search", "query=PICTURE"
     use = command(launch.config, name, f"ckpt={launch.folder.path}", "images=FOLDER", *wanted)
     following = [] if summary["verdict"] == "worse" else [f"Use it with: {use}"]

@@ -229,7 +229,8 @@ def _description(
     if dataset.size:
         size = console.counted(dataset.size, "sample")
     if len(sizes := item_sizes(dataset)):
-        size = f"{console.counted(len(sizes), 'item')} of {sizes.min():,} to {sizes.max():,} pictures,"
+        size = f"{sizes.sum():,} pictures of {console.counted(len(sizes), 'item')}"
+        size += f" (at most {sizes.max():,} each)"
     places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])
     yield f"{title}: {size} from {places or 'the training data (data.val_fraction)'}"
     findings = [source.findings for source in dataset.sources_read]
