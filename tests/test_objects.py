@@ -19,7 +19,7 @@ import processes
 import troubles
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sources.choice import TRAINING
+from clipft.data.sources.layout import TRAINING
 from clipft.data.spool import spool
 from clipft.training.step import TrainStep
 from data.kit import encoded, noise, samples, write

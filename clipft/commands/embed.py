@@ -81,7 +81,7 @@ def _embedded(
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
-    from clipft.data.sources.text import text_lines
+    from clipft.data.sources.tables.rows import text_lines
 
     notes: list[str] = []
     try:

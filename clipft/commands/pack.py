@@ -28,7 +28,7 @@ class Arguments:
 def run(call: Call) -> None:
     from clipft.data.datasets import open_dataset
     from clipft.data.pack import SKIPPED, PackOptions, pack
-    from clipft.data.sources.choice import Role
+    from clipft.data.sources.layout import Role
     from clipft.data.stream.census import check_negatives, refuse_idle_keys, show_reading
     from clipft.data.stream.loader import scan_workers
     from clipft.data.stream.pixel_range import with_pixel_range

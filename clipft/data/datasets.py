@@ -12,11 +12,11 @@ from clipft.data.holdout.split import Sources, sample_pictures
 from clipft.data.migration import for_general
 from clipft.data.sources.catalog import Catalog
 from clipft.data.sources.cells import is_class_number
-from clipft.data.sources.choice import TRAINING, VALIDATION, Role
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.files import DESCRIPTIONS, form_of
 from clipft.data.sources.folders.read import open_pictures
 from clipft.data.sources.labels import Labeller
+from clipft.data.sources.layout import TRAINING, VALIDATION, Role
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Part, Source
 from clipft.data.stream.census import Census

@@ -24,12 +24,10 @@ from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.split import Sources
 from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest, reading
 from clipft.data.sources.catalog import FORMAT, Catalog
-from clipft.data.sources.choice import Context, Role
-from clipft.data.sources.class_names import FROM_ZERO, Names, in_order
 from clipft.data.sources.files import on_the_hub
-from clipft.data.sources.folders.detect import FolderFinder, Survey, classes_of
-from clipft.data.sources.folders.folder_tables import holds_boxes, is_metadata
-from clipft.data.sources.layout import Fields, FolderLayout, Layout, TableLayout
+from clipft.data.sources.folders.detect import FolderFinder, Survey, classes_of, holds_boxes, is_metadata
+from clipft.data.sources.labels import FROM_ZERO, Names, in_order
+from clipft.data.sources.layout import Context, Fields, FolderLayout, Layout, Role, TableLayout
 from clipft.data.sources.paths import digest_of_file
 from clipft.data.sources.shards.remote import HubFolder, RemotePart
 from clipft.data.sources.storage import archives
@@ -44,8 +42,7 @@ from clipft.data.sources.storage.index import (
     Source,
 )
 from clipft.data.sources.storage.tar import open_tar
-from clipft.data.sources.tables.detect import detect_file, detect_table
-from clipft.data.sources.tables.image_root import RootFinder
+from clipft.data.sources.tables.detect import RootFinder, detect_file, detect_table
 from clipft.data.sources.tables.read import image_cell, rows_of
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.hashing import digest_of, scramble

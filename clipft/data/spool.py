@@ -15,17 +15,16 @@ from clipft.data.images import is_image_name, opened
 from clipft.data.pack import PackOptions, write_shards
 from clipft.data.sample import AUGMENTED_COPY, BadSample
 from clipft.data.sources.cells import Row, flattened, group_in_path, image_in, is_url
-from clipft.data.sources.choice import Context, Role
 from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts, with_mates
+from clipft.data.sources.layout import Context, Role
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
-from clipft.data.sources.roles import no_such_column
+from clipft.data.sources.roles import columns_of, fields_of, no_such_column
 from clipft.data.sources.shards.local import write_manifest
 from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.splits import chosen_splits
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.columns import columns_of, fields_of
 from clipft.data.sources.tables.read import picture_names, with_one_picture
 from clipft.errors import DataError
 from clipft.reporting import console

@@ -18,7 +18,7 @@ from clipft.data.datasets import open_dataset
 from clipft.data.migration import catalog_of
 from clipft.data.sources.cells import is_class_number
 from clipft.data.sources.labels import class_of
-from clipft.data.sources.text import text_lines
+from clipft.data.sources.tables.rows import text_lines
 from clipft.data.stream.order import Dataset
 from clipft.errors import ClipftError, ConfigError
 from clipft.inference.features import FeatureStore

@@ -7,8 +7,8 @@ from typing import Any
 from clipft.checkpoint.run_folder import OWN_DATA
 from clipft.config.compose import Item, Overrides
 from clipft.config.schema import Config
-from clipft.data.sources.choice import TRAINING, VALIDATION
 from clipft.data.sources.files import form_of
+from clipft.data.sources.layout import TRAINING, VALIDATION
 from clipft.data.sources.shards.local import MANIFEST
 from clipft.data.spool import spool
 from clipft.errors import ConfigError

@@ -13,7 +13,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets, open_images
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
-from clipft.data.sources.choice import TRAINING, VALIDATION
+from clipft.data.sources.layout import TRAINING, VALIDATION
 from clipft.data.sources.storage import archives, tar
 from clipft.errors import DataError
 from data.kit import PETS, pairs, picture, samples, skips, tar_bytes, train, write_files, zip_bytes

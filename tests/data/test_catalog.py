@@ -11,7 +11,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_general
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
-from clipft.data.sources.choice import TRAINING
+from clipft.data.sources.layout import TRAINING
 from clipft.errors import DataError
 from data.kit import picture, write, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, as_csv, put

@@ -10,7 +10,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
-from clipft.data.sources.choice import VALIDATION
+from clipft.data.sources.layout import VALIDATION
 from clipft.errors import AmbiguousData, DataError
 from data.kit import picture, samples
 from data.layouts import as_csv, put

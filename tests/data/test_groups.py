@@ -8,7 +8,7 @@ import pytest
 import clipft
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
-from clipft.data.sources.choice import VALIDATION
+from clipft.data.sources.layout import VALIDATION
 from clipft.errors import DataError
 from data.kit import picture, samples, tar_bytes, write_files
 from data.layouts import as_csv, as_lines, as_parquet, put

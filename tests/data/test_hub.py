@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset
-from clipft.data.sources.choice import VALIDATION
+from clipft.data.sources.layout import VALIDATION
 from clipft.data.sources.shards import remote as reader
 from clipft.errors import DataError
 from clipft.util.hub import snapshot

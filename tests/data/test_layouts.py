@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
-from clipft.data.sources.choice import TRAINING, VALIDATION
+from clipft.data.sources.layout import TRAINING, VALIDATION
 from clipft.errors import AmbiguousData, DataError
 from data.kit import captions, encoded, noise, pairs, picture, samples, skips, tar_bytes, train, write_files
 from data.layouts import DOUBTFUL, LAYOUTS, WITH_SPLITS, as_csv, as_parquet, class_folders, put, stored

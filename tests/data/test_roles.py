@@ -11,7 +11,7 @@ from clipft.config.schema import DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
 from clipft.data.migration import catalog_of
 from clipft.data.sources.cells import pictures_in
-from clipft.data.sources.choice import TRAINING
+from clipft.data.sources.layout import TRAINING
 from clipft.data.spool import spool
 from clipft.errors import AmbiguousData, DataError
 from data.kit import picture, samples, tar_bytes, write_files

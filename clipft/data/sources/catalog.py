@@ -18,17 +18,23 @@ from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import BadSample
 from clipft.data.sources import splits
 from clipft.data.sources.cells import flag_text
-from clipft.data.sources.choice import Context, Role
-from clipft.data.sources.class_names import Names, fitting, name_of, readings_of
 from clipft.data.sources.demo import DemoPart
 from clipft.data.sources.entries import records_of, refuse_doubts
 from clipft.data.sources.files import DESCRIPTIONS, class_list, find_files, without_wrapper
-from clipft.data.sources.folders.companions import lists_beside, refuse_lists_beside
 from clipft.data.sources.folders.detect import FolderFinder, files_around
 from clipft.data.sources.folders.read import files_on_disk, read_folder
-from clipft.data.sources.labels import Labeller, class_of, names_in, relabelled
-from clipft.data.sources.layout import FLAG_VALUE, FolderLayout, Layout, layout_name
-from clipft.data.sources.selection import selected
+from clipft.data.sources.labels import (
+    Labeller,
+    Names,
+    class_of,
+    fitting,
+    name_of,
+    names_in,
+    readings_of,
+    relabelled,
+)
+from clipft.data.sources.layout import FLAG_VALUE, Context, FolderLayout, Layout, Role, layout_name
+from clipft.data.sources.selection import lists_beside, refuse_lists_beside, selected
 from clipft.data.sources.shards.local import open_shards, unpack_archive
 from clipft.data.sources.shards.remote import open_remote
 from clipft.data.sources.storage import archives

@@ -23,9 +23,8 @@ from clipft.data.sources.cells import (
     texts_in,
     truth_of,
 )
-from clipft.data.sources.choice import Context, Reading, choose
 from clipft.data.sources.labels import class_of
-from clipft.data.sources.layout import Fields
+from clipft.data.sources.layout import Context, Fields, Reading, choose
 from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks, kind_of
 from clipft.data.sources.storage.index import Findings, IndexInfo, Record
 from clipft.errors import DataError

@@ -10,10 +10,9 @@ from clipft.data.images import is_image_name
 from clipft.data.sample import reading
 from clipft.data.sources import splits
 from clipft.data.sources.cells import image_in
-from clipft.data.sources.choice import Context, Reading, choose
-from clipft.data.sources.folders.companions import is_named_like_masks
-from clipft.data.sources.layout import TableFile
-from clipft.data.sources.listing import is_hidden, walk
+from clipft.data.sources.layout import Context, Reading, TableFile, choose
+from clipft.data.sources.paths import is_hidden, walk
+from clipft.data.sources.selection import is_named_like_masks
 from clipft.data.sources.shards.local import shards_under
 from clipft.data.sources.shards.remote import HubFolder
 from clipft.data.sources.storage import archives

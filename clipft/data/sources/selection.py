@@ -1,30 +1,54 @@
-"""`data.exclude` and `data.split_file`, which go by a picture's path."""
+"""`data.exclude` and `data.split_file`, and the masks and lists of splits that stop a run to ask for them."""
 
+import contextlib
+import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import string
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import yaml
+from PIL import Image
 
 from clipft.config.schema import DataConfig
 from clipft.config.yaml_files import TextLoader
-from clipft.data.images import is_image_name
-from clipft.data.sample import reading
+from clipft.data.images import as_viewed, is_image_name, opened
+from clipft.data.sample import BadSample, reading
 from clipft.data.sources import splits
 from clipft.data.sources.cells import is_url, names_an_image, texts_in
 from clipft.data.sources.entries import Entry
+from clipft.data.sources.layout import Context, Reading, TableLayout
+from clipft.data.sources.paths import children, folders_above, start_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.rows import list_cells
-from clipft.data.sources.text import text_lines
+from clipft.data.sources.tables.read import image_cell, root_of, rows_of
+from clipft.data.sources.tables.rows import list_cells, text_lines
 from clipft.errors import DataError, first_line
+from clipft.util.locations import local_path
+from clipft.util.units import MIB
 
 KEEP_ALL = "none"  # for `data.exclude`
 DOCUMENTS = (".json", ".yaml", ".yml")
 _MOST_MARKS, _MOST_NEIGHBOURS = 4, 50
+_SPLIT_WORDS = re.compile(r"split|partition|hold.?out|held.?out|train.*(test|val)", re.IGNORECASE)
+_SPLIT_CELL = re.compile(r"(?im)[,;\t]\W?(train|test|val)[a-z]*\W?([,;\t]|$)")
+_WORD = re.compile(r"(?i:ground.?truth)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # `SegmentationClass` has two
+_MASK_WORDS = re.compile(
+    r"(?i)(mask|seg(ment(ation|ed)?)?|label|gt|ground.?truth|annotation|trimap|matte|alpha|depth"
+    r"|thumb(nail)?)s?"
+)
+_NO_LETTER, _LETTERS_AND_DIGITS = "[-_. 0-9]*", string.ascii_letters + string.digits
+_LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", "", *DOCUMENTS)
+_LIST_FOLDER = re.compile(
+    r"(?i)(meta(data)?|\w*?(split|list)|partition|imageset|eval|label|annotation|caption)s?"
+)
+_MOST_LISTS, _LARGEST_DOCUMENT, _PICTURES_OPENED = 50, 32 * MIB, 5
+
+Pictures = Mapping[str, Sequence[str]]  # some of each folder's names
 
 
 def selected(entries: Iterable[Entry], root: str, data: DataConfig, findings: Findings) -> Iterator[Entry]:
@@ -161,3 +185,125 @@ def _picture_in(cells: Sequence[str]) -> str | None:
 def _without_suffix(path: str) -> str:
     path = path.replace("\\", "/").removeprefix("./").lstrip("/").casefold()
     return path.rpartition(".")[0] if is_image_name(path) else path
+
+
+def may_list_splits(name: str) -> bool:
+    suffix = os.path.splitext(name)[1].lower()
+    return suffix in (".csv", ".tsv") or (suffix in _LISTS and _is_named_for_splits(name))
+
+
+def _is_named_for_splits(path: str) -> bool:
+    return bool(split_in_name(path) or _SPLIT_WORDS.search(os.path.basename(path)))
+
+
+def lists_above(root: str) -> Iterator[str]:
+    """Up to two folders above, and in folders there like `meta/` and `ImageSets/Main/`."""
+    for above, beside in folders_above(root, _LIST_FOLDER.fullmatch):
+        for folder in (above, *beside, *(inner for each in beside for inner in children(each, True)[:5])):
+            yield from children(folder, False, may_list_splits)[:_MOST_LISTS]
+
+
+def _may_divide(path: str, root: str) -> bool:
+    is_named = _is_named_for_splits(path)
+    if not archives.is_file(path):
+        return False
+    if (path.endswith(DOCUMENTS) or not is_named) and archives.size_of(path) > _LARGEST_DOCUMENT:
+        return False
+    if not is_named:
+        return bool(_SPLIT_CELL.search(start_of(path)))
+    # Beside `train/`, the ids in `test.csv` are those of `test/`.
+    kind, beside = splits.kind_of(split_in_name(path)), next(folders_above(root, bool))[1]
+    others = {splits.kind_of(os.path.basename(folder)) for folder in beside}
+    return not (kind and kind in others and splits.kind_of(os.path.basename(root)))
+
+
+def lists_beside(table: str, data: DataConfig) -> list[str]:
+    """Near a table, or near the folder that is named for its pictures."""
+    starts = table, *([os.path.join(local_path(data.image_root), "*")] if data.image_root else [])
+    paths = dict.fromkeys(path for start in starts for path in lists_above(start))
+    return [path for path in paths if path != table and _may_divide(path, table)]
+
+
+def refuse_lists_beside(table: TableLayout, context: Context) -> None:
+    data, path = context.data, table.file.path
+    is_settled = data.split_file or context.splits == ("all",) or table.fields.split or table.named_split
+    if (root := root_of(table)) and not is_settled:
+        lists = [each for each in lists_beside(path, data) if each not in (*data.train, *data.val)]
+        refuse_split_lists(
+            path, lists, lambda: (root.path(image_cell(r, table)) for r in rows_of(table)), context
+        )
+
+
+def refuse_split_lists(
+    root: str, files: Sequence[str], pictures: Callable[[], Iterable[str]], context: Context
+) -> None:
+    """Stops if a file that is named like a split, or has a column of them, divides the pictures."""
+    dividing: dict[str, list[str]] = {}
+    files = sorted(files, key=_is_named_for_splits, reverse=True)[:_MOST_LISTS]
+    for path in (path for path in files if _may_divide(path, root)):
+        with contextlib.suppress(DataError):
+            lists = SplitLists([path])
+            counts = Counter(map(lists.find, pictures()))
+            marks = {mark or lists.rest for mark in counts}
+            is_ours = splits.are_splits(marks) and 2 * counts[None] < counts.total()
+            if len(marks) > 1 and (is_ours or _is_named_for_splits(path)):
+                dividing[path] = sorted(marks)
+    if not dividing:
+        return
+    key, kinds = context.role.split_key, [splits.kind_of(split_in_name(path)) for path in dividing]
+    readings = []
+    if all(kinds) and len(set(kinds)) == len(kinds):
+        shown = " and ".join(map(os.path.basename, dividing))
+        readings.append(Reading(None, f"that of {shown}", {"data.split_file": list(dividing)}))
+    for path, found in {} if readings else dividing.items():
+        name, naming = os.path.basename(path), {"data.split_file": path}
+        if all(map(splits.kind_of, found)):
+            readings.append(Reading(None, f"that of {name}", naming))
+        else:
+            readings += (
+                Reading(None, f"the pictures marked {m} in {name}", naming | {key: m}) for m in found
+            )
+    readings.insert(min(len(readings), 7), Reading(None, "all the pictures", {key: "all"}))
+    context.ask("split", readings, os.path.dirname(next(iter(dividing))))
+
+
+def masks_among(root: str, pictures: Pictures, places: Mapping[str, object]) -> dict[str, str]:
+    """The patterns of pictures that only go with others, each with a file. `places` are classes and splits.
+
+    A folder, a word or an extension makes a kind. It is suspect on two of three signs: a name like `masks`,
+    other pictures of the same names in its class, and a few flat colours where the others have many.
+    """
+    kinds: dict[str, dict[str, object]] = defaultdict(dict)  # by pattern: each path, and its twin's name
+    paths: dict[object, set[str]] = defaultdict(set)
+    for folder, names in pictures.items():
+        for name in names:
+            (stem, suffix), path = os.path.splitext(name), os.path.join(root, folder, name)
+            paths[own := (places[folder], stem.lower())].add(path)
+            for pattern in (*filter(None, glob.escape(folder).split("/")), f"*{suffix.lower()}"):
+                kinds[pattern][path] = own
+            for word in _WORD.finditer(stem):
+                rest = (stem[: word.start()] or stem[word.end() :]).strip("-_. ").lower()
+                before = "*" * bool(word.start()) + stem[: word.start()][-1:].strip(_LETTERS_AND_DIGITS)
+                kinds[f"{before}{word[0].lower()}{_NO_LETTER}"][path] = places[folder], rest
+    every, suspects = set[str]().union(*paths.values()), dict[frozenset[str], str]()
+    for pattern, own_names in kinds.items():
+        twins = sum(not paths.get(name, set()) <= own_names.keys() for name in own_names.values())
+        signs = is_named_like_masks(pattern) + (2 * twins > len(own_names))
+        is_a_part = signs and len(own_names) < len(every)
+        if is_a_part and (signs > 1 or (_are_flat(own_names) and not _are_flat(every - own_names.keys()))):
+            suspects.setdefault(frozenset(own_names), pattern)
+    return {each: min(own) for own, each in suspects.items() if not any(own < other for other in suspects)}
+
+
+def is_named_like_masks(name: str) -> bool:
+    return any(_MASK_WORDS.fullmatch(word) for word in _WORD.findall(name))
+
+
+def _are_flat(paths: Collection[str]) -> bool:
+    some, flat = sorted(paths)[:: -(-len(paths) // _PICTURES_OPENED)], 0
+    for path in some:
+        with contextlib.suppress(BadSample, DataError), opened(archives.picture_at(path).read()) as image:
+            small = as_viewed(image, "each").resize((64, 64), Image.Resampling.NEAREST)
+            counts = sorted((count for count, _ in small.getcolors(64 * 64) or ()), reverse=True)
+            flat += sum(counts[:12]) > 0.9 * sum(counts)
+    return 2 * flat > len(some)

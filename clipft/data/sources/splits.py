@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from clipft.data.sources.choice import Context, Reading, Role, choose
+from clipft.data.sources.layout import Context, Reading, Role, choose
 from clipft.data.sources.storage.index import Findings, IndexInfo, Part, Selection
 from clipft.errors import DataError, did_you_mean
 

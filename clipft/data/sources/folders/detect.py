@@ -1,28 +1,51 @@
 """Where a folder's captions are: in tables, in files beside the images, or in the names of its subfolders."""
 
+import contextlib
 import itertools
+import mimetypes
 import os
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from clipft.config.schema import OFF
+from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.sources import sidecars, splits
-from clipft.data.sources.cells import texts_in
-from clipft.data.sources.choice import Context, Reading, choose
+from clipft.data.sources.cells import Row, normalized_name, texts_in
 from clipft.data.sources.encoding import name_reader
-from clipft.data.sources.folders import boxes, companions, folder_tables
-from clipft.data.sources.folders.folder_tables import caption_tables, is_metadata, rivals
-from clipft.data.sources.folders.read import pictures_under, read_sidecar
-from clipft.data.sources.layout import Fields, FolderLayout, TableLayout
-from clipft.data.sources.listing import Listing, entries, folders_above, is_scan_name, walk
-from clipft.data.sources.selection import KEEP_ALL, is_excluded
+from clipft.data.sources.entries import entry_of
+from clipft.data.sources.folders.read import (
+    CLASS_LIST,
+    class_list_near,
+    classes_in,
+    files_at,
+    is_inside,
+    pictures_under,
+    read_sidecar,
+    stem_of,
+)
+from clipft.data.sources.labels import class_of
+from clipft.data.sources.layout import Context, Fields, FolderLayout, Reading, TableLayout, choose
+from clipft.data.sources.paths import Listing, children, folders_above, is_scan_name, start_of, walk
+from clipft.data.sources.selection import (
+    KEEP_ALL,
+    Pictures,
+    is_excluded,
+    lists_above,
+    masks_among,
+    may_list_splits,
+    refuse_split_lists,
+)
+from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
-from clipft.data.sources.tables.detect import is_table_name
-from clipft.errors import AmbiguousData, DataError, require
+from clipft.data.sources.tables.detect import TableFinder, detect_file, is_table_name
+from clipft.data.sources.tables.read import image_cell, root_of, rows_of
+from clipft.errors import AmbiguousData, DataError, first_line, require
 
 _BY_NAME = Reading([], "the folders' names", {"data.label_key": "folder"})
 _NOT_CLASSES = {"train", "training", "val", "valid", "validation", "test", "dev"}
@@ -35,8 +58,17 @@ _CLUTTER = re.compile(  # what a publisher, a system or a viewer leaves among pi
     r"(?i)(readme|licen[cs]e|classes\.txt|thumbs\.db|desktop\.ini|icon\r|dicomdir).*|.*\.(xmp|aae|identifier)"
 )
 _NUMBERS = re.compile(r"(-?[\d.]++([ ,;]++|$)){4,}")
+_MIRROR = re.compile(
+    r"(?i)([a-z]+[-_ ])?(te?xt|caption|description|prompt|annotation|label)s?([-_ ]\w{1,5})?"
+)
 _NAMES_KEPT = 100  # of each folder's images, to recognise files that are about them
 _FEW_FILES = 3  # of one kind, such as a data set's notes
+_TABLE_FOLDERS = ("annotations", "captions", "metadata", "labels")
+_MOST_OPENED = 50
+_SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
+_NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
+_AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
+_PREDICTIONS = re.compile(r"image,label,confidence\r\n[^\r]*,\d\.\d{4}\r\n")  # as `classify` writes them
 
 
 class Survey:
@@ -75,19 +107,19 @@ class Survey:
         self.beside.update(suffix for files in beside.values() for suffix in files)
         owned = {name for files in beside.values() for name in files.values()}
         for name in (name for name in listing.files if name not in beside):
-            path, is_list = f"{listing.path}/{name}", name not in owned and companions.may_list_splits(name)
+            path, is_list = f"{listing.path}/{name}", name not in owned and may_list_splits(name)
             self.others[_extension(name)] += 1
             self.lists += [path] if is_list else []
-            self.tables += [path] if name not in owned and folder_tables.may_be_table(name) else []
+            self.tables += [path] if name not in owned and may_be_table(name) else []
             if not (is_list or _CLUTTER.fullmatch(name)):
                 self.add_stranger(path)
 
 
 def files_around(root: str) -> list[str]:
     """Those outside a folder that may say how it is read."""
-    paths = [*folder_tables.tables_above(root), *companions.lists_above(root), *companions.files_beside(root)]
+    paths = [*tables_above(root), *lists_above(root), *files_beside(root)]
     for above, _ in folders_above(root, bool):
-        paths += entries(above, False, boxes.CLASS_LIST.fullmatch)
+        paths += children(above, False, CLASS_LIST.fullmatch)
     return paths
 
 
@@ -99,7 +131,7 @@ class FolderFinder:
     def __init__(self, root: str, context: Context) -> None:
         self.root, self.context, data = root, context, context.data
         self.survey = survey = Survey(root, data.exclude, self.reads_dicom)
-        beside = ((path, os.path.relpath(path, root)) for path in companions.files_beside(root))
+        beside = ((path, os.path.relpath(path, root)) for path in files_beside(root))
         self.outside = [path for path, name in beside if not is_excluded(name, data.exclude)]
         self.by_name, self.remarks = data.label_key == ("folder",), list[str]()
         is_stated = data.label_key in (("folder",), (OFF,)) or context.stated().captions
@@ -146,26 +178,24 @@ class FolderFinder:
 
     def _text_folders(self) -> dict[str, str]:
         def are_captions(paths: list[str], tried: int) -> bool:
-            return 2 * len(paths) > tried and folder_tables.holds_words(paths[0])
+            return 2 * len(paths) > tried and holds_words(paths[0])
 
         texts = (path for path in self.survey.tables if path.endswith(".txt"))
-        places = companions.namesakes(self.root, self.survey.some_images, texts, are_captions)
+        places = namesakes(self.root, self.survey.some_images, texts, are_captions)
         return {folder: os.path.dirname(place) or "." for folder, place in places.items()}
 
     def _box_files(self) -> dict[str, str]:
         def are_boxes(paths: list[str], _: int) -> bool:
-            found = (boxes.classes_in(path) for path in filter(archives.is_file, paths))
+            found = (classes_in(path) for path in filter(archives.is_file, paths))
             some = list(itertools.islice((classes for classes in found if classes != []), 5))
             return 2 * some.count(None) < len(some)
 
         files = (*self.survey.some_beside, *self.survey.tables, *self.outside)
         known = (path for path in files if _extension(path) in (".txt", ".xml", ".json"))
-        places = companions.namesakes(self.root, self.survey.some_images, known, are_boxes)
+        places = namesakes(self.root, self.survey.some_images, known, are_boxes)
         own = {_extension(place) for folder, place in places.items() if os.path.dirname(place) == folder}
         some = [path for path in self.survey.some_beside if _extension(path) == ".txt"][:20]
-        if (texts := texts_in(list(map(folder_tables.start_of, some)))) and all(
-            map(_NUMBERS.fullmatch, texts)
-        ):
+        if (texts := texts_in(list(map(start_of, some)))) and all(map(_NUMBERS.fullmatch, texts)):
             own.add(".txt")
         for extension in own:
             del self.survey.beside[extension[1:]]  # boxes are no captions, even in a form that is not read
@@ -178,14 +208,14 @@ class FolderFinder:
         if self.has_classes and not self.by_boxes:
             pairs = set[tuple[str | None, str]]()
             for folder, place in self.boxes.items():
-                files, images = boxes.files_at(self.root, place), self.survey.some_images[folder]
-                found = map(boxes.classes_in, filter(None, map(files.get, map(boxes.stem_of, images))))
+                files, images = files_at(self.root, place), self.survey.some_images[folder]
+                found = map(classes_in, filter(None, map(files.get, map(stem_of, images))))
                 pairs.update((self.classes.get(folder), name) for names in found for name in names or ())
             if len(pairs) > len(dict(pairs)):
                 by_boxes = Reading(None, f"the boxes' classes in {place}", {"data.label_key": "boxes"})
                 self.context.ask("label", [_BY_NAME, by_boxes], self.root)
             return None
-        names = "" if self.context.data.class_names else boxes.class_list_near(self.root, self.boxes.values())
+        names = "" if self.context.data.class_names else class_list_near(self.root, self.boxes.values())
         return replace(layout, boxes=self.boxes, class_list=names)
 
     def _refuse_masks(self) -> None:
@@ -193,7 +223,7 @@ class FolderFinder:
         if KEEP_ALL in excluded or 2 * self.captioned > survey.images:
             return
         places = {each: (self.splits.get(each), self.classes.get(each)) for each in survey.folders}
-        if masks := companions.masks_among(self.root, survey.some_images, places):
+        if masks := masks_among(self.root, survey.some_images, places):
             shown = ", ".join(f"{each}/" if "*" not in each else each.partition("[")[0] for each in masks)
             readings = [
                 Reading(None, "masks or the like, to leave out", {"data.exclude": [*excluded, *masks]}),
@@ -204,15 +234,15 @@ class FolderFinder:
 
     def _refuse_split_lists(self, tables: Sequence[TableLayout]) -> None:
         def pictures() -> Iterator[str]:
-            named = (path for table in tables for path, _ in folder_tables.images_of(table))
+            named = (path for table in tables for path, _ in images_of(table))
             return named if tables else pictures_under(self.root)
 
         is_marked = any(table.fields.split or table.named_split for table in tables)
         has_splits = is_marked or len(set(self.splits.values())) > 1
         if not (has_splits or self.context.data.split_file or self.context.splits == ("all",)):
-            used, lists = {table.file.path for table in tables}, companions.lists_above(self.root)
+            used, lists = {table.file.path for table in tables}, lists_above(self.root)
             files = [path for path in (*self.survey.lists, *lists) if path not in used]
-            companions.refuse_split_lists(self.root, files, pictures, self.context)
+            refuse_split_lists(self.root, files, pictures, self.context)
 
     def _sidecars(self, fields: Fields) -> tuple[Fields, tuple[str, ...]]:
         """The files beside the images that are to be read. Caption keys that match none are set aside."""
@@ -232,12 +262,12 @@ class FolderFinder:
 
     def _table_files(self) -> list[str]:
         boxed = {os.path.normpath(os.path.join(self.root, place)) for place in self.boxes.values()}
-        paths = (*self.survey.tables, *folder_tables.tables_above(self.root))
+        paths = (*self.survey.tables, *tables_above(self.root))
         others = (path for path in paths if f"{os.path.dirname(path)}/*{_extension(path)}" not in boxed)
-        return list(filter(folder_tables.may_name_images, others))
+        return list(filter(may_name_images, others))
 
     def _has_captions(self, table: TableLayout) -> bool:
-        return not folder_tables.holds_only_splits(table)
+        return not holds_only_splits(table)
 
     def _tables(self) -> list[TableLayout]:
         data, naming = self.context.data, self.context.role.naming
@@ -265,11 +295,11 @@ class FolderFinder:
 
     def _is_rival_of(self, tables: list[TableLayout]) -> bool:
         """Whether the class folders have many more pictures than the tables, or other labels."""
-        named, labels = folder_tables.labels_by_folder(tables, self.root)
+        named, labels = labels_by_folder(tables, self.root)
         touched = {self.splits.get(folder) for folder in labels}
         present = sum(self.survey.folders[each] for each in self.classes if self.splits.get(each) in touched)
         pairs = {(name, label) for folder, name in self.classes.items() for label in labels.get(folder, ())}
-        return named < 0.9 * present or folder_tables.disagree(pairs)
+        return named < 0.9 * present or disagree(pairs)
 
     def _with_folder_names(self, layout: FolderLayout) -> FolderLayout:
         folders, is_one_class = self.survey.folders, len(set(self.classes.values())) < 2
@@ -294,18 +324,18 @@ class FolderFinder:
     def _without_role(self) -> str | None:
         """What is left once the roles are given out, if it may be pictures, or say something about them."""
         survey, images = self.survey, {name for own in self.survey.some_images.values() for name in own}
-        names = {*map(str.lower, images), *map(boxes.stem_of, images)}
+        names = {*map(str.lower, images), *map(stem_of, images)}
         for path in self.outside:
-            if boxes.stem_of(path) in names:
+            if stem_of(path) in names:
                 survey.add_stranger(path)
         explained = {*map(_extension, self.boxes.values()), *(f".{each}" for each in self.suffixes)}
         tried = sum(map(len, survey.some_images.values()))
         for extension, count in survey.strangers.most_common():
             if extension not in explained and count > max(1, min(_FEW_FILES, tried / 2), tried / 20):
                 kind = f"{extension} files" if extension else "files with no extension"
-                return f"{count:,} {kind} have no role. {companions.what_is(survey.examples[extension])}"
+                return f"{count:,} {kind} have no role. {what_is(survey.examples[extension])}"
         is_settled = self.context.data.split_file or self.context.splits == ("all",)
-        if not is_settled and (table := folder_tables.first_that_names(images, survey.tables)):
+        if not is_settled and (table := first_that_names(images, survey.tables)):
             return (
                 f"{table} may give the pictures' captions or splits. If so, name it with data=table or with "
                 "data.split_file."
@@ -328,7 +358,7 @@ class FolderFinder:
         lines = [f"{self.root} holds {found}.", *self.remarks[:3]]
         if others := [f"{count:,} {extension}" for extension, count in survey.others.most_common(5)]:
             lines.append(f"Its other files are: {', '.join(others)}.")
-        lines += (companions.what_is(survey.examples[end]) for end, _ in survey.strangers.most_common(1))
+        lines += (what_is(survey.examples[end]) for end, _ in survey.strangers.most_common(1))
         if table := next(filter(is_table_name, survey.tables), None):
             lines.append(f"If {table} has the captions, name that file, with data=table.")
         else:
@@ -365,3 +395,186 @@ def _extension(path: str) -> str:
 
 def _are_containers(names: Collection[str]) -> bool:
     return 2 * sum(bool(_CONTAINER.fullmatch(name.lower())) for name in names) > len(names)
+
+
+def is_metadata(path: str) -> bool:
+    return os.path.basename(path) in ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Hugging Face's
+
+
+def may_be_table(name: str) -> bool:
+    return (is_table_name(name) or name.lower().endswith(_SELDOM_TABLES)) and not _NO_TABLE.match(name)
+
+
+def tables_above(root: str) -> Iterator[str]:
+    for above, beside in folders_above(root, _TABLE_FOLDERS.__contains__):
+        for paths in (children(folder, False, may_be_table) for folder in (above, *beside)):
+            yield from sorted(paths, key=lambda path: path.lower().endswith(_SELDOM_TABLES))[:_MOST_OPENED]
+
+
+def holds_boxes(table: TableLayout) -> bool:
+    return table.file.format == "json" and "bbox" in table.unused and not table.fields.captions
+
+
+def caption_tables(
+    root: str,
+    paths: Sequence[str],
+    context: Context,
+    remarks: list[str],
+    has_classes: bool,
+    is_usable: Callable[[TableLayout], bool],
+) -> tuple[list[TableLayout], bool]:
+    """Those of the best kind, and whether their captions are a guess. Metadata goes first, and boxes last."""
+    ranked: list[tuple[int, TableLayout, bool]] = []
+    is_ours = is_inside(root)
+    for path in paths:
+        if _PREDICTIONS.match(start_of(path)):
+            remarks.append(f"{path} is not used: it holds a model's guesses. data=table would train on them.")
+            continue
+        is_own = path.startswith(os.path.join(root, ""))
+        is_covering = is_own and is_metadata(path)
+        try:
+            columns = detect_file(path, context.data, []).columns
+            if {"suggestion", "action"} <= set(map(normalized_name, columns)):
+                continue  # an audit's issues.csv, which only `data.corrections` applies
+            table = TableFinder(path, context, root)
+            if has_classes and table.located.file.format == "list":  # its numbers would replace their names
+                continue
+            is_covering = is_covering or any(is_ours(image) for image, _ in images_of(table.located))
+            if is_covering:
+                layout, is_guess = table.layout(), table.is_guess
+                if is_usable(layout):
+                    rank = 0 if is_metadata(path) else 3 if holds_boxes(layout) else 1 + is_guess
+                    ranked.append((rank, layout, is_guess))
+            elif is_own:
+                remarks.append(f"{path} is not used: it names none of these images.")
+        except DataError as error:
+            is_ambiguous = isinstance(error, AmbiguousData)
+            if (is_own and is_metadata(path)) or (is_ambiguous and (is_own or is_covering)):
+                raise
+            if is_own or is_covering or is_ambiguous:
+                remarks.append(f"{path} is not used. {first_line(error)}")
+    best = min((rank for rank, _, _ in ranked), default=0)
+    remarks += (f"{table.file.path} is not used: another goes first." for n, table, _ in ranked if n > best)
+    tables = [table for rank, table, _ in ranked if rank == best]
+    if embedding := [table for table in tables[1:] if not table.root]:
+        raise DataError(f"{embedding[0].file.path} holds its own pictures. Name it with data=table.")
+    return tables, next((is_guess for rank, _, is_guess in ranked if rank == best), False)
+
+
+def may_name_images(path: str) -> bool:
+    is_likely = not path.lower().endswith(_SELDOM_TABLES)
+    return archives.is_file(path) and (is_likely or bool(_AN_IMAGE.search(start_of(path))))
+
+
+def rivals(tables: Sequence[TableLayout]) -> list[TableLayout]:
+    """The tables that mostly name the same images as others. The rest complete each other."""
+    if len(tables) < 2:
+        return []
+    named = [
+        np.unique(np.fromiter((hash(path) for path, _ in images_of(table)), np.int64)) for table in tables
+    ]
+    images, counts = np.unique(np.concatenate(named), return_counts=True)
+    shared = [counts[images.searchsorted(own)] > 1 for own in named]
+    if not any(2 * each.sum() > len(each) for each in shared):
+        return []
+    return [table for table, each in zip(tables, shared, strict=True) if each.any()]
+
+
+def labels_by_folder(tables: Sequence[TableLayout], root: str) -> tuple[int, dict[str, set[str]]]:
+    """How many of the folder's images are named, and each subfolder's labels if there are no captions."""
+    named, labels, inside = set(), defaultdict[str, set[str]](set), is_inside(root)
+    for table in tables:
+        for path, row in images_of(table):
+            if inside(path):
+                named.add(hash(path))
+                own = labels[os.path.dirname(path)]
+                own.update(() if table.fields.captions else entry_of(row.cells, table.fields).labels)
+    return len(named), {os.path.relpath(folder, root): own for folder, own in labels.items()}
+
+
+def disagree(pairs: Collection[tuple[str, str]]) -> bool:
+    """Whether folders and labels seem to be the same classes, and yet sort the pictures differently."""
+    pairs = {(class_of(folder), class_of(label)) for folder, label in pairs}
+    folders, labels = {folder for folder, _ in pairs}, {label for _, label in pairs}
+    if folders & labels:
+        return any(folder != label for folder, label in pairs)
+    return len(folders) == len(labels) < len(pairs)
+
+
+def holds_words(path: str) -> bool:
+    """Whether a file may be a caption. A detector's labels are mostly numbers."""
+    text, suffix = start_of(path).strip(), os.path.splitext(path)[1].lower()
+    if suffix == ".json":
+        return bool(re.search(r'"(caption|prompt|text)s?"\s*:', text))
+    numbers = len(re.findall(r"(?<![^\s,])-?[\d.]+(?![^\s,])", text))
+    return suffix in (".txt", ".caption") and 2 * numbers < len(text.split()) + 1 and bool(text)
+
+
+def holds_only_splits(table: TableLayout) -> bool:
+    some = (entry_of(row.cells, table.fields) for row in itertools.islice(rows_of(table), _MOST_OPENED))
+    captions = {caption for entry in some for caption in entry.captions}
+    return bool(captions) and all(map(kind_of, captions))
+
+
+def first_that_names(images: set[str], paths: Sequence[str]) -> str | None:
+    for path in paths[:_MOST_OPENED]:
+        text = start_of(path)
+        is_ours = re.match(r".*suggestion.*action", text) or _PREDICTIONS.match(text)
+        is_boxes = all(re.search(r"([\s,]+[\d.]+){4}\s*$", line) for line in text.splitlines()[:20])
+        if not (is_boxes or is_ours) and len(images & set(re.split(r"[\s,;|\"'/\\<>]+", text))) > 1:
+            return path
+    return None
+
+
+def images_of(table: TableLayout) -> Iterator[tuple[str, Row]]:
+    """The images that exist, each with a row that names it."""
+    if root := root_of(table):
+        yield from ((path, row) for row in rows_of(table) if (path := root.find(image_cell(row, table))))
+
+
+def files_beside(root: str) -> Iterator[str]:
+    """Those in a folder like `labels/`, which mirrors `root` from one or two folders above."""
+    (_, beside), (_, outer) = folders_above(root, _MIRROR.fullmatch)
+    for folder in filter(archives.is_dir, (*beside, *(f"{each}/{os.path.basename(root)}" for each in outer))):
+        with contextlib.suppress(DataError):
+            listings = (listing for listing in walk(folder) if not listing.images)
+            yield from (os.path.join(each.path, name) for each in listings for name in each.files)
+
+
+def namesakes(
+    root: str, pictures: Pictures, files: Iterable[str], are_wanted: Callable[[list[str], int], bool]
+) -> dict[str, str]:
+    """For each folder of pictures, where the files that bear their names are, like `labels/train/*.txt`.
+
+    `are_wanted` gets the files of one such place, and how many pictures were tried.
+    """
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    for path in files:
+        by_stem[stem_of(path)].append(path)
+    found, steps = dict[str, str](), {step for folder in pictures for step in folder.split("/")}
+    for folder, names in pictures.items():
+        own, matches, likeness = set(folder.split("/")), defaultdict(list), {}
+        for path in (path for name in names for path in by_stem.get(stem_of(name), ())):
+            matches[f"{os.path.dirname(path)}/*{os.path.splitext(path)[1].lower()}"].append(path)
+        for place, paths in ((os.path.relpath(place, root), paths) for place, paths in matches.items()):
+            above = set(os.path.dirname(place).split("/"))
+            if above & steps <= own and are_wanted(paths, len(names)):  # `labels/train` is not for `val`
+                likeness[place] = len(above & own)
+        if len(best := [place for place in likeness if likeness[place] == max(likeness.values())]) > 1:
+            raise DataError(
+                f"In {root}, the pictures of {folder}/ could go with {best[0]} or with {best[1]}.\n"
+                "Leave one out with data.exclude=PATTERN."
+            )
+        found |= {folder: best[0]} if best else {}
+    return found
+
+
+def what_is(path: str) -> str:
+    """A sentence about a file that has no role."""
+    if holds_words(path):
+        return f"{path} may be a caption. If so, put each such file beside its picture."
+    text = " ".join(start_of(path)[:200].split())
+    if text and text.isprintable() and "\ufffd" not in text:
+        return f"{path} is no caption, and no file of boxes that clipft reads: it begins {text[:60]!r}."
+    kind = mimetypes.guess_type(path)[0] or "a binary file"
+    return f"{path} is {kind}, which clipft does not read. If it is a picture, save it as PNG or TIFF."

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.sample import Skip, reading
 from clipft.data.sources.layout import Fields
-from clipft.data.sources.listing import walk
+from clipft.data.sources.paths import walk
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import (

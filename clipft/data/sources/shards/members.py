@@ -13,9 +13,8 @@ from clipft.data.images import IMAGE_EXTENSIONS
 from clipft.data.sample import MAX_TEXT_BYTES, Matching, picture_digest, reading, size_problem
 from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
-from clipft.data.sources.choice import Reading, choose
 from clipft.data.sources.entries import Entry, records_of
-from clipft.data.sources.layout import Fields
+from clipft.data.sources.layout import Fields, Reading, choose
 from clipft.data.sources.sidecars import Content, Contents, extension_of
 from clipft.data.sources.storage.index import IndexInfo, Record
 from clipft.data.sources.storage.tar import DamagedTar, Member, members, open_tar

@@ -18,9 +18,8 @@ import psutil
 from clipft.config.schema import CacheConfig
 from clipft.data.sample import Sample
 from clipft.data.sources import splits
-from clipft.data.sources.choice import Context
 from clipft.data.sources.entries import WRONG_ONLY, refuse_doubts
-from clipft.data.sources.layout import ROLES, Fields
+from clipft.data.sources.layout import ROLES, Context, Fields
 from clipft.data.sources.shards.local import (
     MANIFEST,
     MANIFEST_FIELDS,
