@@ -31,7 +31,6 @@ from clipft.data.sources.roles import IMAGE_NAME, columns_of, fields_of
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables import workbook
-from clipft.data.sources.tables.detect import RootFinder
 from clipft.data.sources.tables.read import image_cell, with_one_picture
 from clipft.data.sources.tables.rows import (
     Line,
@@ -133,7 +132,7 @@ class TableFinder:
                 return name
         return None
 
-    def _with_folder_column(self, head: Sequence[Row], roots: RootFinder) -> TableLayout:
+    def _with_folder_column(self, head: Sequence[Row], roots: "RootFinder") -> TableLayout:
         """With the column that completes the paths, unless they are complete as they stand."""
         plain = self.located
         if all(map(ImageRoot(roots.home).find, filter(None, (image_cell(row, plain) for row in head)))):
