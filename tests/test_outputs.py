@@ -78,7 +78,7 @@ def test_the_working_directory_is_filled_in_place_even_if_it_is_a_mount_point(co
 
 
 @pytest.mark.parametrize(
-    "words", ["embed images=. out=x.parquet", "export format=onnx out=x.onnx", "audit data=demo out=x.csv"]
+    "words", ["embed images=. out=x.npy", "export format=onnx out=x.onnx", "audit data=demo out=x.csv"]
 )
 def test_a_name_that_promises_another_format_is_refused(words, capsys):
     assert cli(*words.split(), *zoo.words("clip")) == 2
