@@ -23,7 +23,7 @@ from clipft.data.stream.transforms import CROP_DRAWS, Canvas, crop_box, crop_box
 from clipft.models.towers import cropped
 from clipft.models.transformer_towers import TextTower, VisionTower
 from clipft.run import pace, parts
-from clipft.training.resident import Table
+from clipft.training.prepare import Table
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 from clipft.util.transfer import on_device
 from models import zoo

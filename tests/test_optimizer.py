@@ -10,7 +10,7 @@ from clipft.config.schema import OptimConfig
 from clipft.models.tuning import decays
 from clipft.optim.optimizer import INITIAL_SCALE, LossScaler
 from clipft.optim.schedule import Schedule, warmup_steps
-from clipft.training.batch_loss import BatchLoss
+from clipft.training.step import BatchLoss
 from support import TINY, built_step, random_batch, shared
 
 LR = 1e-2

@@ -26,7 +26,7 @@ from clipft.run.launch import Launch
 from clipft.run.loaded import LoadedModel, run_training
 from clipft.run.result import STATUSES, Result
 from clipft.run.trainer import FittedHeads, Trainer
-from clipft.training.stops import OutOfTime
+from clipft.training.loop import OutOfTime
 from clipft.util import files
 from clipft.util.clock import Clock
 from clipft.util.signals import StopSignals

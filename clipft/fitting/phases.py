@@ -30,7 +30,7 @@ from clipft.run.folder import describe
 from clipft.run.launch import Launch
 from clipft.run.result import conclude
 from clipft.run.trainer import FittedHeads
-from clipft.training.stops import OutOfTime
+from clipft.training.loop import OutOfTime
 from clipft.util import files
 
 _SLICE_SECONDS, _SHORTEST_LAUNCH = 20.0, 30.0
@@ -313,8 +313,8 @@ class Phases:
         heads = self.record.heads
         if not (heads and heads.folds and self.recipes.may_keep_heads):
             return False
-        best, gain = heads.judged(None if beats_base(heads) else 0.0), self.recipes.task.least_gain or 0
-        return best.accuracy == 1 or 1 - best.score < _ROOM_FOR_DEPTH * gain
+        best = heads.judged(None if beats_base(heads) else 0.0, 1 if self._is_judged_last else None)
+        return best.accuracy == 1 or 1 - best.score < _ROOM_FOR_DEPTH * (self.recipes.task.least_gain or 0)
 
     @property
     def _deep_wins(self) -> bool:

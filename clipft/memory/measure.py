@@ -25,7 +25,7 @@ from clipft.models.source import ModelSource
 from clipft.models.transformer_towers import TransformerTower
 from clipft.optim.algorithms import choose_algorithm
 from clipft.parallel.job import Job
-from clipft.training.padding import Padding
+from clipft.training.chunks import Padding
 from clipft.util import allocator
 from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, kind_of
 from clipft.util.preprocessing import ImageSpec

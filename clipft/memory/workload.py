@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clipft.data.stream.transforms import Canvas
 from clipft.memory.footprint import Footprint
-from clipft.training.padding import Padding
+from clipft.training.chunks import Padding
 from clipft.util.preprocessing import ImageSpec, Preprocessing
 
 

@@ -20,7 +20,7 @@ from clipft.parallel.group import Group, joined
 from clipft.parallel.job import Job
 from clipft.run.folder import claim, earlier_run, open_mirror
 from clipft.run.request import Request, after_restart
-from clipft.training.stops import Deadline
+from clipft.training.loop import Deadline
 from clipft.util.devices import choose_device, forked_generators, is_gpu
 
 

@@ -29,9 +29,8 @@ from clipft.parallel.group import Group
 from clipft.parallel.strategies import Strategy
 from clipft.run.pace import keep_compiled_code
 from clipft.training.chunks import Chunker
-from clipft.training.prepare import Preparer
+from clipft.training.prepare import Preparer, Table
 from clipft.training.replay import ReplayedStep
-from clipft.training.resident import Table
 from clipft.training.step import TrainStep
 from clipft.util import allocator
 from clipft.util.host import cache_root

@@ -25,7 +25,7 @@ from clipft.reporting.score_table import score_rows
 from clipft.reporting.verdict_text import advice_on_training, command, verdict_lines
 from clipft.run.launch import Launch
 from clipft.run.verdict import classes_compared, keep_scores, kept_scores, score_blends
-from clipft.training.stops import OutOfTime
+from clipft.training.loop import OutOfTime
 from clipft.util import files
 
 STATUSES = {

@@ -38,13 +38,10 @@ from clipft.run.pace import with_pace
 from clipft.run.result import Result
 from clipft.run.state import starting_state, with_plan
 from clipft.run.verdict import keep_scores
-from clipft.training.feed import GlobalBatch, feed
+from clipft.training.feed import GlobalBatch, Negatives, feed
 from clipft.training.health import Health
-from clipft.training.loop import Loop
-from clipft.training.negatives import Negatives
+from clipft.training.loop import Loop, NearRamLimit, StopConditions, Validator
 from clipft.training.step_log import StepLog
-from clipft.training.stops import NearRamLimit, StopConditions
-from clipft.training.validator import Validator
 from clipft.util.devices import explaining_out_of_memory
 from clipft.util.signals import StopSignals
 from clipft.util.tensorfile import LazyTensor, Tensors

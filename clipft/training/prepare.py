@@ -1,6 +1,7 @@
 """All of a step's work on the host: from a batch to the arrays that the step takes."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,16 +13,42 @@ from clipft.data.holdout.copies import connected
 from clipft.losses.contrastive import Pairs
 from clipft.models.encoder import Chunk, Encoded, Encoder, Inputs
 from clipft.models.towers import TextShape
-from clipft.training.chunks import Chunker, Cut
-from clipft.training.feed import NO_CAPTION, GlobalBatch
-from clipft.training.negatives import ids_of
-from clipft.training.padding import Padding
-from clipft.training.resident import Table
+from clipft.training.chunks import Chunker, Cut, Padding
+from clipft.training.feed import NO_CAPTION, GlobalBatch, ids_of
 from clipft.util.devices import is_gpu, to_device
 from clipft.util.hashing import scramble
 from clipft.util.transfer import Packed, Rows, take
 
 FEATURES_AT_ONCE = 128
+
+
+class Table:
+    """A resident set's pixels or features, by a picture's or a caption's id. When full, it starts again."""
+
+    def __init__(self, capacity: int, home: torch.device) -> None:
+        self.capacity, self.home = capacity, home
+        self._slots: dict[int, int] = {}
+        self._rows: Tensor | None = None
+
+    def rows(self, ids: list[int], make: Callable[[np.ndarray], Any]) -> Tensor:
+        """`make` gets the places in `ids` of those that are not here yet."""
+        if len(self._slots) + len(set(ids).difference(self._slots)) > self.capacity:
+            self._slots.clear()
+        if new := {each: place for place, each in enumerate(ids) if each not in self._slots}:
+            made, start = to_device(make(np.array([*new.values()])), self.home), len(self._slots)
+            if self._rows is None:
+                self._rows = made.new_empty(self.capacity, *made.shape[1:])
+            self._rows[start : start + len(made)] = made
+            self._slots.update(zip(new, itertools.count(start)))
+        assert self._rows is not None
+        slots = np.array([self._slots[each] for each in ids])
+        if not self._rows.is_cpu:
+            return take(self._rows, slots)
+        pinned = torch.empty(len(ids), *self._rows.shape[1:], dtype=self._rows.dtype, pin_memory=True)
+        np.take(
+            self._rows.numpy(), slots, axis=0, out=pinned.numpy(), mode="clip"
+        )  # torch's would wake its threads
+        return pinned
 
 
 class MicroBatch(NamedTuple):
