@@ -125,12 +125,13 @@ def test_typed_columns_stay_typed_and_clashing_names_are_kept(photos):
         ("image\nphotos/00.png\nphotos/01.png\n", ()),
         ("photos/00.png\nphotos/01.png\n", ()),
         ("a,b\nphotos/02.png,photos/00.png\nphotos/03.png,photos/01.png\n", ("data.image_key=b",)),
-        ("image,split\nphotos/00.png,train\nphotos/01.png,val\n", ()),
+        ("image, split\nphotos/00.png, train\nphotos/01.png, val\n", ()),
     ],
 )
 def test_a_table_needs_only_pictures(text, words):
     Path("shop.csv").write_text(text)
     hits = model().index("shop.csv", *words).search("a dog")
+    assert {hit["row"].get("split") for hit in hits} <= {None, "train", "val"}
     assert sorted(hit["image"] for hit in hits) == ["photos/00.png", "photos/01.png"]
 
 

@@ -73,7 +73,7 @@ def open_rows(location: str, cache: CacheConfig, overrides: Overrides) -> Pictur
 
 
 def _columns(layout: TableLayout) -> dict[str, list[Any]]:
-    """`image` is the picture as the table names it. A picture that the table holds is not copied."""
+    """`image` is the picture as the table names it. A typed table's cells are kept to the letter."""
     images: list[Any] = []
     columns: dict[str, list[Any]] = {}
     for number, row in enumerate(rows_of(layout)):
@@ -84,7 +84,8 @@ def _columns(layout: TableLayout) -> dict[str, list[Any]]:
         for name in row.cells.keys() - columns.keys() and row.cells:
             columns.setdefault(name, [None] * number)
         for name, cells in columns.items():
-            cells.append(row.cells.get(name))
+            cell = row.cells.get(name)
+            cells.append(cell.strip() if layout.file.columns and isinstance(cell, str) else cell)
     if layout.fields.image == "image" or not layout.root:
         del columns[layout.fields.image or ""]
     for name in sorted(columns.keys() & {"image", "embedding"}):

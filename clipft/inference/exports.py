@@ -62,13 +62,13 @@ def with_adapter(base: StoredModel, folder: Path) -> StoredModel:
     return replace(base, tuned=tuned, lora_scale=settings["lora_alpha"] / settings["r"])
 
 
-def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None) -> tuple[FeatureStore, str]:
-    """With the identity of its embeddings, for the cache. The text side is opened only if it is used."""
+def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None) -> FeatureStore:
+    """The text side is opened only if it is used."""
     runtime, described = require("onnxruntime", "onnx", "An ONNX model"), read_json(folder / ONNX_INPUTS)
     refuse_newer(folder / ONNX_INPUTS, described, 1)
     spec, text = ImageSpec(**described["image"]), described["text"]
     spec = replace(spec, pixel_range=config.model.pixel_range or spec.pixel_range)
-    length, pad = text["context_length"], text["pad_id"]
+    length, pad, stamp = text["context_length"], text["pad_id"], _stamp(folder)
 
     @functools.cache
     def session(side: str) -> Any:
@@ -95,7 +95,7 @@ def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None
         rows = tokenizer()(list(texts), truncation=True, max_length=length)["input_ids"]
         return np.array([row + [pad] * (length - len(row)) for row in rows], np.int64)
 
-    def embed(side: str, inputs: np.ndarray) -> np.ndarray:
+    def run(side: str, inputs: np.ndarray) -> np.ndarray:
         if side == "text":
             return session(side).run(None, {"input_ids": inputs})[0]
         pixels = Pixels(spec)(inputs, torch.device("cpu")).contiguous().numpy()
@@ -103,28 +103,17 @@ def onnx_features(folder: Path, config: Config, tokenize: Tokenize | None = None
         batches = np.split(pixels, len(pixels) if described.get("quantize") else 1)
         return np.concatenate([session(side).run(None, {"pixel_values": batch})[0] for batch in batches])
 
-    inputs = Preprocessing(spec, tokenize or from_files, len, length)
-    loader, size = (
-        Loader(inputs, config.data.workers or 0, prefetch=1),
-        config.memory.chunk_size or _ONNX_BATCH,
-    )
-    store = FeatureStore(embed, loader, size, torch.device("cpu"), logit_scale=described["logit_scale"])
-    return store, repr((_stamp(folder), described, spec, DECODERS, runtime.__version__))
-
-
-def watched(store: FeatureStore, folder: Path) -> FeatureStore:
-    """onnxruntime maps its weights, so it would follow a file that is overwritten."""
-    stamp = _stamp(folder)
-
     def embed(side: str, inputs: np.ndarray) -> np.ndarray:
-        rows = store.embed(side, inputs) if _stamp(folder) == stamp else None
+        """onnxruntime maps its weights, so it would follow a file that is overwritten."""
+        rows = run(side, inputs) if _stamp(folder) == stamp else None
         if rows is None or _stamp(folder) != stamp:
-            raise ConfigError(
-                f"The model in {folder} has changed while it was in use. Run the command again."
-            )
+            raise ConfigError(f"The model in {folder} has changed while it was in use. Open it again.")
         return rows
 
-    return replace(store, embed=embed)
+    loader = Loader(Preprocessing(spec, tokenize or from_files, len, length), config.data.workers or 0, 1)
+    size, scale = config.memory.chunk_size or _ONNX_BATCH, described["logit_scale"]
+    key = repr((stamp, described, spec, DECODERS, runtime.__version__))
+    return FeatureStore(embed, loader, size, torch.device("cpu"), logit_scale=scale, identity=lambda: key)
 
 
 def _stamp(folder: Path) -> str:

@@ -26,6 +26,7 @@ from clipft.util.devices import unless_out_of_memory
 from clipft.util.preprocessing import LazyImages
 
 _TOKENIZE_AT_ONCE, _NAMED_SKIPS = 1024, 10
+_MOST_REMEMBERED = 50_000  # so that RAM does not grow with a stream
 _PATTERN_ID = 1  # in the cache, where a picture's id is a digest
 
 Embed = Callable[[str, Any], np.ndarray]
@@ -91,7 +92,8 @@ class FeatureStore:
             ids = images.ids.tolist()
             new = {each: place for place, each in enumerate(ids) if each not in known}
             rows = dict(zip(new, self.embed(side, images[list(new.values())]) if new else (), strict=True))
-            known.update((each, row) for each, row in rows.items() if repeated is None or each in repeated)
+            if repeated is not None or len(known) < _MOST_REMEMBERED:
+                known.update((each, rows[each]) for each in rows if repeated is None or each in repeated)
             return np.stack([rows[each] if each in rows else known[each] for each in ids])
 
         return replace(self, embed=embed, is_cached=self.is_cached or known.__contains__)

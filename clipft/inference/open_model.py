@@ -84,8 +84,7 @@ class OpenModel:
     def store(self, alpha: float = 1.0, scored: int = 0, defers: bool = False) -> FeatureStore:
         """`scored` counts the embeddings that will be in memory at once."""
         if self.export and exports.is_onnx(self.export):
-            store, identity = exports.onnx_features(self.export, self.config)
-            return replace(exports.watched(store, self.export), identity=lambda: identity)
+            return exports.onnx_features(self.export, self.config)
         source, device = self.stored.source, choose_device(self.config.device)
         size, workers, prefetch = plan_inference(self.config, source, device, scored)
         encoder, loader = self.encoder(alpha, defers), Loader(source.preprocessing, workers, prefetch)

@@ -97,7 +97,7 @@ def _declined(model: OpenModel, exported: ExportedModel, validation: Validation,
 
 def _features(model: OpenModel, exported: ExportedModel, folder: Path) -> FeatureStore:
     """The folder's picture tower, beside the model's own text tower, which the folder need not have."""
-    store = exports.onnx_features(folder, model.config, exported.source.preprocessing.tokenize)[0]
+    store = exports.onnx_features(folder, model.config, exported.source.preprocessing.tokenize)
     own = cache(
         lambda: embedding_with(exported.stored.encoder(store.device, None, exported.alpha, defers=True))
     )
