@@ -73,7 +73,7 @@ def open_rows(location: str, cache: CacheConfig, overrides: Overrides) -> Pictur
 
 
 def _columns(layout: TableLayout) -> dict[str, list[Any]]:
-    """`image` is the picture as the table names it. A typed table's cells are kept to the letter."""
+    """`image` is the picture as the table names it. In `a, b`, the space is no part of a cell."""
     images: list[Any] = []
     columns: dict[str, list[Any]] = {}
     for number, row in enumerate(rows_of(layout)):
