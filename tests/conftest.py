@@ -7,7 +7,10 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_M
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 _cache = tempfile.TemporaryDirectory(prefix="clipft-tests-")
 os.environ["CLIPFT_CACHE"] = _cache.name
+os.environ.setdefault("CLIPFT_TESTS_SHARED", _cache.name)  # by all the processes of a session
 os.fsync = lambda descriptor: None  # it guards against a power cut, which no test can make
+
+gc.disable()  # until the libraries are loaded
 
 import pytest  # noqa: E402
 
@@ -16,6 +19,12 @@ import support  # noqa: E402, F401 (sets the size of `model=tiny` for every test
 
 def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which need not walk the libraries again
+    gc.enable()
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # nor those that a test has loaded since
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Imported by the process that the tests' processes fork from. What it has done, they need not repeat."""
 
+# ruff: noqa: E402
 import contextlib
 import gc
 import io
@@ -7,6 +8,9 @@ import os
 import shutil
 import tempfile
 
+gc.disable()  # until the libraries are loaded
+
+import pytest  # noqa: F401
 import torch.distributed.fsdp
 import torch.distributed.run
 import torch.distributed.tensor  # noqa: F401
@@ -20,3 +24,4 @@ if not shutil.which("nvidia-smi"):  # beside a GPU, a backward pass starts threa
         words = ("train.steps=1", "memory.recompute_text_blocks=1", f"run.dir={folder}")
         support.cli("train", *support.TINY, *words)
 gc.freeze()  # or each child's first collection copies every page
+gc.enable()

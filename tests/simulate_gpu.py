@@ -43,13 +43,17 @@ from torch import Tensor
 from torch._subclasses import fake_tensor as fake
 from torch.utils import _foreach_utils, backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 GPU = "gpu:0"  # not a fake `cuda`, whose backward pass needs a driver
 aten = torch.ops.aten
 _FREE = re.compile(r"(new_)?empty.*|_unsafe_view|(t|transpose|(un)?squeeze|detach)_")  # they launch nothing
+_IN_PLACE = object()
+# These, and the pointwise operators, lay out their results on the CPU as on CUDA.
+_ALIKE = {"mm", "addmm", "bmm", "cat", "stack", "sum", "mean", "linalg_vector_norm", "gelu_backward"}
+_ALIKE_IN_FP32 = {"native_layer_norm", "native_layer_norm_backward", "grid_sampler_2d"}
 _GARBAGE = 255  # NaN in every floating-point format
 _H100_PRODUCTS = 400e12  # multiply-adds a second
+_known: dict[Any, Any] = {}  # the layout of what an operator gives, by that of what it takes
 _cast_weights: dict[Tensor, Tensor] = {}
 _clear_casts = torch.clear_autocast_cache
 
@@ -62,6 +66,13 @@ class Transfer(NamedTuple):
     to_device: bool
     nbytes: int
     on_side_stream: bool
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 class _Thread(threading.local):
@@ -113,16 +124,21 @@ class Tally(TorchDispatchMode):
     def __init__(self, total_bytes: int, capability: tuple[int, int], has_values: bool) -> None:
         super().__init__()
         self._fake = fake.FakeTensorMode(allow_fallback_kernels=False)
+        self._fake.cache_enabled = False  # `_known` takes a tenth of its time
+        self._blank = vars(fake.FakeTensor(self._fake, _empty(0, device="meta"), torch.device(GPU)))
         self.memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self.total_bytes, self.capability, self.memory_fraction = total_bytes, capability, 1.0
         self.live_bytes, self.has_values = 0, has_values
         self.thread, self._lock = _Thread(), threading.RLock()
         self.seconds = 0.0  # of CPU time that simulating has taken
-        self._known: dict[Any, Any] = {}  # the layout of what an operator gives, by that of what it takes
         self.capture: Graph | None = None
         self.captures, self.sync_debug_mode = 0, "default"
         self.observe: Callable[[Any, Any, Any], None] = lambda operator, arguments, out: None
         self.reset()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the guard costs as much as a small operator
 
     def reset(self) -> None:
         self.kernels = self.casts = self.syncs = self.event_waits = self.replays = 0
@@ -154,9 +170,8 @@ class Tally(TorchDispatchMode):
         if func.is_view and isinstance(args[0], fake.FakeTensor):  # most operators; this way is much quicker
             with fake.in_kernel_invocation_manager(self._fake):
                 views = func(*args, **kwargs)
-            wrap = functools.partial(fake.FakeTensor, self._fake, device=args[0].fake_device)
-            return wrap(views) if isinstance(views, Tensor) else list(map(wrap, views))
-        if func.namespace == "prim" or not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
+            return _map(lambda view: self._wrap(view, args[0].fake_device), views)
+        if func.namespace == "prim" or not any(map(_is_on_gpu, _leaves((args, kwargs)))):
             self.seconds += time.thread_time()
             out = func(*args, **kwargs)
             self.seconds -= time.thread_time()
@@ -189,25 +204,44 @@ class Tally(TorchDispatchMode):
         if func._opname == "fill_" or (func._opname == "copy_" and args[0].shape == args[1].shape):
             return args[0]
         key = func, _layout(args), _layout([*kwargs.items()])
-        if known := self._known.get(key):  # torch's own cache takes ten times as long
-            meta = torch.empty_strided(*known[:2], dtype=known[2], device="meta")
-            return fake.FakeTensor(self._fake, meta, known[3])
+        if key not in _known and (found := _layout_on_the_cpu(func, args, kwargs)):
+            _known[key] = found
+        if (known := _known.get(key)) is not None:
+            return args[0] if known is _IN_PLACE else _map(self._empty, known)
         try:
             with self._fake:
-                out = func(*tree_map_only(Tensor, _shape_of, args), **kwargs)
-            is_new = isinstance(out, fake.FakeTensor) and not func._schema.returns[0].alias_info
-            if is_new and func._opname != "_unsafe_view":
-                self._known[key] = _layout(out)
+                out = func(*_map_tensors(_shape_of, args), **kwargs)
+            is_new = not any(each.alias_info for each in func._schema.returns)
+            if is_new and func._opname != "_unsafe_view" and all(map(_is_fake_or_none, _leaves(out))):
+                _known[key] = _map_tensors(
+                    lambda x: _Layout(x.shape, x.stride(), x.dtype, x.fake_device), out
+                )
+            elif args and out is args[0] and torch.Tag.inplace_view not in func.tags:
+                _known[key] = _IN_PLACE
         except (fake.DataDependentOutputException, fake.DynamicOutputShapeException):
             self.sync()  # `item`, `nonzero`, a mask as an index: the host needs values
-            out = func(*tree_map(self._on_host, args), **kwargs)
+            out = func(*_map(self._on_host, args), **kwargs)
             with self._fake:
-                out = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=GPU), out)
+                out = _map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype, device=GPU), out)
         self._fake.fake_tensor_converter.tensor_memo.clear()  # `swap_tensors` refuses what has a weakref
         return out
 
+    def _empty(self, like: _Layout | None) -> Tensor | None:
+        if like is None:
+            return None
+        return self._wrap(torch.empty_strided(*like[:2], dtype=like.dtype, device="meta"), like.device)
+
+    def _wrap(self, meta: Tensor, device: torch.device) -> Tensor:
+        """What `FakeTensor`'s constructor makes, without its slow checks."""
+        x = Tensor._make_subclass(
+            fake.FakeTensor, meta, meta.requires_grad, dispatch_device=True, device_for_backend_keys=device
+        )
+        torch._C._set_warn_deprecated_on_mutable_data_ptr(x)
+        x.__dict__.update(self._blank, _fake_device=device)
+        return x
+
     def _allocate(self, out: Any) -> None:
-        for storage in {x.untyped_storage() for x in tree_leaves(out) if _is_on_gpu(x)}:
+        for storage in {x.untyped_storage() for x in _leaves(out) if _is_on_gpu(x)}:
             if storage not in self.memory:
                 size, owner = storage.nbytes(), self.capture.pool if self.capture else self
                 self.memory[storage] = (
@@ -221,19 +255,19 @@ class Tally(TorchDispatchMode):
     def _launch(self, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
         if graph := self.capture:
             storages = (
-                x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, fake.FakeTensor)
+                x.untyped_storage() for x in _leaves((args, kwargs)) if isinstance(x, fake.FakeTensor)
             )
             graph.outside |= {weakref.ref(each) for each in storages if each not in graph.pool.storages}
             # A number in a tensor of the host's is a kernel's argument like any other.
-            args, kwargs = tree_map_only(Tensor, lambda x: x if _is_on_gpu(x) else x.clone(), (args, kwargs))
+            args, kwargs = _map_tensors(lambda x: x if _is_on_gpu(x) else x.clone(), (args, kwargs))
         if not self.has_values:
             return None
-        args, kwargs = tree_map(self._on_host, (args, kwargs))
-        buffers = [self._on_host(x) if _is_on_gpu(x) else None for x in tree_leaves(out)]
+        args, kwargs = _map(self._on_host, (args, kwargs))
+        buffers = [self._on_host(x) if _is_on_gpu(x) else None for x in _leaves(out)]
 
         def kernel() -> Any:
             result = func(*args, **kwargs)
-            for buffer, values in zip(buffers, tree_leaves(result), strict=True):
+            for buffer, values in zip(buffers, _leaves(result), strict=True):
                 if buffer is not None and values is not None and buffer.shape == values.shape:
                     buffer.copy_(values)
             return result
@@ -428,6 +462,26 @@ def _modules_that_choose_a_device() -> list[Any]:
     ]
 
 
+# An operator's arguments nest only in these three types, and torch's pytree is far slower.
+def _map(change: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) in (tuple, list):
+        return type(tree)([_map(change, each) for each in tree])
+    return {key: _map(change, each) for key, each in tree.items()} if type(tree) is dict else change(tree)
+
+
+def _map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _map(lambda x: change(x) if isinstance(x, Tensor) else x, tree)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    _map((found := list[Any]()).append, tree)
+    return found
+
+
+def _is_fake_or_none(x: Any) -> bool:
+    return x is None or isinstance(x, fake.FakeTensor)
+
+
 def _is_on_gpu(x: Any) -> bool:
     device = x.fake_device if isinstance(x, fake.FakeTensor) else x
     return isinstance(device, torch.device) and device.type == "gpu"
@@ -439,8 +493,27 @@ def _layout(x: Any) -> Any:
     return tuple(map(_layout, x)) if isinstance(x, list | tuple) else (type(x), x)
 
 
-def _shape_of(x: Tensor) -> Tensor:
-    return x if _is_on_gpu(x) else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+def _layout_on_the_cpu(func: Any, args: Any, kwargs: Any) -> Any:
+    """A small operator runs sooner than torch works out its shapes, which it does in Python."""
+    tensors = [x for x in _leaves((args, kwargs)) if isinstance(x, Tensor)]
+    is_alike = torch.Tag.pointwise in func.tags or func._opname in _ALIKE
+    is_alike |= func._opname == "_to_copy" and "device" not in kwargs
+    is_alike |= func._opname in _ALIKE_IN_FP32 and all(x.dtype == torch.float32 for x in tensors)
+    if not (is_alike and all(_is_on_gpu(x) and x.numel() <= 2**17 for x in tensors)) or "out" in kwargs:
+        return None
+    device = tensors[0].fake_device
+    args, kwargs = _map_tensors(lambda x: _shape_of(x, on_host=True).fill_(1), (args, kwargs))
+    try:
+        out = func(*args, **kwargs)
+    except RuntimeError:  # the CPU lacks this dtype, or torch has an error of its own to give
+        return None
+    if out is args[0]:
+        return _IN_PLACE
+    return _map_tensors(lambda x: _Layout(x.shape, x.stride(), x.dtype, device), out)
+
+
+def _shape_of(x: Tensor, on_host: bool = False) -> Tensor:
+    return x if _is_on_gpu(x) and not on_host else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
 
 
 def _made_up(x: Tensor) -> Tensor:
@@ -465,7 +538,7 @@ def _register_device() -> list[torch.library.Library]:
 
 
 def _autocast(policy: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    leaves, low = tree_leaves((args, kwargs)), torch.get_autocast_dtype("gpu")
+    leaves, low = _leaves((args, kwargs)), torch.get_autocast_dtype("gpu")
     is_wide = policy == "PROMOTE" and any(getattr(x, "dtype", None) == torch.float32 for x in leaves)
     dtype = torch.float32 if policy == "FP32" or is_wide else low
 
@@ -478,7 +551,7 @@ def _autocast(policy: str, op: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
         if policy != "FP32_SET_OPT_DTYPE":
-            args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+            args, kwargs = _map_tensors(cast, (args, kwargs))
         elif args[0].is_floating_point() and not any(isinstance(x, torch.dtype) for x in leaves):
             kwargs["dtype"] = torch.promote_types(args[0].dtype, torch.float32)
         return op(*args, **kwargs)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import hashlib
 import json
+import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from safetensors.torch import load_file
 
 import clipft
 from clipft.cli import main
+from clipft.config import compose
 from clipft.data.sample import Batch, Position
 from clipft.inference.scores import CUTS, Outcomes, Scores
 from clipft.memory.launch_plan import plan_memory
@@ -29,6 +33,21 @@ from clipft.util import devices
 TINY_MODEL["text_cfg"]["width"], TINY_MODEL["vision_cfg"]["width"] = 12, 48
 # Reading the vocabulary takes longer than most tests, and a tokenizer never changes.
 open_clip.factory.SimpleTokenizer = functools.cache(open_clip.factory.SimpleTokenizer)
+open_clip.tokenizer.basic_clean = functools.lru_cache(4096)(open_clip.tokenizer.basic_clean)
+
+
+@functools.cache
+def _presets_of_the_session(choices, composed=compose._presets):
+    """Hydra takes a quarter of a second for each set of choices, so only the first process asks it."""
+    path = Path(os.environ["CLIPFT_TESTS_SHARED"], hashlib.sha1(repr(choices).encode()).hexdigest())
+    if not path.exists():
+        (own := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(composed(choices)))
+        own.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+if "CLIPFT_TESTS_SHARED" in os.environ:
+    compose._presets = _presets_of_the_session
 
 ON_CPU = ("device=cpu", "precision=fp32", "data.workers=0")
 TINY = ("model=tiny", "data=demo", "train.batch_size=8", *ON_CPU)

@@ -285,6 +285,7 @@ def test_only_a_long_run_compiles_and_only_what_gives_the_models_own_gradient(er
 
 def test_inductor_gives_a_padded_blocks_gradient(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar kernels build far sooner
     pace.keep_compiled_code(clipft.load_config(*TINY, "cache.dir=cache"))
     lengths, spans = np.array([3, 7, 1, 5]), np.array([6, 7, 2, 5])
     layout = TokenLayout.ragged(lengths, spans, 8, torch.device("cpu"))

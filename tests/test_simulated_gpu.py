@@ -84,7 +84,7 @@ def recorded_steps(tally):
         ("bf16", ("tune=lora", "memory.frozen_bf16=true", "memory.chunk_size=5"), 0),
         ("fp16", ("optim=adamw-8bit", "memory.offload=host", "memory.recompute_image_blocks=1"), 1),
         ("bf16", ("model.name=local-dir:coca", "memory.offload=disk", "memory.chunk_size=5"), 1),
-        ("fp16", ("loss.extra_captions=all", "train.ema=0.9", "train.blend=0.5", "memory.chunk_size=5"), 1),
+        ("fp16", ("loss.extra_captions=12", "train.ema=0.9", "train.blend=0.5", "memory.chunk_size=5"), 1),
     ],
     ids=["fp16", "bf16 lora chunks", "8-bit on the host", "coca on disk", "negatives and averages"],
 )

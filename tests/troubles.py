@@ -13,15 +13,19 @@ from clipft.training.step import TrainStep
 _leaked = []
 
 
-def at_step(step, trouble, *arguments):
+def before_each_step(hook, patch=setattr):
+    """`hook` gets the step, its batch and its number."""
     train = TrainStep.__call__
 
-    def troubled(self, batch, number, lr):
-        if number >= step:
-            trouble(*arguments)
-        return train(self, batch, number, lr)
+    def hooked(step, batch, number, *rest, **options):
+        hook(step, batch, number)
+        return train(step, batch, number, *rest, **options)
 
-    TrainStep.__call__ = troubled
+    patch(TrainStep, "__call__", hooked)
+
+
+def at_step(first, trouble, *arguments):
+    before_each_step(lambda step, batch, number: number >= first and trouble(*arguments))
 
 
 def send_self(number):
@@ -80,7 +84,7 @@ def slow_machine(seconds=1.0, patch=setattr, slowdown=lambda: 1):
     """Time passes only while the picture tower works: so many `seconds` for a forward pass of a picture."""
     from clipft.models.transformer_towers import VisionTower
 
-    clock, run, step = [time.time()], VisionTower._run_blocks, TrainStep.__call__
+    clock, run = [time.time()], VisionTower._run_blocks
 
     def slowly(tower, x, layout, start, stop):
         out = run(tower, x, layout, start, stop)
@@ -88,12 +92,11 @@ def slow_machine(seconds=1.0, patch=setattr, slowdown=lambda: 1):
             clock[0] += seconds * slowdown() * layout.samples * share * (3 if out.requires_grad else 1)
         return out
 
-    def stepping(self, batch, number, lr):
-        clock[0] += 0.015 * seconds * batch.size * bool(self.encoder.is_cached)
-        return step(self, batch, number, lr)
+    def stepping(step, batch, _):
+        clock[0] += 0.015 * seconds * batch.size * bool(step.encoder.is_cached)
 
     patch(VisionTower, "_run_blocks", slowly)
-    patch(TrainStep, "__call__", stepping)
+    before_each_step(stepping, patch)
     calls = itertools.count()
     for name in ("time", "monotonic", "process_time"):
         patch(time, name, lambda: clock[0] + next(calls) * 1e-6)
@@ -105,19 +108,19 @@ def stop_fit(stop, number, seconds=None):
 
     if seconds:
         slow_machine(seconds)
-    run, step, count = Trials.run, TrainStep.__call__, itertools.count(1)
+    run, count = Trials.run, itertools.count(1)
 
     def trying(*arguments):
         if next(count) == stop:
             send_self(number)
         return run(*arguments)
 
-    def stepping(self, batch, own, lr):
-        if own == -stop and not self.encoder.is_cached:
+    def stepping(step, _, own):
+        if own == -stop and not step.encoder.is_cached:
             send_self(number)
-        return step(self, batch, own, lr)
 
-    Trials.run, TrainStep.__call__ = trying, stepping
+    Trials.run = trying
+    before_each_step(stepping)
 
 
 def close_terminal():
