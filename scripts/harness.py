@@ -1,7 +1,6 @@
 """What the benchmarks share: their command line, their data, the peer, and measurement from outside."""
 
 import argparse
-import compileall
 import contextlib
 import csv
 import functools
@@ -35,7 +34,6 @@ PEER_PACKAGES = (
     "datasets",
     "pytorch-metric-learning",
 )
-RELEASE = "1d8ab78"  # that start-up is compared with
 MIB, GIB = 2**20, 2**30
 PLAN_HEADINGS = ("chunk size", "recomputed blocks", "offload")
 SIGLIP = "google/siglip-base-patch16-224"
@@ -156,15 +154,6 @@ def train(
 
 def clipft(*words: object) -> list[object]:
     return [sys.executable, "-m", "clipft", *words]
-
-
-def python_of(commit: str, folder: Path) -> list[object]:
-    """A command for Python that imports clipft as it was at that commit, from `folder/COMMIT`."""
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
-    (tree := folder / commit).mkdir()
-    subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-    compileall.compile_dir(tree / "clipft", quiet=1)
-    return ["env", f"PYTHONPATH={tree}:{tree}/scripts", sys.executable, "-P"]
 
 
 def clipft_json(*words: object) -> Any:
