@@ -6,7 +6,7 @@ import errno
 import importlib
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import MISSING
 from types import ModuleType
 from typing import Any
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     errors: Any = console.Output(sys.stderr)
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
-            code = exit_code_of(lambda: _run(words), words)
+            code = _exit_code(words)
         finally:
             output.flush()
             if is_full := output.error and output.error.errno == errno.ENOSPC:
@@ -60,9 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code or int(bool(is_full) and words[:1] not in (["train"], ["fit"], ["resume"]))
 
 
-def exit_code_of(work: Callable[[], object], words: Sequence[str] = ()) -> int:
+def _exit_code(words: list[str]) -> int:
     try:
-        work()
+        _run(words)
     except ClipftError as error:
         if console.is_first_rank() or not error.on_every_rank:
             typed = ["clipft", *map(_without_credentials, words)]

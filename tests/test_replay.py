@@ -198,7 +198,7 @@ def test_a_library_that_waits_only_outside_a_capture_is_replayed():
 )
 def test_the_plan_says_why_a_step_is_eager(family, word, reason, capsys):
     cli("plan", *zoo.words(family), *word.split(), "data.train=nothing", "device=cuda", "memory.budget=80GiB")
-    said = " ".join(capsys.readouterr().out.split()).partition("The step is ")[2].partition(". ")[0]
+    said = " ".join(capsys.readouterr().out.partition("Step: ")[2].partition("\n\n")[0].split())
     assert reason in said if reason else said == "replayed as a CUDA graph"
 
 

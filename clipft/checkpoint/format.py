@@ -52,7 +52,7 @@ class RunState:
     seconds: float = 0.0
     initial_log_scale: float = 0.0
     base_digest: str = ""  # of all the starting weights, unless they were random
-    frozen_digest: str = ""
+    frozen_digest: str = ""  # what earlier releases stored in its place
     leaves_out_frozen: bool = False  # they are then read from the base model, and checked against the digest
     plan: dict[str, Any] = field(default_factory=dict)
     planned_for: str = ""  # the device and the process count

@@ -6,15 +6,12 @@ clipft caption model=coca-vit-l-14 images=cat.jpg method=beam --json
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from clipft.commands.call import CKPT_HELP, Call
 from clipft.config.schema import REQUIRED, key
 from clipft.errors import ConfigError
 from clipft.reporting import console
-
-if TYPE_CHECKING:
-    from clipft.config.compose import Overrides
 
 JSON = True
 
@@ -34,7 +31,7 @@ class Arguments:
 
 
 def run(call: Call) -> None:
-    captioned = _caption(call.arguments(Arguments), call.overrides())
+    captioned = _caption(call)
     if call.json:
         call.emit([{"image": image, "captions": captions} for image, captions in captioned])
         return
@@ -42,7 +39,7 @@ def run(call: Call) -> None:
         console.say("\n  ".join([image, *captions]))
 
 
-def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str, list[str]]]:
+def _caption(call: Call) -> Iterator[tuple[str, list[str]]]:
     import numpy as np
 
     from clipft.data.datasets import open_images
@@ -54,7 +51,8 @@ def _caption(arguments: Arguments, overrides: "Overrides") -> Iterator[tuple[str
     from clipft.models.coca import CocaEncoder
     from clipft.util.devices import choose_device, explaining_out_of_memory
 
-    model = open_model(arguments.ckpt, overrides)
+    arguments = call.arguments(Arguments)
+    model = open_model(arguments.ckpt, call.overrides())
     pictures = open_images(arguments.images, model.config.cache)
     config, source = model.config, model.stored.source
     if not any(name.startswith("text_decoder.") for name in source.table.slots):

@@ -7,38 +7,29 @@ Exits with 3 where nothing fits.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from clipft.commands.call import Call
-from clipft.config.schema import Config, MemoryConfig
-from clipft.errors import ClipftError, DataError
+from clipft.config.schema import MemoryConfig
+from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.units import format_bytes
-
-if TYPE_CHECKING:
-    from clipft.memory.measure import Measurements
 
 JSON = True
 _MEMORY_KEYS = [field.name for field in dataclasses.fields(MemoryConfig)]
 
 
 def run(call: Call) -> None:
-    result, refusal = _plan(call.config())
-    if call.json:
-        call.emit(result)
-    else:
-        _show(result)
-    if refusal:
-        raise refusal
-
-
-def _measure(config: Config) -> "Measurements":
     from clipft.data.datasets import open_datasets
+    from clipft.memory import advice
+    from clipft.memory.forecast import checkpoint_parts, forecast
+    from clipft.memory.launch_plan import describe_step
     from clipft.memory.measure import measure
     from clipft.models.build import stored_model
     from clipft.parallel.job import Job
-    from clipft.util.devices import choose_device
+    from clipft.util.devices import choose_device, is_present
 
+    config = call.config()
     try:
         datasets = open_datasets(
             dataclasses.replace(config.data, find_copies=False), config.cache, config.seed
@@ -49,20 +40,12 @@ def _measure(config: Config) -> "Measurements":
     device, procs = choose_device(config.device, must_exist=False), config.parallel.procs
     source, job = stored_model(config, None).source, Job(world=procs, local_world=procs)
     census = datasets.census(config, source.preprocessing) if datasets else None
-    return measure(config, source, census, device, job, is_for_here=False)
-
-
-def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
-    from clipft.memory import advice
-    from clipft.memory.forecast import checkpoint_parts, forecast
-    from clipft.util.devices import is_present
-
-    measured = _measure(config)
-    planner, device = measured.planner(config), measured.device
+    measured = measure(config, source, census, device, job, is_for_here=False)
+    planner = measured.planner(config)
     plan = planner.choose()
     expected, stored = forecast(planner.work, plan), checkpoint_parts(planner.work)
     fitting = [] if planner.fits(plan) else advice.overrides_that_fit(measured, config, planner, plan)
-    return {
+    result = {
         "fits": not fitting,
         "host_peak_bytes": expected.host_peak,
         "device_peak_bytes": expected.device_peak,
@@ -78,12 +61,18 @@ def _plan(config: Config) -> tuple[dict[str, Any], ClipftError | None]:
         "device_parts": expected.device,
         "checkpoint_bytes": sum(stored.values()),
         "checkpoint_parts": stored,
-        "savings": [dataclasses.asdict(saving) for saving in advice.savings(measured, config, planner, plan)],
+        "savings": advice.savings(measured, config, planner, plan),
         "would_fit": fitting,
-    }, advice.does_not_fit(planner, plan, fitting) if fitting else None
+    }
+    if call.json:
+        call.emit(result)
+    else:
+        _show(result, describe_step(planner.work, plan))
+    if fitting:
+        raise advice.does_not_fit(planner, plan, fitting)
 
 
-def _show(result: dict[str, Any]) -> None:
+def _show(result: dict[str, Any], step: str) -> None:
     sides = {"host": "RAM"} | ({"device": "GPU"} if result["device_parts"] else {})
     parts = dict.fromkeys(part for side in sides for part in result[f"{side}_parts"])
     rows = [[part, *(format_bytes(result[f"{side}_parts"].get(part, 0)) for side in sides)] for part in parts]
@@ -99,8 +88,7 @@ def _show(result: dict[str, Any]) -> None:
     settings += [f"data.{name}={result[name]}" for name in ("workers", "prefetch")]
     console.say(f"{'Chosen' if result['fits'] else 'Leanest'} settings:\n  " + "\n  ".join(settings))
     if result["device_parts"]:
-        eager = result["why_eager"]
-        console.say(f"\nThe step is {f'eager, because {eager}' if eager else 'replayed as a CUDA graph'}.")
+        console.say(f"\n{step}")
     held = ", ".join(
         f"{part} {format_bytes(size)}" for part, size in result["checkpoint_parts"].items() if size
     )

@@ -9,7 +9,6 @@ from clipft.checkpoint.format import RunState
 from clipft.data.stream.pixel_range import describe_range
 from clipft.exporting.exported_model import ExportedModel
 from clipft.reporting.score_table import score_rows
-from clipft.util.preprocessing import PixelRange
 from clipft.version import __version__
 
 
@@ -32,21 +31,12 @@ def model_card(exported: ExportedModel, format: str, usage: str, findings: str) 
         f"Its licence{f', {licence},' if licence else ''} applies.",
         f"Written by clipft {__version__} as {format}. {findings}",
         f"## Use\n\n```python\n{usage.strip()}\n```",
-        *_deep_pixels(exported.source.pixel_range),
-        *(_training(exported.state, exported.alpha) if exported.state else ()),
     ]
+    if (ends := exported.source.pixel_range) not in (None, "full"):
+        parts.append(f"{describe_range(ends)}. Other libraries clip them, so scale them to 8 bits first.")
+    if exported.state:
+        parts += _training(exported.state, exported.alpha)
     return "\n\n".join(parts) + "\n"
-
-
-def verdict(cosine: float | None) -> str:
-    if cosine is None:
-        return "It was not reloaded to check it."
-    return f"Reloaded, its embeddings match, the worst at a cosine of {cosine:.6f}."
-
-
-def _deep_pixels(pixel_range: PixelRange) -> Iterator[str]:
-    if pixel_range not in (None, "full"):
-        yield f"{describe_range(pixel_range)}. Other libraries clip them, so scale them to 8 bits first."
 
 
 def _training(state: RunState, alpha: float) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from clipft.errors import ClipftError, ConfigError
-from clipft.exporting.card import model_card, verdict
+from clipft.exporting.card import model_card
 from clipft.exporting.exported_model import (
     ConversionError,
     ExportedModel,
@@ -27,11 +27,11 @@ def write_export(
 ) -> str:
     """Returns what the check and `finish` have to say. Only one copy of the weights is held at a time."""
     writer = importlib.import_module(f"clipft.exporting.{format.replace('-', '_')}_format")
-    cosine = None
+    verdict = "It was not reloaded to check it."
     # The libraries log harmless warnings here. The comparison shows whether the export is right.
     with files.output_folder(out) as folder, torch.no_grad(), without_logged_warnings():
         # Normally write first, so that an unsupported model is refused before it is loaded.
-        ours = _reference_outputs(exported) if getattr(writer, "LEAKS_WEIGHTS", False) else None
+        ours = reference_outputs(exported) if getattr(writer, "LEAKS_WEIGHTS", False) else None
         try:
             writer.write(exported, folder)
         except ConversionError as reason:
@@ -39,20 +39,15 @@ def write_export(
         exported.source.write_marks(folder, exported.stored.is_tuned)
         allocator.release_memory()
         if check:
-            ours = ours or _reference_outputs(exported)
+            ours = ours or reference_outputs(exported)
             cosine = _compare(ours, writer.reload(exported, folder), exported.towers, format)
+            verdict = f"Reloaded, its embeddings match, the worst at a cosine of {cosine:.6f}."
             allocator.release_memory()
         with torch.enable_grad():  # a calibration is fitted
-            findings = f"{verdict(cosine)} {finish(folder)}".strip()
+            findings = f"{verdict} {finish(folder)}".strip()
         usage = writer.usage(exported, folder) if hasattr(writer, "usage") else writer.USAGE
         (folder / "README.md").write_text(model_card(exported, format, usage, findings), encoding="utf-8")
     return findings
-
-
-def _reference_outputs(exported: ExportedModel) -> Outputs:
-    outputs = reference_outputs(exported)
-    allocator.release_memory()
-    return outputs
 
 
 def _refusal(exported: ExportedModel, format: str, reason: ConversionError) -> ConfigError:

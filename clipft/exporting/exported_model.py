@@ -15,6 +15,7 @@ from clipft.models.encoder import Chunk
 from clipft.models.source import ModelSource
 from clipft.models.stored import StoredModel
 from clipft.models.towers import Pixels
+from clipft.util import allocator
 from clipft.util.preprocessing import ImageSpec
 from clipft.util.tensorfile import Tensors
 
@@ -75,7 +76,10 @@ def reference_outputs(exported: ExportedModel) -> Outputs:
     inputs = exported.source.preprocessing
     encoder = exported.stored.encoder(torch.device("cpu"), None, exported.alpha)
     out = encoder(Chunk(_resized(inputs.image), inputs.tokenize(CAPTIONS)))
-    return Outputs(out.image, out.text, scale_and_bias(encoder))
+    outputs = Outputs(out.image, out.text, scale_and_bias(encoder))
+    del encoder
+    allocator.release_memory()
+    return outputs
 
 
 def scale_and_bias(model: Any) -> tuple[float, float]:

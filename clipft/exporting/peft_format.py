@@ -6,6 +6,7 @@ from typing import Any
 from clipft.errors import require
 from clipft.exporting import transformers_format
 from clipft.exporting.exported_model import ConversionError, ExportedModel, Outputs
+from clipft.models.backends.transformers.files import import_transformers
 from clipft.models.backends.transformers.source import TransformersSource
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.models.encoder import EncoderSettings
@@ -13,6 +14,8 @@ from clipft.models.lora import DOWN, UP
 from clipft.util.files import read_json, write_json
 from clipft.util.preprocessing import PIXEL_RANGE
 from clipft.util.tensorfile import write_tensors
+
+peft = require("peft", "peft", "format=peft")
 
 USAGE = """
 from peft import PeftModel
@@ -48,7 +51,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
         weights[f"{module}.lora_B.weight"] = tuned[f"{module}.weight{UP}"]
     base = {"clipft_base_digest": exported.stored.digest_of_base(exported.stored.base())}
     write_tensors(folder / "adapter_model.safetensors", {_PREFIX + k: v for k, v in weights.items()}, base)
-    _library().LoraConfig(
+    peft.LoraConfig(
         r=rank,
         lora_alpha=exported.alpha * exported.stored.blend * exported.stored.lora_scale * rank,
         target_modules=adapted,
@@ -59,7 +62,7 @@ def write(exported: ExportedModel, folder: Path) -> None:
     ).save_pretrained(folder)
     source.write_config(folder)
     # Saving the processor again records its class, which otherwise comes from `config.json`.
-    source.library.AutoProcessor.from_pretrained(folder).save_pretrained(folder)
+    import_transformers().AutoProcessor.from_pretrained(folder).save_pretrained(folder)
     if pixel_range := read_json(folder / "config.json").get(PIXEL_RANGE):
         write_json(folder / f"{PIXEL_RANGE}.json", {PIXEL_RANGE: pixel_range})
     # If these files stayed, the libraries would take the folder for a whole model.
@@ -82,11 +85,7 @@ def _heads(source: Any) -> list[str]:
 
 def reload(exported: ExportedModel, folder: Path) -> Outputs:
     base = _base(exported)
-    model = _library().PeftModel.from_pretrained(
+    model = peft.PeftModel.from_pretrained(
         transformers_format.load_model(exported, base), folder, torch_device="cpu"
     )
     return transformers_format.run_model(exported, model.eval(), folder)
-
-
-def _library() -> Any:
-    return require("peft", "peft", "format=peft")

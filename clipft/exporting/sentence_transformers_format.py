@@ -1,7 +1,6 @@
 """A folder for `SentenceTransformer`: transformers' files, and the list of modules."""
 
 from pathlib import Path
-from typing import Any
 
 from clipft.errors import require
 from clipft.exporting import transformers_format
@@ -17,6 +16,8 @@ from clipft.models.backends.transformers.files import pillow_processor
 from clipft.models.backends.transformers.towers import SIGLIPS
 from clipft.util import files
 
+library = require("sentence_transformers", "sentence-transformers", "format=sentence-transformers")
+
 USAGE = """
 from sentence_transformers import SentenceTransformer
 
@@ -27,7 +28,6 @@ _MODULE = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.mod
 
 
 def write(exported: ExportedModel, folder: Path) -> None:
-    _library()
     if exported.source.is_remote:
         raise ConversionError("it needs its own code, whose files transformers' format keeps")
     transformers_format.write(exported, folder)
@@ -41,14 +41,10 @@ def write(exported: ExportedModel, folder: Path) -> None:
 
 def reload(exported: ExportedModel, folder: Path) -> Outputs:
     with transformers_format.without_progress_bars():
-        model = _library().SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
+        model = library.SentenceTransformer(str(folder), device="cpu", model_kwargs={"use_kernels": False})
     model[0].processor.image_processor = pillow_processor(folder)
     image, text = (
         model.encode(inputs, convert_to_tensor=True, show_progress_bar=False)
         for inputs in (pictures(), CAPTIONS)
     )
     return Outputs(image, text, scale_and_bias(model[0].model))
-
-
-def _library() -> Any:
-    return require("sentence_transformers", "sentence-transformers", "format=sentence-transformers")

@@ -10,8 +10,8 @@ from typing import Any
 
 from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
 
-from clipft.errors import require
 from clipft.exporting.exported_model import ConversionError
+from clipft.models.backends.transformers.files import import_transformers
 
 TOKENIZER_FILE = "tokenizer.json"
 _SPECIAL_NAMES = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
@@ -19,14 +19,12 @@ _SPECIAL_NAMES = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endo
 
 def write_tokenizer(tokenizer: Any, folder: Path, length: int, *, with_mask: bool) -> Any:
     """Returns the transformers tokenizer. `with_mask` is false for SigLIP, which attends to padding."""
-    library = require("transformers", "transformers", "Writing the tokenizer")
+    library, tokenizer = import_transformers(), _unwrapped(tokenizer)
     names = ["input_ids", "attention_mask"] if with_mask else ["input_ids"]
     options = {"model_max_length": length, "model_input_names": names}
     if isinstance(tokenizer, SimpleTokenizer):
         _write_vocabulary(tokenizer, folder)
         tokenizer = library.CLIPTokenizer.from_pretrained(folder)
-    elif isinstance(tokenizer, HFTokenizer):
-        tokenizer = _with_cleaning(tokenizer, library)
     elif not isinstance(tokenizer, library.PreTrainedTokenizerBase):
         raise ConversionError(f"its {type(tokenizer).__name__} has no files that transformers reads")
     tokenizer.init_kwargs.update(options)
@@ -37,10 +35,7 @@ def write_tokenizer(tokenizer: Any, folder: Path, length: int, *, with_mask: boo
 
 def write_standalone_tokenizer(tokenizer: Any, folder: Path, length: int, pad_id: int) -> None:
     """With a `tokenizer.json` that cleans, cuts and pads by itself, unless the tokenizer is Python code."""
-    library = require("transformers", "transformers", "Writing the tokenizer")
-    if isinstance(tokenizer, HFTokenizer):
-        tokenizer = _with_cleaning(tokenizer, library)
-    tokenizer = write_tokenizer(_as_fast(tokenizer, library), folder, length, with_mask=False)
+    tokenizer = write_tokenizer(_as_fast(_unwrapped(tokenizer)), folder, length, with_mask=False)
     if hasattr(tokenizer, "backend_tokenizer"):
         core = copy.deepcopy(tokenizer.backend_tokenizer)
         core.enable_truncation(length)
@@ -48,7 +43,7 @@ def write_standalone_tokenizer(tokenizer: Any, folder: Path, length: int, pad_id
         core.save(str(folder / TOKENIZER_FILE), pretty=False)
 
 
-def _as_fast(tokenizer: Any, library: Any) -> Any:
+def _as_fast(tokenizer: Any) -> Any:
     """transformers has SigLIP's tokenizer only as Python code round a SentencePiece model."""
     if type(tokenizer).__name__ != "SiglipTokenizer" or hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer
@@ -69,7 +64,9 @@ def _as_fast(tokenizer: Any, library: Any) -> Any:
     core.post_processor = processors.TemplateProcessing(
         f"$A {end}", special_tokens=[(end, tokenizer.eos_token_id)]
     )
-    return library.PreTrainedTokenizerFast(tokenizer_object=core, **tokenizer.special_tokens_map)
+    return import_transformers().PreTrainedTokenizerFast(
+        tokenizer_object=core, **tokenizer.special_tokens_map
+    )
 
 
 def _write_vocabulary(tokenizer: SimpleTokenizer, folder: Path) -> None:
@@ -79,22 +76,21 @@ def _write_vocabulary(tokenizer: SimpleTokenizer, folder: Path) -> None:
     (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
 
 
-def _with_cleaning(wrapper: HFTokenizer, library: Any) -> Any:
+def _unwrapped(wrapper: Any) -> Any:
     """open_clip cleans text in Python before it tokenizes; here that must be part of the tokenizer."""
     from tokenizers import normalizers
 
+    if not isinstance(wrapper, HFTokenizer):
+        return wrapper
     inner = wrapper.tokenizer
-    if wrapper.clean_fn("A_b.") == "A_b.":
-        return inner
-    fast = _as_fast(inner, library)
-    if not hasattr(fast, "backend_tokenizer"):
+    if wrapper.clean_fn("A_b.") == "A_b." or not hasattr(fast := _as_fast(inner), "backend_tokenizer"):
         return inner
     core = copy.deepcopy(fast.backend_tokenizer)
     core.normalizer = normalizers.Sequence(
         [*_cleaning_steps(wrapper.clean_fn), *filter(None, [core.normalizer])]
     )
     # Use the generic class, because a specific one would rebuild its own normalizer when loaded.
-    return library.PreTrainedTokenizerFast(tokenizer_object=core, **inner.special_tokens_map)
+    return import_transformers().PreTrainedTokenizerFast(tokenizer_object=core, **inner.special_tokens_map)
 
 
 def _cleaning_steps(clean: Callable[[str], str]) -> list[Any]:

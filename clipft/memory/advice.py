@@ -2,28 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from clipft.config.convert import replaced
 from clipft.config.schema import Config, MemoryConfig, TuneConfig
 from clipft.errors import ConfigError, DoesNotFitError
-from clipft.memory.forecast import Forecast, forecast
+from clipft.memory.forecast import forecast
 from clipft.memory.measure import Measurements
 from clipft.memory.planner import HEADROOM, Planner
 from clipft.memory.workload import Plan
 from clipft.util.units import GIB, format_bytes
 
 
-@dataclass(frozen=True)
-class Saving:
-    override: str
-    host_bytes: int
-    device_bytes: int | None
-    changes_result: bool
-
-
-def savings(measured: Measurements, config: Config, planner: Planner, plan: Plan) -> list[Saving]:
+def savings(measured: Measurements, config: Config, planner: Planner, plan: Plan) -> list[dict[str, Any]]:
     """Each setting alone, with the rest of the plan as it is."""
     work, now = planner.work, forecast(planner.work, plan)
     blocks = {f"recompute_{side}_blocks": work.model.blocks_with_graph(side) for side in ("image", "text")}
@@ -35,14 +27,24 @@ def savings(measured: Measurements, config: Config, planner: Planner, plan: Plan
         **({"memory.frozen_bf16=true": {"frozen_bf16": True}} if work.can_freeze_in_bf16 else {}),
         "data.workers=0": {"workers": 0, "prefetch": 0, "tokenizer_worker": False},
     }
-    found = [
-        _saving(name, now, forecast(work, replace(plan, **changes)), False)
-        for name, changes in levers.items()
-    ]
-    found += [
-        _saving(name, now, forecast(other.work, plan), True) for name, other in _variants(measured, config)
-    ]
-    return [saving for saving in found if max(saving.host_bytes, saving.device_bytes or 0) > 0]
+    others = {name: forecast(work, replace(plan, **changes)) for name, changes in levers.items()}
+    others |= {name: forecast(other.work, plan) for name, other in _variants(measured, config)}
+    found = []
+    for name, then in others.items():
+        host, device = (
+            now.host_peak - then.host_peak,
+            now.device_peak and now.device_peak - (then.device_peak or 0),
+        )
+        if max(host, device or 0) > 0:
+            found.append(
+                {
+                    "override": name,
+                    "host_bytes": host,
+                    "device_bytes": device,
+                    "changes_result": name not in levers,
+                }
+            )
+    return found
 
 
 def overrides_that_fit(measured: Measurements, config: Config, planner: Planner, plan: Plan) -> list[str]:
@@ -106,8 +108,3 @@ def _variants(measured: Measurements, config: Config) -> Iterator[tuple[str, Pla
                 yield name, measured.planner(replaced(config, changes))
             except ConfigError:
                 continue
-
-
-def _saving(override: str, now: Forecast, then: Forecast, changes_result: bool) -> Saving:
-    device = None if now.device_peak is None else now.device_peak - (then.device_peak or 0)
-    return Saving(override, now.host_peak - then.host_peak, device, changes_result)

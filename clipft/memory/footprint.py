@@ -133,6 +133,7 @@ class Stage:
 class Footprint:
     stages: list[Stage]
     embedding_size: int
+    forward_bytes: int
     buffer_bytes: int
     largest_tensor: int
     workspace_bytes: int
@@ -184,6 +185,7 @@ def footprint(encoder: Encoder, profile: Profile) -> Footprint:
             stages[place] for place in sorted(stages, key=lambda place: (order.index(place[0]), place[1]))
         ],
         embedding_size=profile.embedding_size,
+        forward_bytes=profile.forward_bytes,
         buffer_bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         largest_tensor=max(weight.numel() for weight in parameters.values()),
         workspace_bytes=encoder.workspace_bytes,

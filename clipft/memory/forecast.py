@@ -114,7 +114,7 @@ def resident_bytes(work: Workload, plan: Plan, home: str) -> int:
 
 def input_bytes(work: Workload, plan: Plan) -> int:
     """What waits on the device beside a step. A graph's pool has no room to lend to it."""
-    features, pixels = work.features(plan), work.own_batch * work.decoded.nbytes
+    features, pixels = work.features(plan), work.pixel_bytes
     decoding = scratch_bytes(work.decoded.nbytes) + pixels if work.may_decode(plan) else 0
     if not work.is_replayed(plan):
         return decoding and decoding + pixels
@@ -157,7 +157,7 @@ def largest_chunks(work: Workload, chunk_size: int) -> list[tuple[int, bool]]:
 def scoring_batch(work: Workload, plan: Plan) -> int:
     """As many pictures as take no more room than a training step does."""
     room = max(moment.total() for moment in _training_moments(work, plan))
-    each = _scoring_bytes_each(work)
+    each = work.model.forward_bytes
     return max(1, min(256 if work.on_gpu else cpu_batch(each), room // each))
 
 
@@ -239,7 +239,7 @@ def _moments(work: Workload, plan: Plan) -> Iterator[Parts]:
         passing = max(passing, work.mapped_weights(plan))
     yield Parts({"weights": 8 * largest if work.is_sharded else max(2 * largest, 4 * passing)})
     if work.validation_size:
-        forward = scoring_batch(work, plan) * _scoring_bytes_each(work)
+        forward = scoring_batch(work, plan) * work.model.forward_bytes
         scoring = scoring_bytes(work.validation_size, work.model.embedding_size, forward)
         yield Parts(scoring=scoring if work.on_gpu else scoring + _waiting_weights(work))
 
@@ -348,10 +348,6 @@ def _unsharded(work: Workload, stage: Stage) -> Parts:
     whole = 4 * (sum(other.weights for other in outside) + 2 * block)
     gradients = 4 * (sum(sum(other.trained) for other in outside) + (2 * block if stage.trained else 0))
     return Parts({"weights": whole, "gradients": gradients})
-
-
-def _scoring_bytes_each(work: Workload) -> int:
-    return max(stage.activations.working for stage in work.model.stages if stage.side != "decoder")
 
 
 def _embedding_bytes(samples: int, embedding_size: int) -> int:

@@ -8,12 +8,10 @@ import torch
 from clipft.config.schema import Config
 from clipft.errors import DoesNotFitError
 from clipft.exporting.exported_model import CAPTIONS, ExportedModel
-from clipft.memory.footprint import profile
 from clipft.memory.forecast import CUDA_CONTEXT_BYTES, FIRST_STEP_BYTES, cpu_batch, scoring_bytes
 from clipft.memory.limits import read_limits
 from clipft.memory.measure import profile_of
 from clipft.memory.planner import HEADROOM, choose_workers
-from clipft.models import build
 from clipft.models.source import ModelSource
 from clipft.reporting import console
 from clipft.util.devices import is_gpu
@@ -74,7 +72,7 @@ def _needs(config: Config, exported: ExportedModel, format: str, is_quantized: b
     """The peaks of writing and of checking."""
     source, is_blend = exported.source, exported.alpha * exported.stored.blend != 1
     sizes = [tensor.nbytes for _, tensor in exported.stored.table.items()]
-    forward = len(CAPTIONS) * profile(build.skeleton(config, source), source.preprocessing).forward_bytes
+    forward = len(CAPTIONS) * profile_of(config, source).forward_bytes
     held = sum(tree_memory()) + (_ONNX_LIBRARY_BYTES if format == "onnx" else _LIBRARY_BYTES)
     held += max(sizes) * (3 if is_blend else 1)
     # Random weights lie in no file, and are made all at once.

@@ -73,14 +73,17 @@ def planned_for(group: Group, device: torch.device) -> str:
     return f"{group.world} x {device.type}"
 
 
-def describe_step(work: Workload, plan: Plan, pixels: str = "host", is_compiled: bool = False) -> str:
-    """What keeps a GPU busy, or why it cannot."""
-    step = f"eager, because {reason}" if (reason := work.why_eager(plan)) else "replayed as a CUDA graph"
-    pictures = f"pictures are decoded on the {'GPU' if pixels == 'nvjpeg' else 'host'}"
+def describe_step(work: Workload, plan: Plan, state: RunState | None = None) -> str:
+    """What keeps a GPU busy, or why it cannot. The decoder and the compiler are chosen only by a run."""
+    parts = [f"eager, because {reason}" if (reason := work.why_eager(plan)) else "replayed as a CUDA graph"]
+    if state and state.is_compiled:
+        parts.append("blocks are compiled")
     if work.tables(plan):
         kept = "frozen features" if plan.resident_features else "decoded pictures"
-        pictures = f"{kept} stay {'on the GPU' if plan.resident == 'device' else 'in RAM'}"
-    return f"Step: {step}; {'blocks are compiled; ' * is_compiled}{pictures}"
+        parts.append(f"{kept} stay {'on the GPU' if plan.resident == 'device' else 'in RAM'}")
+    elif state:
+        parts.append(f"pictures are decoded on the {'GPU' if state.pixels == 'nvjpeg' else 'host'}")
+    return f"Step: {'; '.join(parts)}"
 
 
 def describe_plan(
@@ -98,7 +101,7 @@ def describe_plan(
         memory += f", {format_bytes(expected.device_peak)} of {format_bytes(limits.device)} on the GPU"
     console.say(f"Plan: batch {work.batch_size}, {plan.describe(work.own_batch)}; about {memory}")
     if work.on_gpu:
-        console.say(describe_step(work, plan, state.pixels, state.is_compiled))
+        console.say(describe_step(work, plan, state))
     elif state.pixels == "nvjpeg":
         console.say(
             "A GPU has decoded this run's JPEGs so far. The host's decoder rounds a little differently."

@@ -27,7 +27,7 @@ from clipft.optim.algorithms import choose_algorithm
 from clipft.parallel.job import Job
 from clipft.training.chunks import Padding
 from clipft.util import allocator
-from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu, kind_of
+from clipft.util.devices import MAX_PINNED_BATCH_BYTES, is_gpu
 from clipft.util.preprocessing import ImageSpec
 
 _UNSTATED_SIZE = 10_000
@@ -72,14 +72,14 @@ class Measurements:
             update_temporaries=0 if is_gpu(self.device) else algorithm.temporaries,
             precision=precision.name,
             can_freeze_in_bf16=precision.name == "bf16" and precision.is_fast and not is_sharded,
-            can_chunk=build.can_chunk(config, encoder),
+            can_chunk=config.model.freeze_batch_norm or not encoder.batch_norms(),
             # Under FSDP, a rank that found its features cached would miss a collective.
             cached_towers={} if is_sharded else build.cached_towers(config, encoder, size),
             has_stored_base=self.source.has_stored_base,
             validation_size=scored_samples(self.census.val, self.census.general) if self.census else 0,
             runtime_bytes=self.runtime_bytes,
             launcher_bytes=parent.memory_info().rss if parent and self.job.local_world > 1 else 0,
-            device=kind_of(self.device),
+            device="cuda" if is_gpu(self.device) else self.device.type,
             world=self.job.world,
             local_world=self.job.local_world,
             is_sharded=is_sharded,
@@ -87,37 +87,33 @@ class Measurements:
             has_average=bool(config.train.ema),
             is_blended=config.train.blend != 1,
             needs_graph=config.train.graph is True,
-            canvas=canvas_of(config, self.source.preprocessing.image, self.pixels, is_gpu(self.device)),
+            canvas=_canvas(config, self.source.preprocessing.image, self.pixels, is_gpu(self.device)),
         )
         work = self._on_gpu(config, encoder, work) if work.on_gpu else work
         _refuse_impossible(config, work, is_new=self.pixels is None)
         return Planner(work, config.memory, config.data, self.limits)
 
     def _on_gpu(self, config: Config, encoder: Encoder, work: Workload) -> Workload:
-        inputs, batch_bytes = work.inputs, work.own_batch * work.decoded.nbytes
+        inputs, is_pinned = work.inputs, work.pixel_bytes <= MAX_PINNED_BATCH_BYTES
         decode = ("device" if self.pixels == "nvjpeg" else "host") if self.pixels else config.data.decode
         # The cache and the scores share their features, so those are never of nvJPEG's pixels.
         cached = {side: True for side in work.cached_towers if (side, decode) != ("image", "device")}
         has_features = not (work.is_sharded or encoder.trains_captions)
-        suits_nvjpeg = (
-            bool(work.canvas) and Canvas.suits(inputs.image) and batch_bytes <= MAX_PINNED_BATCH_BYTES
-        )
+        suits_nvjpeg = bool(work.canvas) and Canvas.suits(inputs.image) and is_pinned
+        suits_nvjpeg &= decode != "host" and "image" not in cached
+        sizes = {
+            side: feature_bytes(encoder, self.profile, side) * has_features for side in ("image", "text")
+        }
+        may_keep = work.canvas and decode != "device"
         work = replace(
             work,
             cached_towers=cached,
-            cached_bytes={
-                side: feature_bytes(encoder, self.profile, side) for side in cached if has_features
-            },
-            is_eager_because=why_eager(config, encoder, self.profile, inputs.image, work.world, batch_bytes),
-            suits_nvjpeg=suits_nvjpeg and decode != "host" and "image" not in cached,
+            cached_bytes={side: sizes[side] for side in cached if has_features},
+            is_eager_because=_why_eager(config, encoder, self.profile, work),
+            suits_nvjpeg=suits_nvjpeg,
+            file_bytes=self.census.file_bytes if self.census and suits_nvjpeg else 0,
+            keepable=_keepable(config, encoder, self.census, work, sizes) if self.census and may_keep else {},
         )
-        if self.census and work.canvas and decode != "device":
-            texts, census = work.batch_size + work.extra_texts, self.census
-            work = replace(
-                work, keepable=keepable(config, encoder, self.profile, census, texts, has_features)
-            )
-        if self.census and work.suits_nvjpeg:
-            work = replace(work, file_bytes=self.census.file_bytes)
         if work.is_eager_because:
             return work
         sample = inputs.tokenize(self.captions or ["word " * inputs.context_length])
@@ -212,48 +208,46 @@ def _refuse_impossible(config: Config, work: Workload, is_new: bool) -> None:
         )
 
 
-def why_eager(
-    config: Config, encoder: Encoder, profile: Profile, spec: ImageSpec, world: int, batch_bytes: int
-) -> str | None:
+def _why_eager(config: Config, encoder: Encoder, profile: Profile, work: Workload) -> str | None:
     """Why no plan of this run can replay its step."""
     reasons = {
         "train.graph is false": not config.train.graph,
-        "several processes wait for each other in it": world > 1,
+        "several processes wait for each other in it": work.world > 1,
         "the 8-bit optimizer takes its rate from the host": config.optim.name == "adamw-8bit",
         "the caption loss has another size in every batch": encoder.trains_captions,
-        "each picture has its own grid of patches": spec.patches,
-        "BatchNorm would count the padding": not config.model.freeze_batch_norm and encoder.batch_norms(),
+        "each picture has its own grid of patches": work.inputs.image.patches,
+        "BatchNorm would count the padding": not work.can_chunk,
         "the model draws random numbers, such as for dropout": profile.is_random,
         "a graph would freeze any Python value in the model's own code": (
             config.model.runs_own_code and config.train.graph == "auto"
         ),
-        "the batch's pixels go to the GPU a chunk at a time": batch_bytes > MAX_PINNED_BATCH_BYTES,
+        "the batch's pixels go to the GPU a chunk at a time": work.pixel_bytes > MAX_PINNED_BATCH_BYTES,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def canvas_of(config: Config, spec: ImageSpec, pixels: str | None, on_gpu: bool) -> Canvas | None:
+def _canvas(config: Config, spec: ImageSpec, pixels: str | None, on_gpu: bool) -> Canvas | None:
     """None where the host cuts the crops. A stored run has its `pixels` already."""
     augment = config.data.augment or False
     crops_on_device = pixels != "host" if pixels else on_gpu and Canvas.suits(spec)
     return Canvas(spec, augment) if crops_on_device or (on_gpu and not augment) else None
 
 
-def keepable(
-    config: Config, encoder: Encoder, profile: Profile, census: Census, texts: int, has_features: bool
+def _keepable(
+    config: Config, encoder: Encoder, census: Census, work: Workload, sizes: dict[str, int]
 ) -> dict[str, Keepable]:
-    """By tower, if the run meets its pictures again. A batch has at most so many `texts`."""
+    """By tower, if the run meets its pictures again."""
     counts = [part.count for part in census.train.parts]
     if None in counts or not config.train.repeats(census.train.size):
         return {}
     count = sum(filter(None, counts))
-    captions = math.ceil(1.25 * count * census.texts_per_sample) + texts
-    is_fixed = has_features and not (config.data.augment or config.model.patch_dropout)
-    sizes = {side: feature_bytes(encoder, profile, side) for side in ("image", "text")}
+    captions = math.ceil(1.25 * count * census.texts_per_sample) + work.batch_size + work.extra_texts
     return {
-        "image": Keepable(max(count, config.train.batch_size), sizes["image"] if is_fixed else 0),
+        "image": Keepable(
+            max(count, config.train.batch_size), sizes["image"] * build.has_fixed_pictures(config)
+        ),
         # Captions are packed, so only a caption's last state has one size.
-        "text": Keepable(captions, sizes["text"] if has_features and encoder.text.caches_one_row else 0),
+        "text": Keepable(captions, sizes["text"] * encoder.text.caches_one_row),
     }
 
 

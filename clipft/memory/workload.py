@@ -77,9 +77,7 @@ class Workload:
     suits_nvjpeg: bool = False
     file_bytes: int = 0  # of a typical picture, which then waits whole for the device
     keepable: Mapping[str, Keepable] = field(default_factory=dict)  # by tower
-    cached_bytes: Mapping[str, int] = field(
-        default_factory=dict
-    )  # of a sample that a GPU takes from the cache
+    cached_bytes: Mapping[str, int] = field(default_factory=dict)  # a sample's, from the cache on a GPU
 
     def why_eager(self, plan: Plan) -> str | None:
         return self.is_eager_because or (
@@ -109,6 +107,11 @@ class Workload:
     def decoded(self) -> ImageSpec:
         """What the loader gives for a training picture."""
         return replace(self.inputs.image, size=self.canvas.size) if self.canvas else self.inputs.image
+
+    @property
+    def pixel_bytes(self) -> int:
+        """Of this rank's part of a batch."""
+        return self.own_batch * self.decoded.nbytes
 
     def is_chunked(self, plan: Plan) -> bool:
         return plan.chunk_size < self.own_batch or self.extra_texts > 0

@@ -12,7 +12,6 @@ import numpy as np
 import PIL
 import torch
 import xxhash
-from torch import Tensor
 
 from clipft.checkpoint.format import AVERAGE, TOKEN_ROWS, WEIGHTS, Checkpoint
 from clipft.config.convert import replaced
@@ -156,16 +155,16 @@ def refuse_idle_losses(config: Config, encoder: Encoder, samples: int | None) ->
         raise ConfigError(f"loss.caption_weight needs a CoCa model, and {config.model.name} is none.")
 
 
-def can_chunk(config: Config, encoder: Encoder) -> bool:
-    return config.model.freeze_batch_norm or not encoder.batch_norms()
+def has_fixed_pictures(config: Config) -> bool:
+    """With random crops or patch dropout, a picture never gives the frozen layers the same input twice."""
+    return not (config.data.augment or config.model.patch_dropout)
 
 
 def cached_towers(config: Config, encoder: Encoder, samples: int | None) -> dict[str, bool]:
     """The towers whose frozen part is worth caching, each with whether that holds in training too."""
     if not config.cache.features:
         return {}
-    # With random crops or patch dropout, a picture never gives the frozen layers the same input twice.
-    is_fixed = not config.data.augment and not config.model.patch_dropout
+    is_fixed = has_fixed_pictures(config)
     if not is_gpu(encoder.device):
         sides = {"image": is_fixed, "text": True}
         return {side: fixed for side, fixed in sides.items() if encoder.towers[side].has_cacheable_part}
@@ -221,15 +220,9 @@ class TrainedWeights:
     left_out: Collection[str]
 
     def state_dict(self) -> Tensors:
-        tensors = {
-            name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(self._gathered, tensor))
-            for name, tensor in self.encoder.weights.items()
-            if name not in self.left_out
-        }
+        kept = (item for item in self.encoder.weights.items() if item[0] not in self.left_out)
+        tensors = {name: self.strategy.stored(weight) for name, weight in kept}
         return self.encoder.without_rows(tensors, self.strategy)
 
     def load_state_dict(self, state: Tensors) -> None:
         self.encoder.load(state, self.strategy.place)
-
-    def _gathered(self, tensor: Tensor) -> Tensor:
-        return self.strategy.whole(self.strategy.local(tensor), self.strategy.span(tensor))

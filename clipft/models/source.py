@@ -24,9 +24,7 @@ from clipft.util.files import read_json
 from clipft.util.preprocessing import PIXEL_RANGE, PixelRange, Preprocessing
 from clipft.util.tensorfile import LazyTensor, Tensors, write_tensors
 
-TUNED = (
-    "clipft_tuned"  # in a config file: these weights have trained on pictures that the folder does not name
-)
+TUNED = "clipft_tuned"  # in a config file: these weights have trained on pictures that it does not name
 _CONFIG_FILES = ("open_clip_config.json", "config.json", "custom_model.json")
 
 
@@ -56,8 +54,9 @@ class ModelSource(abc.ABC):
     @abc.abstractmethod
     def library_preprocessing(self) -> Preprocessing: ...
 
+    @cached_property
     @abc.abstractmethod
-    def stored_settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The model's config file, with what `write_marks` has left there."""
 
     @cached_property
@@ -67,12 +66,12 @@ class ModelSource(abc.ABC):
 
     @cached_property
     def pixel_range(self) -> PixelRange:
-        stored = {"pixel_range": self.stored_settings().get(PIXEL_RANGE)}
+        stored = {"pixel_range": self.settings.get(PIXEL_RANGE)}
         return self.config.pixel_range or from_plain(ModelConfig, stored).pixel_range
 
     def write_marks(self, folder: Path, is_tuned: bool = False) -> None:
         """Into the config file of any back end, so that they stay with the weights on the Hub too."""
-        marks = {PIXEL_RANGE: self.pixel_range, TUNED: is_tuned or self.stored_settings().get(TUNED)}
+        marks = {PIXEL_RANGE: self.pixel_range, TUNED: is_tuned or self.settings.get(TUNED)}
         marks = {name: mark for name, mark in marks.items() if mark and mark != "full"}
         for path in filter(Path.is_file, (folder / name for name in _CONFIG_FILES if marks)):
             path.write_text(json.dumps(read_json(path) | marks, indent=2))

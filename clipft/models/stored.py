@@ -24,8 +24,8 @@ from clipft.util.tensorfile import LazyTensor, Tensors
 class StoredModel:
     """Reads each tensor only when it is needed.
 
-    `tuned` holds the checkpoint's tensors. `base_digest` is the hash of the model that it began from, and
-    `frozen_digest` that of the weights which it leaves out. Earlier releases stored only the second.
+    `tuned` holds the checkpoint's tensors. `base_digest` is the hash of the model that it began from.
+    Earlier releases stored only `frozen_digest`, that of the weights which the checkpoint leaves out.
     """
 
     source: ModelSource

@@ -75,7 +75,7 @@ class TokenRows:
 
         def read() -> Tensor:
             # In place, since the model never reads these rows from the table.
-            whole = strategy.whole(strategy.local(table), strategy.span(table)).view(table.shape)
+            whole = strategy.stored(table).read().view(table.shape)
             return whole.index_copy_(0, self.ids.to(whole.device), rows.read().view(rows.shape))
 
         others = {name: lazy for name, lazy in tensors.items() if name != self.name}

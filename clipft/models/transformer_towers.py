@@ -72,11 +72,8 @@ class TransformerTower(Tower):
 
     def _frozen_part(self, inputs: TowerInputs) -> Tensor:
         """The stem, even if it trains, and the frozen blocks."""
-        with self._frozen_weights():
+        with self.deferred.loaded() if self.deferred else contextlib.nullcontext():
             return self._run_blocks(self.embed(inputs), inputs.layout, 0, self._frozen_blocks)
-
-    def _frozen_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self.deferred.loaded() if self.deferred else contextlib.nullcontext()
 
     def _frozen_rows(self, inputs: Any) -> Sequence[Tensor]:
         x = self._frozen_part(on_device(self.prepare(inputs, training=False), self.device))

@@ -115,7 +115,7 @@ class WeightTable:
             )
             raise ConfigError(f"The weights in {origin} do not fit this model: {listed}.")
         return {
-            name: stored.as_type(tuple(tensor.shape), tensor.dtype)
+            name: stored.like(tensor)
             for name, tensor in self.items()
             if (stored := source.get(self.stored_name(name, source)))
         }

@@ -4,7 +4,7 @@ import abc
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ class AdamW(Algorithm):
         return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
 
     def update(self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars) -> None:
-        if fused := _unscale_and_skip(segments, scalars):
+        if fused := _fused_options(segments, scalars):
             adamw(
                 [segment.weight for segment in segments],
                 [segment.grad for segment in segments],
@@ -91,9 +91,6 @@ class AdamW(Algorithm):
                 [segment.state["exp_avg_sq"] for segment in segments],
                 [],
                 list(scalars.updates.repeat(len(segments)).unbind()),
-                fused=True,
-                grad_scale=fused[0],
-                found_inf=fused[1],
                 amsgrad=False,
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
@@ -101,6 +98,7 @@ class AdamW(Algorithm):
                 weight_decay=weight_decay,
                 eps=self.config.eps,
                 maximize=False,
+                **fused,
             )
 
 
@@ -154,20 +152,18 @@ class Sgd(Algorithm):
         return {"momentum": StateSpec()} if self.config.beta1 else {}
 
     def update(self, segments: list[Segment], lr: Rate, weight_decay: float, scalars: StepScalars) -> None:
-        if fused := _unscale_and_skip(segments, scalars):
+        if fused := _fused_options(segments, scalars):
             sgd(
                 [segment.weight for segment in segments],
                 [segment.grad for segment in segments],
                 [segment.state.get("momentum") for segment in segments],
-                fused=True,
-                grad_scale=fused[0],
-                found_inf=fused[1],
                 weight_decay=weight_decay,
                 momentum=self.config.beta1,
                 lr=lr,
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,
+                **fused,
             )
 
 
@@ -175,15 +171,13 @@ def choose_algorithm(config: OptimConfig) -> Algorithm:
     return {"adamw": AdamW, "adamw-8bit": AdamW8bit, "sgd": Sgd}[config.name](config)
 
 
-def _unscale_and_skip(
-    segments: list[Segment], scalars: StepScalars
-) -> tuple[Tensor | None, Tensor | None] | None:
+def _fused_options(segments: list[Segment], scalars: StepScalars) -> dict[str, Any] | None:
     """What a fused kernel needs to unscale and to skip by itself, or None if there is nothing to do."""
     if not segments:
         return None
     if scalars.skip.device.type != "mps":
-        return scalars.divisor, scalars.skip
+        return {"fused": True, "grad_scale": scalars.divisor, "found_inf": scalars.skip}
     # Apple's kernels take neither.
     for segment in segments:
         segment.grad.div_(scalars.divisor)
-    return None if scalars.on_host[1] else (None, None)
+    return None if scalars.on_host[1] else {"fused": True}

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from clipft.models.lora import UP
 from clipft.optim.algorithms import Rate
 from clipft.optim.optimizer import WITNESS
 from clipft.parallel.strategies import Strategy
-from clipft.util.tensorfile import LazyTensor, Tensors
+from clipft.util.tensorfile import Tensors
 
 
 class MovingAverage:
@@ -47,19 +46,14 @@ class MovingAverage:
 
     def state_dict(self) -> Tensors:
         tensors = {
-            name: LazyTensor(
-                tuple(weight.shape),
-                weight.dtype,
-                partial(self.strategy.whole, self.values[name], self.strategy.span(weight)),
-            )
-            for name, weight in self.weights.items()
+            name: self.strategy.stored(weight, self.values[name]) for name, weight in self.weights.items()
         }
         return self.encoder.without_rows(tensors, self.strategy)
 
     def load_state_dict(self, state: Tensors) -> None:
         state = self.encoder.with_rows(state)
         for name, weight in self.weights.items():
-            self.values[name].copy_(_own_part(state[name], weight, self.strategy))
+            self.values[name].copy_(self.strategy.own_part(weight, state[name].read()))
 
 
 @contextlib.contextmanager
@@ -79,7 +73,7 @@ def using_final_weights(
             if name.endswith(UP):  # an adapter's update is linear in this half
                 local.mul_(blend)
             elif blend != 1 and name in base:
-                local.copy_(_own_part(base[name], weight, strategy).to(local.device).lerp(local, blend))
+                local.copy_(strategy.own_part(weight, base[name].read()).to(local.device).lerp(local, blend))
         yield
     finally:
         for local, values in waiting:
@@ -94,11 +88,6 @@ def reset_weights(
     frozen, start = encoder.weights.frozen(), encoder.with_rows(start)
     for name, weight in encoder.weights.items():
         if name in start and name not in frozen:
-            (local := strategy.local(weight)).copy_(_own_part(start[name], weight, strategy))
+            (local := strategy.local(weight)).copy_(strategy.own_part(weight, start[name].read()))
             if average and name in average.values:
                 average.values[name].copy_(local)
-
-
-def _own_part(stored: LazyTensor, weight: Tensor, strategy: Strategy) -> Tensor:
-    span = strategy.span(weight)
-    return stored.read().reshape(-1)[span.start : span.stop]

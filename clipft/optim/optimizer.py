@@ -35,9 +35,6 @@ class LossScaler:
         self.scale = torch.full((), INITIAL_SCALE if enabled else 1.0, device=device)
         self.clean_steps = torch.zeros((), device=device)
 
-    def scaled(self, loss: Tensor) -> Tensor:
-        return loss * self.scale if self.enabled else loss
-
     def update(self, overflowed: Tensor) -> None:
         if self.enabled:
             clean = torch.where(overflowed, 0, self.clean_steps + 1)
@@ -115,7 +112,7 @@ class Optimizer:
                 )
 
     def backward(self, loss: Tensor) -> None:
-        self.scaler.scaled(loss).backward()
+        (loss * self.scaler.scale if self.scaler.enabled else loss).backward()
 
     @torch.no_grad()
     def step(self, lr: Rate, loss: Tensor, is_trial: Tensor | bool = False) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from clipft.parallel.group import Group
+from clipft.util.tensorfile import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,18 @@ class Strategy:
         """Where the span is a shard, every rank must call this."""
         return self.group.all_rows(part.to(self.device), span.counts) if span.counts else part
 
+    def stored(self, weight: Tensor, part: Tensor | None = None) -> LazyTensor:
+        """A weight as a file holds it, or another `part` that is spread over the ranks as that weight is."""
+
+        def read() -> Tensor:
+            return self.whole(self.local(weight) if part is None else part, self.span(weight))
+
+        return LazyTensor(tuple(weight.shape), weight.dtype, read)
+
+    def own_part(self, weight: Tensor, whole: Tensor) -> Tensor:
+        span = self.span(weight)
+        return whole.reshape(-1)[span.start : span.stop]
+
 
 class DDPStrategy(Strategy):
     def wrap(self, model: nn.Module) -> Callable[..., Any]:
@@ -99,9 +112,7 @@ class FSDPStrategy(Strategy):
 
         if not isinstance(slot, DTensor):
             return value.to(self.device)
-        span = self.span(slot)
-        part = value.reshape(-1)[span.start : span.stop].reshape(slot.to_local().shape)
-        part = part.to(self.device, copy=True)
+        part = self.own_part(slot, value).reshape(slot.to_local().shape).to(self.device, copy=True)
         return DTensor.from_local(
             part, slot.device_mesh, slot.placements, shape=slot.shape, stride=slot.stride()
         )

@@ -10,11 +10,9 @@ from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError, DataError
 from clipft.memory.launch_plan import planned_for
 from clipft.memory.workload import Plan
-from clipft.models.build import left_to_the_base
 from clipft.models.encoder import Encoder
 from clipft.models.precision import choose_precision
 from clipft.models.stored import StoredModel
-from clipft.models.weights import digest_of_weights
 from clipft.optim.schedule import total_steps, warmup_steps
 from clipft.reporting import console
 from clipft.run.launch import Launch
@@ -64,10 +62,7 @@ def with_plan(state: RunState, launch: Launch, stored: StoredModel, encoder: Enc
         return state
     whole = stored.digest_of_base() if launch.config.model.pretrained else ""
     state = replace(state, initial_log_scale=encoder.initial_log_scale, base_digest=whole)
-    if not stored.source.has_stored_base:
-        return state
-    digest = digest_of_weights(stored.base(), left_to_the_base(launch.config, encoder))
-    return replace(state, frozen_digest=digest, leaves_out_frozen=True)
+    return replace(state, leaves_out_frozen=stored.source.has_stored_base)
 
 
 def _on_changed_training_data(state: RunState, train: Dataset, data: DataConfig) -> RunState:

@@ -62,11 +62,6 @@ def is_gpu(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps", "meta")
 
 
-def kind_of(device: torch.device) -> str:
-    """The name under which the planner knows the device."""
-    return "cuda" if is_gpu(device) else device.type
-
-
 def runtime(device: torch.device) -> Any:
     """`torch.cuda`, or its counterpart for this device."""
     return torch.get_device_module(device)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.serialization import StorageType
 
 from clipft.errors import ConfigError, first_line
 from clipft.util.units import MIB
@@ -38,16 +39,6 @@ _EXTRAS = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
 )
-_STORAGES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
 
 
 @dataclass(frozen=True)
@@ -60,7 +51,8 @@ class LazyTensor:
     def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
-    def as_type(self, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
+    def like(self, slot: Tensor) -> "LazyTensor":
+        shape, dtype = tuple(slot.shape), slot.dtype
         return LazyTensor(shape, dtype, lambda: self.read().reshape(shape).to(dtype))
 
     @property
@@ -80,7 +72,7 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
         if path.suffix == ".safetensors":
             return _open_safetensors(path)
         if is_torchscript(path):
-            return {name: LazyTensor(*described) for name, *described in torchscript_tensors(path)}  # type: ignore[arg-type]
+            return _open_torchscript(path)
         return _TorchFile(path).tensors()
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError) as error:
         raise ConfigError(f"{path} cannot be read as plain weights: {first_line(error)}") from None
@@ -88,7 +80,7 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
 
 def ignoring_extras() -> AbstractContextManager[None]:
     """Lets `torch.load` pass over what older trainers saved beside the weights, without building it."""
-    return torch.serialization.safe_globals([(Inert, name) for name in _EXTRAS])
+    return torch.serialization.safe_globals([(_Inert, name) for name in _EXTRAS])
 
 
 def load_into(model: torch.nn.Module, path: Path) -> None:
@@ -160,7 +152,7 @@ class _TorchFile:
         return tensor
 
 
-class Inert:
+class _Inert:
     """Stands in for a pickled object, and keeps its state."""
 
     state: Any = None
@@ -185,7 +177,7 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: _View(*arguments[:4])
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        return _STORAGES[name] if module == "torch" and name in _STORAGES else Inert
+        return StorageType(name).dtype if module == "torch" and name.endswith("Storage") else _Inert
 
     def persistent_load(self, storage: Any) -> Any:
         return storage
@@ -198,24 +190,24 @@ def is_torchscript(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-def torchscript_tensors(
-    path: Path,
-) -> Iterator[tuple[str, tuple[int, ...], torch.dtype, Callable[[], Tensor]]]:
-    """Each tensor's name, shape, dtype and reader."""
+def _open_torchscript(path: Path) -> dict[str, LazyTensor]:
+    """Such as OpenAI's CLIP files. None of their code runs."""
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{root}/data.pkl") as file:
             model = _Unpickler(file).load()
-    for name, view in _views(model, ""):
-        yield name, view.shape, view.storage[1], partial(_read, path, f"{root}/data/{view.storage[2]}", view)
+
+    def read(view: _View) -> Tensor:
+        with zipfile.ZipFile(path) as archive:
+            data = bytearray(archive.read(f"{root}/data/{view.storage[2]}"))
+        storage = torch.frombuffer(data, dtype=view.storage[1])
+        return storage.as_strided(view.shape, view.stride, view.offset).contiguous()
+
+    return {
+        name: LazyTensor(view.shape, view.storage[1], partial(read, view)) for name, view in _views(model, "")
+    }
 
 
 def _views(module: Any, prefix: str) -> Iterator[tuple[str, _View]]:
     for name, value in module.state.items() if isinstance(getattr(module, "state", None), dict) else ():
         yield from [(prefix + name, value)] if isinstance(value, _View) else _views(value, f"{prefix}{name}.")
-
-
-def _read(path: Path, member: str, view: _View) -> Tensor:
-    with zipfile.ZipFile(path) as archive:
-        storage = torch.frombuffer(bytearray(archive.read(member)), dtype=view.storage[1])
-    return storage.as_strided(view.shape, view.stride, view.offset).contiguous()

@@ -71,11 +71,12 @@ class CustomSource(ModelSource):
         return result
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
+    def described(self) -> dict[str, Any]:
         result = dict(self._call_factory())
         return result | {"model": None, "has_scale": hasattr(result["model"], "logit_scale")}
 
-    def stored_settings(self) -> dict[str, Any]:
+    @cached_property
+    def settings(self) -> dict[str, Any]:
         folder = self.saved or self.earlier or Path(self.config.pretrained or "").parent
         return read_json(folder / _CONFIG_FILE) if folder.is_absolute() else {}
 
@@ -106,18 +107,18 @@ class CustomSource(ModelSource):
     def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder:
         if self.config.patch_dropout:
             raise ConfigError("A custom model does its own patch dropout. Use model.patch_dropout=0.")
-        image, text = (find_layers(model, under(f"{self.settings[side]}.")) for side in _TOWERS)
+        image, text = (find_layers(model, under(f"{self.described[side]}.")) for side in _TOWERS)
         encode_image, encode_text = self.library_towers(model)
         pixels, device = Pixels(self.preprocessing.image), settings.device
         image_tower = Tower(image, device, encode_image, lambda *inputs: pixels(*inputs).contiguous())
         return Encoder(model, image_tower, Tower(text, device, encode_text), settings)
 
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
-        image, text = (model.get_submodule(self.settings[side]) for side in _TOWERS)
+        image, text = (model.get_submodule(self.described[side]) for side in _TOWERS)
         return image, text
 
     def library_preprocessing(self) -> Preprocessing:
-        settings = self.settings
+        settings = self.described
         image = ImageSpec(
             height_and_width(settings["image_size"]),
             tuple(settings.get("mean", CLIP_MEAN)),
@@ -157,7 +158,7 @@ class CustomSource(ModelSource):
         own = {
             name: lazy
             for name, lazy in weights.items()
-            if self.settings["has_scale"] or name != "logit_scale"
+            if self.described["has_scale"] or name != "logit_scale"
         }
         write_tensors(
             folder / self.weights_file, own, {"logit_scale": str(weights["logit_scale"].read().item())}

@@ -15,8 +15,9 @@ from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from torch import nn
 
 from clipft.errors import ConfigError, did_you_mean, first_line, require
-from clipft.models.backends.open_clip.towers import wrap_open_clip
+from clipft.models.backends.open_clip.towers import image_tower, text_tower
 from clipft.models.blocks import TensorFn
+from clipft.models.coca import CocaEncoder
 from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.position_embeddings import check_patches
 from clipft.models.source import TUNED, ModelSource, height_and_width
@@ -75,8 +76,8 @@ class OpenClipSource(ModelSource):
         refuse_unsupported(self.name, model)
         if self.config.image_size:
             set_image_size(model, self.config.image_size)
-        if self.config.context_length:
-            set_context_length(model, self.config.context_length)
+        for tower in {"text_cfg", "multimodal_cfg"} & model.keys() if self.config.context_length else ():
+            model[tower]["context_length"] = self.config.context_length
         preprocess["size"] = model["vision_cfg"].get("image_size", 224)
         # A checkpoint without this mark is of a run that began on square pictures.
         keeps_shapes = found.get("keeps_shapes") if self.saved else is_naflex(model)
@@ -87,9 +88,6 @@ class OpenClipSource(ModelSource):
         }
         marks = {name: mark for name, mark in marks.items() if mark}
         return {"model_cfg": model, "preprocess_cfg": preprocess} | marks
-
-    def stored_settings(self) -> dict[str, Any]:
-        return self.settings
 
     @property
     def _folder(self) -> Path | None:
@@ -171,7 +169,12 @@ class OpenClipSource(ModelSource):
             raise ConfigError(f"open_clip cannot build {self.name}: {first_line(error)}") from None
 
     def wrap(self, model: nn.Module, settings: EncoderSettings) -> Encoder:
-        return wrap_open_clip(model, self.preprocessing.image, self.config.patch_dropout, settings)
+        dropout = self.config.patch_dropout
+        if dropout and not any("PatchDropout" in type(module).__name__ for module in model.modules()):
+            raise ConfigError("This image tower has no patches to drop. Use model.patch_dropout=0.")
+        encoder = CocaEncoder if isinstance(model, open_clip.CoCa) else Encoder
+        image = image_tower(model, settings.device, self.preprocessing.image, dropout)
+        return encoder(model, image, text_tower(model, settings.device), settings)
 
     def library_towers(self, model: Any) -> tuple[TensorFn, TensorFn]:
         return model.encode_image, model.encode_text
@@ -360,11 +363,6 @@ def set_image_size(model: dict[str, Any], side: int) -> None:
     name = vision.get("timm_model_name")
     if name and not is_naflex(model) and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         vision["timm_model_kwargs"] = (vision.get("timm_model_kwargs") or {}) | {"img_size": side}
-
-
-def set_context_length(model: dict[str, Any], length: int) -> None:
-    for tower in {"text_cfg", "multimodal_cfg"} & model.keys():
-        model[tower]["context_length"] = length
 
 
 def patch_size(visual: Any) -> int | None:

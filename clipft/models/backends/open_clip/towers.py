@@ -9,10 +9,7 @@ from open_clip import CLIP, CoCa
 from open_clip.transformer import ResidualAttentionBlock, TextTransformer, VisionTransformer
 from torch import Tensor, nn
 
-from clipft.errors import ConfigError
 from clipft.models.blocks import Block
-from clipft.models.coca import CocaEncoder
-from clipft.models.encoder import Encoder, EncoderSettings
 from clipft.models.layers import Layers, find_layers, under
 from clipft.models.linear import Projection
 from clipft.models.towers import Patches, Pixels, Tower
@@ -21,14 +18,6 @@ from clipft.util.preprocessing import ImageSpec
 
 _IMAGE = under("visual.", "pool_norm.", "attn_pool")
 _NOT_TEXT = under("visual.", "pool_norm.", "attn_pool", "logit_", "text_decoder.")
-
-
-def wrap_open_clip(model: Any, spec: ImageSpec, patch_dropout: float, settings: EncoderSettings) -> Encoder:
-    if patch_dropout and not any("PatchDropout" in type(module).__name__ for module in model.modules()):
-        raise ConfigError("This image tower has no patches to drop. Use model.patch_dropout=0.")
-    encoder = CocaEncoder if isinstance(model, CoCa) else Encoder
-    image = _image_tower(model, settings.device, spec, patch_dropout)
-    return encoder(model, image, _text_tower(model, settings.device), settings)
 
 
 def _encode_patches(model: Any, patches: Patches) -> Tensor:
@@ -42,7 +31,7 @@ def _encode_patches(model: Any, patches: Patches) -> Tensor:
     )
 
 
-def _image_tower(model: Any, device: torch.device, spec: ImageSpec, patch_dropout: float) -> Tower:
+def image_tower(model: Any, device: torch.device, spec: ImageSpec, patch_dropout: float) -> Tower:
     visual, layers = model.visual, find_layers(model, _IMAGE)
     if spec.patches:
         return Tower(layers, device, partial(_encode_patches, model), Patches.maker(spec))
@@ -68,7 +57,7 @@ def _image_tower(model: Any, device: torch.device, spec: ImageSpec, patch_dropou
     )
 
 
-def _text_tower(model: Any, device: torch.device) -> Tower:
+def text_tower(model: Any, device: torch.device) -> Tower:
     layers = find_layers(model, lambda name: not _NOT_TEXT(name))
     if type(model) is CLIP:
         text, pool, eos = model, model.text_pool_type, model.text_eos_id

@@ -6,6 +6,7 @@ The model is loaded from these files and they go into every result, so plain tra
 import atexit
 import contextlib
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -158,7 +159,13 @@ def _set(folder: Path, tower: str, **values: int) -> None:
 
 
 def import_transformers() -> Any:
+    logging.getLogger("transformers.configuration_utils").addFilter(_is_not_about_unused_ids)
     return require("transformers", "transformers", "This model or format")
+
+
+def _is_not_about_unused_ids(record: logging.LogRecord) -> bool:
+    """SigLIP's configs inherit CLIP's special ids, which lie outside its vocabulary and are never read."""
+    return "an integer within the vocabulary" not in record.getMessage()
 
 
 def pillow_processor(folder: Path, trust: bool = False) -> Any:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import logging
 import shutil
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
@@ -12,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from clipft.errors import ConfigError, first_line, require
+from clipft.errors import ConfigError, first_line
 from clipft.models.backends.transformers import files
 from clipft.models.backends.transformers.files import (
     image_spec,
+    import_transformers,
     measured_spec,
     pillow_processor,
     processor_settings,
@@ -47,12 +47,6 @@ _ALTERNATIVES = (
 
 
 class TransformersSource(ModelSource):
-    @cached_property
-    def library(self) -> Any:
-        library = require("transformers", "transformers", f"The model {self.config.name}")
-        logging.getLogger("transformers.configuration_utils").addFilter(_is_not_about_unused_ids)
-        return library
-
     @property
     def licence(self) -> str | None:
         return _NON_COMMERCIAL.get(Path(self.config.name or "").name)
@@ -74,7 +68,6 @@ class TransformersSource(ModelSource):
         if self.saved or self.is_remote:
             return self.original
         try:
-            self.library  # noqa: B018 (sets its logging up)
             return files.adjusted(self.original, self.config.image_size, self.config.context_length)
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise ConfigError(f"{self.config.name} cannot be used: {first_line(error)}") from None
@@ -94,9 +87,6 @@ class TransformersSource(ModelSource):
     @cached_property
     def settings(self) -> dict[str, Any]:
         return read_json(self.folder / files.CONFIG)
-
-    def stored_settings(self) -> dict[str, Any]:
-        return self.settings
 
     @cached_property
     def is_remote(self) -> bool:
@@ -132,7 +122,7 @@ class TransformersSource(ModelSource):
         return json.dumps(settings, sort_keys=True) + repr(self.preprocessing.image)
 
     def build(self) -> nn.Module:
-        library, folder = self.library, self.folder
+        library, folder = import_transformers(), self.folder
         try:
             settings = library.AutoConfig.from_pretrained(folder, trust_remote_code=self.is_remote)
             if self.is_remote:
@@ -167,7 +157,9 @@ class TransformersSource(ModelSource):
     @cached_property
     def tokenizer(self) -> Any:
         try:
-            return self.library.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.is_remote)
+            return import_transformers().AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.is_remote
+            )
         except (OSError, ValueError, ImportError, TypeError) as error:
             raise ConfigError(
                 f"The tokenizer of {self.config.name} cannot be loaded: {first_line(error)}\n"
@@ -190,7 +182,9 @@ class TransformersSource(ModelSource):
         usual = min(self.tokenizer.model_max_length, _USUAL_CONTEXT_LENGTH)
         if self.is_remote:
             return stated or usual
-        text = self.library.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).text_config
+        text = (
+            import_transformers().AutoConfig.from_pretrained(self.folder, trust_remote_code=False).text_config
+        )
         if self.kind in TUNED_TEXT:
             return text.max_position_embeddings
         return stated or min(usual, usable_positions(text) or usual)
@@ -268,11 +262,6 @@ def missing_kernels(settings: Any) -> dict[str, bool]:
         for flag, package in _OPTIONAL_KERNELS.items()
         if hasattr(settings, flag) and not importlib.util.find_spec(package)
     }
-
-
-def _is_not_about_unused_ids(record: logging.LogRecord) -> bool:
-    """SigLIP's configs inherit CLIP's special ids, which lie outside its vocabulary and are never read."""
-    return "an integer within the vocabulary" not in record.getMessage()
 
 
 @cache
