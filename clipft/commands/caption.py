@@ -48,7 +48,7 @@ def _caption(call: Call) -> Iterator[tuple[str, list[str]]]:
     from clipft.inference.features import readable
     from clipft.inference.open_model import open_model
     from clipft.memory.inference import plan_inference
-    from clipft.models.coca import CocaEncoder
+    from clipft.models.encoder import CocaEncoder
     from clipft.util.devices import choose_device, explaining_out_of_memory
 
     arguments = call.arguments(Arguments)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clipft.models.coca import CocaEncoder
+from clipft.models.encoder import CocaEncoder
 
 # Subtracted from the logits outside the top p or k, so those are used only when no new caption is left.
 _CUT_PENALTY = 1e4

@@ -20,8 +20,7 @@ from clipft.config.saved import from_saved
 from clipft.config.schema import Config, LossConfig
 from clipft.errors import ConfigError
 from clipft.models.backends import open_source
-from clipft.models.coca import CocaEncoder
-from clipft.models.encoder import Encoder, EncoderSettings
+from clipft.models.encoder import CocaEncoder, Encoder, EncoderSettings
 from clipft.models.feature_cache import ROWS_AT_ONCE, FeatureCache
 from clipft.models.layers import STEM
 from clipft.models.lora import lora_scale

@@ -75,7 +75,7 @@ def test_coca_gives_the_dense_gradient_of_both_losses(contrastive, caption, memo
 
 
 def test_coca_never_holds_a_whole_batch_of_logits(monkeypatch, tmp_path):
-    monkeypatch.setattr("clipft.models.coca.LOGIT_ROWS", 4)
+    monkeypatch.setattr("clipft.models.encoder.LOGIT_ROWS", 4)
     zoo.write_open_clip(tmp_path, zoo.COCA | {"text_cfg": zoo.COCA_TEXT | {"vocab_size": 101}})
     rows, kept = [], []
 

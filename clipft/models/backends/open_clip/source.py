@@ -17,8 +17,7 @@ from torch import nn
 from clipft.errors import ConfigError, did_you_mean, first_line, require
 from clipft.models.backends.open_clip.towers import image_tower, text_tower
 from clipft.models.blocks import TensorFn
-from clipft.models.coca import CocaEncoder
-from clipft.models.encoder import Encoder, EncoderSettings
+from clipft.models.encoder import CocaEncoder, Encoder, EncoderSettings
 from clipft.models.position_embeddings import check_patches
 from clipft.models.source import TUNED, ModelSource, height_and_width
 from clipft.models.weights import WeightTable
