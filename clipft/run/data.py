@@ -99,7 +99,7 @@ def _pictures_of_export(config: Config, export: Path | None = None) -> Path | No
     folders = str(export or ""), model.pretrained or "", (model.name or "").removeprefix("local-dir:")
     is_tuned = any(migration.has_card_of_export(Path(each)) for each in folders if os.path.isabs(each))
     if model.pretrained and not export:
-        is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).stored_settings()
+        is_tuned |= is_checkpoint(Path(model.pretrained)) or TUNED in open_source(model, 0).settings
     if is_tuned and config.data.val:
         return _unknown(config, "An export does not record its training data")
     return list_unknown(config.cache) if is_tuned else None
