@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ from clipft.config.compose import Overrides
 from clipft.data.datasets import open_images
 from clipft.errors import ConfigError
 from clipft.inference.open_model import open_model
-from clipft.models.stored import StoredModel
+from clipft.models.weights import digest_of_weights
+from clipft.run.state import with_plan
 from models import zoo
 from support import ON_CPU, class_folders, cli, final_weights, summary
 
@@ -36,11 +38,17 @@ def overwrite(path, chosen=""):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def as_released(state, launch, stored, encoder, plan):
+    """A run then knew its base only by the frozen weights."""
+    frozen = digest_of_weights(stored.base(), encoder.weights.frozen())
+    return replace(with_plan(state, launch, stored, encoder, plan), base_digest="", frozen_digest=frozen)
+
+
 @pytest.mark.parametrize(("tune", "is_released"), [("full", False), ("head", True)])
 def test_a_finished_run_needs_no_base_and_accepts_no_other(tune, is_released, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         if is_released:
-            patch.setattr(StoredModel, "digest_of_base", lambda self: "")
+            patch.setattr("clipft.run.trainer.with_plan", as_released)
         trained(f"tune={tune}", "train.blend=0.6")
     assert "base" in clipft.evaluate(ckpt="run")
     shutil.copytree("my-clip", "moved")
