@@ -169,11 +169,11 @@ class Driver:
                     raise OutOfTime("fit.max_time is reached.")
 
     def _judge(self, trainer: Trainer) -> None:
-        """The finished run, on its reserve."""
+        """The finished run, on its reserve. One that has passed may be made longer."""
         record, step, blend = self.record, trainer.state.step, trainer.config.train.blend
         deep, heads = record.deep, record.heads
         assert deep and heads and record.fallback
-        if [fold.steps for fold in deep.folds] != [step]:
+        if not deep.folds:
             reserve, first = held_out(trainer.data.sources, record.reserve, self.config.data), heads.folds[0]
             with trainer.evaluator(blend, self.check, in_fp32=False) as evaluator:
                 assert reserve.scored

@@ -54,7 +54,7 @@ class Folds:
                 is_judged = is_new
             is_held_out = bool(is_new[is_judged].all())
         is_reserved = is_judged & np.isin(rows["digest"], np.fromiter(reserve, np.uint64))
-        is_judged, count = is_judged & ~is_reserved, count - bool(reserve)
+        is_judged, count = is_judged & ~is_reserved, count - bool(is_reserved.any())
         names, firsts, own = np.unique(sides, return_index=True, return_inverse=True)
         labels, is_dealt = rows["label"][firsts], np.isin(names, sides[is_judged])
         if is_dealt.sum() < 2:
@@ -74,7 +74,7 @@ class Folds:
         dealt = np.where(is_judged, numbers[own], -1)
         # The first fold often judges alone, so it is the largest.
         ranks = np.argsort(np.argsort(-np.bincount(dealt[is_judged]), kind="stable"))
-        dealt = np.where(is_reserved, 0, np.append(ranks + bool(reserve), -1)[dealt])
+        dealt = np.where(is_reserved, 0, np.append(ranks + is_reserved.any(), -1)[dealt])
         return cls(config, sources, rows["digest"], roots, duplicates, dealt, places[own], is_held_out)
 
     def __len__(self) -> int:

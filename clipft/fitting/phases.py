@@ -37,6 +37,7 @@ _SLICE_SECONDS, _SHORTEST_LAUNCH = 20.0, 30.0
 _ENCODING_SHARE, _START_SHARE = 0.8, 0.15  # of the time that is left; the second is for a deep run's heads
 _PROOF_SHARE, _JUDGING_SHARE, _FLIPS_SHARE = 0.05, 0.04, 0.0075  # of all the time, where that is short
 _UNTRUSTED_SHARE = 0.55  # of the time, for a deep run that needs a trial first
+_ITEMS_JUDGED = 16  # in a fold, or any model would tell them apart
 _ROOM_FOR_DEPTH = 4  # times the least gain, since a run that helps mends only a part of the mistakes
 _CURVE_SHARES, _ENOUGH_FOR_A_CURVE = (0.5, 0.25), 200
 
@@ -74,19 +75,20 @@ class Phases:
             count = self._fill_cache() if trials.is_cached else int(trials.spare() / trials.pair)
             record.pictures = min(trials.pictures, max(FEWEST_PICTURES, count))
             judged = min(MOST_JUDGED, max(FEWEST_JUDGED, _JUDGING_SHARE * self.max_time / trials.pair))
-            record.folds = max(FOLDS + self.recipes.has_items, round(record.pictures / judged))
+            folds, items = round(record.pictures / judged), self.recipes.items
+            record.folds = max(FOLDS + 1, min(folds, items // _ITEMS_JUDGED)) if items else max(FOLDS, folds)
             fit.save()
         self.has_all = trials.has_all and record.pictures == trials.pictures
         sources = trials.sources if self.has_all else at_most(record.pictures, trials.data, config)
         unseen = fit.group.first(partial(unseen_pictures, fit.launch, sources))
-        reserve, self.reserve = Validation(), Settings()
-        if self.recipes.has_items and "data.reserve" not in record.fixed:
-            self.reserve = {"data.reserve": round(1 / record.folds, 3)}
+        self.reserve, reserved = {"data.reserve": round(1 / record.folds, 3)}, Validation()
+        if self.recipes.items and "data.reserve" not in record.fixed and not config.eval.every_steps:
             data = replaced(config, self.reserve).data
             with fit.group.together():
-                train, reserve = without_reserve(trials.data.sources, data, config.cache, config.seed)
-            self.unreserved = replace(trials.data, train=train)
-        self.folds = Folds.of(config, sources, record.folds, unseen, reserve.clusters)
+                reserved = without_reserve(trials.data.sources, data, config.cache, config.seed)[1]
+        self.folds = Folds.of(config, sources, record.folds, unseen, reserved.clusters)
+        if self.folds.pictures(0)[0][0] not in reserved.clusters:
+            self.reserve = {}
         record.is_held_out = self.folds.is_held_out
         console.say(f"Fit: the trials use {record.pictures:,} pictures of the training data")
 
@@ -115,13 +117,12 @@ class Phases:
             sets = [self.folds.fold(number) for number in range(len(trial.folds), trial.planned)]
             launch = fit.launch_of(trial.settings)
             starts: list[FittedHeads | None] = [None] * (len(sets) + 1)
-            whole = self.unreserved if record.reserve else trials.data
             if launch.config.tune.head_steps:  # all of them now, while it is the heads that are loaded
                 fit_heads = partial(loaded.fit_heads, launch, model=fit.model)
                 with console.quiet():
-                    starts = [*map(fit_heads, sets), fit_heads(whole, scores_base=True)]
-            if not trials.can_load(trial.settings, whole):
-                record.deep, record.reserve = None, []
+                    starts = [*map(fit_heads, sets), fit_heads(trials.data, scores_base=True)]
+            if not trials.can_load(trial.settings, trials.data):
+                record.deep = None
                 continue
             for data, start in zip(sets, starts, strict=False):
                 each = trial.folds[-1].seconds if trial.folds else trial.seconds
@@ -131,6 +132,9 @@ class Phases:
                 if record.most_steps:
                     settings["train.steps"] = math.ceil(share * settings["train.steps"])
                 trials.run(trial, settings, data, start)
+            if self._is_judged_last and not (trial.folds or trial.failure):
+                trial.settings, record.reserve = trial.settings | self.reserve, self.folds.pictures(0)
+                return None  # these heads know the reserve
             return starts[-1] if self._deep_wins else None
         return None
 
@@ -237,7 +241,7 @@ class Phases:
         with console.quiet():
             flips = harmless_flips(
                 trainer,
-                0 if "data.augment" in self.record.fixed or self.recipes.has_items else affordable,
+                0 if "data.augment" in self.record.fixed or self.recipes.items else affordable,
                 fit.check,
             )
         self.record.augment = fit.group.gather(flips)[0]
@@ -287,8 +291,6 @@ class Phases:
             planned = max(cheap, int(not self._is_trusted))
             record.deep = Trial(deep.settings, planned=planned, seconds=deep.seconds)
             record.most_steps = deep.most_steps
-            if self._is_judged_last and not planned:
-                record.deep.settings, record.reserve = deep.settings | self.reserve, self.folds.pictures(0)
             self.fit.save()
         return record.deep
 

@@ -36,7 +36,9 @@ def size_of(*datasets: Dataset | None) -> Size:
         some = list(dataset.typical_samples(_SAMPLES_READ))
         distinct = {caption for sample in some for caption in sample.captions}
         pictures += scored_samples(dataset)
-        captions += scored_samples(dataset) * len(distinct) / max(1, len(some))
+        captions += (
+            scored_samples(dataset) * len(distinct) / max(1, sum(bool(each.captions) for each in some))
+        )
     return Size(pictures, captions)
 
 

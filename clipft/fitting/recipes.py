@@ -92,7 +92,7 @@ class Recipes:
     image_blocks: int
     text_blocks: int
     has_logit_bias: bool
-    has_items: bool = False
+    items: int = 0  # that have several pictures
 
     @property
     def has_classes(self) -> bool:
@@ -100,7 +100,7 @@ class Recipes:
 
     @property
     def task(self) -> Task:
-        return ITEMS if self.has_items else LABELS if self.has_classes else CAPTIONS
+        return ITEMS if self.items else LABELS if self.has_classes else CAPTIONS
 
     @property
     def deep_modes(self) -> tuple[str, ...]:

@@ -48,8 +48,8 @@ class Trials:
         self.has_all = self.pictures < most
         samples = data.train.size or (self.pictures if self.has_all else _UNSTATED_SIZE)
         blocks = len(encoder.image.layers.blocks), len(encoder.text.layers.blocks)
-        has_bias, has_items = encoder.logit_bias is not None, bool((item_sizes(data.train) > 1).any())
-        self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias, has_items)
+        has_bias, items = encoder.logit_bias is not None, int((item_sizes(data.train) > 1).sum())
+        self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias, items)
         before = fit.seconds_left()
         self._load()
         # Saving takes about as long, but for the start of the libraries, which a short run would overrate.

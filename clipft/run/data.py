@@ -181,7 +181,13 @@ def _unknown(config: Config, why: str, record: Path | None = None) -> Path:
 
 def _refuse_idle_scoring(config: Config, data: Datasets) -> None:
     scoring, val = config.eval, data.val
-    needs_labels = "top" in (scoring.metric or "") or (scoring.templates and not scoring.general)
-    if val and needs_labels and not any(sample.labels for sample in val.typical_samples(_SAMPLES_SEARCHED)):
-        setting = "eval.templates" if scoring.templates else f"eval.metric={scoring.metric}"
+    metric = scoring.metric or ""
+    if not (val and (metric or (scoring.templates and not scoring.general))):
+        return
+    some = list(val.typical_samples(_SAMPLES_SEARCHED))
+    if ("top" in metric or (scoring.templates and not scoring.general)) and not any(s.labels for s in some):
+        setting = "eval.templates" if scoring.templates else f"eval.metric={metric}"
         raise ConfigError(f"{setting} needs validation data with class labels. Leave it out.")
+    need = "items" if metric.startswith("image_to_image") else "captions"
+    if not any(each.matching.item if need == "items" else each.captions for each in some):
+        raise ConfigError(f"eval.metric={metric} needs validation data with {need}. Leave it out.")

@@ -88,7 +88,7 @@ class Validator:
         measured = self.score()
         scores = measured.plain()
         if self.config.metric and self.config.metric not in scores:
-            raise ConfigError(f"eval.metric={self.config.metric} needs validation data with class labels.")
+            raise ConfigError(f"This validation data has no score eval.metric={self.config.metric}.")
         self.state.evaluations.append({"step": self.state.step, "eval": scores})
         if self.state.step in (0, self.best_step):
             self.keep(self.state.step, measured)

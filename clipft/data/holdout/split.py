@@ -8,18 +8,23 @@ from clipft.util.hashing import permutation, scramble
 Sources = list[list[Part]]  # the parts of each `data.train` entry
 STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
 _HALF = np.uint64(32)  # of a hash's bits
+_MOST_OF_AN_ITEM = 32  # pictures that a sample takes together, so that it has many items
 
 
 class ShuffledPictures:
     """The distinct pictures in a seeded order, item after item. Slices of that order share no picture."""
 
     def __init__(self, sources: Sources, *context: int | str) -> None:
+        listed = [part.items for parts in sources for part in parts if part.has_matching]
+        items, sizes = np.unique(np.concatenate([np.zeros(0, np.uint64), *listed]), return_counts=True)
+
         def hashes(part: Part) -> np.ndarray:
             own = scramble(part.picture_digests(), *context)
             if not part.has_matching:
                 return own
-            of_item = scramble(part.items, *context) >> _HALF << _HALF | own >> _HALF
-            return np.where(part.items, of_item, own)
+            pieces = -(-sizes[np.searchsorted(items, part.items)] // _MOST_OF_AN_ITEM)
+            of_piece = scramble(part.items + own % pieces.astype(np.uint64), *context)
+            return np.where(part.items, of_piece >> _HALF << _HALF | own >> _HALF, own)
 
         self._parts = [[(part, hashes(part)) for part in parts] for parts in sources]
         self._hashes = np.unique(np.concatenate([own for parts in self._parts for _, own in parts]))

@@ -63,11 +63,13 @@ class CaptionBank:
         digests = Counter(sample.digest for sample in _first_samples(dataset, seed))
         rows: dict[str, int] = {}
         of_copies: dict[int, list[int]] = defaultdict(list)
-        most_negatives = 0
+        most_negatives, of_items = 0, defaultdict[str, list[int]](list)
         for sample in _first_samples(dataset, seed):
             own = [rows.setdefault(caption, len(rows)) for caption in sample.captions]
             most_negatives = max(most_negatives, len(sample.negatives))
-            if sample.digest and digests[sample.digest] > 1:
+            if item := sample.matching.item:  # all of whose captions are right for each of its pictures
+                of_copies[sample.image_id] = of_items[item]
+            if item or (sample.digest and digests[sample.digest] > 1):
                 of_copies[sample.image_id] += own
         rows |= dict.fromkeys(_class_prompts(dataset), 0)
         return cls(list(rows), dict(of_copies), most_negatives)
@@ -153,13 +155,14 @@ def check_items(dataset: Dataset, config: Config) -> None:
         config.data.has_items or any(any(each.matching) for each in dataset.typical_samples(9))
     ):
         raise DataError("An item's pictures may be in any shard, so remote shards must be downloaded first.")
-    if len(sizes) and (len(sizes) < 2 or sizes.max() < 2) and not dataset.sample_captions(_AT_ONCE):
+    largest = int(sizes.max(initial=0))
+    if (config.data.has_items or len(sizes)) and not 1 < largest < 0.9 * sizes.sum():
         raise DataError(
             f"The training data has {console.counted(len(sizes), 'item')}, and the largest has "
-            f"{console.counted(sizes.max(), 'picture')}. Matching needs two items, and two pictures of "
-            "one.\nCheck data.item_key. Items that share a picture, such as a placeholder, count as one."
+            f"{console.counted(largest, 'picture')}. Matching needs several items, some with two pictures "
+            "or more.\nCheck data.item_key or data.match_key."
         )
-    if sizes.max(initial=0) > 1 and config.train.batch_size < 4:
+    if largest and config.train.batch_size < 4:
         raise ConfigError("A batch must hold two pictures each of two items. Use train.batch_size=4 or more.")
 
 

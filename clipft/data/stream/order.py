@@ -5,9 +5,10 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from array import array
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,13 +16,17 @@ import numpy as np
 
 from clipft.data.sample import Matching, Position, Sample, Skip
 from clipft.data.sources.labels import Labeller
-from clipft.data.sources.storage.index import FetchEvents, Part, Source
+from clipft.data.sources.storage.index import Derived, FetchEvents, Part, Source
 from clipft.errors import DataError
 from clipft.util.hashing import digest_of, draw, permutation
 
 STAGED_WINDOW_SHARDS = 4
 WINDOW_SAMPLES = 2_000_000  # bounds the shuffle, which takes 24 bytes a sample while it is made
 _MATCH, _PLAIN, _WRONG = range(3)
+_MANY_ITEMS = 10
+_PLACEHOLDER = (
+    "{} is listed many times, and items that share it count as one. If it is a placeholder, exclude it."
+)
 
 
 class Slot(NamedTuple):
@@ -174,15 +179,23 @@ class Pairing(Collection):
 
     def __init__(self, parts: Sequence[Part], labeller: Labeller) -> None:
         super().__init__(parts, labeller, len(parts))
-        samples = (part.sample(row) for part in self.parts for row in range(part.count or 0))
+        samples = (((part, row), part.sample(row)) for part in self.parts for row in range(part.count or 0))
         numbers: dict[str | int, int] = {}
         aliases, wrong, items, kinds = {}, dict[int, Sequence[str]](), array("q"), array("b")
-        for row, sample in enumerate(samples):
+        self._lenders: dict[str, tuple[Part, int]] = {}  # by item, a sample that has a text
+        pictures = Counter[int]()  # by digest
+        for row, (place, sample) in enumerate(samples):
             own = Matching() if sample.problem else sample.matching
             items.append(numbers.setdefault(own.item or row, len(numbers)))
             is_only_wrong = own.alias and not (own.item or sample.captions or sample.labels)
             kinds.append(_WRONG if is_only_wrong else _MATCH if own.is_match > own.is_query else _PLAIN)
             aliases[own.alias] = row
+            if own.item and (sample.captions or sample.labels):
+                self._lenders.setdefault(own.item, place)
+            if own.item and not (own.is_query or own.is_match):
+                pictures[sample.digest] += 1
+                if pictures[sample.digest] == _MANY_ITEMS:
+                    self.notes.append(_PLACEHOLDER.format(sample.name))
             wrong |= {row: own.wrong} if own.wrong else {}
         # A wrong picture that is not here has been held out.
         self._wrong = {row: [aliases[each] for each in own if each in aliases] for row, own in wrong.items()}
@@ -193,10 +206,16 @@ class Pairing(Collection):
         self.size = len(self._order(0, 0))
 
     def shuffled(self, seed: int, start: Position) -> Slots:
-        parts = [part.open_now() for part in self.parts]
+        parts = [Derived(part.open_now(), self._with_text) for part in self.parts]
         for epoch in itertools.count(start.epoch):
             done = start.sample if epoch == start.epoch else 0
             yield from _slots(Window(parts, epoch, 0, True), parts, self._order(seed, epoch)[done:], done)
+
+    def _with_text(self, sample: Sample) -> Sample:
+        """Or the picture would count as wrong for its item's caption, where another item has that too."""
+        if sample.captions or sample.labels or not (place := self._lenders.get(sample.matching.item)):
+            return sample
+        return replace(sample, captions=self.labeller.apply(place[0].sample(place[1])).captions)
 
     def _order(self, seed: int, epoch: int) -> np.ndarray:
         rows = permutation(len(self._items), seed, "items", epoch)
