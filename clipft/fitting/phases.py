@@ -64,6 +64,7 @@ class Phases:
     def __init__(self, fit: Driver) -> None:
         self.fit, self.record, self.trials = fit, fit.record, Trials(fit)
         self.recipes, self.max_time = self.trials.recipes, fit.config.fit.max_time
+        self.base = FittedHeads({})  # the start of a deep run without heads
 
     def encode(self) -> None:
         """The validation pictures, and as many others as the time allows. A GPU's first epoch does this."""
@@ -116,7 +117,7 @@ class Phases:
         while trial := record.deep or self._plan_deep():
             sets = [self.folds.fold(number) for number in range(len(trial.folds), trial.planned)]
             launch = fit.launch_of(trial.settings)
-            starts: list[FittedHeads | None] = [None] * (len(sets) + 1)
+            starts: list[FittedHeads | None] = [*[None] * len(sets), self.base]
             if launch.config.tune.head_steps:  # all of them now, while it is the heads that are loaded
                 fit_heads = partial(loaded.fit_heads, launch, model=fit.model)
                 with console.quiet():
@@ -134,7 +135,7 @@ class Phases:
                 trials.run(trial, settings, data, start)
             if self._is_judged_last and not (trial.folds or trial.failure):
                 trial.settings, record.reserve = trial.settings | self.reserve, self.folds.pictures(0)
-                return None  # these heads know the reserve
+                return None if launch.config.tune.head_steps else self.base  # such heads know the reserve
             return starts[-1] if self._deep_wins else None
         return None
 
@@ -174,7 +175,8 @@ class Phases:
             fit.check(0 if began - fit.seconds_left() > _SHORTEST_LAUNCH else None)
 
         if trials.data.val:
-            trainer.score(check)
+            scores = trainer.score(check)
+            self.base = FittedHeads({}, scores if trials.sources is trials.data.sources else None)
             trials.note_speed(began - fit.seconds_left(), trials.scoring)
         size = feature_bytes(trainer.encoder, trainer.memory.measured.profile, "image")
         most = min(trials.pictures, 0.8 * config.cache.features / size)

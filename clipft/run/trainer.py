@@ -77,7 +77,7 @@ class Trainer:
             MovingAverage(config.train.ema, self.encoder, self.strategy) if config.train.ema else None
         )
         self.stateful = parts.restored(config, checkpoint, self.stored, self.optimizer, self.average)
-        if heads:
+        if heads and heads.weights:
             self.encoder.load(heads.weights, self.strategy.place)
         self._begin(heads)
         self.plan = parts.confirmed_plan(config, self.optimizer, memory, launch.watchdog)
