@@ -31,7 +31,7 @@ from harness import MIB, row, run_parts, smooth_noise
 
 DATA = "data=table data.train=shop.csv data.caption_key=title"
 TRAIN = f"model={{model}} {DATA} tune=head train.steps=2 train.batch_size=8"
-FIT = f"model={{model}} {DATA} fit.max_time=10s"
+FIT = f"model={{model}} {DATA} fit.max_time={fit_time}"
 SCORED = "ckpt=run data.val=shop.csv data.caption_key=title"
 COMMANDS = {
     "embed": "embed ckpt=run images=shop.csv out=out.parquet",
@@ -133,7 +133,7 @@ def counted(call: Callable[..., object], takes_model: bool) -> str:
 
 def cases(options: argparse.Namespace, is_smallest: bool) -> dict[str, Callable[..., object]]:
     def filled(line: str) -> str:
-        return line.format(model=options.model, coca=options.coca)
+        return line.format(model=options.model, coca=options.coca, fit_time=options.fit_time)
 
     found: dict[str, Callable[..., object]] = {}
     for name, line in COMMANDS.items():
@@ -226,6 +226,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--model", default="tiny")
     parser.add_argument("--coca", help="a model for `caption`, which is otherwise left out")
+    parser.add_argument("--fit-time", default="1m")
     parser.add_argument("--sizes", nargs="+", type=int, default=[100, 10_000])
     parser.add_argument("--only", nargs="+", metavar="CALL", help="`search a file` needs `embed`")
     run_parts(parser, {"calls": calls, "query": query})
