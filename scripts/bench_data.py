@@ -35,10 +35,10 @@ import clipft
 import harness
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.datasets import open_dataset, open_datasets
-from clipft.data.holdout.survey import ROW, Kinship, kinship, looks
+from clipft.data.holdout.copies import looks
+from clipft.data.holdout.survey import ROW, Kinship, kinship
 from clipft.data.images import as_viewed, is_image_name
 from clipft.data.sample import Position
-from clipft.data.stream.decode import thumbnails
 from clipft.data.stream.loader import Loader
 from clipft.reporting import console
 from clipft.util.host import tree_memory
@@ -246,7 +246,7 @@ def kinship_of(pictures: list[bytes], labels: list[int]) -> Kinship:
 
 def count_misses(folder: Path) -> None:
     paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
-    own = [looks(*thumbnails(path.read_bytes())) for path in paths]
+    own = [looks(path.read_bytes()) for path in paths]
     labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
     found, missed = kinship_of(own, [*labels]).copies, []
     chosen = np.random.default_rng(0).permutation(len(paths))[:COPIED]
@@ -254,7 +254,7 @@ def count_misses(folder: Path) -> None:
         copies = []
         for number in chosen:
             change(as_viewed(Image.open(paths[number]))).save(file := io.BytesIO(), kind)
-            copies.append(looks(*thumbnails(file.getvalue())))
+            copies.append(looks(file.getvalue()))
         kin = kinship_of(own + copies, [*labels, *labels[chosen]])
         together = kin.copies if name in COPIES else kin.sides
         missed.append(f"{(together[chosen] != together[len(own) :]).mean():.1%}")

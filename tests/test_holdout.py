@@ -18,7 +18,6 @@ from clipft.data.holdout.apart import History
 from clipft.data.holdout.survey import kinship
 from clipft.data.migration import catalog_of
 from clipft.data.sources.catalog import Catalog
-from clipft.data.stream.decode import thumbnails
 from clipft.fitting.folds import Folds
 from support import ON_CPU, cli, lines, summary
 
@@ -63,10 +62,7 @@ def originals(samples):
 
 
 def kinship_of(files):
-    rows = (
-        np.uint64([n + 1, 0, 0, 0]).tobytes() + b"\1" + survey.looks(*thumbnails(f))
-        for n, f in enumerate(files)
-    )
+    rows = (np.uint64([n + 1, 0, 0, 0]).tobytes() + b"\1" + copies.looks(f) for n, f in enumerate(files))
     return kinship(np.frombuffer(b"".join(rows), survey.ROW))
 
 
@@ -229,8 +225,8 @@ def test_a_hold_out_keeps_copies_together_and_has_the_share_asked_for(monkeypatc
     assert (len(train), len(val), len(originals(val))) == (120, 30, 10)
     assert not originals(train) & originals(val)
 
-    decoded, decode = [], survey.thumbnails
-    monkeypatch.setattr(survey, "thumbnails", lambda data: decoded.append(data) or decode(data))
+    decoded, decode = [], survey.looks
+    monkeypatch.setattr(survey, "looks", lambda data: decoded.append(data) or decode(data))
     save(picture(99), "all/cat/99-64.jpg")
     assert originals(sides(*FOLDER, "data.val_fraction=0.2", "seed=1")[1]) != originals(val)
     assert len(decoded) == 1

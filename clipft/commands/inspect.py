@@ -31,7 +31,7 @@ class Arguments:
 
 def run(call: Call) -> None:
     from clipft.data.datasets import open_datasets
-    from clipft.data.inspection import Inspection, contact_sheet, whole_sets
+    from clipft.data.inspection import contact_sheet, inspect, whole_sets
     from clipft.data.stream.census import refuse_idle_keys, show_reading
     from clipft.data.stream.loader import scan_workers
     from clipft.data.stream.pixel_range import with_pixel_range
@@ -50,13 +50,11 @@ def run(call: Call) -> None:
     reading = show_reading(titled, preprocessing, image.pixel_range)
     sets, leaks, reports, sheet = whole_sets(datasets), _leaks(datasets), {}, None
     for name, dataset in sets.items():
-        inspection = Inspection(dataset, preprocessing)
-        inspection.read(f"Reading {name}", scan_workers(config.data), arguments.limit)
-        reports[name] = inspection.report()
+        workers = scan_workers(config.data.workers)
+        reports[name] = inspect(dataset, preprocessing, f"Reading {name}", workers, arguments.limit)
     if arguments.sheet:
-        views = {
-            name: (dataset, name == "train" and bool(config.data.augment)) for name, dataset in sets.items()
-        }
+        augment = config.data.augment or False
+        views = {name: (dataset, name == "train" and augment) for name, dataset in sets.items()}
         sheet = _write(arguments.sheet, contact_sheet(views, preprocessing, config.seed))
     if call.json:
         call.emit({"val": None} | reports | leaks | {"sheet": sheet, "reading": reading})

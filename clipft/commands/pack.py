@@ -30,7 +30,6 @@ def run(call: Call) -> None:
     from clipft.data.pack import SKIPPED, PackOptions, pack
     from clipft.data.sources.layout import Role
     from clipft.data.stream.census import check_negatives, refuse_idle_keys, show_reading
-    from clipft.data.stream.loader import scan_workers
     from clipft.data.stream.pixel_range import with_pixel_range
     from clipft.util.locations import absolute_locations, is_remote, local_path
 
@@ -47,18 +46,12 @@ def run(call: Call) -> None:
     dataset = open_dataset(sources, data, config.cache, Role("src", is_training=True))
     refuse_idle_keys(data, dataset)
     check_negatives(dataset, config.seed, data.negative_key)
-    pixel_range = with_pixel_range(config, dataset, None, None).model.pixel_range
-    show_reading({"Data": dataset}, None, pixel_range)
+    config = with_pixel_range(config, dataset, None, None)
+    show_reading({"Data": dataset}, None, config.model.pixel_range)
     options = PackOptions(
-        arguments.shard_size,
-        arguments.shard_bytes,
-        arguments.max_side,
-        config.seed,
-        scan_workers(data),
-        arguments.overwrite,
-        pixel_range,
+        arguments.shard_size, arguments.shard_bytes, arguments.max_side, arguments.overwrite
     )
-    summary = pack(dataset, out, options, config.cache)
+    summary = pack(dataset, out, options, config)
     size = format_bytes(sum(shard.size or 0 for shard in summary.shards.values()))
     shards = f"{len(summary.shards):,} shards" if len(summary.shards) > 1 else "1 shard"
     console.say(f"Kept {summary.samples:,} samples, in {shards} of {size} in all, in {out}.")

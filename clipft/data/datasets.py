@@ -19,8 +19,8 @@ from clipft.data.sources.labels import Labeller
 from clipft.data.sources.layout import TRAINING, VALIDATION, Role
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Part, Source
-from clipft.data.stream.census import Census
-from clipft.data.stream.order import Collection, Dataset, Mixture, Pairing
+from clipft.data.stream.census import CaptionBank, Census, needs_bank
+from clipft.data.stream.order import Dataset, Mixture, Pairing
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.locations import DEFAULT_SHARDS, DEMO, HUB_DATA, local_path, redact
 from clipft.util.preprocessing import PixelRange, Preprocessing
@@ -42,7 +42,8 @@ class Datasets:
         return self.validation.scored
 
     def census(self, config: Config, inputs: Preprocessing) -> Census:
-        return Census.of(config, self.train, self.val, open_general(config, self.catalog), inputs)
+        bank = CaptionBank.of(self.train, config.seed) if needs_bank(config, self.train) else None
+        return Census(self.train, self.val, open_general(config, self.catalog), inputs, bank)
 
     def applied_to(self, config: Config) -> Config:
         """Neither a decoder nor the text tower is to learn from captions that are missing."""
@@ -77,8 +78,8 @@ def open_datasets(
     if not _holds_out_images(data):
         val = joined(val_sources, data) if val_sources else None
         validation = without_copies(val, train.parts, data, cache, history)
-    if data.max_pictures:
-        train.notes.append(f"With data.max_pictures, at most {data.max_pictures:,} pictures are trained on.")
+    if most := data.max_pictures:
+        train.notes.append(f"With data.max_pictures, at most {most:,} pictures are trained on.")
     return Datasets(train, validation, parts_by_source, catalog=catalog)
 
 
@@ -96,9 +97,9 @@ def joined(sources: Sequence[Source], data: DataConfig) -> Dataset:
 def combine(sources: Sources, data: DataConfig, weights: Sequence[float] = ()) -> Dataset:
     """To train on."""
 
-    def collect(parts: Sequence[Part]) -> Collection:
+    def collect(parts: Sequence[Part]) -> Dataset:
         found = _collect(parts, data)
-        is_paired = any(part.has_matching for part in parts) and not any(part.remote for part in parts)
+        is_paired = any(part.has_matching for part in parts) and not found.is_remote
         return Pairing(found.parts, found.labeller) if is_paired else found
 
     if weights:
@@ -154,7 +155,7 @@ def open_images(location: str, cache: CacheConfig) -> Dataset:
     """An image file, or the images under a folder. No captions are needed, and the keys are the paths."""
     if not archives.exists(local_path(location)):
         raise DataError(f"{redact(location)} does not exist. Name an image file or a folder of images.")
-    return Collection([open_pictures(location, cache)], Labeller("{}"))
+    return Dataset([open_pictures(location, cache)], Labeller("{}"))
 
 
 def sampled(sources: Sources, count: int, weights: Sequence[float], seed: int) -> Sources:
@@ -199,8 +200,8 @@ def _open_training(data: DataConfig, cache: CacheConfig, catalog: Catalog) -> li
     return catalog.open(locations, data, cache, TRAINING)
 
 
-def _collect(parts: Sequence[Part], data: DataConfig) -> Collection:
-    collection = Collection(parts, Labeller.from_config(data), data.shuffle_shards)
+def _collect(parts: Sequence[Part], data: DataConfig) -> Dataset:
+    collection = Dataset(parts, Labeller.from_config(data), data.shuffle_shards)
     if not collection.parts:
         where = parts[0].source if parts else "the data"
         raise DataError(
@@ -221,9 +222,7 @@ def _with_notes(dataset: Dataset, sources: Sequence[Source]) -> Dataset:
     if first and is_numbered and not dataset.labeller.name_lines:
         caption = dataset.labeller.apply(first).captions[0]
         notes.append(f"The labels are numbers, as in '{caption}'. Name them with data.class_names.")
-    dataset.notes += notes
-    dataset.skipped += skipped
-    dataset.sources_read = sources
+    dataset.notes, dataset.skipped, dataset.sources_read = dataset.notes + notes, skipped, sources
     return dataset
 
 

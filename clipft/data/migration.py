@@ -12,16 +12,18 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 from pydantic import TypeAdapter, ValidationError
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.split import Sources
+from clipft.data.holdout.survey import ROW
 from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest, reading
 from clipft.data.sources.catalog import FORMAT, Catalog
 from clipft.data.sources.files import on_the_hub
@@ -82,6 +84,24 @@ def has_card_of_export(folder: Path) -> bool:
     """An export's config has a mark, but at first only its card told."""
     card = folder / "README.md"
     return card.is_file() and all(said in card.read_bytes() for said in (b"Written by clipft", b"fine-tuned"))
+
+
+def from_record(stored: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    """A field of `pictures.npz`. Format 1 has no `duplicates`, and its rows no `detail` and no `item`."""
+    if name == "rows":
+        return require_fields(stored[name], ROW)
+    return stored["digests" if name == "duplicates" and name not in stored else name]
+
+
+def unrecorded_split(opened: Callable[..., Any], fingerprint: str | None) -> tuple[Any, bool]:
+    """The data of a run with no `pictures.npz`, and whether it is split as the fingerprint says.
+
+    `opened` takes a rule, or None for today's. An early run wrote no such file, and had a rule of its own.
+    """
+    early = opened(split_by_digest)
+    if fingerprint in (None, early.train.fingerprint):
+        return early, True
+    return (data, True) if (data := opened(None)).train.fingerprint == fingerprint else (early, False)
 
 
 def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:

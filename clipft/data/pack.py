@@ -1,19 +1,20 @@
 """Writes a dataset as shuffled shards that clipft, webdataset and open_clip read."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
 import os
 import shutil
 import tarfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from clipft.config.schema import CacheConfig
+from clipft.config.schema import Config
 from clipft.data.sample import Sample, Skip, SkipTally
 from clipft.data.sources.entries import Entry
 from clipft.data.sources.layout import Fields
@@ -29,13 +30,12 @@ from clipft.data.sources.shards.local import (
 )
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.sidecars import packed_document
-from clipft.data.sources.storage.index import IndexCache, IndexInfo, write_index
+from clipft.data.sources.storage.index import IndexInfo, write_index
 from clipft.data.stream.decode import RecodedImage, recode
-from clipft.data.stream.loader import scan_pictures
+from clipft.data.stream.loader import scan_pictures, scan_workers
 from clipft.data.stream.order import Dataset
 from clipft.errors import ClipftError, DataError
 from clipft.reporting import console
-from clipft.util.preprocessing import PixelRange
 
 SKIPPED = "skipped.jsonl"
 _STAGING, _UNFINISHED = ".packing", ".part"
@@ -48,10 +48,7 @@ class PackOptions:
     shard_size: int
     shard_bytes: int
     max_side: int | None = None
-    seed: int = 0
-    workers: int = 0
     overwrite: bool = False
-    pixel_range: PixelRange = None
 
 
 @dataclass
@@ -63,24 +60,29 @@ class PackSummary:
     skipped: SkipTally = field(default_factory=SkipTally)
 
 
-def pack(dataset: Dataset, out: Path, options: PackOptions, cache: CacheConfig) -> PackSummary:
+def pack(dataset: Dataset, out: Path, options: PackOptions, config: Config) -> PackSummary:
     """Shards are moved into `out` only when all are written, so a failed pack leaves no partial set."""
     summary = PackSummary()
     try:
         with _staging(out) as staging:
             replaced = _earlier_shards(out, options.overwrite)
-            with contextlib.closing(_samples(dataset, options, summary, staging / SKIPPED)) as samples:
+            samples = _samples(dataset, options.max_side, config, summary, staging / SKIPPED)
+            with contextlib.closing(samples):
                 summary.shards = write_shards(staging, samples, options, _UNFINISHED)
             if not summary.samples:
                 raise DataError(f"No sample could be packed.\n{summary.skipped.describe()}")
-            _publish(staging, out, summary.shards, replaced)
+            for path in replaced:
+                path.unlink()
+            write_manifest(staging, summary.shards)
+            # The manifest moves first, so that a set left half moved is refused for its missing shards.
+            for name in (MANIFEST, SIZES, SKIPPED, *(shard + _UNFINISHED for shard in summary.shards)):
+                (staging / name).replace(out / name.removesuffix(_UNFINISHED))
     except OSError as error:
         raise ClipftError(
             f"Cannot write shards to {out}: {error.strerror or error}. Choose another out=."
         ) from error
-    indexes = IndexCache(cache)
     for name in summary.shards:
-        index_shard(str(out / name), Fields(), indexes)
+        index_shard(str(out / name), Fields(), config.cache)
     return summary
 
 
@@ -100,10 +102,8 @@ def _earlier_shards(out: Path, overwrite: bool) -> list[Path]:
 
 @contextlib.contextmanager
 def _staging(out: Path) -> Iterator[Path]:
-    staging = out / _STAGING
-    staging.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(staging / "lock", timeout=0):
+        with FileLock((staging := out / _STAGING) / "lock", timeout=0):
             try:
                 yield staging
             finally:
@@ -113,13 +113,9 @@ def _staging(out: Path) -> Iterator[Path]:
 
 
 def _samples(
-    dataset: Dataset, options: PackOptions, summary: PackSummary, log_path: Path
+    dataset: Dataset, max_side: int | None, config: Config, summary: PackSummary, log_path: Path
 ) -> Generator[_Members, None, None]:
-    with (
-        open(log_path, "w", encoding="utf-8") as log,
-        contextlib.closing(dataset.first_epoch(options.seed)) as slots,
-        console.progress("Packing", dataset.size) as advance,
-    ):
+    with open(log_path, "w", encoding="utf-8") as log, console.progress("Packing", dataset.size) as advance:
 
         def leave_out(skip: Skip) -> None:
             summary.skipped.add(skip)
@@ -127,21 +123,22 @@ def _samples(
 
         for skip in dataset.skipped:
             leave_out(skip)
-        recoding = options.max_side, options.pixel_range
-        for slot, sample, image in scan_pictures(dataset, slots, options.workers, recode, *recoding):
+        work = functools.partial(recode, max_side=max_side, pixel_range=config.model.pixel_range)
+        slots, workers = dataset.first_epoch(config.seed), scan_workers(config.data.workers)
+        for slot, sample, image in scan_pictures(dataset, slots, workers, work):
             advance()
             if isinstance(image, str):
                 leave_out(Skip.of(sample, image))
                 continue
-            stored = slot.part.sample(slot.row)
-            yield _members(image, sample, stored.captions, stored.labels)
+            yield _members(image, sample, slot.part.sample(slot.row))
             summary.samples += 1
             summary.shrunk += image.shrunk
             summary.converted += image.converted
 
 
-def _members(image: RecodedImage, sample: Sample, captions: Sequence[str], labels: Sequence[str]) -> _Members:
-    """The .txt is for other tools."""
+def _members(image: RecodedImage, sample: Sample, stored: Sample) -> _Members:
+    """`stored` has no template applied. The .txt is for other tools."""
+    captions, labels = stored.captions, stored.labels
     entry = Entry(captions=captions, labels=labels, negatives=sample.negatives, group=sample.group or "")
     entry = entry._replace(has_no_class=sample.has_no_class, matching=sample.matching.stored())
     text = json.dumps(packed_document(entry, key=sample.key), ensure_ascii=False)
@@ -177,14 +174,3 @@ def write_shard(path: Path, samples: Iterable[tuple[int, _Members]], options: Pa
     index = write_index(path.with_name("index"), records, info)
     index.path.unlink()
     return ManifestEntry(index.size, path.stat().st_size, index.digest)
-
-
-def _publish(staging: Path, out: Path, shards: dict[str, ManifestEntry], replaced: Iterable[Path]) -> None:
-    """The manifest moves first, so that a set left half moved is refused for its missing shards."""
-    for path in replaced:
-        path.unlink()
-    write_manifest(staging, shards)
-    for name in (MANIFEST, SIZES, SKIPPED):
-        (staging / name).replace(out / name)
-    for name in shards:
-        (staging / (name + _UNFINISHED)).replace(out / name)

@@ -15,7 +15,7 @@ from clipft.data.sources.layout import Context, Role, TableLayout
 from clipft.data.sources.tables.detect import TableFinder, is_table_name
 from clipft.data.sources.tables.read import image_cell, rows_of
 from clipft.data.sources.tables.workbook import refuse_uncalculated
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError
 from clipft.reporting import console
 
@@ -69,7 +69,7 @@ def open_rows(location: str, cache: CacheConfig, overrides: Overrides) -> Pictur
         console.warn(note)
     (layout,) = catalog.layouts.values()
     assert isinstance(layout, TableLayout)
-    return PictureRows(Collection(source.parts, Labeller("{}")), _columns(layout), layout)
+    return PictureRows(Dataset(source.parts, Labeller("{}")), _columns(layout), layout)
 
 
 def _columns(layout: TableLayout) -> dict[str, list[Any]]:

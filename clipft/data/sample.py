@@ -19,7 +19,7 @@ import xxhash
 
 from clipft.errors import DataError
 from clipft.util.hashing import draw
-from clipft.util.preprocessing import Crops, LazyImages
+from clipft.util.preprocessing import Crops
 from clipft.util.units import MIB, format_bytes
 
 READ_RETRY_SECONDS = (0.05, 0.25, 1.0)
@@ -250,25 +250,15 @@ class Batch:
     """One rank's part of a global batch, which may be empty. Parts in rank order make the whole."""
 
     images: Any  # uint8 [n, height, width, 3]: an array, `LazyImages`, or a tensor that the GPU has decoded
-    tokens: np.ndarray  # int64 [n, context length]
+    tokens: np.ndarray  # int64 [n, context length]; none in evaluation
     image_ids: np.ndarray  # int64 [n], equal for images with equal bytes
     keys: list[str]
     skipped: list[Skip]
     epoch: int
     following: Position  # where the next batch starts
     patch_seeds: np.ndarray  # int64 [n], for patch dropout
-    samples: Sequence[Sample] = ()  # none in a made-up batch
+    samples: list[Sample] = field(default_factory=list)  # none in a made-up batch
     crops: Crops | None = None  # where `images` are canvases
-
-
-@dataclass(frozen=True)
-class EvalBatch:
-    """Pictures under the model's evaluation transform."""
-
-    images: np.ndarray | LazyImages  # uint8 [n, height, width, 3]
-    image_ids: np.ndarray
-    samples: list[Sample]
-    skipped: list[Skip]
 
 
 class SkipTally:
@@ -307,21 +297,10 @@ def check_skipped(
 
 
 def _exceeded(skipped: int, seen: int, size: int | None, limit: float) -> bool:
-    if size and skipped >= seen >= size:
-        return True  # nothing is left to train on
-    if not seen or skipped <= limit * seen:
-        return False
-    if limit == 0:
-        return True
-    if size:
-        # Stop as soon as there are more skips than the epochs begun so far may hold in all.
-        return skipped > limit * size * math.ceil(seen / size) or _unlikely(skipped / seen, seen, limit)
-    return _unlikely(skipped / seen, seen, limit)
-
-
-def _unlikely(share: float, seen: int, limit: float) -> bool:
-    """Whether chance cannot explain this share in data that is within the limit (Chernoff's bound)."""
-    divergence = share * math.log(share / limit)
-    if share < 1:
-        divergence += (1 - share) * math.log((1 - share) / (1 - limit))
-    return seen * divergence > _EVIDENCE
+    if skipped <= limit * seen:
+        return bool(size and skipped >= seen >= size)  # nothing is left to train on
+    if limit == 0 or (size and skipped > limit * size * math.ceil(seen / size)):
+        return True  # there are more skips than the epochs begun so far may hold in all
+    # Otherwise, only if chance cannot explain them in data that is within the limit (Chernoff's bound).
+    outcomes = (skipped, limit), (seen - skipped, 1 - limit)
+    return sum(count * math.log(count / seen / share) for count, share in outcomes if count) > _EVIDENCE

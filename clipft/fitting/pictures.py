@@ -11,7 +11,7 @@ from clipft.config.schema import Config
 from clipft.data.datasets import Datasets, combine, open_datasets, sampled
 from clipft.data.holdout.apart import History, has_unknown, without_copies
 from clipft.data.holdout.split import Sources, sample_pictures
-from clipft.data.stream.order import Dataset, item_sizes
+from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
 from clipft.fitting.driver import Driver
 from clipft.fitting.folds import FEWEST_JUDGED, MOST_JUDGED
@@ -101,7 +101,7 @@ def _refuse_unfit(config: Config, data: Datasets) -> None:
     # A rare class may be in no sample of a large set, but its source lists it.
     captions = {text for sample in data.train.typical_samples(_SAMPLES_READ) for text in sample.captions}
     classes = {name for source in data.train.sources_read for name in source.classes}
-    if 0 < (items := np.count_nonzero(item_sizes(data.train) > 1)) < _FEWEST_ITEMS:
+    if 0 < (items := np.count_nonzero(data.train.item_sizes > 1)) < _FEWEST_ITEMS:
         raise DataError(
             f"`clipft fit` needs {_FEWEST_ITEMS} training items with two pictures or more, to set some "
             f"aside, and there are {items}. Add items, or train them as classes with data.label_key."

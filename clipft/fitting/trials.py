@@ -9,7 +9,6 @@ import numpy as np
 
 from clipft.data.datasets import Datasets, combine_filled, open_general
 from clipft.data.holdout.split import sample_pictures
-from clipft.data.stream.order import item_sizes
 from clipft.errors import ConfigError, DivergedError, DoesNotFitError, first_line
 from clipft.fitting import text
 from clipft.fitting.criterion import judge
@@ -48,7 +47,7 @@ class Trials:
         self.has_all = self.pictures < most
         samples = data.train.size or (self.pictures if self.has_all else _UNSTATED_SIZE)
         blocks = len(encoder.image.layers.blocks), len(encoder.text.layers.blocks)
-        has_bias, items = encoder.logit_bias is not None, int((item_sizes(data.train) > 1).sum())
+        has_bias, items = encoder.logit_bias is not None, int((data.train.item_sizes > 1).sum())
         self.recipes = Recipes(config, fit.record.fixed, samples, size, *blocks, has_bias, items)
         before = fit.seconds_left()
         self._load()

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from clipft.config.schema import CacheConfig
-from clipft.data.sample import EvalBatch, Sample, Skip
+from clipft.data.sample import Batch, Sample, Skip
 from clipft.data.stream.loader import Loader
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.transforms import evaluation_view
@@ -31,7 +31,7 @@ _PATTERN_ID = 1  # in the cache, where a picture's id is a digest
 
 Embed = Callable[[str, Any], np.ndarray]
 """A side, `image` or `text`, and a batch of uint8 pictures or of tokens, to unit rows."""
-B = TypeVar("B", "Embedded", EvalBatch)
+B = TypeVar("B", "Embedded", Batch)
 
 
 class Embedded(NamedTuple):

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from clipft.checkpoint.locate import Origin
@@ -21,6 +20,7 @@ from clipft.data.holdout.apart import (
     list_unknown,
     survey_training,
 )
+from clipft.data.holdout.split import Rule
 from clipft.data.sources.catalog import Catalog
 from clipft.data.stream.census import check_items, check_negatives, refuse_idle_keys, show_reading
 from clipft.data.stream.pixel_range import with_pixel_range
@@ -106,25 +106,22 @@ def _pictures_of_export(config: Config, export: Path | None = None) -> Path | No
 
 
 def _as_begun(config: Config, origin: Origin) -> Datasets:
-    """A lone checkpoint and a run of an earlier release have no record. The fingerprint tells the split."""
-    opened = partial(
-        open_datasets, config.data, config.cache, config.seed, catalog=_catalog_of(origin, config)
-    )
-    if record := _record_of(origin):
-        return opened(History(record))
-    if not config.data.val_fraction:
+    """A lone checkpoint has no record, so its fingerprint tells the split."""
+    catalog, state = _catalog_of(origin, config), origin.checkpoint.state if origin.checkpoint else None
+
+    def opened(rule: Rule | None = None) -> Datasets:
+        history = History(_record_of(origin), rule=rule)
+        return open_datasets(config.data, config.cache, config.seed, history, catalog)
+
+    if _record_of(origin) or not config.data.val_fraction:
         return opened()
-    by_digest = opened(History(rule=migration.split_by_digest))
-    if not origin.checkpoint or by_digest.train.fingerprint == origin.checkpoint.state.data_fingerprint:
-        return by_digest
-    if (anew := opened()).train.fingerprint == origin.checkpoint.state.data_fingerprint:
-        return anew
-    if origin.checkpoint.state.catalog and not config.data.allow_changes:
+    data, is_same = migration.unrecorded_split(opened, state.data_fingerprint if state else None)
+    if state and state.catalog and not (is_same or config.data.allow_changes):
         raise DataError(
             f"The pictures that this run held out cannot be told without its {PICTURES}, or its data has "
             "changed.\nResume from its run folder, or go on with no verdict with data.allow_changes=true."
         )
-    return replace(by_digest, validation=Validation())  # any of its pictures may have been trained on
+    return data if is_same else replace(data, validation=Validation())  # any may have been trained on
 
 
 def _catalog_of(origin: Origin, config: Config) -> Catalog:

@@ -85,7 +85,7 @@ def write_shards(folder, counts):
 
 def samples(dataset):
     """As indexed; nothing is decoded."""
-    return [dataset.sample(slot) for slot in dataset.in_order()]
+    return list(dataset.samples())
 
 
 def captions(dataset):

@@ -4,28 +4,27 @@ import contextlib
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
-from numpy.lib.recfunctions import require_fields
 
 from clipft.config.schema import CacheConfig, DataConfig
-from clipft.data.holdout.split import STRETCH, Sources, split_by_cluster
+from clipft.data.holdout.split import STRETCH, Rule, Sources, split_by_cluster
 from clipft.data.holdout.survey import ROW, Kinship, kinship, survey
+from clipft.data.migration import from_record
 from clipft.data.sample import caching
 from clipft.data.sources.labels import Labeller
-from clipft.data.sources.storage.index import Part, Selection
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.sources.storage.index import Part, Selection, cache_folder
+from clipft.data.stream.order import Dataset
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
-from clipft.util.host import cache_root
 
-FORMAT = 2  # the rows of format 1 have no `detail` and no `item`
+FORMAT = 2  # `migration.py` reads the earlier one
 PICTURES = "pictures.npz"
 _RULES = 4  # raise it when the same pictures get other sides, so that a cached split is not used
 TRAINED, SCORED, SHARED, UNUSED = range(4)  # a shared picture is a validation picture that cannot be scored
@@ -33,6 +32,7 @@ _MOST_REMOTE_SAMPLES, _MOST_UNCOUNTED_SHARDS = 200_000, 32
 _RECORDS_CACHED = 20
 _MOST_SURVEYED_UNASKED = 20_000  # samples, which take seconds
 _UNKNOWN = 1  # the digest that stands for all the pictures behind an export
+_NO_DIGESTS = np.zeros(0, np.uint64)
 
 
 class TooAlike(DataError):
@@ -45,7 +45,7 @@ class History:
 
     pictures: Path | None = None  # its `pictures.npz`
     keeps_split: bool = True  # unlike a new run that starts from its weights
-    rule: Callable[[Sources, float, int], np.ndarray] | None = None  # by which it held pictures out
+    rule: Rule | None = None  # by which it held pictures out
     near_copies: bool = True  # as `Catalog`'s
 
 
@@ -94,8 +94,8 @@ def hold_out(
 
     path = _record(parts, (fraction, seed), choose, data, cache, history)
     selections = iter(_select(parts, path, TRAINED))
-    training = [[next(selections) for _ in own] for own in sources]
-    return training, _validation(parts, path, _collect(_select(parts, path, SCORED, SHARED), data), data)
+    held_out = Dataset(_select(parts, path, SCORED, SHARED), Labeller.from_config(data), data.shuffle_shards)
+    return [[next(selections) for _ in own] for own in sources], _validation(parts, path, held_out, data)
 
 
 def without_copies(
@@ -120,40 +120,36 @@ def without_copies(
 
 def list_training(parts: Sequence[Part], data: DataConfig, cache: CacheConfig, earlier: Path | None) -> Path:
     """The record of a run with no validation data. That of a large set has only digests, and so is quick."""
-    if (
-        not any(part.remote for part in parts)
-        and sum(part.count or 0 for part in parts) <= _MOST_SURVEYED_UNASKED
-    ):
-        return _record(
-            parts, "all", lambda found: np.full(len(found.rows), TRAINED), data, cache, History(earlier)
-        )
-    rows, sides = _earlier(earlier)
-    digests = np.concatenate([np.zeros(0, np.uint64), *(p.picture_digests() for p in parts if not p.remote)])
-    sides[np.isin(rows["digest"], digests)] = TRAINED
-    name = digest_of([part.identity for part in parts], _field(earlier, "name"))
-    is_surveyed = rows["is_decoded"] | (sides != TRAINED)
-    listed = np.setdiff1d(
-        np.append(digests, rows["digest"]), np.append(rows["digest"][is_surveyed], np.uint64(0))
-    )
-    rows, sides = rows[is_surveyed], sides[is_surveyed]
-    return _write(cache, name, identity="", rows=rows, sides=sides, listed=listed)
+    local, history = [part for part in parts if not part.remote], History(earlier)
+    if len(local) == len(parts) and sum(part.count or 0 for part in parts) <= _MOST_SURVEYED_UNASKED:
+        return _record(parts, "all", lambda found: np.full(len(found.rows), TRAINED), data, cache, history)
+    return _list(_digests(local), [part.identity for part in parts], cache, earlier)
 
 
 def list_unknown(cache: CacheConfig, earlier: Path | None = None) -> Path:
     """The record of a model that has trained on pictures which it does not name. Later runs pass it on."""
-    (rows, sides), name = _earlier(earlier), digest_of("unknown", _field(earlier, "name"))
-    return _write(cache, name, identity="", rows=rows, sides=sides, listed=np.array([_UNKNOWN], "<u8"))
+    return _list(np.array([_UNKNOWN], np.uint64), "unknown", cache, earlier)
+
+
+def _list(digests: np.ndarray, name: object, cache: CacheConfig, earlier: Path | None) -> Path:
+    rows, sides = _earlier(earlier)
+    sides[np.isin(rows["digest"], digests)] = TRAINED
+    is_surveyed = rows["is_decoded"] | (sides != TRAINED)
+    listed = np.setdiff1d(np.append(digests, rows["digest"]), rows["digest"][is_surveyed])
+    columns = {"rows": rows[is_surveyed], "sides": sides[is_surveyed], "listed": listed[listed > 0]}
+    return _write(cache, digest_of(name, earlier and str(_read(earlier, "name"))), identity="", **columns)
+
+
+def _digests(parts: Sequence[Part]) -> np.ndarray:
+    return np.concatenate([_NO_DIGESTS, *(part.picture_digests() for part in parts)])
 
 
 def has_unknown(record: Path | None) -> bool:
-    if not record:
-        return False
-    with _reading(record) as stored:
-        return _UNKNOWN in stored["listed"] or _UNKNOWN in stored.get("digests", ())
+    return bool(record and _UNKNOWN in _read(record, "listed" if is_only_listed(record) else "digests"))
 
 
 def is_only_listed(record: Path) -> bool:
-    return not _field(record, "identity")
+    return not str(_read(record, "identity"))
 
 
 def survey_training(
@@ -162,11 +158,7 @@ def survey_training(
     """Complete the record of `list_training` from the run's data, and tell whether all of that was there."""
     with_no_list, is_whole = not listed or any(part.remote for part in train), True
     if listed and not with_no_list:
-        with _reading(listed) as stored:
-            present = np.concatenate(
-                [np.array([_UNKNOWN], "u8"), *(part.picture_digests() for part in train)]
-            )
-            is_whole = bool(np.isin(stored["listed"], present).all())
+        is_whole = bool((np.setdiff1d(_read(listed, "listed"), _digests(train)) == _UNKNOWN).all())
 
     def choose(found: _Surveyed) -> np.ndarray:
         # What is missing may have been saved again, so any picture here could be one of those.
@@ -183,19 +175,19 @@ def _new_split(found: _Surveyed, fraction: float, seed: int, is_exact: bool) -> 
             "Pictures cannot be held out, because all are copies of one another, or of one group or item. "
             "Add pictures, or train with data.val_fraction=0."
         )
-    known, unused = (
-        found.scene_was_trained | found.was_held_out,
-        found.was_held_out & ~found.scene_was_trained,
-    )
+
+    def split(rows: np.ndarray, share: float) -> None:
+        is_held_out[rows] = split_by_cluster(found.rows[rows], found.sides[rows], share, seed, is_exact)
+
+    known = found.scene_was_trained | found.was_held_out
+    unused = found.was_held_out & ~found.scene_was_trained
     for candidates, share in ((~known, fraction), (unused, fraction * known.sum() / max(1, unused.sum()))):
         if share > 1 / STRETCH and candidates is unused:
             is_held_out |= unused
-        elif len(np.unique(found.sides[rows := np.flatnonzero(candidates & is_picture)])) > 1:
-            is_held_out[rows] = split_by_cluster(found.rows[rows], found.sides[rows], share, seed, is_exact)
+        elif len(np.unique(found.sides[candidates & is_picture])) > 1:
+            split(candidates & is_picture, share)
     if not is_held_out.any():  # the run will say that these cannot be scored
-        is_held_out[is_picture] = split_by_cluster(
-            found.rows[is_picture], found.sides[is_picture], fraction, seed, is_exact
-        )
+        split(is_picture, fraction)
     return is_held_out
 
 
@@ -209,15 +201,13 @@ def _record(
 ) -> Path:
     """A file with the side that `choose` gives each sample."""
     identity = digest_of([part.identity for part in parts], settings)
-    if history.pictures and _field(history.pictures, "identity") == identity:
+    if history.pictures and _read(history.pictures, "identity") == identity:
         return history.pictures
     _refuse_long_download(parts, data)
-    earlier = _field(history.pictures, "name")
+    earlier = str(_read(history.pictures, "name")) if history.pictures else ""
     how = history.keeps_split, bool(history.rule), history.near_copies, data.find_copies
     name = digest_of(identity, earlier, *how, _RULES)
-    folder = cache_root(cache.dir) / "signatures"
-    with caching(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    with caching(folder := cache_folder(cache, "signatures")):
         lock = FileLock(folder / f"{name}.lock").acquire()  # one rank decodes while the others wait
     with lock:
         if any(part.remote for part in parts):  # such a shard can change without a sign
@@ -227,7 +217,7 @@ def _record(
             return path
         rows, counts = survey(parts, data, cache)
         columns = _with_sides(rows, counts, choose, history)
-        return _write(cache, name, identity=identity, counts=counts, listed=np.zeros(0, np.uint64), **columns)
+        return _write(cache, name, identity=identity, counts=counts, listed=_NO_DIGESTS, **columns)
 
 
 def _with_sides(
@@ -259,23 +249,24 @@ def _earlier(record: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """Its rows, and their sides."""
     if not record:
         return np.zeros(0, ROW), np.zeros(0, np.uint8)
-    with _reading(record) as stored:
-        listed = np.zeros(len(stored["listed"]), ROW)
-        listed["digest"] = stored["listed"]
-        return np.append(require_fields(stored["rows"], ROW), listed), np.pad(
-            stored["sides"], (0, len(listed)), constant_values=TRAINED
-        )
+    listed = np.zeros(len(digests := _read(record, "listed")), ROW)
+    listed["digest"] = digests
+    sides = np.pad(_read(record, "sides"), (0, len(listed)), constant_values=TRAINED)
+    return np.append(_read(record, "rows"), listed), sides
 
 
-def _field(record: Path | None, name: str) -> str:
-    if not record:
-        return ""
-    with _reading(record) as stored:
-        return str(stored[name])
+def _read(record: Path, name: str) -> np.ndarray:
+    try:
+        with np.load(record) as stored:
+            if stored["format"] > FORMAT:
+                raise DataError(f"{record} is from a newer clipft. Upgrade clipft to open it.")
+            return from_record(stored, name)
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        raise DataError(f"{record} is damaged. Copy it again, or delete it.") from None
 
 
 def _write(cache: CacheConfig, name: str, **fields: Any) -> Path:
-    path = cache_root(cache.dir) / "signatures" / f"{name}.npz"
+    path = cache_folder(cache, "signatures") / f"{name}.npz"
     with caching(path.parent), atomically(path, contested=True) as temporary, temporary.open("wb") as file:
         np.savez(file, format=FORMAT, name=name, **fields)
     with contextlib.suppress(OSError):  # each run has a copy of its own
@@ -284,58 +275,36 @@ def _write(cache: CacheConfig, name: str, **fields: Any) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
-    try:
-        with np.load(path) as stored:
-            if stored["format"] > FORMAT:
-                raise DataError(f"{path} is from a newer clipft. Upgrade clipft to open it.")
-            yield stored
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
-        raise DataError(f"{path} is damaged. Copy it again, or delete it.") from None
-
-
 def _select(parts: Sequence[Part], path: Path, *wanted: int) -> list[Part]:
-    with _reading(path) as stored:
-        ends = stored["counts"][: len(parts)].cumsum()
-        columns = np.split(stored["digests"], ends), np.split(stored["sides"], ends)
+    ends = _read(path, "counts")[: len(parts)].cumsum()
+    columns = np.split(_read(path, "digests"), ends), np.split(np.isin(_read(path, "sides"), wanted), ends)
     return [
-        Selection(
-            part, digests if part.remote else part.picture_digests(), np.flatnonzero(np.isin(sides, wanted))
-        )
-        for part, digests, sides in zip(parts, *columns, strict=False)
+        Selection(part, digests if part.remote else part.picture_digests(), np.flatnonzero(is_wanted))
+        for part, digests, is_wanted in zip(parts, *columns, strict=False)
     ]
 
 
 def _validation(parts: Sequence[Part], path: Path, whole: Dataset, data: DataConfig) -> Validation:
-    with _reading(path) as stored:
-        digests, sides = stored["digests"], stored["sides"]
-        by_digest, duplicates = (
-            dict(zip(digests[sides == SCORED].tolist(), roots[sides == SCORED].tolist(), strict=True))
-            for roots in (stored["clusters"], stored.get("duplicates", digests))
-        )
-    if not (count := len(np.unique(digests[sides == SHARED]))):
-        return Validation(whole, None, 0, by_digest, whole.fingerprint, path, duplicates)
-    scored, shared = (_collect(_select(parts, path, side), data, whole.labeller) for side in (SCORED, SHARED))
-    scored.notes, scored.skipped, scored.sources_read = whole.notes, whole.skipped, whole.sources_read
-    has_pictures = bool(by_digest.keys() - {0})
-    return Validation(
-        scored if has_pictures else None, shared, count, by_digest, whole.fingerprint, path, duplicates
+    digests, sides = _read(path, "digests"), _read(path, "sides")
+    clusters, duplicates = (
+        dict(zip(digests[sides == SCORED].tolist(), _read(path, name)[sides == SCORED].tolist(), strict=True))
+        for name in ("clusters", "duplicates")
     )
-
-
-def _collect(parts: Sequence[Part], data: DataConfig, labeller: Labeller | None = None) -> Dataset:
-    return Collection(parts, labeller or Labeller.from_config(data), data.shuffle_shards)
+    found = Validation(whole, None, 0, clusters, whole.fingerprint, path, duplicates)
+    if not (count := len(np.unique(digests[sides == SHARED]))):
+        return found
+    scored, shared = (
+        Dataset(_select(parts, path, side), whole.labeller, data.shuffle_shards) for side in (SCORED, SHARED)
+    )
+    scored.notes, scored.skipped, scored.sources_read = whole.notes, whole.skipped, whole.sources_read
+    return replace(found, scored=scored if any(clusters) else None, shared=shared, shared_pictures=count)
 
 
 def _refuse_long_download(parts: Sequence[Part], data: DataConfig) -> None:
     counts = [part.count for part in parts if part.remote]
     is_long = counts.count(None) > _MOST_UNCOUNTED_SHARDS or sum(filter(None, counts)) > _MOST_REMOTE_SAMPLES
     if is_long and data.find_copies is None:
-        unchecked = (
-            "data in which you know that no validation picture has a copy",
-            ["data.find_copies=false"],
-        )
+        unchecked = "data in which you know that no validation picture has a copy", ["data.find_copies=false"]
         unscored = ("training on everything, with no verdict", ["data.val_fraction=0"])
         raise AmbiguousData(
             f"To keep copies of the training pictures out of the scores, all {len(counts):,} remote shards "

@@ -9,10 +9,12 @@ product share then count for little, and each part's own marks for much.
 """
 
 import numpy as np
+from PIL import Image
 
-from clipft.data.stream.decode import COLOUR_SIDE, DETAIL_SIDE, GREY_SIDE
+from clipft.data.images import opened, orientation, to_rgb, upright
 from clipft.util.hashing import permutation, scramble
 
+DETAIL_SIDE, GREY_SIDE, COLOUR_SIDE = 32, 16, 4
 SIGNATURE = np.dtype(
     [("grey", "<u2", (GREY_SIDE, GREY_SIDE)), ("colour", "u1", (COLOUR_SIDE, COLOUR_SIDE, 3))]
 )
@@ -37,19 +39,24 @@ _ANGLES = np.multiply.outer(_DOWN, _SHIFTS)[..., None] + np.multiply.outer(_ACRO
 _WAVES = np.exp(2j * np.pi / DETAIL_SIDE * _ANGLES).reshape(_DOWN.size, -1).T.copy().astype(np.complex64)
 
 
-def signature(grey: bytes, colour: bytes) -> bytes:
-    """One `SIGNATURE`, from the coarser results of `thumbnails`."""
-    return (np.frombuffer(grey, np.float32) * _GREY_STEPS).round().astype("<u2").tobytes() + colour
+def looks(data: bytes) -> bytes:
+    """A picture's `SIGNATURE`, and then its `DETAIL`."""
+    with opened(data) as image:
+        exif_orientation, drafted = orientation(image), image.draft(None, (4 * GREY_SIDE, 4 * GREY_SIDE))
+        box, rgb = drafted[1] if drafted else None, to_rgb(image)
+        whole, sides = rgb.convert("F"), (DETAIL_SIDE, GREY_SIDE)
+        greys = [whole.resize((side, side), Image.Resampling.BILINEAR, box, 8.0) for side in sides]
+        tints = rgb.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BILINEAR, box, 16.0)
+        fine, grey, colour = (np.asarray(upright(each, exif_orientation)) for each in (*greys, tints))
+    return (grey * _GREY_STEPS).round().astype("<u2").tobytes() + colour.tobytes() + _detail(fine)
 
 
-def find_copies(signatures: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
+def find_copies(signatures: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Pairs of rows, enough of them to connect the copies of each picture."""
     if len(signatures) < 2:
         return np.zeros((0, 2), np.int64)
-    spectra = np.concatenate([_spectra(block) for block in in_blocks(signatures)])
-    pairs = _candidates(spectra)
-    labels = np.zeros(len(signatures)) if labels is None else labels
-    found = [_are_copies(np.equal(*labels[block.T]), *signatures[block.T]) for block in in_blocks(pairs)]
+    pairs = _candidates(np.concatenate([_spectra(block) for block in _in_blocks(signatures)]))
+    found = [_are_copies(np.equal(*labels[block.T]), *signatures[block.T]) for block in _in_blocks(pairs)]
     return pairs[np.concatenate(found)]
 
 
@@ -130,9 +137,7 @@ def _blurred(greys: np.ndarray) -> np.ndarray:
     return (down[..., :-2] + 2 * down[..., 1:-1] + down[..., 2:]) / 4
 
 
-def detail(thumbnail: bytes) -> bytes:
-    """One `DETAIL`, from the finest result of `thumbnails`."""
-    grey = np.frombuffer(thumbnail, np.float32).reshape(DETAIL_SIDE, DETAIL_SIDE)
+def _detail(grey: np.ndarray) -> bytes:
     marks = grey - _BLUR @ grey @ _BLUR.T
     contrast = np.sqrt(_WIDE_BLUR @ marks**2 @ _WIDE_BLUR.T)
     spectrum = np.fft.rfft2(_WINDOW * marks / (contrast + 0.3 * np.median(contrast) + 0.05))[_DOWN, _ACROSS]
@@ -143,7 +148,7 @@ def detail(thumbnail: bytes) -> bytes:
 def likenesses(details: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """The pairs of rows that are worth comparing, each one's likeness, and that of a typical pair."""
     pairs, spectra = _nearest_pairs(details, labels), _detail_spectra(details)
-    found = [_correlations(*spectra[block.T]) for block in in_blocks(pairs)]
+    found = [_correlations(*spectra[block.T]) for block in _in_blocks(pairs)]
     order = permutation(len(details), "likeness")
     some = spectra[order[np.count_nonzero(details, (1, 2, 3))[order] > 0][:_BLOCK]]
     by_chance = np.median(_correlations(some[1:], some[:-1])) if len(some) > 1 else 0
@@ -153,7 +158,7 @@ def likenesses(details: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
 def copy_likenesses(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """Each pair's likeness under the mirroring that suits it."""
     found = []
-    for block in in_blocks(pairs):
+    for block in _in_blocks(pairs):
         first, second = (_detail_spectra(details[rows]) for rows in block.T)
         mirrors = second, second[:, ::-1], second.conj(), second[:, ::-1].conj()
         found.append(np.max([_correlations(first, mirror) for mirror in mirrors], axis=0))
@@ -194,13 +199,13 @@ def _nearest_pairs(details: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _blocks(vectors: np.ndarray) -> list[np.ndarray]:
     """Rows to compare with each other: neighbours in the data, and those that a k-means puts together."""
-    cells, blocks = [], in_blocks(np.arange(len(vectors)))
+    cells, blocks = [], _in_blocks(np.arange(len(vectors)))
     centres = vectors[permutation(len(vectors), "centres")[: min(len(vectors) // _CELL, _BLOCK)]]
     for _ in range(_ROUNDS if len(blocks) > 1 else 0):
         nearest = np.concatenate([_nearest(vectors[block], centres, _PROBES) for block in blocks]).ravel()
         cells = np.split(np.argsort(nearest, kind="stable") // _PROBES, np.bincount(nearest).cumsum()[:-1])
         centres = _directions(np.stack([vectors[cell].sum(0) for cell in cells]))
-    return blocks + [block for cell in cells if len(cell) for block in in_blocks(cell)]
+    return blocks + [block for cell in cells if len(cell) for block in _in_blocks(cell)]
 
 
 def _directions(vectors: np.ndarray) -> np.ndarray:
@@ -216,5 +221,5 @@ def _nearest(queries: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(scores, -count)[:, -count:].copy()
 
 
-def in_blocks(rows: np.ndarray) -> list[np.ndarray]:
+def _in_blocks(rows: np.ndarray) -> list[np.ndarray]:
     return np.array_split(rows, 1 + len(rows) // _BLOCK)

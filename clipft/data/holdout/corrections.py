@@ -153,10 +153,8 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
 
     classes = {_folded(label): label for source in sources for label in source.classes}
     edits: dict[Part, dict[int, Sample | None]] = defaultdict(dict)
-    rows, cells = (
-        [each.row() for each in later],
-        identify(p.sample for twins in by_digest.values() for p in twins),
-    )
+    rows = [each.row() for each in later]
+    cells = identify(place.sample for twins in by_digest.values() for place in twins)
     for (part, row), pairs in own.items():
         sample = pairs[0][0]
         changes = _changes(sample, [pair[1] for pair in pairs], classes, is_whole)
@@ -201,7 +199,7 @@ def _places(
     by_digest, listed = defaultdict[int, list[_Place]](list), []
     for part in (part for source in sources for part in source.parts):
         if not part.remote or any(_file_name(part.source) in each.image.casefold() for each in corrections):
-            opened, digests = part.open_now() if part.remote else part, array("Q")
+            opened, digests = part.open() if part.remote else part, array("Q")
             for row in range(opened.count or 0):
                 digests.append((sample := opened.sample(row)).digest)
                 by_name.get(_file_name(spelt_name(sample.name)), []).append(_Place(part, row, sample))
@@ -210,7 +208,7 @@ def _places(
     wanted |= {place.sample.digest for places in by_name.values() for place in places}
     for part, digests in listed:
         if rows := [row for row, digest in enumerate(digests) if digest and digest in wanted]:
-            opened = part.open_now() if part.remote else part
+            opened = part.open() if part.remote else part
             for row in rows:
                 by_digest[digests[row]].append(_Place(part, row, opened.sample(row)))
     return by_name, by_digest
@@ -340,7 +338,7 @@ def _edited(part: Part, edits: Mapping[int, Sample | None]) -> Part:
         edited = new.get((sample.key, sample.digest))
         return replace(edited, picture=sample.picture) if edited else sample
 
-    digests = (part.open_now() if part.remote else part).picture_digests()
+    digests = (part.open() if part.remote else part).picture_digests()
     dropped = [row for row, sample in edits.items() if not sample]
     texts = [(sample.key, sample.labels, sample.captions) for sample in new.values()]
     changed = Derived(part, change, digest_of(part.identity, texts))

@@ -1,11 +1,15 @@
 """Choose pictures at random: a sample of them, or those to hold out."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from clipft.data.sample import item_hashes
 from clipft.data.sources.storage.index import Part, Selection
 from clipft.util.hashing import permutation, scramble
 
 Sources = list[list[Part]]  # the parts of each `data.train` entry
+Rule = Callable[[Sources, float, int], np.ndarray]  # from a fraction and a seed: which rows are held out
 STRETCH = 1.5  # a hold-out may grow by this factor, if it then has every class
 _HALF = np.uint64(32)  # of a hash's bits
 _MOST_OF_AN_ITEM = 32  # pictures that a sample takes together, so that it has many items
@@ -53,7 +57,7 @@ def _readable(parts: list[Part], wanted: int, seed: int) -> list[Part]:
     chosen: list[Part] = []
     for number in permutation(len(parts), seed, "shards"):
         if sum(part.count or 0 for part in chosen) < wanted:
-            digests = parts[number].open_now().picture_digests()
+            digests = parts[number].open().picture_digests()
             chosen.append(Selection(parts[number], digests, np.arange(len(digests))))
     return chosen
 

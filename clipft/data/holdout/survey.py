@@ -1,7 +1,6 @@
 """Which pictures belong together, from one pass over the samples that decodes each file once."""
 
-import contextlib
-import sqlite3
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,21 +12,17 @@ from clipft.data.holdout.copies import (
     SIGNATURE,
     connected,
     copy_likenesses,
-    detail,
     find_copies,
     likenesses,
-    signature,
+    looks,
 )
-from clipft.data.sample import Sample, caching
+from clipft.data.sample import Sample
 from clipft.data.sources.labels import Labeller, class_of
-from clipft.data.sources.storage.index import Part
-from clipft.data.stream.decode import thumbnails
+from clipft.data.sources.storage.index import Part, cache_folder, database
 from clipft.data.stream.loader import scan_pictures, scan_workers
-from clipft.data.stream.order import Collection, Slot
-from clipft.errors import DataError
+from clipft.data.stream.order import Dataset, Slot
 from clipft.reporting import console
 from clipft.util.hashing import draw
-from clipft.util.host import cache_root
 
 # A group, a label and an item are hashes, and 0 is none. A digest of 0 is a sample that is skipped.
 _LOOKS = [("signature", SIGNATURE), ("detail", DETAIL)]
@@ -44,55 +39,43 @@ _PLAIN = 12 * 256  # in a signature's steps of brightness
 
 def survey(parts: Sequence[Part], data: DataConfig, config: CacheConfig) -> tuple[np.ndarray, list[int]]:
     """A `ROW` for each sample, and the number of samples in each part. Remote shards are downloaded."""
-    dataset, counts, table = Collection(parts, Labeller("{}")), [], bytearray()
-    decodes = data.find_copies is not False
+    dataset, counts, table = Dataset(parts, Labeller("{}")), [0] * len(parts), bytearray()
+    decodes, damaged = data.find_copies is not False, []
     with (
-        _open_cache(config) as cache,
+        database(cache_folder(config, "signatures"), "v3.sqlite") as cache,
         console.progress("Looking for copies", dataset.size) as advance,
     ):
+        cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")
+
+        def cached(digest: int) -> tuple[bytes] | None:
+            return cache.execute("SELECT data FROM signatures WHERE digest = ?", [_key(digest)]).fetchone()
 
         def not_in_cache() -> Iterator[Slot]:
-            for part in parts:
-                counts.append(0)
-                previous = None  # a table lists a picture's captions row after row
-                for slot in Collection([part], dataset.labeller).in_order():
-                    sample = dataset.sample(slot)
-                    table.extend(_row(sample))
-                    counts[-1] += 1
+            for number, part in enumerate(parts):
+                previous = 0  # a table lists a picture's captions row after row
+                for slot in Dataset([part], dataset.labeller).in_order():
+                    table.extend(_row(sample := dataset.sample(slot)))
+                    counts[number] += 1
                     advance()
-                    is_file = sample.digest and not sample.problem
-                    if (
-                        decodes
-                        and is_file
-                        and sample.digest != previous
-                        and not _cached(cache, sample.digest)
-                    ):
-                        previous = sample.digest
+                    is_new = decodes and not sample.problem and sample.digest not in (0, previous)
+                    if is_new and not cached(previous := sample.digest):
                         yield slot
 
-        workers = scan_workers(data) if (dataset.size or np.inf) > _WORTH_WORKERS else 0
-        decoded, damaged = [], []
-        for _, sample, result in scan_pictures(dataset, not_in_cache(), workers, thumbnails):
-            if isinstance(result, str):
-                damaged.append(sample.digest)
-            else:
-                decoded.append((_key(sample.digest), looks(*result)))
-            if len(decoded) == _SAVED_AT_ONCE:
-                _save(cache, decoded)
-        _save(cache, decoded)
+        workers = scan_workers(data.workers) if (dataset.size or np.inf) > _WORTH_WORKERS else 0
+        results = scan_pictures(dataset, not_in_cache(), workers, looks)
+        while some := [(each.digest, found) for _, each, found in itertools.islice(results, _SAVED_AT_ONCE)]:
+            damaged += [digest for digest, found in some if isinstance(found, str)]
+            decoded = [(_key(digest), found) for digest, found in some if isinstance(found, bytes)]
+            with cache:
+                cache.executemany("INSERT OR REPLACE INTO signatures VALUES (?, ?)", decoded)
 
         rows = np.frombuffer(table, ROW)
         rows["digest"][np.isin(rows["digest"], np.array(damaged, np.uint64))] = 0
         for row in rows if decodes else ():
-            if found := _cached(cache, int(row["digest"])):
-                own = np.frombuffer(found, _LOOKS)[0]
+            if found := cached(int(row["digest"])):
+                own = np.frombuffer(found[0], _LOOKS)[0]
                 row["is_decoded"], row["signature"], row["detail"] = True, own["signature"], own["detail"]
     return rows, counts
-
-
-def looks(fine: bytes, grey: bytes, colour: bytes) -> bytes:
-    """The last fields of a `ROW`, from the result of `thumbnails`."""
-    return signature(grey, colour) + detail(fine)
 
 
 def _row(sample: Sample) -> bytes:
@@ -102,32 +85,8 @@ def _row(sample: Sample) -> bytes:
     return np.array([digest, *hashes], "<u8").tobytes().ljust(ROW.itemsize, b"\0")
 
 
-@contextlib.contextmanager
-def _open_cache(config: CacheConfig) -> Iterator[sqlite3.Connection]:
-    """Signatures by digest."""
-    with caching(folder := cache_root(config.dir) / "signatures"):
-        folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with contextlib.closing(sqlite3.connect(folder / "v3.sqlite", timeout=60)) as cache:
-            cache.execute("CREATE TABLE IF NOT EXISTS signatures (digest INTEGER PRIMARY KEY, data BLOB)")
-            yield cache
-    except sqlite3.Error as error:
-        raise DataError(f"Cannot use the cache in {folder}: {error}. Delete it, or set cache.dir.") from None
-
-
 def _key(digest: int) -> int:
     return digest - 2**63  # SQLite's integers are signed
-
-
-def _cached(cache: sqlite3.Connection, digest: int) -> bytes | None:
-    found = cache.execute("SELECT data FROM signatures WHERE digest = ?", (_key(digest),)).fetchone()
-    return found[0] if found else None
-
-
-def _save(cache: sqlite3.Connection, decoded: list[tuple[int, bytes]]) -> None:
-    with cache:
-        cache.executemany("INSERT OR REPLACE INTO signatures VALUES (?, ?)", decoded)
-    decoded.clear()
 
 
 class Kinship(NamedTuple):
@@ -145,7 +104,7 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
     decoded = np.flatnonzero(rows["is_decoded"])
     distinct = decoded[np.unique(rows["digest"][decoded], return_index=True)[1]]
     if not near_copies or len(distinct) < 2:
-        copies = distinct[find_copies(rows["signature"][distinct])]
+        copies = distinct[find_copies(rows["signature"][distinct], np.zeros(len(distinct)))]
         return Kinship(connected(len(rows), copies, rows["digest"]), *[_joined(rows, copies)] * 4)
     distinct.sort()
     signatures, details, labels = (rows[name][distinct] for name in ("signature", "detail", "label"))
@@ -156,7 +115,7 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
 
     copies = find_copies(signatures, labels)
     is_plain = np.ptp(signatures["grey"], axis=(1, 2))[copies[:, 0]] < _PLAIN  # saving again wipes its marks
-    is_plain |= np.count_nonzero(details, (1, 2, 3))[copies].min(1) == 0  # from a record of format 1
+    is_plain |= np.count_nonzero(details, (1, 2, 3))[copies].min(1) == 0  # with no detail to go by
     copies = copies[is_plain | (copy_likenesses(details, copies) > same_scene)]
     # Thumbnails cannot tell a fixed camera's pictures from copies, so there only the same file is one.
     views = connected(len(labels), np.concatenate([copies, pairs[likeness > _SAME_VIEW]]))
@@ -172,9 +131,8 @@ def kinship(rows: np.ndarray, near_copies: bool = True) -> Kinship:
         own = roots[near[:, 0]]
         is_view = np.bincount(own, np.not_equal(*labels[near.T]))[own] > _OFTEN * _counts(own)
         is_view &= _counts(roots)[near[:, 0]] >= _CROWD
-        links = np.concatenate(
-            [links, near[~(is_view | _in_crowd(roots, labels, of_class, 1 / 4)[near[:, 0]])]]
-        )
+        is_view |= _in_crowd(roots, labels, of_class, 1 / 4)[near[:, 0]]
+        links = np.concatenate([links, near[~is_view]])
     scenes = _joined(rows, distinct[links])
 
     is_doubtful = is_fellow & (likeness > _PERHAPS) & ~rows["group"][distinct[pairs]].all(1)

@@ -206,7 +206,7 @@ class Catalog:
     def _name_classes(self, sources: Sequence[Source], data: DataConfig, role: Role) -> None:
         for source in sources:
             if source.parts and source.parts[0].remote and not self.spellings:
-                source.parts[0].open_now()  # for its labels
+                source.parts[0].open()  # for its labels
         names, counts = self._apply_class_names(sources, data), Counter[str]()
         for source in sources:
             counts.update(source.findings.labels)

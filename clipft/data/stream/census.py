@@ -14,7 +14,7 @@ import numpy as np
 from clipft.config.schema import OFF, Config, DataConfig
 from clipft.data.images import HEIC_ADVICE, reads_heic
 from clipft.data.sample import AUGMENTED_COPY, BadSample, Sample, Skip, SkipTally
-from clipft.data.stream.order import Dataset, item_sizes
+from clipft.data.stream.order import Dataset, Window
 from clipft.data.stream.pixel_range import describe_range
 from clipft.errors import ConfigError, DataError
 from clipft.reporting import console
@@ -24,29 +24,22 @@ SAMPLES_READ = 20_000
 _MOST_TOKENIZED, _AT_ONCE, _COUNTED, _FILES_READ = 1_000_000, 512, 256, 16
 _SAMPLES_COUNTED, _PAIRS_SHOWN, _LONGEST_SHOWN, _MOST_LINES = 5000, 3, 200, 12
 _NOT_USED = " is not used"
-_NEEDS = {
-    "split": "marks its own splits",
-    "val_split": "marks its own splits",
-    "image_key": "is a table or shards",
-    "caption_key": "has a column, a member or caption files of that name",
-    "caption_lines": "has captions",
-    "label_key": "has a column, a member or files of that name",
-    "item_key": "has a column, a member or a field of that name, or pictures in folders for `folder`",
-    "match_key": "is a table with a column of that name",
-    "relevance_key": "has a column, a member or files of that name",
-    "split_key": "has a column, a member or files of that name",
-    "keep_markup": "has captions",
-    "multi_label": "has labels in a table, in shards or in files",
-    "template": "has class labels",
-    "class_names": "has class labels",
-    "image_root": "is a table of image paths",
-    "separator": "is a CSV or TSV table",
-    "sheet": "is a workbook",
-    "label_separator": "has labels in a table, in shards or in files",
-    "split_file": "is a folder or a table whose pictures it lists",
-    "exclude": "is a folder or a table with a path that it matches",
-    "partial_shards": "is in shards",
-    "shuffle_shards": "is in shards",
+_KEYS_BY_NEED = {
+    "marks its own splits": ["split", "val_split"],
+    "is a table or shards": ["image_key"],
+    "has a column, a member or caption files of that name": ["caption_key"],
+    "has captions": ["caption_lines", "keep_markup"],
+    "has a column, a member or files of that name": ["label_key", "relevance_key", "split_key"],
+    "has a column, a member or a field of that name, or pictures in folders for `folder`": ["item_key"],
+    "is a table with a column of that name": ["match_key"],
+    "has labels in a table, in shards or in files": ["multi_label", "label_separator"],
+    "has class labels": ["template", "class_names"],
+    "is a table of image paths": ["image_root"],
+    "is a CSV or TSV table": ["separator"],
+    "is a workbook": ["sheet"],
+    "is a folder or a table whose pictures it lists": ["split_file"],
+    "is a folder or a table with a path that it matches": ["exclude"],
+    "is in shards": ["partial_shards", "shuffle_shards"],
 }
 
 
@@ -81,24 +74,26 @@ class Census:
     val: Dataset | None
     general: Dataset | None
     inputs: Preprocessing
-    captions: Sequence[str]  # typical ones
     bank: CaptionBank | None  # only where a batch needs more than its own pairs
 
-    @classmethod
-    def of(
-        cls,
-        config: Config,
-        train: Dataset,
-        val: Dataset | None,
-        general: Dataset | None,
-        inputs: Preprocessing,
-    ) -> "Census":
-        bank = CaptionBank.of(train, config.seed) if needs_bank(config, train) else None
-        return cls(train, val, general, inputs, train.sample_captions(_AT_ONCE), bank)
+    @functools.cached_property
+    def captions(self) -> Sequence[str]:
+        """Typical ones."""
+        return self.train.sample_captions(_AT_ONCE)
 
     @functools.cached_property
     def used_tokens(self) -> np.ndarray | None:
-        return used_tokens(self.train, self.inputs)
+        """None where that would take a download, or too long."""
+        train, used = self.train, np.zeros(0, np.int64)
+        if train.is_remote or (total := sum(part.count or 0 for part in train.parts)) > _MOST_TOKENIZED:
+            return None
+        samples = map(train.sample, Window(train.parts).slots(np.arange(total)))  # which unpacks no shard
+        with console.progress("Reading the captions", total) as advance:
+            while some := list(itertools.islice(samples, _AT_ONCE)):
+                texts = {text for sample in some for text in (*sample.captions, *sample.negatives)}
+                used = np.union1d(used, self.inputs.tokenize(list(texts)))
+                advance(len(some))
+        return used
 
     @functools.cached_property
     def texts_per_sample(self) -> float:
@@ -120,8 +115,7 @@ def needs_bank(config: Config, dataset: Dataset) -> bool:
     data = config.data
     if config.loss.extra_captions or data.has_wrong_captions or data.multi_label is not None:
         return bool(config.loss.extra_captions or data.has_wrong_captions or data.multi_label)
-    is_remote = any(part.remote for part in dataset.parts)
-    if is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
+    if dataset.is_remote and any(sample.labels for sample in dataset.typical_samples(100)):
         return True  # any shard that is yet to come may have a picture with several
     return any(part.has_several_labels for part in dataset.parts)
 
@@ -134,26 +128,9 @@ def _class_prompts(dataset: Dataset) -> Iterator[str]:
                 yield dataset.labeller.template.replace("{}", dataset.labeller.name(label))
 
 
-def used_tokens(dataset: Dataset, inputs: Preprocessing) -> np.ndarray | None:
-    """None where that would take a download, or too long."""
-    parts = dataset.parts
-    if any(part.remote for part in parts) or sum(part.count or 0 for part in parts) > _MOST_TOKENIZED:
-        return None
-    samples = (dataset.labeller.apply(part.sample(row)) for part in parts for row in range(part.count or 0))
-    used = np.zeros(0, np.int64)
-    with console.progress("Reading the captions", sum(part.count or 0 for part in parts)) as advance:
-        while some := list(itertools.islice(samples, _AT_ONCE)):
-            texts = {text for sample in some for text in (*sample.captions, *sample.negatives)}
-            used = np.union1d(used, inputs.tokenize(list(texts)))
-            advance(len(some))
-    return used
-
-
 def check_items(dataset: Dataset, config: Config) -> None:
-    is_remote, sizes = any(part.remote for part in dataset.parts), item_sizes(dataset)
-    if is_remote and (
-        config.data.has_items or any(any(each.matching) for each in dataset.typical_samples(9))
-    ):
+    sizes, is_stated = dataset.item_sizes, config.data.has_items
+    if dataset.is_remote and (is_stated or any(any(each.matching) for each in dataset.typical_samples(9))):
         raise DataError("An item's pictures may be in any shard, so remote shards must be downloaded first.")
     largest = int(sizes.max(initial=0))
     if (config.data.has_items or len(sizes)) and not 1 < largest < 0.9 * sizes.sum():
@@ -177,10 +154,8 @@ def check_negatives(dataset: Dataset, seed: int, key: str | None) -> None:
 
 
 def _first_samples(dataset: Dataset, seed: int) -> Iterator[Sample]:
-    with contextlib.closing(dataset.first_epoch(seed)) as slots:
-        for slot in itertools.islice(slots, SAMPLES_READ):
-            if not (sample := dataset.sample(slot)).problem:
-                yield sample
+    samples = map(dataset.sample, itertools.islice(dataset.first_epoch(seed), SAMPLES_READ))
+    return (sample for sample in samples if not sample.problem)
 
 
 def show_reading(
@@ -208,7 +183,7 @@ def refuse_idle_keys(data: DataConfig, *datasets: Dataset | None) -> None:
     """One set of keys serves all the sources, so a key must have an effect on one of them."""
     sources = [source for dataset in datasets if dataset for source in dataset.sources_read]
     used = {key for source in sources for key in source.findings.used_keys}
-    for name, need in _NEEDS.items():
+    for name, need in ((name, need) for need, names in _KEYS_BY_NEED.items() for name in names):
         if getattr(data, name) != getattr(DataConfig(), name) and f"data.{name}" not in used:
             notes = "".join(f"\n{note}" for source in sources for note in source.findings.notes)
             raise DataError(f"data.{name} has no effect: it needs data that {need}. Leave it out.{notes}")
@@ -228,10 +203,8 @@ def kept_of(caption: str, inputs: Preprocessing) -> int:
 def _description(
     title: str, dataset: Dataset, samples: Sequence[Sample], inputs: Preprocessing | None, used: str
 ) -> Iterator[str]:
-    size = "an unstated number of samples"
-    if dataset.size:
-        size = console.counted(dataset.size, "sample")
-    if len(sizes := item_sizes(dataset)):
+    size = console.counted(dataset.size, "sample") if dataset.size else "an unstated number of samples"
+    if len(sizes := dataset.item_sizes):
         size = f"{sizes.sum():,} pictures of {console.counted(len(sizes), 'item')}"
         size += f" (at most {sizes.max():,} each)"
     places = "; ".join(source.description for source in dataset.sources_read[:_MOST_LINES])

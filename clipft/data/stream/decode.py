@@ -2,23 +2,22 @@
 
 import io
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from clipft.data.images import as_viewed, is_deep, opened, orientation, to_rgb, upright, upright_size
+from clipft.data.images import as_viewed, is_deep, opened, orientation, upright_size
 from clipft.data.sample import BadSample, Picture
 from clipft.data.stream.pool import SharedRows
-from clipft.data.stream.transforms import Canvas, HostCrop, is_plain_jpeg
-from clipft.util.preprocessing import PIXEL_RANGE, ImageSpec, PixelRange
-from clipft.util.units import MIB
+from clipft.data.stream.transforms import Canvas, is_plain_jpeg, training_view
+from clipft.util.preprocessing import PIXEL_RANGE, PixelRange
 
 JPEG_QUALITY = 95
-DETAIL_SIDE, GREY_SIDE, COLOUR_SIDE = 32, 16, 4
+Crop = tuple[int, bool | str]  # a seed, and `data.augment`
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000")
 
@@ -45,18 +44,13 @@ class RecodedImage(NamedTuple):
     converted: bool = False
 
 
-def task_size(spec: ImageSpec) -> int:
-    """The pictures that a worker decodes for one reply."""
-    return max(1, min(64, 10 * MIB // spec.nbytes))
-
-
 def image_id(data: bytes) -> int:
     """A picture's identity in every cache and batch: the `Sample.digest` of its bytes, cut to fit int64."""
     return xxhash.xxh3_64_intdigest(data, len(data)) >> 1
 
 
 def decode_pictures(
-    pictures: Sequence[Picture], canvas: Canvas, out: np.ndarray | SharedRows, crops: Sequence[HostCrop] = ()
+    pictures: Sequence[Picture], canvas: Canvas, out: np.ndarray | SharedRows, crops: Sequence[Crop] = ()
 ) -> list[DecodedImage | str]:
     """Each picture on the canvas, or else its crop. A bad one gives a reason."""
     results: list[DecodedImage | str] = []
@@ -64,17 +58,26 @@ def decode_pictures(
         try:
             with opened(data := picture.read()) as image:
                 size, is_left = upright_size(image), canvas.leaves_jpegs and is_plain_jpeg(image, data)
-                view = (
-                    None if is_left else crops[row].view(image, canvas.spec) if crops else canvas.view(image)
-                )
-                pixels = None if view is None else np.asarray(view)
+                if not is_left:
+                    view = training_view(image, canvas.spec, *crops[row]) if crops else canvas.view(image)
         except BadSample as reason:
             results.append(str(reason))
             continue
-        if pixels is not None:
-            out[row] = pixels
+        if not is_left:
+            out[row] = np.asarray(view)
         jpeg = bytearray(data) if is_left else None
         results.append(DecodedImage(image_id(data), xxhash.xxh3_64_intdigest(data) >> 1, *size, jpeg))
+    return results
+
+
+def work_on(pictures: Sequence[Picture | str], work: Callable[[bytes], Any]) -> list[Any]:
+    """A string, among the pictures or the results, is the reason for a skip."""
+    results = []
+    for picture in pictures:
+        try:
+            results.append(picture if isinstance(picture, str) else work(picture.read()))
+        except BadSample as reason:
+            results.append(str(reason))
     return results
 
 
@@ -85,17 +88,6 @@ def describe(data: bytes) -> ImageInfo:
         image.draft(None, (1, 1))
         as_viewed(image)
         return described
-
-
-def thumbnails(data: bytes) -> list[bytes]:
-    """What copies are recognised by: the picture twice in float32 grey, and far more coarsely in RGB."""
-    with opened(data) as image:
-        exif_orientation, drafted = orientation(image), image.draft(None, (4 * GREY_SIDE, 4 * GREY_SIDE))
-        box, rgb = drafted[1] if drafted else None, to_rgb(image)
-        whole, sides = rgb.convert("F"), (DETAIL_SIDE, GREY_SIDE)
-        greys = [whole.resize((side, side), Image.Resampling.BILINEAR, box, 8.0) for side in sides]
-        colour = rgb.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BILINEAR, box, 16.0)
-        return [upright(each, exif_orientation).tobytes() for each in (*greys, colour)]
 
 
 def recode(data: bytes, max_side: int | None, pixel_range: PixelRange = None) -> RecodedImage:
@@ -115,13 +107,13 @@ def recode(data: bytes, max_side: int | None, pixel_range: PixelRange = None) ->
         target = (max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))
         view = as_viewed(image, pixel_range).resize(target, Image.Resampling.LANCZOS)
         view.info.clear()  # its profile and its EXIF describe the old pixels
-        file, text, is_lossy = io.BytesIO(), PngInfo(), kind in _LOSSY and not is_deep(image)
+        file, text = io.BytesIO(), PngInfo()
+        if kind in _LOSSY and not is_deep(image):
+            view.save(file, "JPEG", quality=JPEG_QUALITY)
+            return RecodedImage("jpg", file.getvalue(), scale < 1, scale == 1)
         # A model that trains on the result must read the original files by the same range.
         converted_by = json.dumps(pixel_range) if is_deep(image) else image.info.get(PIXEL_RANGE, "null")
         if converted_by != "null":
             text.add_text(PIXEL_RANGE, converted_by)
-        if is_lossy:
-            view.save(file, "JPEG", quality=JPEG_QUALITY)
-        else:
-            view.save(file, "PNG", pnginfo=text)
-        return RecodedImage("jpg" if is_lossy else "png", file.getvalue(), scale < 1, scale == 1)
+        view.save(file, "PNG", pnginfo=text)
+        return RecodedImage("png", file.getvalue(), scale < 1, scale == 1)

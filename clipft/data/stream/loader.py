@@ -5,105 +5,71 @@ import functools
 import itertools
 import math
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from clipft.config.schema import DataConfig
-from clipft.data.sample import BadSample, Batch, EvalBatch, Picture, Position, Sample, Skip
-from clipft.data.stream.decode import DecodedImage, decode_pictures, task_size
+from clipft.data.sample import Batch, Position, Sample, Skip
+from clipft.data.stream.decode import DecodedImage, decode_pictures, work_on
 from clipft.data.stream.order import Dataset, Slot, Slots
 from clipft.data.stream.pool import MAX_WORKERS, TokenizerWorker, WorkerPool
-from clipft.data.stream.transforms import Canvas, HostCrop
+from clipft.data.stream.transforms import Canvas
 from clipft.errors import ClipftError, DataError
 from clipft.util.hashing import draw
 from clipft.util.host import available_memory, usable_cores
-from clipft.util.preprocessing import ImageSpec, LazyImages, Preprocessing
+from clipft.util.preprocessing import LazyImages, Preprocessing
 from clipft.util.units import MIB
 
-if TYPE_CHECKING:
-    from clipft.data.stream.nvjpeg import JpegDecoder
-
 IsCached = Callable[[int], bool]  # of an image id
-Decoded = DecodedImage | str  # the last is why it is skipped
-_NO_PIXELS = np.empty(0, np.uint8)
-_TASK_SIZE = 8
+Decoder = Callable[..., tuple[Any, list[Any]]]  # a `JpegDecoder`
+R = TypeVar("R")
+_MOST_DECODED, _MOST_DECODED_BYTES, _MOST_SCANNED = 64, 10 * MIB, 8  # for one reply of a worker
 _WORKER_BYTES = 512 * MIB
 
-R = TypeVar("R")
+
+@dataclass(slots=True)
+class _Row:
+    sample: Sample
+    result: DecodedImage | str | None = None  # a string is why it is skipped
 
 
-class _Delivered:
-    """What is known of the samples whose pictures the trainer keeps, so that each is read only once."""
+@dataclass(frozen=True)
+class _Stream:
+    """What all the batches of one call share."""
 
-    def __init__(self, pictures: dict[int, Decoded]) -> None:
-        self.samples: dict[tuple[str, str, int], Sample] = {}
-        self.results: dict[int, Decoded] = {}  # by the `id` of one of those samples
-        self.pictures = pictures  # by image id, for the picture's other rows and for later runs
-
-    def read(self, dataset: Dataset, slots: list[Slot]) -> tuple[list[Sample], list[int]]:
-        """The samples, and the rows of those that are new."""
-        samples, new = [], []
-        for row, slot in enumerate(slots):
-            key = slot.part.source, slot.part.identity, slot.row
-            if (sample := self.samples.get(key)) is None:
-                sample = self.samples[key] = dataset.sample(slot)
-                new.append(row)
-            samples.append(sample)
-        return samples, new
-
-    def complete(self, samples: list[Sample], fresh: dict[int, Decoded]) -> list[Decoded]:
-        for row, result in fresh.items():
-            self.results[id(samples[row])] = result
-            if not isinstance(result, str):
-                self.pictures.setdefault(result.image_id, result)
-        return [self.results[id(sample)] for sample in samples]
+    dataset: Dataset
+    canvas: Canvas
+    is_cached: IsCached | None
+    seed: int | None = None  # None in evaluation, which draws no caption
+    host_augment: bool | str = False
+    decoder: Decoder | None = None
+    kept: dict[object, _Row] | None = None  # where the trainer keeps the pictures, so that each is read once
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     """One rank's part of a batch while it is being decoded and tokenized."""
 
-    slots: list[Slot] = field(default_factory=list)  # holding them keeps their shards in the cache
-    samples: list[Sample] = field(default_factory=list)
-    new: Sequence[int] = ()  # the rows that no earlier job had
-    epoch: int = 0
-    following: Position = field(default_factory=Position)
-    error: ClipftError | None = None
-    augment: bool | str = False  # as `data.augment`
-    seed: int = 0
-    is_training: bool = False
-    captions: list[str] = field(default_factory=list)  # one for each sample, in training
-    is_cached: IsCached | None = None
-    canvas: Canvas | None = None
-    decoder: "JpegDecoder | None" = None
-    delivered: _Delivered | None = None
-    known: dict[int, Decoded] = field(default_factory=dict)  # of the new rows that need no decoding
-    to_decode: list[int] = field(default_factory=list)  # the other new rows
-    pixels: np.ndarray = field(default_factory=lambda: _NO_PIXELS)  # of those rows, which the tasks fill in
-    tasks: list[Future[Any]] | None = None
+    slots: list[Slot]  # holding them keeps their shards in the cache
+    epoch: int
+    following: Position
+    rows: list[_Row] = field(default_factory=list)
+    new: list[int] = field(default_factory=list)  # the rows that no earlier job had
+    captions: list[str] = field(default_factory=list)
+    to_decode: list[int] = field(default_factory=list)
+    pixels: Any = None  # of those rows, which the tasks fill in; None until the job starts
+    tasks: list[Future[Any]] = field(default_factory=list)
     tokens: Future[np.ndarray] | None = None
 
     def cancel(self) -> None:
-        for task in self.tasks or ():
+        for task in self.tasks:
             task.cancel()
-        self.tasks, self.tokens, self.pixels = None, None, _NO_PIXELS
-
-    def without_decoding(self, sample: Sample) -> Decoded | None:
-        if self.is_cached and not sample.problem and self.is_cached(sample.image_id):
-            return DecodedImage(sample.image_id)
-        return sample.problem or (self.delivered.pictures.get(sample.image_id) if self.delivered else None)
-
-
-class _Collected(NamedTuple):
-    images: Any
-    numbers: np.ndarray  # a row for each number of a result, from the image id on
-    kept: list[int]  # the readable pictures' rows in the job
-    skipped: list[Skip]
+        self.tasks, self.tokens, self.pixels = [], None, None
 
 
 class Loader:
@@ -123,15 +89,17 @@ class Loader:
         self.workers, self.prefetch, self.rank, self.world = workers, prefetch, rank, world
         self._pool = WorkerPool(workers)
         self._tokenizer = TokenizerWorker(preprocessing.tokenize) if tokenizer_worker else None
-        self._kept: dict[int, Decoded] = {}
-        self._queues: dict[int, deque[_Job]] = {}
+        self._kept: dict[int, DecodedImage] = {}  # by image id, for a picture's other rows and for later runs
+        self._started = weakref.WeakSet[_Job]()
         self._lock = threading.Lock()  # `shed` may be called while another thread draws batches
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_workers()
+        self._pool.close()
+        if self._tokenizer:
+            self._tokenizer.close()
 
     def batches(
         self,
@@ -143,143 +111,136 @@ class Loader:
         augment: bool | str,
         is_cached: IsCached | None = None,
         canvas: Canvas | None = None,
-        decoder: "JpegDecoder | None" = None,
+        decoder: Decoder | None = None,
         is_kept: bool = False,
     ) -> Generator[Batch, None, None]:
         """A picture is not decoded if it `is_cached`, or a second time if the set `is_kept`.
 
         Its pixels are then read only if they are asked for after all.
         """
-        like = _Job(augment=augment, seed=seed, is_training=True, is_cached=is_cached, canvas=canvas)
-        like.decoder, like.delivered = decoder, _Delivered(self._kept) if is_kept else None
-        return self._run(dataset, dataset.shuffled(seed, start), batch_size, like)
+        augment, canvas = not canvas and augment, canvas or Canvas(self.preprocessing.image, False)
+        stream = _Stream(dataset, canvas, is_cached, seed, augment, decoder, {} if is_kept else None)
+        return self._run(stream, dataset.shuffled(seed, start), batch_size)
 
     def eval_batches(
         self, dataset: Dataset, batch_size: int, is_cached: IsCached | None = None
-    ) -> Generator[EvalBatch, None, None]:
-        return self._run(dataset, dataset.in_order(), batch_size, _Job(is_cached=is_cached))
+    ) -> Generator[Batch, None, None]:
+        """In stored order, under the model's evaluation transform, and with no tokens."""
+        stream = _Stream(dataset, Canvas(self.preprocessing.image, False), is_cached)
+        return self._run(stream, dataset.in_order(), batch_size)
 
     def shed(self) -> str | None:
-        """Halve the prefetch, or else the workers, to free memory. Dropped batches are decoded again."""
+        """Halve the prefetch, or else the workers, to free memory. The waiting batches are decoded again."""
         with self._lock:
-            if self.prefetch:
-                before, self.prefetch = self.prefetch, self.prefetch // 2
-                self._cancel(keep=self.prefetch)
+            for job in self._started:
+                job.cancel()
+            if before := self.prefetch:
+                self.prefetch //= 2
                 return f"data.prefetch from {before} to {self.prefetch}"
-            if self.workers:
-                before, self.workers = self.workers, self.workers // 2
-                self._cancel(keep=0)
-                self._stop_workers()
-                self._pool, self._tokenizer = WorkerPool(self.workers), None
+            if before := self.workers:
+                self.__exit__()
+                self.workers, self._pool, self._tokenizer = before // 2, WorkerPool(before // 2), None
                 return f"data.workers from {before} to {self.workers}"
         return None
 
-    def _stop_workers(self) -> None:
-        self._pool.close()
-        if self._tokenizer:
-            self._tokenizer.close()
-
-    def _cancel(self, keep: int) -> None:
-        for queue in list(self._queues.values()):
-            for job in list(queue)[keep:]:  # a copy, since the feeding thread may be adding to it
-                job.cancel()
-
-    def _run(self, dataset: Dataset, slots: Slots, batch_size: int, like: _Job) -> Generator[Any, None, None]:
-        """`like` has what all the jobs share."""
+    def _run(self, stream: _Stream, slots: Slots, batch_size: int) -> Generator[Batch, None, None]:
         from webdataset import DataPipeline  # imports torch, which opening a dataset does not need
 
         stages = DataPipeline(
-            lambda: slots,
-            functools.partial(_global_batches, batch_size),
-            functools.partial(self._own_jobs, dataset, like),
-            functools.partial(
-                self._decode_ahead, self._training_batch if like.is_training else self._eval_batch
-            ),
+            lambda: _global_batches(slots, batch_size),
+            functools.partial(self._own_jobs, stream),
+            functools.partial(self._decode_ahead, stream),
         )
         with contextlib.closing(slots), contextlib.closing(stages.iterator()) as batches:
             yield from batches
 
-    def _own_jobs(
-        self, dataset: Dataset, like: _Job, batches: Iterable[tuple[list[Slot], Position]]
-    ) -> Iterator[_Job]:
-        try:
-            for slots, following in batches:
-                each, extra = divmod(len(slots), self.world)
-                first = self.rank * each + min(self.rank, extra)
-                own = slots[first : first + each + (self.rank < extra)]
-                samples, new = (like.delivered.read if like.delivered else _read)(dataset, own)
-                job = replace(
-                    like, slots=own, samples=samples, new=new, epoch=slots[0].epoch, following=following
-                )
-                if job.is_training:
-                    job.captions = [
-                        _caption(sample, job.seed, slot) for slot, sample in zip(own, samples, strict=True)
-                    ]
-                yield job
-        except ClipftError as error:
-            yield _Job(error=error)  # raised only after the batches before it are delivered
+    def _own_jobs(self, stream: _Stream, batches: Iterable[tuple[list[Slot], Position]]) -> Iterator[_Job]:
+        known = {} if stream.kept is None else stream.kept
+        for slots, following in batches:
+            each, extra = divmod(len(slots), self.world)
+            first = self.rank * each + min(self.rank, extra)
+            job = _Job(slots[first : first + each + (self.rank < extra)], slots[0].epoch, following)
+            for number, slot in enumerate(job.slots):
+                if not (row := known.get(key := (slot.part.source, slot.part.identity, slot.row))):
+                    row = _Row(stream.dataset.sample(slot))
+                    job.new.append(number)
+                    if known is stream.kept:
+                        known[key] = row
+                job.rows.append(row)
+                if stream.seed is not None:
+                    job.captions.append(_caption(row.sample, stream.seed, slot))
+            yield job
 
-    def _decode_ahead(self, finish: Callable[[_Job], Any], jobs: Iterator[_Job]) -> Iterator[Any]:
-        queue: deque[_Job] = deque()
-        self._queues[id(queue)] = queue
+    def _decode_ahead(self, stream: _Stream, jobs: Iterator[_Job]) -> Iterator[Batch]:
+        queue, errors = deque[_Job](), []
 
-        def next_batch() -> Any:
+        def next_batch() -> Batch | None:
             wanted = 1 + (self.prefetch if self.workers else 0)
-            queue.extend(itertools.islice(jobs, max(0, wanted - len(queue))))
+            try:
+                queue.extend(itertools.islice(jobs, max(0, wanted - len(queue))))
+            except ClipftError as error:
+                errors.append(error)  # raised only after the batches before it are delivered
             with self._lock:
                 for job in itertools.islice(queue, wanted):
-                    self._start(job)
-                return finish(queue.popleft()) if queue else None
+                    if job.pixels is None:
+                        self._start(stream, job)
+                return self._finish(stream, queue.popleft()) if queue else None
 
         try:
             yield from iter(next_batch, None)
         finally:
-            for job in self._queues.pop(id(queue)):
+            for job in queue:
                 job.cancel()
+        if errors:
+            raise errors[0]
 
-    def _start(self, job: _Job) -> None:
-        if job.tasks is not None:
-            return
-        spec = self.preprocessing.image
-        job.known = {row: known for row in job.new if (known := job.without_decoding(job.samples[row]))}
-        job.to_decode = [row for row in job.new if row not in job.known]
-        pictures, canvas = (
-            [job.samples[row].picture for row in job.to_decode],
-            job.canvas or Canvas(spec, False),
-        )
-        cropped = job.to_decode if job.augment and not job.canvas else ()
-        crops = [HostCrop(job.augment, job.slots[row].crop_seed(job.seed)) for row in cropped]
-        size = max(1, min(task_size(spec), math.ceil(len(pictures) / max(1, self.workers))))
-        job.pixels, out = self._pool.array((len(pictures), *canvas.size, 3))
+    def _start(self, stream: _Stream, job: _Job) -> None:
+        for row in (job.rows[number] for number in job.new):
+            image_id, row.result = row.sample.image_id, row.sample.problem
+            if not row.result and stream.is_cached and stream.is_cached(image_id):
+                row.result = DecodedImage(image_id)
+            elif not row.result and stream.kept is not None:
+                row.result = self._kept.get(image_id)
+        job.to_decode = [number for number in job.new if not job.rows[number].result]
+        pictures = [job.rows[number].sample.picture for number in job.to_decode]
+        cropped = (job.slots[number] for number in job.to_decode if stream.host_augment)
+        crops = [(slot.crop_seed(stream.seed or 0), stream.host_augment) for slot in cropped]
+        share = math.ceil(len(pictures) / max(1, self.workers))
+        size = max(1, min(share, _MOST_DECODED, _MOST_DECODED_BYTES // stream.canvas.spec.nbytes))
+        job.pixels, out = self._pool.array((len(pictures), *stream.canvas.size, 3))
         job.tasks = [
-            self._pool.submit(decode_pictures, pictures[span], canvas, out[span], crops[span])
+            self._pool.submit(decode_pictures, pictures[span], stream.canvas, out[span], crops[span])
             for span in (slice(first, first + size) for first in range(0, len(pictures), size))
         ]
         job.tokens = self._tokenizer.submit(job.captions) if self._tokenizer and job.captions else None
+        self._started.add(job)
 
-    def _training_batch(self, job: _Job) -> Batch:
-        images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
-        samples, captions = [job.samples[row] for row in kept], [job.captions[row] for row in kept]
+    def _finish(self, stream: _Stream, job: _Job) -> Batch:
+        decoded, images = [result for task in job.tasks for result in task.result()], None
+        fresh = [job.rows[number] for number in job.to_decode]
+        if stream.decoder:
+            images, decoded = stream.decoder(decoded, job.pixels, [row.sample.picture for row in fresh])
+        for row, result in zip(fresh, decoded, strict=True):
+            row.result = result
+            if stream.kept is not None and not isinstance(result, str):
+                self._kept.setdefault(result.image_id, result)
+        usable = [number for number, row in enumerate(job.rows) if isinstance(row.result, tuple)]
+        skipped = [Skip.of(row.sample, row.result) for row in job.rows if isinstance(row.result, str)]
+        samples = [job.rows[number].sample for number in usable]
+        columns = itertools.islice(zip(*(job.rows[number].result for number in usable), strict=True), 4)
+        ids, seeds, *sizes = np.array([*columns], np.int64).reshape(4, len(usable))
+        if images is None:
+            images = _images(stream, job, usable, ids)
+        tokens, crops = np.zeros((0, self.preprocessing.context_length), np.int64), None
         if job.tokens:
-            tokens = job.tokens.result()[kept]
-        elif kept:
-            tokens = self.preprocessing.tokenize(captions)
-        else:
-            tokens = np.zeros((0, self.preprocessing.context_length), np.int64)
-        keys, crops = [sample.key for sample in samples], None
-        if job.canvas and job.augment and kept:
-            positions = [job.slots[row].position for row in kept]
-            crops = job.canvas.crops(numbers[2:].T, positions, job.seed, job.epoch)
-        (ids, seeds), place = numbers[:2], (job.epoch, job.following)
-        return Batch(images, tokens, ids, keys, skipped, *place, seeds, samples, crops)
-
-    def _eval_batch(self, job: _Job) -> EvalBatch:
-        images, numbers, kept, skipped = _collect(job, self.preprocessing.image)
-        return EvalBatch(images, numbers[0], [job.samples[row] for row in kept], skipped)
-
-
-def _read(dataset: Dataset, slots: list[Slot]) -> tuple[list[Sample], range]:
-    return list(map(dataset.sample, slots)), range(len(slots))
+            tokens = job.tokens.result()[usable]
+        elif usable and job.captions:
+            tokens = self.preprocessing.tokenize([job.captions[number] for number in usable])
+        if usable and stream.canvas.augment:
+            positions = [job.slots[number].position for number in usable]
+            crops = stream.canvas.crops(np.transpose(sizes), positions, stream.seed or 0, job.epoch)
+        keys = [sample.key for sample in samples]
+        return Batch(images, tokens, ids, keys, skipped, job.epoch, job.following, seeds, samples, crops)
 
 
 def _caption(sample: Sample, seed: int, slot: Slot) -> str:
@@ -288,46 +249,24 @@ def _caption(sample: Sample, seed: int, slot: Slot) -> str:
     return sample.captions[draw(seed, "caption", slot.epoch, slot.position) % len(sample.captions)]
 
 
-def _collect(job: _Job, spec: ImageSpec) -> _Collected:
-    if job.error:
-        raise job.error
-    decoded = list(itertools.chain.from_iterable(task.result() for task in job.tasks or ()))
-    on_device = None
-    if job.decoder:
-        on_device, decoded = job.decoder(
-            decoded, job.pixels, [job.samples[row].picture for row in job.to_decode]
-        )
-    fresh = job.known | dict(zip(job.to_decode, decoded, strict=True))
-    results = job.delivered.complete(job.samples, fresh) if job.delivered else [fresh[row] for row in job.new]
-    kept = [row for row, result in enumerate(results) if isinstance(result, tuple)]
-    skipped = [Skip.of(job.samples[row], why) for row, why in enumerate(results) if isinstance(why, str)]
-    columns = zip(*(results[row] for row in kept), strict=False) if kept else [(), ()]
-    numbers = np.array([*itertools.islice(columns, 4 if job.canvas and job.augment else 2)], np.int64)
-    pixels, places = job.pixels, {row: place for place, row in enumerate(job.to_decode)}
-    if on_device is not None:
-        return _Collected(on_device, numbers, kept, skipped)
-    if not (job.is_cached or job.delivered):
-        images = pixels if len(kept) == len(pixels) else pixels[[places[row] for row in kept]]
-        return _Collected(images, numbers, kept, skipped)
-    samples, canvas = job.samples, job.canvas or Canvas(spec, augment=False)
+def _images(stream: _Stream, job: _Job, usable: list[int], ids: np.ndarray) -> np.ndarray | LazyImages:
+    pixels, rows, places = job.pixels, job.rows, {number: place for place, number in enumerate(job.to_decode)}
+    if not stream.is_cached and stream.kept is None:
+        return pixels if len(usable) == len(pixels) else pixels[[places[number] for number in usable]]
 
     def read(place: int) -> np.ndarray:
-        if (row := kept[place]) in places:
-            return pixels[places[row]]
-        return _decode_now(samples[row], numbers[0, place], canvas)
+        if (number := usable[place]) in places:
+            return pixels[places[number]]
+        sample, own = rows[number].sample, np.empty((1, *stream.canvas.size, 3), np.uint8)
+        (result,) = decode_pictures([sample.picture], stream.canvas, own)
+        if isinstance(result, str) or result.image_id != ids[place]:
+            raise DataError(f"{sample.name} changed while it was being read. Start again.")
+        return own[0]
 
-    return _Collected(LazyImages(numbers[0], np.arange(len(kept)), read), numbers, kept, skipped)
-
-
-def _decode_now(sample: Sample, image_id: int, canvas: Canvas) -> np.ndarray:
-    pixels = np.empty((1, *canvas.size, 3), np.uint8)
-    (result,) = decode_pictures([sample.picture], canvas, pixels)
-    if isinstance(result, str) or result.image_id != image_id:
-        raise DataError(f"{sample.name} changed while it was being read. Start again.")
-    return pixels[0]
+    return LazyImages(ids, np.arange(len(usable)), read)
 
 
-def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[list[Slot], Position]]:
+def _global_batches(slots: Iterable[Slot], batch_size: int) -> Iterator[tuple[list[Slot], Position]]:
     """Each global batch, with the position after it. No batch spans two epochs."""
     for epoch, of_epoch in itertools.groupby(slots, key=lambda slot: slot.epoch):
         batch: list[Slot] = []
@@ -341,37 +280,23 @@ def _global_batches(batch_size: int, slots: Iterable[Slot]) -> Iterator[tuple[li
 
 
 def scan_pictures(
-    dataset: Dataset, slots: Iterable[Slot], workers: int, work: Callable[..., R], *arguments: Any
-) -> Generator[tuple[Slot, Sample, R | str], None, None]:
+    dataset: Dataset, slots: Iterable[Slot], workers: int, work: Callable[[bytes], R]
+) -> Iterator[tuple[Slot, Sample, R | str]]:
     """`work` takes an image file's bytes. A string in place of its result is the reason for a skip."""
     planned = ((slot, dataset.sample(slot)) for slot in slots)
     pending: deque[tuple[list[tuple[Slot, Sample]], Future[list[R | str]]]] = deque()
     with WorkerPool(workers) as pool:
         while True:
-            while len(pending) <= 2 * workers and (task := list(itertools.islice(planned, _TASK_SIZE))):
+            while len(pending) <= 2 * workers and (task := list(itertools.islice(planned, _MOST_SCANNED))):
                 pictures = [sample.problem or sample.picture for _, sample in task]
-                pending.append((task, pool.submit(_work_on, pictures, work, arguments)))
+                pending.append((task, pool.submit(work_on, pictures, work)))
             if not pending:
                 return
             task, results = pending.popleft()
             yield from ((*pair, result) for pair, result in zip(task, results.result(), strict=True))
 
 
-def _work_on(
-    pictures: Sequence[Picture | str], work: Callable[..., R], arguments: tuple[Any, ...]
-) -> list[R | str]:
-    results: list[R | str] = []
-    for picture in pictures:
-        try:
-            results.append(picture if isinstance(picture, str) else work(picture.read(), *arguments))
-        except BadSample as reason:
-            results.append(str(reason))
-    return results
-
-
-def scan_workers(data: DataConfig) -> int:
+def scan_workers(stated: int | None) -> int:
     """Workers for a pass that has the machine to itself, and decodes photographs at full size."""
-    if data.workers is not None:
-        return data.workers
     fitting = min(usable_cores(), MAX_WORKERS, available_memory() // _WORKER_BYTES)
-    return fitting if fitting > 1 else 0
+    return (fitting if fitting > 1 else 0) if stated is None else stated

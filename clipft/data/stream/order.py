@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import threading
-from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -45,103 +44,90 @@ class Slot(NamedTuple):
 Slots = Generator[Slot, None, None]
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """A few parts whose samples are shuffled together."""
 
     parts: Sequence[Part]
-    epoch: int
-    number: int
-    ends_epoch: bool
+    epoch: int = 0
+    number: int = 0
+    ends_epoch: bool = True
 
-    def cached_count(self) -> int | None:
-        counts = [part.cached_count() for part in self.parts]
-        return None if None in counts else sum(count or 0 for count in counts)
+    @property
+    def size(self) -> int:
+        return sum(part.count or 0 for part in self.parts)
+
+    def slots(self, order: np.ndarray, position: int = 0) -> Iterator[Slot]:
+        """`order` indexes the samples of all its parts, concatenated."""
+        starts = np.cumsum([0, *(part.count or 0 for part in self.parts)])
+        last = position + len(order) - 1 if self.ends_epoch else -1
+        for first in range(0, len(order), 4096):
+            block = order[first : first + 4096]
+            owners = np.searchsorted(starts, block, side="right") - 1
+            for owner, row in zip(owners.tolist(), (block - starts[owners]).tolist(), strict=True):
+                yield Slot(self.parts[owner], row, self.epoch, position, position == last)
+                position += 1
 
 
-class Dataset(ABC):
-    size: int | None  # positions in one epoch, bad samples included
-    fingerprint: str
-    skipped: list[Skip]  # missing or damaged shards; a bad sample is reported in its batch instead
-    notes: list[str]
-    labeller: Labeller
-    parts: Sequence[Part]
+class Dataset:
+    """Every sample of its parts, once an epoch."""
+
     sources_read: Sequence[Source] = ()  # none for pictures that were held out of another dataset
+    item_sizes: np.ndarray = np.zeros(0, int)  # how many pictures each item of a training set has
 
-    @abstractmethod
-    def shuffled(self, seed: int, start: Position) -> Slots:
-        """Epoch after epoch, without end."""
-
-    @abstractmethod
-    def in_order(self) -> Slots:
-        """Every sample once, as stored."""
-
-    @abstractmethod
-    def typical_samples(self, count: int) -> Iterator[Sample]:
-        """At most so many, at random, bad ones included. One remote shard is downloaded at most."""
-
-    def sample_captions(self, count: int) -> list[str]:
-        """Typical captions for a batch of `count`, or fewer if the dataset is smaller."""
-        usable = (
-            sample for sample in self.typical_samples(2 * count) if sample.captions and not sample.problem
-        )
-        return [
-            sample.captions[number % len(sample.captions)]
-            for number, sample in enumerate(itertools.islice(usable, count))
-        ]
-
-    def first_epoch(self, seed: int) -> Slots:
-        with contextlib.closing(self.shuffled(seed, Position())) as slots:
-            yield from itertools.takewhile(lambda slot: slot.epoch == 0, slots)
+    def __init__(self, parts: Sequence[Part], labeller: Labeller, window: int | None = None) -> None:
+        self.parts, self.labeller = [part for part in parts if part.count != 0], labeller
+        self.is_remote = any(part.remote for part in self.parts)
+        counts = [part.count for part in self.parts if part.count is not None]
+        self.size = sum(counts) if len(counts) == len(self.parts) else None  # of an epoch, with bad samples
+        self.window = max(1, min(window or self._default_window(), len(self.parts)))
+        identities = [part.identity for part in self.parts]
+        self.fingerprint = digest_of(identities, self.window, labeller.template, labeller.name_lines)
+        self.skipped: list[Skip] = []  # missing or damaged shards; a bad sample is reported in its batch
+        self.notes: list[str] = []
 
     def sample(self, slot: Slot) -> Sample:
         return self.labeller.apply(slot.part.sample(slot.row))
 
-
-class Collection(Dataset):
-    """Every sample of its parts, once an epoch."""
-
-    def __init__(self, parts: Sequence[Part], labeller: Labeller, window: int | None = None) -> None:
-        self.parts = [part for part in parts if part.count != 0]
-        self.labeller = labeller
-        counts = [part.count for part in self.parts if part.count is not None]
-        self.size = sum(counts) if len(counts) == len(self.parts) else None
-        self.window = max(1, min(window or self._default_window(), len(self.parts)))
-        identities = [part.identity for part in self.parts]
-        self.fingerprint = digest_of(identities, self.window, labeller.template, labeller.name_lines)
-        self.skipped, self.notes = [], []
-
-    def shuffled(self, seed: int, start: Position) -> Slots:
-        windows, position = self._windows_from(seed, start)
-        with contextlib.closing(_prefetched(windows)) as opened:
-            for window, parts in opened:
-                position = position if window.number else 0
-                count = sum(part.count or 0 for part in parts)
-                done = max(0, start.sample - position) if window.epoch == start.epoch else 0
-                order = permutation(count, seed, "samples", window.epoch, window.number)[done:]
-                yield from _slots(window, parts, order, position + done)
-                position += count
-                if window.ends_epoch and not position:
-                    raise DataError(f"{self.parts[0].source} holds no samples.")
-                del parts, order
+    def samples(self) -> Iterator[Sample]:
+        return map(self.sample, self.in_order())
 
     def in_order(self) -> Slots:
+        """Every sample once, as stored."""
         position = 0
-        with contextlib.closing(_prefetched(self._windows(self.parts, epoch=0))) as opened:
-            for window, parts in opened:
-                count = sum(part.count or 0 for part in parts)
-                yield from _slots(window, parts, np.arange(count), position)
-                position += count
-                del parts
+        for window in _prefetched(self._windows(self.parts, epoch=0)):
+            yield from window.slots(np.arange(window.size), position)
+            position += window.size
+            del window  # lets the cache evict its shards
+
+    def shuffled(self, seed: int, start: Position) -> Slots:
+        """Epoch after epoch, without end."""
+        windows, position = self._windows_from(seed, start)
+        for window in _prefetched(windows):
+            position = position if window.number else 0
+            done = max(0, start.sample - position) if window.epoch == start.epoch else 0
+            order = permutation(window.size, seed, "samples", window.epoch, window.number)
+            yield from window.slots(order[done:], position + done)
+            position += window.size
+            if window.ends_epoch and not position:
+                raise DataError(f"{self.parts[0].source} holds no samples.")
+            del window, order
+
+    def first_epoch(self, seed: int) -> Iterator[Slot]:
+        return itertools.takewhile(lambda slot: slot.epoch == 0, self.shuffled(seed, Position()))
 
     def typical_samples(self, count: int) -> Iterator[Sample]:
-        parts = [part for part in self.parts if not part.remote] or [self.parts[0].open_now()]
-        total = sum(part.count or 0 for part in parts)
-        if total <= WINDOW_SAMPLES:
+        """At most so many, at random, bad ones included. One remote shard is downloaded at most."""
+        window = Window([part for part in self.parts if not part.remote] or [self.parts[0].open()])
+        if (total := window.size) <= WINDOW_SAMPLES:
             rows = permutation(total, "captions")[:count]
         else:
             rows = np.array([draw("captions", number) % total for number in range(count)])
-        return map(self.sample, _slots(Window(parts, 0, 0, True), parts, rows, 0))
+        return map(self.sample, window.slots(rows))
+
+    def sample_captions(self, count: int) -> list[str]:
+        """Typical captions for a batch of `count`, or fewer if the dataset is smaller."""
+        some = (each.captions for each in self.typical_samples(2 * count) if not each.problem)
+        return [own[n % len(own)] for n, own in enumerate(itertools.islice(filter(None, some), count))]
 
     def _default_window(self) -> int:
         staged = (part.staged if part.was_staged is None else part.was_staged for part in self.parts)
@@ -151,27 +137,25 @@ class Collection(Dataset):
 
     def _windows_from(self, seed: int, start: Position) -> tuple[Iterator[Window], int]:
         """The windows from `start` on, and the position of the first. Earlier ones are not downloaded."""
-        windows = (
-            window
-            for epoch in itertools.count(start.epoch)
-            for window in self._windows(
-                [self.parts[number] for number in permutation(len(self.parts), seed, "parts", epoch)], epoch
-            )
-        )
-        position = 0
-        while True:
-            window = next(windows)
-            count = window.cached_count() if window.epoch == start.epoch and start.sample else None
-            if count is None or position + count > start.sample:
-                return itertools.chain([window], windows), position
-            position += count
+
+        def of_epoch(epoch: int) -> Iterator[Window]:
+            order = permutation(len(self.parts), seed, "parts", epoch)
+            return self._windows([self.parts[number] for number in order], epoch)
+
+        windows, position = itertools.chain.from_iterable(map(of_epoch, itertools.count(start.epoch))), 0
+        while (window := next(windows)).epoch == start.epoch and start.sample:
+            counts = [part.cached_count() for part in window.parts]
+            if None in counts or (end := position + sum(filter(None, counts))) > start.sample:
+                break
+            position = end
+        return itertools.chain([window], windows), position
 
     def _windows(self, parts: Sequence[Part], epoch: int) -> Iterator[Window]:
         for number, first in enumerate(range(0, len(parts), self.window)):
             yield Window(parts[first : first + self.window], epoch, number, first + self.window >= len(parts))
 
 
-class Pairing(Collection):
+class Pairing(Dataset):
     """Each picture comes beside another of its item, and then its wrong pictures, so that they share a batch.
 
     A query comes with a match, which repeats. Otherwise only an item's odd picture repeats another.
@@ -200,16 +184,14 @@ class Pairing(Collection):
         # A wrong picture that is not here has been held out.
         self._wrong = {row: [aliases[each] for each in own if each in aliases] for row, own in wrong.items()}
         self._items, self._kinds = np.array(items, int), np.array(kinds)
-        self.item_sizes = np.bincount(self._items)[
-            [n for name, n in numbers.items() if isinstance(name, str)]
-        ]
+        self.item_sizes = np.bincount(self._items)[[isinstance(name, str) for name in numbers]]
         self.size = len(self._order(0, 0))
 
     def shuffled(self, seed: int, start: Position) -> Slots:
-        parts = [Derived(part.open_now(), self._with_text) for part in self.parts]
+        parts = [Derived(part.open(), self._with_text) for part in self.parts]
         for epoch in itertools.count(start.epoch):
             done = start.sample if epoch == start.epoch else 0
-            yield from _slots(Window(parts, epoch, 0, True), parts, self._order(seed, epoch)[done:], done)
+            yield from Window(parts, epoch).slots(self._order(seed, epoch)[done:], done)
 
     def _with_text(self, sample: Sample) -> Sample:
         """Or the picture would count as wrong for its item's caption, where another item has that too."""
@@ -228,11 +210,8 @@ class Pairing(Collection):
         pairs = pairs[(kinds == _PLAIN) & ((matches > 0) | (place % 2 == 0))]
         order = pairs[permutation(len(pairs), seed, "pairs", epoch)].ravel()
         order, waiting = order[order >= 0], dict(self._wrong)
-        return (
-            np.array([r for row in order.tolist() for r in (row, *waiting.pop(row, ()))])
-            if waiting
-            else order
-        )
+        with_wrong = (each for row in map(int, order) for each in (row, *waiting.pop(row, ())))
+        return np.fromiter(with_wrong, int) if waiting else order
 
 
 class Mixture(Dataset):
@@ -242,8 +221,9 @@ class Mixture(Dataset):
     """
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
-        self.sources = sources
-        self.sizes = [source.size for source in sources if source.size]
+        parts = [part for source in sources for part in source.parts]
+        super().__init__(parts, sources[0].labeller, min(source.window for source in sources))
+        self.sources, self.sizes = sources, [source.size for source in sources if source.size]
         if len(self.sizes) < len(sources):
             raise DataError(
                 "data.weights needs the size of every source, and a remote one does not state it.\n"
@@ -251,10 +231,8 @@ class Mixture(Dataset):
             )
         self.size = self.length = sum(self.sizes)
         self.quotas = _apportion(self.length, weights)
-        self.labeller = sources[0].labeller
-        self.parts = [part for source in sources for part in source.parts]
+        self.item_sizes = np.concatenate([source.item_sizes for source in sources])
         self.fingerprint = digest_of([source.fingerprint for source in sources], self.quotas)
-        self.skipped = []
         shares = (f"{quota:,} from {size:,}" for quota, size in zip(self.quotas, self.sizes, strict=True))
         self.notes = [f"With data.weights, an epoch draws {', '.join(shares)} samples."]
 
@@ -269,13 +247,6 @@ class Mixture(Dataset):
                 epoch, position = divmod(step, self.length)
                 slot = next(streams[self._owner(position)])
                 yield slot._replace(epoch=epoch, position=position, ends_epoch=position == self.length - 1)
-
-    def in_order(self) -> Slots:
-        position = 0
-        for source in self.sources:
-            for slot in source.in_order():
-                yield slot._replace(position=position, ends_epoch=position == self.length - 1)
-                position += 1
 
     def typical_samples(self, count: int) -> Iterator[Sample]:
         for source, size in zip(self.sources, self.sizes, strict=True):
@@ -300,64 +271,39 @@ class Mixture(Dataset):
         return next(number for number, (before, after) in enumerate(pairs) if after > before)
 
 
-def item_sizes(dataset: Dataset) -> np.ndarray:
-    """How many pictures each item of a training set has."""
-    sources = dataset.sources if isinstance(dataset, Mixture) else [dataset]
-    return np.concatenate(
-        [np.zeros(0, int), *(each.item_sizes for each in sources if isinstance(each, Pairing))]
-    )
-
-
-def _prefetched(windows: Iterable[Window]) -> Generator[tuple[Window, list[Part]], None, None]:
+def _prefetched(windows: Iterable[Window]) -> Iterator[Window]:
     """Each window with its parts opened, while the next window's parts are fetched in the background."""
     cancelled = threading.Event()
-    fetches = (_WindowFetch(window, FetchEvents(cancelled=cancelled)) for window in windows)
+    fetches = (_fetching(window, FetchEvents(cancelled=cancelled)) for window in windows)
     try:
-        fetch = next(fetches, None)
-        while fetch:
-            window, parts = fetch.window, fetch.wait()
-            fetch = next(fetches, None)
-            yield window, parts
-            del parts  # lets the cache evict them
+        wait = next(fetches, None)
+        while wait:
+            opened, wait = wait(), next(fetches, None)
+            yield opened
+            del opened
     finally:
         cancelled.set()
 
 
-class _WindowFetch:
-    def __init__(self, window: Window, events: FetchEvents) -> None:
-        self.window, self._events = window, events
-        self._futures = [self._start(part) if part.staged else None for part in window.parts]
+def _fetching(window: Window, events: FetchEvents) -> Callable[[], Window]:
+    """Starts the downloads, and gives the function that waits for them. Only that raises their errors."""
+    futures = {part: Future[Part]() for part in window.parts if part.staged}
 
-    def wait(self) -> list[Part]:
-        """A failed download is raised here, when the window is needed."""
-        self._events.needed.set()
-        pairs = zip(self.window.parts, self._futures, strict=True)
-        return [future.result() if future else part for part, future in pairs]
+    def fetch(part: Part) -> None:
+        try:
+            futures[part].set_result(part.open(events))
+        except Exception as error:
+            futures[part].set_exception(error)
 
-    def _start(self, part: Part) -> Future[Part]:
-        future: Future[Part] = Future()
+    def wait() -> Window:
+        events.needed.set()
+        return window._replace(
+            parts=[futures[each].result() if each.staged else each for each in window.parts]
+        )
 
-        def fetch() -> None:
-            try:
-                future.set_result(part.open(self._events))
-            except Exception as error:
-                future.set_exception(error)
-
-        # A daemon, so that a stalled download never holds up the exit.
-        threading.Thread(target=fetch, name="clipft-fetch", daemon=True).start()
-        return future
-
-
-def _slots(window: Window, parts: Sequence[Part], order: np.ndarray, position: int) -> Iterator[Slot]:
-    """`order` indexes the samples of all `parts`, concatenated."""
-    starts = np.cumsum([0, *(part.count or 0 for part in parts)])
-    last = position + len(order) - 1 if window.ends_epoch else -1
-    for first in range(0, len(order), 4096):
-        block = order[first : first + 4096]
-        owners = np.searchsorted(starts, block, side="right") - 1
-        for owner, row in zip(owners.tolist(), (block - starts[owners]).tolist(), strict=True):
-            yield Slot(parts[owner], row, window.epoch, position, position == last)
-            position += 1
+    for part in futures:  # daemons, so that a stalled download never holds up the exit
+        threading.Thread(target=fetch, args=(part,), name="clipft-fetch", daemon=True).start()
+    return wait
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:

@@ -1,9 +1,9 @@
 """Chooses the one range of pixel values by which a set of scans becomes 8 bits."""
 
+import contextlib
 import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from clipft.config.convert import replaced
 from clipft.config.recipes import as_typed
 from clipft.config.schema import Config
 from clipft.data.images import is_deep, opened, own_range
-from clipft.data.sample import BadSample, Sample
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.sample import BadSample
+from clipft.data.stream.order import Dataset
 from clipft.errors import DataError
 from clipft.util.preprocessing import PIXEL_RANGE, PixelRange
 
@@ -20,24 +20,20 @@ _SEARCHED, _MEASURED = 64, 256  # pictures: to find a deep one, and then in all
 _ALWAYS_SHALLOW = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 
 
-@dataclass
-class _Measured:
-    ranges: list[tuple[float, float]] = field(default_factory=list)  # of the deep pictures that are not blank
-    packed: set[str] = field(default_factory=set)  # as JSON: the ranges by which `pack` converted others
-
-
 def with_pixel_range(config: Config, train: Dataset, val: Dataset | None, inherited: PixelRange) -> Config:
     """The user's range, else the `inherited` one of the model, else that of the training pictures."""
-    own, other, stated = _measure(train), _measure(val) if val else _Measured(), config.model.pixel_range
-    packed = [_from_json(text) for text in sorted(own.packed | other.packed)]
-    chosen = stated or inherited or next(iter(packed), None) or _common_range(own.ranges)
+    (own, packed), (other, more) = _measure(train), _measure(val) if val else ([], [])
+    stated, packed = config.model.pixel_range, sorted(packed + more, key=json.dumps)
+    chosen = stated or inherited or next(iter(packed), None)
+    if own and not chosen:
+        chosen = "each" if _loses_contrast(own, hull := _hull(own)) else hull
     if differing := [each for each in packed if each != chosen]:
         raise DataError(
             f"Some pictures were packed with {_override(differing[0])}, which is not the model's range.\n"
             f"Pack them again with {_override(chosen)}."
         )
-    for what, ranges in (("training", own.ranges), ("validation", other.ranges)):
-        if not stated and isinstance(chosen, tuple) and _loses_contrast(ranges, chosen):
+    for what, ranges in (("training", own), ("validation", other)):
+        if ranges and not stated and isinstance(chosen, tuple) and _loses_contrast(ranges, chosen):
             low, high = _hull(ranges)
             raise DataError(
                 f"The {what} pictures run from {low:g} to {high:g}, and many would be nearly blank in the "
@@ -61,40 +57,23 @@ def _override(pixel_range: PixelRange) -> str:
     return f"model.pixel_range={as_typed('', typed)}"
 
 
-def _from_json(text: str) -> PixelRange:
-    value = json.loads(text)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _measure(dataset: Dataset) -> _Measured:
-    found = _Measured()
-    for number, sample in enumerate(_readable_samples(dataset)):
-        if number == _SEARCHED and not (found.ranges or found.packed):
+def _measure(dataset: Dataset) -> tuple[list[tuple[float, float]], list[PixelRange]]:
+    """The ranges of the deep pictures that are not blank, and those by which `pack` converted others."""
+    ranges, packed = list[tuple[float, float]](), list[PixelRange]()
+    parts = [part for part in dataset.parts if not part.staged] or [dataset.parts[0].open()]
+    for number, sample in enumerate(Dataset(parts, dataset.labeller).typical_samples(_MEASURED)):
+        if number == _SEARCHED and not (ranges or packed):
             break
         if sample.problem or sample.name.lower().endswith(_ALWAYS_SHALLOW):
             continue
-        try:
-            with opened(sample.picture.read()) as image:
-                if is_deep(image) and (ends := own_range(image))[0] < ends[1]:
-                    found.ranges.append(ends)
-                elif PIXEL_RANGE in image.info:
-                    found.packed.add(json.dumps(_from_json(image.info[PIXEL_RANGE])))
-        except BadSample:
-            continue  # it is named and counted when its turn comes
-    return found
-
-
-def _readable_samples(dataset: Dataset) -> Iterator[Sample]:
-    """Of remote and compressed shards, only the first is fetched."""
-    parts = [part for part in dataset.parts if not part.staged] or [dataset.parts[0].open_now()]
-    yield from Collection(parts, dataset.labeller).typical_samples(_MEASURED)
-
-
-def _common_range(ranges: Sequence[tuple[float, float]]) -> PixelRange:
-    if not ranges:
-        return None
-    low, high = _hull(ranges)
-    return "each" if _loses_contrast(ranges, (low, high)) else (low, high)
+        # A bad picture is named and counted when its turn comes.
+        with contextlib.suppress(BadSample), opened(sample.picture.read()) as image:
+            if is_deep(image) and (ends := own_range(image))[0] < ends[1]:
+                ranges.append(ends)
+            elif PIXEL_RANGE in image.info:
+                value = json.loads(image.info[PIXEL_RANGE])
+                packed.append(tuple(value) if isinstance(value, list) else value)
+    return ranges, packed
 
 
 def _hull(ranges: Sequence[tuple[float, float]]) -> tuple[float, float]:
@@ -108,8 +87,6 @@ def _hull(ranges: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 def _loses_contrast(ranges: Sequence[tuple[float, float]], common: tuple[float, ...]) -> bool:
     """Many faint pictures, or a few that must be in other units: blank ones, or of 12 bits among 16."""
-    if not ranges:
-        return False
     levels = 255 * np.ptp(np.clip(ranges, common[0], common[1]), axis=1) / (common[1] - common[0])
     lows, highs = np.transpose(ranges)
     fills_its_bits = np.any([(highs > 0.9 * top) & (highs < top) for top in (2**8, 2**10, 2**12)], axis=0)

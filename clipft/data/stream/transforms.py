@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -26,16 +26,6 @@ _SAMPLINGS = ((1, 1), (2, 1), (2, 2))  # 4:4:4, 4:2:2 and 4:2:0
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # within a scan, any but a restart
 
 
-class HostCrop(NamedTuple):
-    augment: bool | str  # as `data.augment`
-    seed: int
-
-    def view(self, image: Image.Image, spec: ImageSpec) -> Image.Image:
-        if isinstance(self.augment, str):
-            return zoomed_view(image, spec, self.seed, self.augment)
-        return training_view(image, spec, self.seed)
-
-
 def evaluation_view(image: Image.Image, spec: ImageSpec) -> Image.Image:
     return _fitted(as_viewed(image, spec.pixel_range), spec)
 
@@ -44,13 +34,15 @@ def _fitted(image: Image.Image, spec: ImageSpec) -> Image.Image:
     return as_patches(image, spec) if spec.patches else resized_view(image, spec)
 
 
-def training_view(image: Image.Image, spec: ImageSpec, seed: int) -> Image.Image:
-    """open_clip's random resized crop. It does not depend on the orientation."""
+def training_view(image: Image.Image, spec: ImageSpec, seed: int, augment: bool | str = True) -> Image.Image:
+    """As `data.augment` says. True is open_clip's random resized crop, whatever the orientation."""
+    rng = random.Random(seed)
+    if isinstance(augment, str):
+        return _zoomed_view(image, spec, rng, augment)
     if spec.patches:
-        rng = random.Random(seed)
         area = CROP_AREA[0] + (CROP_AREA[1] - CROP_AREA[0]) * rng.random()
         return as_patches(as_viewed(image, spec.pixel_range), spec, area, rng)
-    return resized_box(image, crop_box(*image.size, random.Random(seed)), spec.size, spec)
+    return resized_box(image, crop_box(*image.size, rng), spec.size, spec)
 
 
 def resized_box(image: Image.Image, part: Box, size: tuple[int, int], spec: ImageSpec) -> Image.Image:
@@ -66,9 +58,8 @@ def resized_box(image: Image.Image, part: Box, size: tuple[int, int], spec: Imag
     return upright(image.resize((width, height), pil_filter(spec), box, reducing_gap=2.0), exif_orientation)
 
 
-def zoomed_view(image: Image.Image, spec: ImageSpec, seed: int, augment: str) -> Image.Image:
+def _zoomed_view(image: Image.Image, spec: ImageSpec, rng: random.Random, augment: str) -> Image.Image:
     """The evaluation view of a part of the picture, so a wide one is squashed or cut as it is in use."""
-    rng = random.Random(seed)
     image.draft(None, (2 * spec.side, 2 * spec.side))
     image, share = as_viewed(image, spec.pixel_range), 1 - (1 - LEAST_ZOOMED_SIDE) * rng.random()
     across, down = (math.ceil(share * side) for side in image.size)
@@ -185,9 +176,7 @@ class Canvas:
 
     def crops(self, sizes: np.ndarray, positions: Sequence[int], seed: int, epoch: int) -> Crops:
         """They follow the host's rules, with other random numbers."""
-        counters = CROP_DRAWS * np.array(positions, np.uint64)[:, None] + np.arange(
-            CROP_DRAWS, dtype=np.uint64
-        )
+        counters = np.add.outer(CROP_DRAWS * np.array(positions), np.arange(CROP_DRAWS)).astype(np.uint64)
         draws = (scramble(counters, seed, "crop", epoch) >> np.uint64(11)) / 2**53
         if self.augment is True:
             corners, sides = crop_boxes(sizes, draws)

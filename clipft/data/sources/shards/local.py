@@ -17,6 +17,7 @@ from clipft.data.sources.paths import walk
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import (
+    AT_ONCE,
     FetchEvents,
     Index,
     IndexCache,
@@ -123,7 +124,7 @@ class CompressedPart(IndexedPart):
         super().__init__(index, path)
         self._cache = cache
 
-    def open(self, events: FetchEvents) -> Part:
+    def open(self, events: FetchEvents = AT_ONCE) -> Part:
         name = ("unpacked", self.index.info.stamp)
         lease = self._cache.get(name, self.source, events, lambda writer: unpack(self.source, writer))
         return IndexedPart(self.index, self.source, lease)
@@ -148,9 +149,8 @@ def unpack_archive(location: str, cache: CacheConfig) -> None:
                 writer.write(block)
                 archives.refuse_expansion(path, writer.written)
 
-    (events := FetchEvents()).needed.set()
     try:
-        archives.unpacked[path] = ShardCache(cache).get(("archive", file_stamp([path])), path, events, fill)
+        archives.unpacked[path] = ShardCache(cache).get(("archive", file_stamp([path])), path, AT_ONCE, fill)
     except DamagedTar as damage:
         raise DataError(f"Cannot use {path}: {damage}. Fetch or write it again.") from None
 
@@ -174,23 +174,20 @@ def shards_under(folder: str) -> list[str]:
     return found
 
 
-def index_shard(path: str, fields: Fields, indexes: IndexCache) -> Index:
-    return indexes.get(
-        ("named shard", path, astuple(fields)),
-        lambda _: file_stamp([path]),
-        lambda info: scan_shard(path, path, fields, info),
-    )
+def index_shard(path: str, fields: Fields, cache: CacheConfig) -> Index:
+    name, scan = ("named shard", path, astuple(fields)), functools.partial(scan_shard, path, path, fields)
+    return IndexCache(cache).get(name, lambda _: file_stamp([path]), scan)
 
 
 def open_shards(paths: Sequence[str], fields: Fields, data: DataConfig, cache: CacheConfig) -> Source:
     """Local shards are indexed here, so that a damaged one is refused before the first step."""
-    indexes, copies, manifest_of = IndexCache(cache), ShardCache(cache), functools.cache(local_manifest)
+    copies, manifest_of = ShardCache(cache), functools.cache(local_manifest)
     damaged = [Skip("*", path, "it is missing") for path in paths if not os.path.isfile(path)]
     _refuse_damage(damaged, data)
     parts: list[Part] = []
     with console.progress("Indexing shards", len(paths)) as advance:
         for path in filter(os.path.isfile, paths):
-            index = index_shard(path, fields, indexes)
+            index = index_shard(path, fields, cache)
             if index.info.damage:
                 damaged.append(Skip("*", path, index.info.damage))
             with reading(path):

@@ -32,6 +32,7 @@ from clipft.data.sources.shards.local import (
 from clipft.data.sources.shards.members import scan_shard
 from clipft.data.sources.storage import transport
 from clipft.data.sources.storage.index import (
+    AT_ONCE,
     FetchEvents,
     Findings,
     Index,
@@ -42,7 +43,7 @@ from clipft.data.sources.storage.index import (
 )
 from clipft.data.sources.storage.shard_cache import Lease, ShardCache
 from clipft.data.sources.storage.tar import is_compressed, is_shard_name
-from clipft.data.sources.storage.transport import Status, is_http, join_url, split_url
+from clipft.data.sources.storage.transport import is_http, join_url, split_url
 from clipft.errors import ConfigError, DataError
 from clipft.parallel.job import RENDEZVOUS_FILE
 from clipft.reporting import console
@@ -51,30 +52,21 @@ from clipft.util.locations import HUB_DATA, is_command, natural_order, redact
 
 _PARALLEL_REQUESTS = 16
 _OPENINGS = itertools.count()
+_Listing = Callable[[str, str], dict[str, ManifestEntry]]  # of a folder, with its query
 _REVISION = r"refs/convert/[\w.-]+|refs/pr/\d+|[^/]+"  # any other slash in a revision is written %2F
 _FOLDER = re.compile(rf"{HUB_DATA}([\w.-]+/[\w.-]+)(?:@({_REVISION}))?(?:/([^*?{{\[]*?))?/*")
 
 
 class RemotePart(Part):
-    """`inspect` gets the shard's name and findings when it first arrives, and may refuse it."""
-
     staged = remote = True
 
-    def __init__(
-        self,
-        url: str,
-        entry: ManifestEntry,
-        fields: Fields,
-        cache: ShardCache,
-        indexes: IndexCache,
-        inspect: Callable[[str, IndexInfo], None],
-    ) -> None:
-        self._url, self.entry, self.fields, self._inspect = url, entry, fields, inspect
-        self._shard_cache, self._indexes, self._is_inspected = cache, indexes, False
+    def __init__(self, url: str, entry: ManifestEntry, shards: "_RemoteShards") -> None:
+        self._url, self.entry, self._shards, self.fields = url, entry, shards, shards.fields
         self.source, self.count, self.packed_as = redact(url), entry.samples, entry.digest
         self.name = re.split(r"[/\s]", self.source)[-1]
-        self.identity = _identity(self.name, entry, fields)
-        self._status = Status(None, _this_opening()) if is_command(url) else None
+        self.identity = _identity(self.name, entry, self.fields)
+        self._status = (None, _this_opening()) if is_command(url) else None
+        self._is_inspected = False
 
     def sample(self, row: int) -> Sample:
         raise LookupError(f"{self.source} is read through the part that `open` gives.")
@@ -82,19 +74,25 @@ class RemotePart(Part):
     def cached_count(self) -> int | None:
         if self.count is not None:
             return self.count
-        index = self._indexes.last_built(self._index_name(self.fields))
+        index = self._shards.indexes.last_built(self._index_name(self.fields))
         return index.size if index and not index.info.damage else None
 
-    def open(self, events: FetchEvents) -> Part:
-        status = self._status or transport.status_of(self._url)
-        if None not in (status.size, self.entry.size) and status.size != self.entry.size:
-            raise self._mismatch(f"{status.size:,} bytes", f"{self.entry.size:,}")
-        lease = self._fetch(status, events)
-        index = self._index(lease, status, self.fields)
-        listed = self._index(lease, status, MANIFEST_FIELDS) if self.packed_as else index
+    def open(self, events: FetchEvents = AT_ONCE) -> Part:
+        size, version = self._status or transport.status_of(self._url)
+        if None not in (size, self.entry.size) and size != self.entry.size:
+            raise self._mismatch(f"{size:,} bytes", f"{self.entry.size:,}")
+        lease = self._fetch(size, version, events)
+
+        def indexed(fields: Fields) -> Index:
+            stamp = f"{version} {self.entry.digest} {os.path.getsize(lease)}"
+            scan = functools.partial(scan_shard, lease.path, self.source, fields)
+            return self._shards.indexes.get(self._index_name(fields), lambda _: stamp, scan)
+
+        index = indexed(self.fields)
+        listed = indexed(MANIFEST_FIELDS) if self.packed_as else index
         try:
             if index.info.damage or not self._is_inspected:
-                self._inspect(self.source, index.info)
+                self._shards.inspect(self.source, index.info)
                 self._is_inspected = True
             if self.count is not None and index.info.passed_over[WRONG_ONLY]:
                 raise DataError(
@@ -114,23 +112,14 @@ class RemotePart(Part):
     def _index_name(self, fields: Fields) -> object:
         return "remote shard", self._url, astuple(fields)
 
-    def _index(self, lease: Lease, status: Status, fields: Fields) -> Index:
-        return self._indexes.get(
-            self._index_name(fields),
-            lambda _: f"{status.version} {self.entry.digest} {os.path.getsize(lease.path)}",
-            lambda info: scan_shard(lease.path, self.source, fields, info),
-        )
-
-    def _fetch(self, status: Status, events: FetchEvents) -> Lease:
-        name = (self._url, status.version, self.entry.digest)
-        if lease := self._shard_cache.find(("unpacked", name)):
+    def _fetch(self, size: int | None, version: str, events: FetchEvents) -> Lease:
+        name, copies = (self._url, version, self.entry.digest), self._shards.copies
+        if lease := copies.find(("unpacked", name)):
             return lease
-        download = functools.partial(transport.download, self._url, status.size)
-        lease = self._shard_cache.get(name, self.source, events, download)
+        lease = copies.get(name, self.source, events, functools.partial(transport.download, self._url, size))
         if not is_compressed(lease.path):
             return lease
-        decompress = functools.partial(unpack, lease.path)
-        plain = self._shard_cache.get(("unpacked", name), self.source, events, decompress)
+        plain = copies.get(("unpacked", name), self.source, events, functools.partial(unpack, lease.path))
         Path(lease).unlink(missing_ok=True)
         return plain
 
@@ -141,35 +130,83 @@ class RemotePart(Part):
         )
 
 
-def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, found: Findings) -> list[Part]:
-    data, role, listing = context.data, context.role, RemoteListing()
-    urls = [url for place in places for url in listing.shards_at(place)]
-    urls = splits.select_files(urls, context, redact(places[0]), found)
-    # What the shards hold is not known yet, so any key that can apply to one may do so.
-    found.uses(
-        role.split_key, *(f"data.{each}_key" for each in ROLES), "data.caption_lines", "data.keep_markup"
-    )
-    found.uses("data.multi_label", "data.label_separator", "data.template", "data.class_names")
-    said, lock = set[str](), threading.Lock()
+class _RemoteShards:
+    """What the shards of one location share."""
 
-    def inspect(shard: str, info: IndexInfo) -> None:
-        if info.damage and not data.partial_shards:
+    def __init__(self, context: Context, cache: CacheConfig, found: Findings) -> None:
+        self.context, self.found, self.fields = context, found, context.stated(of_members=True)
+        self.copies, self.indexes = ShardCache(cache), IndexCache(cache)
+        self._said, self._lock = set[str](), threading.Lock()
+
+    def inspect(self, shard: str, info: IndexInfo) -> None:
+        """A shard may be refused when it first arrives."""
+        if info.damage and not self.context.data.partial_shards:
             raise DataError(
                 f"Cannot use {shard}: {info.damage}.\n"
                 "Upload it again, or start a run on what is whole with data.partial_shards=true."
             )
-        splits.refuse_other_splits(info.splits, context, shard)
-        with lock:  # shards are fetched in threads
-            found.absorb(info)
-            refuse_doubts(found, context, shard)
+        splits.refuse_other_splits(info.splits, self.context, shard)
+        with self._lock:  # shards are fetched in threads
+            self.found.absorb(info)
+            refuse_doubts(self.found, self.context, shard)
         damage = [f"{info.damage}; only what is whole is used."] if info.damage else []
-        for note in (note for note in (*damage, *info.notes) if note not in said):
-            said.add(note)
+        for note in (note for note in (*damage, *info.notes) if note not in self._said):
+            self._said.add(note)
             console.warn(f"{shard}: {note}")
 
-    fields, copies, indexes = context.stated(of_members=True), ShardCache(cache), IndexCache(cache)
-    shards = zip(urls, listing.entries_of(urls), strict=True)
-    return [RemotePart(url, entry, fields, copies, indexes, inspect) for url, entry in shards]
+
+def open_remote(places: Sequence[str], context: Context, cache: CacheConfig, found: Findings) -> list[Part]:
+    @functools.cache
+    def listed(folder: str, query: str) -> dict[str, ManifestEntry]:
+        return listed_shards(redact(folder), _reader(folder, query))
+
+    urls = [url for place in places for url in ([place] if is_command(place) else _shards_at(place, listed))]
+    urls = splits.select_files(urls, context, redact(places[0]), found)
+    # What the shards hold is not known yet, so any key that can apply to one may do so.
+    found.uses(*(f"data.{each}_key" for each in ROLES), context.role.split_key)
+    found.uses("data.caption_lines", "data.keep_markup")
+    found.uses("data.multi_label", "data.label_separator", "data.template", "data.class_names")
+    entries = [ManifestEntry()] * len(urls) if is_command(urls[0]) else _entries_of(urls, listed)
+    shards = _RemoteShards(context, cache, found)
+    return [RemotePart(url, entry, shards) for url, entry in zip(urls, entries, strict=True)]
+
+
+def _reader(folder: str, query: str) -> Callable[[str], bytes | None]:
+    return lambda name: transport.read_if_present(join_url(folder, name, query))
+
+
+def _shards_at(location: str, listed: _Listing) -> list[str]:
+    (folder, name, query), pattern = split_url(location), location
+    if is_http(location) or not re.search(r"[*?\[]", location):
+        if is_shard_name(name):
+            return [location]
+        folder = join_url(folder, name, "").rstrip("/")
+        if urls := [join_url(folder, shard, query) for shard in listed(folder, query)]:
+            return urls
+        pattern = f"{folder}/*"
+    if not is_http(location):
+        if urls := sorted(filter(is_shard_name, transport.matching(pattern)), key=natural_order):
+            return urls
+        raise DataError(f"No shards are found at {redact(pattern)}. Check the address and your credentials.")
+    if name:  # a download link need not end in .tar
+        return [location]
+    raise DataError(
+        f"{redact(location)} has no {MANIFEST} or {SIZES} that lists its shards. "
+        "Name them with a range, like {000..009}.tar."
+    )
+
+
+def _entries_of(urls: Sequence[str], listed: _Listing) -> list[ManifestEntry]:
+    def from_stats(url: str) -> ManifestEntry:
+        folder, name, query = split_url(url)
+        return read_stats(name, _reader(folder, query))
+
+    places = map(split_url, urls)
+    entries = [listed(folder, query).get(name, ManifestEntry()) for folder, name, query in places]
+    if any(entry.samples for entry in entries) or from_stats(urls[0]).samples is None:
+        return entries
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+        return list(threads.map(from_stats, urls))
 
 
 def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:
@@ -182,62 +219,6 @@ def _identity(name: str, entry: ManifestEntry, fields: Fields) -> str:
     newer = fields.flags, fields.relevance, fields.split, fields.off, fields.flag_values, fields.keeps_markup
     unusual += [] if fields.is_literal or not any(newer) else [repr(newer)]
     return digest_of(name, entry, [*keys, fields.negatives, fields.lines, fields.group or False, *unusual])
-
-
-class RemoteListing:
-    """Asks for each folder's manifest once."""
-
-    def __init__(self) -> None:
-        self._manifest_of = functools.cache(_manifest_of)
-
-    def shards_at(self, location: str) -> list[str]:
-        folder, name, query = split_url(location)
-        if is_command(location):
-            return [location]
-        if not is_http(location) and re.search(r"[*?\[]", location):
-            return _shards_matching(location)
-        if is_shard_name(name):
-            return [location]
-        folder = join_url(folder, name, "").rstrip("/")
-        if listed := [join_url(folder, shard, query) for shard in self._manifest_of(folder, query)]:
-            return listed
-        if not is_http(location):
-            return _shards_matching(f"{folder}/*")
-        if name:  # a download link need not end in .tar
-            return [location]
-        raise DataError(
-            f"{redact(location)} has no {MANIFEST} or {SIZES} that lists its shards. "
-            "Name them with a range, like {000..009}.tar."
-        )
-
-    def entries_of(self, urls: Sequence[str]) -> list[ManifestEntry]:
-        if is_command(urls[0]):
-            return [ManifestEntry()] * len(urls)
-        parts = map(split_url, urls)
-        entries = [
-            self._manifest_of(folder, query).get(name, ManifestEntry()) for folder, name, query in parts
-        ]
-        if any(entry.samples for entry in entries) or _from_stats(urls[0]).samples is None:
-            return entries
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
-            return list(threads.map(_from_stats, urls))
-
-
-def _manifest_of(folder: str, query: str) -> dict[str, ManifestEntry]:
-    return listed_shards(
-        redact(folder), lambda name: transport.read_if_present(join_url(folder, name, query))
-    )
-
-
-def _shards_matching(pattern: str) -> list[str]:
-    if urls := sorted(filter(is_shard_name, transport.matching(pattern)), key=natural_order):
-        return urls
-    raise DataError(f"No shards are found at {redact(pattern)}. Check the address and your credentials.")
-
-
-def _from_stats(url: str) -> ManifestEntry:
-    folder, name, query = split_url(url)
-    return read_stats(name, lambda stats: transport.read_if_present(join_url(folder, stats, query)))
 
 
 def _this_opening() -> str:

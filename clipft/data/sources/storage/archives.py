@@ -26,7 +26,14 @@ from clipft.data.sample import (
     with_retries,
 )
 from clipft.data.sources.encoding import NOT_UTF8, decode_text, guess_encoding, name_reader
-from clipft.data.sources.storage.tar import DamagedTar, decompressor, is_compressed, members, open_tar
+from clipft.data.sources.storage.tar import (
+    DamagedTar,
+    decompressor,
+    is_compressed,
+    is_plain_tar,
+    members,
+    open_tar,
+)
 from clipft.errors import DataError, first_line
 from clipft.util.units import format_bytes
 
@@ -197,7 +204,7 @@ def _contents(path: str) -> _Contents:
 @functools.lru_cache(64)
 def _listed(path: str, how: _Reading, *version: int) -> _Contents:
     found = _Contents({}, {}, {}, [])
-    is_zip = zipfile.is_zipfile(path) and not _is_tar(path)
+    is_zip = zipfile.is_zipfile(path) and not is_plain_tar(path)  # its last member may be a workbook
     for name, member, link in (_zip_members if is_zip else _tar)(path, how, found.notes):
         found.files[name := _inner_path(name)] = member
         if link is not None:
@@ -211,12 +218,6 @@ def _listed(path: str, how: _Reading, *version: int) -> _Contents:
     return found
 
 
-def _is_tar(path: str) -> bool:
-    """One whose last member is a workbook also ends like a zip file."""
-    with open(path, "rb") as file:
-        return file.read(262)[257:] == b"ustar"
-
-
 def _inner_path(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
@@ -226,11 +227,9 @@ def _zip_members(path: str, how: _Reading, notes: list[str]) -> Iterator[_Entry]
         infos = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
     refuse_expansion(path, sum(info.file_size for info in infos))
     for info, name in zip(infos, _zip_names(infos, how.encoding, notes), strict=True):
-        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
-            why = "needs a password" if info.flag_bits & _ENCRYPTED else "is not compressed with Deflate"
+        is_locked = info.flag_bits & _ENCRYPTED
+        if is_locked or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            why = "needs a password" if is_locked else "is not compressed with Deflate"
             raise DataError(f"{path} {why}. Unpack it, and name the folder.")
         member = _Member(info.header_offset, info.file_size, info.compress_size, info.compress_type, info.CRC)
         link = None

@@ -4,9 +4,10 @@ An index file holds a fixed header, one JSON line per record, the lines' offsets
 the `IndexInfo` as JSON. `IndexCache` keeps the files, and rebuilds one when its source changes.
 """
 
-import functools
+import contextlib
 import json
 import os
+import sqlite3
 import struct
 import threading
 from abc import ABC, abstractmethod
@@ -22,7 +23,7 @@ import xxhash
 from filelock import FileLock
 
 from clipft.config.schema import CacheConfig
-from clipft.data.sample import Picture, Sample, ShardMember, Skip, caching, item_hashes, with_retries
+from clipft.data.sample import Picture, Sample, ShardMember, Skip, caching, with_retries
 from clipft.data.sources.storage import archives
 from clipft.errors import DataError
 from clipft.util.files import atomically
@@ -33,6 +34,7 @@ INDEX_VERSION = 1
 _MAGIC = b"clipftix"
 _HEADER = struct.Struct("<8sIQQ16s")  # magic, version, samples, where the offsets start, content digest
 _COUNTERS = ("passed_over", "labels", "joined_labels", "counts")
+_DAMAGE = (ValueError, TypeError, OverflowError, struct.error)
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
@@ -139,22 +141,8 @@ class Index:
 
         try:
             return with_retries(attempt, str(self.path))
-        except (ValueError, TypeError, OverflowError, struct.error) as error:
+        except _DAMAGE as error:
             raise DataError(f"The index {self.path} is damaged. Delete it, and it is rebuilt.") from error
-
-
-def read_index(path: Path) -> Index | None:
-    """None if the file is missing, cut short or of another version, so that the caller rebuilds it."""
-    try:
-        with open(path, "rb") as file:
-            header = file.read(_HEADER.size)
-            magic, version, size, offsets_at, digest = _HEADER.unpack(header)
-            if (magic, version) != (_MAGIC, INDEX_VERSION):
-                return None
-            file.seek(offsets_at + 16 * size + 8)
-            return Index(path, size, digest.hex(), IndexInfo(**json.load(file)), header, offsets_at)
-    except (OSError, ValueError, TypeError, OverflowError, struct.error):
-        return None
 
 
 def write_index(path: Path, records: Iterable[Record], info: IndexInfo) -> Index:
@@ -179,40 +167,56 @@ def write_index(path: Path, records: Iterable[Record], info: IndexInfo) -> Index
     return Index(path, len(digests), content.hexdigest(), info, header, offsets[-1])
 
 
+def cache_folder(cache: CacheConfig, name: str) -> Path:
+    return cache_root(cache.dir).absolute() / name
+
+
+@contextlib.contextmanager
+def database(folder: Path, name: str = "") -> Iterator[sqlite3.Connection]:
+    """In a folder of the cache. One with no name is temporary."""
+    with caching(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with contextlib.closing(sqlite3.connect(name and folder / name, timeout=60)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        raise DataError(f"Cannot use the cache in {folder}: {error}. Delete it, or set cache.dir.") from None
+
+
 class IndexCache:
     """Indexes by name. One process builds an index while the others wait for it."""
 
     def __init__(self, cache: CacheConfig) -> None:
-        self.folder = cache_root(cache.dir).absolute() / "indexes" / f"v{INDEX_VERSION}"
-
-    def _current(self, name: object, stamp: Callable[[IndexInfo], str]) -> Index | None:
-        index = self.last_built(name)
-        return index if index and index.info.stamp == stamp(index.info) else None
+        self.folder = cache_folder(cache, f"indexes/v{INDEX_VERSION}")
 
     def get(
         self, name: object, stamp: Callable[[IndexInfo], str], scan: Callable[[IndexInfo], Iterable[Record]]
     ) -> Index:
+        def current() -> Index | None:
+            index = self.last_built(name)
+            return index if index and index.info.stamp == stamp(index.info) else None
+
         def scan_and_stamp(info: IndexInfo) -> Iterator[Record]:
             yield from scan(info)
             info.stamp = stamp(info)
 
-        if index := self._current(name, stamp):
-            return index
-        path, info = self._path(name), IndexInfo()
-        with caching(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                return self._current(name, stamp) or write_index(path, scan_and_stamp(info), info)
+        if found := current():
+            return found
+        with caching(self.folder), FileLock(self.side_file(name, ".lock")):
+            path, info = self.side_file(name, ".idx"), IndexInfo()
+            return current() or write_index(path, scan_and_stamp(info), info)
 
     def last_built(self, name: object) -> Index | None:
-        """The stored index, without checking whether its source has changed since."""
-        return read_index(self._path(name))
+        """Its source may have changed since. None if it is missing, cut short or of another version."""
+        with contextlib.suppress(OSError, *_DAMAGE), open(path := self.side_file(name, ".idx"), "rb") as file:
+            magic, version, size, offsets_at, digest = _HEADER.unpack(header := file.read(_HEADER.size))
+            if (magic, version) == (_MAGIC, INDEX_VERSION):
+                file.seek(offsets_at + 16 * size + 8)
+                return Index(path, size, digest.hex(), IndexInfo(**json.load(file)), header, offsets_at)
+        return None
 
     def side_file(self, name: object, suffix: str) -> Path:
-        return self._path(name).with_suffix(suffix)
-
-    def _path(self, name: object) -> Path:
-        return self.folder / f"{digest_of(name)}.idx"
+        return self.folder / f"{digest_of(name)}{suffix}"
 
 
 def file_stamp(paths: Iterable[str]) -> str:
@@ -236,6 +240,10 @@ class FetchEvents:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
+AT_ONCE = FetchEvents()  # for a shard that is waited for from the start
+AT_ONCE.needed.set()
+
+
 class Part(ABC):
     source: str  # shown to the user, so free of credentials
     identity: str  # a digest of the content, which moving the files does not change
@@ -251,22 +259,13 @@ class Part(ABC):
     @abstractmethod
     def sample(self, row: int) -> Sample: ...
 
-    def open(self, events: FetchEvents) -> "Part":
+    def open(self, events: FetchEvents = AT_ONCE) -> "Part":
         """Fetch the part if it is staged. The copy stays in the cache while the result is referred to."""
         return self
-
-    def open_now(self) -> "Part":
-        events = FetchEvents()
-        events.needed.set()
-        return self.open(events)
 
     def cached_count(self) -> int | None:
         """The count, if it is known without a download."""
         return self.count
-
-    @functools.cached_property
-    def items(self) -> np.ndarray:
-        return item_hashes(map(self.sample, range(self.count or 0)))
 
     def picture_digests(self) -> np.ndarray:
         raise DataError(
@@ -312,7 +311,7 @@ class Derived(Part):
     def sample(self, row: int) -> Sample:
         return self.change(self.whole.sample(row))
 
-    def open(self, events: FetchEvents) -> Part:
+    def open(self, events: FetchEvents = AT_ONCE) -> Part:
         return Derived(self.whole.open(events), self.change) if self.staged else self
 
     def cached_count(self) -> int | None:
@@ -333,7 +332,7 @@ class Selection(Derived):
     def sample(self, row: int) -> Sample:
         return self.whole.sample(int(self.rows[row]))
 
-    def open(self, events: FetchEvents) -> Part:
+    def open(self, events: FetchEvents = AT_ONCE) -> Part:
         return Selection(self.whole.open(events), self.digests, self.rows) if self.staged else self
 
     def picture_digests(self) -> np.ndarray:

@@ -16,15 +16,16 @@ from filelock import FileLock
 
 from clipft.config.schema import CacheConfig
 from clipft.data.sample import caching
-from clipft.data.sources.storage.index import FetchEvents
+from clipft.data.sources.storage.index import FetchEvents, cache_folder
 from clipft.errors import DataError
 from clipft.reporting import console
 from clipft.util.hashing import digest_of
-from clipft.util.host import cache_root
 from clipft.util.units import MIB, format_bytes
 
 CACHE_VERSION = 1
 _POLL_SECONDS = 0.25
+
+Fill = Callable[["CacheWriter"], None]
 
 
 class Cancelled(Exception):
@@ -86,7 +87,7 @@ class CacheWriter:
 
 class ShardCache:
     def __init__(self, cache: CacheConfig) -> None:
-        self.folder = cache_root(cache.dir).absolute() / "shards" / f"v{CACHE_VERSION}"
+        self.folder = cache_folder(cache, f"shards/v{CACHE_VERSION}")
         self.limit = cache.shards
         self._warned = False
 
@@ -102,9 +103,7 @@ class ShardCache:
                 os.utime(path)
             return Lease(path, descriptor)
 
-    def get(
-        self, name: object, source: str, events: FetchEvents, fill: Callable[[CacheWriter], None]
-    ) -> Lease:
+    def get(self, name: object, source: str, events: FetchEvents, fill: Fill) -> Lease:
         """One process fills the file while the others wait. A prefetch also waits for free space."""
         while True:
             try:
@@ -120,10 +119,8 @@ class ShardCache:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with caching(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / "room.lock"):
-                yield
+        with caching(self.folder), FileLock(self.folder / "room.lock"):
+            yield
 
     def make_room(self, size: int) -> bool:
         """Evict unused files until `size` more bytes fit, and say whether they do. Needs `locked`."""
@@ -150,9 +147,7 @@ class ShardCache:
                 "cache is past it for now. Raise cache.shards, or lower data.shuffle_shards in a new run."
             )
 
-    def _add(
-        self, name: object, source: str, events: FetchEvents, fill: Callable[[CacheWriter], None]
-    ) -> Lease:
+    def _add(self, name: object, source: str, events: FetchEvents, fill: Fill) -> Lease:
         path = self._path(name)
         partial = path.with_suffix(".part")
         with caching(self.folder), FileLock(path.with_suffix(".lock")):

@@ -46,8 +46,12 @@ def is_shard_name(name: str) -> bool:
 
 
 def looks_like_shard(path: str) -> bool:
+    return is_plain_tar(path) or is_compressed(path)
+
+
+def is_plain_tar(path: str) -> bool:
     with open(path, "rb") as file:
-        return file.read(BLOCK)[257:262] == b"ustar" or is_compressed(path)
+        return file.read(BLOCK)[257:262] == b"ustar"
 
 
 def is_compressed(path: str) -> bool:
@@ -92,29 +96,24 @@ def members(file: IO[bytes], errors: str = "backslashreplace") -> Iterator[Membe
             extended |= _read_extension(file, header, errors)
             size = header.size
         else:
-            size = 0 if header.isdir() or header.islnk() or header.issym() else header.size
+            name, is_link = extended.get("path", header.name), header.islnk() or header.issym()
+            size = 0 if header.isdir() or is_link else header.size
             size = int(extended["size"]) if re.fullmatch(r"[0-9]{1,15}", extended.get("size", "")) else size
-            if member := _member(header, extended, archive, offset, size):
-                yield member
+            if is_link:
+                yield Member(
+                    name, archive, offset, 0, extended.get("linkpath", header.linkname), header.issym()
+                )
+            elif header.isreg():
+                yield Member(name, archive, offset, size)
             extended = {}
         offset += -(-size // BLOCK) * BLOCK
         last_end = offset
 
 
-def _member(header: tarfile.TarInfo, more: dict[str, str], archive: int, at: int, size: int) -> Member | None:
-    name = more.get("path", header.name)
-    if header.islnk() or header.issym():
-        return Member(name, archive, at, 0, more.get("linkpath", header.linkname), header.issym())
-    return Member(name, archive, at, size) if header.isreg() else None
-
-
 def _parse_header(block: bytes, offset: int, errors: str) -> tarfile.TarInfo:
-    try:
-        header = tarfile.TarInfo.frombuf(block, "utf-8", errors)
-    except tarfile.HeaderError:
-        header = None
-    if header and 0 <= header.size < 2**40:
-        return header
+    with contextlib.suppress(tarfile.HeaderError):
+        if 0 <= (header := tarfile.TarInfo.frombuf(block, "utf-8", errors)).size < 2**40:
+            return header
     if not offset:
         known = (why for magic, why in _OTHER_FORMATS.items() if block.startswith(magic))
         raise DamagedTar(next(known, "it is not a tar file" if block else "it is empty"))

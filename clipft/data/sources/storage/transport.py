@@ -6,10 +6,10 @@ import os
 import re
 import select
 import signal
-import subprocess
 import tempfile
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from clipft.data.sample import retry
@@ -32,11 +32,6 @@ class Unavailable(DataError):
     """The server answered that there is no such file for us."""
 
 
-class Status(NamedTuple):
-    size: int | None
-    version: str  # changes when the file does, as far as the server tells
-
-
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
@@ -52,22 +47,17 @@ def join_url(folder: str, name: str, query: str) -> str:
     return f"{folder}/{quote(name) if is_http(folder) else name}{query}"
 
 
-def status_of(url: str) -> Status:
-    def ask() -> Status:
-        info = _file_system(url).info(url)
-        return Status(
-            info.get("size"), " ".join(str(info.get(field)) for field in ("size", *_VERSION_FIELDS))
-        )
-
-    return _retried(ask, url)
+def status_of(url: str) -> tuple[int | None, str]:
+    """Its size, and a text that changes when the file does, as far as the server tells."""
+    info = _retried(lambda: _file_system(url).info(url), url)
+    return info.get("size"), " ".join(str(info.get(field)) for field in ("size", *_VERSION_FIELDS))
 
 
 def download(url: str, size: int | None, writer: CacheWriter) -> None:
     def attempt() -> None:
         writer.restart()
-        with contextlib.closing(_blocks(url, size)) as blocks:
-            for block in blocks:
-                writer.write(block)
+        for block in _blocks(url, size):
+            writer.write(block)
         if size is not None and writer.written != size:
             raise ConnectionError(f"{writer.written:,} bytes arrived, not {size:,}")
 
@@ -78,17 +68,15 @@ def download(url: str, size: int | None, writer: CacheWriter) -> None:
 def read_if_present(url: str) -> bytes | None:
     def attempt() -> bytes | None:
         content = bytearray()
-        with contextlib.closing(_blocks(url, None)) as blocks:
-            for block in blocks:
-                content += block
-                if len(content) > MAX_SMALL_FILE_BYTES:
-                    return None
+        for block in _blocks(url, None):
+            content += block
+            if len(content) > MAX_SMALL_FILE_BYTES:
+                return None
         return bytes(content)
 
-    try:
+    with contextlib.suppress(Unavailable):
         return _retried(attempt, url)
-    except Unavailable:
-        return None
+    return None
 
 
 def matching(pattern: str) -> list[str]:
@@ -99,9 +87,8 @@ def matching(pattern: str) -> list[str]:
 
 def _retried(attempt: Callable[[], T], url: str) -> T:
     def is_transient(error: BaseException) -> bool:
-        return isinstance(error, Exception) and not (
-            isinstance(error, _OUR_ERRORS) or _explain(error, url)[1]
-        )
+        is_foreign = isinstance(error, Exception) and not isinstance(error, _OUR_ERRORS)
+        return is_foreign and not _explain(error, url)[1]
 
     try:
         return retry(attempt, RETRY_SECONDS, is_transient)
@@ -138,7 +125,7 @@ def _explain(error: BaseException, url: str) -> tuple[str, bool]:
     return " ".join(reason.split())[:300].rstrip(".") or type(error).__name__, refused
 
 
-def _blocks(url: str, size: int | None) -> Generator[bytes, None, None]:
+def _blocks(url: str, size: int | None) -> Iterator[bytes]:
     if is_command(url):
         yield from _output_of(url.removeprefix("pipe:"))
         return
@@ -154,14 +141,7 @@ def _output_of(command: str) -> Iterator[bytes]:
     """The command comes from the user's own `pipe:` location, never from a file."""
     with (
         tempfile.TemporaryFile() as messages,
-        subprocess.Popen(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=messages,
-            process_group=0,
-        ) as process,
+        Popen(command, shell=True, stdin=DEVNULL, stdout=PIPE, stderr=messages, process_group=0) as process,
     ):
         assert process.stdout
         try:

@@ -1,5 +1,6 @@
 """Downloads a picture from an address that a stranger may have written."""
 
+import contextlib
 import functools
 import gzip
 import ipaddress
@@ -19,10 +20,12 @@ import requests
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from clipft.config.schema import DataConfig
 from clipft.data.sample import BadSample, retry, size_problem
 from clipft.errors import DataError
 from clipft.version import __version__
 
+THREADS = 16
 RETRY_SECONDS = (1.0, 3.0)
 TIMEOUT_SECONDS = 20.0  # the longest wait for the next byte
 _LONGEST_DOWNLOAD, _LONGEST_PAUSE = 300.0, 300.0
@@ -78,10 +81,8 @@ class _PublicConnection(HTTPConnection):
         """Connects to the very addresses that were checked, since a second look-up could give others."""
         *others, last = _public_addresses(self.host, self.port)
         for address in others:
-            try:
+            with contextlib.suppress(OSError):
                 return socket.create_connection((address, self.port), TIMEOUT_SECONDS)
-            except OSError:
-                continue
         return socket.create_connection((last, self.port), TIMEOUT_SECONDS)
 
 
@@ -100,25 +101,25 @@ class _PublicSecurePool(urllib3.HTTPSConnectionPool):
 class Client:
     """A `requests.Session` would send `.netrc`'s passwords, and read a redirect's body of any size."""
 
-    def __init__(self, allows_private: bool, agent: str | None, threads: int, is_patient: bool) -> None:
+    def __init__(self, data: DataConfig, is_patient: bool) -> None:
         """Unless it `is_patient`, it tries once, and soon gives up a server or a network that is silent."""
-        self._headers = {"User-Agent": agent or f"clipft/{__version__}", "Accept": "image/*, */*;q=0.1"}
+        agent = data.user_agent or f"clipft/{__version__}"
+        self._headers = {"User-Agent": agent, "Accept": "image/*, */*;q=0.1"}
         self._is_patient, self._silences = is_patient, Counter[str]()  # by server, and of servers
-        self._allows_private, self._closed = allows_private, threading.Event()
-        self._adapter = requests.adapters.HTTPAdapter(threads, threads)
-        if not allows_private:
+        self._allows_private, self._closed, self._lock = (
+            data.private_urls,
+            threading.Event(),
+            threading.Lock(),
+        )
+        self._not_before, self._gaps = dict[str, float](), dict[str, float]()  # by server
+        self._adapter = requests.adapters.HTTPAdapter(THREADS, THREADS)
+        if not data.private_urls:
             self._adapter.poolmanager.pool_classes_by_scheme = {
                 "http": _PublicPool,
                 "https": _PublicSecurePool,
             }
-        self._not_before: dict[str, float] = {}  # by server, as it has asked
-        self._gaps: dict[str, float] = {}
-        self._lock = threading.Lock()
 
-    def __enter__(self) -> "Client":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._closed.set()
         self._adapter.close()
 
@@ -148,10 +149,10 @@ class Client:
         try:
             for _ in range(_MOST_REDIRECTS):
                 with self._get(url, conditions) as response:
+                    if conditions and response.status_code == 304:
+                        return None
                     if not response.is_redirect:
-                        return (
-                            None if conditions and response.status_code == 304 else self._save(response, path)
-                        )
+                        return self._save(response, path)
                     url = urljoin(url, quote(response.headers["Location"], string.punctuation, "latin1"))
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             raise _explained(error) from None  # the libraries' words hold the query
