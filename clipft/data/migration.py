@@ -9,7 +9,6 @@
 | the first release | It knew no splits, and of a folder's tables only Hugging Face's metadata. |
 """
 
-import contextlib
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -27,7 +26,7 @@ from clipft.data.holdout.survey import ROW
 from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest, reading
 from clipft.data.sources.catalog import FORMAT, Catalog
 from clipft.data.sources.files import on_the_hub
-from clipft.data.sources.folders.detect import FolderFinder, Survey, classes_of, holds_boxes, is_metadata
+from clipft.data.sources.folders.detect import FolderFinder, classes_of, holds_boxes, is_metadata
 from clipft.data.sources.labels import FROM_ZERO, Names, in_order
 from clipft.data.sources.layout import Context, Fields, FolderLayout, Layout, Role, TableLayout
 from clipft.data.sources.paths import digest_of_file
@@ -44,7 +43,7 @@ from clipft.data.sources.storage.index import (
     Source,
 )
 from clipft.data.sources.storage.tar import open_tar
-from clipft.data.sources.tables.detect import RootFinder, detect_file, detect_table
+from clipft.data.sources.tables.detect import WORKBOOKS, TableFinder, detect_table
 from clipft.data.sources.tables.read import image_cell, rows_of
 from clipft.errors import AmbiguousData, DataError
 from clipft.util.hashing import digest_of, scramble
@@ -111,36 +110,25 @@ def split_by_digest(sources: Sources, fraction: float, seed: int) -> np.ndarray:
     return hashes < order[min(max(1, round(fraction * len(order))), len(order) - 1)]
 
 
-class _Literal(Context):
+@dataclass(frozen=True)
+class _Then(Context):
+    asks: bool = False  # or else takes the first reading
+    recalled: Fields | None = None  # a table that has moved keeps the roles of its columns
+
     def stated(self, of_members: bool = False) -> Fields:
-        return replace(super().stated(of_members), is_literal=True)
+        if not (fields := self.recalled) or of_members:
+            return replace(super().stated(of_members), is_literal=True)
+        return replace(fields, off=tuple(role for role in ("caption", "label") if not fields.columns(role)))
+
+    def doubt(self, error: DataError) -> None:
+        is_new = isinstance(error, AmbiguousData) and "data.label_separator=space" in error.readings[0][1]
+        if self.asks and not is_new:
+            raise error
 
 
 def _literal(layout: Any) -> Any:
     tables = {"tables": tuple(map(_literal, layout.tables))} if isinstance(layout, FolderLayout) else {}
     return replace(layout, fields=replace(layout.fields, is_literal=True), **tables)
-
-
-class _Trusting(_Literal):
-    def doubt(self, error: DataError) -> None:
-        """The first reading is taken."""
-
-
-@dataclass(frozen=True)
-class _Recalling(_Trusting):
-    """A table that has moved keeps the roles of its columns."""
-
-    fields: Fields
-
-    def stated(self, of_members: bool = False) -> Fields:
-        off = tuple(role for role in ("caption", "label") if not self.fields.columns(role))
-        return super().stated(of_members) if of_members else replace(self.fields, off=off)
-
-
-class _WithoutTags(_Literal):
-    def doubt(self, error: DataError) -> None:
-        if not (isinstance(error, AmbiguousData) and "data.label_separator=space" in error.readings[0][1]):
-            raise error
 
 
 @dataclass
@@ -156,11 +144,10 @@ class _EarlierCatalog(Catalog):
         return self.format == 1 or not self.asks
 
     def _context(self, data: DataConfig, role: Role) -> Context:
-        if self.asks:
-            return (_WithoutTags if self.format == 1 else _Literal)(data, role)
         if self.is_first_release:
             data = replace(data, split=("all",), val_split=("all",))
-        return _Trusting(replace(data, multi_label=bool(data.multi_label)), role)
+        data = data if self.asks else replace(data, multi_label=bool(data.multi_label))
+        return _Then(data, role, self.asks)
 
     def _open(self, location: str, context: Context, cache: CacheConfig) -> Source:
         source = super()._open(location, context, cache)
@@ -184,16 +171,12 @@ class _EarlierCatalog(Catalog):
 
     def _detect(self, path: str, context: Context) -> Layout:
         """For a run that has stored no layout, or whose data has moved. It has answered its own doubts."""
-        context = _Trusting(context.data, context.role)
         moved = {table.fields for table in self._tables_like(path)}
-        if len(moved) == 1:
-            context = _Recalling(context.data, context.role, moved.pop())
+        context = _Then(context.data, context.role, recalled=moved.pop() if len(moved) == 1 else None)
         if not archives.is_dir(path):
             return self._as_then(detect_table(path, context), context)
-        if self.is_first_release:
-            layout = _first_folder(path, context)
-        else:
-            layout = (_EarlyFolder if self._is_early else _FolderWithoutBoxes)(path, context).layout()
+        finder = _EarlyFolder if self._is_early else _FolderWithoutBoxes
+        layout = (_FirstFolder if self.is_first_release else finder)(path, context).layout()
         return replace(layout, tables=tuple(self._as_then(table, context) for table in layout.tables))
 
     def _tables_like(self, path: str) -> Iterator[TableLayout]:
@@ -210,7 +193,7 @@ class _EarlierCatalog(Catalog):
         if self.is_first_release and (table.folder or table.anywhere):  # it completed no path
             table = replace(table, folder=None, split_folders={}, anywhere=False)
             cells = {image_cell(row, table) for row in itertools.islice(rows_of(table), 100)}
-            for root in RootFinder(table.file.path, context).best_roots(list(cells - {""}))[0][:1]:
+            for root in list(TableFinder(table.file.path, context).roots(list(cells - {""})))[:1]:
                 table = replace(table, root=root.folder, tail=root.tail)
         return replace(table, obeys_marks=False) if self.is_first_release else table
 
@@ -242,36 +225,32 @@ class _FolderWithoutBoxes(FolderFinder):
     def _box_files(self) -> dict[str, str]:
         return {}
 
-    def _has_captions(self, table: TableLayout) -> bool:
-        return super()._has_captions(table) and not holds_boxes(table)
+    def _rank_of(self, table: TableLayout, is_guess: bool) -> int | None:
+        return None if holds_boxes(table) else super()._rank_of(table, is_guess)
 
 
 class _EarlyFolder(_FolderWithoutBoxes):
     def _text_folders(self) -> dict[str, str]:
         return {}
 
-    def _table_files(self) -> list[str]:
-        return list(filter(self._is_of_a_known_format, super()._table_files()))
+    def _table_files(self) -> Iterator[str]:
+        return (path for path in super()._table_files() if not path.lower().endswith(WORKBOOKS))
 
-    def _is_of_a_known_format(self, path: str) -> bool:
-        with contextlib.suppress(DataError):
-            return detect_file(path, self.context.data, []).format not in ("list", "workbook")
-        return is_metadata(path)
-
-    def _has_captions(self, table: TableLayout) -> bool:
-        return not (holds_boxes(table) or table.is_all_remote or archives.split(table.root or ""))
+    def _rank_of(self, table: TableLayout, is_guess: bool) -> int | None:
+        was_unread = table.file.format == "list" or table.is_all_remote or archives.split(table.root or "")
+        return None if was_unread else super()._rank_of(table, is_guess)
 
 
-def _first_folder(path: str, context: Context) -> FolderLayout:
-    survey = Survey(path, (), with_dicom=False)
-    fields = Fields(encoding=context.data.encoding, multi_label=False, is_literal=True)
-    firsts = {os.path.dirname(table): table for table in reversed(survey.tables) if is_metadata(table)}
-    if tables := [detect_table(table, context) for table in reversed(firsts.values())]:
-        return FolderLayout(path, fields, tuple(tables))
-    classes, captioned = classes_of(survey.folders, {}), survey.count_beside(suffixes := ("txt", "caption"))
-    is_labelled = not captioned or (len(set(classes.values())) > 1 and 2 * captioned <= survey.images)
-    labels = classes if is_labelled else {}
-    return FolderLayout(path, fields, suffixes=suffixes, reads_one_file=True, labels=labels)
+class _FirstFolder(_EarlyFolder):
+    def layout(self) -> FolderLayout:
+        fields = Fields(encoding=self.data.encoding, multi_label=False, is_literal=True)
+        firsts = {os.path.dirname(table): table for table in reversed(self.loose) if is_metadata(table)}
+        if tables := [detect_table(table, self.context) for table in reversed(firsts.values())]:
+            return FolderLayout(self.root, fields, tuple(tables))
+        classes, captioned = classes_of(self.folders, {}), self.beside["txt"] + self.beside["caption"]
+        is_labelled = not captioned or (len(set(classes.values())) > 1 and 2 * captioned <= self.images)
+        layout = FolderLayout(self.root, fields, suffixes=("txt", "caption"), reads_one_file=True)
+        return replace(layout, labels=classes) if is_labelled else layout
 
 
 def _without_named_groups(part: Part) -> Part:

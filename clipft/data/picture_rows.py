@@ -10,11 +10,11 @@ from clipft.config.schema import OFF, CacheConfig, Config, DataConfig
 from clipft.data.datasets import open_images
 from clipft.data.sample import Sample
 from clipft.data.sources.catalog import Catalog
+from clipft.data.sources.cells import refuse_uncalculated
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.layout import Context, Role, TableLayout
 from clipft.data.sources.tables.detect import TableFinder, is_table_name
 from clipft.data.sources.tables.read import image_cell, rows_of
-from clipft.data.sources.tables.workbook import refuse_uncalculated
 from clipft.data.stream.order import Dataset
 from clipft.errors import ConfigError
 from clipft.reporting import console

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts, w
 from clipft.data.sources.layout import Context, Role
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
-from clipft.data.sources.roles import columns_of, fields_of, no_such_column
+from clipft.data.sources.roles import columns_of, fields_of
 from clipft.data.sources.shards.local import write_manifest
 from clipft.data.sources.sidecars import packed_document
 from clipft.data.sources.splits import chosen_splits
@@ -35,7 +35,6 @@ from clipft.util.units import GIB, MIB
 MOST_UNCOUNTED = 100_000  # items of an iterable with no length, unless the user gives a limit
 _HEAD_ROWS, _URLS_AT_ONCE, _LEAST_FREE_DISK = 16, 1000, GIB
 _SHARDS = PackOptions(shard_size=1000, shard_bytes=256 * MIB)
-_CONTENT = "\0"  # before the name of a column, for the bytes of the file that it names
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -53,7 +52,7 @@ def spool(items: Any, out: Path, data: DataConfig, role: Role, cache: CacheConfi
         rows = itertools.islice(rows, limit) if limit else _unless_endless(items, rows, out, role)
     with files.replacing(out) as folder, console.progress(f"Storing {what}", size) as advance:
         folder.mkdir()
-        samples = _samples(rows, context, what, findings, advance, cache)
+        samples = _samples(rows, context, what, findings, cache, advance)
         write_manifest(folder, write_shards(folder, samples, _SHARDS))
         refuse_doubts(findings, context, what)
     return findings
@@ -89,56 +88,55 @@ def _samples(
     context: Context,
     what: str,
     findings: Findings,
-    advance: Callable[[], None],
     cache: CacheConfig,
+    advance: Callable[[], None],
 ) -> Iterator[dict[str, bytes]]:
-    data = context.data
+    data, head, kept, bad = context.data, list[Row](), dict[tuple[str, str], bytes](), 0
     rows = (row._replace(cells=flattened(row.cells)) for row in rows)
-    head = [_with_files(row, data) for row in itertools.islice(rows, _HEAD_ROWS)]
+    for row in itertools.islice(rows, _HEAD_ROWS):
+        head.append(row)
+        # A generator may write every picture to one file, so a row that waits must keep its own.
+        for name, cell in row.cells.items():
+            if isinstance(cell, str) and (name == "image" or is_image_name(cell)):
+                with contextlib.suppress(BadSample):
+                    kept[row.place, cell.strip()] = picture_bytes(cell, data.image_root)
     if not head:
         raise DataError(f"{what} is empty. A generator can be used only once.")
     if not any(row.cells for row in head):
         raise DataError(f"{what} has no usable item: {head[0].problem}.")
-    plain, stated, bad = list(map(_without_failures, head)), context.stated(), 0
-    columns = columns_of(plain, bool(data.class_names), len(head) < _HEAD_ROWS)
-    fields = fields_of(columns, plain, stated, what, findings.notes)
-    for role in ("group", "relevance") if context.role.is_training and not fields.group_pattern else ():
-        if stated.columns(role) and not fields.columns(role):
-            raise no_such_column(role, stated.columns(role)[0], columns, what)
-    del plain
+    columns = columns_of(head, bool(data.class_names), len(head) < _HEAD_ROWS)
+    needs = ("group", "relevance") if context.role.is_training else ()
+    fields = fields_of(columns, head[0], context.stated(), what, findings.notes, needs)
     fields.describe_columns(findings)
-    pattern, column = fields.group_pattern or AUGMENTED_COPY.pattern, fields.image or ""
-    rows = with_one_picture(_emptying(head, rows), fields)
-    rows = (row._replace(cells=_without_contents(row)) if row.is_mate else row for row in rows)
-    for position, row in enumerate(_with_downloads(rows, column, data, cache)):
-        entry, cell = entry_of(_without_failures(row).cells, fields), row.cells.get(column)
-        if fields.mates:
-            entry = with_mates(entry, row, fields, picture_names(ImageRoot(data.image_root or os.getcwd())))
-        path = cell.get("path") if isinstance(cell, dict) else cell
-        group = entry.group or group_in_path(path if isinstance(path, str) else "", pattern) or row.gallery
+    root, pattern = ImageRoot(data.image_root or os.getcwd()), fields.group_pattern or AUGMENTED_COPY.pattern
+    rows = with_one_picture(itertools.chain(head, rows), fields)
+    for position, (row, picture) in enumerate(_with_pictures(rows, fields.image or "", data, cache)):
+        entry, cell = entry_of(row.cells, fields), row.cells.get(fields.image or "")
+        entry = with_mates(entry, row, fields, picture_names(root)) if fields.mates else entry
+        path = path if isinstance(path := cell.get("path") if isinstance(cell, dict) else cell, str) else ""
+        group = entry.group or group_in_path(path, pattern) or row.gallery
         entry = entry._replace(key=row.place, group=group)
         try:
-            members = _picture(row, column, data)
+            if row.problem or isinstance(picture, BadSample) or not picture:
+                raise BadSample(row.problem or str(picture or "the image is missing"))
+            content = kept.pop((row.place, path.strip()), None) or picture_bytes(picture, data.image_root)
+            with opened(content) as image:
+                members = {_EXTENSIONS.get(image.format or "", (image.format or "").lower()): content}
             if not entry.is_wrong:
                 count(entry, findings)
         except BadSample as reason:
             members, entry = {}, Entry(group=group, split=entry.split, problem=str(reason))
-            bad += 1
-            if bad == position + 1 == _HEAD_ROWS:
+            if (bad := bad + 1) == position + 1 == _HEAD_ROWS:
                 raise DataError(f"None of the first items of {what} can be used: {reason}.") from None
-        name = _name(path, data) or f"{what[:-1]}[{row.place.removeprefix('item ')}]"
-        members["json"] = json.dumps(packed_document(entry, name=name)).encode()
-        yield members
+        name = redact(path) if is_url(path) else path and os.path.abspath(root.path(path))
+        name = name or f"{what[:-1]}[{row.place.removeprefix('item ')}]"
+        yield members | {"json": json.dumps(packed_document(entry, name=name)).encode()}
         advance()
 
 
-def _name(path: object, data: DataConfig) -> str | None:
-    if not (isinstance(path, str) and path):
-        return None
-    return redact(path) if is_url(path) else os.path.abspath(ImageRoot(data.image_root or "").path(path))
-
-
-def _with_downloads(rows: Iterator[Row], column: str, data: DataConfig, cache: CacheConfig) -> Iterator[Row]:
+def _with_pictures(
+    rows: Iterator[Row], column: str, data: DataConfig, cache: CacheConfig
+) -> Iterator[tuple[Row, object]]:
     """Rows that name a URL are taken many at a time. Any other is used before the next is made."""
 
     def url_in(row: Row) -> str:
@@ -147,44 +145,9 @@ def _with_downloads(rows: Iterator[Row], column: str, data: DataConfig, cache: C
     began, firsts = time.time(), PictureStore(data, cache)
     for has_urls, run in itertools.groupby(rows, lambda row: bool(url_in(row))):
         if not has_urls:
-            yield from run
+            yield from ((row, row.cells.get(column)) for row in run)
         while some := list(itertools.islice(run, _URLS_AT_ONCE)):
             firsts.fetch(urls := list(map(url_in, some)))
             store = PictureStore(data, cache, firsts.refresh(urls.copy, began))
-            for row in some:
-                path, problem = store.look_up(url_in(row))
-                content = BadSample(problem) if problem else path
-                yield row._replace(cells={**row.cells, _CONTENT + column: content})
-
-
-def _emptying(head: list[Row], rest: Iterable[Row]) -> Iterator[Row]:
-    while head:
-        yield head.pop(0)
-    yield from rest
-
-
-def _with_files(row: Row, data: DataConfig) -> Row:
-    """A generator may write every picture to one file, so a row that waits must keep its own."""
-    contents = {}
-    for name, cell in row.cells.items():
-        if isinstance(cell, str) and (name == "image" or is_image_name(cell)):
-            with contextlib.suppress(BadSample):
-                contents[_CONTENT + name] = picture_bytes(cell, data.image_root)
-    return row._replace(cells={**row.cells, **contents})
-
-
-def _without_contents(row: Row) -> dict[str, object]:
-    return {name: cell for name, cell in row.cells.items() if not name.startswith(_CONTENT)}
-
-
-def _without_failures(row: Row) -> Row:
-    own = _without_contents(row)
-    return row._replace(cells=own | {name: None for name, cell in own.items() if isinstance(cell, BadSample)})
-
-
-def _picture(row: Row, column: str, data: DataConfig) -> dict[str, bytes]:
-    cell = row.cells.get(_CONTENT + column, row.cells.get(column))
-    if row.problem or isinstance(cell, BadSample) or not cell:
-        raise BadSample(row.problem or str(cell or "the image is missing"))
-    with opened(content := picture_bytes(cell, data.image_root)) as image:
-        return {_EXTENSIONS.get(image.format or "", (image.format or "").lower()): content}
+            for row, (path, problem) in zip(some, map(store.look_up, urls), strict=True):
+                yield row, BadSample(problem) if problem else path

@@ -17,8 +17,8 @@ from clipft.config.compose import Overrides
 from clipft.data.images import is_image_name, opened
 from clipft.data.picture_rows import is_table, open_rows
 from clipft.data.sample import BadSample
-from clipft.data.sources.folders.read import pictures_under
 from clipft.data.sources.objects import picture_of
+from clipft.data.sources.paths import pictures_under
 from clipft.data.sources.storage import archives
 from clipft.data.stream.decode import image_id
 from clipft.data.stream.transforms import evaluation_view

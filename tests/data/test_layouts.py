@@ -145,6 +145,12 @@ def test_bare_names_two_folders_down_are_refused_until_the_image_folder_is_named
     assert len(captions(load(table, image_root=str(tmp_path / "set/img")))) == 4
 
 
+def test_another_splits_table_is_not_for_a_folder_that_has_the_same_names(cache):
+    LAYOUTS["tables_beside_folders_of_equal_names"](TRAIN, TEST)
+    assert read("set/train_images", cache) == sorted(TRAIN)
+    assert read("set/test_images", cache) == sorted(TEST)
+
+
 def test_ids_that_name_a_split_are_no_split_column(tmp_path, load):
     put("a.jpg", picture())
     put(

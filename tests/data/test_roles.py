@@ -218,6 +218,7 @@ def test_an_address_keeps_its_own_commas():
 def test_markup_is_dropped_and_other_brackets_stay(kind, read):
     shown = {
         '<p id="a"><style>p {}</style>A <B>bo</B>ld mug.</p><li>tall<li>wide': "A bold mug. tall wide",
+        '<!-- <b> --><a title="1 > 0">fine</a>ly<script>a<b</script> &lt;3': "finely <3",
         "salt &amp; pepper<br/>mill": "salt & pepper mill",
         "R&D&#39;s <sks> dog": "R&D's <sks> dog",
         "2 < 3 and 5 > 4": "2 < 3 and 5 > 4",
@@ -332,6 +333,12 @@ def test_a_stated_caption_keeps_the_samples_of_classes_0_and_1(cache):
     path = put("0.tar", tar_bytes([(f"{n}{end}", make(str(n))) for n in range(4) for end, make in files]))
     found = samples(open_dataset((str(Path(path).absolute()),), DataConfig(caption_key=("txt",)), cache))
     assert [each.captions[0] for each in found] == [f"thing {n}" for n in range(4)]
+
+
+def test_a_label_in_json_that_repeats_the_class_is_no_unused_flag(tmp_path, load):
+    files = ((".jpg", picture), (".cls", str), (".json", lambda n: json.dumps({"label": n, "width": 8})))
+    path = put("0.tar", tar_bytes([(f"{n}{end}", make(n % 2)) for n in range(4) for end, make in files]))
+    assert not load(tmp_path / path, class_names=("cat", "dog")).notes
 
 
 @pytest.mark.parametrize(("last", "form"), [("train", bool), ("date", int)])

@@ -19,16 +19,17 @@ class ShuffledPictures:
     """The distinct pictures in a seeded order, item after item. Slices of that order share no picture."""
 
     def __init__(self, sources: Sources, *context: int | str) -> None:
-        listed = [part.items for parts in sources for part in parts if part.has_matching]
-        items, sizes = np.unique(np.concatenate([np.zeros(0, np.uint64), *listed]), return_counts=True)
+        matched = (part for parts in sources for part in parts if part.has_matching)
+        listed = {part: item_hashes(map(part.sample, range(part.count or 0))) for part in matched}
+        names, sizes = np.unique(np.concatenate([np.zeros(0, np.uint64), *listed.values()]), return_counts=True)
 
         def hashes(part: Part) -> np.ndarray:
             own = scramble(part.picture_digests(), *context)
-            if not part.has_matching:
+            if (items := listed.get(part)) is None:
                 return own
-            pieces = -(-sizes[np.searchsorted(items, part.items)] // _MOST_OF_AN_ITEM)
-            of_piece = scramble(part.items + own % pieces.astype(np.uint64), *context)
-            return np.where(part.items, of_piece >> _HALF << _HALF | own >> _HALF, own)
+            pieces = -(-sizes[np.searchsorted(names, items)] // _MOST_OF_AN_ITEM)
+            of_piece = scramble(items + own % pieces.astype(np.uint64), *context)
+            return np.where(items, of_piece >> _HALF << _HALF | own >> _HALF, own)
 
         self._parts = [[(part, hashes(part)) for part in parts] for parts in sources]
         self._hashes = np.unique(np.concatenate([own for parts in self._parts for _, own in parts]))

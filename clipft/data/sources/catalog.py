@@ -34,7 +34,7 @@ from clipft.data.sources.labels import (
     relabelled,
 )
 from clipft.data.sources.layout import FLAG_VALUE, Context, FolderLayout, Layout, Role, layout_name
-from clipft.data.sources.selection import lists_beside, refuse_lists_beside, selected
+from clipft.data.sources.selection import lists_beside, refuse_split_lists, selected
 from clipft.data.sources.shards.local import open_shards, unpack_archive
 from clipft.data.sources.shards.remote import open_remote
 from clipft.data.sources.storage import archives
@@ -131,7 +131,8 @@ class Catalog:
     def _detect(self, path: str, context: Context) -> Layout:
         if archives.is_dir(path):
             return FolderFinder(path, context).layout()
-        refuse_lists_beside(table := detect_table(path, context), context)
+        table = detect_table(path, context)
+        refuse_split_lists(path, lists_beside(path, context.data), [table], context)
         return table
 
     def _open_indexed(self, path: str, context: Context, cache: CacheConfig) -> Part:

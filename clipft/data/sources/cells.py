@@ -8,12 +8,12 @@ import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from html.parser import HTMLParser
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from clipft.data.images import IMAGE_EXTENSIONS, is_image_name
 from clipft.data.sample import MAX_CAPTION_CHARACTERS
+from clipft.errors import DataError
 
 CAPTION_NAMES = frozenset(
     {"caption", "captions", "text", "texts", "txt", "sentence", "sentences", "description", "descriptions"}
@@ -25,6 +25,7 @@ LABEL_NAMES = (
     {"label", "class", "cls", "category"},
     {"classid", "labelid", "categoryid", "classindex", "target"},
 )
+UNCALCULATED = "\ue000"  # stands for a formula with no result. It is no letter, so it is no caption
 LABEL_SEPARATORS = re.compile(r"[|;,\n]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
@@ -53,7 +54,11 @@ _ANY_GAP = re.compile(r"[\s,;|]")
 # A lone `<b>` or `<sks>` may be a word.
 _TAG = re.compile(r"(?i)</[a-z][a-z0-9]*>|<(br|p|li|hr) ?/?>|<[a-z]+ [a-z-]+=[^<>]*>")
 _ENTITY = re.compile(r"&#?\w{1,30};")
-_INLINE_TAGS = frozenset({"a", "b", "i", "u", "em", "strong", "span", "font", "sub", "sup", "small", "mark"})
+_UNSHOWN = re.compile(  # what is hidden, and tags that stand inside a word
+    r"(?is)<(style|script)\b.*?(</\1>|$)|<!--.*?(-->|$)"
+    r'|</?([abiu]|em|strong|span|font|su[bp]|small|mark)(?![\w:-])(="[^"<]*"|[^<>])*+>'
+)
+_ANY_TAG = re.compile(r"""<[/!?]?[a-zA-Z](="[^"<]*"|[^<>])*+>""")
 
 
 class Row(NamedTuple):
@@ -62,6 +67,14 @@ class Row(NamedTuple):
     problem: str | None = None
     gallery: str = ""  # the first picture of its cell, if that lists several
     is_mate: bool = False  # its picture is one that matches the row's own, or is wrong for it
+
+
+def refuse_uncalculated(path: str, row: Row, columns: Iterable[str | None]) -> None:
+    if name := next((name for name in columns if row.cells.get(name or "") == UNCALCULATED), None):
+        raise DataError(
+            f"In {path}, {row.place}, the formula under {name!r} has never been calculated.\n"
+            "Open the file in a spreadsheet, recalculate it and save it."
+        )
 
 
 def names_an_image(cell: str) -> bool:
@@ -167,31 +180,10 @@ def captions_in(value: object, lines: str | None, keeps_markup: bool) -> list[st
 
 def without_markup(text: str) -> str:
     """The text that a browser would show."""
-    if "&" in text and not _TAG.search(text):
+    if "&" in text and not _TAG.search(text):  # the tags may be escaped themselves
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if not ("<" in text and _TAG.search(text)):
-        return text
-    page = _Page()
-    with contextlib.suppress(AssertionError):  # for a malformed declaration
-        page.feed(text)
-        page.close()
-    return "".join(page.texts)
-
-
-class _Page(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.texts: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: object = None) -> None:
-        self.texts.append("" if tag in _INLINE_TAGS else "\n")
-
-    def handle_endtag(self, tag: str) -> None:
-        self.handle_starttag(tag)
-
-    def handle_data(self, data: str) -> None:
-        if not self.cdata_elem:  # in a style or a script
-            self.texts.append(data)
+    has_tags = "<" in text and _TAG.search(text)
+    return html.unescape(_ANY_TAG.sub("\n", _UNSHOWN.sub("", text))) if has_tags else text
 
 
 def is_identifier(text: str) -> bool:

@@ -1,12 +1,13 @@
 """What a row says about its picture, how that becomes a record, and the doubts that all rows raise."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clipft.config.schema import OFF, DataConfig
-from clipft.data.sample import MAX_CAPTION_CHARACTERS, Matching
+from clipft.data.sample import MAX_CAPTION_CHARACTERS
 from clipft.data.sources.cells import (
     LABEL_SEPARATORS,
     LISTS,
@@ -30,6 +31,7 @@ from clipft.data.sources.storage.index import Findings, IndexInfo, Record
 from clipft.errors import DataError
 
 WRONG_ONLY = "pictures with no row that is marked right"
+_EXTRAS = ("labels", "negatives", "group", "no_class", "matching")
 _LINES = (
     Reading(None, "one caption each", {"data.caption_lines": "each"}),
     Reading(None, "one caption together", {"data.caption_lines": "whole"}),
@@ -70,11 +72,14 @@ class Entry(NamedTuple):
 
 def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True) -> Entry:
     """All that a row says but its picture. In a table, a list may be written as text."""
-
-    def texts(name: str, opening: str | tuple[str, ...], lines: str | None) -> list[str]:
-        cell = parsed_list(cells.get(name), opening) if is_table else cells.get(name)
-        return captions_in(cell, lines, fields.keeps_markup or fields.is_literal)
-
+    keeps_markup, captions = fields.keeps_markup or fields.is_literal, []
+    for name in fields.captions:
+        cell = parsed_list(cells.get(name), LISTS if is_table else ())
+        captions += captions_in(cell, fields.lines, keeps_markup)
+    negatives = []
+    if fields.negatives and not fields.has_wrong_pictures:
+        cell = parsed_list(cells.get(fields.negatives), "[" if is_table else ())
+        negatives = captions_in(cell, None if is_table else "each", keeps_markup)
     label = cells.get(fields.label) if fields.label else ""
     if is_table and isinstance(label, float) and label.is_integer():
         label = int(label)
@@ -84,19 +89,11 @@ def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True)
     labels, joined = labels_in(label, fields.multi_label, fields.label_separator) if label != "" else ([], "")
     # JSON may mark only some rows, and none of the first.
     split = fields.split or ("split" if "split" not in fields.off else "")
-    has_wrong_texts, item = (
-        fields.negatives and not fields.has_wrong_pictures,
-        fields.item and cells.get(fields.item),
-    )
-    entry = Entry(
-        captions=[text for name in fields.captions for text in texts(name, LISTS, fields.lines)],
-        labels=labels,
-        negatives=texts(fields.negatives or "", "[", None if is_table else "each") if has_wrong_texts else (),
-        group=group_in(cells.get(fields.group)) if fields.group else "",
-        split=split_in(cells, split) if split in cells else "",
-        joined_labels=joined,
-        matching=Matching(group_in(item)).stored() if fields.item else {},
-    )
+    group = group_in(cells.get(fields.group)) if fields.group else ""
+    split = split_in(cells, split) if split in cells else ""
+    entry = Entry("", "", 0, captions, labels, negatives, group, split, joined_labels=joined)
+    if fields.item and (item := group_in(cells.get(fields.item))):
+        entry = entry._replace(matching={"item": item})
     return _with_flags(entry, cells, fields) if fields.flags or fields.relevance else entry
 
 
@@ -110,17 +107,12 @@ def with_mates(entry: Entry, row: Row, fields: Fields, name_of: Callable[[str | 
     if entry.is_wrong:  # nobody has judged a blank
         matches, wrong = [], wrong + (matches if flag_text(row.cells.get(fields.relevance or "")) else [])
     if not row.is_mate:
-        own = Matching(matches[0], is_query=True) if matches else Matching(**entry.matching)
-        return entry._replace(
-            matching=own._replace(
-                wrong=wrong if own.item or entry.has_text or entry.is_wrong else ()
-            ).stored()
-        )
+        own = {"item": matches[0], "is_query": True} if matches else dict(entry.matching)
+        has_use = wrong and (own or entry.has_text or entry.is_wrong)
+        return entry._replace(matching=own | {"wrong": wrong} if has_use else own)
     if (name := "".join(names(fields.image))) in matches:
-        return Entry(
-            group=entry.group, split=entry.split, matching=Matching(matches[0], is_match=True).stored()
-        )
-    return Entry(split=entry.split, is_wrong=name not in wrong, matching=Matching(alias=name).stored())
+        return Entry(group=entry.group, split=entry.split, matching={"item": matches[0], "is_match": True})
+    return Entry(split=entry.split, is_wrong=name not in wrong, matching={"alias": name} if name else {})
 
 
 def split_in(cells: Mapping[str, object], column: str) -> str:
@@ -178,17 +170,13 @@ def _folder_of(key: str) -> str:
 
 def _record(entry: Entry, fields: Fields) -> Record:
     key, location, digest, captions, labels, negatives = entry[:6]
-    longest = max(map(len, [*captions, *labels, *negatives]), default=0)
-    if longest > MAX_CAPTION_CHARACTERS:
+    if (longest := max(map(len, ("", *captions, *labels, *negatives)))) > MAX_CAPTION_CHARACTERS:
         too_long = f"a caption has {longest:,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}"
         return Record(key, location, digest, problem=entry.problem or too_long)
-    lack = (
-        "it has no item, no match and no caption" if fields.has_items else "the caption is missing or empty"
-    )
-    problem = entry.problem or (None if entry.has_text else lack)
-    extras: dict[str, Any] = {"labels": labels if len(labels) > 1 else (), "negatives": negatives}
-    extras |= {"group": entry.group, "no_class": entry.has_no_class, "matching": entry.matching}
-    extras = {name: value for name, value in extras.items() if value}
+    if not (problem := entry.problem) and not entry.has_text:
+        problem = "it has no item, match or text" if fields.has_items else "the caption is missing or empty"
+    values = labels[1:] and labels, negatives, entry.group, entry.has_no_class, entry.matching
+    extras = dict(itertools.compress(zip(_EXTRAS, values, strict=True), values)) if any(values) else None
     return Record(key, location, digest, list(captions), labels[0] if labels else None, problem, extras)
 
 
@@ -197,7 +185,7 @@ def count(entry: Entry, findings: Findings) -> None:
     counts = findings.counts
     if entry.group:
         counts["grouped"] += 1
-    elif entry.matching.keys() != {"alias"}:
+    elif not entry.matching or entry.matching.keys() != {"alias"}:
         counts["ungrouped"] += 1
         findings.ungrouped = findings.ungrouped or entry.key
     if entry.matching:
@@ -210,7 +198,7 @@ def count(entry: Entry, findings: Findings) -> None:
         counts["several labels"] += 1
     if entry.joined_labels:
         findings.joined_labels[entry.joined_labels] += 1
-    findings.odd_flag = findings.odd_flag or [*entry.odd_flag]
+    findings.odd_flag = findings.odd_flag or list(entry.odd_flag)
 
 
 def refuse_doubts(findings: Findings, context: Context, where: str) -> None:

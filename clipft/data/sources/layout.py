@@ -22,23 +22,9 @@ FLAG_VALUE = re.compile(r"(?i)(.+?)\s*=\s*(yes|no)")  # in `data.class_names`
 _MOST_OFFERED = 8
 
 
-class ColumnRole(NamedTuple):
-    field: str  # of `Fields`
-    is_text: bool = False  # so no column of pictures can have it
-    is_optional: bool = False  # a source may lack the column that its key names
-
-
-ROLES = {  # each has the key `data.ROLE_key`
-    "image": ColumnRole("image"),
-    "caption": ColumnRole("captions", is_text=True),
-    "label": ColumnRole("label", is_text=True),
-    "item": ColumnRole("item", is_text=True, is_optional=True),
-    "match": ColumnRole("match", is_optional=True),
-    "negative": ColumnRole("negatives", is_optional=True),
-    "relevance": ColumnRole("relevance", is_text=True, is_optional=True),
-    "split": ColumnRole("split", is_optional=True),
-    "group": ColumnRole("group", is_optional=True),
-}
+# Each has the key `data.ROLE_key`, and a field in `Fields`.
+ROLES = ("image", "caption", "label", "item", "match", "negative", "relevance", "split", "group")
+_FIELDS = {role: role for role in ROLES} | {"caption": "captions", "negative": "negatives"}
 
 
 @dataclass(frozen=True)
@@ -87,24 +73,20 @@ class Fields:
             keeps_markup=data.keep_markup,
             item_is_folder=data.item_key == "folder",
         )
-        if of_members:
-            classes = {"label": keys["label"]} if keys["label"][1:] else {}  # which keep their spelling
-            keys = {
-                role: tuple(name.lower().lstrip(".") for name in own) for role, own in keys.items()
-            } | classes
+        for role, names in keys.items():
+            if of_members and not (role == "label" and names[1:]):  # classes keep their spelling
+                keys[role] = tuple(name.lower().lstrip(".") for name in names)
         return fields.with_columns({role: names for role, names in keys.items() if role not in off})
 
     def columns(self, role: str) -> tuple[str, ...]:
-        return (self.flags if role == "label" else ()) or _names(getattr(self, ROLES[role].field))
+        return (self.flags if role == "label" else ()) or _names(getattr(self, _FIELDS[role]))
 
     def with_columns(self, roles: Mapping[str, Sequence[str]]) -> "Fields":
-        changes: dict[str, Any] = {ROLES[role].field: next(iter(own), None) for role, own in roles.items()}
+        changes: dict[str, Any] = {_FIELDS[role]: next(iter(own), None) for role, own in roles.items()}
         if "caption" in roles:
             changes["captions"] = tuple(roles["caption"])
-        if "label" in roles:
-            changes |= (
-                {"label": None, "flags": tuple(roles["label"])} if roles["label"][1:] else {"flags": ()}
-            )
+        if (labels := roles.get("label")) is not None:
+            changes |= {"label": None, "flags": tuple(labels)} if labels[1:] else {"flags": ()}
         return replace(self, **changes)
 
     @functools.cached_property

@@ -28,6 +28,13 @@ _OMITTED_EXTENSIONS = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".JPEG", ".dcm"
 # Label Studio names a file by the address that it serves it at, and puts a hash before an upload's name.
 _SERVED = re.compile(r"(https?://[^/]+)?/data/(upload|local-files/\?d=)/?")
 _UPLOAD_HASH = re.compile(r"[0-9a-f]{8}-")
+_TELLING_FOLDER = re.compile(
+    r"(?i)(meta(data)?|\w*?(split|list)|partition|imageset|eval|label|annotation|caption)s?"
+)
+_TELLING_FILE = re.compile(
+    r"(?i).*\.([ct]sv|tab|\w*jsonl?|parquet|xls\w?|ods|txt|li?st|token|xml|manifest|ya?ml|names|labels)|[^.]+"
+)
+_MOST_ABOVE = 100
 _BARE = re.compile(r"(?!DICOMDIR)[^.]+|.*\.\d+")
 
 
@@ -227,3 +234,19 @@ def start_of(path: str) -> str:
     with contextlib.suppress(OSError, *DAMAGED_ZIP), archives.open_file(path) as file:
         return file.read(MIB).replace(b"\0", b"").decode(errors="replace")
     return ""
+
+
+def pictures_under(folder: str) -> Iterator[str]:
+    return (os.path.join(listing.path, name) for listing in walk(folder) for name in listing.images)
+
+
+def files_above(root: str) -> list[str]:
+    """Some of those up to two folders above, and in folders there like `meta/` and `ImageSets/Main/`."""
+    found: list[str] = []
+    for above, beside in folders_above(root, _TELLING_FOLDER.fullmatch):
+        for folder in (above, *beside, *(inner for each in beside for inner in children(each, True)[:5])):
+            paths = children(folder, False, _TELLING_FILE.fullmatch)
+            # The files of single pictures must not crowd out a table or a list.
+            paths.sort(key=lambda path: bool(re.search(r"\d{3}[^/]*$", path)))
+            found += sorted(paths[:_MOST_ABOVE])
+    return found

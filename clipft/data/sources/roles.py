@@ -3,11 +3,11 @@
 A stated key wins, and `none` turns a role off. Of the other columns, the best candidate is taken, and several
 stop for a choice. A column's values say what it can be, and its name how likely that is.
 
-To add a role, give it a `data.ROLE_key`, an entry in `ROLES` and, if it is to be guessed, a rank where
-the columns are described: in `tables/columns.py` and `sidecars.py`.
+To add a role, give it a `data.ROLE_key`, an entry in `ROLES` and, if it is to be guessed, a rank in `_Head`.
 """
 
 import enum
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,13 +27,13 @@ from clipft.data.sources.cells import (
     names_an_image,
     normalized_name,
     pictures_in,
+    refuse_uncalculated,
     texts_in,
     truth_of,
     whole_number,
 )
 from clipft.data.sources.layout import ROLES, Fields, Reading, ambiguity, choose
 from clipft.data.sources.splits import SPLIT_FLAGS, kind_of
-from clipft.data.sources.tables.workbook import refuse_uncalculated
 from clipft.errors import AmbiguousData, DataError, did_you_mean
 
 RELEVANCE_NAME = re.compile("relevan|match|click|correct|wrong|foil|confiden|positive|negative")
@@ -44,7 +44,6 @@ UNNAMED, ANY_WORDS = 4, 5
 # The ranks of a flag that may deny any pair, of one that may deny a caption, and of one that seems not to.
 DENIES_PAIR, DENIES_CAPTION, ASIDE = range(3)
 
-_AT_ONCE = ("image", "split")  # roles that are guessed each on its own
 
 Roles = dict[str, tuple[str, ...]]  # the columns of each
 IMAGE_NAME = re.compile(r"(?=.)((image|img|photo|picture)?(file)?(name|path)?s?|(image|img|photo)id|jpg|png)")
@@ -75,101 +74,90 @@ def assign_roles(
     columns: Sequence[Column], stated: Fields, where: str, notes: list[str], only_pictures: bool = False
 ) -> Fields:
     """`stated` has the user's keys. The result has the columns' own spellings, and what was guessed."""
+    if stated.is_literal:  # no column is known to hold pictures
+        columns = [each._replace(holds=Holds.CODES) if each.holds in PICTURES else each for each in columns]
     roles = _stated_roles(columns, stated, where)
 
     def candidates(role: str) -> list[Column]:
-        if (own := "label" if role == "class" else role) in roles or own in stated.off:
-            return []
-        # A query or a class may be the group too.
-        shared = (
-            () if role in _AT_ONCE else ("group", "caption", "label") if stated.is_literal else ("group",)
-        )
+        """A query or a class may be the group too."""
+        shared = () if role in ("image", "split") else ("group", "caption", "label")
         taken = {name for other in roles.keys() - shared for name in roles[other]}
-        free = (each for each in columns if role in each.ranks and each.name not in taken)
+        is_open = role.replace("class", "label") not in (*roles, *stated.off)
+        free = (each for each in columns if is_open and role in each.ranks and each.name not in taken)
         return sorted(free, key=lambda each: each.ranks[role])
 
     has_items = stated.item_is_folder or roles.keys() & {"item", "match"}
-    if not (stated.is_literal or has_items or {*roles, *stated.off} & {"caption", "label"}):
+    if not (has_items or {*roles, *stated.off} & {"caption", "label"}):
         _refuse_picture_pairs(columns, roles, where)
-    for role in _AT_ONCE:
+    for role in ("image", "split"):
         if readings := _readings(role, _best(candidates(role), role)):
             roles |= choose(f"{role} column", readings, where)
-    if not only_pictures:
-        free = {role: candidates(role) for role in ("caption", "label", "class", "relevance")}
-        free = _beside_items(free, roles, where) if has_items else free
-        roles |= _what_is_trained(free, roles, stated.is_literal, where)
-        for each in (each for each in free["caption"] if each.name in roles.get("caption", ())[:1]):
-            if each.ranks["caption"] >= UNNAMED:
-                notes.append(f"the captions are taken to be {each.name!r}. See data.caption_key.")
-            elif each.holds is Holds.IDS:
-                notes.append(f"the captions in {each.name!r} look like ids. See data.caption_key.")
-        if not stated.is_literal and (flags := [repr(each.name) for each in candidates("relevance")]):
-            notes.append(
-                f"the flags in {', '.join(flags[:10])} are not used. If one says whether a row is right, "
-                "name it with data.relevance_key. If none does, data.relevance_key=none ends this warning."
-            )
+    guessed = "caption", "label", "class", "relevance"
+    free = {role: [] if only_pictures else candidates(role) for role in guessed}
+    if "match" in roles:
+        pairs = Reading({"caption": ()}, "the pairs", {})
+        choose("matches", _with_relevance(pairs, free["relevance"]), where)
+    if has_items:  # they need no text, so only a column that clearly holds some is a candidate
+        free["caption"] = [each for each in free["caption"] if each.ranks["caption"] < ANY_WORDS]
+        free["label"], free["class"] = [each for each in free["label"] if each.holds is Holds.WORDS], []
+    roles |= _what_is_trained(free, roles, stated.is_literal, where)
+    for each in (each for each in free["caption"] if each.name in roles.get("caption", ())[:1]):
+        if each.ranks["caption"] >= UNNAMED or each.holds is Holds.IDS:
+            notes.append(f"the captions are taken to be {each.name!r}. See data.caption_key.")
+    # Beside a label, another is only a second spelling of it.
+    flags = [each.name for each in free["relevance"] if "caption" in roles or "label" not in each.ranks]
+    idle = [name for name in flags if name not in itertools.chain(*roles.values())]
+    if idle and not stated.is_literal:
+        notes.append(
+            f"the flags in {', '.join(map(repr, idle[:10]))} are not used. If one says whether a row is "
+            "right, name it with data.relevance_key. If none does, data.relevance_key=none ends this warning."
+        )
     are_pictures = any(each.holds in PICTURES and (each.name,) == roles.get("negative") for each in columns)
-    fields = stated.with_columns(dict.fromkeys(ROLES, ()) | roles)
-    return replace(fields, has_wrong_pictures=are_pictures and not stated.is_literal)
+    return replace(stated.with_columns(dict.fromkeys(ROLES, ()) | roles), has_wrong_pictures=are_pictures)
 
 
-def _stated_roles(columns: Sequence[Column], stated: Fields, where: str) -> Roles:
-    """Validation data may lack the columns that only training needs."""
+def _stated_roles(columns: Sequence[Column], stated: Fields, where: str, needs: Sequence[str] = ()) -> Roles:
+    """Validation data may lack the columns that only training `needs`."""
     roles: Roles = {}
     for role, wanted in ((each, name) for each in ROLES for name in stated.columns(each)):
         alike = [each for each in columns if normalized_name(each.name) == normalized_name(wanted)]
-        if column := next((each for each in alike if each.name == wanted), alike[0] if alike else None):
-            if column.holds in PICTURES and ROLES[role].is_text and not stated.is_literal:
-                raise DataError(
-                    f"data.{role}_key={wanted}: in {where}, that column holds pictures, which are never read "
-                    f"as text. Name another, or leave the key out.\n{listing(columns)}"
-                )
-            if role == "match" and column.holds in (Holds.WORDS, Holds.FLAGS):
-                raise DataError(
-                    f"data.match_key={wanted}: in {where}, that column holds no pictures. If it says which "
-                    f"pictures show one item, use data.item_key={wanted}."
-                )
-            roles[role] = (*roles.get(role, ()), column.name)
-        elif not ROLES[role].is_optional:
-            raise no_such_column(role, wanted, columns, where)
+        column = next((each for each in alike if each.name == wanted), alike[0] if alike else None)
+        if not column and role in ("image", "caption", "label", *needs):
+            problem = f" is not a column of {where}.{did_you_mean(wanted, (each.name for each in columns))}"
+        elif column and column.holds in PICTURES and role in ("caption", "label", "item", "relevance"):
+            problem = f": in {where}, that column holds pictures, which are never read as text."
+        elif column and role == "match" and column.holds in (Holds.WORDS, Holds.FLAGS):
+            problem = f": in {where}, that column holds no pictures. If it names items, use data.item_key."
+        else:
+            roles |= {role: (*roles.get(role, ()), column.name)} if column else {}
+            continue
+        raise DataError(f"data.{role}_key={wanted}{problem}\n{_listing(columns)}")
     return roles
 
 
-def _beside_items(free: dict[str, list[Column]], roles: Roles, where: str) -> dict[str, list[Column]]:
-    """They need no text, so only a column that clearly holds some is a candidate."""
-    if "match" in roles:
-        choose(
-            "matches", _with_relevance(Reading({"caption": ()}, "the pairs", {}), free["relevance"]), where
-        )
-    captions = [each for each in free["caption"] if each.ranks["caption"] < ANY_WORDS]
-    return free | {
-        "caption": captions,
-        "label": [c for c in free["label"] if c.holds is Holds.WORDS],
-        "class": [],
-    }
+def _listing(columns: Sequence[Column]) -> str:
+    return f"Its columns are: {', '.join(each.name[:60] for each in columns[:30])}."
 
 
-def _what_is_trained(free: Mapping[str, list[Column]], roles: Roles, is_literal: bool, where: str) -> Roles:
+def _what_is_trained(free: Mapping[str, list[Column]], roles: Roles, takes_both: bool, where: str) -> Roles:
     """Captions, a label or a column for each class. Only one is guessed, as a run is judged by its labels."""
     labels = _readings("label", _best(free["label"], "label"), "the label ")
     named = _readings(
-        "caption", _best([c for c in free["caption"] if c.ranks["caption"] < UNNAMED], "caption")
+        "caption", [c for c in _best(free["caption"], "caption") if c.ranks["caption"] < UNNAMED]
     )
-    may_be_any = not (labels or named)
-    worded = [
-        each
-        for each in free["caption"]
-        if not named
-        and (each.ranks["caption"] == UNNAMED or (may_be_any and (each.name,) != roles.get("group")))
-    ]
+    weak = [] if labels else [c.name for c in free["caption"] if (c.name,) != roles.get("group")]
+    worded = [] if named else [c for c in free["caption"] if c.ranks["caption"] == UNNAMED or c.name in weak]
     unnamed, names = _readings("caption", worded), tuple(each.name for each in free["class"])
-    meaning = f"a column for each class, of {', '.join(map(repr, names[:10]))}"
-    classes = [Reading({"label": names}, meaning, {"data.label_key": names})] if names[1:] else []
+    # One finding is a rival only of a column like `sex`.
     is_weak = any(each.ranks["caption"] == ANY_WORDS and each.name not in names for each in worded)
-    if len(names) == 1 and is_weak and not is_literal:  # one finding, beside a column like `sex`
-        classes = [Reading({"label": names}, f"the label {names[0]!r}", {"data.label_key": names})]
+    meaning = f"a column for each class, of {', '.join(map(repr, names[:10]))}"
+    classes = (
+        [Reading({"label": names}, meaning, {"data.label_key": names})]
+        if names[0 if is_weak else 1 :]
+        else []
+    )
     given = {role: roles[role] for role in ("caption", "label") if role in roles}
-    if is_literal:
+    if takes_both:
         first = labels if named or given else labels + unnamed + classes
         return (first[0].value if first else {}) | (choose("caption column", named, where) if named else {})
     # A column that nobody has filled in is no rival.
@@ -216,45 +204,27 @@ def _readings(role: str, columns: Sequence[Column], prefix: str = "") -> list[Re
 
 def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -> None:
     """Two pictures in a row, and beside them at most a flag."""
-    pictures = sorted((each for each in columns if "image" in each.ranks), key=lambda c: c.ranks["image"])
-    first = next((each for each in columns if (each.name,) == roles.get("image")), next(iter(pictures), None))
-    if not first or first.holds not in PICTURES:
-        return
-    seconds = [each.name for each in _best(pictures, "image") if each.holds is first.holds and each != first]
-    texts = [each for each in columns if "caption" in each.ranks or "label" in each.ranks]
-    flags = [each for each in columns if "relevance" in each.ranks]
+    pictures = sorted((each for each in columns if each.holds in PICTURES), key=lambda c: c.ranks["image"])
+    names, flags = [c.name for c in _best(pictures, "image")], [c for c in columns if "relevance" in c.ranks]
+    texts = [each for each in columns if each.ranks.keys() & {"caption", "label"}]
     has_text = any(each.ranks.get("caption") != ANY_WORDS and each not in flags for each in texts)
-    if not seconds or has_text or sum("class" in each.ranks for each in columns) > 1:
+    if not names[1:] or has_text or sum("class" in each.ranks for each in columns) > 1:
         return
-    keys = {"data.image_key": first.name} | dict(
-        zip(("data.match_key", "data.negative_key"), seconds, strict=False)
-    )
-    pairs = Reading({"caption": ()}, f"finding {seconds[0]!r} from {first.name!r}", keys)
-    alone = [
-        Reading(
-            None,
-            f"{first.name!r} alone, with the {role} {name!r}",
-            {"data.image_key": first.name, f"data.{role}_key": name},
-        )
-        for name, role in ((each.name, "label" if "label" in each.ranks else "caption") for each in texts)
-    ]
-    problem = f"In {where}, {first.name!r} and {seconds[0]!r} both hold pictures, and no column is a caption."
-    raise AmbiguousData(problem, ambiguity("", [*_with_relevance(pairs, flags), *alone], where).readings)
-
-
-def listing(columns: Sequence[Column]) -> str:
-    return f"Its columns are: {', '.join(each.name[:60] for each in columns[:30])}."
-
-
-def no_such_column(role: str, wanted: str, columns: Sequence[Column], where: str) -> DataError:
-    hint = did_you_mean(wanted, (each.name for each in columns))
-    return DataError(f"data.{role}_key={wanted} is not a column of {where}.{hint}\n{listing(columns)}")
+    first, *others = dict.fromkeys((*roles.get("image", ()), *names))
+    keys = {"data.image_key": first, "data.match_key": others[0]}
+    keys |= {"data.negative_key": others[1]} if others[1:] else {}
+    readings = _with_relevance(Reading({"caption": ()}, f"finding {others[0]!r} from {first!r}", keys), flags)
+    for name, role in ((each.name, "label" if "label" in each.ranks else "caption") for each in texts):
+        keys = {"data.image_key": first, f"data.{role}_key": name}
+        readings.append(Reading(None, f"{first!r} alone, with the {role} {name!r}", keys))
+    problem = f"In {where}, {first!r} and {others[0]!r} both hold pictures, and no column is a caption."
+    raise AmbiguousData(problem, ambiguity("", readings, where).readings)
 
 
 def columns_of(rows: Sequence[Row], names_classes: bool, is_whole: bool) -> list[Column]:
     """`names_classes` says that `data.class_names` is set, and `is_whole` that there are no more rows."""
     head = _Head(rows, names_classes)
-    rankers = {"image": head.image, "split": head.split, "caption": head.caption, "label": head.label}
+    rankers = {"image": head.image, "split": head.splits.get, "caption": head.caption, "label": head.label}
     rankers |= {"relevance": head.relevance, "class": head.one_class}
     outer = {name.partition(".")[0] for name in head.cells if "." in name}
     columns = []
@@ -269,32 +239,19 @@ def columns_of(rows: Sequence[Row], names_classes: bool, is_whole: bool) -> list
 
 
 def fields_of(
-    columns: Sequence[Column],
-    rows: Sequence[Row],
-    stated: Fields,
-    where: str,
-    notes: list[str],
-    only_pictures: bool = False,
+    columns: Sequence[Column], row: Row, stated: Fields, where: str, notes: list[str], needs: Sequence[str]
 ) -> Fields:
-    """A table must have pictures, and something to say about them."""
-    fields = assign_roles(columns, stated, where, notes, only_pictures)
-    if not fields.image or not (
-        only_pictures or fields.captions or fields.columns("label") or fields.has_items
-    ):
-        for role in ("item", "match"):
-            if stated.columns(role) and not fields.has_items:
-                raise no_such_column(role, stated.columns(role)[0], columns, where)
-        refuse_uncalculated(where, rows[0], rows[0].cells)
-        role, more = "image", ""
-        if fields.image:
-            role, more = (
-                "caption",
-                ", data.label_key or data.item_key. Ids, dates and pictures are no captions",
-            )
-        raise DataError(
-            f"In {where}, no {role} column is found. {listing(columns)}\n"
-            f"Choose with data.{role}_key=COLUMN{more}."
-        )
+    """A table must have pictures, and unless it `needs` only those, something to say about them."""
+    fields = assign_roles(columns, stated, where, notes, only_pictures := "image" in needs)
+    has_text = only_pictures or fields.captions or fields.columns("label") or fields.has_items
+    needs = [role for role in needs if not (role == "group" and stated.group_pattern)]
+    _stated_roles(columns, stated, where, needs if has_text else ("item", "match"))
+    if not (fields.image and has_text):
+        refuse_uncalculated(where, row, row.cells)
+        more = ", data.label_key or data.item_key. Ids, dates and pictures are no captions"
+        role, more = ("caption", more) if fields.image else ("image", "")
+        problem = f"In {where}, no {role} column is found. {_listing(columns)}"
+        raise DataError(f"{problem}\nChoose with data.{role}_key=COLUMN{more}.")
     return replace(fields, group_pattern=None) if fields.group else fields
 
 
@@ -311,11 +268,9 @@ class _Head:
         urls = [name for name, own in self.firsts.items() if _mostly(_is_url, own)]
         clear = [n for n in urls if _PICTURE_WORD.search(n) or _mostly(_is_picture_url, self.firsts[n])]
         self.holds = {n: Holds.PICTURE_URLS if n in (clear or urls) else self._holds(n) for n in self.cells}
-        self.flags = [
-            name
-            for name, holds in self.holds.items()
-            if holds is Holds.FLAGS and self.split(name) is None and _may_be_class(name)
-        ]
+        self.splits = {name: self._split(name) for name in self.cells}
+        flags = (name for name in self.cells if self.holds[name] is Holds.FLAGS and self.splits[name] is None)
+        self.flags = list(filter(_may_be_class, flags))
         self.classes = list(filter(self._is_unnamed, self.flags))
 
     def _holds(self, name: str) -> Holds:
@@ -345,7 +300,7 @@ class _Head:
             return 3
         return 4 if holds is Holds.PICTURE_URLS else {"name": 5, "id": 6}.get(plain)
 
-    def split(self, name: str) -> int | None:
+    def _split(self, name: str) -> int | None:
         last, cells = _last(name), {str(cell).strip().lower() for cell in self.cells[name]}
         place = list(self.cells).index(name)  # such names seldom disagree, so the first is taken
         if last in ("split", "partition") or last in SPLIT_FLAGS:
@@ -394,8 +349,8 @@ class _Head:
         holds, cells = self.holds[name], self.cells[name]
         if holds in PICTURES:
             return None
-        own = [each for each in self.cells if self.split(each) is None] if name.isdigit() else []
-        if not all(map(str.isdigit, self.cells)) or any(self.holds[each] is Holds.WORDS for each in own):
+        own = [holds for each, holds in self.holds.items() if self.splits[each] is None]
+        if not all(map(str.isdigit, self.cells)) or Holds.WORDS in own:
             return self._named_label(name)
         # With no header, it is the only column of numbers, or the one of codes that are to be named.
         if cells and all(whole_number(cell) is not None for cell in cells):

@@ -2,12 +2,13 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import re
 import string
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from clipft.data.sources import splits
 from clipft.data.sources.cells import is_url, names_an_image, texts_in
 from clipft.data.sources.entries import Entry
 from clipft.data.sources.layout import Context, Reading, TableLayout
-from clipft.data.sources.paths import children, folders_above, start_of
+from clipft.data.sources.paths import files_above, folders_above, pictures_under, start_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.read import image_cell, root_of, rows_of
@@ -43,12 +44,7 @@ _MASK_WORDS = re.compile(
 )
 _NO_LETTER, _LETTERS_AND_DIGITS = "[-_. 0-9]*", string.ascii_letters + string.digits
 _LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", "", *DOCUMENTS)
-_LIST_FOLDER = re.compile(
-    r"(?i)(meta(data)?|\w*?(split|list)|partition|imageset|eval|label|annotation|caption)s?"
-)
 _MOST_LISTS, _LARGEST_DOCUMENT, _PICTURES_OPENED = 50, 32 * MIB, 5
-
-Pictures = Mapping[str, Sequence[str]]  # some of each folder's names
 
 
 def selected(entries: Iterable[Entry], root: str, data: DataConfig, findings: Findings) -> Iterator[Entry]:
@@ -187,92 +183,67 @@ def _without_suffix(path: str) -> str:
     return path.rpartition(".")[0] if is_image_name(path) else path
 
 
-def may_list_splits(name: str) -> bool:
-    suffix = os.path.splitext(name)[1].lower()
-    return suffix in (".csv", ".tsv") or (suffix in _LISTS and _is_named_for_splits(name))
-
-
-def _is_named_for_splits(path: str) -> bool:
-    return bool(split_in_name(path) or _SPLIT_WORDS.search(os.path.basename(path)))
-
-
-def lists_above(root: str) -> Iterator[str]:
-    """Up to two folders above, and in folders there like `meta/` and `ImageSets/Main/`."""
-    for above, beside in folders_above(root, _LIST_FOLDER.fullmatch):
-        for folder in (above, *beside, *(inner for each in beside for inner in children(each, True)[:5])):
-            yield from children(folder, False, may_list_splits)[:_MOST_LISTS]
-
-
-def _may_divide(path: str, root: str) -> bool:
-    is_named = _is_named_for_splits(path)
-    if not archives.is_file(path):
+def may_list_splits(path: str) -> bool:
+    """By its name, or by a column of splits."""
+    suffix = os.path.splitext(path)[1].lower()
+    is_named = suffix in _LISTS and (split_in_name(path) or _SPLIT_WORDS.search(os.path.basename(path)))
+    if not ((is_named or suffix in (".csv", ".tsv")) and archives.is_file(path)):
         return False
-    if (path.endswith(DOCUMENTS) or not is_named) and archives.size_of(path) > _LARGEST_DOCUMENT:
-        return False
-    if not is_named:
-        return bool(_SPLIT_CELL.search(start_of(path)))
-    # Beside `train/`, the ids in `test.csv` are those of `test/`.
-    kind, beside = splits.kind_of(split_in_name(path)), next(folders_above(root, bool))[1]
-    others = {splits.kind_of(os.path.basename(folder)) for folder in beside}
-    return not (kind and kind in others and splits.kind_of(os.path.basename(root)))
+    is_small = archives.size_of(path) <= _LARGEST_DOCUMENT
+    if is_named:
+        return is_small or suffix not in DOCUMENTS
+    return is_small and bool(_SPLIT_CELL.search(start_of(path)))
 
 
 def lists_beside(table: str, data: DataConfig) -> list[str]:
     """Near a table, or near the folder that is named for its pictures."""
     starts = table, *([os.path.join(local_path(data.image_root), "*")] if data.image_root else [])
-    paths = dict.fromkeys(path for start in starts for path in lists_above(start))
-    return [path for path in paths if path != table and _may_divide(path, table)]
-
-
-def refuse_lists_beside(table: TableLayout, context: Context) -> None:
-    data, path = context.data, table.file.path
-    is_settled = data.split_file or context.splits == ("all",) or table.fields.split or table.named_split
-    if (root := root_of(table)) and not is_settled:
-        lists = [each for each in lists_beside(path, data) if each not in (*data.train, *data.val)]
-        refuse_split_lists(
-            path, lists, lambda: (root.path(image_cell(r, table)) for r in rows_of(table)), context
-        )
+    paths = dict.fromkeys(path for start in starts for path in files_above(start) if path != table)
+    return list(filter(may_list_splits, paths))
 
 
 def refuse_split_lists(
-    root: str, files: Sequence[str], pictures: Callable[[], Iterable[str]], context: Context
+    where: str, files: Iterable[str], tables: Sequence[TableLayout], context: Context
 ) -> None:
-    """Stops if a file that is named like a split, or has a column of them, divides the pictures."""
-    dividing: dict[str, list[str]] = {}
-    files = sorted(files, key=_is_named_for_splits, reverse=True)[:_MOST_LISTS]
-    for path in (path for path in files if _may_divide(path, root)):
-        with contextlib.suppress(DataError):
-            lists = SplitLists([path])
-            counts = Counter(map(lists.find, pictures()))
-            marks = {mark or lists.rest for mark in counts}
-            is_ours = splits.are_splits(marks) and 2 * counts[None] < counts.total()
-            if len(marks) > 1 and (is_ours or _is_named_for_splits(path)):
-                dividing[path] = sorted(marks)
-    if not dividing:
+    """Stops if one of these files divides the pictures of these tables, or else of the folder `where`."""
+    data, is_marked = context.data, any(each.fields.split or each.named_split for each in tables)
+    if is_marked or data.split_file or context.splits == ("all",):
         return
-    key, kinds = context.role.split_key, [splits.kind_of(split_in_name(path)) for path in dividing]
-    readings = []
-    if all(kinds) and len(set(kinds)) == len(kinds):
-        shown = " and ".join(map(os.path.basename, dividing))
-        readings.append(Reading(None, f"that of {shown}", {"data.split_file": list(dividing)}))
-    for path, found in {} if readings else dividing.items():
-        name, naming = os.path.basename(path), {"data.split_file": path}
-        if all(map(splits.kind_of, found)):
-            readings.append(Reading(None, f"that of {name}", naming))
-        else:
-            readings += (
-                Reading(None, f"the pictures marked {m} in {name}", naming | {key: m}) for m in found
-            )
-    readings.insert(min(len(readings), 7), Reading(None, "all the pictures", {key: "all"}))
-    context.ask("split", readings, os.path.dirname(next(iter(dividing))))
+
+    def pictures() -> Iterator[str]:
+        for table, root in ((each, root) for each in tables if (root := root_of(each))):
+            yield from (root.path(image_cell(row, table)) for row in rows_of(table))
+        yield from () if tables else pictures_under(where)
+
+    # Beside `train/`, the ids in `test.csv` are those of `test/`.
+    beside = next(folders_above(where, splits.kind_of))[1] if splits.kind_of(os.path.basename(where)) else []
+    elsewhere, key = {splits.kind_of(os.path.basename(each)) for each in beside}, context.role.split_key
+    used, kinds, readings = {*data.train, *data.val, *(each.file.path for each in tables)}, {}, []
+    for path in itertools.islice((f for f in files if f not in used and may_list_splits(f)), _MOST_LISTS):
+        with contextlib.suppress(DataError):
+            lists, kind = SplitLists([path]), splits.kind_of(split_in_name(path))
+            marks = sorted({lists.find(each) or lists.rest for each in pictures()})
+            if kind not in elsewhere and marks[1:]:
+                kinds[path], name = kind, os.path.basename(path)
+                own = {f"the pictures marked {mark} in {name}": {key: mark} for mark in marks}
+                own = {f"that of {name}": {}} if all(map(splits.kind_of, marks)) else own
+                readings += (Reading(None, what, {"data.split_file": path} | own[what]) for what in own)
+    if kinds and len(set(kinds.values()) - {None}) == len(kinds):  # each is the list of one split
+        shown = " and ".join(map(os.path.basename, kinds))
+        readings = [Reading(None, f"that of {shown}", {"data.split_file": list(kinds)})]
+    context.ask("split", [*readings[:7], Reading(None, "all the pictures", {key: "all"})], where)
 
 
-def masks_among(root: str, pictures: Pictures, places: Mapping[str, object]) -> dict[str, str]:
-    """The patterns of pictures that only go with others, each with a file. `places` are classes and splits.
+def refuse_masks(
+    root: str, pictures: Mapping[str, list[str]], places: Mapping[str, object], context: Context
+) -> None:
+    """Stops for pictures that only go with others. Each folder has some `pictures`, and a class and a split.
 
     A folder, a word or an extension makes a kind. It is suspect on two of three signs: a name like `masks`,
     other pictures of the same names in its class, and a few flat colours where the others have many.
     """
+    if KEEP_ALL in (excluded := context.data.exclude):
+        return
     kinds: dict[str, dict[str, object]] = defaultdict(dict)  # by pattern: each path, and its twin's name
     paths: dict[object, set[str]] = defaultdict(set)
     for folder, names in pictures.items():
@@ -292,7 +263,12 @@ def masks_among(root: str, pictures: Pictures, places: Mapping[str, object]) -> 
         is_a_part = signs and len(own_names) < len(every)
         if is_a_part and (signs > 1 or (_are_flat(own_names) and not _are_flat(every - own_names.keys()))):
             suspects.setdefault(frozenset(own_names), pattern)
-    return {each: min(own) for own, each in suspects.items() if not any(own < other for other in suspects)}
+    if masks := {each: own for own, each in suspects.items() if not any(own < other for other in suspects)}:
+        readings = [
+            Reading(None, "masks or the like, to leave out", {"data.exclude": [*excluded, *masks]}),
+            Reading(None, "pictures to train on", {"data.exclude": [*excluded, KEEP_ALL]}),
+        ]
+        context.ask(f"files like {os.path.relpath(min(map(min, masks.values())), root)}", readings, root)
 
 
 def is_named_like_masks(name: str) -> bool:

@@ -96,11 +96,9 @@ def combined(contents: Contents, stated: Fields, where: str, findings: Findings)
 
 def has_text(document: Content) -> bool:
     """Whether this JSON has a field that is called like a caption or a label."""
-    described = (_described((f"json.{name}", cell)) for name, cell in document.cells.items() if name)
+    described = (_described((f"json.{name}", cell))[:2] for name, cell in document.cells.items())
     named = (
-        name
-        for name, holds, _ in described
-        if holds is not Holds.NOTHING and _ranks(name, holds).keys() & {"caption", "label"}
+        _ranks(*each).keys() & {"caption", "label"} for each in described if each[1] is not Holds.NOTHING
     )
     return document.entry.has_text or "" in document.cells or any(named)
 
@@ -201,9 +199,7 @@ def _parse_json(text: str, stated: Fields) -> Content:
         if (is_likely or is_answer(name)) and normalized_name(name) not in taken:
             cells[name] = cell
     if stated.is_literal and not any(not name.endswith("json") for name in stated.captions):
-        ranks = {
-            name: _ranks(*_described((f"json.{name}", cells[name]))[:2]).get("caption") for name in cells
-        }
+        ranks = {n: _ranks(*_described((f"json.{n}", cells[n]))[:2]).get("caption") for n in cells}
         rivals = [name for name in cells if ranks[name] == min(filter(None, ranks.values()), default=0)]
         if len({caption_stem(name) or name for name in rivals}) > 1:  # nothing else in it is then read
             return Content(cells={name: cells[name] for name in rivals})
@@ -226,10 +222,9 @@ def _unpacked(document: dict[str, Any], stated: Fields) -> Entry:
         del names["label" if kept == ["caption"] else "caption"]
     columns = {role: [names[role]] if role in names and role not in stated.off else [] for role in ROLES}
     entry = entry_of(document, replace(stated.with_columns(columns), keeps_markup=True), is_table=False)
+    is_off = {"item", "match"} & {*stated.off}
     try:
-        matching = _MATCHING.validate_python(
-            {} if {"item", "match"} & {*stated.off} else document.get("matching", {})
-        )
+        matching = _MATCHING.validate_python({} if is_off else document.get("matching", {}))
     except ValidationError:
         return Entry(problem="its .json has a `matching` that clipft did not write")
     return entry._replace(

@@ -15,9 +15,8 @@ from clipft.data.sources import sidecars
 from clipft.data.sources.cells import group_in_path, texts_in
 from clipft.data.sources.encoding import decode_text
 from clipft.data.sources.entries import Entry
-from clipft.data.sources.labels import names_in
-from clipft.data.sources.layout import Fields, FolderLayout, Reading, choose
-from clipft.data.sources.paths import children, digest_of_file, walk
+from clipft.data.sources.layout import Fields, FolderLayout
+from clipft.data.sources.paths import children, digest_of_file, pictures_under, walk
 from clipft.data.sources.shards.local import unpack_archive
 from clipft.data.sources.sidecars import Content
 from clipft.data.sources.storage import archives
@@ -40,7 +39,6 @@ from clipft.util.units import MIB
 _SHARE = r"-?(?:[01]?[.,]\d+|[01]|\d(?:\.\d+)?[eE][-+]\d+)"
 _NUMBERED = re.compile(rf"(\d+)(?:\.0*)?(?: {_SHARE}){{4}}(?: .*)?")
 _NAMED = re.compile(r"([^\W\d].*?)(?: -?[\d.]+){4,}")
-CLASS_LIST = re.compile(r"(?i).*\.(ya?ml|names|labels)|(class(es|_?names)|labels?)\.txt")
 _LARGEST = 64 * MIB  # LabelMe's files hold the picture too
 
 
@@ -67,24 +65,20 @@ def files_on_disk(path: str) -> Iterable[str]:
     return (os.path.join(listing.path, name) for listing in walk(path) for name in listing.files)
 
 
-def pictures_under(folder: str) -> Iterator[str]:
-    return (os.path.join(listing.path, name) for listing in walk(folder) for name in listing.images)
-
-
 def is_inside(root: str) -> Callable[[str], bool]:
     starts = os.path.join(root, ""), os.path.join(os.path.realpath(root), "")
     real = functools.lru_cache(1024)(lambda folder: os.path.realpath(folder.replace("\0", "")))
     return lambda path: path.startswith(starts) or (real(os.path.dirname(path)) + os.sep).startswith(starts)
 
 
-def read_sidecar(path: str, fields: Fields, where: str, findings: Findings) -> Content:
+def read_sidecar(path: str, fields: Fields, findings: Findings) -> Content:
     if not archives.is_file(path):
         return Content()
     with reading(path), archives.open_file(path) as file:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         return sidecars.TOO_LONG
-    return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, where, findings)
+    return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, path, findings)
 
 
 def read_folder(
@@ -125,7 +119,7 @@ def _file_entries(layout: FolderLayout, findings: Findings) -> Iterator[Entry]:
             if listing.folder in layout.texts and not files:
                 text = os.path.join(layout.path, layout.texts[listing.folder], f"{_stem(name)}.txt")
                 files = {"txt": text} if archives.is_file(text) else {}
-            contents = {s: read_sidecar(file, fields, layout.path, findings) for s, file in files.items()}
+            contents = {s: read_sidecar(file, fields, findings) for s, file in files.items()}
             entry = Entry()
             if layout.boxes:
                 file = boxes.get(stem_of(name))
@@ -182,19 +176,3 @@ def classes_in(path: str, encoding: str | None = None) -> list[str] | None:
     except (ValueError, TypeError, KeyError, RecursionError, ElementTree.ParseError):
         return None
     return None if None in names else [name for name in dict.fromkeys(texts_in(names)) if name != "DontCare"]
-
-
-def class_list_near(root: str, places: Iterable[str]) -> str:
-    """The file that names YOLO's classes: with the boxes, or in the nearest folder that has one."""
-    paths = (os.path.normpath(os.path.join(root, place)) for place in places if place.endswith(".txt"))
-    holders, above = sorted(set(map(os.path.dirname, paths))), os.path.dirname(root)
-    nearest = *holders, root, *map(os.path.dirname, holders), above, os.path.dirname(above)
-    for folder in nearest if holders else ():
-        lists = {}
-        for path in children(folder, False, CLASS_LIST.fullmatch):
-            text = "\n".join(names_in(path, None))
-            if re.search(r"(?m)^names:", text) or not path.lower().endswith("ml"):
-                lists[text] = Reading(path, path, {"data.class_names": path})
-        if found := [each for each in lists.values() if each.value.endswith("ml")] or list(lists.values()):
-            return choose("list of classes", found, folder)
-    return ""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from clipft.config.schema import OFF, DataConfig
 from clipft.data.sample import reading
-from clipft.data.sources import roles, splits
+from clipft.data.sources import splits
 from clipft.data.sources.cells import (
     Row,
     caption_stem,
@@ -22,12 +22,13 @@ from clipft.data.sources.cells import (
     label_rank,
     names_an_image,
     normalized_name,
+    refuse_uncalculated,
     texts_in,
 )
 from clipft.data.sources.entries import entry_of
 from clipft.data.sources.layout import Context, Fields, Reading, TableFile, TableLayout, choose
-from clipft.data.sources.paths import ImageRoot, Subfolders, as_path
-from clipft.data.sources.roles import IMAGE_NAME, columns_of, fields_of
+from clipft.data.sources.paths import ImageRoot, Subfolders, as_path, children
+from clipft.data.sources.roles import IMAGE_NAME, UNNAMED, Holds, columns_of, fields_of
 from clipft.data.sources.splits import kind_of
 from clipft.data.sources.storage import archives
 from clipft.data.sources.tables import workbook
@@ -41,14 +42,13 @@ from clipft.data.sources.tables.rows import (
     split_lines,
     text_lines,
 )
-from clipft.data.sources.tables.workbook import refuse_uncalculated
 from clipft.errors import DataError, did_you_mean
 from clipft.util.locations import local_path, redact
 
 _FOLDER_NAME = re.compile(r"(image|img|file)?(sub)?(path|folder|dir|directory)(name)?")
 _HEAD_ROWS = 100
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", *_WORKBOOKS)
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_EXTENSIONS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", *WORKBOOKS)
 _UNREAD_FORMATS = {
     (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first",
@@ -64,61 +64,48 @@ def detect_table(path: str, context: Context) -> TableLayout:
 
 
 class TableFinder:
-    """Finds the pictures first, so that a folder can tell whether the table is about its own."""
+    """Finds the pictures first, so that the folder `within` can tell whether the table is about its own."""
 
     def __init__(self, path: str, context: Context, within: str | None = None) -> None:
-        self._guesses: list[str] = []
+        self._path, self._context, self._within, self._guesses = path, context, within, list[str]()
+        self._is_rooted, self._stated = bool(context.data.image_root), context.stated()
+        self._home = local_path(context.data.image_root or os.path.dirname(path))
+        parent = os.path.dirname(self._home)
+        self._outer = [] if self._is_rooted else [parent, os.path.dirname(parent), os.getcwd()]
         file = detect_file(path, context.data, self._guesses)
         with contextlib.closing(read_rows(file, is_nested=True)) as rows:
-            head = list(itertools.islice(rows, _HEAD_ROWS))
+            self._head = head = list(itertools.islice(rows, _HEAD_ROWS))
         if not any(row.cells for row in head):
             why = f" For {head[0].place}, {head[0].problem}." if head and head[0].problem else ""
             raise DataError(f"{path} has no rows that name an image and its caption.{why}")
-        self._path, self._head, self._stated = path, head, context.stated()
-        self._needs_group = self._stated.group and context.role.is_training and not within
         self._columns = columns_of(head, bool(context.data.class_names), len(head) < _HEAD_ROWS)
-        urls = [each.name for each in self._columns if each.holds is roles.Holds.PICTURE_URLS]
-        roots = RootFinder(path, context, urls)
+        self._urls = [each.name for each in self._columns if each.holds is Holds.PICTURE_URLS]
         # Beside addresses, a column `name` is a product's, unless the pictures are here under those names.
-        for name in (each.name for each in self._columns if urls and normalized_name(each.name) == "name"):
-            cells = [str(image_in(row.cells.get(name))) for row in head]
-            if not self._stated.image and roots.best_roots(cells)[1]:
+        for name in (name for name, *_ in self._columns if self._urls and normalized_name(name) == "name"):
+            if not self._stated.image and self.roots([str(image_in(row.cells.get(name))) for row in head]):
                 self._stated = replace(self._stated, image=name)
-        found = fields_of(self._columns, head, self._stated, path, [], only_pictures=True)
-        fields = Fields(found.image, split=found.split, is_literal=found.is_literal)
-        refuse_uncalculated(path, head[0], [fields.image])
-        head = list(with_one_picture(head, fields))
+        found = fields_of(self._columns, head[0], self._stated, path, [], ["image"])
+        refuse_uncalculated(path, head[0], [found.image])
         folders = os.path.relpath(os.path.dirname(path), within).split(os.sep) if within else ()
         split = splits.in_folders([file.sheet]) or splits.in_file_name(path) or splits.in_folders(folders)
-        self.located = TableLayout(file, fields, named_split=split)
-        if any(isinstance(image_in(row.cells.get(fields.image or "")), bytes) for row in head):
-            return
-        self.located = replace(self.located, downloads=True)
-        cells = [image_cell(row, self.located) for row in head]
-        if any(map(is_url, cells)) and not roots.best_roots(cells)[1]:
-            self.located = replace(self.located, root=roots.home, is_all_remote=True)
-            return
-        table = self._with_folder_column(head, roots)
-        root = roots.root([image_cell(row, table) for row in head], within)
-        self.located = replace(table, root=root.folder, tail=root.tail, anywhere=isinstance(root, Subfolders))
-        if not Path(root.folder).is_relative_to(roots.home):
-            self._guesses.append(f"its images are taken to be in {root.folder}. See data.image_root.")
+        self.located = TableLayout(file, Fields(found.image, split=found.split), named_split=split)
+        head = list(with_one_picture(head, self.located.fields))
+        if not any(isinstance(image_in(row.cells.get(found.image or "")), bytes) for row in head):
+            self.located = self._rooted(replace(self.located, downloads=True), head)
 
     def layout(self) -> TableLayout:
-        stated = self._stated
-        fields = fields_of(self._columns, self._head, stated, self._path, self._guesses)
-        if self._needs_group and not (fields.group or fields.group_pattern):
-            raise roles.no_such_column("group", stated.group or "", self._columns, self._path)
+        stated, needs = self._stated, ["group"] if self._context.role.is_training and not self._within else []
+        fields = fields_of(self._columns, self._head[0], stated, self._path, self._guesses, needs)
         own = [each for each in self._columns if each.name in fields.captions and not stated.captions]
-        self.is_guess = any(each.ranks["caption"] >= roles.UNNAMED for each in own)
+        self.is_guess = any(each.ranks["caption"] >= UNNAMED for each in own)
         used = {*fields.names, self.located.folder}
-        outer = {name.partition(".")[0] for name, *_ in self._columns if "." in name}
-        unused = tuple(each.name for each in self._columns if each.name not in used | outer)
+        used.update(name.partition(".")[0] for name, *_ in self._columns if "." in name)
+        unused = [name for name, *_ in self._columns if name not in used]
         if not (fields.group or fields.group_pattern or "group" in fields.off):
             fields = replace(fields, group=self._continued_by(unused, fields))
-        unused = tuple(name for name in unused if name != fields.group)
         layout = replace(self.located, fields=fields, shares_text=bool(fields.group))
-        return replace(layout, unused=unused, guesses=tuple(self._guesses))
+        unused = [name for name in unused if name != fields.group]
+        return replace(layout, unused=tuple(unused), guesses=tuple(self._guesses))
 
     def _continued_by(self, names: Sequence[str], fields: Fields) -> str | None:
         """The column by which rows with no text belong to one that has it, as in a shop's export."""
@@ -132,28 +119,109 @@ class TableFinder:
                 return name
         return None
 
-    def _with_folder_column(self, head: Sequence[Row], roots: "RootFinder") -> TableLayout:
-        """With the column that completes the paths, unless they are complete as they stand."""
-        plain = self.located
-        if all(map(ImageRoot(roots.home).find, filter(None, (image_cell(row, plain) for row in head)))):
-            return plain
-        nearby = roots.nearby_names()
-        kinds = [(splits.kind_of(splits.in_paths([name])), name) for name in nearby]
-        counts = Counter(kind for kind, _ in kinds)
-        by_kind = {kind: name for kind, name in kinds if kind and counts[kind] == 1}
-        names = [each.name for each in self._columns if each.name != plain.fields.image]
-        likely = [name for name in names if _FOLDER_NAME.fullmatch(normalized_name(name))]
-        known = plain.fields.split, self._stated.label
-        likely += (name for name in names if name in known or label_rank(name) is not None)
-        likely += (
-            n for n in names if 2 * sum(str(row.cells.get(n)).strip() in nearby for row in head) > len(head)
-        )
-        tables = [replace(plain, folder=name, split_folders=by_kind) for name in dict.fromkeys(likely)]
-        if not tables:
-            return plain
-        tables.append(plain)
-        found = [roots.best_roots(list({image_cell(row, each) for row in head}))[1] for each in tables]
+    def _rooted(self, table: TableLayout, head: Sequence[Row]) -> TableLayout:
+        """With its image folder. The same names in another folder are a second reading."""
+        if any(map(is_url, cells := _cells(table, head))) and not self.roots(cells):
+            return replace(table, root=self._home, is_all_remote=True)
+        if not all(map(ImageRoot(self._home).find, cells)):
+            cells = _cells(table := self._with_folder_column(table, head), head)
+        if not (roots := self._with_subfolders(self.roots(cells), cells)):
+            example = f", like '{redact(cells[0])[:200]}'," if cells else ""
+            download = "".join(f" To download them, add data.image_key={name}." for name in self._urls[:1])
+            raise DataError(
+                f"The images that {self._path} names{example} are not found from {self._home}.\n"
+                f"Name their folder with data.image_root, or their column with data.image_key.{download}"
+            )
+        root, *others = roots[:1] if roots[0].folder == self._within else roots
+        rivals = (each for each in others if self._likeness(each) >= self._likeness(root))
+        rivals = (each for each in rivals if any(_differ(root.find(c), each.find(c)) for c in cells))
+        readings = [Reading(None, each.folder, {"data.image_root": each.folder}) for each in (root, *rivals)]
+        self._context.ask("image folder", readings, self._path)
+        if not Path(root.folder).is_relative_to(self._home):
+            self._guesses.append(f"its images are taken to be in {root.folder}. See data.image_root.")
+        return replace(table, root=root.folder, tail=root.tail, anywhere=isinstance(root, Subfolders))
+
+    def roots(self, cells: Sequence[str]) -> dict[ImageRoot, int]:
+        """The nearest folders that have most of these paths, with their counts. The likeliest is first."""
+
+        def likelihood(root: ImageRoot) -> tuple[bool, int, int, bool]:
+            likeness = self._likeness(root) if 2 * hits[root] > len(cells) else 0
+            return likeness < 0, likeness, hits[root], root.folder == self._within
+
+        best: dict[ImageRoot, int] = {}
+        for tail in (0, 3, 2, 1) if any(re.match(r"/|[A-Za-z]:", as_path(cell)) for cell in cells) else (0,):
+            for tier in self._tiers():
+                hits = {(root := ImageRoot(folder, tail)): _hits(root, cells) for folder in tier}
+                if max(hits.values(), default=0) > max(best.values(), default=0):
+                    best = {one: hits[one] for one in sorted(hits, key=likelihood, reverse=True) if hits[one]}
+                if 2 * max(best.values(), default=0) > len(cells):
+                    return best
+        return best
+
+    def _tiers(self) -> Iterator[list[str]]:
+        yield [self._home]
+        yield self._outer + _folders(self._home)
+        yield _folders(self._outer[0]) if self._outer else []
+        zipped = children(self._home, False, lambda name: name.lower().endswith(".zip"))
+        yield [path for path in zipped if _folders(path) or _folders(path, False)]
+        yield [path for archive in zipped for path in _folders(archive)]
+
+    def _with_subfolders(self, roots: dict[ImageRoot, int], cells: Sequence[str]) -> list[ImageRoot]:
+        """Bare names may be spread over the folders below."""
+        below = [root for root in roots if root.folder.startswith(self._home + os.sep)]
+        top = self._home if below or self._is_rooted else self._within
+        if top and (below or not roots) and not any("/" in as_path(cell) for cell in cells):
+            anywhere = Subfolders.of(top, any_case=True)
+            if anywhere and _hits(anywhere, cells) >= max(roots.values(), default=1):
+                return [*dict.fromkeys(anywhere if r in below else r for r in roots)] or [anywhere]
+        return list(roots)
+
+    def _likeness(self, root: ImageRoot) -> int:
+        """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
+        name, table = os.path.basename(root.folder).removesuffix(".zip"), os.path.basename(self._path)
+        is_same_split = kind_of(splits.in_file_name(table)) == (kind_of(splits.in_paths([name])) or "")
+        return -1 if root.folder in self._outer else 2 if name in table else int(is_same_split)
+
+    def _with_folder_column(self, plain: TableLayout, head: Sequence[Row]) -> TableLayout:
+        """With the column that completes the paths, if one finds more of them."""
+        near = [*_folders(self._home), *_folders(os.path.dirname(self._home))]
+        nearby = {*map(os.path.basename, near)}
+        holders = (each for each in near if os.path.basename(each).lower() in _IMAGE_FOLDERS)
+        nearby.update(os.path.basename(inner) for each in holders for inner in _folders(each))
+        kinds = [(kind_of(splits.in_paths([name])), name) for name in nearby]
+        by_kind = {kind: name for kind, name in kinds if kind and [k for k, _ in kinds].count(kind) == 1}
+        tables = [
+            replace(plain, folder=name, split_folders=by_kind)
+            for name, _, ranks, _ in self._columns
+            if name != plain.fields.image
+            if _FOLDER_NAME.fullmatch(normalized_name(name))
+            or name in (plain.fields.split, self._stated.label)
+            or "label" in ranks
+            or 2 * sum(str(row.cells.get(name)).strip() in nearby for row in head) > len(head)
+        ]
+        tables += [plain] if tables else []
+        found = [max(self.roots(_cells(each, head)).values(), default=0) for each in tables]
         return tables[found.index(max(found))] if any(found) else plain
+
+
+def _cells(table: TableLayout, rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(filter(None, (image_cell(row, table) for row in rows))))
+
+
+def _hits(root: ImageRoot, cells: Sequence[str]) -> int:
+    return sum(root.find(cell) is not None for cell in cells)
+
+
+def _folders(path: str, are_folders: bool = True) -> list[str]:
+    with contextlib.suppress(DataError):  # a damaged archive
+        return children(path, are_folders)[:_MAX_SUBFOLDERS]
+    return []
+
+
+def _differ(one: str | None, other: str | None) -> bool:
+    if not (one and other):
+        return False
+    return one != other if archives.split(one) or archives.split(other) else not os.path.samefile(one, other)
 
 
 def is_table_name(name: str) -> bool:
@@ -244,46 +312,36 @@ def _is_list(head: Sequence[Line], file: TableFile) -> bool:
 
 
 def _workbook(path: str, data: DataConfig) -> TableFile:
-    found: dict[str, tuple[TableFile, bool]] = {}
-    names = []
+    found: dict[TableFile, bool] = {}  # whether each sheet names pictures
     for name, own in workbook.sheets(path):
-        names.append(name)
-        rows = list(itertools.islice(own, _HEAD_LINES))
-        line, columns = _header(rows, data) if rows else (0, [])
-        below = [cells for number, cells in rows if number > line]
-        pictures = sum(any(names_an_image(cell) or is_url(cell) for cell in cells) for cells in below)
-        plain = set(map(normalized_name, columns))
-        is_known = (
-            normalized_name(data.image_key) in plain
-            if data.image_key
-            else any(map(IMAGE_NAME.fullmatch, plain - {"name"}))
-        )
-        if len(columns) > 1 and below:
-            file = TableFile(path, "workbook", header_line=line, columns=tuple(columns), sheet=name)
-            found[name] = replace(file, marks_formulas=True), is_known or 2 * pictures > len(below)
-    chosen = [file for file, names_pictures in found.values() if names_pictures]
-    chosen = chosen or [file for file, _ in found.values()]
-    if data.sheet:
-        if not (alike := [name for name in names if normalized_name(name) == normalized_name(data.sheet)]):
-            raise DataError(
-                f"data.sheet={data.sheet} is not a sheet of {path}.{did_you_mean(data.sheet, names)}\n"
-                f"Its sheets are: {', '.join(names)}."
-            )
-        chosen = [
-            found[name][0] for name in ([data.sheet] if data.sheet in alike else alike) if name in found
+        line, columns = _header(rows, data) if (rows := list(itertools.islice(own, _HEAD_LINES))) else (0, [])
+        below = [
+            any(map(names_an_image, cells)) or any(map(is_url, cells)) for at, cells in rows if at > line
         ]
+        names = re.compile(re.escape(normalized_name(data.image_key))) if data.image_key else IMAGE_NAME
+        is_named = any(map(names.fullmatch, set(map(normalized_name, columns)) - {"name"}))
+        if columns[1:] and below:
+            file = TableFile(path, "workbook", None, "", line, (*columns,), sheet=name, marks_formulas=True)
+            found[file] = 2 * sum(below) > len(below) or is_named
+    chosen = [file for file in found if found[file] == any(found.values())]
+    if data.sheet and found:
+        alike = [file for file in found if normalized_name(file.sheet) == normalized_name(data.sheet)]
+        if not (chosen := [file for file in alike if file.sheet == data.sheet] or alike):
+            known = [file.sheet for file in found]
+            raise DataError(
+                f"data.sheet={data.sheet} is not a sheet of {path}.{did_you_mean(data.sheet, known)}\n"
+                f"Its sheets with a table are: {', '.join(known)}."
+            )
     if not chosen:
         raise DataError(f"{path} has no rows that name an image and its caption.")
-    if len(chosen) > 1 and all(kind_of(file.sheet) for file in chosen):
+    if chosen[1:] and all(kind_of(file.sheet) for file in chosen):
         spellings = {normalized_name(name): name for name in chosen[0].columns}
-        others = [
+        others = (
             replace(file, columns=tuple(spellings.get(normalized_name(name), name) for name in file.columns))
             for file in chosen[1:]
-        ]
+        )
         return replace(chosen[0], more_sheets=tuple(others))
-    return choose(
-        "sheet", [Reading(file, repr(file.sheet), {"data.sheet": file.sheet}) for file in chosen], path
-    )
+    return choose("sheet", [Reading(one, repr(one.sheet), {"data.sheet": one.sheet}) for one in chosen], path)
 
 
 def _is_known(name: str, data: DataConfig) -> bool:
@@ -322,129 +380,3 @@ def _header(rows: Sequence[tuple[int, list[str]]], data: DataConfig) -> tuple[in
         name = cell.strip().lstrip("# ") or str(number)
         names.append(f"{name} {number}" if name in names else name)
     return line, names
-
-
-class RootFinder:
-    def __init__(self, table: str, context: Context, addresses: Sequence[str] = ()) -> None:
-        self._addresses = addresses  # the table's columns of URLs
-        self._any_case = not context.stated().is_literal
-        self.table, self.context, self.is_stated = table, context, bool(context.data.image_root)
-        self.home = local_path(context.data.image_root or os.path.dirname(table))
-
-    def root(self, cells: Sequence[str], within: str | None) -> ImageRoot:
-        """The folder nearest the table in which most of these paths exist. `within` settles a tie."""
-        cells = list(dict.fromkeys(filter(None, cells)))
-        best, most = self.best_roots(cells)
-        is_bare = bool(cells) and not any("/" in as_path(cell) for cell in cells)
-        is_below = all(root.folder.startswith(self.home + os.sep) for root in best)
-        if is_bare and is_below and (best or self.is_stated or within):
-            top = self.home if best or self.is_stated else within or self.home
-            anywhere = Subfolders.of(top, self._any_case)
-            if anywhere and max(1, most) <= _hits(anywhere, cells):
-                return anywhere
-        if not best:
-            raise self._not_found(cells)
-        if settled := [root for root in best if root.folder == within]:
-            return settled[0]
-        root: ImageRoot = choose("image folder", _readings(best), self.table)
-        self.context.ask("image folder", _readings([root, *self._rivals(root, cells, is_bare)]), self.table)
-        return root
-
-    def best_roots(self, cells: Sequence[str]) -> tuple[list[ImageRoot], int]:
-        best: list[ImageRoot] = []
-        most = 0
-        for tail in (0, 3, 2, 1) if any(re.match(r"/|[A-Za-z]:", as_path(cell)) for cell in cells) else (0,):
-            for tier in self._candidates():
-                roots = (ImageRoot(folder, tail, self._any_case) for folder in tier)
-                hits = {root: _hits(root, cells) for root in roots}
-                if (top := max(hits.values(), default=0)) > most:
-                    best, most = [root for root in hits if hits[root] == top], top
-                if 2 * most > len(cells):
-                    return best, most
-        return best, most
-
-    def nearby_names(self) -> set[str]:
-        """Of the folders that a column could name."""
-        near = [*_subfolders(self.home), *_subfolders(os.path.dirname(self.home))]
-        holders = (folder for folder in near if os.path.basename(folder).lower() in _IMAGE_FOLDERS)
-        inner = (path for folder in holders for path in _subfolders(folder))
-        return set(map(os.path.basename, (*near, *inner)))
-
-    def _candidates(self) -> Iterator[list[str]]:
-        """In tiers, the likeliest first."""
-        yield from ([folder] for folder in (self.home, *self._outer_folders()))
-        for folder in (self.home,) if self.is_stated else (self.home, os.path.dirname(self.home)):
-            near = _subfolders(folder)
-            yield [path for path in near if os.path.basename(path) in os.path.basename(self.table)]
-            yield list(filter(self._is_named_alike, near))
-            yield near
-        zipped = list(_archives(self.home))
-        for tier in (zipped, [path for archive in zipped for path in _subfolders(archive)]):
-            yield list(filter(self._is_named_alike, tier))
-            yield tier
-
-    def _outer_folders(self) -> list[str]:
-        parent = os.path.dirname(self.home)
-        return [] if self.is_stated else [parent, os.path.dirname(parent), os.getcwd()]
-
-    def _rivals(self, root: ImageRoot, cells: Sequence[str], is_bare: bool) -> Iterator[ImageRoot]:
-        """Other folders in which the same cells name other files. The table's own folder has no rival."""
-        if root.folder == self.home:
-            return
-        others: list[ImageRoot | None] = []
-        if root.folder in self._outer_folders():
-            folders = *self._outer_folders(), *_subfolders(self.home)
-            others += (ImageRoot(folder, root.tail, False) for folder in folders)
-            others += [Subfolders.of(self.home, False)] if is_bare else []
-        elif not self._is_named_alike(root.folder):
-            beside = _subfolders(os.path.dirname(root.folder))
-            others += (ImageRoot(folder, root.tail, False) for folder in beside)
-        for other in filter(None, others):
-            found = ((root.find(cell), other.find(cell)) for cell in cells)
-            if any(ours and theirs and not _is_same(ours, theirs) for ours, theirs in found):
-                yield other
-
-    def _is_named_alike(self, folder: str) -> bool:
-        """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
-        name = os.path.basename(folder).removesuffix(".zip")
-        kind = splits.kind_of(splits.in_file_name(self.table))
-        is_same_split = kind is not None and kind == splits.kind_of(splits.in_paths([name]))
-        return is_same_split or name in os.path.basename(self.table)
-
-    def _not_found(self, cells: Sequence[str]) -> DataError:
-        example = f", like '{redact(cells[0])[:200]}'," if cells else ""
-        download = "".join(f" To download them, add data.image_key={name}." for name in self._addresses[:1])
-        return DataError(
-            f"The images that {self.table} names{example} are not found from {self.home}.\n"
-            f"Name their folder with data.image_root, or their column with data.image_key.{download}"
-        )
-
-
-def _readings(roots: Sequence[ImageRoot]) -> list[Reading]:
-    distinct: dict[str, ImageRoot] = {}
-    for root in roots:
-        distinct.setdefault(os.path.realpath(root.folder), root)
-    return [Reading(root, root.folder, {"data.image_root": root.folder}) for root in distinct.values()]
-
-
-def _hits(root: ImageRoot, cells: Sequence[str]) -> int:
-    return sum(root.find(cell) is not None for cell in cells)
-
-
-def _subfolders(folder: str) -> list[str]:
-    with contextlib.suppress(OSError):
-        names = sorted(name for name, is_dir in archives.list_folder(folder) if is_dir)
-        return [os.path.join(folder, name) for name in names[:_MAX_SUBFOLDERS]]
-    return []
-
-
-def _archives(folder: str) -> Iterator[str]:
-    """The zip files that can be read."""
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        with contextlib.suppress(DataError):
-            if name.lower().endswith(".zip") and list(archives.list_folder(os.path.join(folder, name))):
-                yield os.path.join(folder, name)
-
-
-def _is_same(one: str, other: str) -> bool:
-    return one == other if archives.split(one) or archives.split(other) else os.path.samefile(one, other)

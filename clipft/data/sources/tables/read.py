@@ -10,20 +10,28 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from clipft.data.sample import Matching, picture_digest
+from clipft.data.sample import picture_digest
 from clipft.data.sources import splits
-from clipft.data.sources.cells import Row, group_in_path, image_in, is_url, names_an_image, pictures_in
+from clipft.data.sources.cells import (
+    Row,
+    group_in_path,
+    image_in,
+    is_url,
+    names_an_image,
+    pictures_in,
+    refuse_uncalculated,
+)
 from clipft.data.sources.entries import Entry, entry_of, split_in, with_mates
 from clipft.data.sources.layout import Fields, TableLayout
 from clipft.data.sources.paths import ImageRoot, Subfolders, digest_of_file, names_in_folder
 from clipft.data.sources.storage.downloads import PictureStore
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.rows import read_rows
-from clipft.data.sources.tables.workbook import refuse_uncalculated
 from clipft.errors import DataError
 from clipft.util.files import atomically
 from clipft.util.hashing import draw
@@ -37,10 +45,10 @@ def read_table(
     layout: TableLayout, findings: Findings, pictures: Path, store: PictureStore
 ) -> Iterator[Entry]:
     """Pictures that the table holds itself are copied to `pictures`, where workers can seek."""
-    rows, root = _every_row(layout) if layout.keeps_rows else _wanted_rows(layout, findings), root_of(layout)
+    numbered = ((row, Entry(captions=[str(number)])) for number, row in enumerate(rows_of(layout)))
+    rows, root = numbered if layout.keeps_rows else _wanted_rows(layout, findings), root_of(layout)
     named = _file_entries(rows, layout, root, findings) if root else _stored_entries(rows, layout, pictures)
-    is_fetched = False
-    apart = (entry for _, entry in named)
+    is_fetched, apart = False, (entry for _, entry in named)
     for entry in apart if layout.keeps_rows else _by_picture(named, pictures.parent, layout.fields):
         if not (root and entry.location):
             yield entry
@@ -51,7 +59,9 @@ def read_table(
                 store.fetch(urls_of(layout))
                 findings.state(f"pictures by URL: downloaded to {store.folder}", "data.private_urls")
                 is_fetched = True
-            yield _downloaded(entry, store)
+            path, problem = store.look_up(entry.location)
+            digest = draw(ascii(entry.key)) if problem else digest_of_file(path)[0]
+            yield entry._replace(location=path, digest=digest, problem=problem or entry.problem)
     names_in_folder.cache_clear()
 
 
@@ -63,18 +73,20 @@ def root_of(layout: TableLayout) -> ImageRoot | None:
     return anywhere or ImageRoot(layout.root, layout.tail, any_case)
 
 
-def rows_of(layout: TableLayout) -> Iterator[Row]:
-    return with_one_picture(_whole_rows(layout), layout.fields)
+def rows_of(layout: TableLayout, are_whole: bool = False) -> Iterator[Row]:
+    rows = read_rows(layout.file, any("." in name for name in (*layout.fields.names, layout.folder or "")))
+    return rows if are_whole or layout.fields.is_literal else with_one_picture(rows, layout.fields)
 
 
 def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
     """A row whose cell lists several becomes a row for each. So does one that has other pictures."""
     column = fields.image or ""
     for row in rows:
-        for mate in (each for name in fields.mates for each in pictures_in(row.cells.get(name)) if each):
-            yield row._replace(cells={**row.cells, column: mate}, is_mate=True)
+        for name in fields.mates:
+            for mate in filter(None, pictures_in(row.cells.get(name))):
+                yield row._replace(cells={**row.cells, column: mate}, is_mate=True)
         cell = row.cells.get(column)
-        if fields.is_literal or (pictures := pictures_in(cell))[0] is cell:
+        if (pictures := pictures_in(cell))[0] is cell:
             yield row
             continue
         first = image_in(pictures[0]) or row.place
@@ -96,12 +108,8 @@ def picture_names(root: ImageRoot | None) -> Callable[[str | bytes], str]:
     return name_of
 
 
-def _group_of(row: Row, entry: Entry, path: str, fields: Fields) -> str:
-    return entry.group or (group_in_path(path, fields.group_pattern) if fields.group_pattern else row.gallery)
-
-
-def _whole_rows(layout: TableLayout) -> Iterator[Row]:
-    return read_rows(layout.file, any("." in name for name in (*layout.fields.names, layout.folder or "")))
+def _group_of(row: Row, entry: Entry, path: str, layout: TableLayout) -> str:
+    return entry.group or (group_in_path(path, p) if (p := layout.fields.group_pattern) else row.gallery)
 
 
 def urls_of(layout: TableLayout) -> Iterator[str]:
@@ -117,10 +125,6 @@ def image_cell(row: Row, layout: TableLayout) -> str:
     if layout.folder == layout.fields.split:  # a flag, or `val` for `valid/`
         above = layout.split_folders.get(splits.kind_of(split_in(row.cells, layout.folder)) or "", above)
     return f"{above}/{cell}"
-
-
-def _every_row(layout: TableLayout) -> _Rows:
-    return ((row, Entry(captions=[str(number)])) for number, row in enumerate(rows_of(layout)))
 
 
 def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
@@ -153,7 +157,7 @@ def _texts_of_groups(layout: TableLayout) -> dict[str, Entry]:
     """For groups with blank rows. Empty if any group has text on two rows, since it is then a picture's."""
     texts: dict[str, Entry] = {}
     blank: set[str] = set()
-    for row in _whole_rows(layout):
+    for row in rows_of(layout, are_whole=True):
         if not (entry := entry_of(row.cells, layout.fields)).group:
             continue
         if not entry.has_text:
@@ -166,12 +170,6 @@ def _texts_of_groups(layout: TableLayout) -> dict[str, Entry]:
 def _is_download(cell: str, layout: TableLayout, root: ImageRoot) -> bool:
     """A labelling tool's address may stand for a file that is here."""
     return layout.downloads and is_url(cell) and not ("/data/" in cell and root.find(cell))
-
-
-def _downloaded(entry: Entry, store: PictureStore) -> Entry:
-    path, problem = store.look_up(entry.location)
-    digest = draw(ascii(entry.key)) if problem else digest_of_file(path)[0]
-    return entry._replace(location=path, digest=digest, problem=problem or entry.problem)
 
 
 def _file_entries(rows: _Rows, layout: TableLayout, root: ImageRoot, findings: Findings) -> _Named:
@@ -195,11 +193,9 @@ def _file_entries(rows: _Rows, layout: TableLayout, root: ImageRoot, findings: F
         else:
             yield row.place, _without_image(row, entry, layout)
             continue
-        group = _group_of(row, entry, cell, layout.fields)
-        yield (
-            f"{entry.split or named}/{path}",
-            entry._replace(key=key, location=path, named_split=named, group=group),
-        )
+        group = _group_of(row, entry, cell, layout)
+        entry = entry._replace(key=key, location=path, named_split=named, group=group)
+        yield f"{entry.split or named}/{path}", entry
 
 
 def _stored_entries(rows: _Rows, layout: TableLayout, pictures: Path) -> _Named:
@@ -211,7 +207,7 @@ def _stored_entries(rows: _Rows, layout: TableLayout, pictures: Path) -> _Named:
                 continue
             key = str((isinstance(cell, dict) and cell.get("path")) or row.place)
             digest = picture_digest(io.BytesIO(image), 0, len(image), False)
-            location, group = [file.tell(), file.write(image)], _group_of(row, entry, key, layout.fields)
+            location, group = [file.tell(), file.write(image)], _group_of(row, entry, key, layout)
             entry = entry._replace(key=key, location=location, digest=digest, group=group)
             yield f"{entry.split or entry.named_split}/{xxhash.xxh3_128_hexdigest(image)}", entry
 
@@ -230,35 +226,28 @@ def _by_picture(named: _Named, scratch: Path, fields: Fields) -> Iterator[Entry]
     with tempfile.TemporaryFile(dir=scratch) as spool:
         for name, entry in named:
             digests.append(xxhash.xxh3_64_intdigest(name.encode("utf-8", "surrogatepass")))
-            offsets.append(offsets[-1] + spool.write(marshal.dumps((name, [*entry]))))
+            offsets.append(offsets[-1] + spool.write(marshal.dumps([*entry])))
         _, first_rows, owners = np.unique(digests, return_index=True, return_inverse=True)
         owners = first_rows[owners]
         del digests, first_rows
 
+        def load(number: int) -> Entry:
+            spool.seek(offsets[number])
+            return Entry._make(marshal.loads(spool.read(offsets[number + 1] - offsets[number])))
+
         def pictures(numbers: np.ndarray) -> Iterator[list[Entry]]:
-            by_name: dict[str, list[Entry]] = {}  # more than one only if digests collide
-            for number in map(int, numbers):
-                if owners[number] == number:
-                    yield from by_name.values()
-                    by_name = {}
-                spool.seek(offsets[number])
-                name, values = marshal.loads(spool.read(offsets[number + 1] - offsets[number]))
-                by_name.setdefault(name, []).append(Entry._make(values))
-            yield from by_name.values()
+            return ([*map(load, own)] for _, own in itertools.groupby(numbers.data, owners.data.__getitem__))
 
         order = np.argsort(owners, kind="stable")
-        repeated = order[np.bincount(owners)[owners[order]] > 1]
-        joins = fields.group and not fields.is_literal
-        groups = _joined([each.group for each in own] for own in (pictures(repeated) if joins else ()))
-        items = _joined(
-            [each.matching.get("item", "") for each in own]
-            for own in (pictures(repeated) if fields.has_items else ())
-        )
+        joins = (fields.group or fields.has_items) and not fields.is_literal
+        repeated = order[np.bincount(owners)[owners[order]] > 1] if joins else order[:0]
+        groups = _joined([each.group for each in own] for own in pictures(repeated))
+        items = _joined([each.matching.get("item", "") for each in own] for own in pictures(repeated))
         for entries in pictures(order):
             entry = _merged(entries, fields)
             if "item" in entry.matching:
                 entry = entry._replace(matching={**entry.matching, "item": items(entry.matching["item"])})
-            yield entry._replace(group=groups(entry.group)) if joins else entry
+            yield entry._replace(group=groups(entry.group)) if fields.group else entry
 
 
 def _joined(pictures: Iterable[list[str]]) -> Callable[[str], str]:
@@ -281,26 +270,22 @@ def _merged(entries: list[Entry], fields: Fields) -> Entry:
     first = entries[0]
     if len(entries) == 1 and max(len(first.captions), len(first.labels), len(first.negatives)) < 2:
         return first
-    every = dict(zip(Entry._fields, zip(*entries, strict=True), strict=True))
-    groups = set(every["group"]) - {""}
-    captions, labels, negatives = (
-        list(dict.fromkeys(itertools.chain(*every[name]))) for name in ("captions", "labels", "negatives")
-    )
-    item, is_query, is_match, wrong, alias = zip(
-        *(Matching(**each) for each in every["matching"]), strict=True
-    )
-    matching = Matching(max(item), any(is_query), any(is_match), sorted(set().union(*wrong)), max(alias))
+    every: Any = Entry._make(zip(*entries, strict=True))  # each field holds the values of all
+    groups, matching = set(every.group) - {""}, dict[str, Any]()
+    for name, value in (pair for each in entries for pair in each.matching.items()):
+        known = matching.get(name, value)
+        matching[name] = sorted({*known, *value}) if name == "wrong" else max(known, value)
     return first._replace(
-        matching=matching.stored(),
-        captions=captions,
-        labels=labels,
-        negatives=negatives,
+        captions=list(dict.fromkeys(itertools.chain(*every.captions))),
+        labels=list(dict.fromkeys(itertools.chain(*every.labels))),
+        negatives=list(dict.fromkeys(itertools.chain(*every.negatives))),
+        matching=matching,
         group=min(groups, default=""),
-        joined_labels=max(every["joined_labels"]),
+        joined_labels=max(every.joined_labels),
         problem="its rows name several groups" if len(groups) > 1 and fields.is_literal else first.problem,
-        is_wrong=all(every["is_wrong"]),
-        has_no_class=not labels and any(every["has_no_class"]),
-        odd_flag=max(every["odd_flag"], key=len),
+        is_wrong=all(every.is_wrong),
+        has_no_class=not any(every.labels) and any(every.has_no_class),
+        odd_flag=max(every.odd_flag, key=len),
     )
 
 

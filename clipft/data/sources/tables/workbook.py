@@ -13,14 +13,13 @@ from decimal import ROUND_HALF_UP, Decimal
 from typing import IO, Any
 from xml.etree import ElementTree
 
-from clipft.data.sources.cells import Row, names_an_image
+from clipft.data.sources.cells import UNCALCULATED, Row, names_an_image
 from clipft.data.sources.layout import TableFile
 from clipft.data.sources.storage import archives
 from clipft.errors import DataError, first_line
 from clipft.util.units import MIB
 
 ZIP, OLE = b"PK\3\4", b"\xd0\xcf\x11\xe0"  # how the files begin
-UNCALCULATED = "\ue000"  # stands for such a formula. It is no letter, so it is never guessed to be a caption
 _MOST_COLUMNS = 16_384
 _LITERAL = r'(?:"[^"]*"|\\.|[$€£¥ ()-])*'
 _NUMBER_FORMAT = re.compile(rf"({_LITERAL})([#,]*)(0+)(?:\.(0+))?(%?)({_LITERAL})")
@@ -46,14 +45,6 @@ def workbook_rows(file: TableFile) -> Iterator[Row]:
             if number > sheet.header_line and not _is_header(named, number == sheet.header_line + 1):
                 marks = {"split": sheet.sheet} if file.more_sheets else {}
                 yield Row(f"sheet {sheet.sheet}, row {number}", marks | named)
-
-
-def refuse_uncalculated(path: str, row: Row, columns: Iterable[str | None]) -> None:
-    if name := next((name for name in columns if row.cells.get(name or "") == UNCALCULATED), None):
-        raise DataError(
-            f"In {path}, {row.place}, the formula under {name!r} has never been calculated.\n"
-            "Open the file in a spreadsheet, recalculate it and save it."
-        )
 
 
 def _is_header(cells: dict[str, str], is_next: bool) -> bool:
