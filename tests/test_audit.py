@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 import clipft
 from clipft.auditing import suspects
 from clipft.data.datasets import open_datasets
+from pages import Page
 from support import COLOURS, ON_CPU, class_folders, cli
 
 DATA = ("data=folder", "data.train=photos/train", "data.val=photos/val")
@@ -62,9 +63,8 @@ def test_each_kind_is_found_and_the_edited_file_mends_it(photos, capsys):
         ["val/green/large.png", "leak", "green", "", "train/green/1.png", ""],
         ["train/green/white.png", "outlier", "green", "", "", ""],
     ]
-    page = Path("audit/index.html").read_text()
-    assert "<b>blue" not in page
-    assert page.count("data:image/jpeg") == 7
+    assert "<b>blue" not in Path("audit/index.html").read_text()
+    assert [tag for tag, _ in Page("audit/index.html").tags].count("figure") == 4  # one for each picture
 
     save([row | {"action": action} for row, action in zip(rows, ["relabel", "", *["drop"] * 3], strict=True)])
     assert cli(*AUDIT, *DATA, "out=audit") == 2

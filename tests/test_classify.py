@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_score, recall_score
 
 import clipft
+from clipft.auditing.labelling import Classified, worth_labelling
 from clipft.checkpoint.classifier import Classifier
 from clipft.inference.classifying import calibrated
 from clipft.reporting.classes import changes_since_earlier, compared
@@ -123,7 +124,7 @@ def test_other_names_work_for_any_model_and_stay_text(home, capsys):
     for image, label, _ in rows("a.csv")[1:]:
         assert image.startswith("'=photos/") and label in ("'=1+1", "'@<b>two</b>")
     tags = [tag for tag, _ in Page("a.html").tags]
-    assert tags.count("img") == 3 and "b" not in tags
+    assert tags.count("figure") == 3 and "@<b>two</b>" in Page("a.html").text
 
     model = clipft.load(home / "run", *ON_CPU)
     pictures = [Image.open(home / "new/deep_red/0.png").copy(), home / "foreign/0.png"]
@@ -160,11 +161,13 @@ def test_pages_and_notebooks_show_whole_pictures(home, monkeypatch):
     Path("cell.html").write_text(found._repr_html_())
     assert sorted(picture.size for picture in Page("cell.html").pictures()) == [(9, 5), *[(32, 32)] * 3]
 
-    monkeypatch.setattr("clipft.inference.results._ON_A_PAGE", 4)
+    monkeypatch.setattr("clipft.auditing.labelling.MOST_CARDS", 3)
     assert cli("classify", f"ckpt={home}/run", f"images={home}/new", "out=found.html", *ON_CPU) == 0
     least = min(model.classify(home / "new/blue"), key=lambda each: each["confidence"])
     page = Page("found.html")
-    assert len(page.pictures()) == 3 and least["image"] in page.text and page.text.count("3 pictures") == 3
+    names = [own["alt"] for tag, own in page.tags if tag == "img" and own["alt"].startswith("new/")]
+    assert sorted(Path(name).parent.name for name in names) == NAMES and "the 3 least certain" in page.text
+    assert least["image"].removeprefix(f"{home}/") in names
 
 
 def test_a_model_of_several_labels_gives_several(capsys):
@@ -184,6 +187,15 @@ def test_a_model_of_several_labels_gives_several(capsys):
     assert len(rows("labels.csv")) == 1 + 5 * 6
     (record,) = clipft.load("run", *ON_CPU).classify("val/3/0.png", ["red", "blue", "white"])
     assert record["labels"][0] == record["label"]
+
+
+def test_pick_takes_doubtful_pictures_and_no_two_that_are_alike():
+    def picture(direction, confidence):
+        top = [{"confidence": confidence}, {"confidence": 1 - confidence}]
+        return Classified(None, np.eye(4)[direction], {"label": "a", "top": top})
+
+    pictures = [picture(0, 0.5)] * 5 + [picture(1, 0.6)] * 3 + [picture(2, 0.7), *[picture(3, 0.99)] * 9]
+    assert [each.embedding.argmax() for each in worth_labelling(pictures[::-1], 3)] == [0, 1, 2]
 
 
 def simulated(rng, centres, count):

@@ -48,7 +48,7 @@ def test_the_report_is_self_contained_and_shows_hostile_text_inert(capsys):
     page = Page("run/report.html")
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
     misses = round(3 * (1 - summary("run")["after"]["image_to_text_r1"]))
-    assert len(sources) == 2 * 3 * 3 + misses and all(
+    assert len(sources) == 2 * 3 * 3 + 4 * misses and all(
         source.startswith("data:image/jpeg;base64,/9j/") for source in sources
     )
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
@@ -78,7 +78,8 @@ def test_the_report_points_at_wrong_labels_in_validation():
 
     page = Page("run/report.html")
     titles = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
-    assert titles[0] == os.path.abspath("val/blue/really-red.png")
+    assert titles[0] == "val/blue/really-red.png"
+    assert [Path(title).parent for title in titles[1:4]] == [Path("train/deep_red")] * 3  # the nearest
     assert "✓ blue✗ deep_red" in page.text and "accuracy" in page.text
     assert "top-5" not in page.text  # of three classes
 

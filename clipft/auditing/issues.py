@@ -1,24 +1,26 @@
-"""Find a data set's issues, and write them as a page to look through and a CSV to edit."""
+"""Find a data set's issues, and write them as a page to review them on, and as a CSV."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipft.auditing.suspects import outliers, wrong_captions, wrong_labels
+from clipft.auditing.review_page import MOST_CARDS, Card, review_page
+from clipft.auditing.suspects import LIKELY_LABEL, outliers, wrong_captions, wrong_labels
 from clipft.config.schema import Config
 from clipft.data.holdout.copies import connected
-from clipft.data.holdout.corrections import COLUMNS, identify, write_rows
+from clipft.data.holdout.corrections import COLUMNS, NEW_CLASS, identify, write_rows
 from clipft.data.holdout.survey import kinship, survey
 from clipft.data.sample import Sample
 from clipft.data.sources.labels import class_of
 from clipft.data.stream.order import Dataset
-from clipft.errors import DataError, DivergedError
+from clipft.errors import DivergedError
 from clipft.inference.features import FeatureStore, readable
-from clipft.inference.results import thumbnail
-from clipft.reporting.console import escape
-from clipft.reporting.pages import render
+from clipft.inference.review import nearest
+from clipft.reporting.console import counted, escape
+from clipft.reporting.pages import relative
 from clipft.util import files
 
 KINDS = {
@@ -27,7 +29,6 @@ KINDS = {
     "leak": "Leaks between training and validation",
     "outlier": "Pictures that may not belong",
 }
-_SHOWN = 100  # of each kind
 
 
 class Issue(NamedTuple):
@@ -38,6 +39,22 @@ class Issue(NamedTuple):
     suggestion: str = ""
     other: Sample | None = None
     digest: str = ""
+
+    @property
+    def is_likely(self) -> bool:
+        return not (self.kind == "label" and self.sample.labels) or self.score > LIKELY_LABEL
+
+    @property
+    def card(self) -> tuple[str, str, str]:
+        return self.sample.name, self.digest, self.label
+
+    @property
+    def note(self) -> str:
+        if not self.other:
+            return "It is unlike all the others."
+        label = ", ".join(self.other.labels or self.other.captions[:1])
+        lead = "Its copy or group mate is trained on:" if self.kind == "leak" else "It repeats"
+        return f"{lead} {relative(self.other.name, self.other.source)} ({label})."
 
     def row(self) -> dict[str, Any]:
         score, other = round(float(self.score), 4), self.other.name if self.other else ""
@@ -126,24 +143,62 @@ class Audit:
     def _spelt(self, label: str) -> str:
         return self.spellings.get(class_of(label), label)
 
+    def write(
+        self, issues: Sequence[Issue], out: Path, applied: Sequence[Mapping[str, str]], fit: list[str]
+    ) -> None:
+        """The corrections that were `applied` end the new CSV, or using it in their place would undo them."""
+        rows = [{k: escape(v) if isinstance(v, str) else v for k, v in each.row().items()} for each in issues]
+        # A picture with one label has one card, whatever is wrong with it.
+        by_card, counts = dict[tuple[str, str, str], list[Issue]](), Counter[tuple[str, bool]]()
+        for issue in issues:
+            counts[heading := (issue.kind, issue.is_likely)] += 1
+            if counts[heading] <= MOST_CARDS // len(KINDS) or issue.card in by_card:
+                by_card.setdefault(issue.card, []).append(issue)
+        numbers = {card: number for number, card in enumerate(by_card)}
+        saving = {
+            "classes": sorted({self._spelt(label) for sample in self.samples for label in sample.labels}),
+            "columns": COLUMNS,
+            "rows": [
+                *(row | {"card": numbers.get(each.card)} for row, each in zip(rows, issues, strict=True)),
+                *applied,
+            ],
+            "new_class": NEW_CLASS,
+            "command": fit,
+            "key": "data.corrections",
+            "places": [],
+        }
+        places = {id(sample): row for row, sample in enumerate(self.samples)}
+        cards = [self._card(own, places[id(own[0].sample)]) for own in by_card.values()]
+        note = "The likeliest of each kind come first."
+        if (shown := sum(map(len, by_card.values()))) < len(issues):
+            note += f" The page has {shown:,} of the {len(issues):,} rows of issues.csv."
+        page = review_page(cards, saving, KINDS, f"Audit of {counted(len(self.samples), 'picture')}", note)
+        with files.output_folder(out) as folder:
+            write_rows(folder / "issues.csv", [*rows, *applied])
+            (folder / "index.html").write_text(page, encoding="utf-8")
 
-def write_issues(
-    issues: Sequence[Issue], pictures: int, out: Path, applied: Sequence[Mapping[str, str]]
-) -> None:
-    """The corrections that were `applied` end the new CSV, or using it in their place would undo them."""
-    by_kind = {kind: [issue for issue in issues if issue.kind == kind] for kind in KINDS}
-    values = {"kinds": KINDS, "issues": by_kind, "pictures": pictures, "shown": _SHOWN, "jpeg": _jpeg}
-    rows = [{k: escape(v) if isinstance(v, str) else v for k, v in each.row().items()} for each in issues]
-    with files.output_folder(out) as folder:
-        write_rows(folder / "issues.csv", [*rows, *applied])
-        (folder / "index.html").write_text(render("audit.html", title="Audit", **values), encoding="utf-8")
-
-
-def _jpeg(sample: Sample) -> str | None:
-    try:
-        return thumbnail(sample.picture.read())
-    except (DataError, OSError):  # a remote shard may have left the cache
-        return None
+    def _card(self, issues: list[Issue], row: int) -> Card:
+        first = next((issue for issue in issues if issue.is_likely), issues[0])
+        sample, copies = (
+            first.sample,
+            np.flatnonzero(self.originals[: self.in_training] == self.originals[row]),
+        )
+        found = nearest(self.images[row], self.images[: self.in_training], copies)
+        return Card(
+            sample,
+            picture=first.digest or sample.name,
+            advice=first.suggestion or "drop it",
+            suggested=[first.suggestion] if first.suggestion else [],
+            nearest=[self.samples[each] for each in found],
+            label=first.label,
+            is_unwanted=not first.suggestion,
+            likeliest=[first.suggestion, first.label],
+            takes="class" if sample.labels else "" if sample.has_no_class else "caption",
+            kinds=[issue.kind for issue in issues],
+            notes=[issue.note for issue in issues if issue.kind != "label"],
+            other=next((issue.other for issue in issues if issue.other), None),
+            is_folded=not first.is_likely,
+        )
 
 
 def _first_equal(values: Sequence[object] | np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+LIKELY_LABEL = 0.4  # below this score, most suspects are only hard cases
 _BLOCK_CELLS = 2**22
 _RIDGE = 1.0
 _RIVALS, _SUGGESTIONS = 4096, 65536  # how many others each picture or caption is compared with, at most

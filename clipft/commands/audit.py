@@ -2,8 +2,8 @@
 
     clipft audit model=siglip-b-16 data=folder data.train=photos/train data.val=photos/val out=audit
 
-It writes index.html to look through, and issues.csv to edit. data.corrections=audit/issues.csv then applies
-your edits to any run. Your own files are never changed.
+On the page index.html you accept, change or drop, and save the corrections for any run. issues.csv has the
+same rows for a spreadsheet. Your own files are never changed.
 """
 
 from collections import Counter
@@ -38,7 +38,8 @@ def run(call: Call) -> None:
 
 def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     """Returns the rows of issues.csv."""
-    from clipft.auditing.issues import KINDS, Audit, write_issues
+    from clipft.auditing.issues import KINDS, Audit
+    from clipft.auditing.review_page import as_trained, fit_command
     from clipft.config.checks import finalize
     from clipft.data.datasets import joined, open_sources
     from clipft.data.sources.catalog import Catalog
@@ -68,12 +69,13 @@ def audit(arguments: Arguments, overrides: "Overrides") -> list[dict[str, Any]]:
     with replace(model, config=config).features(scored=sum(each.size or 0 for each in datasets)) as store:
         found = Audit(config, store, datasets)
         issues = found.issues()
-    write_issues(issues, len(found.samples), out, sources[0].corrections)
-    counts = Counter(issue.kind for issue in issues)
+    fit = fit_command(replace(as_trained(model, overrides), data=config.data), "data.corrections")
+    found.write(issues, out, sources[0].corrections, fit)
+    counts = Counter(issue.kind for issue in issues if issue.is_likely)
     rows = [(title, f"{counts[kind]:,}") for kind, title in KINDS.items()]
+    rows += [("Less likely, and folded away", f"{len(issues) - counts.total():,}")]
     console.table(f"Audit of {console.counted(len(found.samples), 'picture')}", ["", "found"], rows)
     console.say(
-        f"Look through {out / 'index.html'}.\nIn issues.csv, write drop or relabel under action. Then add "
-        f"data.corrections={out / 'issues.csv'} to any command."
+        f"Review them on {out / 'index.html'}. It saves your corrections, and shows how to train with them."
     )
     return [issue.row() for issue in issues]

@@ -86,7 +86,7 @@ def _refuse_unfit(sheet: str) -> None:
         raise ConfigError(f"sheet={sheet} is not the name of a web page. End it in .html.")
     path = Path(sheet).expanduser()
     start = path.read_bytes()[:500] if path.is_file() else b""
-    if start and b"<title>Contact sheet</title>" not in start:
+    if start and b"<title>Contact sheet" not in start:
         raise ConfigError(f"{sheet} exists, and is no contact sheet. Name another file with sheet=.")
 
 

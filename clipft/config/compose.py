@@ -36,7 +36,7 @@ KEY_TYPES = {name: hint for name, _, hint in walk(Config)}
 # An experiment sets keys of any group. Saying so here spares its file the `# @package _global_` line.
 _PACKAGED = {"experiment": "experiment@_global_"}
 # `conf/` is inside the package once it is installed, and beside it in a clone.
-_PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
+PRESETS = next(path for folder in Path(__file__).parents[1:3] if (path := folder / "conf").is_dir())
 _PROMPT_KEYS = ("template", "class_names", "templates")
 _NAMES = "data.class_names"  # the one key that takes a mapping
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^{}]*)")
@@ -130,7 +130,7 @@ class Overrides:
         """The keys that the user chose. What a built-in model or data preset sets is only a default."""
         keys = set(self.values) - (self.defaults & self.inherited)
         for group, choice in self.choices.items():
-            is_built_in = _find_choice(group, choice, self._folders()).is_relative_to(_PRESETS)
+            is_built_in = _find_choice(group, choice, self._folders()).is_relative_to(PRESETS)
             keys |= set() if is_built_in and group in ("model", "data") else self._keys_set_by(group, choice)
         return [key for key in KEY_TYPES if key in keys]
 
@@ -168,11 +168,11 @@ class Overrides:
 
     def _folders(self) -> list[Path]:
         if not self.config_dir:
-            return [_PRESETS]
+            return [PRESETS]
         folder = Path(self.config_dir).expanduser().absolute()
         if not folder.is_dir():
             raise ConfigError(f"--config-dir {self.config_dir} is not a folder.")
-        return [_PRESETS, folder]
+        return [PRESETS, folder]
 
 
 def take_arguments(schema: type[T], items: Sequence[Item]) -> tuple[T, list[Item]]:
@@ -224,7 +224,7 @@ def _run_hydra(choices: Choices, user_folders: list[Path]) -> DictConfig:
     try:
         with warnings.catch_warnings(action="ignore"):  # Hydra 1.4 deprecates what 1.3 needs
             ConfigStore.instance().store(name="clipft_schema", node=to_plain(Config()))
-            with initialize_config_dir(str(_PRESETS), version_base="1.3"):
+            with initialize_config_dir(str(PRESETS), version_base="1.3"):
                 return compose("config", overrides)
     finally:
         GlobalHydra.instance().hydra = callers_hydra

@@ -20,7 +20,7 @@ from clipft.data.stream.loader import scan_pictures
 from clipft.data.stream.order import Dataset
 from clipft.data.stream.transforms import Canvas, as_picture
 from clipft.reporting import console
-from clipft.reporting.pages import render
+from clipft.reporting.pages import relative, render
 from clipft.util.hashing import draw
 from clipft.util.preprocessing import Preprocessing
 
@@ -161,4 +161,4 @@ def _pairs(dataset: Dataset, augment: bool | str, inputs: Preprocessing, seed: i
         file = io.BytesIO()
         as_picture(pixels.tobytes(), spec).save(file, "PNG")
         captions = [(caption, kept_of(caption, inputs)) for caption in sample.captions[:5]]
-        yield sample.name, base64.b64encode(file.getvalue()).decode(), captions
+        yield relative(sample.name, sample.source), base64.b64encode(file.getvalue()).decode(), captions

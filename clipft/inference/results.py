@@ -4,9 +4,7 @@ import base64
 import contextlib
 import csv
 import hashlib
-import heapq
 import io
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,15 +17,13 @@ from clipft.data.holdout.corrections import as_text
 from clipft.data.images import as_viewed, opened
 from clipft.data.sample import BadSample
 from clipft.data.sources.objects import picture_of
-from clipft.errors import ConfigError
-from clipft.reporting.console import counted
+from clipft.errors import ConfigError, DataError
 from clipft.reporting.pages import render
 from clipft.util import files
 from clipft.util.host import cache_root
 
 NO_LABEL = "none of these"
-IN_A_NOTEBOOK, _ON_A_PAGE = 48, 600  # pictures
-_THUMBNAIL = (384, 384)
+IN_A_NOTEBOOK = 48  # pictures
 _COLUMNS = ("image", "label", "confidence")
 
 Record = dict[str, Any]
@@ -86,32 +82,11 @@ def into_csv(records: Iterable[Record], out: Output) -> Iterator[Record]:
         writer = csv.writer(file)
         writer.writerow(_COLUMNS)
         for record in records:
-            for given in _given(record) or [{"label": "", "confidence": 0}]:
+            for given in given_labels(record) or [{"label": "", "confidence": 0}]:
                 writer.writerow(
                     [as_text(record["image"]), as_text(given["label"]), f"{given['confidence']:.4f}"]
                 )
             yield record
-
-
-def into_page(records: Iterable[Record], out: Output, classes: int) -> Iterator[Record]:
-    """Passes the records on, and then writes the least certain pictures of each label."""
-    counts, room = Counter[str](), max(1, _ON_A_PAGE // (classes + 1))
-    kept: dict[str, list[tuple[float, int, Record]]] = defaultdict(list)
-    for number, record in enumerate(records):
-        counts[label := record["label"] or ""] += 1
-        heapq.heappush(kept[label], (-record["confidence"], -number, record))
-        if number >= _ON_A_PAGE:
-            for heap in kept.values() if number == _ON_A_PAGE else [kept[label]]:
-                while len(heap) > room:
-                    heapq.heappop(heap)
-        yield record
-    groups = []
-    for label, heap in sorted(kept.items()):
-        note = counted(counts[label], "picture")
-        note += f", of which {len(heap):,} are shown." if len(heap) < counts[label] else "."
-        note += " The least certain come first." if label else ""
-        groups.append((label or NO_LABEL, note, [_card(each[2]) for each in sorted(heap, reverse=True)]))
-    _write_page(out, f"Labels of {counted(counts.total(), 'picture')}", groups)
 
 
 def write_search_page(out: Output, query: str, is_picture: bool, found: Results) -> None:
@@ -125,7 +100,7 @@ def _write_page(out: Output, title: str, groups: Sequence[object]) -> None:
         file.write(render("results_page.html", title=title, groups=groups))
 
 
-def _given(record: Record) -> list[Record]:
+def given_labels(record: Record) -> list[Record]:
     return record["top"][: len(record["labels"]) if "labels" in record else int(record["label"] is not None)]
 
 
@@ -133,25 +108,25 @@ def _card(record: Record, picture: Any = None) -> tuple[str | None, str, list[st
     if "score" in record:
         lines = [f"{record['score']:.3f}"]
     else:
-        lines = [f"{each['label']} {each['confidence']:.0%}" for each in _given(record)]
+        lines = [f"{each['label']} {each['confidence']:.0%}" for each in given_labels(record)]
         lines = lines or [f"no label (nearest: {record['top'][0]['label']})"]
     return thumbnail(record["image"] if picture is None else picture), record["image"] or "", lines
 
 
-def thumbnail(picture: Any) -> str | None:
+def thumbnail(picture: Any, side: int = 384) -> str | None:
     """The whole picture as a JPEG in base64, from a path, bytes, an image or an array. None if it is bad."""
     try:
         picture = picture.read() if hasattr(picture, "read") else picture  # a sample's
         if not isinstance(picture := picture_of(picture), bytes):
-            return _jpeg(as_viewed(picture).copy())
+            return _jpeg(as_viewed(picture).copy(), side)
         with opened(picture) as image:
-            image.draft(None, _THUMBNAIL)
-            return _jpeg(as_viewed(image))
-    except (BadSample, OSError):
+            image.draft(None, (side, side))
+            return _jpeg(as_viewed(image), side)
+    except (BadSample, DataError, OSError):  # a remote shard may have left the cache
         return None
 
 
-def _jpeg(image: Image.Image) -> str:
-    image.thumbnail(_THUMBNAIL)
+def _jpeg(image: Image.Image, side: int) -> str:
+    image.thumbnail((side, side))
     image.save(file := io.BytesIO(), "JPEG", quality=75)
     return base64.b64encode(file.getvalue()).decode()

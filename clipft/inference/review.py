@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from clipft.data.sources.labels import class_of
 from clipft.inference.embedded_set import EmbeddedSet
 from clipft.inference.scores import BLOCK_SCORES, Matches, Outcomes, Task
 
-_QUERIES, _RETRIEVED, _ANSWERS, _MISSES = 6, 5, 3, 60
+_QUERIES, _RETRIEVED, _ANSWERS, _MISSES, _NEAREST = 6, 5, 3, 60, 3
 
 
 def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
@@ -29,13 +29,14 @@ def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str,
     for query, answer in dict.fromkeys(map(tuple, task.positives.tolist())):
         right[query].append(answer)
     guesses = dict(zip(missed, _best_wrong_answers(task, missed, right), strict=True))
+    worst = sorted(missed, key=lambda query: -ranks[query])[:_MISSES]
     misses = [
         {
             "picture": _picture(embedded, pictures[query]),
             "guess": answers[guesses[query]],
             "right": [answers[answer] for answer in right[query][:_ANSWERS]],
         }
-        for query in sorted(missed, key=lambda query: -ranks[query])[:_MISSES]
+        for query in worst
     ]
     return {
         "retrievals": matches
@@ -43,7 +44,16 @@ def review(embedded: EmbeddedSet, outcomes: Mapping[str, Outcomes]) -> dict[str,
         "classes": by_class(embedded) if embedded.classes else [],
         "misses": misses,
         "missed": len(missed),
+        "embeddings_of_misses": task.queries[worst].tolist(),
     }
+
+
+def nearest(image: np.ndarray, images: np.ndarray, left_out: Sequence[int] | np.ndarray = ()) -> list[int]:
+    """A few rows of `images`, the nearest first."""
+    distances = -(images @ image)
+    distances[list(left_out)] = np.inf
+    rows = np.argpartition(distances, range(min(_NEAREST, len(images))))[:_NEAREST]
+    return [row for row in rows.tolist() if distances[row] < np.inf]
 
 
 def _best_wrong_answers(task: Task, queries: list[int], right: Mapping[int, list[int]]) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from clipft.reporting.classes import class_table, confusion_matrix
 from clipft.reporting.journal import METRICS, SKIPPED, read_lines
-from clipft.reporting.pages import render
+from clipft.reporting.pages import relative, render
 from clipft.reporting.score_table import score_name, score_rows
 from clipft.reporting.verdict_text import headline
 from clipft.util.files import read_json, replacing
@@ -55,7 +55,11 @@ def write_report(
             retrievals[found["query"]].append((when, found))
     scored = [when for when in ("before", "after") if summary[when]]
     skips = (
-        [line.get("name") or f"{line.get('key')} in {line.get('source')}", line.get("reason")]
+        [
+            relative(line.get("name", ""), line.get("source", ""))
+            or f"{line.get('key')} in {line.get('source')}",
+            line.get("reason"),
+        ]
         for line in read_lines(folder / SKIPPED)
     )
     page = render(

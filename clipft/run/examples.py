@@ -6,12 +6,23 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from clipft.data.sample import BadSample
+import numpy as np
+from torch import Tensor
+
+from clipft.data.sample import BadSample, Sample
 from clipft.data.stream.decode import image_id
-from clipft.data.stream.order import Dataset
+from clipft.data.stream.order import Collection, Dataset
+from clipft.inference.features import FeatureStore
 from clipft.inference.results import thumbnail
+from clipft.inference.review import nearest
+from clipft.models.encoder import Encoder
+from clipft.reporting.pages import relative
 from clipft.reporting.report import EXAMPLES
+from clipft.util.devices import is_gpu
 from clipft.util.files import read_json, write_json
+
+_MOST_COMPARED, _MOST_WORK = 2000, 4e9  # pictures, and on a CPU pictures times weights
+_SMALL = 256
 
 
 def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
@@ -27,6 +38,34 @@ def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, i
         write_json(path, read_json(path) | {"after": retrievals} | mistakes)
 
 
+def is_at_hand(train: Dataset, encoder: Encoder) -> bool:
+    """Whether all the training pictures can be embedded in a few seconds."""
+    if (
+        not train.size
+        or train.size > _MOST_COMPARED
+        or any(part.remote or part.staged for part in train.parts)
+    ):
+        return False
+    if is_gpu(encoder.device) or train.size * sum(map(Tensor.numel, encoder.parameters())) < _MOST_WORK:
+        return True
+    samples = (sample for sample in train.typical_samples(train.size) if not sample.problem)
+    return bool(encoder.is_cached and all(encoder.is_cached(sample.image_id) for sample in samples))
+
+
+def add_nearest(review: Mapping[str, Any], store: FeatureStore, train: Dataset) -> None:
+    """Each miss gets the training pictures that the model finds most like it."""
+    samples, _, images, _ = store.images(Collection(train.parts, train.labeller), "Comparing")
+    for miss, embedding in zip(review["misses"], review["embeddings_of_misses"], strict=True):
+        miss["nearest"] = [
+            _shown(each, each.picture, _SMALL) | {"label": ", ".join(each.labels or each.captions[:1])}
+            for each in (samples[row] for row in nearest(np.float32(embedding), images))
+        ]
+
+
+def _shown(sample: Sample, picture: Any, *side: int) -> dict[str, Any]:
+    return {"name": relative(sample.name, sample.source), "jpeg": thumbnail(picture, *side)}
+
+
 def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> None:
     """Two shards can use one key, so a picture's id is compared too."""
     waiting: dict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
@@ -39,6 +78,6 @@ def _add_thumbnails(pictures: Iterable[dict[str, Any]], dataset: Dataset) -> Non
                 with contextlib.suppress(BadSample):
                     data = sample.picture.read()
                     for picture in waiting.pop((sample.key, image_id(data)), ()):
-                        picture |= {"name": sample.name, "jpeg": thumbnail(data)}
+                        picture |= _shown(sample, data)
             if not waiting:
                 break

@@ -32,6 +32,7 @@ from clipft.parallel.strategies import choose_strategy
 from clipft.reporting.journal import Journal
 from clipft.reporting.trackers import Trackers
 from clipft.run import parts
+from clipft.run.examples import add_nearest, is_at_hand
 from clipft.run.folder import begin
 from clipft.run.launch import Launch
 from clipft.run.pace import with_pace
@@ -307,7 +308,11 @@ class Trainer:
             return Validator(self.config.eval, self.state, None, journal)
 
         def keep(step: int, scores: Scores) -> None:
-            self.launch.group.first(partial(keep_scores, self.launch.folder.path, step, scores, val))
+            train, group = self.data.train, self.launch.group
+            if step and scores.review["misses"] and all(group.gather(is_at_hand(train, self.encoder))):
+                with self.evaluator(self.config.train.blend, lambda: None, in_fp32=False) as evaluator:
+                    add_nearest(scores.review, evaluator.store, train)
+            group.first(partial(keep_scores, self.launch.folder.path, step, scores, val))
 
         score = partial(self.score, stops.check, journal.skips)
         return Validator(self.config.eval, self.state, score, journal, keep)

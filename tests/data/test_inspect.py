@@ -53,7 +53,7 @@ def test_the_report_for_people_and_the_contact_sheet(inspect, tmp_path):
     assert "bad.jpg" in said.out and "leak.jpg" in said.err and "training would stop" in said.err
     page = (tmp_path / "contact-sheet.html").read_text()
     assert page.count("<img") == 5
-    assert page.count("</del></p></figure>") == 1
+    assert page.count("</del></span>") == 1
     assert "&lt;script&gt;" in page and "<script>" not in page
 
 

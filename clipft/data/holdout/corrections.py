@@ -29,6 +29,7 @@ from clipft.reporting.console import escape
 from clipft.util.hashing import digest_of
 
 COLUMNS = ("image", "kind", "score", "label", "suggestion", "other", "action", "digest")
+NEW_CLASS = "new class"  # the `kind` of a row whose suggestion is no slip, though the data lacks it
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _GUARDED = re.compile(r"""'(?='*[=+\-@])(.*)|="(.*)\"""", re.DOTALL)  # to keep it text in a spreadsheet
 _DIGEST = re.compile(r"xxh3-([0-9a-f]{16})-(\d+)-[0-9a-f]{4}")  # see `digest_cell`
@@ -43,13 +44,14 @@ class Correction(NamedTuple):
     suggestion: str
     digest: int  # 0 in a row that was added by hand, or that an earlier release wrote
     depth: int  # how many last steps of the name tell the picture from files with the same bytes
+    kind: str
 
     @property
     def where(self) -> str:
         return f"{self.file}, {self.place}"
 
     def row(self) -> dict[str, str]:
-        cells = {name: getattr(self, name) for name in ("image", "label", "suggestion", "action")}
+        cells = {name: getattr(self, name) for name in ("image", "kind", "label", "suggestion", "action")}
         return cells | {"digest": digest_cell(self.digest, self.depth, self.image)}
 
 
@@ -83,9 +85,9 @@ def read_corrections(path: str) -> Iterator[Correction]:
         if row.problem or not {"image", "action"} <= cells.keys():
             raise DataError(f"{where}: {row.problem or 'corrections need the columns image and action'}.")
         image = spelt_name(_unguarded(str(cells["image"] or "").strip()))
-        action, label, suggestion, digest = (
+        action, label, suggestion, digest, kind = (
             _unguarded("".join(texts_in(cells.get(name))))
-            for name in ("action", "label", "suggestion", "digest")
+            for name in ("action", "label", "suggestion", "digest", "kind")
         )
         if (action := action.lower()) not in ("", "drop", "relabel"):
             raise DataError(f"{where}: '{action}' is not an action. Write drop or relabel, or nothing.")
@@ -95,7 +97,7 @@ def read_corrections(path: str) -> Iterator[Correction]:
             raise DataError(f"{where}: '{digest}' is not a digest. Leave that column as it was, or empty it.")
         content = (int(found[1], 16), int(found[2])) if found else (0, 0)
         content = content if digest == digest_cell(*content, image) else (0, 0)
-        yield Correction(path, row.place, image, action, label, suggestion, *content)
+        yield Correction(path, row.place, image, action, label, suggestion, *content, kind.lower())
 
 
 def _unguarded(cell: str) -> str:
@@ -152,16 +154,20 @@ def apply_corrections(sources: Sequence[Source], data: DataConfig, is_whole: boo
     later = _to_pass_on(absent, by_name, len(own), is_whole)
 
     classes = {_folded(label): label for source in sources for label in source.classes}
+    made = {_folded(each.suggestion): each.suggestion for each in corrections if each.kind == NEW_CLASS}
     edits: dict[Part, dict[int, Sample | None]] = defaultdict(dict)
     rows = [each.row() for each in later]
     cells = identify(place.sample for twins in by_digest.values() for place in twins)
     for (part, row), pairs in own.items():
         sample = pairs[0][0]
-        changes = _changes(sample, [pair[1] for pair in pairs], classes, is_whole)
+        changes = _changes(sample, [pair[1] for pair in pairs], made | classes, is_whole)
         edits[part][row] = _relabelled(sample, changes) if changes else None
         known = {"image": spelt_name(sample.name), "action": "relabel" if changes else "drop"}
         known["digest"] = cells.get((sample.digest, sample.name), "")
-        rows += [known | {"label": old, "suggestion": new} for old, new in changes.items()] or [known]
+        rows += [
+            known | {"label": old, "suggestion": new, "kind": NEW_CLASS * (_folded(new) in made)}
+            for old, new in changes.items()
+        ] or [known]
     for source in sources:
         samples = [sample for part in source.parts for sample in edits[part].values()]
         counts = f"{samples.count(None):,} dropped, {len(samples) - samples.count(None):,} relabelled"
@@ -318,7 +324,10 @@ def _changes(
                 "as it was, and write the right one under suggestion."
             )
         if sample.labels and is_whole and _folded(new) not in classes:
-            raise DataError(f"{each.where}: '{new}' is not a class.{did_you_mean(new, classes.values())}")
+            raise DataError(
+                f"{each.where}: '{new}' is not a class.{did_you_mean(new, classes.values())} "
+                f"To make it one, write '{NEW_CLASS}' under kind."
+            )
         changes[old] = new
     return changes
 
