@@ -31,7 +31,7 @@ from harness import MIB, row, run_parts, smooth_noise
 
 DATA = "data=table data.train=shop.csv data.caption_key=title"
 TRAIN = f"model={{model}} {DATA} tune=head train.steps=2 train.batch_size=8"
-FIT = f"model={{model}} {DATA} fit.max_time={fit_time}"
+FIT = f"model={{model}} {DATA} fit.max_time={{fit_time}}"
 SCORED = "ckpt=run data.val=shop.csv data.caption_key=title"
 COMMANDS = {
     "embed": "embed ckpt=run images=shop.csv out=out.parquet",

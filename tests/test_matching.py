@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -151,6 +152,54 @@ def test_a_flag_beside_two_pictures_stops_and_then_makes_the_second_one_wrong():
     assert sorted(zip(order[::3], order[1::3], order[2::3], strict=True)) == [
         (f"i{n}", f"i{(n + 1) % 3}", f"i{n}") for n in range(3)
     ]
+
+
+def pairs_of(dataset):
+    order = [each.key for each in epoch(dataset) if not each.problem]
+    return sorted(zip(order[::2], order[1::2], strict=True))
+
+
+def test_a_match_is_in_the_split_of_its_query_and_a_placeholder_is_no_match():
+    for root, first in ("train", 0), ("val", 0), ("shop", 0):
+        draw_items(root, 4, 3, first)
+    rows = [[f"{split}/i{n}/1.png", f"shop/i{n}/0.png"] for split in ("train", "val") for n in range(3)]
+    table("photo product", [*rows, ["train/i3/1.png", "NA"], ["train/i3/2.png", "NA"]])
+    assert pairs_of(opened(*PAIRS).train) == list(map(tuple, rows[:3]))
+    Path("test.txt").write_text("val/i0/1.png")
+    with pytest.raises(ClipftError, match="could part"):
+        opened(*PAIRS, "data.split_file=test.txt")
+
+
+def test_a_column_of_folders_completes_the_path_of_a_match():
+    draw_items("train", 3, 2)
+    table("folder photo product", [[f"train/i{n}", "0.png", "1.png"] for n in range(3)])
+    assert pairs_of(opened(*PAIRS).train) == [(picture(n, 0), picture(n, 1)) for n in range(3)]
+
+
+@pytest.mark.parametrize("form", ["{split}/{item}", "{item}/{split}", "cars_{split}/{item}"])
+def test_a_folder_is_one_item_in_every_split(form):
+    draw_items("all", 3, 4)
+    for path in list(Path("all").glob("*/*.png")):
+        folder = Path("set", form.format(split=["train", "val"][int(path.stem) // 2], item=path.parent.name))
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+    data = opened("data=folder", "data.train=set", "data.item_key=folder", "data.split=all")
+    assert sorted(each.matching.item for each in data.train.samples()) == sorted(["i0", "i1", "i2"] * 4)
+
+
+def test_items_that_share_a_picture_keep_their_names():
+    draw_items("train", 3, 2)
+    table("image sku", [[picture(n, k), f"s{n}"] for n in range(3) for k in (0, 1)] + [[picture(0, 0), "s1"]])
+    data = opened("data=table", "data.train=pairs.csv", "data.item_key=sku")
+    assert Counter(each.matching.item for each in data.train.samples()) == {"s0": 2, "s1": 3, "s2": 2}
+
+
+def test_a_wrong_picture_is_never_a_wrong_caption():
+    draw_items("train", 2, 1)
+    rows = [[picture(0, 0), f"thing {n}", ""] for n in range(120)]
+    table("image caption other", [*rows, [picture(0, 0), "a mug", picture(1, 0)]])
+    with pytest.raises(ClipftError, match="holds pictures"):
+        opened("data=table", "data.train=pairs.csv", "data.negative_key=other")
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,10 @@ def review_page(
     spellings = {class_of(name): name for name in saving["classes"]}
 
     def shown(sample: Sample | None, side: int = _SIDES[0]) -> dict[str, Any] | None:
-        texts = (sample.labels or sample.captions[:1]) if sample else ()
-        return sample and {
+        if not sample:
+            return None
+        texts = sample.labels or sample.captions[:1]
+        return {
             "jpeg": thumbnail(sample.picture, side),
             "name": relative(sample.name, sample.source),
             "label": ", ".join(spellings.get(class_of(each), each) for each in texts),

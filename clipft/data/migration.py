@@ -17,12 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import require_fields
 from pydantic import TypeAdapter, ValidationError
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.split import Sources
-from clipft.data.holdout.survey import ROW
 from clipft.data.sample import AUGMENTED_COPY, ImageFile, Sample, picture_digest, reading
 from clipft.data.sources.catalog import FORMAT, Catalog
 from clipft.data.sources.files import on_the_hub
@@ -83,13 +81,6 @@ def has_card_of_export(folder: Path) -> bool:
     """An export's config has a mark, but at first only its card told."""
     card = folder / "README.md"
     return card.is_file() and all(said in card.read_bytes() for said in (b"Written by clipft", b"fine-tuned"))
-
-
-def from_record(stored: Mapping[str, np.ndarray], name: str) -> np.ndarray:
-    """A field of `pictures.npz`. Format 1 has no `duplicates`, and its rows no `detail` and no `item`."""
-    if name == "rows":
-        return require_fields(stored[name], ROW)
-    return stored["digests" if name == "duplicates" and name not in stored else name]
 
 
 def unrecorded_split(opened: Callable[..., Any], fingerprint: str | None) -> tuple[Any, bool]:

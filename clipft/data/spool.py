@@ -16,7 +16,7 @@ from clipft.data.pack import PackOptions, write_shards
 from clipft.data.sample import AUGMENTED_COPY, BadSample
 from clipft.data.sources.cells import Row, flattened, group_in_path, image_in, is_url
 from clipft.data.sources.entries import Entry, count, entry_of, refuse_doubts, with_mates
-from clipft.data.sources.layout import Context, Role
+from clipft.data.sources.layout import Context, Role, TableFile, TableLayout
 from clipft.data.sources.objects import picture_bytes, rows_of
 from clipft.data.sources.paths import ImageRoot
 from clipft.data.sources.roles import columns_of, fields_of
@@ -109,10 +109,11 @@ def _samples(
     fields = fields_of(columns, head[0], context.stated(), what, findings.notes, needs)
     fields.describe_columns(findings)
     root, pattern = ImageRoot(data.image_root or os.getcwd()), fields.group_pattern or AUGMENTED_COPY.pattern
+    name_of = picture_names(TableLayout(TableFile(what, "json"), fields, root.folder))
     rows = with_one_picture(itertools.chain(head, rows), fields)
     for position, (row, picture) in enumerate(_with_pictures(rows, fields.image or "", data, cache)):
         entry, cell = entry_of(row.cells, fields), row.cells.get(fields.image or "")
-        entry = with_mates(entry, row, fields, picture_names(root)) if fields.mates else entry
+        entry = with_mates(entry, row, fields, name_of) if fields.mates else entry
         path = path if isinstance(path := cell.get("path") if isinstance(cell, dict) else cell, str) else ""
         group = entry.group or group_in_path(path, pattern) or row.gallery
         entry = entry._replace(key=row.place, group=group)

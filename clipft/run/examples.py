@@ -11,7 +11,7 @@ from torch import Tensor
 
 from clipft.data.sample import BadSample, Sample
 from clipft.data.stream.decode import image_id
-from clipft.data.stream.order import Collection, Dataset
+from clipft.data.stream.order import Dataset
 from clipft.inference.features import FeatureStore
 from clipft.inference.results import thumbnail
 from clipft.inference.review import nearest
@@ -54,11 +54,11 @@ def is_at_hand(train: Dataset, encoder: Encoder) -> bool:
 
 def add_nearest(review: Mapping[str, Any], store: FeatureStore, train: Dataset) -> None:
     """Each miss gets the training pictures that the model finds most like it."""
-    samples, _, images, _ = store.images(Collection(train.parts, train.labeller), "Comparing")
+    samples, _, images, _ = store.images(Dataset(train.parts, train.labeller), "Comparing")
     for miss, embedding in zip(review["misses"], review["embeddings_of_misses"], strict=True):
         miss["nearest"] = [
             _shown(each, each.picture, _SMALL) | {"label": ", ".join(each.labels or each.captions[:1])}
-            for each in (samples[row] for row in nearest(np.float32(embedding), images))
+            for each in (samples[row] for row in nearest(np.asarray(embedding, np.float32), images))
         ]
 
 

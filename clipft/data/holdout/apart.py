@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
+from numpy.lib.recfunctions import require_fields
 
 from clipft.config.schema import CacheConfig, DataConfig
 from clipft.data.holdout.split import STRETCH, Rule, Sources, split_by_cluster
 from clipft.data.holdout.survey import ROW, Kinship, kinship, survey
-from clipft.data.migration import from_record
 from clipft.data.sample import caching
 from clipft.data.sources.labels import Labeller
 from clipft.data.sources.storage.index import Part, Selection, cache_folder
@@ -24,7 +24,7 @@ from clipft.errors import AmbiguousData, DataError
 from clipft.util.files import atomically
 from clipft.util.hashing import digest_of
 
-FORMAT = 2  # `migration.py` reads the earlier one
+FORMAT = 2  # fields are only added, and `_read` gives each its default
 PICTURES = "pictures.npz"
 _RULES = 4  # raise it when the same pictures get other sides, so that a cached split is not used
 TRAINED, SCORED, SHARED, UNUSED = range(4)  # a shared picture is a validation picture that cannot be scored
@@ -260,7 +260,8 @@ def _read(record: Path, name: str) -> np.ndarray:
         with np.load(record) as stored:
             if stored["format"] > FORMAT:
                 raise DataError(f"{record} is from a newer clipft. Upgrade clipft to open it.")
-            return from_record(stored, name)
+            field = stored["digests" if name == "duplicates" and name not in stored else name]
+            return require_fields(field, ROW) if name == "rows" else field
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
         raise DataError(f"{record} is damaged. Copy it again, or delete it.") from None
 

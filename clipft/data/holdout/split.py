@@ -21,7 +21,9 @@ class ShuffledPictures:
     def __init__(self, sources: Sources, *context: int | str) -> None:
         matched = (part for parts in sources for part in parts if part.has_matching)
         listed = {part: item_hashes(map(part.sample, range(part.count or 0))) for part in matched}
-        names, sizes = np.unique(np.concatenate([np.zeros(0, np.uint64), *listed.values()]), return_counts=True)
+        names, sizes = np.unique(
+            np.concatenate([np.zeros(0, np.uint64), *listed.values()]), return_counts=True
+        )
 
         def hashes(part: Part) -> np.ndarray:
             own = scramble(part.picture_digests(), *context)

@@ -66,7 +66,7 @@ class Row(NamedTuple):
     cells: Mapping[str, object]
     problem: str | None = None
     gallery: str = ""  # the first picture of its cell, if that lists several
-    is_mate: bool = False  # its picture is one that matches the row's own, or is wrong for it
+    mate_of: "Row | None" = None  # its picture matches that row's, or is wrong for it
 
 
 def refuse_uncalculated(path: str, row: Row, columns: Iterable[str | None]) -> None:

@@ -17,7 +17,9 @@ from clipft.data.sources.cells import (
     group_in,
     image_in,
     is_class_number,
+    is_identifier,
     labels_in,
+    names_an_image,
     normalized_name,
     parsed_list,
     pictures_in,
@@ -26,7 +28,7 @@ from clipft.data.sources.cells import (
 )
 from clipft.data.sources.labels import class_of
 from clipft.data.sources.layout import Context, Fields, Reading, choose
-from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks, kind_of
+from clipft.data.sources.splits import SPLIT_FLAGS, SplitMarks, in_paths, kind_of
 from clipft.data.sources.storage.index import Findings, IndexInfo, Record
 from clipft.errors import DataError
 
@@ -80,6 +82,11 @@ def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True)
     if fields.negatives and not fields.has_wrong_pictures:
         cell = parsed_list(cells.get(fields.negatives), "[" if is_table else ())
         negatives = captions_in(cell, None if is_table else "each", keeps_markup)
+        if not fields.is_literal and (isinstance(image_in(cell), bytes) or any(map(_is_path, negatives))):
+            raise DataError(
+                f"data.negative_key={fields.negatives} holds pictures, but not in most of its first rows.\n"
+                "Put rows with a wrong picture first, and keep wrong captions out of that column."
+            )
     label = cells.get(fields.label) if fields.label else ""
     if is_table and isinstance(label, float) and label.is_integer():
         label = int(label)
@@ -97,18 +104,23 @@ def entry_of(cells: Mapping[str, object], fields: Fields, is_table: bool = True)
     return _with_flags(entry, cells, fields) if fields.flags or fields.relevance else entry
 
 
-def with_mates(entry: Entry, row: Row, fields: Fields, name_of: Callable[[str | bytes], str]) -> Entry:
+def _is_path(text: str) -> bool:
+    return names_an_image(text) and is_identifier(text)
+
+
+def with_mates(entry: Entry, row: Row, fields: Fields, name_of: Callable[[Row], str]) -> Entry:
     """For a row that has other pictures. A pair is an item, which its second picture names."""
 
     def names(column: str | None) -> list[str]:
-        return [name_of(each) for each in map(image_in, pictures_in(row.cells.get(column or ""))) if each]
+        cells = ({**row.cells, fields.image or "": each} for each in pictures_in(row.cells.get(column or "")))
+        return list(filter(None, (name_of(row._replace(cells=each)) for each in cells)))
 
     matches, wrong = names(fields.match), names(fields.negatives) if fields.has_wrong_pictures else []
     if entry.is_wrong:  # nobody has judged a blank
         matches, wrong = [], wrong + (matches if flag_text(row.cells.get(fields.relevance or "")) else [])
-    if not row.is_mate:
+    if not row.mate_of:
         own = {"item": matches[0], "is_query": True} if matches else dict(entry.matching)
-        has_use = wrong and (own or entry.has_text or entry.is_wrong)
+        has_use = wrong and (own or entry.has_text or entry.is_wrong or fields.item_is_folder)
         return entry._replace(matching=own | {"wrong": wrong} if has_use else own)
     if (name := "".join(names(fields.image))) in matches:
         return Entry(group=entry.group, split=entry.split, matching={"item": matches[0], "is_match": True})
@@ -163,9 +175,10 @@ def records_of(entries: Iterable[Entry], fields: Fields, info: IndexInfo) -> Ite
 
 
 def _folder_of(key: str) -> str:
-    """The same in every split."""
+    """The same in every split, whose folder may be above the item's or below it."""
     *above, last = ["", *key.replace("\\", "/").split("/")[:-1]]
-    return group_in("/".join([*(name for name in above if name and not kind_of(name)), last]))
+    steps = [name for name in above if name and not in_paths([name])]
+    return group_in("/".join(steps if steps and kind_of(last) else [*steps, last]))
 
 
 def _record(entry: Entry, fields: Fields) -> Record:

@@ -224,8 +224,9 @@ def _refuse_picture_pairs(columns: Sequence[Column], roles: Roles, where: str) -
 def columns_of(rows: Sequence[Row], names_classes: bool, is_whole: bool) -> list[Column]:
     """`names_classes` says that `data.class_names` is set, and `is_whole` that there are no more rows."""
     head = _Head(rows, names_classes)
-    rankers = {"image": head.image, "split": head.splits.get, "caption": head.caption, "label": head.label}
-    rankers |= {"relevance": head.relevance, "class": head.one_class}
+    rankers: dict[str, Callable[[str], int | None]] = {"image": head.image, "split": head.splits.get}
+    rankers |= {"caption": head.caption, "label": head.label, "relevance": head.relevance}
+    rankers |= {"class": head.one_class}
     outer = {name.partition(".")[0] for name in head.cells if "." in name}
     columns = []
     for name, holds in head.holds.items():
@@ -262,7 +263,7 @@ class _Head:
         self.rows, self.names_classes = rows, names_classes
         self.cells: dict[str, list[object]] = {}  # that are not empty
         for name, cell in (pair for row in rows for pair in row.cells.items()):
-            self.cells.setdefault(name, []).extend([] if cell in (None, "", []) else [cell])
+            self.cells.setdefault(name, []).extend([] if cell in (None, "", []) or cell != cell else [cell])
         self.nested = {name for name in self.cells if "." in name and name.partition(".")[0] in self.cells}
         self.firsts = {name: [pictures_in(cell)[0] for cell in own] for name, own in self.cells.items()}
         urls = [name for name, own in self.firsts.items() if _mostly(_is_url, own)]

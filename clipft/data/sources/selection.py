@@ -57,6 +57,8 @@ def selected(entries: Iterable[Entry], root: str, data: DataConfig, findings: Fi
             findings.uses("data.exclude")
             continue
         if data.split_file:
+            if entry.matching.keys() & {"is_match", "alias"}:
+                raise DataError("data.split_file could part a row's pictures. Give the rows a split column.")
             is_listed |= bool(split := marks.find(path))
             entry = entry._replace(split=split or marks.rest)
         yield entry
@@ -218,7 +220,8 @@ def refuse_split_lists(
     # Beside `train/`, the ids in `test.csv` are those of `test/`.
     beside = next(folders_above(where, splits.kind_of))[1] if splits.kind_of(os.path.basename(where)) else []
     elsewhere, key = {splits.kind_of(os.path.basename(each)) for each in beside}, context.role.split_key
-    used, kinds, readings = {*data.train, *data.val, *(each.file.path for each in tables)}, {}, []
+    used = {*data.train, *data.val, *(each.file.path for each in tables)}
+    kinds, readings = {}, list[Reading]()
     for path in itertools.islice((f for f in files if f not in used and may_list_splits(f)), _MOST_LISTS):
         with contextlib.suppress(DataError):
             lists, kind = SplitLists([path]), splits.kind_of(split_in_name(path))

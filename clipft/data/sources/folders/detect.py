@@ -97,7 +97,7 @@ class _Survey:
 
         `are_wanted` gets the files of one such place, and how many pictures were tried.
         """
-        by_stem, found = defaultdict(list), {}
+        by_stem, found = defaultdict(list), dict[str, str]()
         for path in files:
             by_stem[stem_of(path)].append(path)
         steps = {step for folder in self.folders for step in folder.split("/")}

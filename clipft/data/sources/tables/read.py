@@ -8,6 +8,7 @@ import marshal
 import os
 import tempfile
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
     for row in rows:
         for name in fields.mates:
             for mate in filter(None, pictures_in(row.cells.get(name))):
-                yield row._replace(cells={**row.cells, column: mate}, is_mate=True)
+                yield row._replace(cells={**row.cells, column: mate}, mate_of=row)
         cell = row.cells.get(column)
         if (pictures := pictures_in(cell))[0] is cell:
             yield row
@@ -95,15 +96,20 @@ def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
             yield row._replace(cells={**row.cells, column: picture}, gallery=gallery if pictures[1:] else "")
 
 
-def picture_names(root: ImageRoot | None) -> Callable[[str | bytes], str]:
-    """They go by a picture's content, since two tables may each have a `1.jpg`."""
+def picture_names(layout: TableLayout) -> Callable[[Row], str]:
+    """They go by a picture's content, since two tables may each have a `1.jpg`. A cell like `NA` has none."""
+    root = root_of(layout)
 
     @functools.lru_cache(256)
-    def name_of(image: str | bytes) -> str:
-        if isinstance(image, bytes):
+    def of_cell(cell: str) -> str:
+        if path := root and cell and not is_url(cell) and root.find(cell):
+            return f"{digest_of_file(path)[0]:x}"
+        return f"{draw(ascii(cell)):x}" if is_url(cell) or names_an_image(cell) else ""
+
+    def name_of(row: Row) -> str:
+        if isinstance(image := image_in(row.cells.get(layout.fields.image or "")), bytes):
             return xxhash.xxh3_64_hexdigest(image)
-        path = root.find(image) if root and not is_url(image) else None
-        return f"{digest_of_file(path)[0] if path else draw(ascii(image)):x}"
+        return of_cell(image_cell(row, layout))
 
     return name_of
 
@@ -130,7 +136,7 @@ def image_cell(row: Row, layout: TableLayout) -> str:
 def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
     named_split = "" if layout.fields.split else layout.named_split
     shared = _texts_of_groups(layout) if layout.shares_text else {}
-    name_of = picture_names(root_of(layout) if layout.fields.mates else None)
+    name_of = layout.fields.mates and picture_names(layout)
     for row in rows_of(layout):
         if layout.file.marks_formulas:
             refuse_uncalculated(layout.file.path, row, (*layout.fields.names, layout.folder))
@@ -140,7 +146,7 @@ def _wanted_rows(layout: TableLayout, findings: Findings) -> _Rows:
         if entry.group in shared and row.cells.get(layout.fields.image or ""):
             entry = shared[entry.group]._replace(split=entry.split or shared[entry.group].split)
             findings.state("a row with no text takes that of its group")
-        if layout.fields.mates:
+        if name_of:
             entry = with_mates(entry, row, layout.fields, name_of)
         is_absent = not (layout.root or row.cells.get(layout.fields.image or ""))
         if not layout.obeys_marks:
@@ -189,7 +195,8 @@ def _file_entries(rows: _Rows, layout: TableLayout, root: ImageRoot, findings: F
             continue
         elif cell:
             path = root.path(cell)
-            named = named or split_of(path.rpartition(os.sep)[0])
+            first = root.path(image_cell(row.mate_of, layout)) if row.mate_of else path
+            named = named or split_of(first.rpartition(os.sep)[0])
         else:
             yield row.place, _without_image(row, entry, layout)
             continue
@@ -239,19 +246,26 @@ def _by_picture(named: _Named, scratch: Path, fields: Fields) -> Iterator[Entry]
             return ([*map(load, own)] for _, own in itertools.groupby(numbers.data, owners.data.__getitem__))
 
         order = np.argsort(owners, kind="stable")
-        joins = (fields.group or fields.has_items) and not fields.is_literal
+        joins = fields.group and not fields.is_literal
         repeated = order[np.bincount(owners)[owners[order]] > 1] if joins else order[:0]
         groups = _joined([each.group for each in own] for own in pictures(repeated))
-        items = _joined([each.matching.get("item", "") for each in own] for own in pictures(repeated))
-        for entries in pictures(order):
+        for entries in _by_item(pictures(order)) if fields.has_items else pictures(order):
             entry = _merged(entries, fields)
-            if "item" in entry.matching:
-                entry = entry._replace(matching={**entry.matching, "item": items(entry.matching["item"])})
             yield entry._replace(group=groups(entry.group)) if fields.group else entry
 
 
+def _by_item(pictures: Iterable[list[Entry]]) -> Iterator[list[Entry]]:
+    """A picture of several items is a sample in each, so that they keep the names that other tables know."""
+    for entries in pictures:
+        items = defaultdict(list)
+        for entry in entries:
+            items[entry.matching.get("item")].append(entry)
+        rest = items.pop(None, [])
+        yield from [own + rest for own in items.values()] or [rest]
+
+
 def _joined(pictures: Iterable[list[str]]) -> Callable[[str], str]:
-    """Groups or items that share a picture are one, as the queries of a click log are."""
+    """Groups that share a picture are one, as the queries of a click log are."""
     heads: dict[str, str] = {}
 
     def head(group: str) -> str:
