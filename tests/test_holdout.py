@@ -95,7 +95,7 @@ def part(seed, shot):
     lamp = 60 + 90 * np.sin(np.linspace(0.3, 2.8, 96) + shot / 20)
     pixels = (0.8 + np.asarray(scene(seed).convert("L")) / 640) * lamp * 1.35 ** (shot - 2)
     framed = ImageOps.expand(Image.fromarray(np.uint8(pixels.clip(0, 255))), 5)
-    left, top, right, bottom = np.random.default_rng([seed, shot]).integers(0, 4, 4)
+    left, top, right, bottom = np.random.default_rng([seed, shot]).integers(0, 4, 4).tolist()
     return framed.crop((left, top, 106 - right, 106 - bottom))
 
 
@@ -169,14 +169,15 @@ def test_only_a_true_copy_leaves_out_a_validation_picture():
 
 def test_a_released_checkpoint_gets_the_split_and_the_reserve_of_its_release():
     for seed, shot in np.ndindex(8, 3):
-        save(SHOTS["pan"](seed, shot), f"all/{'ab'[seed % 2]}/{seed}{shot}.png")
+        # The split goes by the files' bytes, and a PNG's depend on the version of its compressor.
+        save(SHOTS["pan"](seed, shot), f"all/{'ab'[seed % 2]}/{seed}{shot}.ppm")
     config = clipft.load_config(*FOLDER, "data.val_fraction=0.25", "data.reserve=0.2")
     data = open_datasets(config.data, config.cache, config.seed, catalog=catalog_of({"format": 2}, {}))
     val, train = (
         {Path(each.sample(slot).key).stem for slot in each.in_order()} for each in (data.val, data.train)
     )
     found = [sorted(val), sorted({path.stem for path in Path("all").glob("*/*")} - val - train)]
-    assert found == [["00", "11", "22", "61", "71", "72"], ["40", "41", "50", "52"]]  # as 7f86fb5 chose them
+    assert found == [["02", "11", "12", "21", "22", "52"], ["10", "20", "50", "60"]]  # as 7f86fb5 chose them
 
 
 def test_a_record_of_format_1_still_knows_its_pictures_copies():

@@ -6,11 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from clipft.data.stream.reading import refuse_idle_keys
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 import clipft
 from clipft.data.datasets import open_datasets
+from clipft.data.stream.census import refuse_idle_keys
 from support import ON_CPU, class_folders, cli
 
 ODD, NEW = '=1+1, "it\'s" <b>ü', "@</script> 新; a|b"
@@ -19,12 +20,11 @@ FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-compone
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
     if not (
         path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     ):
         pytest.skip("no Chromium is on the PATH")
-    with playwright.sync_playwright() as driver:
+    with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=FLAGS)
 
 

@@ -22,7 +22,7 @@ from clipft.util.devices import is_gpu
 from clipft.util.files import read_json, write_json
 
 _MOST_COMPARED, _MOST_WORK = 2000, 4e9  # pictures, and on a CPU pictures times weights
-_SMALL = 256
+_MOST_SECONDS, _SMALL = 10, 256
 
 
 def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, is_base: bool) -> None:
@@ -38,13 +38,14 @@ def write_review(folder: Path, review: Mapping[str, Any], dataset: Dataset, *, i
         write_json(path, read_json(path) | {"after": retrievals} | mistakes)
 
 
-def is_at_hand(train: Dataset, encoder: Encoder) -> bool:
-    """Whether all the training pictures can be embedded in a few seconds."""
-    if (
-        not train.size
-        or train.size > _MOST_COMPARED
-        or any(part.remote or part.staged for part in train.parts)
-    ):
+def is_at_hand(train: Dataset, encoder: Encoder, seconds_each: float) -> bool:
+    """Whether all the training pictures can be embedded in a few seconds.
+
+    `seconds_each` is what a validation picture took, which may have had its features in the cache.
+    """
+    if not train.size or any(part.remote or part.staged for part in train.parts):
+        return False
+    if train.size > _MOST_COMPARED or train.size * seconds_each > _MOST_SECONDS:
         return False
     if is_gpu(encoder.device) or train.size * sum(map(Tensor.numel, encoder.parameters())) < _MOST_WORK:
         return True

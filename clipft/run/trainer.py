@@ -307,12 +307,20 @@ class Trainer:
         if not (val := self.data.val):
             return Validator(self.config.eval, self.state, None, journal)
 
+        seconds_each = 0.0
+
+        def score() -> Scores:
+            nonlocal seconds_each
+            began, scores = time.time(), self.score(stops.check, journal.skips)
+            seconds_each = (time.time() - began) / (val.size or 1)
+            return scores
+
         def keep(step: int, scores: Scores) -> None:
             train, group = self.data.train, self.launch.group
-            if step and scores.review["misses"] and all(group.gather(is_at_hand(train, self.encoder))):
+            is_wanted = step and scores.review["misses"]
+            if is_wanted and all(group.gather(is_at_hand(train, self.encoder, seconds_each))):
                 with self.evaluator(self.config.train.blend, lambda: None, in_fp32=False) as evaluator:
                     add_nearest(scores.review, evaluator.store, train)
             group.first(partial(keep_scores, self.launch.folder.path, step, scores, val))
 
-        score = partial(self.score, stops.check, journal.skips)
         return Validator(self.config.eval, self.state, score, journal, keep)

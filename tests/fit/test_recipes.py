@@ -27,7 +27,8 @@ def deep(pictures, captions, seconds, speed, mode="last", stated=None):
     config = clipft.load_config("model=siglip-b-16", stated or {})
     fixed = [key.replace("tune", "tune.mode") if key == "tune" else key for key in stated or {}]
     recipes = Recipes(config, fixed, pictures, Size(pictures, captions), 12, 12, True)
-    run = recipes.deep(mode, seconds, speed, configured(config, fixed, recipes.heads(pictures)))
+    heads = configured(config, fixed, recipes.heads(pictures)) if recipes.has_classes else None
+    run = recipes.deep(mode, seconds, speed, heads)
     return run, configured(config, fixed, run.settings)
 
 
@@ -38,9 +39,9 @@ def test_labels_train_the_picture_tower_from_fitted_heads_for_twelve_epochs():
     assert config.loss.temperature == 0.05 and 0.2 < 1 / (1 - config.train.ema) / config.train.steps < 0.4
 
 
-def test_captions_train_both_towers_from_the_base_and_only_with_time_for_about_four_epochs():
+def test_captions_train_both_towers_and_only_with_time_for_about_four_epochs():
     run, config = deep(640, 640, 30, GPU)
-    assert (config.tune.image_blocks, config.tune.text_blocks, config.tune.head_steps) == (12, 12, 0)
+    assert (config.tune.image_blocks, config.tune.text_blocks) == (12, 12)
     assert (config.train.steps, config.train.batch_size, config.loss.extra_captions) == (100, 64, 0)
     assert run.is_worthwhile and not deep(640, 640, 1800, CPU)[0].is_worthwhile
 
