@@ -160,6 +160,15 @@ def test_a_file_belongs_to_its_model_in_any_format(capsys):
         assert f"another model, {trained}" in capsys.readouterr().err
 
 
+def test_a_file_that_moved_with_its_pictures_still_shows_them():
+    Path("old").mkdir()
+    Path("photos").rename("old/photos")
+    Path("old/shop.csv").write_text("image\nphotos/00.png\nphotos/01.png\n")
+    assert run("embed", "images=old/shop.csv", "out=old/shop.parquet") == 0
+    Path("old").rename("new")
+    assert model().index("new/shop.parquet").search("a dog")._repr_html_().count("base64") == 2
+
+
 def test_bad_requests_name_their_cause():
     write_table("shop.csv")
     assert run("embed", "images=shop.csv", "out=shop.parquet") == 0
@@ -175,6 +184,9 @@ def test_bad_requests_name_their_cause():
         "does not record its model": lambda: model().index("shop.npz"),
         "data.split has no effect": lambda: model().index("shop.csv", "data.split=train"),
         "16 finite numbers": lambda: model().index("shop.parquet").search(np.ones(3)),
+        "query is blank": lambda: model().index("shop.parquet").search(" "),
+        "is a NoneType, and not a path": lambda: model().index("shop.parquet").search(None),
+        "is a BytesIO, and not a path": lambda: model().index("shop.parquet").search(io.BytesIO(b"a\nb")),
     }.items():
         with pytest.raises(clipft.ClipftError, match=told):
             call()
@@ -219,6 +231,7 @@ def test_the_endpoint_and_qdrant_of_the_manual_find_what_the_index_finds(capsys)
     web = runpy.run_path("app.py")["app"].test_client()
     for text in ("oat milk", "photos/00.png"):
         assert web.get("/search", query_string={"q": text}).json == nearest(rows, text, 10, "sku")
+    assert web.get("/search?q=+").json == []
     good, bad = ({"photo": (io.BytesIO(data), "a")} for data in (Path(rows[3]["image"]).read_bytes(), b"?"))
     assert web.post("/search", data=good).json[0]["row"] == rows[3]
     assert web.post("/search", data=bad).status_code == 400

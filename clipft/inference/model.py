@@ -89,6 +89,8 @@ class Model:
                 refuse_other_model(location, header, store.fingerprint())
         vectors, cells = read_parquet(location)
         folder, paths = header["folder"], cells["image"]
+        if not os.path.isdir(folder):  # it may have moved with the file
+            folder = os.path.dirname(os.path.abspath(location))
         return Index(
             self._query, shortened(vectors, dim), cells, lambda n: os.path.join(folder, str(paths[n]))
         )
@@ -109,6 +111,8 @@ class Model:
 
     def _query(self, query: Any) -> np.ndarray:
         if isinstance(query, str) and not names_a_picture(query):
+            if not query.strip():
+                raise DataError("The query is blank. Give a text or an image.")
             return self.encode_texts(query)[0]
         if len(rows := self.encode_images(query)) != 1:
             raise DataError(f"A query is one text or one image, and not {len(rows)} images.")
@@ -165,9 +169,8 @@ def names_a_picture(query: str) -> bool:
 def _each_image(images: Any) -> Iterator[Any]:
     dimensions = getattr(images, "ndim", 0)
     is_array = dimensions == 2 or (dimensions == 3 and _has_channels(images))
-    for image in (
-        [images] if is_array or isinstance(images, str | os.PathLike | bytes | Image.Image) else images
-    ):
+    is_one = isinstance(images, str | os.PathLike | bytes | Image.Image | None) or hasattr(images, "readinto")
+    for image in [images] if is_array or is_one else images:
         if not (
             isinstance(image, str | os.PathLike) and archives.is_dir(folder := os.path.expanduser(image))
         ):
