@@ -40,6 +40,7 @@ SETS = {  # where the pictures are, where their boxes are, their form, and the f
     "roboflow": ("train/images", "train/labels/{}.txt", yolo, {"data.yaml": f"names: {NAMES}"}),
     "labelimg": ("photos", "photos/{}.TXT", yolo, {"photos/classes.txt": LISTED}),
     "commas": ("obj", "obj/{}.txt", lambda classes: yolo(classes).replace(" ", ","), {"obj.names": LISTED}),
+    "tabs": ("obj", "obj/{}.txt", lambda classes: kitti(classes).replace(" ", "\t"), {}),
     "darknet": ("obj", "obj/{}.txt", yolo, {"obj.names": LISTED}),
     "voc": ("JPEGImages", "Annotations/{}.xml", voc, {}),
     "voc beside": ("photos", "photos/{}.xml", voc, {}),
@@ -88,6 +89,39 @@ def test_a_background_is_passed_over_a_damaged_file_is_skipped_and_an_edit_is_se
     assert "its boxes cannot be read" in skips(dataset)["1"]
     put("set/labels/train/0.txt", yolo([2]))
     assert labels(load(location, class_names=("a", "b", "c")))[0] == ["c"]
+
+
+def test_one_odd_file_does_not_make_captions_of_the_boxes_beside_it(tmp_path, load):
+    written(detection_set("tabs") | {"obj/1.txt": "nothing here"})
+    dataset = load(tmp_path / "set")
+    assert labels(dataset)[0] == ["bolt"]
+    assert list(skips(dataset)) == ["obj/1"]
+
+
+def test_the_list_of_classes_is_the_nearest_to_the_boxes(tmp_path, load):
+    written(detection_set("roboflow") | {"train/old/coco.names": "person\nbicycle\ncar"})
+    put("labels.txt", "x\ny\nz")
+    for location in ("set", "set/train"):
+        assert sorted(load(tmp_path / location).sources_read[0].classes) == NAMES
+
+
+@pytest.mark.parametrize("place", ["images", "text"])
+def test_captions_may_hold_numbers_but_numbers_are_no_captions(place, tmp_path, load):
+    written({f"images/{n}.jpg": picture(n) for n in range(4)})
+    written({f"{place}/{n}.txt": f"a red shoe, in sizes {n}, 7, 8, 9 and more" for n in range(6)})
+    dataset = load(tmp_path / "set")
+    assert [len(each.captions) for each in samples(dataset)] == [1] * 4
+    assert dataset.sources_read[0].findings.passed_over == {".txt files": 2}
+    written({f"{place}/{n}.txt": f"{n}0\t20\t30    40\t7" for n in range(6)})
+    with pytest.raises(DataError, match="is no caption"):
+        load(tmp_path / "set")
+
+
+def test_a_splits_name_gives_no_role_to_a_file_that_is_no_list(tmp_path, load):
+    written({f"{NAMES[n % 2]}/{n}.jpg": picture(n) for n in range(4)})
+    written({f"bolt/train_{n}.exr": b"\xff" for n in range(4)})
+    with pytest.raises(AmbiguousData, match="have no role"):
+        load(tmp_path / "set")
 
 
 def test_class_folders_and_boxes_that_say_more_stop_for_a_choice(tmp_path, load):

@@ -131,6 +131,19 @@ def test_masks_stop_the_run_when_something_else_is_excluded(tmp_path, load):
     assert offered(load, tmp_path / "set", exclude=("old",))[0] == {"exclude": ("old", "masks")}
 
 
+def test_the_files_of_single_pictures_hide_no_list_and_no_table(tmp_path, load):
+    for number, path in enumerate(PATHS):
+        put(f"set/images/{path}", picture(number))
+    for number in range(99):
+        for name in (f"Finch_{number}.txt", f"Heron_{number}.txt", f"{number:04}.xml", f"{number:05}.xml"):
+            put(f"set/annotations/{name}", "x")
+    put("set/annotations/captions_2017.csv", as_csv(("image", "caption"), [(p, "a bird") for p in PATHS]))
+    assert captions(load(tmp_path / "set/images")) == {path[:-4]: ["a bird"] for path in PATHS}
+    put("set/annotations/test.txt", listed("{path}", PATHS[5:]))
+    with pytest.raises(AmbiguousData, match=r"test\.txt"):
+        load(tmp_path / "set/images")
+
+
 def test_the_ids_of_another_splits_folder_divide_nothing(tmp_path, load):
     for n in range(6):
         put(f"set/train/{'ab'[n % 2]}/{n}.jpg", picture(n))

@@ -219,6 +219,7 @@ def test_markup_is_dropped_and_other_brackets_stay(kind, read):
     shown = {
         '<p id="a"><style>p {}</style>A <B>bo</B>ld mug.</p><li>tall<li>wide': "A bold mug. tall wide",
         '<!-- <b> --><a title="1 > 0">fine</a>ly<script>a<b</script> &lt;3': "finely <3",
+        "<p title='a>b'><![if !lists]>1.<![endif]><style>p {}</style > jug</p>": "1. jug",
         "salt &amp; pepper<br/>mill": "salt & pepper mill",
         "R&D&#39;s <sks> dog": "R&D's <sks> dog",
         "2 < 3 and 5 > 4": "2 < 3 and 5 > 4",

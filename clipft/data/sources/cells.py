@@ -54,11 +54,12 @@ _ANY_GAP = re.compile(r"[\s,;|]")
 # A lone `<b>` or `<sks>` may be a word.
 _TAG = re.compile(r"(?i)</[a-z][a-z0-9]*>|<(br|p|li|hr) ?/?>|<[a-z]+ [a-z-]+=[^<>]*>")
 _ENTITY = re.compile(r"&#?\w{1,30};")
+_TAG_END = r"""(="[^"<]*"|='[^'<]*'|[^<>])*+>"""
 _UNSHOWN = re.compile(  # what is hidden, and tags that stand inside a word
-    r"(?is)<(style|script)\b.*?(</\1>|$)|<!--.*?(-->|$)"
-    r'|</?([abiu]|em|strong|span|font|su[bp]|small|mark)(?![\w:-])(="[^"<]*"|[^<>])*+>'
+    r"(?is)<(style|script)\b.*?(</\1\s*>|$)|<!--.*?(-->|$)"
+    rf"|</?([abiu]|em|strong|span|font|su[bp]|small|mark)(?![\w:-]){_TAG_END}"
 )
-_ANY_TAG = re.compile(r"""<[/!?]?[a-zA-Z](="[^"<]*"|[^<>])*+>""")
+_ANY_TAG = re.compile(rf"<([/!?]|!\[)?[a-zA-Z]{_TAG_END}")
 
 
 class Row(NamedTuple):

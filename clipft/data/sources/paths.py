@@ -10,6 +10,7 @@ import re
 import stat
 import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
@@ -34,7 +35,7 @@ _TELLING_FOLDER = re.compile(
 _TELLING_FILE = re.compile(
     r"(?i).*\.([ct]sv|tab|\w*jsonl?|parquet|xls\w?|ods|txt|li?st|token|xml|manifest|ya?ml|names|labels)|[^.]+"
 )
-_MOST_ABOVE = 100
+_MOST_ABOVE, _CROWD = 100, 20
 _BARE = re.compile(r"(?!DICOMDIR)[^.]+|.*\.\d+")
 
 
@@ -247,6 +248,8 @@ def files_above(root: str) -> list[str]:
         for folder in (above, *beside, *(inner for each in beside for inner in children(each, True)[:5])):
             paths = children(folder, False, _TELLING_FILE.fullmatch)
             # The files of single pictures must not crowd out a table or a list.
-            paths.sort(key=lambda path: bool(re.search(r"\d{3}[^/]*$", path)))
+            kinds = Counter(os.path.splitext(path)[1] for path in paths)
+            paths.sort(key=lambda path: sum(map(str.isdigit, path)))
+            paths.sort(key=lambda path: kinds[os.path.splitext(path)[1]] > _CROWD)
             found += sorted(paths[:_MOST_ABOVE])
     return found

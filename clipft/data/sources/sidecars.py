@@ -53,7 +53,7 @@ TOO_LONG = Content(Entry(problem=f"its text is past the limit of {MAX_TEXT_BYTES
 Contents = dict[str, Content]  # by suffix: the lower-case name after the key, like `jpg` or `outputs.txt`
 
 
-def parse(data: bytes, extension: str, fields: Fields, where: str, findings: Findings) -> Content:
+def parse(data: bytes, extension: str, fields: Fields, findings: Findings) -> Content:
     text = decode_text(data, fields.encoding, findings.notes)
     if extension == "json":
         return _parse_json(text, fields)

@@ -25,8 +25,16 @@ from clipft.data.sources.entries import entry_of
 from clipft.data.sources.folders.read import classes_in, files_at, is_inside, read_sidecar, stem_of
 from clipft.data.sources.labels import class_of, names_in, readings_of
 from clipft.data.sources.layout import Context, Fields, FolderLayout, Reading, TableLayout, choose
-from clipft.data.sources.paths import Listing, files_above, folders_above, is_scan_name, start_of, walk
-from clipft.data.sources.selection import is_excluded, refuse_masks, refuse_split_lists, split_in_name
+from clipft.data.sources.paths import (
+    Listing,
+    children,
+    files_above,
+    folders_above,
+    is_scan_name,
+    start_of,
+    walk,
+)
+from clipft.data.sources.selection import is_excluded, may_list_splits, refuse_masks, refuse_split_lists
 from clipft.data.sources.storage import archives
 from clipft.data.sources.storage.index import Findings
 from clipft.data.sources.tables.detect import TableFinder, detect_file, is_table_name
@@ -51,7 +59,7 @@ _SELDOM_TABLES = (".json", ".txt", ".token", ".xml", ".manifest")
 _NO_TABLE = re.compile(r"skipped\.jsonl$|~\$")  # the second marks a workbook as open
 _AN_IMAGE = re.compile(rf"\.({'|'.join(IMAGE_EXTENSIONS)})\b|\"(caption|label)s?\"\s*:", re.IGNORECASE)
 _PREDICTIONS = re.compile(r"image,label,confidence\r\n[^\r]*,\d\.\d{4}\r\n")  # as `classify` writes them
-_COORDINATES = re.compile(r"(?:(?:^|[ ,;]{1,3})-?[\d.]++(?:e-?\d+)?){4}")
+_NUMBER = re.compile(r"-?\.?\d[\d.]*([eE][-+]?\d+)?")
 _CLASS_LIST = re.compile(r"(?i).*\.(ya?ml|names|labels)|(class(es|_?names)|labels?)\.txt")
 _NAMES_KEPT = 100  # of each folder's images, to recognise files that are about them
 _FEW_FILES = 3  # of one kind, such as a data set's notes
@@ -120,7 +128,7 @@ class _Survey:
     def _strangers(self) -> list[str]:
         """Files that are no pictures, no clutter and no lists of splits. Of namesakes, only some."""
         stems = {*map(str.lower, self.some_names), *map(stem_of, self.some_names)}
-        loose = (path for path in self.loose if not split_in_name(path))
+        loose = (path for path in self.loose if not may_list_splits(path))
         paths = *self.some_beside, *loose, *(path for path in self.mirrored if stem_of(path) in stems)
         return [path for path in paths if not _CLUTTER.fullmatch(os.path.basename(path))]
 
@@ -151,17 +159,20 @@ class FolderFinder(_Survey):
             refuse_split_lists(self.root, self.loose + self.above, tables, context)
         if not tables and (self.is_chosen or not self.fields.has_items):
             layout = self._with_boxes(layout) or self._with_folder_names(layout)
-        used = {*self._explained(layout), *(_extension(each.file.path) for each in tables)}
-        passed = {f"{end or 'other'} files": n for end, n in self.others.most_common() if end not in used}
+        passed = {f"{end or 'other'} files": n for end, n in (self.others - self._read(layout)).most_common()}
         keys = {"data.label_key": self.by_name, **{f"data.{role}_key": True for role in self.fields.off}}
         keys |= {context.role.split_key: context.splits == ("all",), "data.exclude": self.excludes}
         stated = tuple(key for key, has_effect in keys.items() if has_effect)
         return replace(layout, stated_keys=stated, passed_over=passed, remarks=tuple(self.remarks[:3]))
 
-    def _explained(self, layout: FolderLayout) -> set[str]:
-        """The extensions that have a role."""
-        suffixes = *layout.suffixes, *self.boxes.values(), *(["txt"] if layout.texts else [])
-        return {f".{sidecars.extension_of(suffix)}" for suffix in suffixes}
+    def _read(self, layout: FolderLayout) -> Counter[str]:
+        """The files that have a role, by extension."""
+        read = Counter(_extension(each.file.path) for each in layout.tables if each.file.path in self.loose)
+        for suffix in layout.suffixes:
+            read[f".{sidecars.extension_of(suffix)}"] += self.beside[suffix]
+        for folder, place in (*self.boxes.items(), *((folder, "*.txt") for folder in layout.texts)):
+            read[_extension(place)] += self.folders[folder]
+        return read
 
     def _by_files(self, layout: FolderLayout) -> FolderLayout:
         if any(map(is_scan_name, self.some_names)):
@@ -177,7 +188,9 @@ class FolderFinder(_Survey):
     def _sidecars(self) -> tuple[Fields, tuple[str, ...]]:
         """The files beside the images that are to be read. Caption keys that match none are set aside."""
         fields = replace(self.context.stated(of_members=True), image=None)
-        fields, beside = replace(fields, label=None) if self.is_chosen else fields, self.beside
+        fields = replace(fields, label=None) if self.is_chosen else fields
+        boxed = {_extension(place)[1:] for at, place in self.boxes.items() if os.path.dirname(place) == at}
+        beside = [suffix for suffix in self.beside if suffix not in boxed]
         path = next((path for path in self.some_beside if _extension(path) == ".json"), None)
         document = read_sidecar(path, fields, Findings()) if path else sidecars.Content()
         wanted, own = sidecars.chosen(beside, fields.names), document.cells.keys()
@@ -188,7 +201,8 @@ class FolderFinder(_Survey):
             wanted.append("json")
         usual = {*(() if "caption" in fields.off else sidecars.TEXT_EXTENSIONS), *sidecars.LABEL_EXTENSIONS}
         texts = filter(str.strip, (start_of(path) for path in self.some_beside if _extension(path) == ".txt"))
-        if {bool(_COORDINATES.search(text)) for text in itertools.islice(texts, 20)} == {True}:
+        are_boxes = [_are_coordinates(text) for text in itertools.islice(texts, 20)]
+        if 2 * sum(are_boxes) > len(are_boxes) and not fields.is_literal:
             usual.discard("txt")  # boxes are no captions, even in a form that is not read
         wanted += (end for end in beside if sidecars.extension_of(end) in usual and not self.is_chosen)
         return fields, tuple(suffix for suffix in beside if suffix in wanted)
@@ -320,30 +334,33 @@ class FolderFinder(_Survey):
         return replace(layout, labels=labels)
 
     def _class_list(self) -> str:
-        """The file that names YOLO's classes. Of those in the folder, and else of those around it."""
-        is_needed = min(self.boxes.values()).endswith(".txt") and not self.data.class_names
-        for files in (self.loose, self.mirrored + self.above) if is_needed else ():
+        """The file that names YOLO's classes: with the boxes, or in the nearest folder that has one."""
+        places = (os.path.join(self.root, place) for place in self.boxes.values() if place.endswith(".txt"))
+        holders = sorted({os.path.dirname(os.path.normpath(place)) for place in places})
+        above = (folder for folder, _ in folders_above(self.root, bool))
+        nearest = *holders, self.root, *map(os.path.dirname, holders), *above
+        for folder in nearest if holders and not self.data.class_names else ():
             lists = {}
-            for path in (path for path in files if _CLASS_LIST.fullmatch(os.path.basename(path))):
+            for path in children(folder, False, _CLASS_LIST.fullmatch):
                 lines = names_in(path, None)
                 if any(line.startswith("names:") for line in lines) or not path.lower().endswith("ml"):
                     names = next(iter(readings_of(lines).values()), {})
                     lists[tuple(names.items())] = Reading(path, path, {"data.class_names": path})
             if lists:
-                return choose("list of classes", list(lists.values()), self.root)
+                return choose("list of classes", list(lists.values()), folder)
         return ""
 
     def _without_role(self, layout: FolderLayout) -> str | None:
         """What is left once the roles are given out, if it may be pictures, or say something about them."""
         strangers, tried = self._strangers(), sum(map(len, self.some_images.values()))
         for end, count in Counter(map(_extension, strangers)).most_common():
-            if end not in self._explained(layout) and count > max(1, min(_FEW_FILES, tried / 2), tried / 20):
+            if end not in self._read(layout) and count > max(1, min(_FEW_FILES, tried / 2), tried / 20):
                 example = _what_is(next(path for path in strangers if _extension(path) == end))
                 return f"{max(count, self.others[end]):,} {end or 'other'} files have no role. {example}"
         is_settled = self.data.split_file or self.context.splits == ("all",)
         for path in () if is_settled else itertools.islice(filter(_may_name_images, self.loose), 50):
             heading = (text := start_of(path)).partition("\n")[0]
-            is_aside = _PREDICTIONS.match(text) or _COORDINATES.search(heading) or "suggestion" in heading
+            is_aside = _PREDICTIONS.match(text) or _are_coordinates(heading) or "suggestion" in heading
             if not is_aside and len(self.some_names & set(re.split(r"[\s,;|\"'/\\<>]+", text))) > 1:
                 return f"{path} names the pictures. Use it with data=table, or with data.split_file."
         return None
@@ -410,8 +427,14 @@ def _rivals(tables: Sequence[TableLayout]) -> list[TableLayout]:
     return [table for table, each in zip(tables, shared, strict=True) if are_rivals and each.any()]
 
 
+def _are_coordinates(text: str) -> bool:
+    """A caption may list numbers too, but has more words."""
+    words = text.replace(",", " ").replace(";", " ").split()
+    return sum(1 for word in words if _NUMBER.fullmatch(word)) > max(3, len(words) / 2)
+
+
 def _has_words(path: str) -> bool:
-    return any(map(str.isalpha, text := start_of(path))) and not _COORDINATES.search(text)
+    return any(map(str.isalpha, text := start_of(path))) and not _are_coordinates(text)
 
 
 def _what_is(path: str) -> str:

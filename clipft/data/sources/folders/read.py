@@ -78,7 +78,7 @@ def read_sidecar(path: str, fields: Fields, findings: Findings) -> Content:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         return sidecars.TOO_LONG
-    return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, path, findings)
+    return sidecars.parse(data, path.rpartition(".")[2].lower(), fields, findings)
 
 
 def read_folder(

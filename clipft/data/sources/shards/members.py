@@ -114,7 +114,7 @@ class _Shard:
         elif member.size > MAX_TEXT_BYTES:
             return sidecars.TOO_LONG
         else:
-            content = sidecars.parse(file.read(member.size), extension, self.fields, self.source, self.info)
+            content = sidecars.parse(file.read(member.size), extension, self.fields, self.info)
         if file.tell() < member.offset + member.size:
             raise DamagedTar(f"it is cut short in {member.name}")
         return content
