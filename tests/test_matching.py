@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,8 @@ import clipft
 import troubles
 from clipft.data.datasets import open_datasets
 from clipft.data.sample import Sample
+from clipft.data.sources.layout import TRAINING
+from clipft.data.spool import spool
 from clipft.errors import AmbiguousData, ClipftError
 from clipft.fitting.record import FitRecord
 from simulate_gpu import simulated_gpu
@@ -170,6 +173,32 @@ def test_a_match_is_in_the_split_of_its_query_and_a_placeholder_is_no_match():
         opened(*PAIRS, "data.split_file=test.txt")
 
 
+def test_a_match_is_in_the_split_of_the_queries_that_one_cell_lists():
+    for root in ("train", "val", "shop"):
+        draw_items(root, 2, 3)
+    rows = [
+        {"photo": [f"{split}/i{n}/{k}.png" for k in (1, 2)], "product": f"shop/i{n}/0.png"}
+        for split in ("train", "val")
+        for n in range(2)
+    ]
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = opened("data=table", "data.train=pairs.jsonl", "data.match_key=product")
+    assert pairs_of(data.train) == [(each, row["product"]) for row in rows[:2] for each in row["photo"]]
+
+
+def test_a_generator_may_write_every_match_to_one_file():
+    draw_items("train", 20, 2)
+
+    def rows():
+        for n in range(20):
+            yield {"image": picture(n, 1), "product": shutil.copy(picture(n, 0), "latest.png")}
+        yield {"image": picture(0, 1), "product": picture(0, 0)}
+
+    config = clipft.load_config("model=tiny", "data.match_key=product")
+    spool(rows(), Path("own").absolute(), config.data, TRAINING, config.cache)
+    assert sorted(opened("data=shards", "data.train=own").train.item_sizes) == [2] * 19 + [4]
+
+
 def test_a_column_of_folders_completes_the_path_of_a_match():
     draw_items("train", 3, 2)
     table("folder photo product", [[f"train/i{n}", "0.png", "1.png"] for n in range(3)])
@@ -184,7 +213,16 @@ def test_a_folder_is_one_item_in_every_split(form):
         folder.mkdir(parents=True, exist_ok=True)
         path.rename(folder / path.name)
     data = opened("data=folder", "data.train=set", "data.item_key=folder", "data.split=all")
-    assert sorted(each.matching.item for each in data.train.samples()) == sorted(["i0", "i1", "i2"] * 4)
+    assert list(data.train.item_sizes) == [4] * 3
+
+
+def test_items_of_one_name_in_two_sets_are_two_items():
+    for root in ("set/cars_train", "set/bikes_train"):
+        draw_items(root, 2, 2)
+    data = opened("data=folder", "data.train=set", "data.item_key=folder")
+    assert {each.matching.item for each in data.train.samples()} == {
+        f"{kind}/i{n}" for kind in ("cars", "bikes") for n in range(2)
+    }
 
 
 def test_items_that_share_a_picture_keep_their_names():

@@ -109,10 +109,16 @@ def _samples(
     fields = fields_of(columns, head[0], context.stated(), what, findings.notes, needs)
     fields.describe_columns(findings)
     root, pattern = ImageRoot(data.image_root or os.getcwd()), fields.group_pattern or AUGMENTED_COPY.pattern
-    name_of = picture_names(TableLayout(TableFile(what, "json"), fields, root.folder))
+    column, layout = fields.image or "", TableLayout(TableFile(what, "json"), fields, root.folder)
+
+    def name_of(row: Row) -> str:
+        """With no cache, since the next row may write the same file again."""
+        content = kept.get((row.place, str(image_in(row.cells.get(column)))))
+        return picture_names(layout)(row._replace(cells={column: content}) if content else row)
+
     rows = with_one_picture(itertools.chain(head, rows), fields)
-    for position, (row, picture) in enumerate(_with_pictures(rows, fields.image or "", data, cache)):
-        entry, cell = entry_of(row.cells, fields), row.cells.get(fields.image or "")
+    for position, (row, picture) in enumerate(_with_pictures(rows, column, data, cache)):
+        entry, cell = entry_of(row.cells, fields), row.cells.get(column)
         entry = with_mates(entry, row, fields, name_of) if fields.mates else entry
         path = path if isinstance(path := cell.get("path") if isinstance(cell, dict) else cell, str) else ""
         group = entry.group or group_in_path(path, pattern) or row.gallery
@@ -120,7 +126,7 @@ def _samples(
         try:
             if row.problem or isinstance(picture, BadSample) or not picture:
                 raise BadSample(row.problem or str(picture or "the image is missing"))
-            content = kept.pop((row.place, path.strip()), None) or picture_bytes(picture, data.image_root)
+            content = kept.get((row.place, path.strip())) or picture_bytes(picture, data.image_root)
             with opened(content) as image:
                 members = {_EXTENSIONS.get(image.format or "", (image.format or "").lower()): content}
             if not entry.is_wrong:

@@ -34,6 +34,7 @@ from clipft.errors import DataError
 
 WRONG_ONLY = "pictures with no row that is marked right"
 _EXTRAS = ("labels", "negatives", "group", "no_class", "matching")
+_LAST_WORD = re.compile(r"(?i)[\W_]*[a-z]+[\W\d_]*$")
 _LINES = (
     Reading(None, "one caption each", {"data.caption_lines": "each"}),
     Reading(None, "one caption together", {"data.caption_lines": "whole"}),
@@ -177,7 +178,8 @@ def records_of(entries: Iterable[Entry], fields: Fields, info: IndexInfo) -> Ite
 def _folder_of(key: str) -> str:
     """The same in every split, whose folder may be above the item's or below it."""
     *above, last = ["", *key.replace("\\", "/").split("/")[:-1]]
-    steps = [name for name in above if name and not in_paths([name])]
+    steps = [name for name in above if name and not kind_of(name)]
+    steps = [_LAST_WORD.sub("", name) if in_paths([name]) else name for name in steps]  # `cars_train`
     return group_in("/".join(steps if steps and kind_of(last) else [*steps, last]))
 
 

@@ -83,11 +83,12 @@ def with_one_picture(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
     """A row whose cell lists several becomes a row for each. So does one that has other pictures."""
     column = fields.image or ""
     for row in rows:
+        pictures = pictures_in(cell := row.cells.get(column))
         for name in fields.mates:
+            query = row._replace(cells={**row.cells, column: pictures[0]})
             for mate in filter(None, pictures_in(row.cells.get(name))):
-                yield row._replace(cells={**row.cells, column: mate}, mate_of=row)
-        cell = row.cells.get(column)
-        if (pictures := pictures_in(cell))[0] is cell:
+                yield row._replace(cells={**row.cells, column: mate}, mate_of=query)
+        if pictures[0] is cell:
             yield row
             continue
         first = image_in(pictures[0]) or row.place
@@ -108,7 +109,7 @@ def picture_names(layout: TableLayout) -> Callable[[Row], str]:
 
     def name_of(row: Row) -> str:
         if isinstance(image := image_in(row.cells.get(layout.fields.image or "")), bytes):
-            return xxhash.xxh3_64_hexdigest(image)
+            return f"{picture_digest(io.BytesIO(image), 0, len(image), False):x}"
         return of_cell(image_cell(row, layout))
 
     return name_of
@@ -195,11 +196,12 @@ def _file_entries(rows: _Rows, layout: TableLayout, root: ImageRoot, findings: F
             continue
         elif cell:
             path = root.path(cell)
-            first = root.path(image_cell(row.mate_of, layout)) if row.mate_of else path
-            named = named or split_of(first.rpartition(os.sep)[0])
         else:
             yield row.place, _without_image(row, entry, layout)
             continue
+        query = image_cell(row.mate_of, layout) if row.mate_of else cell  # a pair stays in one split
+        if query and not (named or _is_download(query, layout, root)):
+            named = split_of((root.path(query) if row.mate_of else path).rpartition(os.sep)[0])
         group = _group_of(row, entry, cell, layout)
         entry = entry._replace(key=key, location=path, named_split=named, group=group)
         yield f"{entry.split or named}/{path}", entry
