@@ -94,7 +94,7 @@ def review_page(
 
 
 def as_trained(model: OpenModel, overrides: Overrides) -> Config:
-    """The base model and the data that a run began from, unless the overrides name other data.
+    """The base model, the data and the time that a run began with, unless the overrides name other data.
 
     A new `fit` starts there too: a fine-tune has learnt its pictures, so they could not judge a trial.
     """
@@ -102,7 +102,7 @@ def as_trained(model: OpenModel, overrides: Overrides) -> Config:
     if model.run or model.checkpoint:
         with contextlib.suppress(ConfigError):
             begun = last_launched(Origin(model.run, None if model.run else model.checkpoint))[0]
-            config = replace(config, model=begun.model, data=begun.data)
+            config = replace(config, model=begun.model, data=begun.data, fit=begun.fit)
     elif model.export and exports.is_onnx(model.export):
         config = replace(config, model=replace(config.model, name=None))  # it cannot be trained
     if overrides.touched.get("data.train"):  # a run's own `data` keys describe other data
@@ -115,7 +115,7 @@ def fit_command(config: Config, *left_out: str) -> list[str]:
     name, presets = config.model.name, sorted(PRESETS.glob("model/*.yaml"))
     preset = next((path.stem for path in presets if f"name: {name}\n" in path.read_text("utf-8")), None)
     choices = ({"model": preset} if preset else {}) | {"data": config.data.kind}
-    usual, groups = Overrides(choices).compose(), ("model.", "data.") if name else ("data.",)
+    usual, groups = Overrides(choices).compose(), ("data.", "fit.", *["model."] * bool(name))
     keys = [key for key in KEY_TYPES if key.startswith(groups) and key not in (*left_out, *_LEFT_TO_FIT)]
     changed = {key: lookup(config, key) for key in keys if lookup(config, key) != lookup(usual, key)}
     return ["clipft", "fit", *([] if name else ["model=MODEL"]), *as_overrides(choices | changed)]
