@@ -104,7 +104,8 @@ def _refuse_unfit(config: Config, data: Datasets) -> None:
     if 0 < (items := np.count_nonzero(data.train.item_sizes > 1)) < _FEWEST_ITEMS:
         raise DataError(
             f"`clipft fit` needs {_FEWEST_ITEMS} training items with two pictures or more, to set some "
-            f"aside, and there are {items}. Add items, or train them as classes with data.label_key."
+            f"aside, and {items} are left after any hold-out. Add items, or train them as classes with "
+            "data.label_key."
         )
     if data.train.size != 1 and len(captions) == 1 and len(classes) < 2 and not items:
         raise DataError("Every picture has the same caption or label, so there is nothing to tell apart.")

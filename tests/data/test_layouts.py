@@ -303,3 +303,14 @@ def test_ambiguity_is_a_data_error_in_python_too(tmp_path, load):
     two_tables()
     with pytest.raises(AmbiguousData, match=r"data=table data\.train=.*human\.csv"):
         load(tmp_path / "set")
+
+
+@pytest.mark.parametrize("has_both", [True, False])
+def test_two_folders_that_a_tables_paths_could_start_in_stop_for_a_choice(cache, has_both):
+    for number in range(8):
+        for side, folder in enumerate(("a", "images")):  # `a` is no word of `data.csv`
+            if has_both or side == number % 2:
+                put(f"set/{folder}/p/{number}.jpg", picture(number + 20 * side))
+    put("set/data.csv", as_csv(("image", "caption"), [(f"p/{number}.jpg", "a tile") for number in range(8)]))
+    with pytest.raises(AmbiguousData, match="image folder could be"):
+        read("set/data.csv", cache)

@@ -77,7 +77,7 @@ class TableFinder:
             self._head = head = list(itertools.islice(rows, _HEAD_ROWS))
         if not any(row.cells for row in head):
             why = f" For {head[0].place}, {head[0].problem}." if head and head[0].problem else ""
-            raise DataError(f"{path} has no rows that name an image and its caption.{why}")
+            raise DataError(f"{path} has no rows that name an image.{why}")
         self._columns = columns_of(head, bool(context.data.class_names), len(head) < _HEAD_ROWS)
         self._urls = [each.name for each in self._columns if each.holds is Holds.PICTURE_URLS]
         # Beside addresses, a column `name` is a product's, unless the pictures are here under those names.
@@ -180,7 +180,8 @@ class TableFinder:
         """COCO keeps captions_val2017.json near val2017/, and others valid.csv beside val_images/."""
         name, table = os.path.basename(root.folder).removesuffix(".zip"), os.path.basename(self._path)
         is_same_split = kind_of(splits.in_file_name(table)) == (kind_of(splits.in_paths([name])) or "")
-        return -1 if root.folder in self._outer else 2 if name in table else int(is_same_split)
+        is_named = re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", table)
+        return -1 if root.folder in self._outer else 2 if is_named else int(is_same_split)
 
     def _with_folder_column(self, plain: TableLayout, head: Sequence[Row]) -> TableLayout:
         """With the column that completes the paths, if one finds more of them."""
@@ -219,8 +220,9 @@ def _folders(path: str, are_folders: bool = True) -> list[str]:
 
 
 def _differ(one: str | None, other: str | None) -> bool:
+    """Whether the other folder has another picture of that name, or one that the first lacks."""
     if not (one and other):
-        return False
+        return bool(other)
     return one != other if archives.split(one) or archives.split(other) else not os.path.samefile(one, other)
 
 
@@ -282,7 +284,7 @@ def _delimited(file: TableFile, data: DataConfig) -> TableFile:
     if not (stated or declared) and _is_list(head, file):
         file = replace(file, format="list", separator="")
     if not (rows := list(split_lines(head, file))):
-        raise DataError(f"{file.path} has no rows that name an image and its caption.")
+        raise DataError(f"{file.path} has no rows that name an image.")
     header_line, names = _header(rows, data)
     if len(names) < 2 and data.caption_key == (OFF,):  # a list of pictures, with or without a heading
         line, (first, *_) = rows[0]
@@ -333,7 +335,7 @@ def _workbook(path: str, data: DataConfig) -> TableFile:
                 f"Its sheets with a table are: {', '.join(known)}."
             )
     if not chosen:
-        raise DataError(f"{path} has no rows that name an image and its caption.")
+        raise DataError(f"{path} has no rows that name an image.")
     if chosen[1:] and all(kind_of(file.sheet) for file in chosen):
         spellings = {normalized_name(name): name for name in chosen[0].columns}
         others = (
