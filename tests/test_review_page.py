@@ -129,9 +129,12 @@ def test_new_pictures_are_picked_and_labelled_and_fit_trains_on_them(page, photo
     }
     assert found == {"blue/0.jpg": [ODD], "green/0.jpg": [ODD], "=<img src=x>, ü.png": [NEW]}
 
-    assert cli("fit", *words, *ON_CPU, "train.steps=2", "run.dir=second") == 0
+    assert cli("fit", *words, *ON_CPU, "train.steps=2", "fit.max_time=9m", "run.dir=second") == 0
     assert clipft.load("second", *ON_CPU).classes == sorted([ODD, NEW, "deep_red", "green"])
     capsys.readouterr()
     assert cli("classify", "ckpt=second", "images=new", "pick=20", "--json", *ON_CPU) == 0
     left = {each["image"] for each in json.loads(capsys.readouterr().out)}
     assert len(left) == 6 and not left & {"new/green/1.jpg", "new/blue/0.jpg", "new/known.png"}
+    assert cli("classify", "ckpt=second", "images=new", "out=again.html", *ON_CPU) == 0
+    page.goto(Path("again.html").absolute().as_uri())
+    assert "fit.max_time=9m" in shlex.split(page.locator("#command").text_content())

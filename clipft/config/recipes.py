@@ -69,6 +69,8 @@ def as_typed(key: str, value: Any) -> str:
         return items[0] if len(items) == 1 else f"[{','.join(quoted)}]"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
+    if key.endswith(".max_time") and isinstance(value, float):  # a bare number would get a warning
+        return f"{value:.12g}s" if value % 60 else f"{value / 60:.0f}m"
     return redact(str(value)) if key in LOCATION_KEYS else str(value)
 
 
