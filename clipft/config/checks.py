@@ -13,6 +13,7 @@ from clipft.errors import ConfigError, did_you_mean
 from clipft.util.locations import DEFAULT_SHARDS, HUB_DATA, absolute_locations, is_hub_name, is_remote, redact
 
 LOCATION_KEYS = ("data.train", "data.val", "eval.general")
+DURATION_KEYS = ("train.max_time", "fit.max_time")
 METRICS = (
     "mean_r1",
     "mean_recall",

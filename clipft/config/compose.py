@@ -24,6 +24,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from clipft.config.checks import DURATION_KEYS
 from clipft.config.convert import from_plain, lookup, to_plain, walk
 from clipft.config.recipes import MODE_DEFAULTS, changed_keys
 from clipft.config.schema import Config
@@ -41,7 +42,6 @@ _PROMPT_KEYS = ("template", "class_names", "templates")
 _NAMES = "data.class_names"  # the one key that takes a mapping
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^{}]*)")
 _REQUIRED = "<required>"  # stands for `???`, which Hydra would replace by the default
-_DURATION_KEYS = ("train.max_time", "fit.max_time")
 _LEAST_BARE_SECONDS = 300
 
 Item = str | tuple[str, Any] | Config
@@ -96,7 +96,7 @@ class Overrides:
     @property
     def doubts(self) -> list[str]:
         """What is taken as typed, though it may not be what was meant."""
-        typed = {key: str(self._plain[key.partition(".")[0]]["max_time"]) for key in _DURATION_KEYS}
+        typed = {key: str(self._plain[key.partition(".")[0]]["max_time"]) for key in DURATION_KEYS}
         return [
             f"{key}={text} means {text} seconds. If you meant minutes or hours, write {text}m or {text}h."
             for key, text in typed.items()

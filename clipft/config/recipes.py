@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from clipft.config.checks import LOCATION_KEYS, finalize
+from clipft.config.checks import DURATION_KEYS, LOCATION_KEYS, finalize
 from clipft.config.convert import lookup, replaced, walk
 from clipft.config.schema import Config
 from clipft.util.locations import DEFAULT_SHARDS, absolute_locations, redact
@@ -69,7 +69,7 @@ def as_typed(key: str, value: Any) -> str:
         return items[0] if len(items) == 1 else f"[{','.join(quoted)}]"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    if key.endswith(".max_time") and isinstance(value, float):  # a bare number would get a warning
+    if key in DURATION_KEYS and isinstance(value, float):  # a bare number would get a warning
         return f"{value:.12g}s" if value % 60 else f"{value / 60:.0f}m"
     return redact(str(value)) if key in LOCATION_KEYS else str(value)
 
